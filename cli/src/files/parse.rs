@@ -1,0 +1,52 @@
+//! From a file's bytes to its documents.
+
+use pillion_schemas::decode::Tree;
+use pillion_schemas::text::one_line;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+/// UTF-8, or the UTF-16 that Windows tools write.
+pub(super) fn text(bytes: &[u8]) -> Result<String, String> {
+    let utf16 = |unit: fn([u8; 2]) -> u16| {
+        let (pairs, odd) = bytes.as_chunks();
+        let decoded = String::from_utf16(&pairs.iter().copied().map(unit).collect::<Vec<_>>());
+        decoded
+            .ok()
+            .filter(|_| odd.is_empty())
+            .ok_or_else(|| "it starts as UTF-16, but is not; save it as UTF-8".to_owned())
+    };
+    let text = match bytes {
+        [0xff, 0xfe, ..] | [1..=127, 0, ..] => utf16(u16::from_le_bytes)?,
+        [0xfe, 0xff, ..] | [0, 1..=127, ..] => utf16(u16::from_be_bytes)?,
+        _ => String::from_utf8(bytes.into()).map_err(|error| {
+            let line = 1 + bytes[..error.utf8_error().valid_up_to()].iter().filter(|b| **b == b'\n').count();
+            format!("line {line} is not UTF-8; save the file as UTF-8")
+        })?,
+    };
+    Ok(text.trim_start_matches('\u{feff}').into())
+}
+
+/// Empty documents are left out.
+pub(super) fn documents(text: &str, is_json: bool) -> Result<Vec<Value>, String> {
+    // JSON first: not quite all of it is YAML.
+    let trees = match serde_json::Deserializer::from_str(text).into_iter::<Tree>().collect::<Result<Vec<_>, _>>() {
+        Ok(trees) => trees,
+        Err(error) if is_json => return Err(format!("bad JSON: {error}")),
+        Err(_) => yaml(text).map_err(|error| format!("bad YAML: {}", one_line(&error.to_string(), 300)))?,
+    };
+    Ok(trees.into_iter().map(|Tree(value)| value).filter(|value| !value.is_null()).collect())
+}
+
+pub(super) fn yaml<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, serde_saphyr::Error> {
+    // The parser's own limits suit one small document. These let through what the limit on a file's
+    // size does, while aliases still cannot blow it up.
+    let most = text.len() * 4 + 100_000;
+    let options = serde_saphyr::options! {
+        // Or a service called `no` would be a boolean.
+        strict_booleans: true,
+        // A quoted line could hold a secret.
+        with_snippet: false,
+        budget: serde_saphyr::budget! { max_documents: most, max_events: most, max_nodes: most },
+    };
+    serde_saphyr::from_str_multiple_with_options(text, options)
+}

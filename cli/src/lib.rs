@@ -1,0 +1,101 @@
+//! The `pillion` command.
+#![doc(hidden)]
+
+mod dev;
+mod explain;
+mod files;
+mod output;
+mod read;
+mod selection;
+mod send;
+mod setup;
+mod wait;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use pillion_bus::NatsArgs;
+use pillion_runtime::WrongCall;
+
+/// Keeps the plumbing beside a Consul service mesh correct, over NATS
+#[derive(Parser)]
+#[command(
+    name = "pillion",
+    version,
+    after_help = "Try it: pillion dev\n\nExit codes: 0 success, 1 failure, 2 a wrong call or an invalid file."
+)]
+struct Program {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    nats: NatsArgs,
+}
+
+#[derive(clap::Subcommand)]
+#[expect(clippy::large_enum_variant, reason = "there is one, made once")]
+enum Command {
+    /// Send the resources in files as desired state
+    Apply(send::Apply),
+    /// Show statuses
+    Get(read::Query),
+    /// Show statuses, then each change
+    Watch(read::Query),
+    /// Delete resources, and clean up what they made
+    Delete(send::Delete),
+    /// Check files, with no server
+    Validate(files::Validate),
+    /// Explain a reason code or a kind
+    Explain(explain::Explain),
+    /// Create pillion's stream and buckets in NATS
+    Setup(setup::Setup),
+    /// Run a service
+    #[command(subcommand)]
+    Serve(Service),
+    /// Run NATS, Consul, a CSI plugin and every service on this machine
+    Dev(dev::Dev),
+}
+
+#[derive(clap::Subcommand)]
+enum Service {
+    /// Pick the Envoy image that a Consul agent supports
+    Resolver(pillion_resolver::Args),
+    /// Register services with Consul and write Envoy's bootstrap
+    Bootstrap(pillion_bootstrap::Args),
+    /// Keep Consul's ingress-gateway entries as declared
+    Ingress(pillion_ingress::Args),
+    /// Publish and unpublish CSI volumes
+    Csi(pillion_csi::Args),
+    /// A CSI plugin whose volumes are directories, for trying pillion
+    CsiDir(pillion_csi_dir::Args),
+}
+
+pub fn main() -> ExitCode {
+    let Program { command, nats } = Program::parse();
+    match command {
+        Command::Serve(Service::Resolver(args)) => pillion_resolver::run(&nats, args),
+        Command::Serve(Service::Bootstrap(args)) => pillion_bootstrap::run(&nats, args),
+        Command::Serve(Service::Ingress(args)) => pillion_ingress::run(&nats, args),
+        Command::Serve(Service::Csi(args)) => pillion_csi::run(&nats, args),
+        Command::Serve(Service::CsiDir(args)) => pillion_csi_dir::run(args),
+        Command::Apply(apply) => finish(apply.run(&nats)),
+        Command::Get(query) => finish(query.get(&nats)),
+        Command::Watch(query) => finish(query.watch(&nats)),
+        Command::Delete(delete) => finish(delete.run(&nats)),
+        Command::Validate(validate) => finish(async { validate.run() }),
+        Command::Explain(explain) => finish(async { explain.run() }),
+        Command::Setup(setup) => finish(setup.run(&nats)),
+        Command::Dev(dev) => finish(dev.run()),
+    }
+}
+
+fn finish(command: impl Future<Output = anyhow::Result<()>>) -> ExitCode {
+    let executor = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    match executor.map_err(Into::into).and_then(|executor| executor.block_on(command)) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) if error.is::<output::PipeClosed>() => ExitCode::SUCCESS,
+        Err(error) => {
+            output::note(format_args!("error: {error:#}"));
+            ExitCode::from(WrongCall::exit_code_for(&error))
+        }
+    }
+}

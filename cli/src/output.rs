@@ -1,0 +1,114 @@
+//! Results go to standard output, and everything else to standard error.
+
+use std::fmt::Display;
+use std::io::{ErrorKind, Write};
+use std::time::{Duration, SystemTime};
+
+use pillion_schemas::text::one_line;
+use pillion_schemas::{State, Status, Timestamp};
+use serde_json::Value;
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub(crate) enum Format {
+    Text,
+    Json,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Output {
+    /// How results are printed
+    #[arg(short = 'o', long = "output", env = "PILLION_OUTPUT", value_name = "FORMAT", default_value = "text")]
+    pub(crate) format: Format,
+}
+
+/// Whoever was reading has had enough, as `head` does. It is no failure.
+#[derive(Debug, thiserror::Error)]
+#[error("standard output is closed")]
+pub(crate) struct PipeClosed;
+
+pub(crate) fn print(text: impl Display) -> anyhow::Result<()> {
+    match std::io::stdout().lock().write_all(format!("{text}\n").as_bytes()) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Err(PipeClosed.into()),
+        written => Ok(written?),
+    }
+}
+
+pub(crate) fn note(text: impl Display) {
+    let _ = writeln!(std::io::stderr(), "{text}");
+}
+
+/// `1 resource`, `2 resources`.
+pub(crate) fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+/// A resource's address, as the command line takes it.
+pub(crate) fn words(key: impl Display) -> String {
+    one_line(&key.to_string().replacen('.', " ", 2), 300)
+}
+
+pub(crate) fn table<const N: usize>(rows: &[[String; N]]) -> String {
+    let widths: [usize; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    let line = |row: &[String; N]| {
+        let cells: Vec<_> = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+        cells.join("  ").trim_end().to_owned()
+    };
+    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+}
+
+pub(crate) fn statuses(statuses: &[&Status], format: Format) -> anyhow::Result<()> {
+    if format == Format::Json {
+        return print(serde_json::to_string_pretty(statuses)?);
+    }
+    if statuses.is_empty() {
+        return Ok(());
+    }
+    let now = Timestamp::from(SystemTime::now());
+    let mut rows = vec![["KIND", "SCOPE", "NAME", "STATE", "SINCE", "DETAIL"].map(String::from)];
+    for status in statuses {
+        let [kind, scope, name] = [&status.kind, &status.scope, &status.name].map(|text| one_line(text, 128));
+        rows.push([kind, scope, name, status.state.to_string(), age(now.after(status.since)), detail(status)]);
+    }
+    print(table(&rows))?;
+    for status in statuses {
+        let warnings =
+            status.warnings.iter().map(|warning| format!("warning: {}: {}", warning.reason, warning.message));
+        for advice in status.hint.iter().map(|hint| format!("hint: {hint}")).chain(warnings) {
+            note(format_args!("{}: {}", words(status.key()), one_line(&advice, 400)));
+        }
+    }
+    Ok(())
+}
+
+/// One status on one line.
+pub(crate) fn line(status: &Status) -> String {
+    format!("{}: {} {}", words(status.key()), status.state, detail(status)).trim_end().into()
+}
+
+fn detail(status: &Status) -> String {
+    const HEADLINES: [&str; 5] = ["image", "path", "step", "claims", "modify_index"];
+    let text = match (&status.reason, &status.message) {
+        (Some(reason), Some(message)) => format!("{reason}: {message}"),
+        _ if status.state != State::Ready => String::new(),
+        _ => match HEADLINES.iter().find_map(|field| status.result.get_key_value(*field)) {
+            Some((_, Value::String(text))) => text.clone(),
+            Some((field, Value::Array(items))) if items.is_empty() => format!("no {field}"),
+            Some((field, Value::Array(items))) => {
+                format!("{field}: {}", items.iter().filter_map(Value::as_str).collect::<Vec<_>>().join(", "))
+            }
+            Some((field, value)) => format!("{field}: {value}"),
+            None => String::new(),
+        },
+    };
+    one_line(&text, 400)
+}
+
+fn age(age: Duration) -> String {
+    match age.as_secs() {
+        seconds @ ..120 => format!("{seconds}s"),
+        seconds @ ..7200 => format!("{}m", seconds / 60),
+        seconds @ ..172_800 => format!("{}h", seconds / 3600),
+        seconds => format!("{}d", seconds / 86_400),
+    }
+}

@@ -1,0 +1,39 @@
+//! `[KIND [SCOPE [NAME]]]`.
+
+use pillion_schemas::{Invalid, Key, Name, Token, kinds};
+
+#[derive(clap::Args)]
+pub(crate) struct Selection {
+    /// A kind; `pillion explain` lists them
+    #[arg(value_parser = kind)]
+    pub(crate) kind: Option<Token>,
+    /// A node, a datacenter or a plugin, depending on the kind
+    scope: Option<Token>,
+    /// A resource's name
+    name: Option<Name>,
+}
+
+fn kind(text: &str) -> Result<Token, Invalid> {
+    kinds::find(text)?.name.parse()
+}
+
+impl Selection {
+    /// The one resource that is selected, if all three are given.
+    pub(crate) fn key(&self) -> Option<Key> {
+        Some(Key { kind: self.kind.clone()?, scope: self.scope.clone()?, name: self.name.clone()? })
+    }
+
+    pub(crate) fn filter(&self) -> String {
+        match (&self.kind, &self.scope, &self.name) {
+            (Some(kind), Some(scope), Some(name)) => format!("{kind}.{scope}.{name}"),
+            (Some(kind), Some(scope), None) => format!("{kind}.{scope}.>"),
+            (Some(kind), None, _) => format!("{kind}.>"),
+            (None, ..) => ">".into(),
+        }
+    }
+}
+
+/// A consumer's name that no other run of the command has.
+pub(crate) fn consumer_name() -> String {
+    format!("cli_{:016x}", fastrand::u64(..))
+}

@@ -1,0 +1,191 @@
+//! Waiting for the statuses that answer the messages just sent.
+
+use std::collections::{BTreeSet, HashMap};
+use std::pin::pin;
+use std::time::Duration;
+
+use anyhow::{anyhow, bail};
+use futures::StreamExt;
+use futures::stream::LocalBoxStream;
+use pillion_bus::{Bus, Stream};
+use pillion_schemas::kinds::claim::plugin_of;
+use pillion_schemas::{Key, State, Status, kinds};
+use tokio::time::{Instant, sleep, sleep_until};
+
+use crate::files::Resource;
+use crate::output::{self, count, note, words};
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
+/// Long enough for a service that is just starting; short enough for a misspelt scope.
+const UNSERVED_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long services get to answer a ping, and the pause between looks at the bucket.
+const ROUND: Duration = Duration::from_secs(1);
+/// After the first failure, how long the others get, so that one run shows them all.
+const STRAGGLERS: Duration = Duration::from_millis(300);
+
+struct Sent {
+    key: Key,
+    generation: u64,
+    /// The latest that is not older than the message.
+    status: Option<Status>,
+}
+
+impl Sent {
+    /// `None` while it is under way.
+    fn verdict(&self) -> Option<Result<(), &'static str>> {
+        let status = self.status.as_ref()?;
+        match status.state {
+            _ if status.generation > self.generation => Some(Err("was replaced by a newer message")),
+            State::Reconciling => None,
+            State::Ready | State::Deleted => Some(Ok(())),
+            State::Stalled => Some(Err("is stalled")),
+            State::Rejected => Some(Err("was rejected")),
+        }
+    }
+}
+
+pub(crate) struct Wait {
+    bus: Bus,
+    changes: LocalBoxStream<'static, Status>,
+    sent: Vec<Sent>,
+    index: HashMap<String, usize>,
+    pending: usize,
+    failure: Option<String>,
+}
+
+impl Wait {
+    pub(crate) async fn send(bus: &Bus, resources: &[Resource]) -> anyhow::Result<Self> {
+        // Subscribed first, so that no answer can come before it.
+        let scopes: BTreeSet<_> =
+            resources.iter().map(|resource| format!("{}.{}.>", resource.key.kind, resource.key.scope)).collect();
+        let changes = futures::future::try_join_all(scopes.iter().map(|filter| bus.status_changes(filter))).await?;
+        let changes = futures::stream::select_all(changes)
+            .filter_map(async |body| serde_json::from_slice(&body).ok())
+            .boxed_local();
+        let generations = crate::send::send(bus, resources).await?;
+        let sent: Vec<_> = resources
+            .iter()
+            .zip(generations)
+            .map(|(resource, generation)| Sent { key: resource.key.clone(), generation, status: None })
+            .collect();
+        let index = sent.iter().enumerate().map(|(at, sent)| (sent.key.to_string(), at)).collect();
+        Ok(Self { bus: bus.clone(), changes, pending: sent.len(), sent, index, failure: None })
+    }
+
+    pub(crate) fn statuses(&self) -> Vec<&Status> {
+        self.sent.iter().filter_map(|sent| sent.status.as_ref()).collect()
+    }
+
+    pub(crate) async fn until_settled(&mut self, timeout: Option<Duration>) -> anyhow::Result<()> {
+        let limit = timeout.unwrap_or(DEFAULT_TIMEOUT);
+        let mut deadline = pin!(sleep(limit));
+        let mut round = Box::pin(look_around(self.bus.clone(), Vec::new(), self.pending_keys()));
+        let (mut unserved, mut all_served_at) = (BTreeSet::new(), Instant::now());
+        while self.pending > 0 {
+            let had_failed = self.failure.is_some();
+            tokio::select! {
+                Some(status) = self.changes.next() => self.take(status),
+                (stored, missing) = &mut round => {
+                    stored.into_iter().for_each(|status| self.take(status));
+                    let still_pending = |key: &Key| self.sent[self.index[&key.to_string()]].verdict().is_none();
+                    let missing: BTreeSet<_> = missing.into_iter().filter(still_pending).map(|key| nobody_serves(&key)).collect();
+                    missing.difference(&unserved).for_each(note);
+                    unserved = missing;
+                    if unserved.is_empty() {
+                        all_served_at = Instant::now();
+                    } else if timeout.is_none() && all_served_at.elapsed() >= UNSERVED_TIMEOUT {
+                        break;
+                    }
+                    round.set(look_around(self.bus.clone(), self.pending_keys(), self.pending_keys()));
+                }
+                () = &mut deadline => break,
+            }
+            if self.failure.is_some() && !had_failed {
+                deadline.set(sleep_until(Instant::now() + STRAGGLERS));
+            }
+        }
+        match (self.failure.take(), self.pending_keys().first(), unserved.first()) {
+            (Some(failure), ..) => Err(anyhow!(failure)),
+            (None, None, _) => Ok(()),
+            (None, Some(_), Some(unserved)) => {
+                bail!("{unserved}. The message is stored, and takes effect when a service starts")
+            }
+            (None, Some(first), None) => {
+                let limit = humantime::format_duration(limit);
+                bail!(
+                    "after {limit}, still waiting for {}, starting with {}",
+                    count(self.pending, "resource"),
+                    words(first)
+                )
+            }
+        }
+    }
+
+    fn pending_keys(&self) -> Vec<Key> {
+        self.sent.iter().filter(|sent| sent.verdict().is_none()).map(|sent| sent.key.clone()).collect()
+    }
+
+    fn take(&mut self, status: Status) {
+        let total = self.sent.len();
+        let Some(sent) = self.index.get(&status.key()).map(|&at| &mut self.sent[at]) else { return };
+        if status.generation < sent.generation || sent.status.as_ref() == Some(&status) {
+            return;
+        }
+        if sent.verdict().is_some() {
+            // The verdict stands, but the table should show the newest word on it.
+            if sent
+                .status
+                .as_ref()
+                .is_some_and(|known| (known.generation, known.state) == (status.generation, status.state))
+            {
+                sent.status = Some(status);
+            }
+            return;
+        }
+        let line = output::line(&status);
+        sent.status = Some(status);
+        if let Some(verdict) = sent.verdict() {
+            self.pending -= 1;
+            self.failure = self.failure.take().or(verdict.err().map(|what| format!("{} {what}", words(&sent.key))));
+        }
+        note(format_args!("[{}/{total}] {line}", total - self.pending));
+    }
+}
+
+/// Reads some statuses from the bucket, in case a disconnect hid their change, and finds which keys no service answers for.
+async fn look_around(bus: Bus, to_read: Vec<Key>, mut unserved: Vec<Key>) -> (Vec<Status>, Vec<Key>) {
+    let end = Instant::now() + ROUND;
+    match bus.providers().await {
+        Ok(providers) => {
+            providers
+                .take_until(sleep_until(end))
+                .for_each(|provider| {
+                    unserved.retain(|key| !provider.serves(key));
+                    std::future::ready(())
+                })
+                .await
+        }
+        // With NATS away, nothing is known about services.
+        Err(_) => unserved.clear(),
+    }
+    sleep_until(end).await;
+    let read =
+        async |key: Key| serde_json::from_slice(&bus.read(Stream::Status, &key.to_string()).await.ok()??.body?).ok();
+    let stored = futures::stream::iter(to_read).map(read).buffer_unordered(16).filter_map(std::future::ready);
+    (stored.collect().await, unserved)
+}
+
+fn nobody_serves(key: &Key) -> String {
+    let command =
+        kinds::find(key.kind.as_str()).map_or("", |kind| kind.served_by).replace("{scope}", key.scope.as_str());
+    match plugin_of(key).filter(|_| command.contains("PLUGIN")) {
+        Some(plugin) => format!(
+            "no service serves {} for the plugin `{plugin}`; check the name, or run `{}`",
+            key.kind,
+            command.replace("PLUGIN", plugin.as_str())
+        ),
+        None => {
+            format!("no service serves {} in the scope `{}`; check the scope, or run `{command}`", key.kind, key.scope)
+        }
+    }
+}

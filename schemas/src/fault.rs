@@ -1,0 +1,67 @@
+//! Why a resource is not ready, in the words that its status will carry.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Reason;
+use crate::text::{LINE_LIMIT, one_line};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Fault {
+    pub reason: Reason,
+    pub severity: Severity,
+    message: String,
+    hint: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Severity {
+    /// It should pass by itself: `reconciling`.
+    Passing,
+    /// Something is missing that may be on its way, as when two resources are applied together:
+    /// `reconciling` for a few seconds, then `stalled`.
+    Awaited,
+    /// Someone has to act: `stalled`.
+    Stalled,
+}
+
+impl Fault {
+    pub fn passing(reason: Reason, message: impl AsRef<str>) -> Self {
+        Self::new(reason, Severity::Passing, message.as_ref())
+    }
+
+    pub fn awaited(reason: Reason, message: impl AsRef<str>) -> Self {
+        Self::new(reason, Severity::Awaited, message.as_ref())
+    }
+
+    pub fn stalled(reason: Reason, message: impl AsRef<str>) -> Self {
+        Self::new(reason, Severity::Stalled, message.as_ref())
+    }
+
+    fn new(reason: Reason, severity: Severity, message: &str) -> Self {
+        Self { reason, severity, message: one_line(message, LINE_LIMIT), hint: None }
+    }
+
+    /// Replaces the reason's general fix with one for this very case.
+    pub fn with_hint(self, hint: impl AsRef<str>) -> Self {
+        Self { hint: Some(one_line(hint.as_ref(), LINE_LIMIT)), ..self }
+    }
+
+    pub fn message(&self) -> &str {
+        &self.message
+    }
+
+    pub fn hint(&self) -> &str {
+        self.hint.as_deref().unwrap_or(self.reason.fix())
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.reason, self.message)
+    }
+}
+
+impl std::error::Error for Fault {}

@@ -1,0 +1,55 @@
+//! What the kinds that embed Consul's own shapes have in common.
+//!
+//! Such a shape names the fields that pillion reads, in both of Consul's spellings, and passes
+//! the rest through, so that a newer Consul needs no new pillion.
+
+use serde::{Deserialize, Deserializer};
+use serde_json::{Map, Value};
+
+use crate::Invalid;
+use crate::key::checked_string;
+use crate::text::quote;
+
+pub(super) type Rest = Map<String, Value>;
+
+/// One spelling for all that Consul takes as the same key: `LocalBindPort`, `local_bind_port`.
+pub fn fold_key(key: &str) -> String {
+    key.chars().filter(|c| *c != '_').map(|c| c.to_ascii_lowercase()).collect()
+}
+
+/// Consul would honour a third spelling of a field that we read, while we would miss it.
+pub(super) fn check_spelling(rest: &Rest, known: &[&str]) -> Result<(), Invalid> {
+    for key in rest.keys() {
+        if let Some(name) = known.iter().find(|name| fold_key(name) == fold_key(key)) {
+            return Err(Invalid::new(format!("write {} as `{name}`", quote(key))));
+        }
+    }
+    Ok(())
+}
+
+/// pillion marks what it owns in `Meta`, so a spec must not forge those marks.
+pub(super) fn check_meta<'a>(mut keys: impl Iterator<Item = &'a String>) -> Result<(), Invalid> {
+    match keys.find(|key| key.starts_with("pillion-")) {
+        Some(key) => Err(Invalid::new(format!("{} is reserved, like every `pillion-` key", quote(key))).within("Meta")),
+        None => Ok(()),
+    }
+}
+
+/// Consul prints an empty list or map as null.
+pub(super) fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(reader: D) -> Result<T, D::Error> {
+    Option::deserialize(reader).map(Option::unwrap_or_default)
+}
+
+checked_string!(
+    /// A name or id in Consul.
+    ConsulName,
+    |text| {
+        Invalid::unless((1..=512).contains(&text.len()) && !text.contains(char::is_control), || {
+            "must be 1 to 512 bytes, with no control characters".into()
+        })?;
+        // Consul cleans URL paths after decoding them, so such an id would address another object.
+        Invalid::unless(text.split('/').all(|part| !matches!(part, "" | "." | "..")), || {
+            format!("{} cannot be addressed in Consul's API: no part between slashes may be empty, `.` or `..`", quote(text))
+        })
+    }
+);

@@ -1,0 +1,87 @@
+//! The kinds of resource. A new kind is a module here, and a line in [`ALL`].
+
+pub mod claim;
+mod consul_shape;
+pub mod image;
+pub mod ingress;
+pub mod proxy;
+pub mod volume;
+
+use std::fmt::Debug;
+
+use schemars::{JsonSchema, Schema, SchemaGenerator};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+pub use consul_shape::{ConsulName, fold_key};
+
+use crate::desired::Envelope;
+use crate::{Desired, Invalid, Key, text};
+
+pub trait Kind: 'static {
+    const NAME: &'static str;
+    const SUMMARY: &'static str;
+    /// What a resource's scope names.
+    const SCOPE: &'static str;
+    /// The command that serves a scope, with `{scope}` standing for it.
+    const SERVED_BY: &'static str;
+
+    type Spec: Clone + Debug + PartialEq + Serialize + DeserializeOwned + JsonSchema + Send + Sync;
+    type Result: Debug + Serialize + JsonSchema + Send;
+
+    /// Rules for the resource's name, which hold for tombstones too.
+    fn check_key(_key: &Key) -> Result<(), Invalid> {
+        Ok(())
+    }
+
+    /// Rules that span fields. They run on arrival only, so a stored spec always opens.
+    fn check(key: &Key, spec: &Self::Spec) -> Result<(), Invalid>;
+}
+
+/// A kind, for code that learns which one it has at run time.
+pub struct AnyKind {
+    pub name: &'static str,
+    pub summary: &'static str,
+    pub scope: &'static str,
+    pub served_by: &'static str,
+    /// Checks a message exactly as its service will.
+    pub validate: fn(&Key, &Value) -> Result<(), Invalid>,
+    pub(crate) desired_schema: fn(SchemaGenerator) -> Schema,
+    pub(crate) spec_schema: fn(SchemaGenerator) -> Schema,
+    pub(crate) result_schema: fn(SchemaGenerator) -> Schema,
+}
+
+const fn any<K: Kind>() -> AnyKind {
+    AnyKind {
+        name: K::NAME,
+        summary: K::SUMMARY,
+        scope: K::SCOPE,
+        served_by: K::SERVED_BY,
+        validate: |key, tree| Desired::from_tree::<K>(key, tree).map(drop),
+        desired_schema: SchemaGenerator::into_root_schema_for::<Envelope<K::Spec>>,
+        spec_schema: SchemaGenerator::into_root_schema_for::<K::Spec>,
+        result_schema: SchemaGenerator::into_root_schema_for::<K::Result>,
+    }
+}
+
+/// Every kind, each after those that it refers to.
+pub const ALL: &[AnyKind] = &[
+    any::<image::Image>(),
+    any::<proxy::Proxy>(),
+    any::<ingress::Ingress>(),
+    any::<volume::Volume>(),
+    any::<claim::Claim>(),
+];
+
+pub fn find(name: &str) -> Result<&'static AnyKind, Invalid> {
+    ALL.iter().find(|kind| kind.name == name).ok_or_else(|| {
+        let known: Vec<_> = ALL.iter().map(|kind| kind.name).collect();
+        Invalid::new(text::unknown("kind", name, &known))
+    })
+}
+
+/// Unset fields stay out of stored specs, so that a replica of an older version can read them.
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}

@@ -1,0 +1,24 @@
+//! Everything that pillion puts on the wire, and the rules for reading it. No I/O.
+//!
+//! The supported interface is the wire contract, not these Rust items.
+#![doc(hidden)]
+
+pub mod decode;
+mod desired;
+pub mod documents;
+mod fault;
+mod key;
+pub mod kinds;
+mod reason;
+mod secret;
+mod status;
+pub mod text;
+
+pub use decode::Invalid;
+pub use desired::{Change, Desired, Labels};
+pub use fault::{Fault, Severity};
+pub use key::{Key, Name, Token};
+pub use kinds::Kind;
+pub use reason::{Area, Code, Reason};
+pub use secret::SecretName;
+pub use status::{Enforced, State, Status, Timestamp, Warning};

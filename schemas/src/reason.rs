@@ -1,0 +1,170 @@
+//! Reason codes. `pillion explain`, the troubleshooting page and default hints all come from here.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Area {
+    General,
+    Consul,
+    Images,
+    Ingress,
+    Volumes,
+}
+
+macro_rules! reasons {
+    ($($area:ident { $($name:ident: $cause:literal => $fix:literal,)* })*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+        pub enum Reason { $($($name,)*)* }
+
+        impl Reason {
+            pub const ALL: &[Self] = &[$($(Self::$name,)*)*];
+
+            pub fn as_str(self) -> &'static str {
+                match self { $($(Self::$name => stringify!($name),)*)* }
+            }
+
+            pub fn area(self) -> Area {
+                match self { $($(Self::$name => Area::$area,)*)* }
+            }
+
+            pub fn cause(self) -> &'static str {
+                match self { $($(Self::$name => $cause,)*)* }
+            }
+
+            pub fn fix(self) -> &'static str {
+                match self { $($(Self::$name => $fix,)*)* }
+            }
+        }
+    };
+}
+
+reasons! {
+    General {
+        InvalidMessage: "The message is malformed, over a limit, or asks for a change that is not allowed. The last accepted message stays in force"
+            => "Correct the message and send it again; `pillion validate -f FILE` checks it offline",
+        SecretMissing: "The spec names a secret, and the service cannot read a usable file of that name"
+            => "Create the file in the service's `--secrets-dir`, readable by the service's user",
+        Conflict: "Another resource, or another program, already manages the same entry, service id or volume"
+            => "Delete or rename one of the two",
+        Unsupported: "The spec asks for something that this version of pillion, or the server behind it, cannot do"
+            => "Remove the setting that the message names, or upgrade",
+        StateUnavailable: "The service cannot read or write its own record of the resource, so it leaves the world alone"
+            => "Check NATS and the disk under `--state-dir`; a record from a newer pillion needs that version",
+        FileError: "The service cannot read, write or remove a file or directory"
+            => "Check the path's owner, mode and free space",
+        NotConverging: "Every write succeeds, yet the world still differs from the spec"
+            => "Look for another program that changes the same object, or a field that the server rewrites",
+    }
+    Consul {
+        ConsulUnreachable: "The Consul agent does not answer"
+            => "Start the agent, or correct `CONSUL_HTTP_ADDR`",
+        ConsulNoLeader: "The agent answers, but its cluster has no leader or no reachable server"
+            => "Check the servers with `consul operator raft list-peers`",
+        ConsulRefused: "Consul refused the request; the message carries its words"
+            => "Change the spec as Consul's answer says",
+        TokenMissing: "Consul's ACLs deny the request, and no token was given"
+            => "Set `CONSUL_HTTP_TOKEN_FILE` for the service, or name a secret in a proxy's `token`",
+        TokenNotFound: "Consul does not know the token: it is mistyped, deleted or expired"
+            => "Put a valid token in its file; it is read again at each use",
+        TokenDenied: "The token is valid, but lacks a permission"
+            => "Add the permission that the message names to the token's policy",
+        CertificateExpired: "Consul's certificate is outside its validity period"
+            => "Renew the agent's certificate, then run `consul reload`",
+        CertificateUntrusted: "Consul's certificate is not signed by a CA that the service trusts"
+            => "Point `CONSUL_CACERT` at the CA that signed the agent's certificate",
+        CertificateNameMismatch: "Consul's certificate does not name the address that the service uses"
+            => "Use a name that the certificate holds, or set `CONSUL_TLS_SERVER_NAME`",
+        ClientCertificateRequired: "Consul wants a client certificate, and got none that it accepts"
+            => "Set `CONSUL_CLIENT_CERT` and `CONSUL_CLIENT_KEY`",
+        SchemeMismatch: "One side speaks TLS and the other does not, or the port is not Consul's HTTP API"
+            => "Correct the scheme and port in `CONSUL_HTTP_ADDR`",
+        ConnectDisabled: "The service mesh is switched off in Consul"
+            => "Set `connect { enabled = true }` on the servers and restart them",
+        GrpcDisabled: "The agent's gRPC port is off, so Envoy cannot get its configuration"
+            => "Set `ports { grpc = 8502 }` on the agent and restart it",
+        GrpcUnreachable: "The agent's gRPC port does not answer"
+            => "Check the agent's `ports` and `addresses`, or the proxy's `xds_address`",
+        ProxyNotRegistered: "The agent has no proxy or gateway with this id"
+            => "Register it, or correct `proxy_id`",
+    }
+    Images {
+        NodeUnknown: "The node's platform is not known, and the resolver never guesses it"
+            => "Set `platform` in the spec, such as `linux/arm64`",
+        ImageNotFound: "The registry has no image of that name and tag"
+            => "Correct the image's name, or push it to the registry",
+        WrongArchitecture: "The image holds no Envoy that the node's processor can run"
+            => "Name an image that was built for the node's platform",
+        RegistryUnreachable: "The registry is down, rate-limited or refusing, so the image cannot be checked"
+            => "Check the registry's address and credentials",
+    }
+    Ingress {
+        NotOwned: "The entry exists, and was written by hand or by another installation. It is left untouched"
+            => "Set `adopt: true` to take it over, or choose another name",
+        ProtocolMismatch: "A listener's protocol differs from that of a service behind it"
+            => "Set the service's protocol in its service-defaults entry, or change the listener's",
+    }
+    Volumes {
+        VolumeUnknown: "The claim names a volume that is not declared, or is being deleted"
+            => "Apply the `volume` resource, with the plugin's id as its scope",
+        VolumeInUse: "Other claims hold the volume"
+            => "Release or delete the claims that the message names",
+        PluginUnreachable: "The CSI plugin's socket does not answer. Nothing is unmounted or detached meanwhile"
+            => "Start the plugin, or correct `--plugin`",
+        PluginError: "The CSI plugin answered with an error; the message carries its words"
+            => "See the plugin's log. The call is repeated until it succeeds",
+        NodeUnreachable: "The node's CSI service does not answer. Time alone never takes a volume from a node"
+            => "Start `pillion-csi node` on that node, with this plugin",
+        NodeIsUp: "The claim says that its node is off, but the node answers"
+            => "Remove `node_is_off`; the node can release the volume itself",
+        StillMounted: "The plugin was asked to unmount the volume, and the mount table still shows it. Nothing is detached meanwhile"
+            => "Stop what uses the mount (`fuser -vm PATH`), or unmount it by hand",
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.as_str())
+    }
+}
+
+/// A reason as a status carries it. A newer service may send one that this version lacks.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Code {
+    Known(Reason),
+    Newer(String),
+}
+
+impl From<Reason> for Code {
+    fn from(reason: Reason) -> Self {
+        Self::Known(reason)
+    }
+}
+
+impl fmt::Display for Code {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Known(reason) => reason.fmt(f),
+            Self::Newer(code) => f.pad(code),
+        }
+    }
+}
+
+impl JsonSchema for Code {
+    fn schema_name() -> Cow<'static, str> {
+        "Reason".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        // Not an `enum`: a validator built today has to pass the codes of later releases.
+        json_schema!({
+            "description": "A reason code. Later releases may add more.",
+            "type": "string",
+            "examples": Reason::ALL,
+        })
+    }
+}

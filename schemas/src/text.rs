@@ -1,0 +1,56 @@
+//! Making text from outside fit into a one-line message.
+
+/// The most bytes in a status's `message` or `hint`.
+pub const LINE_LIMIT: usize = 300;
+
+/// Folds `text` onto one line of at most `limit` bytes.
+pub fn one_line(text: &str, limit: usize) -> String {
+    let words = text.split(|c: char| c.is_whitespace() || c.is_control());
+    let mut line = words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join(" ");
+    if line.len() > limit {
+        line.truncate(line.floor_char_boundary(limit.saturating_sub(3)));
+        line.push_str("...");
+    }
+    line
+}
+
+/// Quotes a user's text, short enough to leave room for the rest of the message.
+pub fn quote(text: &str) -> String {
+    format!("`{}`", one_line(text, 80))
+}
+
+/// The candidate that `given` most likely is a slip for.
+pub fn nearest<'a>(given: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    // Edit distance is quadratic, and no known name is anywhere near this long.
+    let given = one_line(given, 64).to_lowercase();
+    let scored =
+        candidates.into_iter().map(|name| (strsim::normalized_damerau_levenshtein(&given, &name.to_lowercase()), name));
+    scored.filter(|(score, _)| *score >= 0.5).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, name)| name)
+}
+
+/// Says that `given` is no known `what`, and offers the nearest known one, or else all of them.
+pub fn unknown(what: &str, given: &str, known: &[&str]) -> String {
+    let offer = match nearest(given, known.iter().copied()) {
+        Some(name) => format!("did you mean `{name}`?"),
+        None => format!("expected one of: {}", known.join(", ")),
+    };
+    format!("unknown {what} {}; {offer}", quote(given))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn long_text_is_cut_between_characters() {
+        assert_eq!(one_line("a\n\tb\x1b[0m", 300), "a b [0m");
+        assert_eq!(one_line("ééééé", 8), "éé...");
+    }
+
+    #[test]
+    fn a_far_fetched_name_gets_the_list() {
+        let known = ["role", "image"];
+        assert_eq!(unknown("field", "ROEL", &known), "unknown field `ROEL`; did you mean `role`?");
+        assert_eq!(unknown("field", "zzz", &known), "unknown field `zzz`; expected one of: role, image");
+    }
+}

@@ -1,0 +1,155 @@
+//! What the controller asks of a node, and how any call to a plugin can end.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use pillion_schemas::kinds::volume::{AccessMode, AttachmentMode, VolumeSpec};
+use pillion_schemas::{Fault, SecretName, Token};
+use serde::{Deserialize, Serialize};
+
+pub(crate) type Context = BTreeMap<String, String>;
+
+/// A node answers within this, if only to say that it is still at work. So a node that dies during
+/// a slow call is missed in seconds, not at the call's deadline.
+pub(crate) const PROGRESS: Duration = Duration::from_secs(2);
+
+pub(crate) fn node_address(plugin: &Token, node: &str) -> String {
+    format!("csi.{plugin}.node.{node}")
+}
+
+/// Where a node says that it is back.
+pub(crate) fn return_address(plugin: &Token, node: &str) -> String {
+    format!("csi.{plugin}.up.{node}")
+}
+
+/// A volume's settings. Unlike the spec, it tolerates fields that it does not know.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Volume {
+    pub(crate) id: String,
+    pub(crate) access: AccessMode,
+    pub(crate) attachment: AttachmentMode,
+    pub(crate) fs_type: Option<String>,
+    pub(crate) mount_flags: Vec<String>,
+    pub(crate) context: Context,
+    pub(crate) secret: Option<SecretName>,
+}
+
+impl From<VolumeSpec> for Volume {
+    fn from(spec: VolumeSpec) -> Self {
+        let VolumeSpec { external_id, access_mode, attachment_mode, fs_type, mount_flags, context, secret } = spec;
+        Self {
+            id: external_id,
+            access: access_mode,
+            attachment: attachment_mode,
+            fs_type,
+            mount_flags,
+            context,
+            secret,
+        }
+    }
+}
+
+impl Volume {
+    /// Whether the two are one volume under one set of rules, which must not change while it is held.
+    pub(crate) fn is_same_thing(&self, other: &Self) -> bool {
+        (&self.id, self.access, self.attachment) == (&other.id, other.access, other.attachment)
+    }
+
+    pub(crate) fn is_read_only(&self) -> bool {
+        matches!(self.access, AccessMode::SingleNodeReaderOnly | AccessMode::MultiNodeReaderOnly)
+    }
+}
+
+/// A plugin's id for a node. It is never empty, since detaching from "" detaches from every node.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub(crate) struct NodeId(String);
+
+impl TryFrom<String> for NodeId {
+    type Error = &'static str;
+
+    fn try_from(id: String) -> Result<Self, Self::Error> {
+        if id.is_empty() { Err("the plugin gives an empty node id") } else { Ok(Self(id)) }
+    }
+}
+
+impl From<&NodeId> for String {
+    fn from(id: &NodeId) -> Self {
+        id.0.clone()
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Request {
+    /// Answered with `Result<Placement, Fault>`. It changes nothing.
+    Describe { volume_id: String, claim: String, needs_id: bool },
+    /// Answered with `Option<Outcome>`: `None` while it is under way, and then it is sent again.
+    Act(Box<Order>),
+}
+
+/// Where a claim would go on a node.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Placement {
+    /// If the plugin attaches volumes.
+    pub(crate) node_id: Option<NodeId>,
+    /// If the plugin stages volumes.
+    pub(crate) staging_path: Option<String>,
+    pub(crate) target_path: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Order {
+    /// The revision of the checkpoint that announced this call. A node never goes back to a lower one.
+    pub(crate) fence: u64,
+    pub(crate) action: Action,
+    pub(crate) volume: Volume,
+    pub(crate) publish_context: Context,
+    pub(crate) staging_path: Option<String>,
+    pub(crate) target_path: String,
+    pub(crate) read_only: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Action {
+    Stage,
+    Unstage,
+    Publish,
+    Unpublish,
+}
+
+/// What a call is known to have done.
+pub(crate) type Outcome<T = ()> = Result<T, Failure>;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Failure {
+    pub(crate) effect: Effect,
+    pub(crate) fault: Fault,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Effect {
+    /// The plugin never got the call.
+    NotSent,
+    /// The plugin turned it down, and did nothing.
+    Refused,
+    /// The plugin has finished with it, and may have done part.
+    Partial,
+    /// It may have acted, or may yet.
+    Unknown,
+}
+
+impl Effect {
+    pub(crate) fn of(self, fault: Fault) -> Failure {
+        Failure { effect: self, fault }
+    }
+}
+
+/// For what goes wrong while a call is being prepared.
+impl From<Fault> for Failure {
+    fn from(fault: Fault) -> Self {
+        Effect::NotSent.of(fault)
+    }
+}

@@ -1,0 +1,77 @@
+//! `pillion-csi`: serves `volume` and `claim`.
+//!
+//! A plugin's controller makes every decision and writes every status. A node only carries out
+//! the calls that have to be made there.
+#![doc(hidden)]
+
+mod calls;
+mod controller;
+mod node;
+mod plugin;
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use pillion_bus::NatsArgs;
+use pillion_runtime::{NodeArgs, ServiceArgs, WrongCall};
+
+use plugin::{Plugin, PluginArg};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    role: Role,
+}
+
+#[derive(clap::Subcommand)]
+enum Role {
+    /// Decide who holds each volume, and attach and detach it. Run one or more for each plugin
+    Controller {
+        #[command(flatten)]
+        plugins: Plugins,
+        #[command(flatten)]
+        service: ServiceArgs,
+    },
+    /// Stage and publish volumes on this node, as the controller says
+    Node {
+        #[command(flatten)]
+        plugins: Plugins,
+        /// Where volumes are staged and published; plugins must see it at the same path [default: <state-dir>/csi-node/volumes]
+        #[arg(long, env = "PILLION_ROOT", value_name = "DIR")]
+        root: Option<PathBuf>,
+        #[command(flatten)]
+        node: NodeArgs,
+        #[command(flatten)]
+        service: ServiceArgs,
+    },
+}
+
+#[derive(clap::Args)]
+struct Plugins {
+    /// A plugin's id and socket. Repeat it, or separate several with commas
+    #[arg(long, env = "PILLION_PLUGIN", value_name = "ID=unix:///PATH", required = true, value_delimiter = ',')]
+    plugin: Vec<PluginArg>,
+}
+
+impl Plugins {
+    fn connect(&self) -> anyhow::Result<Vec<Plugin>> {
+        let mut ids = BTreeSet::new();
+        if let Some(twice) = self.plugin.iter().find(|plugin| !ids.insert(&plugin.id)) {
+            return Err(WrongCall(format!("--plugin names `{}` twice", twice.id)).into());
+        }
+        self.plugin.iter().map(Plugin::new).collect()
+    }
+}
+
+pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
+    match args.role {
+        Role::Controller { plugins, service } => pillion_runtime::run("csi", nats, &service, async |host| {
+            let controllers = plugins.connect()?.into_iter().map(|plugin| controller::serve(host, plugin));
+            futures::future::try_join_all(controllers).await.map(drop)
+        }),
+        Role::Node { plugins, root, node, service } => pillion_runtime::run("csi-node", nats, &service, async |host| {
+            node::serve(host, &node, root, plugins.connect()?).await
+        }),
+    }
+}

@@ -1,0 +1,16 @@
+use clap::Parser;
+
+/// Picks the Envoy image that a Consul agent supports
+#[derive(Parser)]
+#[command(name = "pillion-resolver", version)]
+struct Program {
+    #[command(flatten)]
+    args: pillion_resolver::Args,
+    #[command(flatten)]
+    nats: pillion_bus::NatsArgs,
+}
+
+fn main() -> std::process::ExitCode {
+    let Program { args, nats } = Program::parse();
+    pillion_resolver::run(&nats, args)
+}

@@ -1,0 +1,181 @@
+//! The stream and the three buckets, and making them.
+
+use std::sync::atomic::Ordering;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use async_nats::Request;
+use async_nats::jetstream::ErrorCode;
+use async_nats::jetstream::stream::{Config, DiscardPolicy, Republish};
+use serde::Deserialize;
+
+use crate::{Bus, Error};
+
+/// Longer than a cluster takes to elect a leader, during which no lease can be renewed.
+const LEASE: Duration = Duration::from_secs(15);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stream {
+    Desired,
+    Status,
+    State,
+    Leases,
+}
+
+impl Stream {
+    /// `Desired` is made last, so that no message is taken before its status has a place.
+    pub const ALL: [Self; 4] = [Self::Status, Self::State, Self::Leases, Self::Desired];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Desired => "PILLION_DESIRED",
+            Self::Status => "KV_pillion_status",
+            Self::State => "KV_pillion_state",
+            Self::Leases => "KV_pillion_leases",
+        }
+    }
+
+    /// What stands before a key in the subject that stores it.
+    pub(crate) fn prefix(self) -> &'static str {
+        match self {
+            Self::Desired => "pillion.desired.",
+            Self::Status => "$KV.pillion_status.",
+            Self::State => "$KV.pillion_state.",
+            Self::Leases => "$KV.pillion_leases.",
+        }
+    }
+
+    pub(crate) fn subject(self, key: &str) -> String {
+        format!("{}{key}", self.prefix())
+    }
+
+    fn config(self, replicas: usize) -> Config {
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        let common = Config {
+            name: self.name().into(),
+            subjects: vec![self.subject(">")],
+            num_replicas: replicas,
+            max_messages_per_subject: 1,
+            // When full, refuse the new message rather than evict another resource.
+            discard: DiscardPolicy::New,
+            // One rollup header or one purge would wipe every resource at once.
+            allow_rollup: false,
+            deny_purge: true,
+            allow_direct: true,
+            // 2.10 cannot raise this later, and newer servers stop at 1,000 unless it is set.
+            max_consumers: 1_000_000,
+            // Sequences then rise across a recreation, which makes them generations and fencing tokens.
+            first_sequence: Some((now.as_micros() as u64).max(1)),
+            ..Config::default()
+        };
+        match self {
+            // Above the limit for a message, so that one too large gets a status that says so.
+            Self::Desired => Config { max_messages: 10_000_000, max_message_size: 1 << 20, ..common },
+            Self::Status => {
+                let republish =
+                    Republish { source: self.subject(">"), destination: STATUS.to_owned() + ">", headers_only: false };
+                Config { republish: Some(republish), ..common }
+            }
+            Self::State => common,
+            Self::Leases => Config { max_age: LEASE, ..common },
+        }
+    }
+
+    /// A stream that someone else made under our name would lose data without a word.
+    fn check(self, config: &Config) -> Result<Incarnation, Error> {
+        let id = config.first_sequence.unwrap_or_default();
+        let needs = [
+            (id > 0, "`first_seq`"),
+            (config.max_messages_per_subject == 1, "`max_msgs_per_subject: 1`"),
+            (self != Self::Status || config.republish.is_some(), "`republish`"),
+            ((self == Self::Leases) != config.max_age.is_zero(), "the right `max_age`"),
+        ];
+        match needs.into_iter().find(|(present, _)| !present) {
+            None => Ok(Incarnation { id, max_age: config.max_age, replicas: config.num_replicas }),
+            Some((_, setting)) => Err(Error::Settings(format!(
+                "the stream {} lacks {setting}; correct it, or remove it and run `pillion setup`",
+                self.name()
+            ))),
+        }
+    }
+}
+
+/// What stands before a key in the subject that announces its status.
+pub(crate) const STATUS: &str = "pillion.status.";
+
+/// One life of a stream.
+#[derive(Clone, Copy, Debug)]
+pub struct Incarnation {
+    /// Its first sequence. The creation time would not do: 2.10 changes it on a restart.
+    pub id: u64,
+    pub max_age: Duration,
+    pub replicas: usize,
+}
+
+#[derive(Deserialize)]
+struct Info {
+    config: Config,
+}
+
+impl Bus {
+    async fn stream_api(&self, verb: &str, stream: Stream, config: Option<&Config>) -> Result<Config, Error> {
+        let body = config.map(serde_json::to_vec).transpose().map_err(Error::other)?.unwrap_or_default();
+        let subject = format!("$JS.API.STREAM.{verb}.{}", stream.name());
+        Ok(self.jetstream::<Info>(subject, Request::new().payload(body.into())).await?.config)
+    }
+
+    pub async fn incarnation(&self, stream: Stream) -> Result<Incarnation, Error> {
+        let found = stream.check(&self.stream_api("INFO", stream, None).await?)?;
+        self.replicas.store(found.replicas, Ordering::Relaxed);
+        Ok(found)
+    }
+
+    /// Looks at one stream. If it is missing, makes all that are.
+    pub async fn ensure(&self, stream: Stream) -> Result<Incarnation, Error> {
+        self.check_version()?;
+        match self.incarnation(stream).await {
+            Err(Error::NoStream) => {
+                for missing in Stream::ALL {
+                    self.create(missing, self.replicas.load(Ordering::Relaxed)).await?;
+                }
+                self.incarnation(stream).await
+            }
+            found => found,
+        }
+    }
+
+    /// Makes the stream, or changes its replica count. Returns whether it had to.
+    pub async fn set_up(&self, stream: Stream, replicas: Option<usize>) -> Result<bool, Error> {
+        self.check_version()?;
+        if self.create(stream, replicas.unwrap_or(self.replicas.load(Ordering::Relaxed))).await? {
+            return Ok(true);
+        }
+        let found = self.incarnation(stream).await?;
+        let Some(replicas) = replicas.filter(|wanted| *wanted != found.replicas) else { return Ok(false) };
+        if replicas > 1 && self.client.server_info().cluster.is_none() {
+            return Err(Error::Settings("more than one replica needs a NATS cluster".into()));
+        }
+        let config = Config { num_replicas: replicas, ..self.stream_api("INFO", stream, None).await? };
+        self.stream_api("UPDATE", stream, Some(&config)).await.map(|_| true)
+    }
+
+    async fn create(&self, stream: Stream, replicas: usize) -> Result<bool, Error> {
+        match self.stream_api("INFO", stream, None).await {
+            Err(Error::NoStream) => {}
+            found => return found.map(|_| false),
+        }
+        match self.stream_api("CREATE", stream, Some(&stream.config(replicas))).await {
+            Err(error) if error.has_code(ErrorCode::STREAM_NAME_EXIST) => Ok(false),
+            created => created.map(|_| true),
+        }
+    }
+
+    fn check_version(&self) -> Result<(), Error> {
+        let version = self.client.server_info().version;
+        let numbers: Vec<u64> = version.split(['.', '-']).map_while(|part| part.parse().ok()).collect();
+        if !numbers.is_empty() && numbers[..] < [2, 10, 23][..] {
+            let problem = format!("nats-server {version} can lose a stream in a crash; pillion needs 2.10.23 or newer");
+            return Err(Error::Settings(problem));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,219 @@
+//! A snapshot of a stream, then its changes.
+//!
+//! A watch never resumes: a resumed consumer can go silent for good on a recreated stream. Any
+//! doubt ends it with an error, and the caller starts another.
+
+use std::time::Duration;
+
+use async_nats::header::NATS_LAST_CONSUMER;
+use async_nats::jetstream::ErrorCode;
+use async_nats::jetstream::consumer::{AckPolicy, DeliverPolicy, push};
+use async_nats::{Message, Request, StatusCode, Subscriber};
+use bytes::Bytes;
+use futures::StreamExt;
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+
+use crate::store::number_header;
+use crate::{Bus, Error, Session, Stored, Stream};
+
+const HEARTBEAT: Duration = Duration::from_secs(5);
+/// Two missed heartbeats.
+const SILENCE: Duration = Duration::from_secs(12);
+
+#[derive(Debug)]
+pub enum Event {
+    Stored(Stored),
+    /// The snapshot is whole. It comes once, also when there was nothing in it.
+    CaughtUp,
+}
+
+#[derive(PartialEq)]
+enum Phase {
+    Snapshot,
+    SnapshotEnded,
+    Live,
+}
+
+pub struct Watch {
+    bus: Bus,
+    session: Session,
+    stream: Stream,
+    name: String,
+    deliveries: Subscriber,
+    delivered: u64,
+    phase: Phase,
+}
+
+#[derive(Deserialize)]
+struct ConsumerInfo {
+    num_pending: u64,
+    delivered: Delivered,
+}
+
+#[derive(Deserialize)]
+struct Delivered {
+    consumer_seq: u64,
+}
+
+impl Bus {
+    /// Watches the keys that match `filter`, replacing any consumer called `name`.
+    ///
+    /// The consumer is named, and its filter is in the request's subject, so that permissions can
+    /// confine a node to its own keys.
+    pub async fn watch(&self, stream: Stream, filter: &str, name: &str) -> Result<Watch, Error> {
+        let session = self.current_session()?;
+        self.delete_consumer(stream, name).await?;
+        let inbox = self.client.new_inbox();
+        let deliveries = self.client.subscribe(inbox.clone()).await.map_err(Error::other)?;
+        let config = push::Config {
+            name: Some(name.into()),
+            deliver_subject: inbox,
+            filter_subject: stream.subject(filter),
+            deliver_policy: DeliverPolicy::LastPerSubject,
+            ack_policy: AckPolicy::None,
+            flow_control: true,
+            idle_heartbeat: HEARTBEAT,
+            inactive_threshold: Duration::from_secs(30),
+            memory_storage: true,
+            num_replicas: 1,
+            ..push::Config::default()
+        };
+        let subject = format!("$JS.API.CONSUMER.CREATE.{}.{name}.{}", stream.name(), config.filter_subject);
+        let body = serde_json::json!({"stream_name": stream.name(), "config": config}).to_string();
+        let info: ConsumerInfo = self.jetstream(subject, Request::new().payload(body.into())).await?;
+        let mut watch = Watch {
+            bus: self.clone(),
+            session,
+            stream,
+            name: name.into(),
+            deliveries,
+            delivered: 0,
+            phase: Phase::Snapshot,
+        };
+        watch.end_snapshot_if_drained(&info);
+        Ok(watch)
+    }
+
+    /// Hands every key that matches `filter` to `take`. An error means that some may be missing.
+    pub async fn replay(
+        &self,
+        stream: Stream,
+        filter: &str,
+        name: &str,
+        mut take: impl FnMut(Stored),
+    ) -> Result<(), Error> {
+        let mut watch = self.watch(stream, filter, name).await?;
+        while let Event::Stored(stored) = watch.next().await? {
+            take(stored);
+        }
+        watch.close().await;
+        Ok(())
+    }
+
+    async fn delete_consumer(&self, stream: Stream, name: &str) -> Result<(), Error> {
+        let subject = format!("$JS.API.CONSUMER.DELETE.{}.{name}", stream.name());
+        match self.jetstream::<IgnoredAny>(subject, Request::new()).await {
+            Err(error) if !error.has_code(ErrorCode::CONSUMER_NOT_FOUND) => Err(error),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Watch {
+    pub async fn next(&mut self) -> Result<Event, Error> {
+        loop {
+            if self.phase == Phase::SnapshotEnded {
+                self.phase = Phase::Live;
+                return Ok(Event::CaughtUp);
+            }
+            let message = tokio::select! {
+                biased;
+                message = tokio::time::timeout(SILENCE, self.deliveries.next()) => match message {
+                    Ok(message) => message.ok_or(Error::Disconnected)?,
+                    Err(_) => return Err(Error::WatchBroken("heartbeats stopped")),
+                },
+                () = self.session.ended() => return Err(Error::Disconnected),
+            };
+            match message.status {
+                None => return self.delivery(&message).map(Event::Stored),
+                Some(StatusCode::IDLE_HEARTBEAT) => self.control(message).await?,
+                Some(_) => return Err(Error::WatchBroken("the server ended it")),
+            }
+        }
+    }
+
+    /// Removes the consumer now. Left alone, it expires.
+    pub async fn close(self) {
+        let _ = self.bus.delete_consumer(self.stream, &self.name).await;
+    }
+
+    fn delivery(&mut self, message: &Message) -> Result<Stored, Error> {
+        let position = message.reply.as_deref().and_then(Position::parse);
+        let key = message.subject.strip_prefix(self.stream.prefix());
+        let (position, key) = position.zip(key).ok_or(Error::WatchBroken("a delivery is malformed"))?;
+        if position.consumer != self.delivered + 1 {
+            return Err(Error::WatchBroken("a message was lost"));
+        }
+        self.delivered = position.consumer;
+        if self.phase == Phase::Snapshot && position.pending == 0 {
+            self.phase = Phase::SnapshotEnded;
+        }
+        Ok(Stored::new(self.stream, key, position.stream, message))
+    }
+
+    /// Handles a heartbeat or a flow-control request.
+    async fn control(&mut self, message: Message) -> Result<(), Error> {
+        let last = number_header(&message, NATS_LAST_CONSUMER);
+        if last.is_some_and(|last| last != self.delivered) {
+            return Err(Error::WatchBroken("a message was lost"));
+        }
+        let stalled = message.headers.as_ref().and_then(|headers| headers.get("Nats-Consumer-Stalled"));
+        if let Some(subject) = message.reply.as_deref().or(stalled.map(|subject| subject.as_str())) {
+            return self.bus.client.publish(subject.to_owned(), Bytes::new()).await.map_err(Error::other);
+        }
+        // The snapshot's last message may have been removed before it was sent.
+        if self.phase == Phase::Snapshot {
+            let subject = format!("$JS.API.CONSUMER.INFO.{}.{}", self.stream.name(), self.name);
+            let info = self.bus.jetstream(subject, Request::new()).await?;
+            self.end_snapshot_if_drained(&info);
+        }
+        Ok(())
+    }
+
+    fn end_snapshot_if_drained(&mut self, info: &ConsumerInfo) {
+        if info.num_pending == 0 && info.delivered.consumer_seq == self.delivered {
+            self.phase = Phase::SnapshotEnded;
+        }
+    }
+}
+
+/// What a delivery's reply subject says about it.
+#[derive(Debug, PartialEq)]
+struct Position {
+    stream: u64,
+    consumer: u64,
+    pending: u64,
+}
+
+impl Position {
+    fn parse(reply: &str) -> Option<Self> {
+        // The long form has a domain and an account before the stream's name.
+        let before = if reply.split('.').count() == 9 { 5 } else { 7 };
+        let mut numbers = reply.split('.').skip(before).map(|token| token.parse().ok());
+        Some(Self { stream: numbers.next()??, consumer: numbers.next()??, pending: numbers.nth(1)?? })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_forms_of_reply_subject_are_read() {
+        let expected = Some(Position { stream: 42, consumer: 7, pending: 3 });
+        assert_eq!(Position::parse("$JS.ACK.S.c.1.42.7.1798185600.3"), expected);
+        assert_eq!(Position::parse("$JS.ACK.hub.ACCOUNT.S.c.1.42.7.1798185600.3.xyz"), expected);
+        assert_eq!(Position::parse("_INBOX.abc"), None);
+    }
+}

@@ -1,0 +1,195 @@
+//! What an agent says about itself.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use pillion_schemas::Fault;
+use reqwest::Method;
+use serde::Deserialize;
+use tokio::sync::Mutex;
+
+use crate::Consul;
+use crate::client::Call;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Agent {
+    pub version: String,
+    pub datacenter: String,
+    pub primary_datacenter: String,
+    /// The port that Envoy should use, unless gRPC is off.
+    pub grpc: Option<GrpcPort>,
+    /// Newest first. Empty when gRPC is off, and before 1.7.8 and 1.8.4.
+    pub envoy_versions: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct GrpcPort {
+    pub address: SocketAddr,
+    pub tls: bool,
+}
+
+impl Agent {
+    /// A version that cannot be read counts as new.
+    pub fn is_older_than(&self, release: [u64; 3]) -> bool {
+        is_older(&self.version, release)
+    }
+}
+
+fn is_older(version: &str, release: [u64; 3]) -> bool {
+    semver::Version::parse(version.trim_start_matches('v')).is_ok_and(|v| [v.major, v.minor, v.patch] < release)
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct SelfReport {
+    config: Config,
+    #[serde(default)]
+    debug_config: DebugConfig,
+    #[serde(rename = "xDS")]
+    xds: Option<Xds>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Config {
+    version: String,
+    datacenter: String,
+    primary_datacenter: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct DebugConfig {
+    #[serde(rename = "PrimaryDatacenter")]
+    primary_datacenter: Option<String>,
+    #[serde(rename = "GRPCPort")]
+    grpc_port: i32,
+    #[serde(rename = "GRPCAddrs")]
+    grpc_addresses: Option<Vec<String>>,
+    #[serde(rename = "GRPCTLSAddrs")]
+    grpc_tls_addresses: Option<Vec<String>>,
+    #[serde(rename = "HTTPSPort")]
+    https_port: i32,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct Xds {
+    supported_proxies: Option<Proxies>,
+    ports: Ports,
+}
+
+#[derive(Deserialize)]
+struct Proxies {
+    envoy: Option<Vec<String>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Ports {
+    #[serde(rename = "Plaintext")]
+    plaintext: i32,
+    #[serde(rename = "TLS")]
+    tls: i32,
+}
+
+impl From<SelfReport> for Agent {
+    fn from(SelfReport { config, debug_config: debug, xds }: SelfReport) -> Self {
+        let xds = xds.unwrap_or_default();
+        // Before 1.14 there is one gRPC port, which speaks TLS if the agent serves HTTPS.
+        let shared_tls = is_older(&config.version, [1, 14, 0]) && debug.https_port > 0;
+        let offers = [
+            (xds.ports.tls, true, &debug.grpc_tls_addresses),
+            (xds.ports.plaintext, false, &debug.grpc_addresses),
+            (debug.grpc_port, shared_tls, &debug.grpc_addresses),
+        ];
+        let grpc = offers.into_iter().find_map(|(port, tls, listeners)| {
+            let port = u16::try_from(port).ok().filter(|port| *port > 0)?;
+            Some(GrpcPort { address: SocketAddr::new(local_ip(listeners.as_deref().unwrap_or_default()), port), tls })
+        });
+        let primary =
+            [config.primary_datacenter, debug.primary_datacenter].into_iter().flatten().find(|name| !name.is_empty());
+        Self {
+            primary_datacenter: primary.unwrap_or_else(|| config.datacenter.clone()),
+            version: config.version,
+            datacenter: config.datacenter,
+            grpc,
+            envoy_versions: xds.supported_proxies.and_then(|proxies| proxies.envoy).unwrap_or_default(),
+        }
+    }
+}
+
+/// Loopback, unless the agent listens only elsewhere.
+fn local_ip(listeners: &[String]) -> IpAddr {
+    let loopback = IpAddr::V4(Ipv4Addr::LOCALHOST);
+    let ips = listeners.iter().filter_map(|url| url.strip_prefix("tcp://")?.parse::<SocketAddr>().ok());
+    ips.map(|address| if address.ip().is_unspecified() { loopback } else { address.ip() })
+        .min_by_key(|ip| !ip.is_loopback())
+        .unwrap_or(loopback)
+}
+
+impl Consul {
+    pub async fn agent(&self) -> Result<Agent, Fault> {
+        self.json::<SelfReport>(Call::new(Method::GET, &["agent", "self"], "agent:read on this node"))
+            .await
+            .map(Agent::from)
+    }
+}
+
+type Reading = Result<Arc<Agent>, Fault>;
+
+/// Lets thousands of passes share one question to the agent.
+pub struct AgentCache {
+    consul: Consul,
+    last: Mutex<Option<(Instant, Reading)>>,
+}
+
+impl AgentCache {
+    pub fn new(consul: Consul) -> Self {
+        Self { consul, last: Mutex::default() }
+    }
+
+    pub async fn get(&self) -> Reading {
+        let mut last = self.last.lock().await;
+        let lifetime = |reading: &Reading| Duration::from_millis(if reading.is_ok() { 2000 } else { 50 });
+        if let Some((_, reading)) = last.as_ref().filter(|(taken, reading)| taken.elapsed() < lifetime(reading)) {
+            return reading.clone();
+        }
+        let reading = self.consul.agent().await.map(Arc::new);
+        last.insert((Instant::now(), reading)).1.clone()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn grpc(version: &str, debug: serde_json::Value, xds: serde_json::Value) -> Option<(String, bool)> {
+        let report = json!({"Config": {"Version": version, "Datacenter": "dc1"}, "DebugConfig": debug, "xDS": xds});
+        Agent::from(serde_json::from_value::<SelfReport>(report).unwrap())
+            .grpc
+            .map(|port| (port.address.to_string(), port.tls))
+    }
+
+    #[test]
+    fn the_grpc_port_and_its_tls_follow_the_agents_version() {
+        let at = |address: &str, tls| Some((address.to_owned(), tls));
+        assert_eq!(grpc("1.8.7", json!({"GRPCPort": -1, "GRPCAddrs": []}), json!(null)), None);
+        assert_eq!(grpc("1.8.7", json!({"GRPCPort": 8502, "HTTPSPort": 8501}), json!({})), at("127.0.0.1:8502", true));
+        assert_eq!(
+            grpc("1.8.7", json!({"GRPCPort": 8502, "GRPCAddrs": ["tcp://192.0.2.7:8502"]}), json!({})),
+            at("192.0.2.7:8502", false)
+        );
+        assert_eq!(
+            grpc("1.21.4", json!({"HTTPSPort": 8501}), json!({"Ports": {"Plaintext": 8502, "TLS": -1}})),
+            at("127.0.0.1:8502", false)
+        );
+        assert_eq!(
+            grpc("1.21.4", json!({"GRPCPort": -1}), json!({"Ports": {"Plaintext": -1, "TLS": 8503}})),
+            at("127.0.0.1:8503", true)
+        );
+    }
+}

@@ -1,0 +1,121 @@
+//! Where the agent is and how to talk to it, under the `consul` command's own variables.
+
+use std::path::PathBuf;
+
+use reqwest::Url;
+use secrecy::SecretString;
+
+/// The token itself (`CONSUL_HTTP_TOKEN`) and `CONSUL_HTTP_AUTH` have no flag, since other users can see arguments.
+#[derive(Clone, clap::Args)]
+#[command(next_help_heading = "Consul")]
+pub struct ConsulArgs {
+    /// The agent's HTTP API: HOST:PORT, https://HOST:PORT or unix:///PATH
+    #[arg(
+        long,
+        env = "CONSUL_HTTP_ADDR",
+        value_name = "ADDR",
+        default_value = "127.0.0.1:8500",
+        hide_env_values = true
+    )]
+    pub(crate) http_addr: String,
+    /// File that holds the ACL token; it wins over CONSUL_HTTP_TOKEN, and is read at each use
+    #[arg(long, env = "CONSUL_HTTP_TOKEN_FILE", value_name = "FILE", value_parser = path)]
+    pub(crate) token_file: Option<PathBuf>,
+    /// Use HTTPS for an address that has no scheme
+    #[arg(long, env = "CONSUL_HTTP_SSL", value_name = "BOOL", value_parser = boolean)]
+    pub(crate) http_ssl: Option<bool>,
+    /// Check the agent's certificate [default: true]
+    #[arg(long, env = "CONSUL_HTTP_SSL_VERIFY", value_name = "BOOL", value_parser = boolean_or_true)]
+    pub(crate) http_ssl_verify: Option<bool>,
+    /// CA that signed the agent's certificate [default: the system's]
+    #[arg(long, env = "CONSUL_CACERT", value_name = "FILE", value_parser = path)]
+    pub(crate) ca_file: Option<PathBuf>,
+    /// Directory of such CAs
+    #[arg(long, env = "CONSUL_CAPATH", value_name = "DIR", value_parser = path)]
+    pub(crate) ca_path: Option<PathBuf>,
+    /// Client certificate
+    #[arg(long, env = "CONSUL_CLIENT_CERT", value_name = "FILE", value_parser = path)]
+    pub(crate) client_cert: Option<PathBuf>,
+    /// The client certificate's key
+    #[arg(long, env = "CONSUL_CLIENT_KEY", value_name = "FILE", value_parser = path)]
+    pub(crate) client_key: Option<PathBuf>,
+    /// The name to expect in the agent's certificate
+    #[arg(long, env = "CONSUL_TLS_SERVER_NAME", value_name = "NAME")]
+    pub(crate) tls_server_name: Option<String>,
+}
+
+/// Unlike clap's own parser, this lets a variable be empty, which Consul takes as unset.
+fn path(text: &str) -> Result<PathBuf, std::convert::Infallible> {
+    Ok(text.into())
+}
+
+fn boolean(text: &str) -> Result<bool, &'static str> {
+    match text.to_ascii_lowercase().as_str() {
+        "1" | "t" | "true" => Ok(true),
+        "" | "0" | "f" | "false" => Ok(false),
+        _ => Err("expected true or false"),
+    }
+}
+
+fn boolean_or_true(text: &str) -> Result<bool, &'static str> {
+    if text.is_empty() { Ok(true) } else { boolean(text) }
+}
+
+pub(crate) fn secret_variable(name: &str) -> Option<SecretString> {
+    std::env::var(name).ok().filter(|value| !value.trim().is_empty()).map(|value| value.trim().into())
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) struct Address {
+    pub(crate) base: Url,
+    pub(crate) socket: Option<PathBuf>,
+    /// For messages.
+    pub(crate) shown: String,
+}
+
+impl Address {
+    pub(crate) fn parse(text: &str, https: bool) -> Result<Self, String> {
+        let text = Some(text.trim()).filter(|text| !text.is_empty()).unwrap_or("127.0.0.1:8500");
+        let (url, socket) = match text.split_once("://") {
+            Some(("unix", path)) => ("http://localhost".into(), Some(PathBuf::from(path))),
+            Some(_) => (text.to_owned(), None),
+            None => (format!("{}://{text}", if https { "https" } else { "http" }), None),
+        };
+        // The text is not quoted, in case it holds a password.
+        let base = Url::parse(&url).ok().filter(|url| matches!(url.scheme(), "http" | "https") && url.has_host());
+        let base = base.ok_or("CONSUL_HTTP_ADDR must be HOST:PORT, https://HOST:PORT or unix:///PATH")?;
+        if base.password().is_some() || !base.username().is_empty() {
+            return Err("CONSUL_HTTP_ADDR must hold no credentials; put them in CONSUL_HTTP_AUTH".into());
+        }
+        let shown = if socket.is_some() { text.into() } else { base.authority().into() };
+        Ok(Self { base, socket, shown })
+    }
+}
+
+impl ConsulArgs {
+    pub(crate) fn without_empty_values(mut self) -> Self {
+        for path in
+            [&mut self.token_file, &mut self.ca_file, &mut self.ca_path, &mut self.client_cert, &mut self.client_key]
+        {
+            path.take_if(|path| path.as_os_str().is_empty());
+        }
+        self.tls_server_name.take_if(|name| name.is_empty());
+        self
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn addresses_are_read_as_consul_reads_them() {
+        let url = |text, https| Address::parse(text, https).map(|address| address.base.to_string());
+        assert_eq!(url("", false).unwrap(), "http://127.0.0.1:8500/");
+        assert_eq!(url("consul.test:8501", true).unwrap(), "https://consul.test:8501/");
+        assert_eq!(url("http://[::1]:8500", true).unwrap(), "http://[::1]:8500/");
+        assert_eq!(Address::parse("unix:///run/c.sock", false).unwrap().socket, Some("/run/c.sock".into()));
+        assert!(url("ftp://a", false).is_err());
+        assert!(!url("http://me:hunter2@a", false).unwrap_err().contains("hunter2"));
+    }
+}

@@ -1,0 +1,119 @@
+//! nats-server and a Consul dev agent, on loopback only.
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+use serde_json::{Value, json};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+
+use crate::{Port, Process, command};
+
+/// Whether the answer to a GET holds `words`.
+async fn answers(address: SocketAddr, path: &str, words: &str) -> bool {
+    let exchange = async {
+        let (mut socket, mut answer) = (TcpStream::connect(address).await?, String::new());
+        socket.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await?;
+        socket.read_to_string(&mut answer).await.map(|_| answer)
+    };
+    exchange.await.is_ok_and(|answer| answer.contains(words))
+}
+
+pub struct NatsServer {
+    pub process: Option<Process>,
+    /// More arguments, for the next start.
+    pub arguments: Vec<String>,
+    program: PathBuf,
+    directory: PathBuf,
+    client: Port,
+    monitor: Port,
+}
+
+impl NatsServer {
+    /// Reserves its ports. It is not started yet.
+    pub fn new(program: &Path, directory: &Path) -> anyhow::Result<Self> {
+        let (client, monitor) = (Port::reserve()?, Port::reserve()?);
+        Ok(Self {
+            process: None,
+            arguments: Vec::new(),
+            program: program.into(),
+            directory: directory.into(),
+            client,
+            monitor,
+        })
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.client.address()
+    }
+
+    pub fn url(&self) -> String {
+        format!("nats://{}", self.address())
+    }
+
+    pub fn store(&self) -> PathBuf {
+        self.directory.join(format!("nats-{}", self.client.number))
+    }
+
+    /// Starts it, after killing it if it runs. It is not waited for.
+    pub fn launch(&mut self) -> anyhow::Result<&mut Process> {
+        self.process = None;
+        let mut server = command(&self.program);
+        server.args(["--jetstream", "--addr", "127.0.0.1", "--store_dir"]).arg(self.store());
+        server
+            .args(["--port", &self.client.number.to_string(), "--http_port", &self.monitor.number.to_string()])
+            .args(&self.arguments);
+        Ok(self.process.insert(Process::start("nats", server, &self.directory)?))
+    }
+
+    pub async fn start(&mut self) -> anyhow::Result<()> {
+        let monitor = self.monitor.address();
+        self.launch()?.wait_until(async || answers(monitor, "/healthz", "200 OK").await).await
+    }
+}
+
+pub struct ConsulAgent {
+    pub process: Option<Process>,
+    /// Its configuration, for the next start.
+    pub config: Value,
+    program: PathBuf,
+    directory: PathBuf,
+    /// HTTP, gRPC, and the two that servers use among themselves.
+    ports: [Port; 4],
+}
+
+impl ConsulAgent {
+    /// Reserves its ports. It is not started yet.
+    pub fn new(program: &Path, directory: &Path) -> anyhow::Result<Self> {
+        let ports = [Port::reserve()?, Port::reserve()?, Port::reserve()?, Port::reserve()?];
+        let [http, grpc, serf_lan, server] = ports.each_ref().map(|port| port.number);
+        let config = json!({
+            "node_name": "dev",
+            "bind_addr": "127.0.0.1",
+            "client_addr": "127.0.0.1",
+            "ports": {"http": http, "grpc": grpc, "serf_lan": serf_lan, "server": server, "serf_wan": -1, "dns": -1},
+            "disable_update_check": true,
+            "log_level": "info",
+        });
+        Ok(Self { process: None, config, program: program.into(), directory: directory.into(), ports })
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.ports[0].address()
+    }
+
+    pub fn grpc_address(&self) -> SocketAddr {
+        self.ports[1].address()
+    }
+
+    /// Starts it, after killing it if it runs. A dev agent remembers nothing.
+    pub async fn start(&mut self) -> anyhow::Result<()> {
+        self.process = None;
+        let (address, file) = (self.address(), self.directory.join(format!("consul-{}.json", self.ports[0].number)));
+        std::fs::write(&file, self.config.to_string())?;
+        let mut agent = command(&self.program);
+        agent.args(["agent", "-dev", "-config-file"]).arg(file).env("CHECKPOINT_DISABLE", "1");
+        let process = self.process.insert(Process::start("consul", agent, &self.directory)?);
+        process.wait_until(async || answers(address, "/v1/status/leader", "\"127.0.0.1:").await).await
+    }
+}

@@ -1,0 +1,94 @@
+//! The flags that services share.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use pillion_schemas::Token;
+use tracing::level_filters::LevelFilter;
+
+use crate::WrongCall;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Service")]
+pub struct ServiceArgs {
+    /// Directory of the secrets that specs may name, one to a file
+    #[arg(long, env = "PILLION_SECRETS_DIR", value_name = "DIR")]
+    pub(crate) secrets_dir: Option<PathBuf>,
+    /// Serve /metrics, /healthz and /readyz on this address, such as 127.0.0.1:9100
+    #[arg(long, env = "PILLION_HTTP", value_name = "ADDR", value_parser = listen_address)]
+    pub(crate) http: Option<SocketAddr>,
+    /// How often each resource is compared with the world when nothing has changed
+    #[arg(long, env = "PILLION_RESYNC", value_name = "DURATION", default_value = "1m", value_parser = resync)]
+    pub(crate) resync: Duration,
+    #[command(flatten)]
+    pub(crate) log: LogArgs,
+}
+
+#[derive(clap::Args)]
+pub struct LogArgs {
+    /// How log lines are written to standard error
+    #[arg(long, env = "PILLION_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
+    pub(crate) log_format: LogFormat,
+    /// One of error, warn, info, debug
+    #[arg(long, env = "PILLION_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
+    pub(crate) log_level: LevelFilter,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub(crate) enum LogFormat {
+    Text,
+    Json,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Node")]
+pub struct NodeArgs {
+    /// This node's name [default: the host name's first label, in lower case]
+    #[arg(long, env = "PILLION_NODE", value_name = "NAME")]
+    node: Option<Token>,
+    /// Where accepted specs are kept [default: /var/lib/pillion as root, else ~/.local/state/pillion]
+    #[arg(long, env = "PILLION_STATE_DIR", value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+}
+
+impl NodeArgs {
+    pub fn name(&self) -> anyhow::Result<Token> {
+        if let Some(node) = &self.node {
+            return Ok(node.clone());
+        }
+        let host = rustix::system::uname().nodename().to_string_lossy().to_lowercase();
+        let label = host.split('.').next().unwrap_or_default();
+        label
+            .parse()
+            .map_err(|e| WrongCall(format!("the host name will not do as a node's name: {e}; set --node")).into())
+    }
+
+    /// The directory of one service. Each has its own, so a node's services can share one setting.
+    pub fn directory_of(&self, service: &str) -> anyhow::Result<PathBuf> {
+        let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+        let root = self.state_dir.clone().or_else(|| {
+            if rustix::process::geteuid().is_root() {
+                return Some("/var/lib/pillion".into());
+            }
+            Some(variable("XDG_STATE_HOME").or_else(|| Some(variable("HOME")?.join(".local/state")))?.join("pillion"))
+        });
+        let root = root.ok_or_else(|| WrongCall("there is no home directory; set --state-dir".into()))?;
+        Ok(std::path::absolute(root)?.join(service))
+    }
+}
+
+fn listen_address(text: &str) -> Result<SocketAddr, String> {
+    let full = match text.split_once(':') {
+        Some(("", port)) => format!("0.0.0.0:{port}"),
+        Some(("localhost", port)) => format!("127.0.0.1:{port}"),
+        _ => text.into(),
+    };
+    full.parse().map_err(|_| "expected IP:PORT or :PORT".into())
+}
+
+fn resync(text: &str) -> Result<Duration, String> {
+    let period = humantime::parse_duration(text).map_err(|e| e.to_string())?;
+    let allowed = Duration::from_millis(100)..=Duration::from_secs(24 * 3600);
+    if allowed.contains(&period) { Ok(period) } else { Err("expected 100ms to 24h".into()) }
+}

@@ -1,0 +1,126 @@
+//! Reconciling one kind: messages in, passes over the world, statuses out.
+
+mod agenda;
+mod inbox;
+mod owners;
+mod pass;
+mod record;
+mod report;
+mod schedule;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use futures::future::BoxFuture;
+use pillion_bus::Stored;
+use pillion_schemas::{Fault, Key, Kind};
+
+pub(crate) use agenda::Agenda;
+use inbox::Inbox;
+use owners::Owners;
+use record::{Fate, Record, Summary};
+pub(crate) use schedule::backoff;
+
+use crate::store::{Table, decode};
+use crate::{Host, Reconciler, Tenure};
+
+/// The accepted resources of one kind, for a reconciler of another kind to consult.
+pub struct Resources<K: Kind> {
+    records: Arc<Table>,
+    statuses: Arc<Table>,
+    filter: String,
+    inbox: Inbox<K::Spec>,
+    owners: Owners,
+    agenda: Arc<Agenda>,
+}
+
+pub struct Live<Spec> {
+    pub spec: Spec,
+    /// The identities that the resource holds. One that it wants and lacks is another's.
+    pub held: BTreeSet<String>,
+}
+
+impl<K: Kind> Resources<K> {
+    pub(crate) fn new(records: Arc<Table>, statuses: Arc<Table>, filter: String) -> Self {
+        Self { records, statuses, filter, inbox: Inbox::default(), owners: Owners::default(), agenda: Arc::default() }
+    }
+
+    /// What is in force, unless the resource is unknown or being deleted.
+    pub fn live(&self, key: &Key) -> Result<Option<Live<K::Spec>>, Fault> {
+        let record = self.record(&key.to_string())?.filter(|record| record.fate == Fate::Live);
+        Ok(record.and_then(|record| Some(Live { spec: record.spec?, held: record.held })))
+    }
+
+    pub fn wake(&self, key: &Key) {
+        self.agenda.wake(&key.to_string().into());
+    }
+
+    /// Asks for a pass over every resource, behind any new messages.
+    pub fn wake_all(&self) {
+        self.agenda.resync(self.records.keys().into_iter().chain(self.inbox.keys()));
+    }
+
+    fn record(&self, id: &str) -> Result<Option<Record<K::Spec>>, Fault> {
+        Ok(self.records.get(id).map(|bytes| decode(&bytes)).transpose()?)
+    }
+
+    /// What can be read of a record even when its spec is from a newer version.
+    fn summary(&self, id: &str) -> Option<Summary> {
+        decode(&self.records.get(id)?).ok()
+    }
+}
+
+pub(crate) struct Engine<R: Reconciler> {
+    pub(crate) reconciler: R,
+    pub(crate) resources: Arc<Resources<R::Kind>>,
+    pub(crate) host: Host,
+    pub(crate) tenure: Tenure,
+}
+
+/// An engine, whatever its kind.
+pub(crate) trait AnyEngine: Send + Sync {
+    fn kind(&self) -> &'static str;
+    /// The desired-state keys that it serves.
+    fn filter(&self) -> &str;
+    fn receive(&self, message: Stored);
+    fn wake_all(&self);
+    /// Drops the messages that another replica will now deal with.
+    fn forget(&self);
+    /// Runs passes until dropped. The records must be loaded.
+    fn drive(self: Arc<Self>) -> BoxFuture<'static, ()>;
+}
+
+impl<R: Reconciler> AnyEngine for Engine<R> {
+    fn kind(&self) -> &'static str {
+        R::Kind::NAME
+    }
+
+    fn filter(&self) -> &str {
+        &self.resources.filter
+    }
+
+    fn receive(&self, message: Stored) {
+        if let Some(valid) = self.resources.receive(message) {
+            self.host.metrics.message(R::Kind::NAME, valid);
+        }
+    }
+
+    fn wake_all(&self) {
+        self.resources.wake_all();
+    }
+
+    fn forget(&self) {
+        self.resources.inbox.clear();
+    }
+
+    fn drive(self: Arc<Self>) -> BoxFuture<'static, ()> {
+        Box::pin(async move {
+            let resources = &self.resources;
+            let held = resources.records.keys().into_iter().filter_map(|id| Some((resources.summary(&id)?.held, id)));
+            resources.owners.rebuild(held);
+            resources.wake_all();
+            let gauge = |state| self.host.metrics.resources(R::Kind::NAME, state);
+            resources.agenda.drive(self.host.resync, gauge, |turn| self.clone().pass(turn)).await;
+        })
+    }
+}

@@ -1,0 +1,204 @@
+//! When each resource gets its next pass. Time is an input; there is no I/O.
+
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use pillion_schemas::State;
+use tokio::time::Instant;
+
+const FIRST_RETRY: Duration = Duration::from_millis(100);
+const LONGEST_RETRY: Duration = Duration::from_secs(30);
+
+/// The pause after `failures` in a row: doubling, capped, and jittered so that many do not retry as one.
+pub(crate) fn backoff(failures: u32) -> Duration {
+    let ceiling = FIRST_RETRY.saturating_mul(1 << failures.saturating_sub(1).min(20)).min(LONGEST_RETRY);
+    ceiling.mul_f64(0.5 + fastrand::f64() / 2.0)
+}
+
+/// Work that was just asked for has its own lane, so no crowd of retries or resyncs can delay it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Lane {
+    Woken,
+    Timed,
+}
+
+/// How a pass ended, and the state that the resource is in.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Ending {
+    Settled(State),
+    Failed(State),
+    /// Nothing is left to do for this name.
+    Forgotten,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Place {
+    Queued,
+    Running { again: bool },
+    Until(Instant),
+}
+
+struct Slot {
+    place: Place,
+    failures: u32,
+    failing_since: Option<Instant>,
+    state: Option<State>,
+}
+
+#[derive(Default)]
+pub(super) struct Schedule {
+    slots: HashMap<Arc<str>, Slot>,
+    queue: VecDeque<Arc<str>>,
+    timers: BTreeSet<(Instant, Arc<str>)>,
+}
+
+impl Schedule {
+    /// Asks for a pass now. Requests merge, and one that comes during a pass is held until its end.
+    pub(super) fn request(&mut self, id: &Arc<str>, lane: Lane, now: Instant) {
+        let place = self.slots.get(id).map(|slot| slot.place);
+        let next = match (place, lane) {
+            (Some(Place::Queued), _) => return,
+            (Some(Place::Running { .. }), _) => Place::Running { again: true },
+            (Some(Place::Until(due)), Lane::Timed) => Place::Until(due.min(now)),
+            (None, Lane::Timed) => Place::Until(now),
+            (_, Lane::Woken) => Place::Queued,
+        };
+        self.place(id, next);
+    }
+
+    /// A new message starts with a clean record of failures.
+    pub(super) fn forgive(&mut self, id: &str) {
+        if let Some(slot) = self.slots.get_mut(id) {
+            (slot.failures, slot.failing_since) = (0, None);
+        }
+    }
+
+    /// When the lane next has work.
+    pub(super) fn due(&self, lane: Lane, now: Instant) -> Option<Instant> {
+        match lane {
+            Lane::Woken => self.queue.front().map(|_| now),
+            Lane::Timed => self.timers.first().map(|(due, _)| *due),
+        }
+    }
+
+    /// Starts a pass that is due. Also says for how long the resource has been failing.
+    pub(super) fn start(&mut self, lane: Lane, now: Instant) -> Option<(Arc<str>, Duration)> {
+        let id = match lane {
+            Lane::Woken => self.queue.pop_front()?,
+            Lane::Timed => self.timers.first().filter(|(due, _)| *due <= now)?.1.clone(),
+        };
+        self.place(&id, Place::Running { again: false });
+        let failing_for = self.slots.get(&id)?.failing_since.map_or(Duration::ZERO, |since| now - since);
+        Some((id, failing_for))
+    }
+
+    /// Returns the resource's state before and after the pass.
+    pub(super) fn finish(
+        &mut self,
+        id: &Arc<str>,
+        ending: Ending,
+        resync: Duration,
+        now: Instant,
+    ) -> [Option<State>; 2] {
+        let Some(slot) = self.slots.get_mut(id) else { return [None; 2] };
+        let before = slot.state;
+        let pause = match ending {
+            Ending::Settled(state) => {
+                (slot.state, slot.failures, slot.failing_since) = (Some(state), 0, None);
+                Some(resync.mul_f64(0.75 + fastrand::f64() / 4.0))
+            }
+            Ending::Failed(state) => {
+                (slot.state, slot.failures) = (Some(state), slot.failures.saturating_add(1));
+                slot.failing_since.get_or_insert(now);
+                Some(backoff(slot.failures).min(resync))
+            }
+            Ending::Forgotten => {
+                slot.state = None;
+                None
+            }
+        };
+        let after = slot.state;
+        match (slot.place, pause) {
+            (Place::Running { again: true }, _) => self.place(id, Place::Queued),
+            (_, Some(pause)) => self.place(id, Place::Until(now + pause)),
+            (_, None) => drop(self.slots.remove(id)),
+        }
+        [before, after]
+    }
+
+    pub(super) fn states(&self) -> impl Iterator<Item = State> {
+        self.slots.values().filter_map(|slot| slot.state)
+    }
+
+    fn place(&mut self, id: &Arc<str>, place: Place) {
+        let slot = self.slots.entry(id.clone()).or_insert(Slot {
+            place: Place::Queued,
+            failures: 0,
+            failing_since: None,
+            state: None,
+        });
+        if let Place::Until(due) = std::mem::replace(&mut slot.place, place) {
+            self.timers.remove(&(due, id.clone()));
+        }
+        match place {
+            Place::Queued => self.queue.push_back(id.clone()),
+            Place::Until(due) => drop(self.timers.insert((due, id.clone()))),
+            Place::Running { .. } => {}
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const RESYNC: Duration = Duration::from_secs(60);
+
+    #[test]
+    fn a_burst_during_a_pass_costs_one_more() {
+        let (mut schedule, id, now) = (Schedule::default(), Arc::from("a"), Instant::now());
+        let mut passes = 0;
+        (0..5).for_each(|_| schedule.request(&id, Lane::Woken, now));
+        while schedule.start(Lane::Woken, now).is_some() {
+            passes += 1;
+            if passes == 1 {
+                [Lane::Woken, Lane::Timed, Lane::Woken].into_iter().for_each(|lane| schedule.request(&id, lane, now));
+            }
+            assert_eq!([schedule.start(Lane::Woken, now), schedule.start(Lane::Timed, now)], [None, None]);
+            schedule.finish(&id, Ending::Settled(State::Ready), RESYNC, now);
+        }
+        assert_eq!(passes, 2);
+        assert!((now + RESYNC * 3 / 4..=now + RESYNC).contains(&schedule.due(Lane::Timed, now).unwrap()));
+    }
+
+    #[test]
+    fn retries_slow_down_to_a_cap_and_never_stop() {
+        let (mut schedule, id, began) = (Schedule::default(), Arc::from("a"), Instant::now());
+        let (mut now, mut pauses) = (began, Vec::new());
+        schedule.request(&id, Lane::Timed, now);
+        for _ in 0..100 {
+            assert_eq!(schedule.start(Lane::Timed, now).unwrap().1, now - began);
+            schedule.finish(&id, Ending::Failed(State::Stalled), RESYNC, now);
+            assert_eq!(schedule.start(Lane::Timed, now), None);
+            pauses.push(schedule.due(Lane::Timed, now).unwrap() - now);
+            now += pauses[pauses.len() - 1];
+        }
+        assert!(pauses[0] <= FIRST_RETRY);
+        assert!(pauses[10..].iter().all(|pause| (LONGEST_RETRY / 2..=LONGEST_RETRY).contains(pause)));
+
+        schedule.forgive(&id);
+        schedule.request(&id, Lane::Woken, now);
+        assert_eq!(schedule.due(Lane::Timed, now), None);
+        assert_eq!(schedule.start(Lane::Woken, now), Some((id, Duration::ZERO)));
+    }
+
+    #[test]
+    fn a_finished_name_takes_no_room() {
+        let (mut schedule, id, now) = (Schedule::default(), Arc::from("a"), Instant::now());
+        schedule.request(&id, Lane::Woken, now);
+        schedule.start(Lane::Woken, now);
+        schedule.finish(&id, Ending::Forgotten, RESYNC, now);
+        assert!(schedule.slots.is_empty() && schedule.timers.is_empty());
+    }
+}

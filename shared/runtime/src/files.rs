@@ -1,0 +1,55 @@
+//! Files that are whole after a crash at any point.
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use pillion_schemas::{Fault, Reason};
+
+/// Replaces `path` atomically with a file that only its owner can read.
+pub fn replace(path: &Path, contents: &[u8]) -> io::Result<()> {
+    let draft = draft_of(path);
+    // Made anew, so that a link planted under the draft's name is never followed.
+    ignore_missing(fs::remove_file(&draft))?;
+    let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft)?;
+    file.write_all(contents)?;
+    file.sync_all()?;
+    fs::rename(&draft, path)?;
+    sync_parent(path)
+}
+
+/// Removes `path`, and whatever an interrupted [`replace`] left beside it.
+pub fn remove(path: &Path) -> io::Result<()> {
+    ignore_missing(fs::remove_file(draft_of(path)))?;
+    ignore_missing(fs::remove_file(path).and_then(|()| sync_parent(path)))
+}
+
+pub fn ignore_missing(result: io::Result<()>) -> io::Result<()> {
+    result.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}
+
+/// Runs file I/O off the executor's thread, where a slow disk would hold up every resource.
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send + 'static) -> io::Result<T> {
+    tokio::task::spawn_blocking(work).await?
+}
+
+/// Like [`blocking`], for work on one path whose failure goes into a status.
+pub async fn attempt<T: Send + 'static>(
+    verb: &str,
+    path: &Path,
+    work: impl FnOnce(&Path) -> io::Result<T> + Send + 'static,
+) -> Result<T, Fault> {
+    let owned = path.to_owned();
+    let done = blocking(move || work(&owned)).await;
+    done.map_err(|error| Fault::stalled(Reason::FileError, format!("cannot {verb} {}: {error}", path.display())))
+}
+
+/// The name is fixed, so that crashes leave one draft at most.
+pub fn draft_of(path: &Path) -> PathBuf {
+    path.with_file_name(format!(".{}.tmp", path.file_name().unwrap_or_default().display()))
+}
+
+fn sync_parent(path: &Path) -> io::Result<()> {
+    File::open(path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new(".")))?.sync_all()
+}

@@ -1,0 +1,88 @@
+//! What all the parts of one running service share.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use parking_lot::Mutex;
+use pillion_bus::{Bus, NatsArgs};
+use tokio::net::TcpListener;
+
+use crate::metrics::Metrics;
+use crate::unit::Lease;
+use crate::{Secrets, ServiceArgs, http};
+
+#[derive(Clone)]
+pub struct Host {
+    /// Such as `resolver`.
+    pub(crate) name: &'static str,
+    /// Tells this process from its replicas.
+    pub(crate) instance: Arc<str>,
+    pub(crate) resync: Duration,
+    pub(crate) metrics: Arc<Metrics>,
+    pub(crate) health: Arc<Health>,
+    pub(crate) leases: Arc<Mutex<Vec<Lease>>>,
+    pub bus: Bus,
+    pub secrets: Secrets,
+}
+
+impl Host {
+    pub(crate) async fn start(name: &'static str, nats: &NatsArgs, args: &ServiceArgs) -> anyhow::Result<Self> {
+        let host = Self {
+            name,
+            instance: format!("{}-{:016x}", rustix::system::uname().nodename().to_string_lossy(), fastrand::u64(..))
+                .into(),
+            resync: args.resync,
+            metrics: Arc::default(),
+            health: Arc::default(),
+            leases: Arc::default(),
+            bus: Bus::connect_eventually(nats, &format!("pillion-{name}")).await?,
+            secrets: Secrets::new(args.secrets_dir.clone()),
+        };
+        if let Some(address) = args.http {
+            let listener =
+                TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address} (--http)"))?;
+            tokio::spawn(http::serve(listener, host.clone()));
+        }
+        tracing::info!(version = env!("CARGO_PKG_VERSION"), "pillion-{name} started");
+        Ok(host)
+    }
+
+    /// Says, in the log and at `/readyz`, what the service waits for before it can have a unit.
+    pub fn waiting(&self, why: String) {
+        if self.health.starting.lock().replace(why.clone()).as_ref() != Some(&why) {
+            tracing::warn!("{why}");
+        }
+    }
+
+    pub(crate) async fn stop(&self) {
+        let leases = std::mem::take(&mut *self.leases.lock());
+        let released = futures::future::join_all(leases.iter().map(Lease::release));
+        let _ = tokio::time::timeout(Duration::from_secs(2), released).await;
+        self.bus.flush().await;
+    }
+}
+
+/// What `/readyz` reports.
+#[derive(Default)]
+pub(crate) struct Health {
+    starting: Mutex<Option<String>>,
+    /// For each scope, why it is not being served, if it is not.
+    scopes: Mutex<BTreeMap<String, Option<String>>>,
+}
+
+impl Health {
+    /// Returns whether this is news.
+    pub(crate) fn set(&self, scope: &str, problem: Option<String>) -> bool {
+        self.scopes.lock().insert(scope.into(), problem.clone()) != Some(problem)
+    }
+
+    pub(crate) fn problem(&self) -> Option<String> {
+        let scopes = self.scopes.lock();
+        if scopes.is_empty() {
+            return Some(self.starting.lock().clone().unwrap_or_else(|| "starting".into()));
+        }
+        scopes.iter().find_map(|(scope, problem)| Some(format!("{scope}: {}", problem.as_ref()?)))
+    }
+}

@@ -1,0 +1,84 @@
+//! From `main` to the exit code: logging, the executor and signals.
+
+use std::io::IsTerminal;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use pillion_bus::NatsArgs;
+use tokio::signal::unix::{SignalKind, signal};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use crate::args::LogFormat;
+use crate::{Host, LogArgs, ServiceArgs};
+
+/// A mistake in flags or variables, which exits with 2.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct WrongCall(pub String);
+
+impl WrongCall {
+    pub fn exit_code_for(error: &anyhow::Error) -> u8 {
+        if error.is::<Self>() || matches!(error.downcast_ref(), Some(pillion_bus::Error::Settings(_))) { 2 } else { 1 }
+    }
+}
+
+/// Runs a service until it fails or is told to stop.
+pub fn run(
+    name: &'static str,
+    nats: &NatsArgs,
+    args: &ServiceArgs,
+    serve: impl AsyncFnOnce(&Host) -> anyhow::Result<()>,
+) -> ExitCode {
+    run_until_signal(&args.log, async |stop| {
+        let host = Host::start(name, nats, args).await?;
+        tokio::select! {
+            ended = serve(&host) => ended?,
+            () = stop => tracing::info!("stopping"),
+        }
+        // Passes are cut off where they are. Each is safe to kill, so waiting would only delay the standby.
+        host.stop().await;
+        Ok(())
+    })
+}
+
+type Stop = std::pin::Pin<Box<dyn Future<Output = ()>>>;
+
+/// Runs a program that logs like a service. It gets a future that ends on SIGTERM or SIGINT.
+pub fn run_until_signal(log: &LogArgs, program: impl AsyncFnOnce(Stop) -> anyhow::Result<()>) -> ExitCode {
+    start_logging(log);
+    // The work is waiting on sockets. One thread does that with the least memory and the fewest wake-ups.
+    let ended =
+        tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Into::into).and_then(|executor| {
+            let ended = executor.block_on(async { program(Box::pin(stop_signal()?)).await });
+            executor.shutdown_timeout(Duration::from_secs(1));
+            ended
+        });
+    let Err(error) = ended else { return ExitCode::SUCCESS };
+    tracing::error!("{error:#}");
+    ExitCode::from(WrongCall::exit_code_for(&error))
+}
+
+/// Catches SIGTERM and SIGINT from now on. The future ends when one has come.
+pub fn stop_signal() -> std::io::Result<impl Future<Output = ()> + use<>> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    })
+}
+
+fn start_logging(args: &LogArgs) {
+    // Libraries stay silent: their debug lines can hold headers and credentials.
+    let ours = Targets::new().with_target("pillion", args.log_level);
+    let lines =
+        tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
+    let colour = std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
+    let lines = match args.log_format {
+        LogFormat::Text => lines.with_ansi(colour).boxed(),
+        LogFormat::Json => lines.json().flatten_event(true).with_span_list(false).boxed(),
+    };
+    let _ = tracing_subscriber::registry().with(lines).with(ours).try_init();
+}

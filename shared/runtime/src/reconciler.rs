@@ -1,0 +1,95 @@
+//! What a service supplies for its kind.
+
+use std::collections::BTreeSet;
+use std::fmt::Display;
+
+use pillion_schemas::{Change, Fault, Invalid, Key, Kind, Warning};
+
+use crate::Waker;
+
+pub(crate) type SpecOf<R> = <<R as Reconciler>::Kind as Kind>::Spec;
+pub(crate) type ResultOf<R> = <<R as Reconciler>::Kind as Kind>::Result;
+
+/// A pass observes, plans and applies, again and again, until the plan has no steps.
+///
+/// It is never told why it runs, and it may be dropped at any `await`. None of its methods retries.
+pub trait Reconciler: Send + Sync + 'static {
+    type Kind: Kind;
+    /// All that the planner needs to know of the world.
+    type Seen: Send;
+    /// One effect. Its text goes into the log, so it must hold no secret.
+    type Step: Display + Send;
+
+    /// How many plans one pass may apply before the world counts as not converging.
+    const ROUNDS: usize = 4;
+
+    /// The outside objects that a spec stands for, such as a service's id.
+    ///
+    /// The runtime lets one resource at a time hold each, and keeps them on record from before the
+    /// first effect until clean-up is seen to be done.
+    fn identities(_key: &Key, _spec: &SpecOf<Self>) -> BTreeSet<String> {
+        BTreeSet::new()
+    }
+
+    /// Refuses a valid message that must not replace the spec in force.
+    fn admit(&self, _key: &Key, _current: &SpecOf<Self>, _next: &Change<SpecOf<Self>>) -> Result<(), Invalid> {
+        Ok(())
+    }
+
+    /// Reads the world. What cannot be read is a fault, never an absence.
+    fn observe(
+        &self,
+        goal: &Goal<SpecOf<Self>>,
+        waker: &Waker,
+    ) -> impl Future<Output = Result<Self::Seen, Fault>> + Send;
+
+    /// Makes every decision, with no I/O.
+    fn plan(goal: &Goal<SpecOf<Self>>, seen: &Self::Seen) -> Result<Plan<Self::Step, ResultOf<Self>>, Fault>;
+
+    /// Carries out one step. It must be safe to repeat after it has succeeded.
+    fn apply(&self, seen: &mut Self::Seen, step: Self::Step) -> impl Future<Output = Result<(), Fault>> + Send;
+}
+
+/// What one resource should be.
+#[derive(Clone, Debug)]
+pub struct Goal<Spec> {
+    pub key: Key,
+    pub want: Want<Spec>,
+    /// Identities that the resource holds and no longer wants. Their objects may never have been made.
+    pub stale: BTreeSet<String>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Want<Spec> {
+    Present(Spec),
+    /// With the last spec, unless the tombstone came for a resource that is not on record.
+    Gone(Option<Spec>),
+}
+
+impl<Spec> Goal<Spec> {
+    /// The spec to reach, unless the resource is being deleted.
+    pub fn wanted(&self) -> Option<&Spec> {
+        match &self.want {
+            Want::Present(spec) => Some(spec),
+            Want::Gone(_) => None,
+        }
+    }
+
+    /// The spec to reach, or else the last one.
+    pub fn last_spec(&self) -> Option<&Spec> {
+        match &self.want {
+            Want::Present(spec) => Some(spec),
+            Want::Gone(spec) => spec.as_ref(),
+        }
+    }
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Plan<Step, Result> {
+    /// Apply these in order, then look again.
+    Do(Vec<Step>),
+    /// The world matches the spec, and nothing stale is left.
+    Ready(Result, Vec<Warning>),
+    /// Nothing of a deleted resource is left.
+    Gone,
+}

@@ -1,0 +1,41 @@
+//! Secrets, read from files at each use so that rotating one needs no restart.
+
+use std::io::Read;
+use std::path::PathBuf;
+
+use pillion_schemas::{Fault, Reason, SecretName};
+use secrecy::SecretString;
+
+use crate::files;
+
+const MAX_BYTES: usize = 64 * 1024;
+
+#[derive(Clone)]
+pub struct Secrets(Option<PathBuf>);
+
+impl Secrets {
+    pub(crate) fn new(directory: Option<PathBuf>) -> Self {
+        Self(directory)
+    }
+
+    /// The file's text, without surrounding white space.
+    pub async fn read(&self, name: &SecretName) -> Result<SecretString, Fault> {
+        let missing = |why: &str| Fault::stalled(Reason::SecretMissing, format!("the secret `{name}` {why}"));
+        let Some(directory) = &self.0 else {
+            return Err(missing("cannot be read: the service has no --secrets-dir")
+                .with_hint("Start the service with `--secrets-dir DIR`"));
+        };
+        let path = directory.join(name.as_str());
+        let read = files::blocking(move || {
+            let mut text = String::new();
+            std::fs::File::open(path)?.take(MAX_BYTES as u64 + 1).read_to_string(&mut text).map(|_| text)
+        });
+        let text =
+            read.await.map_err(|error| missing(&format!("cannot be read from {}: {error}", directory.display())))?;
+        match text.trim_start_matches('\u{feff}').trim() {
+            _ if text.len() > MAX_BYTES => Err(missing("is over 64 KiB")),
+            "" => Err(missing("is empty")),
+            secret => Ok(secret.into()),
+        }
+    }
+}

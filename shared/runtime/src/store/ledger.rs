@@ -1,0 +1,48 @@
+//! Checkpoints that belong to no single resource, such as who holds a volume.
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use pillion_schemas::Fault;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::{Table, decode, encode};
+
+/// Named values that are kept, and written back, like accepted specs.
+///
+/// Two passes must not change one name at once: take its lock in a [`crate::Locks`] first.
+pub struct Ledger<T> {
+    table: Arc<Table>,
+    prefix: String,
+    value: PhantomData<fn(T) -> T>,
+}
+
+impl<T: Serialize + DeserializeOwned> Ledger<T> {
+    pub(crate) fn new(table: Arc<Table>, prefix: String) -> Self {
+        Self { table, prefix, value: PhantomData }
+    }
+
+    pub fn get(&self, name: &str) -> Result<Option<T>, Fault> {
+        Ok(self.table.get(&self.key(name)).map(|bytes| decode(&bytes)).transpose()?)
+    }
+
+    /// In a cluster, a number that rises with each write: a fencing token for what the write announced.
+    pub fn revision(&self, name: &str) -> u64 {
+        self.table.revision(&self.key(name))
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        self.table.keys().iter().filter_map(|key| key.strip_prefix(&self.prefix)).map(Into::into).collect()
+    }
+
+    /// Stores or removes a value. After an error, it is not known which value is stored.
+    pub async fn put(&self, name: &str, value: Option<&T>) -> Result<(), Fault> {
+        let bytes = value.map(encode).transpose()?;
+        Ok(self.table.put(&self.key(name).into(), bytes.as_deref()).await?)
+    }
+
+    fn key(&self, name: &str) -> String {
+        format!("{}{name}", self.prefix)
+    }
+}

@@ -1,0 +1,40 @@
+//! Where a service keeps things: an in-memory table over a bucket or a directory.
+
+mod directory;
+mod format;
+mod ledger;
+mod table;
+
+use pillion_schemas::{Fault, Reason};
+
+pub(crate) use directory::StateDir;
+pub(crate) use format::{decode, encode};
+pub use ledger::Ledger;
+pub(crate) use table::{Home, Table};
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum StoreError {
+    #[error("{0}")]
+    Bus(#[from] pillion_bus::Error),
+    #[error("{0}")]
+    Disk(#[from] std::io::Error),
+    /// The table has caught up with the store; whatever was planned from the old row is void.
+    #[error("it changed meanwhile")]
+    Changed,
+    #[error("it is not loaded from NATS yet")]
+    Unloaded,
+    #[error("this replica's lease has run out")]
+    Deposed,
+    #[error("{0}")]
+    Format(String),
+}
+
+impl From<StoreError> for Fault {
+    fn from(error: StoreError) -> Self {
+        let message = format!("the service cannot use its record: {error}");
+        match error {
+            StoreError::Disk(_) | StoreError::Format(_) => Self::stalled(Reason::StateUnavailable, message),
+            _ => Self::passing(Reason::StateUnavailable, message),
+        }
+    }
+}

@@ -1,0 +1,192 @@
+//! A service's own keys in one bucket or directory, mirrored in memory.
+//!
+//! The mirror is why a converged pass needs no read, and what is written back when NATS comes
+//! back empty. Values stay encoded, which is several times smaller than decoded.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt};
+use parking_lot::Mutex;
+use pillion_bus::{Bus, Error, Stored, Stream};
+use tokio::sync::{Notify, RwLock};
+
+use super::{StateDir, StoreError};
+use crate::metrics::Metrics;
+use crate::{Tenure, boundary};
+
+const WRITES_IN_FLIGHT: usize = 64;
+
+#[derive(Clone)]
+pub(crate) enum Home {
+    Bucket {
+        bus: Bus,
+        stream: Stream,
+        /// Rung when a write suggests that the bucket is gone or new.
+        doubt: Arc<Notify>,
+    },
+    Directory(Arc<StateDir>),
+}
+
+#[derive(Clone, Default)]
+struct Row {
+    /// 0 while the bucket has nothing under the key.
+    revision: u64,
+    value: Option<Arc<[u8]>>,
+}
+
+impl From<&Stored> for Row {
+    fn from(stored: &Stored) -> Self {
+        Self { revision: stored.revision, value: stored.body.as_deref().map(Arc::from) }
+    }
+}
+
+pub(crate) struct Table {
+    home: Home,
+    filter: String,
+    tenure: Tenure,
+    metrics: Arc<Metrics>,
+    rows: Mutex<HashMap<Arc<str>, Row>>,
+    /// The life of the bucket that the rows came from. Writers share it; loading takes it alone.
+    loaded_from: RwLock<Option<u64>>,
+}
+
+impl Table {
+    pub(crate) fn open(home: Home, filter: String, tenure: Tenure, metrics: Arc<Metrics>) -> anyhow::Result<Arc<Self>> {
+        let files = match &home {
+            Home::Directory(directory) => directory.load(filter.trim_end_matches('>'))?,
+            Home::Bucket { .. } => Vec::new(),
+        };
+        let rows = files.into_iter().map(|(key, value)| (key.into(), Row { revision: 0, value: Some(value.into()) }));
+        Ok(Arc::new(Self {
+            home,
+            filter,
+            tenure,
+            metrics,
+            rows: Mutex::new(rows.collect()),
+            loaded_from: RwLock::default(),
+        }))
+    }
+
+    pub(crate) fn get(&self, key: &str) -> Option<Arc<[u8]>> {
+        self.rows.lock().get(key)?.value.clone()
+    }
+
+    pub(super) fn revision(&self, key: &str) -> u64 {
+        self.rows.lock().get(key).map_or(0, |row| row.revision)
+    }
+
+    pub(crate) fn keys(&self) -> Vec<Arc<str>> {
+        self.rows.lock().iter().filter(|(_, row)| row.value.is_some()).map(|(key, _)| key.clone()).collect()
+    }
+
+    /// Writes or removes a value, if the row is as this table last saw it. An unchanged value costs nothing.
+    pub(crate) async fn put(&self, key: &Arc<str>, value: Option<&[u8]>) -> Result<(), StoreError> {
+        let row = self.rows.lock().get(key).cloned().unwrap_or_default();
+        let (store, revision) = match &self.home {
+            Home::Directory(_) if row.value.as_deref() == value => return Ok(()),
+            Home::Directory(directory) => ("state", directory.store(key, value).await.map(|()| 0)?),
+            Home::Bucket { bus, stream, doubt } => {
+                let _loaded =
+                    self.loaded_from.try_read().ok().filter(|from| from.is_some()).ok_or(StoreError::Unloaded)?;
+                if row.value.as_deref() == value && (row.revision != 0 || value.is_none()) {
+                    return Ok(());
+                }
+                if !self.tenure.holds() {
+                    return Err(StoreError::Deposed);
+                }
+                let written = match value {
+                    Some(value) => bus.write(*stream, key, Bytes::copy_from_slice(value), Some(row.revision)).await,
+                    None => bus.erase(*stream, key, row.revision).await,
+                };
+                match written {
+                    Ok(revision) => (if *stream == Stream::Status { "status" } else { "state" }, revision),
+                    Err(Error::Conflict) => {
+                        let found = bus.read(*stream, key).await?;
+                        if found.is_none() {
+                            doubt.notify_one();
+                        }
+                        // With not even a delete marker, the bucket has lost the key; the value is still ours to keep.
+                        let row = found.as_ref().map_or(Row { revision: 0, ..row }, Row::from);
+                        self.rows.lock().insert(key.clone(), row);
+                        return Err(StoreError::Changed);
+                    }
+                    Err(error) => {
+                        doubt.notify_one();
+                        return Err(error.into());
+                    }
+                }
+            }
+        };
+        if value.is_none() && revision == 0 {
+            self.rows.lock().remove(key);
+        } else {
+            self.rows.lock().insert(key.clone(), Row { revision, value: value.map(Arc::from) });
+        }
+        self.metrics.write(store);
+        boundary(store);
+        Ok(())
+    }
+
+    /// Reads the bucket anew, through the consumer `name`, and writes back what it has lost.
+    pub(crate) async fn load(&self, name: &str) -> Result<(), Error> {
+        let Home::Bucket { bus, stream, .. } = &self.home else { return Ok(()) };
+        let mut loaded_from = self.loaded_from.write().await;
+        let incarnation = bus.ensure(*stream).await?.id;
+
+        // Only a whole listing replaces the rows. Equal values are shared, so two copies are never held.
+        let mut fresh = HashMap::new();
+        bus.replay(*stream, &self.filter, name, |stored| {
+            match self.rows.lock().get_key_value(stored.key.as_str()).filter(|(_, row)| row.revision == stored.revision)
+            {
+                Some((key, row)) => fresh.insert(key.clone(), row.clone()),
+                None => fresh.insert(stored.key.as_str().into(), Row::from(&stored)),
+            };
+        })
+        .await?;
+        // A listing of the bucket's next life must not pass for this one's, where absent means removed.
+        if bus.incarnation(*stream).await?.id != incarnation {
+            return Err(Error::WatchBroken("the bucket was made anew"));
+        }
+
+        let same_bucket = loaded_from.replace(incarnation) == Some(incarnation);
+        let mut lost = Vec::new();
+        {
+            let mut rows = self.rows.lock();
+            for (key, row) in std::mem::replace(&mut *rows, fresh) {
+                if let Some(value) =
+                    row.value.filter(|_| !rows.contains_key(&key) && (row.revision == 0 || !same_bucket))
+                {
+                    rows.insert(key.clone(), Row { revision: 0, value: Some(value.clone()) });
+                    lost.push((key, value));
+                }
+            }
+        }
+        if !lost.is_empty() {
+            tracing::warn!(count = lost.len(), bucket = stream.name(), "NATS has lost records; writing them back");
+        }
+        let write_back = |(key, value): (Arc<str>, Arc<[u8]>)| async move {
+            let revision = bus.write(*stream, &key, Bytes::copy_from_slice(&value), Some(0)).await?;
+            self.rows.lock().insert(key, Row { revision, value: Some(value) });
+            Ok(())
+        };
+        futures::stream::iter(lost).map(Ok).try_for_each_concurrent(WRITES_IN_FLIGHT, write_back).await
+    }
+
+    /// Whether the rows came from a bucket that no longer exists.
+    pub(crate) async fn outlived_its_bucket(&self) -> Result<bool, Error> {
+        let Home::Bucket { bus, stream, .. } = &self.home else { return Ok(false) };
+        let Some(loaded_from) = *self.loaded_from.read().await else { return Ok(false) };
+        match bus.incarnation(*stream).await {
+            Err(Error::NoStream) => Ok(true),
+            found => Ok(found?.id != loaded_from),
+        }
+    }
+
+    /// Drops rows that another replica is now changing.
+    pub(crate) async fn forget(&self) {
+        *self.loaded_from.write().await = None;
+        *self.rows.lock() = HashMap::new();
+    }
+}

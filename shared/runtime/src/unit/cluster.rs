@@ -1,0 +1,63 @@
+//! Running as one of several replicas: passes go on only under the lease, and on a whole view.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use pillion_bus::{Calls, Error};
+
+use super::Unit;
+use super::lease::{Bid, Lease};
+
+/// How often a standby looks at the lease. A handover also nudges it.
+const STANDBY_POLL: Duration = Duration::from_millis(500);
+
+impl Unit {
+    pub(super) async fn run_in_cluster(&self) -> anyhow::Result<()> {
+        let lease = Lease::new(&self.host, &self.scope, self.tenure());
+        self.host.leases.lock().push(lease.clone());
+        let mut handovers = lease.handovers().await?;
+        let _announcements = self.announce().await?;
+        match self.keep_trying(async || self.term(&lease, &mut handovers).await).await {}
+    }
+
+    async fn term(&self, lease: &Lease, handovers: &mut Calls) -> Result<Infallible, Error> {
+        let grant = loop {
+            match lease.bid().await? {
+                Bid::Won(grant) => break grant,
+                Bid::Wait => {}
+                Bid::Taken { by_a_survivor } => self.yield_to_holder(lease, by_a_survivor).await?,
+            }
+            if self.host.health.set(&self.scope, None) {
+                tracing::info!(scope = self.scope, "standing by");
+            }
+            let _ = tokio::time::timeout(STANDBY_POLL, handovers.next()).await;
+        };
+        let serve = async {
+            let watches = self.catch_up().await?;
+            tokio::select! {
+                biased;
+                broken = self.follow(watches) => broken,
+                never = self.drive() => match never {},
+            }
+        };
+        tokio::select! {
+            lost = lease.keep(grant) => lost,
+            broken = serve => broken,
+        }
+    }
+
+    /// What this replica remembers is about to go stale. But if NATS came back empty and a replica
+    /// that knows nothing won the lease, it is also the only copy.
+    async fn yield_to_holder(&self, lease: &Lease, holder_is_a_survivor: bool) -> Result<(), Error> {
+        if !holder_is_a_survivor && lease.outlived_the_records().await? {
+            self.load_tables().await?;
+            lease.make_holder_reload().await?;
+        }
+        for table in &self.tables {
+            table.forget().await;
+        }
+        self.engines.iter().for_each(|engine| engine.forget());
+        lease.forget_the_records();
+        Ok(())
+    }
+}

@@ -1,0 +1,226 @@
+//! A unit is what one lease, or one state directory, covers: some kinds and their checkpoints.
+
+mod cluster;
+mod lease;
+mod node;
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::{LocalBoxFuture, select_all};
+use pillion_bus::{Announcement, Error, Event, Provider, Stream, Watch};
+use pillion_schemas::{Kind, Token};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::sync::Notify;
+use tokio::time::Instant;
+
+pub(crate) use lease::{Lease, Tenure};
+
+use crate::engine::{AnyEngine, Engine, backoff};
+use crate::store::{Home, StateDir, Table};
+use crate::{Host, Ledger, NodeArgs, Reconciler, Resources};
+
+/// How often the buckets are checked for having been made anew, when nothing suggests it.
+const CHECK_BUCKETS: Duration = Duration::from_secs(30);
+
+/// Which resources of a kind a unit serves.
+#[derive(Clone)]
+pub enum Selector {
+    All,
+    Scope(Token),
+    /// In every scope, the names that start with this and a dot.
+    NamePrefix(Token),
+}
+
+pub struct Unit {
+    host: Host,
+    scope: String,
+    /// Where records are kept.
+    home: Home,
+    tenure: Tenure,
+    doubt: Arc<Notify>,
+    tables: Vec<Arc<Table>>,
+    engines: Vec<Arc<dyn AnyEngine>>,
+    providers: Vec<Provider>,
+}
+
+impl Host {
+    /// A unit that any number of replicas may run. The one with the lease for `scope` serves it.
+    pub fn cluster_unit(&self, scope: &str) -> Unit {
+        let doubt = Arc::<Notify>::default();
+        let home = Home::Bucket { bus: self.bus.clone(), stream: Stream::State, doubt: doubt.clone() };
+        Unit::new(self, scope, home, Tenure::vacant(), doubt)
+    }
+
+    /// A unit that keeps its records on the node, and goes on working while NATS is away.
+    pub fn node_unit(&self, args: &NodeArgs) -> anyhow::Result<Unit> {
+        let directory = StateDir::lock(&args.directory_of(self.name)?)?;
+        Ok(Unit::new(
+            self,
+            args.name()?.as_str(),
+            Home::Directory(directory.into()),
+            Tenure::unlimited(),
+            Arc::default(),
+        ))
+    }
+}
+
+impl Unit {
+    fn new(host: &Host, scope: &str, home: Home, tenure: Tenure, doubt: Arc<Notify>) -> Self {
+        host.health.set(scope, Some("waiting for NATS".into()));
+        host.metrics.set_active(scope, false);
+        let (tables, engines, providers) = Default::default();
+        Self { host: host.clone(), scope: scope.into(), home, tenure, doubt, tables, engines, providers }
+    }
+
+    fn tenure(&self) -> Tenure {
+        self.tenure.clone()
+    }
+
+    /// Declares a kind. It stays idle until it is given to [`Self::reconcile`].
+    pub fn resources<K: Kind>(&mut self, selector: &Selector) -> anyhow::Result<Arc<Resources<K>>> {
+        let filter = match selector {
+            Selector::All => format!("{}.*.>", K::NAME),
+            Selector::Scope(scope) => format!("{}.{scope}.>", K::NAME),
+            Selector::NamePrefix(prefix) => format!("{}.*.{prefix}.>", K::NAME),
+        };
+        let status_home =
+            Home::Bucket { bus: self.host.bus.clone(), stream: Stream::Status, doubt: self.doubt.clone() };
+        let records = self.table(self.home.clone(), &filter)?;
+        let statuses = self.table(status_home, &filter)?;
+        self.provide(K::NAME, selector);
+        Ok(Arc::new(Resources::new(records, statuses, filter)))
+    }
+
+    pub fn reconcile<R: Reconciler>(&mut self, resources: Arc<Resources<R::Kind>>, reconciler: R) {
+        self.engines.push(Arc::new(Engine { reconciler, resources, host: self.host.clone(), tenure: self.tenure() }));
+    }
+
+    /// Opens the checkpoints called `name`, which must not be a kind's.
+    pub fn ledger<T: Serialize + DeserializeOwned>(&mut self, name: &str) -> anyhow::Result<Ledger<T>> {
+        let prefix = format!("{name}.{}.", self.scope);
+        Ok(Ledger::new(self.table(self.home.clone(), &format!("{prefix}>"))?, prefix))
+    }
+
+    /// Answers service discovery for `kind`.
+    pub fn provide(&mut self, kind: &str, selector: &Selector) {
+        let (scope, name_prefix) = match selector {
+            Selector::All => ("*".into(), None),
+            Selector::Scope(scope) => (scope.to_string(), None),
+            Selector::NamePrefix(prefix) => ("*".into(), Some(prefix.to_string())),
+        };
+        self.providers.push(Provider {
+            service: format!("pillion-{}", self.host.name),
+            kind: kind.into(),
+            scope,
+            name_prefix,
+        });
+    }
+
+    /// Serves until dropped, or until another process turns out to serve this node.
+    pub async fn run(self) -> anyhow::Result<()> {
+        self.run_with(std::future::pending()).await
+    }
+
+    /// Like [`Self::run`], with a duty of the service's own. On a node it starts once no rival has answered.
+    pub async fn run_with(self, duty: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+        match self.home {
+            Home::Directory(_) => self.run_on_node(duty).await,
+            Home::Bucket { .. } => tokio::select! {
+                ended = self.run_in_cluster() => ended,
+                ended = duty => ended,
+            },
+        }
+    }
+
+    fn table(&mut self, home: Home, filter: &str) -> anyhow::Result<Arc<Table>> {
+        let table = Table::open(home, filter.into(), self.tenure(), self.host.metrics.clone())?;
+        self.tables.push(table.clone());
+        Ok(table)
+    }
+
+    async fn announce(&self) -> Result<Vec<Announcement>, Error> {
+        futures::future::try_join_all(self.providers.iter().map(|provider| self.host.bus.announce(provider.clone())))
+            .await
+    }
+
+    /// Runs `attempt` again and again, each time on one unbroken connection.
+    async fn keep_trying(&self, mut attempt: impl AsyncFnMut() -> Result<Infallible, Error>) -> Infallible {
+        let mut failures = 0;
+        loop {
+            let mut session = self.host.bus.session().await;
+            let began = Instant::now();
+            let Err(error) = tokio::select! {
+                ended = attempt() => ended,
+                () = session.ended() => Err(Error::Disconnected),
+            };
+            self.host.metrics.set_active(&self.scope, false);
+            if self.host.health.set(&self.scope, Some(error.to_string())) {
+                tracing::warn!(scope = self.scope, "{error}; trying again");
+            }
+            failures = if began.elapsed() > Duration::from_secs(10) { 1 } else { (failures + 1).min(6) };
+            tokio::time::sleep(backoff(failures)).await;
+        }
+    }
+
+    async fn load_tables(&self) -> Result<(), Error> {
+        for (index, table) in self.tables.iter().enumerate() {
+            table.load(&format!("{}_{}_{index}", self.host.name, self.scope)).await?;
+        }
+        Ok(())
+    }
+
+    /// Loads what is stored, then reads every desired message there is.
+    async fn catch_up(&self) -> Result<Vec<Watch>, Error> {
+        self.load_tables().await?;
+        let mut watches = Vec::new();
+        for engine in &self.engines {
+            self.host.bus.ensure(Stream::Desired).await?;
+            let name = format!("{}_{}", engine.kind(), self.scope);
+            let mut watch = self.host.bus.watch(Stream::Desired, engine.filter(), &name).await?;
+            while let Event::Stored(message) = watch.next().await? {
+                engine.receive(message);
+            }
+            watches.push(watch);
+        }
+        self.host.health.set(&self.scope, None);
+        self.host.metrics.set_active(&self.scope, true);
+        tracing::info!(scope = self.scope, "serving");
+        Ok(watches)
+    }
+
+    /// Passes on new messages until a watch breaks or a bucket is replaced.
+    async fn follow(&self, watches: Vec<Watch>) -> Result<Infallible, Error> {
+        let mut tasks: Vec<LocalBoxFuture<'_, Result<Infallible, Error>>> = vec![Box::pin(self.check_buckets())];
+        for (engine, mut watch) in self.engines.iter().zip(watches) {
+            tasks.push(Box::pin(async move {
+                loop {
+                    if let Event::Stored(message) = watch.next().await? {
+                        engine.receive(message);
+                    }
+                }
+            }));
+        }
+        select_all(tasks).await.0
+    }
+
+    async fn check_buckets(&self) -> Result<Infallible, Error> {
+        loop {
+            let _ = tokio::time::timeout(CHECK_BUCKETS, self.doubt.notified()).await;
+            for table in &self.tables {
+                // An unanswered question proves nothing, and is asked again.
+                if table.outlived_its_bucket().await.unwrap_or(false) {
+                    return Err(Error::WatchBroken("a bucket was removed"));
+                }
+            }
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+    }
+
+    async fn drive(&self) -> Infallible {
+        futures::future::join_all(self.engines.iter().map(|engine| engine.clone().drive())).await;
+        std::future::pending().await
+    }
+}
