@@ -5,8 +5,10 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use async_nats::Request;
 use async_nats::jetstream::ErrorCode;
+use async_nats::jetstream::publish::PublishAck;
 use async_nats::jetstream::stream::{Config, DiscardPolicy, Republish};
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use crate::{Bus, Error};
 
@@ -46,6 +48,11 @@ impl Stream {
 
     pub(crate) fn subject(self, key: &str) -> String {
         format!("{}{key}", self.prefix())
+    }
+
+    /// The stream's only subject while it is being made.
+    fn scaffold(self) -> String {
+        format!("pillion.rpc.setup.{}", self.name())
     }
 
     fn config(self, replicas: usize) -> Config {
@@ -123,8 +130,16 @@ impl Bus {
         Ok(self.jetstream::<Info>(subject, Request::new().payload(body.into())).await?.config)
     }
 
+    /// `None` if it is missing, or only half made.
+    async fn finished_config(&self, stream: Stream) -> Result<Option<Config>, Error> {
+        match self.stream_api("INFO", stream, None).await {
+            Err(Error::NoStream) => Ok(None),
+            found => Ok(Some(found?).filter(|config| config.subjects != [stream.scaffold()])),
+        }
+    }
+
     pub async fn incarnation(&self, stream: Stream) -> Result<Incarnation, Error> {
-        let found = stream.check(&self.stream_api("INFO", stream, None).await?)?;
+        let found = stream.check(&self.finished_config(stream).await?.ok_or(Error::NoStream)?)?;
         self.replicas.store(found.replicas, Ordering::Relaxed);
         Ok(found)
     }
@@ -158,15 +173,32 @@ impl Bus {
         self.stream_api("UPDATE", stream, Some(&config)).await.map(|_| true)
     }
 
+    /// When nats-server 2.10 starts, it purges any stream that still holds the message at its
+    /// `first_seq`. So a stream is made on a subject of its own, that sequence is used up, and only
+    /// then does it get its real subjects. Anyone may finish what another began.
     async fn create(&self, stream: Stream, replicas: usize) -> Result<bool, Error> {
-        match self.stream_api("INFO", stream, None).await {
-            Err(Error::NoStream) => {}
-            found => return found.map(|_| false),
+        if self.finished_config(stream).await?.is_some() {
+            return Ok(false);
         }
-        match self.stream_api("CREATE", stream, Some(&stream.config(replicas))).await {
-            Err(error) if error.has_code(ErrorCode::STREAM_NAME_EXIST) => Ok(false),
-            created => created.map(|_| true),
+        let wanted = stream.config(replicas);
+        let closed = Config { subjects: vec![stream.scaffold()], republish: None, ..wanted.clone() };
+        let made = match self.stream_api("CREATE", stream, Some(&closed)).await {
+            Err(error) if error.has_code(ErrorCode::STREAM_NAME_EXIST) => self.stream_api("INFO", stream, None).await?,
+            made => made?,
+        };
+        let filler = match self.jetstream::<PublishAck>(stream.scaffold(), Request::new()).await {
+            Err(_) if self.finished_config(stream).await?.is_some() => return Ok(false),
+            stored => stored?,
+        };
+        let delete = serde_json::json!({"seq": filler.sequence, "no_erase": true}).to_string();
+        let subject = format!("$JS.API.STREAM.MSG.DELETE.{}", stream.name());
+        match self.jetstream::<IgnoredAny>(subject, Request::new().payload(delete.into())).await {
+            // Another creator's filler has replaced ours, which does as well.
+            Ok(_) | Err(Error::Refused(_)) => {}
+            Err(error) => return Err(error),
         }
+        let open = Config { subjects: wanted.subjects, republish: wanted.republish, ..made };
+        self.stream_api("UPDATE", stream, Some(&open)).await.map(|_| true)
     }
 
     fn check_version(&self) -> Result<(), Error> {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use async_nats::header::NATS_LAST_CONSUMER;
 use async_nats::jetstream::ErrorCode;
-use async_nats::jetstream::consumer::{AckPolicy, DeliverPolicy, push};
+use async_nats::jetstream::consumer::{AckPolicy, Config, DeliverPolicy};
 use async_nats::{Message, Request, StatusCode, Subscriber};
 use bytes::Bytes;
 use futures::StreamExt;
@@ -66,9 +66,10 @@ impl Bus {
         self.delete_consumer(stream, name).await?;
         let inbox = self.client.new_inbox();
         let deliveries = self.client.subscribe(inbox.clone()).await.map_err(Error::other)?;
-        let config = push::Config {
+        // Not `push::Config`: it serializes under names that newer servers refuse.
+        let config = Config {
             name: Some(name.into()),
-            deliver_subject: inbox,
+            deliver_subject: Some(inbox),
             filter_subject: stream.subject(filter),
             deliver_policy: DeliverPolicy::LastPerSubject,
             ack_policy: AckPolicy::None,
@@ -77,7 +78,7 @@ impl Bus {
             inactive_threshold: Duration::from_secs(30),
             memory_storage: true,
             num_replicas: 1,
-            ..push::Config::default()
+            ..Config::default()
         };
         let subject = format!("$JS.API.CONSUMER.CREATE.{}.{name}.{}", stream.name(), config.filter_subject);
         let body = serde_json::json!({"stream_name": stream.name(), "config": config}).to_string();

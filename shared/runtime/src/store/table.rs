@@ -150,13 +150,15 @@ impl Table {
             return Err(Error::WatchBroken("the bucket was made anew"));
         }
 
-        let same_bucket = loaded_from.replace(incarnation) == Some(incarnation);
+        // A record that was removed leaves a marker, so one with none was lost. A status with none
+        // may have been tidied away, and if it is still needed its next pass writes it.
+        let restore_all = loaded_from.replace(incarnation) != Some(incarnation) || *stream != Stream::Status;
         let mut lost = Vec::new();
         {
             let mut rows = self.rows.lock();
             for (key, row) in std::mem::replace(&mut *rows, fresh) {
                 if let Some(value) =
-                    row.value.filter(|_| !rows.contains_key(&key) && (row.revision == 0 || !same_bucket))
+                    row.value.filter(|_| !rows.contains_key(&key) && (row.revision == 0 || restore_all))
                 {
                     rows.insert(key.clone(), Row { revision: 0, value: Some(value.clone()) });
                     lost.push((key, value));
