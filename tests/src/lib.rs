@@ -1,1 +1,48 @@
+//! The test kit: real servers, services as real processes, and faults to put between them.
+//!
+//! A service joins the shared fault suites by implementing [`Subject`] and naming it in
+//! [`fault_suites!`].
 
+mod client;
+mod consul;
+mod proxy;
+mod service;
+pub mod subjects;
+pub mod suites;
+mod world;
+
+use std::fmt::Debug;
+use std::time::{Duration, Instant};
+
+pub use client::{Client, Heard};
+pub use consul::{ConsulApi, http};
+pub use proxy::{Fault, FaultProxy};
+pub use service::{Run, Service, pillion, run};
+pub use subjects::Subject;
+pub use world::{World, program, skip_unless, usual_nats};
+
+/// Far longer than anything should take, on a busy machine too. Only a failing test waits this long.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Waits until `look` gives `Ok`. A timeout shows the last error.
+pub async fn eventually<T, E: Debug>(what: &str, mut look: impl AsyncFnMut() -> Result<T, E>) -> T {
+    let began = Instant::now();
+    loop {
+        match look().await {
+            Ok(found) => return found,
+            Err(last) if began.elapsed() > PATIENCE => panic!("timed out waiting for {what}; last saw {last:#?}"),
+            Err(_) => tokio::time::sleep(Duration::from_millis(10)).await,
+        }
+    }
+}
+
+/// Waits until `holds`.
+pub async fn until(what: &str, mut holds: impl AsyncFnMut() -> bool) {
+    eventually(what, async || holds().await.then_some(()).ok_or("false")).await;
+}
+
+#[track_caller]
+pub fn assert_has(text: impl std::fmt::Display, words: &str) {
+    let text = text.to_string();
+    assert!(text.contains(words), "expected {words:?} in:\n{text}");
+}

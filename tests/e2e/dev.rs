@@ -1,0 +1,175 @@
+//! `pillion dev`, and how it gets its programs.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use pillion_local::provision::{CONSUL, NATS};
+use pillion_local::{Process, Scratch, Signal};
+use pillion_tests::{assert_has, eventually, pillion, program, run, skip_unless, until};
+
+use crate::repository;
+
+/// `pillion dev`, with its temporary files in `scratch`.
+fn dev(scratch: &Scratch) -> Command {
+    let mut command = pillion();
+    command
+        .arg("dev")
+        .env("TMPDIR", scratch.path())
+        .env("PILLION_NATS_SERVER", program(&NATS))
+        .env("PILLION_CONSUL", program(&CONSUL));
+    command
+}
+
+/// The processes and mounts that mention the directory.
+fn left_behind(scratch: &Scratch) -> Vec<String> {
+    let directory = scratch.path().to_str().unwrap();
+    let processes = fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| {
+        let read = |name| fs::read(entry.path().join(name)).map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+        read("environ").ok()?.contains(directory).then(|| read("cmdline").unwrap_or_default())
+    });
+    let mounts = pillion_runtime::mounts::under(scratch.path()).unwrap();
+    processes.chain(mounts.iter().map(|point| point.display().to_string())).collect()
+}
+
+#[tokio::test]
+async fn the_quickstart_comes_to_ready_and_leaves_nothing() {
+    let scratch = Scratch::new("pillion-").unwrap();
+    let mut command = dev(&scratch);
+    // The user's own settings must not lead the services astray.
+    command
+        .arg(repository("examples/quickstart"))
+        .arg("--once")
+        .env("CONSUL_HTTP_SSL", "true")
+        .env("PILLION_HTTP", "nonsense");
+    let out = run(command, b"").await.exits(0).out;
+    for kind in ["image", "proxy", "ingress", "volume", "claim"] {
+        assert!(out.lines().any(|line| line.starts_with(kind) && line.contains(" ready ")), "{out}");
+    }
+    assert_has(&out, "export NATS_URL=nats://127.0.0.1:");
+    assert_eq!((left_behind(&scratch), fs::read_dir(scratch.path()).unwrap().count()), (vec![], 0));
+}
+
+#[tokio::test]
+async fn it_runs_until_ctrl_c_and_even_sigkill_leaves_no_process_or_mount() {
+    for signal in [Signal::INT, Signal::KILL] {
+        let scratch = Scratch::new("pillion-").unwrap();
+        let mut command = dev(&scratch);
+        command.arg(repository("examples/quickstart"));
+        let mut running = Process::start("dev", command, scratch.path()).unwrap();
+        eventually("the quickstart", async || {
+            Some(running.log()).filter(|log| !log.contains("Ctrl-C")).map_or(Ok(()), Err)
+        })
+        .await;
+        let log = running.log();
+        let mut get = pillion();
+        get.arg("get").env("NATS_URL", log.lines().find_map(|line| line.strip_prefix("export NATS_URL=")).unwrap());
+        assert_eq!(run(get, b"").await.exits(0).out.matches(" ready ").count(), 5);
+        assert!(left_behind(&scratch).len() >= 9);
+
+        running.signal(signal);
+        until("it to end", async || running.exit_status().is_some()).await;
+        if signal == Signal::INT {
+            assert_eq!((running.exit_status().unwrap().code(), left_behind(&scratch)), (Some(0), vec![]));
+        }
+        eventually("everything to go", async || {
+            Some(left_behind(&scratch)).filter(|left| !left.is_empty()).map_or(Ok(()), Err)
+        })
+        .await;
+    }
+}
+
+#[tokio::test]
+async fn once_fails_when_a_resource_stalls() {
+    let scratch = Scratch::new("pillion-").unwrap();
+    let mut command = dev(&scratch);
+    command.args(["-", "--once"]);
+    let ended = run(command, b"{kind: proxy, scope: dev, name: a, spec: {proxy_id: p, token: absent}}").await.exits(1);
+    assert_has(ended.out, "SecretMissing");
+    assert_eq!(left_behind(&scratch), [""; 0]);
+}
+
+#[tokio::test]
+async fn it_works_without_root() {
+    if skip_unless(rustix::process::geteuid().is_root(), "root, to become another user") {
+        return;
+    }
+    let scratch = Scratch::new("pillion-").unwrap();
+    fs::set_permissions(scratch.path(), fs::Permissions::from_mode(0o777)).unwrap();
+    // The originals may be in directories that only root can enter. `cp` does the writing, since a
+    // descriptor of ours could leak into another test's child and keep the program from being run.
+    let originals =
+        [pillion().get_program().into(), program(&NATS), program(&CONSUL), repository("examples/quickstart")];
+    for (original, name) in originals.iter().zip(["pillion", "nats-server", "consul", "quickstart"]) {
+        assert!(Command::new("cp").arg("-RL").arg(original).arg(scratch.path().join(name)).status().unwrap().success());
+    }
+    let mut command = Command::new(scratch.path().join("pillion"));
+    command.args(["dev", "quickstart", "--once"]).current_dir(scratch.path()).uid(65534).gid(65534);
+    command.env_clear().env("PATH", scratch.path()).env("TMPDIR", scratch.path());
+    assert_eq!(run(command, b"").await.exits(0).out.matches(" ready ").count(), 5);
+    assert_eq!(left_behind(&scratch), [""; 0]);
+}
+
+/// `pillion dev --once` on a machine whose only programs are those in `<scratch>/bin`, and Consul.
+fn on_a_bare_machine(scratch: &Scratch) -> Command {
+    let mut command = dev(scratch);
+    command.arg("--once").env_remove("PILLION_NATS_SERVER");
+    command.env("PATH", scratch.path().join("bin")).env("PILLION_CACHE_DIR", scratch.path().join("cache"));
+    command
+}
+
+async fn fake_program(scratch: &Scratch, name: &str, script: &str) -> PathBuf {
+    let path = scratch.path().join("bin").join(name);
+    let mut install = Command::new("install");
+    install.args([Path::new("-D"), Path::new("/dev/stdin"), &path]);
+    run(install, format!("#!/bin/sh\nPATH=/usr/bin:/bin\n{script}\n").as_bytes()).await.exits(0);
+    path
+}
+
+#[tokio::test]
+async fn with_no_way_to_get_a_program_it_says_what_to_install() {
+    let scratch = Scratch::new("pillion-").unwrap();
+    fake_program(&scratch, "nats-server", "echo nats-server: v2.9.10").await;
+    let said = run(on_a_bare_machine(&scratch), b"").await.exits(1).err;
+    assert_has(
+        &said,
+        "cannot get nats-server 2.10.23 or newer. Install it, then put `nats-server` on PATH, or set PILLION_NATS_SERVER",
+    );
+    assert_has(&said, "nats-server is too old");
+    assert_has(&said, "apt-get is not installed");
+}
+
+#[tokio::test]
+async fn two_runs_at_once_unpack_once_and_a_failed_unpacking_leaves_no_trap() {
+    let scratch = Scratch::new("pillion-").unwrap();
+    let (here, nats) = (scratch.path().display(), program(&NATS));
+    // A fake pip. It fails half-way at first; later it waits to be let through.
+    let script = format!(
+        r#"case "$*" in *--version) echo Python 3.11.0; exit;; esac
+        while [ "$1" != --target ]; do shift; done
+        mkdir -p "$2/bin" && echo >> {here}/downloads
+        [ -e {here}/online ] || {{ echo half > "$2/bin/nats-server"; echo connection lost >&2; exit 1; }}
+        until [ -e {here}/go ]; do sleep 0.05; done
+        ln -s '{}' "$2/bin/nats-server""#,
+        nats.display()
+    );
+    fake_program(&scratch, "python3", &script).await;
+    assert_has(run(on_a_bare_machine(&scratch), b"").await.exits(1).err, "connection lost");
+
+    fs::write(scratch.path().join("online"), "").unwrap();
+    let mut runs = ["a", "b"].map(|name| Process::start(name, on_a_bare_machine(&scratch), scratch.path()).unwrap());
+    let downloading = |run: &Process| run.log().contains("downloading pip's");
+    until("one to download", async || runs.iter().any(downloading)).await;
+    until("one to wait", async || {
+        runs.iter().any(|run| !downloading(run) && run.log().contains("waiting for another process"))
+    })
+    .await;
+    fs::write(scratch.path().join("go"), "").unwrap();
+    for run in &mut runs {
+        until("it to end", async || run.exit_status().is_some()).await;
+        assert!(run.exit_status().unwrap().success(), "{}", run.log());
+    }
+    assert_eq!(fs::read_to_string(scratch.path().join("downloads")).unwrap(), "\n\n");
+}

@@ -1,0 +1,68 @@
+//! Resource files as people save them.
+
+use pillion_tests::{Run, assert_has, pillion, run};
+use serde_json::json;
+
+async fn validate(input: impl AsRef<[u8]>) -> Run {
+    let mut command = pillion();
+    command.args(["validate", "-f", "-", "-o", "json"]);
+    run(command, input.as_ref()).await
+}
+
+const CLEAN: &str = "kind: claim\nscope: no\nname: dir.a\nspec:\n  volume: db\n  read_only: true\n";
+
+#[tokio::test]
+async fn every_way_of_saving_a_file_gives_the_same_resource() {
+    let wanted =
+        json!([{"kind": "claim", "scope": "no", "name": "dir.a", "spec": {"volume": "db", "read_only": true}}]);
+    let utf16 = |unit: fn(u16) -> [u8; 2]| format!("\u{feff}{CLEAN}").encode_utf16().flat_map(unit).collect::<Vec<_>>();
+    let forms: [Vec<u8>; 8] = [
+        CLEAN.into(),
+        format!("\u{feff}{}", CLEAN.replace('\n', "\r\n")).into(),
+        utf16(u16::to_le_bytes),
+        utf16(u16::to_be_bytes),
+        format!("---\n# nothing\n---\n{CLEAN}---\n").into(),
+        "{kind: claim, scope: no, name: dir.a, spec: {<<: &base {volume: db}, read_only: true}}".into(),
+        format!("{:#}", wanted[0]).replace("  ", "\t").into(),
+        wanted.to_string().into(),
+    ];
+    for form in forms {
+        assert_eq!(validate(&form).await.exits(0).json(), wanted, "{}", String::from_utf8_lossy(&form));
+    }
+}
+
+#[tokio::test]
+async fn every_problem_is_given_with_its_line() {
+    let ingress = "kind: ingress\nscope: dc1\nname: e\nspec:\n  entry:\n    listeners:\n      - port: 1\n        services: [{name: a}]\n      - port: 2\n";
+    let files = format!("{CLEAN}---\n---\n{}---\n{ingress}---\n{CLEAN}", CLEAN.replace("read_only", "readonly"));
+    let said = validate(files).await.exits(2).err;
+    assert_has(&said, "3 problems");
+    assert_has(&said, "<stdin>:14: spec.readonly: unknown field `readonly`; did you mean `read_only`?");
+    assert_has(&said, "<stdin>:24: spec.entry.Listeners[1]: a listener needs at least one");
+    assert_has(&said, "<stdin>:26: claim no dir.a is already declared");
+}
+
+#[tokio::test]
+async fn broken_and_hostile_files_are_refused_with_a_cause() {
+    let bomb: String = (1..30).map(|n| format!("a{n}: &a{n} [*a{m}, *a{m}, *a{m}]\n", m = n - 1)).collect();
+    for (input, cause) in [
+        (b"".to_vec(), "no resources were found"),
+        (b"kind: [image\n".into(), "line"),
+        (b"kind: image\nname: caf\xe9\n".into(), "line 2 is not UTF-8"),
+        (b"kind: image\nkind: proxy\n".into(), "kind"),
+        (b"just words".into(), "expected a map, found text"),
+        (b"{kind: imag, scope: a, name: b, spec: {}}".into(), "did you mean `image`?"),
+        (b"{kind: image, scope: a, name: b, spec: {versions: [1.20]}}".into(), "put numbers in quotes"),
+        ("[".repeat(10_000).into(), "bad YAML"),
+        (format!("a0: &a0 x\n{bomb}").into(), "bad YAML"),
+    ] {
+        assert_has(validate(input).await.exits(2).err, cause);
+    }
+}
+
+#[tokio::test]
+async fn a_file_may_hold_thousands_of_resources() {
+    let many: String =
+        (0..3000).map(|index| format!("---\n{}", CLEAN.replace("dir.a", &format!("dir.a{index}")))).collect();
+    assert_eq!(validate(many).await.exits(0).json().as_array().unwrap().len(), 3000);
+}

@@ -1,0 +1,20 @@
+//! End-to-end tests, on real servers.
+
+mod bootstrap;
+mod bus;
+mod cli;
+mod csi;
+mod dev;
+mod files;
+mod ingress;
+mod outside;
+mod replicas;
+mod resolver;
+mod runtime;
+
+use std::path::{Path, PathBuf};
+
+/// A path in the repository.
+fn repository(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
+}
