@@ -119,6 +119,8 @@ async fn each_token_fault_is_named_heals_and_spares_other_proxies() {
     let heard = world.bus.listen().await;
     let (cart, search) = ("proxy.n1.cart", "proxy.n1.search");
     world.bus.apply_until(cart, &json!({"services": sidecar("cart")["services"]}), "TokenMissing").await;
+    world.bus.apply_until(cart, &sidecar("misspelt"), "SecretMissing").await;
+    world.bus.delete_and_wait(cart).await;
     let generation = world.bus.apply(cart, &sidecar("cart")).await;
     world.bus.reaches(cart, generation, "SecretMissing").await;
 

@@ -133,6 +133,24 @@ async fn what_a_held_claim_points_at_cannot_change() {
 }
 
 #[tokio::test]
+async fn a_volume_orphaned_while_a_claim_takes_its_hold_keeps_its_id() {
+    let mut world = World::new().await;
+    let csi = Csi::start(&mut world).await;
+    world.to_nats.set(Fault::Hold("target_path"));
+    world.bus.apply(KEY, &claim()).await;
+    until("the node's answer", async || world.to_nats.strikes() > 0).await;
+    let orphaned = world.bus.send(Csi::VOLUME, &json!({"deleted": true, "orphan": true})).await;
+    world.bus.reaches(Csi::VOLUME, orphaned, "reconciling").await;
+    world.to_nats.set(Fault::None);
+    world.bus.reaches(Csi::VOLUME, orphaned, "VolumeInUse").await;
+    world.bus.apply_until("volume.dir.twin", &Csi::volume(), "Conflict").await;
+
+    world.bus.delete_and_wait(KEY).await;
+    world.bus.reaches(Csi::VOLUME, orphaned, "deleted").await;
+    csi.check(&world, None).await.unwrap();
+}
+
+#[tokio::test]
 async fn a_claim_that_the_plugin_refuses_stalls_and_can_be_deleted() {
     let mut world = World::new().await;
     let _csi = Csi::start(&mut world).await;

@@ -59,7 +59,7 @@ async fn a_tombstone_finishes_before_the_name_is_used_again() {
     world.to_consul.set(Fault::Cut);
     world.bus.reaches(Ingress::KEY, world.bus.delete(Ingress::KEY).await, "ConsulUnreachable").await;
     let generation = world.bus.apply(Ingress::KEY, &Ingress::spec(Form::First)).await;
-    world.bus.reaches(Ingress::KEY, generation, "ConsulUnreachable").await;
+    assert_eq!(world.bus.reaches(Ingress::KEY, generation, "ConsulUnreachable").await["result"], json!({}));
     ingress.services()[0].stop().await;
     world.to_consul.set(Fault::None);
     assert_eq!(world.consul.gateway_names().await, ["web"]);
@@ -125,6 +125,71 @@ async fn a_bad_name_is_rejected_and_one_that_is_a_wildcard_harms_nothing() {
     }
     resolver.more_passes().await;
     assert_eq!(world.bus.status("image.n1.a").await.unwrap(), good);
+}
+
+#[tokio::test]
+async fn a_malformed_header_stops_no_service() {
+    use tokio::io::AsyncWriteExt;
+    for nats in [pillion_tests::suites::OLDEST, pillion_tests::suites::NEWEST] {
+        let world = World::on(&nats).await;
+        let _resolver = world.service("resolver", &["resolver"]).up().await;
+        // Client libraries differ in what they let through, so this is written by hand.
+        let (head, body) = ("NATS/1.0\r\nTrace Id: 7\r\n\r\n", json!({"spec": image()}).to_string());
+        let sizes = format!("{} {}", head.len(), head.len() + body.len());
+        let publish =
+            format!("CONNECT {{\"headers\":true}}\r\nHPUB pillion.desired.image.n1.odd {sizes}\r\n{head}{body}\r\n");
+        let mut socket = tokio::net::TcpStream::connect(world.nats.address()).await.unwrap();
+        socket.write_all(publish.as_bytes()).await.unwrap();
+        world.bus.status_where("image.n1.odd", |status| status["state"] == "ready").await;
+        world.bus.apply_until("image.n1.next", &image(), "ready").await;
+    }
+}
+
+#[tokio::test]
+async fn a_status_write_that_timed_out_and_landed_is_put_right() {
+    let world = World::with_consul().await;
+    let bootstrap = world.service("bootstrap", &["bootstrap"]).up().await;
+    let (secret, mut spec) = (world.path("secrets/token"), Bootstrap::spec(Form::First));
+    spec["token"] = "token".into();
+    pillion_runtime::files::replace(&secret, b"t").unwrap();
+    let generation = world.bus.apply_until(Bootstrap::KEY, &spec, "ready").await["generation"].as_u64().unwrap();
+
+    world.to_nats.set(Fault::Hold("SecretMissing"));
+    std::fs::remove_file(&secret).unwrap();
+    until("the write", async || world.to_nats.strikes() > 0).await;
+    pillion_runtime::files::replace(&secret, b"t").unwrap();
+    until("its timeout", async || bootstrap.log().contains("cannot write the status")).await;
+    let heard = world.bus.listen().await;
+    world.to_nats.set(Fault::None);
+    until("it to land", async || heard.all().iter().any(|status| status["state"] == "stalled")).await;
+    world.bus.reaches(Bootstrap::KEY, generation, "ready").await;
+}
+
+#[tokio::test]
+async fn two_resources_can_swap_their_objects() {
+    let (world, _ingress, _) = converged::<Ingress>().await;
+    let other = "ingress.dc1.other";
+    world.bus.apply_until(other, &Ingress::spec(Form::Second), "ready").await;
+    let waiting = world.bus.apply_until(other, &Ingress::spec(Form::First), "Conflict").await;
+    assert_eq!(world.consul.gateway_names().await, ["shop", "web"]);
+    world.bus.apply_until(Ingress::KEY, &Ingress::spec(Form::Second), "ready").await;
+    world.bus.reaches(other, waiting["generation"].as_u64().unwrap(), "ready").await;
+    assert_eq!(world.consul.get("config/ingress-gateway/web").await["Meta"]["pillion-resource"], "other");
+}
+
+#[tokio::test]
+async fn a_second_service_that_starts_while_the_first_is_cut_off_gives_way() {
+    let world = World::new().await;
+    let mut first = world.service("first", &["bootstrap"]).up().await;
+    world.to_nats.set(Fault::Cut);
+    until("the cut", async || first.log().contains("is down")).await;
+    let second = world.service("second", &["bootstrap"]).with("PILLION_STATE_DIR", world.path("other").display());
+    let mut second = second.with("NATS_URL", world.nats.url()).up().await;
+    world.to_nats.set(Fault::None);
+    until("the second to end", async || second.has_ended()).await;
+    assert_has(second.log(), "already serves the node `n1`");
+    first.ready().await;
+    assert!(!first.has_ended());
 }
 
 #[tokio::test]

@@ -34,9 +34,11 @@ impl Reconciler for Runner {
 
     async fn observe(&self, goal: &Goal<ProxySpec>, _: &Waker) -> Result<Self::Seen, Fault> {
         let token = match goal.last_spec().and_then(|spec| spec.token.as_ref()) {
-            // With nothing to deregister, a secret that was never there must not block the deletion.
-            Some(_) if goal.wanted().is_none() && goal.stale.is_empty() => None,
-            Some(name) => Some(self.secrets.read(name).await?),
+            Some(name) => match self.secrets.read(name).await {
+                // A misspelt or removed secret must not block a deletion. Consul still judges the service's own token.
+                Err(_) if goal.wanted().is_none() => self.consul.token().await?,
+                secret => Some(secret?),
+            },
             None => self.consul.token().await?,
         };
         let consul = token.clone().map_or_else(|| self.consul.clone(), |token| self.consul.with_token(token));

@@ -29,6 +29,12 @@ fn normal(value: &Value) -> Option<Value> {
         Value::Null | Value::Bool(false) => None,
         Value::Number(number) if number.as_f64() == Some(0.0) => None,
         Value::String(text) if text.is_empty() => None,
+        // Consul reads quoted booleans and numbers as such.
+        Value::String(text) if let Ok(plain @ (Value::Bool(_) | Value::Number(_))) = serde_json::from_str(text) => {
+            normal(&plain)
+        }
+        // HCL that was turned into JSON has each block as a list of one.
+        Value::Array(items) if let [block @ Value::Object(_)] = &items[..] => normal(block),
         Value::Array(items) => {
             (!items.is_empty()).then(|| items.iter().map(|item| normal(item).unwrap_or_default()).collect())
         }

@@ -128,6 +128,13 @@ mod tests {
     }
 
     #[test]
+    fn what_consul_coerces_is_no_difference() {
+        let mut loose = spec(true);
+        loose["entry"]["tls"] = json!([{"enabled": "true"}]);
+        assert_eq!(steps(Some(loose), Some(stored("edge", "edge", true)), vec![]), Ok(vec![]));
+    }
+
+    #[test]
     fn a_rename_writes_before_it_deletes() {
         let old = vec![stored("old", "edge", false)];
         assert_eq!(steps(Some(spec(false)), None, old.clone()).unwrap(), ["write the entry `edge`"]);

@@ -113,6 +113,7 @@ pub struct Bus {
     link: watch::Receiver<Link>,
     /// The replica count last seen, for making streams again after a loss.
     pub(crate) replicas: Arc<AtomicUsize>,
+    pub(crate) detours: Arc<crate::detour::Detours>,
 }
 
 impl Bus {
@@ -149,7 +150,7 @@ impl Bus {
             });
         let client =
             options.connect(servers).await.map_err(|e| Error::Connect { servers: shown, cause: e.to_string() })?;
-        Ok(Self { client, link, replicas: Arc::new(AtomicUsize::new(1)) })
+        Ok(Self { client, link, replicas: Arc::new(AtomicUsize::new(1)), detours: Arc::default() })
     }
 
     /// Waits for a connection.
@@ -198,7 +199,16 @@ impl Bus {
 
     /// A request whose reply is JetStream's JSON.
     pub(crate) async fn jetstream<T: DeserializeOwned>(&self, subject: String, request: Request) -> Result<T, Error> {
-        let reply = self.request(subject, request, TIMEOUT).await?;
+        self.jetstream_within(TIMEOUT, subject, request).await
+    }
+
+    pub(crate) async fn jetstream_within<T: DeserializeOwned>(
+        &self,
+        timeout: Duration,
+        subject: String,
+        request: Request,
+    ) -> Result<T, Error> {
+        let reply = self.request(subject, request, timeout).await?;
         match serde_json::from_slice(&reply.payload).map_err(Error::other)? {
             Response::Ok(value) => Ok(value),
             Response::Err { error } => Err(error.into()),
@@ -233,7 +243,7 @@ impl Link {
 /// One unbroken connection. What was watched during it cannot be trusted after it.
 pub struct Session {
     link: watch::Receiver<Link>,
-    number: u64,
+    pub(crate) number: u64,
 }
 
 impl Session {

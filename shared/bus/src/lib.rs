@@ -5,6 +5,7 @@
 #![doc(hidden)]
 
 mod connection;
+mod detour;
 mod discovery;
 mod error;
 mod layout;

@@ -3,6 +3,7 @@
 //! A watch never resumes: a resumed consumer can go silent for good on a recreated stream. Any
 //! doubt ends it with an error, and the caller starts another.
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use async_nats::header::NATS_LAST_CONSUMER;
@@ -40,6 +41,8 @@ pub struct Watch {
     session: Session,
     stream: Stream,
     name: String,
+    /// What was read ahead of the consumer.
+    backlog: VecDeque<Stored>,
     deliveries: Subscriber,
     delivered: u64,
     phase: Phase,
@@ -63,15 +66,16 @@ impl Bus {
     /// confine a node to its own keys.
     pub async fn watch(&self, stream: Stream, filter: &str, name: &str) -> Result<Watch, Error> {
         let session = self.current_session()?;
-        self.delete_consumer(stream, name).await?;
-        let inbox = self.client.new_inbox();
-        let deliveries = self.client.subscribe(inbox.clone()).await.map_err(Error::other)?;
+        let mut backlog = VecDeque::new();
+        if stream == Stream::Desired && self.detours.begin(name, session.number) {
+            backlog = self.read_one_by_one(filter).await?;
+        }
+        let after = |last: &Stored| DeliverPolicy::ByStartSequence { start_sequence: last.revision + 1 };
         // Not `push::Config`: it serializes under names that newer servers refuse.
         let config = Config {
             name: Some(name.into()),
-            deliver_subject: Some(inbox),
             filter_subject: stream.subject(filter),
-            deliver_policy: DeliverPolicy::LastPerSubject,
+            deliver_policy: backlog.back().map_or(DeliverPolicy::LastPerSubject, after),
             ack_policy: AckPolicy::None,
             flow_control: true,
             idle_heartbeat: HEARTBEAT,
@@ -80,20 +84,34 @@ impl Bus {
             num_replicas: 1,
             ..Config::default()
         };
-        let subject = format!("$JS.API.CONSUMER.CREATE.{}.{name}.{}", stream.name(), config.filter_subject);
-        let body = serde_json::json!({"stream_name": stream.name(), "config": config}).to_string();
-        let info: ConsumerInfo = self.jetstream(subject, Request::new().payload(body.into())).await?;
-        let mut watch = Watch {
-            bus: self.clone(),
-            session,
-            stream,
-            name: name.into(),
-            deliveries,
-            delivered: 0,
-            phase: Phase::Snapshot,
-        };
+        let (deliveries, info) = self.place_consumer(stream, name, config).await?;
+        let (bus, name) = (self.clone(), name.into());
+        let mut watch = Watch { bus, session, stream, name, backlog, deliveries, delivered: 0, phase: Phase::Snapshot };
         watch.end_snapshot_if_drained(&info);
         Ok(watch)
+    }
+
+    /// A cluster goes on placing consumers on a server for a while after it has died, and nothing
+    /// answers for those. Each try is a new draw, so the first few are short.
+    async fn place_consumer(
+        &self,
+        stream: Stream,
+        name: &str,
+        mut config: Config,
+    ) -> Result<(Subscriber, ConsumerInfo), Error> {
+        let subject = format!("$JS.API.CONSUMER.CREATE.{}.{name}.{}", stream.name(), config.filter_subject);
+        for patience in [500, 500, 1000, 1000, 2000, 5000].map(Duration::from_millis) {
+            self.delete_consumer(stream, name, patience).await?;
+            let inbox = self.client.new_inbox();
+            let deliveries = self.client.subscribe(inbox.clone()).await.map_err(Error::other)?;
+            config.deliver_subject = Some(inbox);
+            let body = serde_json::json!({"stream_name": stream.name(), "config": config}).to_string();
+            match self.jetstream_within(patience, subject.clone(), Request::new().payload(body.into())).await {
+                Err(Error::Timeout) => {}
+                created => return Ok((deliveries, created?)),
+            }
+        }
+        Err(Error::Timeout)
     }
 
     /// Hands every key that matches `filter` to `take`. An error means that some may be missing.
@@ -112,9 +130,11 @@ impl Bus {
         Ok(())
     }
 
-    async fn delete_consumer(&self, stream: Stream, name: &str) -> Result<(), Error> {
+    /// A consumer on a dead server is deleted too, but with no answer.
+    async fn delete_consumer(&self, stream: Stream, name: &str, patience: Duration) -> Result<(), Error> {
         let subject = format!("$JS.API.CONSUMER.DELETE.{}.{name}", stream.name());
-        match self.jetstream::<IgnoredAny>(subject, Request::new()).await {
+        match self.jetstream_within::<IgnoredAny>(patience, subject, Request::new()).await {
+            Err(Error::Timeout) => Ok(()),
             Err(error) if !error.has_code(ErrorCode::CONSUMER_NOT_FOUND) => Err(error),
             _ => Ok(()),
         }
@@ -123,8 +143,12 @@ impl Bus {
 
 impl Watch {
     pub async fn next(&mut self) -> Result<Event, Error> {
+        if let Some(stored) = self.backlog.pop_front() {
+            return Ok(Event::Stored(stored));
+        }
         loop {
             if self.phase == Phase::SnapshotEnded {
+                self.bus.detours.end(&self.name);
                 self.phase = Phase::Live;
                 return Ok(Event::CaughtUp);
             }
@@ -146,7 +170,7 @@ impl Watch {
 
     /// Removes the consumer now. Left alone, it expires.
     pub async fn close(self) {
-        let _ = self.bus.delete_consumer(self.stream, &self.name).await;
+        let _ = self.bus.delete_consumer(self.stream, &self.name, Duration::from_millis(500)).await;
     }
 
     fn delivery(&mut self, message: &Message) -> Result<Stored, Error> {

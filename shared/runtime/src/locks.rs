@@ -15,6 +15,10 @@ pub struct Held {
 }
 
 impl Locks {
+    pub fn is_locked(&self, name: &str) -> bool {
+        self.0.contains_key(name)
+    }
+
     /// Waiters get the lock in the order in which they came.
     pub async fn lock(&self, name: &str) -> Held {
         let lock = self.0.entry(name.into()).or_default().clone();

@@ -36,6 +36,11 @@ pub trait Reconciler: Send + Sync + 'static {
         Ok(())
     }
 
+    /// Runs in place of a pass when the resource is orphaned. A fault keeps it on record.
+    fn let_go(&self, _goal: &Goal<SpecOf<Self>>) -> impl Future<Output = Result<(), Fault>> + Send {
+        async { Ok(()) }
+    }
+
     /// Reads the world. What cannot be read is a fault, never an absence.
     fn observe(
         &self,

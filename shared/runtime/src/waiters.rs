@@ -40,6 +40,10 @@ impl Waiters {
         }
     }
 
+    pub(crate) fn any(&self, topic: &str) -> bool {
+        self.0.lock().contains_key(topic)
+    }
+
     /// Wakes all who wait on `topic`, and forgets them.
     pub fn wake(&self, topic: &str) {
         let waiting = self.0.lock().remove(topic);

@@ -42,7 +42,7 @@ pub trait Subject: Sized {
     /// How many attempts at changing the world there have been.
     fn changes(&self, world: &World) -> usize;
 
-    /// Damages the first form in a way that a resync repairs.
+    /// Damages the first form in a way that a resync repairs, if the service has such a way.
     async fn drift(&self, _world: &World) {}
 }
 

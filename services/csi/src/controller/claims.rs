@@ -36,12 +36,10 @@ impl Reconciler for Claims {
     const ROUNDS: usize = 16;
 
     fn admit(&self, key: &Key, current: &ClaimSpec, next: &Change<ClaimSpec>) -> Result<(), Invalid> {
-        // A record that cannot be read may well hold this claim.
-        let held = self
-            .shared
-            .holds
-            .get(current.volume.as_str())
-            .map_or(true, |holds| holds.is_some_and(|holds| holds.of(key).is_some()));
+        // A hold that cannot be read, or whose write got no answer, may well be there.
+        let (ledger, volume) = (&self.shared.holds, current.volume.as_str());
+        let held = (ledger.in_doubt(volume) && !self.shared.locks.is_locked(volume))
+            || ledger.get(volume).map_or(true, |holds| holds.is_some_and(|holds| holds.of(key).is_some()));
         let refused = match next {
             Change::Apply(spec) if spec.volume != current.volume => "`volume` cannot change",
             Change::Apply(spec)
@@ -66,9 +64,9 @@ impl Reconciler for Claims {
             },
         };
         let turn = shared.locks.lock(volume.as_str()).await;
+        let holds = shared.holds.settled(volume.as_str()).await?;
         let declared = shared.volumes.live(&shared.volume_key(&volume)?)?;
         let declared = declared.filter(|live| live.held.contains(&live.spec.external_id)).map(|live| live.spec.into());
-        let holds = shared.holds.get(volume.as_str())?;
 
         // Nothing is awaited between the reads and this, so no change can slip in unseen.
         if matches!(plan(goal, declared.as_ref(), holds.as_ref()), Ok(Plan::Ready(..) | Plan::Gone)) {

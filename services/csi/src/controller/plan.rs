@@ -67,7 +67,10 @@ pub(super) fn plan(
     }
 
     let step = match publish {
-        Some(_) if !hold.releasing => raise(node, hold),
+        // A release that was asked for and taken back can have changed `read_only` on the way.
+        Some(spec) if !hold.releasing && hold.read_only == (spec.read_only || holds.volume.is_read_only()) => {
+            raise(node, hold)
+        }
         _ => Some(lower(node, hold)),
     };
     Ok(match step {
@@ -242,6 +245,14 @@ mod tests {
         bench.claim("a.p.c", None);
         bench.release("a.p.c", Some(("unstage", Effect::Partial)));
         assert_eq!(bench.claim("a.p.c", None), "unstage detach attach stage publish");
+    }
+
+    #[test]
+    fn a_writable_mount_never_passes_for_a_read_only_one() {
+        let mut bench = Bench::new("single-node-writer");
+        bench.claim("a.p.c", None);
+        let steps = bench.run("a.p.c", Some(json!({"volume": "v", "read_only": true})), None);
+        assert_eq!(steps, "unpublish unstage detach attach stage publish");
     }
 
     #[test]

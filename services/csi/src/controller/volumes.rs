@@ -14,6 +14,14 @@ use super::plan::in_use;
 
 pub(super) struct Volumes(pub(super) Arc<Shared>);
 
+impl Volumes {
+    /// The holds, once any claim that is just taking one has finished.
+    async fn settled_holds(&self, key: &Key) -> Result<Option<Holds>, Fault> {
+        let _turn = self.0.locks.lock(key.name.as_str()).await;
+        self.0.holds.settled(key.name.as_str()).await
+    }
+}
+
 impl Reconciler for Volumes {
     type Kind = Volume;
     type Seen = Option<Holds>;
@@ -35,13 +43,19 @@ impl Reconciler for Volumes {
         in_use(holds.all()).map_or(Ok(()), |held| Err(Invalid::new(format!("{refused} while {}", held.message()))))
     }
 
+    /// A claim may have been taking its hold while the message was admitted.
+    async fn let_go(&self, goal: &Goal<VolumeSpec>) -> Result<(), Fault> {
+        Self::plan(goal, &self.settled_holds(&goal.key).await?).map(drop)
+    }
+
     async fn observe(&self, goal: &Goal<VolumeSpec>, _: &Waker) -> Result<Option<Holds>, Fault> {
-        let name = goal.key.name.as_str();
-        self.0.on_volume.wake(name);
-        // Before an id is given up, a claim that is just taking its hold has to show. Otherwise a slow call must not delay the status.
-        let _turn =
-            if goal.wanted().is_none() || !goal.stale.is_empty() { Some(self.0.locks.lock(name).await) } else { None };
-        self.0.holds.get(name)
+        self.0.on_volume.wake(goal.key.name.as_str());
+        // Only giving up an id has to wait for the lock. Otherwise a slow call must not delay the status.
+        if goal.wanted().is_none() || !goal.stale.is_empty() {
+            self.settled_holds(&goal.key).await
+        } else {
+            self.0.holds.get(goal.key.name.as_str())
+        }
     }
 
     fn plan(goal: &Goal<VolumeSpec>, holds: &Option<Holds>) -> Result<Plan<Infallible, VolumeResult>, Fault> {

@@ -13,6 +13,8 @@ use crate::{Waiters, Waker};
 pub(super) struct Owners {
     by_identity: Mutex<HashMap<String, Arc<str>>>,
     waiters: Waiters,
+    /// What each resource in conflict waits for, so that it stops when its spec changes.
+    awaited: Mutex<HashMap<Arc<str>, String>>,
 }
 
 impl Owners {
@@ -28,12 +30,16 @@ impl Owners {
         held: &mut BTreeSet<String>,
         wanted: &BTreeSet<String>,
     ) -> Result<(), Fault> {
+        if let Some(awaited) = self.awaited.lock().remove(&waker.id) {
+            self.waiters.remove(&awaited, waker);
+        }
         let mut owners = self.by_identity.lock();
         // A write that timed out, and landed later, can leave two records that name one identity.
         held.retain(|identity| *owners.entry(identity.clone()).or_insert_with(|| waker.id.clone()) == waker.id);
         for identity in wanted {
             if let Some(owner) = owners.get(identity).filter(|owner| **owner != waker.id) {
                 self.waiters.add(identity, waker);
+                self.awaited.lock().insert(waker.id.clone(), identity.clone());
                 let message = format!("{} already belongs to {}", quote(identity), owner.replacen('.', " ", 2));
                 return Err(Fault::stalled(Reason::Conflict, message));
             }
@@ -44,6 +50,10 @@ impl Owners {
             }
         }
         Ok(())
+    }
+
+    pub(super) fn is_awaited(&self, identity: &str) -> bool {
+        self.waiters.any(identity)
     }
 
     pub(super) fn release<'a>(&self, id: &str, identities: impl IntoIterator<Item = &'a String>) {

@@ -22,6 +22,13 @@ use crate::{Goal, Plan, Reconciler, Waker, Want, boundary};
 /// A pass that takes longer says `reconciling`, and stops counting against the limit on passes.
 const SLOW: Duration = Duration::from_millis(500);
 
+struct Accepted<Spec> {
+    record: Record<Spec>,
+    goal: Goal<Spec>,
+    /// Another resource holds an identity that this one wants.
+    conflict: Option<Fault>,
+}
+
 impl<R: Reconciler> Engine<R> {
     pub(super) async fn pass(self: Arc<Self>, Turn { id, failing_for, seat }: Turn) -> Ending {
         let began = Instant::now();
@@ -34,43 +41,39 @@ impl<R: Reconciler> Engine<R> {
 
     async fn accept_and_act(&self, waker: &Waker, failing_for: Duration, seat: OwnedSemaphorePermit) -> Ending {
         let (resources, id) = (&self.resources, &waker.id);
-        let (mut record, goal) = match self.accept(waker).await {
+        let Accepted { mut record, goal, conflict } = match self.accept(waker).await {
             Ok(Some(accepted)) => accepted,
             Ok(None) => {
                 let Some(rejection) = resources.inbox.peek(id).rejected else { return Ending::Forgotten };
-                return resources.publish(id, Report { id, accepted: None, rejected: Some(&rejection) }).await.ending;
+                return resources
+                    .publish(id, Report { id, accepted: None, rejected: Some(&rejection), new_life: false })
+                    .await
+                    .ending;
             }
             Err(fault) => {
                 let known =
                     resources.status(id).map_or((0, Labels::new()), |status| (status.generation, status.labels));
                 let generation = resources.inbox.peek(id).generation().max(known.0);
                 let accepted = Some((generation, &known.1, &Outcome::Failed(fault, failing_for)));
-                return resources.publish(id, Report { id, accepted, rejected: None }).await.ending;
+                return resources.publish(id, Report { id, accepted, rejected: None, new_life: false }).await.ending;
             }
         };
 
-        let converged = match &goal {
-            Err(conflict) => Err(conflict.clone()),
-            Ok(_) if record.fate == Fate::Orphaned => Ok(Outcome::Gone),
-            // Only the record is left. Looking at the world again could take back a `deleted`.
-            Ok(_) if record.fate == Fate::Deleted && resources.deleted_at(id) == Some(record.generation) => {
-                Ok(Outcome::Gone)
-            }
-            Ok(goal) => {
-                let mut work = pin!(self.converge(goal, waker));
-                match tokio::time::timeout(SLOW, &mut work).await {
-                    Ok(done) => done,
-                    Err(_) => {
-                        drop(seat);
-                        futures::join!(work, resources.report_working(id, &record)).0
-                    }
+        let (outcome, cleaned) = {
+            let mut work = pin!(self.act(&record, &goal, conflict, waker));
+            let (acted, cleaned) = match tokio::time::timeout(SLOW, &mut work).await {
+                Ok(done) => done,
+                Err(_) => {
+                    drop(seat);
+                    futures::join!(work, resources.report_working(id, &record)).0
                 }
-            }
+            };
+            (acted.unwrap_or_else(|fault| Outcome::Failed(fault, failing_for)), cleaned)
         };
-        let outcome = converged.unwrap_or_else(|fault| Outcome::Failed(fault, failing_for));
         let gone = matches!(outcome, Outcome::Gone);
 
         if gone && let Some(successor) = record.clone().successor() {
+            resources.publish(id, record.report(id, &Outcome::Working)).await;
             if resources.store(id, &record.held, Some(&successor)).await.is_err() {
                 return Ending::Failed(State::Reconciling);
             }
@@ -79,11 +82,11 @@ impl<R: Reconciler> Engine<R> {
         }
         let Published { ending, stored } = resources.publish(id, record.report(id, &outcome)).await;
         let held = record.held.clone();
-        let tidied = match (&outcome, goal) {
+        let tidied = match &outcome {
             // The record goes last, so that a crash cannot leave a deletion unreported.
-            (Outcome::Gone, _) if stored => resources.store(id, &held, None).await,
-            (Outcome::Ready(..), Ok(goal)) if !goal.stale.is_empty() => {
-                record.held.retain(|identity| !goal.stale.contains(identity));
+            Outcome::Gone if stored => resources.store(id, &held, None).await,
+            _ if !cleaned.is_empty() => {
+                record.held = &held - &cleaned;
                 resources.store(id, &held, Some(&record)).await
             }
             _ => return ending,
@@ -99,11 +102,8 @@ impl<R: Reconciler> Engine<R> {
         }
     }
 
-    /// Puts the news, and the duty to clean up, on record. The inner fault is a conflict over an identity.
-    async fn accept(
-        &self,
-        waker: &Waker,
-    ) -> Result<Option<(Record<SpecOf<R>>, Result<Goal<SpecOf<R>>, Fault>)>, Fault> {
+    /// Puts the news, and the duty to clean up, on record.
+    async fn accept(&self, waker: &Waker) -> Result<Option<Accepted<SpecOf<R>>>, Fault> {
         let (resources, id) = (&self.resources, &waker.id);
         // A name that is not valid has had nothing but rejections.
         let Ok(key) = id.parse::<Key>() else { return Ok(None) };
@@ -129,8 +129,37 @@ impl<R: Reconciler> Engine<R> {
             return Err(error.into());
         }
         resources.inbox.settle(id, record.latest());
-        let goal = taken.map(|()| Goal { key, want, stale: &record.held - &wanted });
-        Ok(Some((record, goal)))
+        let goal = Goal { key, want, stale: &record.held - &wanted };
+        Ok(Some(Accepted { record, goal, conflict: taken.err() }))
+    }
+
+    /// Also returns the stale identities that are now seen to be clean.
+    async fn act(
+        &self,
+        record: &Record<SpecOf<R>>,
+        goal: &Goal<SpecOf<R>>,
+        conflict: Option<Fault>,
+        waker: &Waker,
+    ) -> (Result<Outcome, Fault>, BTreeSet<String>) {
+        let acted = match (conflict, record.fate) {
+            (Some(conflict), _) => return (Err(conflict), self.make_way(goal, waker).await),
+            (None, Fate::Orphaned) => self.reconciler.let_go(goal).await.map(|()| Outcome::Gone),
+            // Only the record is left. Looking at the world again could take back a `deleted`.
+            (None, Fate::Deleted) if self.resources.deleted_at(&waker.id) == Some(record.generation) => {
+                Ok(Outcome::Gone)
+            }
+            (None, _) => self.converge(goal, waker).await,
+        };
+        let cleaned = if matches!(acted, Ok(Outcome::Ready(..))) { goal.stale.clone() } else { BTreeSet::new() };
+        (acted, cleaned)
+    }
+
+    /// A resource in conflict keeps its old objects, so that a mistaken rename breaks nothing. But
+    /// it gives up those that another waits for, or two that swap theirs would wait for ever.
+    async fn make_way(&self, goal: &Goal<SpecOf<R>>, waker: &Waker) -> BTreeSet<String> {
+        let stale = goal.stale.iter().filter(|identity| self.resources.owners.is_awaited(identity)).cloned().collect();
+        let goal = Goal { key: goal.key.clone(), want: Want::Gone(goal.last_spec().cloned()), stale };
+        if !goal.stale.is_empty() && self.converge(&goal, waker).await.is_ok() { goal.stale } else { BTreeSet::new() }
     }
 
     async fn converge(&self, goal: &Goal<SpecOf<R>>, waker: &Waker) -> Result<Outcome, Fault> {
@@ -172,7 +201,12 @@ impl<R: Reconciler> Engine<R> {
 impl<Spec> Record<Spec> {
     fn report<'a>(&'a self, id: &'a str, outcome: &'a Outcome) -> Report<'a> {
         let (generation, labels) = self.accepted();
-        Report { id, accepted: Some((generation, labels, outcome)), rejected: self.rejected.as_ref() }
+        Report {
+            id,
+            accepted: Some((generation, labels, outcome)),
+            rejected: self.rejected.as_ref(),
+            new_life: self.next.is_some(),
+        }
     }
 }
 

@@ -25,6 +25,8 @@ pub(super) struct Report<'a> {
     /// The last accepted message's generation and labels, and how it is doing.
     pub(super) accepted: Option<(u64, &'a Labels, &'a Outcome)>,
     pub(super) rejected: Option<&'a Rejection>,
+    /// The message follows a tombstone, so the earlier result is another resource's.
+    pub(super) new_life: bool,
 }
 
 impl Report<'_> {
@@ -51,7 +53,7 @@ impl Report<'_> {
             enforced: None,
             labels: earlier.map(|status| status.labels.clone()).unwrap_or_default(),
             warnings: Vec::new(),
-            result: earlier.map(|status| status.result.clone()).unwrap_or_default(),
+            result: earlier.filter(|_| !self.new_life).map(|status| status.result.clone()).unwrap_or_default(),
         };
 
         if let Some((generation, labels, outcome)) = self.accepted {
@@ -139,7 +141,8 @@ mod tests {
         let (labels, rejected) =
             (Labels::new(), rejected.map(|generation| Rejection { generation, message: "bad".into() }));
         let accepted = outcome.as_ref().map(|outcome| (5, &labels, outcome));
-        Report { id: "proxy.n.a.b", accepted, rejected: rejected.as_ref() }.status(previous, at(second))
+        Report { id: "proxy.n.a.b", accepted, rejected: rejected.as_ref(), new_life: false }
+            .status(previous, at(second))
     }
 
     #[test]

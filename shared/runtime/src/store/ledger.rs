@@ -23,6 +23,22 @@ impl<T: Serialize + DeserializeOwned> Ledger<T> {
         Self { table, prefix, value: PhantomData }
     }
 
+    /// The value to plan from. If the last write got no answer, the known value is written again
+    /// first: that either shuts the lost write out, or fails and shows that it landed.
+    pub async fn settled(&self, name: &str) -> Result<Option<T>, Fault> {
+        let key = self.key(name).into();
+        if self.in_doubt(name) {
+            self.table.put(&key, self.table.get(&key).as_deref()).await?;
+        }
+        self.get(name)
+    }
+
+    /// Whether a write is under way, or got no answer.
+    pub fn in_doubt(&self, name: &str) -> bool {
+        self.table.in_doubt(&self.key(name))
+    }
+
+    /// The last value known to be stored. It will do for a report.
     pub fn get(&self, name: &str) -> Result<Option<T>, Fault> {
         Ok(self.table.get(&self.key(name)).map(|bytes| decode(&bytes)).transpose()?)
     }

@@ -34,11 +34,13 @@ struct Row {
     /// 0 while the bucket has nothing under the key.
     revision: u64,
     value: Option<Arc<[u8]>>,
+    /// A write has been sent and not answered, so the store may hold something else, now or later.
+    in_doubt: bool,
 }
 
 impl From<&Stored> for Row {
     fn from(stored: &Stored) -> Self {
-        Self { revision: stored.revision, value: stored.body.as_deref().map(Arc::from) }
+        Self { revision: stored.revision, value: stored.body.as_deref().map(Arc::from), in_doubt: false }
     }
 }
 
@@ -58,7 +60,8 @@ impl Table {
             Home::Directory(directory) => directory.load(filter.trim_end_matches('>'))?,
             Home::Bucket { .. } => Vec::new(),
         };
-        let rows = files.into_iter().map(|(key, value)| (key.into(), Row { revision: 0, value: Some(value.into()) }));
+        let rows =
+            files.into_iter().map(|(key, value)| (key.into(), Row { value: Some(value.into()), ..Row::default() }));
         Ok(Arc::new(Self {
             home,
             filter,
@@ -73,6 +76,10 @@ impl Table {
         self.rows.lock().get(key)?.value.clone()
     }
 
+    pub(super) fn in_doubt(&self, key: &str) -> bool {
+        self.rows.lock().get(key).is_some_and(|row| row.in_doubt)
+    }
+
     pub(super) fn revision(&self, key: &str) -> u64 {
         self.rows.lock().get(key).map_or(0, |row| row.revision)
     }
@@ -84,18 +91,25 @@ impl Table {
     /// Writes or removes a value, if the row is as this table last saw it. An unchanged value costs nothing.
     pub(crate) async fn put(&self, key: &Arc<str>, value: Option<&[u8]>) -> Result<(), StoreError> {
         let row = self.rows.lock().get(key).cloned().unwrap_or_default();
+        let unchanged = row.value.as_deref() == value && !row.in_doubt;
+        // Marked before the write, since the pass may be dropped during it. An answer replaces the row.
+        let begin = || self.rows.lock().entry(key.clone()).or_default().in_doubt = true;
         let (store, revision) = match &self.home {
-            Home::Directory(_) if row.value.as_deref() == value => return Ok(()),
-            Home::Directory(directory) => ("state", directory.store(key, value).await.map(|()| 0)?),
+            Home::Directory(_) if unchanged => return Ok(()),
+            Home::Directory(directory) => {
+                begin();
+                ("state", directory.store(key, value).await.map(|()| 0)?)
+            }
             Home::Bucket { bus, stream, doubt } => {
                 let _loaded =
                     self.loaded_from.try_read().ok().filter(|from| from.is_some()).ok_or(StoreError::Unloaded)?;
-                if row.value.as_deref() == value && (row.revision != 0 || value.is_none()) {
+                if unchanged && (row.revision != 0 || value.is_none()) {
                     return Ok(());
                 }
                 if !self.tenure.holds() {
                     return Err(StoreError::Deposed);
                 }
+                begin();
                 let written = match value {
                     Some(value) => bus.write(*stream, key, Bytes::copy_from_slice(value), Some(row.revision)).await,
                     None => bus.erase(*stream, key, row.revision).await,
@@ -108,8 +122,10 @@ impl Table {
                             doubt.notify_one();
                         }
                         // With not even a delete marker, the bucket has lost the key; the value is still ours to keep.
-                        let row = found.as_ref().map_or(Row { revision: 0, ..row }, Row::from);
-                        self.rows.lock().insert(key.clone(), row);
+                        let mut found = found.as_ref().map_or(Row { revision: 0, ..row.clone() }, Row::from);
+                        // A read that has not moved on is stale, and settles nothing.
+                        found.in_doubt = found.revision <= row.revision;
+                        self.rows.lock().insert(key.clone(), found);
                         return Err(StoreError::Changed);
                     }
                     Err(error) => {
@@ -122,7 +138,7 @@ impl Table {
         if value.is_none() && revision == 0 {
             self.rows.lock().remove(key);
         } else {
-            self.rows.lock().insert(key.clone(), Row { revision, value: value.map(Arc::from) });
+            self.rows.lock().insert(key.clone(), Row { revision, value: value.map(Arc::from), in_doubt: false });
         }
         self.metrics.write(store);
         boundary(store);
@@ -160,7 +176,7 @@ impl Table {
                 if let Some(value) =
                     row.value.filter(|_| !rows.contains_key(&key) && (row.revision == 0 || restore_all))
                 {
-                    rows.insert(key.clone(), Row { revision: 0, value: Some(value.clone()) });
+                    rows.insert(key.clone(), Row { value: Some(value.clone()), ..Row::default() });
                     lost.push((key, value));
                 }
             }
@@ -170,7 +186,7 @@ impl Table {
         }
         let write_back = |(key, value): (Arc<str>, Arc<[u8]>)| async move {
             let revision = bus.write(*stream, &key, Bytes::copy_from_slice(&value), Some(0)).await?;
-            self.rows.lock().insert(key, Row { revision, value: Some(value) });
+            self.rows.lock().insert(key, Row { revision, value: Some(value), in_doubt: false });
             Ok(())
         };
         futures::stream::iter(lost).map(Ok).try_for_each_concurrent(WRITES_IN_FLIGHT, write_back).await

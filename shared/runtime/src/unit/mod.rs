@@ -3,6 +3,7 @@
 mod cluster;
 mod lease;
 mod node;
+mod presence;
 
 use std::convert::Infallible;
 use std::sync::Arc;
