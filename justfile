@@ -24,9 +24,14 @@ ci:
 generate:
     PILLION_REGENERATE=1 cargo test --workspace --test contract generated
 
+# Write the EC2 CPU table from AWS, with the usual AWS_* variables; --check only compares
+[positional-arguments]
+ec2-table *FLAGS:
+    cargo run -p pillion-ec2-table -- --output services/node/src/ec2/cpus.tsv "$@"
+
 # Run the benchmarks, or some of: latency, idle, scale
 bench *NAMES:
-    cargo build --release -p pillion-resolver -p pillion-bootstrap -p pillion-ingress -p pillion-csi -p pillion-csi-dir
+    cargo build --release -p pillion-resolver -p pillion-bootstrap -p pillion-ingress -p pillion-csi -p pillion-node -p pillion-csi-dir
     cargo build --release -p pillion-tests --bin pillion-bench
     "${CARGO_TARGET_DIR:-target}/release/pillion-bench" {{ NAMES }}
 

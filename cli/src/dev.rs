@@ -116,6 +116,7 @@ impl Stack {
         for (name, arguments) in [
             ("csi-node", &["csi", "node", "--plugin", &plugin, "--root", &volumes][..]),
             ("csi-controller", &["csi", "controller", "--plugin", &plugin]),
+            ("node", &["node"]),
             ("resolver", &["resolver"]),
             ("bootstrap", &["bootstrap", "--output-dir", &inside("proxies")]),
             ("ingress", &["ingress", "--datacenter", DATACENTER]),

@@ -65,6 +65,8 @@ enum Service {
     Ingress(pillion_ingress::Args),
     /// Publish and unpublish CSI volumes
     Csi(pillion_csi::Args),
+    /// Report this node's facts and metrics
+    Node(pillion_node::Args),
     /// A CSI plugin whose volumes are directories, for trying pillion
     CsiDir(pillion_csi_dir::Args),
 }
@@ -76,6 +78,7 @@ pub fn main() -> ExitCode {
         Command::Serve(Service::Bootstrap(args)) => pillion_bootstrap::run(&nats, args),
         Command::Serve(Service::Ingress(args)) => pillion_ingress::run(&nats, args),
         Command::Serve(Service::Csi(args)) => pillion_csi::run(&nats, args),
+        Command::Serve(Service::Node(args)) => pillion_node::run(&nats, args),
         Command::Serve(Service::CsiDir(args)) => pillion_csi_dir::run(args),
         Command::Apply(apply) => finish(apply.run(&nats)),
         Command::Get(query) => finish(query.get(&nats)),

@@ -87,10 +87,11 @@ pub(crate) fn line(status: &Status) -> String {
 }
 
 fn detail(status: &Status) -> String {
-    const HEADLINES: [&str; 5] = ["image", "path", "step", "claims", "modify_index"];
+    const HEADLINES: [&str; 6] = ["platform", "image", "path", "step", "claims", "modify_index"];
     let text = match (&status.reason, &status.message) {
         (Some(reason), Some(message)) => format!("{reason}: {message}"),
         _ if status.state != State::Ready => String::new(),
+        _ if status.result.get("status").is_some_and(|word| word == "draining") => "draining".into(),
         _ => match HEADLINES.iter().find_map(|field| status.result.get_key_value(*field)) {
             Some((_, Value::String(text))) => text.clone(),
             Some((field, Value::Array(items))) if items.is_empty() => format!("no {field}"),

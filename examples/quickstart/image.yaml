@@ -1,7 +1,6 @@
-# The newest Envoy that the Consul agent supports.
+# The newest Envoy that the node's Consul agent supports.
 kind: image
 scope: dev
 name: envoy
 spec:
   role: sidecar
-  platform: linux/amd64

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 pub enum Area {
     General,
     Consul,
+    Nodes,
     Images,
     Ingress,
     Volumes,
@@ -91,9 +92,13 @@ reasons! {
         ProxyNotRegistered: "The agent has no proxy or gateway with this id"
             => "Register it, or correct `proxy_id`",
     }
+    Nodes {
+        FactUnknown: "The node agent cannot detect something about its machine"
+            => "Give it with the flag that the message names",
+    }
     Images {
         NodeUnknown: "The node's platform is not known, and the resolver never guesses it"
-            => "Set `platform` in the spec, such as `linux/arm64`",
+            => "Run `pillion-node` on the node, or set `platform` in the spec, such as `linux/arm64`",
         ImageNotFound: "The registry has no image of that name and tag"
             => "Correct the image's name, or push it to the registry",
         WrongArchitecture: "The image holds no Envoy that the node's processor can run"

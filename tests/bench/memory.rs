@@ -26,6 +26,7 @@ pub(crate) async fn idle(report: &mut Report) {
         ("pillion-resolver", &[][..]),
         ("pillion-bootstrap", &[]),
         ("pillion-ingress", &[]),
+        ("pillion-node", &[]),
         ("pillion-csi", &["controller", "--plugin", &plugin]),
         ("pillion-csi", &["node", "--plugin", &plugin]),
     ] {

@@ -66,7 +66,7 @@ async fn it_runs_until_ctrl_c_and_even_sigkill_leaves_no_process_or_mount() {
         let log = running.log();
         let mut get = pillion();
         get.arg("get").env("NATS_URL", log.lines().find_map(|line| line.strip_prefix("export NATS_URL=")).unwrap());
-        assert_eq!(run(get, b"").await.exits(0).out.matches(" ready ").count(), 5);
+        assert_eq!(run(get, b"").await.exits(0).out.matches(" ready ").count(), 6);
         assert!(left_behind(&scratch).len() >= 9);
 
         running.signal(signal);

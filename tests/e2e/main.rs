@@ -7,6 +7,7 @@ mod csi;
 mod dev;
 mod files;
 mod ingress;
+mod node;
 mod outside;
 mod replicas;
 mod resolver;

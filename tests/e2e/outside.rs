@@ -42,6 +42,8 @@ async fn real_messages_and_statuses_fit_the_published_schemas() {
     let mut cases: Vec<_> =
         examples.as_array().unwrap().iter().map(|example| json!([example["kind"], "desired", example, true])).collect();
 
+    let _node = world.service("node", &["node"]).up().await;
+    cases.push(json!(["node", "status", world.bus.reaches("node.n1.agent", 0, "ready").await, true]));
     let specs = [
         (Resolver::KEY, Resolver::spec(Form::First)),
         (Bootstrap::KEY, Bootstrap::spec(Form::First)),

@@ -7,8 +7,7 @@ use serde_json::Value;
 
 /// The status and the body.
 pub async fn http(method: Method, url: &str, token: &str, body: String) -> reqwest::Result<(u16, String)> {
-    #[allow(deprecated, reason = "ring is the one provider in the build")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    pillion_runtime::install_tls();
     let client = reqwest::Client::builder().tls_certs_only([]).no_proxy().build()?;
     let response = client.request(method, url).header("X-Consul-Token", token).body(body).send().await?;
     Ok((response.status().as_u16(), response.text().await?))

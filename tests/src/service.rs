@@ -157,8 +157,12 @@ impl Service {
 
     /// Waits for some more passes: the way to see that a service goes on doing nothing.
     pub async fn more_passes(&self) {
+        self.passes(6).await;
+    }
+
+    pub async fn passes(&self, count: u8) {
         let passes = async || self.metric("pillion_pass_duration_seconds_count").await;
         let before = passes().await;
-        until("more passes", async || passes().await >= before + 6.0).await;
+        until("more passes", async || passes().await >= before + f64::from(count)).await;
     }
 }

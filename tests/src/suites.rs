@@ -56,7 +56,7 @@ async fn send<S: Subject>(world: &World, form: Option<Form>) -> u64 {
 
 /// The world must be right as soon as the status says so.
 async fn arrive<S: Subject>(world: &World, subject: &S, form: Option<Form>, generation: u64) -> Value {
-    let status = world.bus.reaches(S::KEY, generation, if form.is_some() { "ready" } else { "deleted" }).await;
+    let status = world.bus.reaches(S::KEY, generation, if form.is_some() { "ready" } else { S::AFTER_DELETION }).await;
     subject.check(world, form).await.unwrap();
     status
 }
@@ -121,7 +121,7 @@ pub async fn kills<S: Subject>(abandon: bool) {
             for mut form in [Some(First), Some(Second), Some(First), None] {
                 let mut generation = send::<S>(&world, form).await;
                 loop {
-                    let word = if form.is_some() { "ready" } else { "deleted" };
+                    let word = if form.is_some() { "ready" } else { S::AFTER_DELETION };
                     tokio::select! {
                         biased;
                         () = until("a death", async || subject.services()[victim].has_ended()) => {}
@@ -149,7 +149,10 @@ pub async fn kills<S: Subject>(abandon: bool) {
             let service = &mut subject.services()[victim];
             if !killed {
                 let done = async |service: &crate::Service| {
-                    service.get("/metrics").await.is_some_and(|(_, text)| !holds_any::<S>(&text))
+                    service
+                        .get("/metrics")
+                        .await
+                        .is_some_and(|(_, text)| S::AFTER_DELETION == "ready" || !holds_any::<S>(&text))
                 };
                 until("the end of the clean-up", async || service.has_ended() || done(service).await).await;
                 killed = service.has_ended();

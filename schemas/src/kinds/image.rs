@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Kind, is_default};
+use super::{Kind, Platform, is_default};
 use crate::key::checked_string;
 use crate::text::quote;
 use crate::{Code, Invalid, Key};
@@ -36,10 +36,10 @@ pub struct ImageSpec {
     /// Replaces the default image. It may hold `${NOMAD_envoy_version}`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub image: Option<Template>,
-    /// The node's platform, such as `linux/arm64`.
+    /// The node's platform, such as `linux/arm64`. By default, what the node's status says.
     #[serde(default, skip_serializing_if = "is_default")]
     pub platform: Option<Platform>,
-    /// The Envoy versions that the node's Consul supports. By default the resolver asks its own agent.
+    /// The Envoy versions that the node's Consul supports. By default, what the node's status says; with no status, the resolver asks its own agent.
     #[serde(default, skip_serializing_if = "is_default")]
     pub versions: Option<Vec<Version>>,
     /// Whether the image must be shown to run on the platform.
@@ -97,19 +97,6 @@ pub struct Skipped {
     pub reason: Code,
     pub message: String,
 }
-
-checked_string!(
-    /// `os/architecture`, or `os/architecture/variant`.
-    Platform,
-    |text| {
-        let part = |part: &str| {
-            (1..=16).contains(&part.len()) && part.bytes().all(|b| b.is_ascii_lowercase() || b.is_ascii_digit())
-        };
-        Invalid::unless(matches!(text.split('/').count(), 2 | 3) && text.split('/').all(part), || {
-            format!("{} is not a platform such as `linux/arm64` or `linux/arm/v7`", quote(text))
-        })
-    }
-);
 
 const VARIABLE: &str = "${NOMAD_envoy_version}";
 

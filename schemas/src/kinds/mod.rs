@@ -4,6 +4,8 @@ pub mod claim;
 mod consul_shape;
 pub mod image;
 pub mod ingress;
+pub mod node;
+mod platform;
 pub mod proxy;
 pub mod volume;
 
@@ -15,6 +17,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 pub use consul_shape::{ConsulName, fold_key};
+pub use platform::Platform;
 
 use crate::desired::Envelope;
 use crate::{Desired, Invalid, Key, text};
@@ -67,6 +70,7 @@ const fn any<K: Kind>() -> AnyKind {
 
 /// Every kind, each after those that it refers to.
 pub const ALL: &[AnyKind] = &[
+    any::<node::Node>(),
     any::<image::Image>(),
     any::<proxy::Proxy>(),
     any::<ingress::Ingress>(),

@@ -1,4 +1,4 @@
-use pillion_schemas::kinds::{claim::Claim, image::Image, ingress::Ingress, proxy::Proxy, volume::Volume};
+use pillion_schemas::kinds::{claim::Claim, image::Image, ingress::Ingress, node::Node, proxy::Proxy, volume::Volume};
 use pillion_schemas::text::{LINE_LIMIT, one_line};
 use pillion_schemas::{Change, Desired, Key, Kind, decode};
 use proptest::prelude::*;
@@ -24,7 +24,7 @@ fn any_value() -> impl Strategy<Value = Value> {
 }
 
 /// One valid spec of each kind, using most of its fields.
-fn samples() -> [(&'static str, Value); 5] {
+fn samples() -> [(&'static str, Value); 6] {
     [
         (
             "image",
@@ -44,6 +44,7 @@ fn samples() -> [(&'static str, Value); 5] {
             "volume",
             json!({"external_id": "x", "access_mode": "single-node-writer", "mount_flags": ["ro"], "context": {"k": "v"}, "secret": "s"}),
         ),
+        ("node", json!({"meta": {"k": "v"}, "eligible": false, "drain": true})),
         (
             "claim",
             json!({"volume": "v", "read_only": true, "want": "released", "node_is_off": true, "existing": {"target_path": "/t"}}),
@@ -62,7 +63,7 @@ fn pointers(value: &Value, at: String, all: &mut Vec<String>) {
 
 /// Decodes `body` as `K`. Whatever is accepted must survive being stored and read back.
 fn outcome<K: Kind>(body: &[u8]) -> Result<String, String> {
-    let key = Key::new(K::NAME, "n", "p.a").unwrap();
+    let key = Key::new(K::NAME, "n", if K::NAME == "node" { "agent" } else { "p.a" }).unwrap();
     let desired = Desired::decode::<K>(&key, body).map_err(|invalid| invalid.to_string())?;
     if let Change::Apply(spec) = &desired.change {
         let stored = rmp_serde::to_vec_named(spec).unwrap();
@@ -76,6 +77,7 @@ fn outcome_of(kind: &str, body: &[u8]) -> Result<String, String> {
         "image" => outcome::<Image>(body),
         "proxy" => outcome::<Proxy>(body),
         "ingress" => outcome::<Ingress>(body),
+        "node" => outcome::<Node>(body),
         "volume" => outcome::<Volume>(body),
         _ => outcome::<Claim>(body),
     }
@@ -110,7 +112,7 @@ proptest! {
     }
 
     #[test]
-    fn both_formats_agree_whatever_a_field_holds(which in 0..5usize, place: prop::sample::Index, value in any_value()) {
+    fn both_formats_agree_whatever_a_field_holds(which in 0..6usize, place: prop::sample::Index, value in any_value()) {
         let (kind, spec) = &samples()[which];
         let mut message = json!({"spec": spec, "labels": {"a": "b"}});
         let mut all = Vec::new();
@@ -122,7 +124,7 @@ proptest! {
     }
 
     #[test]
-    fn a_message_cut_short_is_refused(which in 0..5usize, cut: prop::sample::Index) {
+    fn a_message_cut_short_is_refused(which in 0..6usize, cut: prop::sample::Index) {
         let (kind, spec) = &samples()[which];
         for body in encodings(&json!({"spec": spec})) {
             prop_assert!(outcome_of(kind, &body[..cut.index(body.len())]).is_err());
@@ -130,7 +132,7 @@ proptest! {
     }
 
     #[test]
-    fn a_damaged_spec_never_becomes_a_tombstone(which in 0..5usize, place: prop::sample::Index, byte: u8) {
+    fn a_damaged_spec_never_becomes_a_tombstone(which in 0..6usize, place: prop::sample::Index, byte: u8) {
         let (kind, spec) = &samples()[which];
         for mut body in encodings(&json!({"spec": spec})) {
             *place.get_mut(&mut body) = byte;

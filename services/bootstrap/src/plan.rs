@@ -5,7 +5,7 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use pillion_consul::{Agent, Registration};
+use pillion_consul::{Agent, Registration, is_older};
 use pillion_runtime::{Goal, Plan, sha256};
 use pillion_schemas::kinds::proxy::{ProxyResult, ProxySpec, Service, Xds, XdsAddress};
 use pillion_schemas::text::quote;
@@ -122,7 +122,8 @@ fn not_ours(found: &Registration) -> Fault {
 }
 
 pub(crate) fn xds_address(spec: &ProxySpec, seen: &Seen) -> Option<XdsAddress> {
-    let of_agent = || seen.agent.as_ref()?.grpc.map(|port| XdsAddress::Tcp { address: port.address, tls: port.tls });
+    let of_agent =
+        || seen.agent.as_ref()?.grpc.first().map(|port| XdsAddress::Tcp { address: port.address, tls: port.tls });
     spec.xds_address.clone().or_else(|| seen.grpc_addr.clone()).or_else(of_agent)
 }
 
@@ -150,7 +151,7 @@ fn bootstrap(spec: &ProxySpec, id: String, seen: &Seen) -> Result<Plan<Step, Pro
         )
         .with_hint("Set `CONSUL_GRPC_CACERT` or `CONSUL_CACERT` for the service"));
     }
-    let speaks_v2 = seen.agent.as_ref().is_some_and(|agent| agent.is_older_than([1, 10, 0]));
+    let speaks_v2 = seen.agent.as_ref().is_some_and(|agent| is_older(&agent.version, [1, 10, 0]));
     let xds = spec.xds.unwrap_or(if speaks_v2 { Xds::V2 } else { Xds::V3 });
     let text = Bootstrap {
         xds,

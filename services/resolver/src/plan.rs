@@ -1,7 +1,10 @@
 //! Choosing the image. No I/O.
 
-use pillion_consul::Agent;
+use std::sync::Arc;
+
+use pillion_consul::is_older;
 use pillion_schemas::kinds::image::{ImageResult, ImageSpec, Source, Verify, Version};
+use pillion_schemas::kinds::node::{ConsulFacts, NodeResult};
 use pillion_schemas::{Fault, Reason, Token, Warning};
 
 const DEFAULT_REPOSITORY: &str = "docker.io/envoyproxy/envoy";
@@ -14,22 +17,32 @@ enum Supported {
     Legacy(Version),
 }
 
-pub(crate) fn resolve(
-    node: &Token,
-    spec: &ImageSpec,
-    agent: Option<Result<&Agent, &Fault>>,
-) -> Result<(ImageResult, Vec<Warning>), Fault> {
+pub(crate) struct Seen {
+    pub(crate) node: Option<Arc<NodeResult>>,
+    /// The resolver's own agent, if neither the spec nor a node's status can give the versions.
+    pub(crate) own_agent: Option<Result<ConsulFacts, Fault>>,
+}
+
+pub(crate) fn resolve(name: &Token, spec: &ImageSpec, seen: &Seen) -> Result<(ImageResult, Vec<Warning>), Fault> {
     if spec.verify == Verify::Require {
         return Err(Fault::stalled(
             Reason::Unsupported,
             "`verify: require` cannot be met: this version does not read registries",
         ));
     }
-    if spec.platform.is_none() && spec.verify != Verify::Off {
-        return Err(Fault::awaited(Reason::NodeUnknown, format!("the platform of the node `{node}` is not known")));
+    if spec.platform.is_none() && seen.node.is_none() && spec.verify != Verify::Off {
+        return Err(Fault::awaited(Reason::NodeUnknown, format!("the platform of the node `{name}` is not known")));
     }
-    let supported = match agent {
-        Some(agent) => agent.map_err(Fault::clone).and_then(supported_by),
+    // Another agent's list would be a guess: the point of a node's status is that agents differ.
+    let unheard =
+        || Fault::passing(Reason::ConsulUnreachable, format!("the node `{name}` has not reached its Consul agent yet"));
+    let agent = match (&spec.versions, &seen.node) {
+        (Some(_), _) => None,
+        (None, Some(node)) => Some(node.consul.clone().ok_or_else(unheard)),
+        (None, None) => seen.own_agent.clone(),
+    };
+    let supported = match &agent {
+        Some(agent) => agent.as_ref().map_err(Fault::clone).and_then(supported_by),
         None => Ok(Supported::Listed(spec.versions.clone().unwrap_or_default())),
     };
 
@@ -56,7 +69,7 @@ pub(crate) fn resolve(
             }
         }
     };
-    let consul_version = agent.and_then(Result::ok).map(|agent| agent.version.clone());
+    let consul_version = agent.and_then(Result::ok).map(|agent| agent.version);
     Ok((
         ImageResult { image: with_host(&image), version, consul_version, source, verified: false, skipped: Vec::new() },
         warnings,
@@ -68,15 +81,15 @@ fn no_versions() -> Fault {
         .with_hint("Set `versions` or `image` in the spec")
 }
 
-fn supported_by(agent: &Agent) -> Result<Supported, Fault> {
+fn supported_by(agent: &ConsulFacts) -> Result<Supported, Fault> {
     if !agent.envoy_versions.is_empty() {
         return Ok(Supported::Listed(agent.envoy_versions.iter().filter_map(|text| text.parse().ok()).collect()));
     }
-    if agent.grpc.is_none() {
+    if agent.grpc_port.or(agent.grpc_tls_port).is_none() {
         let message = format!("Consul {} lists no Envoy versions, because its gRPC port is off", agent.version);
         return Err(Fault::stalled(Reason::GrpcDisabled, message));
     }
-    let legacy = LEGACY_VERSION.parse().ok().filter(|_| agent.is_older_than([1, 8, 4]));
+    let legacy = LEGACY_VERSION.parse().ok().filter(|_| is_older(&agent.version, [1, 8, 4]));
     legacy.map(Supported::Legacy).ok_or_else(no_versions)
 }
 
@@ -105,27 +118,29 @@ fn with_host(image: &str) -> String {
 
 #[cfg(test)]
 mod tests {
-    use pillion_consul::GrpcPort;
-
     use super::*;
 
-    fn agent(version: &str, grpc: bool, envoy: &[&str]) -> Agent {
-        Agent {
+    fn agent(version: &str, grpc: bool, envoy: &[&str]) -> ConsulFacts {
+        ConsulFacts {
             version: version.into(),
             datacenter: "dc1".into(),
-            primary_datacenter: "dc1".into(),
-            grpc: grpc.then(|| GrpcPort { address: ([127, 0, 0, 1], 8502).into(), tls: false }),
+            grpc_port: grpc.then_some(8502),
+            grpc_tls_port: None,
             envoy_versions: envoy.iter().map(ToString::to_string).collect(),
         }
     }
 
-    fn answer(image: Option<&str>, agent: Result<&Agent, &Fault>) -> Result<(ImageResult, Vec<Warning>), Fault> {
+    fn answer(image: Option<&str>, agent: Result<&ConsulFacts, &Fault>) -> Result<(ImageResult, Vec<Warning>), Fault> {
         let spec = ImageSpec {
             image: image.map(|text| text.parse().unwrap()),
             platform: "linux/arm64".parse().ok(),
             ..ImageSpec::default()
         };
-        resolve(&"pi4".parse().unwrap(), &spec, Some(agent))
+        resolve(
+            &"pi4".parse().unwrap(),
+            &spec,
+            &Seen { node: None, own_agent: Some(agent.cloned().map_err(Fault::clone)) },
+        )
     }
 
     #[test]

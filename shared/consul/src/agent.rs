@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use pillion_schemas::Fault;
+use pillion_schemas::kinds::node::ConsulFacts;
 use reqwest::Method;
 use serde::Deserialize;
 use tokio::sync::Mutex;
@@ -17,8 +18,8 @@ pub struct Agent {
     pub version: String,
     pub datacenter: String,
     pub primary_datacenter: String,
-    /// The port that Envoy should use, unless gRPC is off.
-    pub grpc: Option<GrpcPort>,
+    /// The gRPC ports that are on. Envoy should use the first.
+    pub grpc: Vec<GrpcPort>,
     /// Newest first. Empty when gRPC is off, and before 1.7.8 and 1.8.4.
     pub envoy_versions: Vec<String>,
 }
@@ -30,13 +31,20 @@ pub struct GrpcPort {
 }
 
 impl Agent {
-    /// A version that cannot be read counts as new.
-    pub fn is_older_than(&self, release: [u64; 3]) -> bool {
-        is_older(&self.version, release)
+    pub fn facts(&self) -> ConsulFacts {
+        let port = |tls| self.grpc.iter().find(|port| port.tls == tls).map(|port| port.address.port());
+        ConsulFacts {
+            version: self.version.clone(),
+            datacenter: self.datacenter.clone(),
+            grpc_port: port(false),
+            grpc_tls_port: port(true),
+            envoy_versions: self.envoy_versions.clone(),
+        }
     }
 }
 
-fn is_older(version: &str, release: [u64; 3]) -> bool {
+/// A version that cannot be read counts as new.
+pub fn is_older(version: &str, release: [u64; 3]) -> bool {
     semver::Version::parse(version.trim_start_matches('v')).is_ok_and(|v| [v.major, v.minor, v.patch] < release)
 }
 
@@ -104,10 +112,12 @@ impl From<SelfReport> for Agent {
             (xds.ports.plaintext, false, &debug.grpc_addresses),
             (debug.grpc_port, shared_tls, &debug.grpc_addresses),
         ];
-        let grpc = offers.into_iter().find_map(|(port, tls, listeners)| {
+        let grpc = offers.into_iter().filter_map(|(port, tls, listeners)| {
             let port = u16::try_from(port).ok().filter(|port| *port > 0)?;
             Some(GrpcPort { address: SocketAddr::new(local_ip(listeners.as_deref().unwrap_or_default()), port), tls })
         });
+        let mut grpc: Vec<_> = grpc.collect();
+        grpc.dedup_by_key(|port| port.address);
         let primary =
             [config.primary_datacenter, debug.primary_datacenter].into_iter().flatten().find(|name| !name.is_empty());
         Self {
@@ -171,6 +181,7 @@ mod tests {
         let report = json!({"Config": {"Version": version, "Datacenter": "dc1"}, "DebugConfig": debug, "xDS": xds});
         Agent::from(serde_json::from_value::<SelfReport>(report).unwrap())
             .grpc
+            .first()
             .map(|port| (port.address.to_string(), port.tls))
     }
 

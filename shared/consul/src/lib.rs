@@ -12,7 +12,7 @@ mod services;
 mod settings;
 mod tls;
 
-pub use agent::{Agent, AgentCache, GrpcPort};
+pub use agent::{Agent, AgentCache, GrpcPort, is_older};
 pub use client::Consul;
 pub use config::ConfigEntry;
 pub use services::{ProxyDetails, Registration};

@@ -74,9 +74,9 @@ impl NatsServer {
 
 pub struct ConsulAgent {
     pub process: Option<Process>,
-    /// Its configuration, for the next start.
+    /// Its configuration and its program, for the next start.
     pub config: Value,
-    program: PathBuf,
+    pub program: PathBuf,
     directory: PathBuf,
     /// HTTP, gRPC, and the two that servers use among themselves.
     ports: [Port; 4],

@@ -7,6 +7,8 @@ use std::time::Duration;
 use anyhow::Context;
 use parking_lot::Mutex;
 use pillion_bus::{Bus, NatsArgs};
+use pillion_schemas::Token;
+use pillion_schemas::kinds::node::NodeResult;
 use tokio::net::TcpListener;
 
 use crate::metrics::Metrics;
@@ -47,6 +49,16 @@ impl Host {
         }
         tracing::info!(version = env!("CARGO_PKG_VERSION"), "pillion-{name} started");
         Ok(host)
+    }
+
+    /// Adds metrics of the service's own, which are read at each scrape.
+    pub fn export(&self, collector: impl prometheus_client::collector::Collector + Clone) {
+        self.metrics.export(collector);
+    }
+
+    /// For the node's agent, which knows the facts first-hand.
+    pub fn label_metrics(&self, node: &Token, facts: &NodeResult) {
+        self.metrics.label(node.as_str(), Some(facts));
     }
 
     /// Says, in the log and at `/readyz`, what the service waits for before it can have a unit.

@@ -40,7 +40,7 @@ pub(crate) async fn serve(listener: TcpListener, host: Host) {
 
 fn respond(host: &Host, path: &str) -> Response<Full<Bytes>> {
     const TEXT: &str = "text/plain; charset=utf-8";
-    const METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+    const METRICS: &str = "text/plain; version=0.0.4; charset=utf-8";
     let (status, content_type, body) = match path {
         "/metrics" => (StatusCode::OK, METRICS, host.metrics.render()),
         "/healthz" => (StatusCode::OK, TEXT, "ok\n".into()),

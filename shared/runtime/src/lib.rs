@@ -38,3 +38,9 @@ pub use waiters::{Waiters, Waker};
 pub fn sha256(bytes: &[u8]) -> String {
     hex::encode(ring::digest::digest(&ring::digest::SHA256, bytes))
 }
+
+/// Makes ring the provider for TLS clients that take the process's default. Call it before building one.
+pub fn install_tls() {
+    #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but keeps the build small and portable")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+}

@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use pillion_schemas::State;
+use pillion_schemas::kinds::node::{NodeResult, NodeState};
+use prometheus_client::collector::Collector;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
@@ -18,7 +21,12 @@ pub(crate) struct Metrics {
     writes: Family<Labels<1>, Counter>,
     resources: Family<Labels<2>, Gauge>,
     active: Family<[(&'static str, String); 1], Gauge>,
+    /// The labels of a node service. They are added when rendering, so no series outlives a change in them.
+    node: Mutex<Vec<(&'static str, String)>>,
+    extra: Mutex<Vec<MakeCollector>>,
 }
+
+type MakeCollector = Box<dyn Fn() -> Box<dyn Collector> + Send>;
 
 impl Default for Metrics {
     fn default() -> Self {
@@ -29,6 +37,8 @@ impl Default for Metrics {
             writes: Family::default(),
             resources: Family::default(),
             active: Family::default(),
+            node: Mutex::default(),
+            extra: Mutex::default(),
         }
     }
 }
@@ -58,8 +68,33 @@ impl Metrics {
         self.active.get_or_create(&[("scope", scope.into())]).set(active.into());
     }
 
+    /// `facts` is `None` until the node's agent has reported.
+    pub(crate) fn label(&self, node: &str, facts: Option<&NodeResult>) {
+        const UNKNOWN: &str = "unknown";
+        let labels = [
+            ("node", node),
+            ("datacenter", facts.and_then(|facts| facts.consul.as_ref()).map_or(UNKNOWN, |consul| &consul.datacenter)),
+            ("node_class", facts.map_or(UNKNOWN, |facts| facts.class.as_deref().unwrap_or("none"))),
+            (
+                "node_status",
+                facts.map_or(UNKNOWN, |facts| if facts.status == NodeState::Draining { "draining" } else { "ready" }),
+            ),
+            (
+                "node_scheduling_eligibility",
+                facts.map_or(UNKNOWN, |facts| if facts.eligible { "eligible" } else { "ineligible" }),
+            ),
+        ];
+        *self.node.lock() = labels.map(|(name, value)| (name, value.into())).into();
+    }
+
+    pub(crate) fn export(&self, collector: impl Collector + Clone) {
+        self.extra.lock().push(Box::new(move || Box::new(collector.clone())));
+    }
+
     pub(crate) fn render(&self) -> String {
-        let mut registry = Registry::with_prefix("pillion");
+        let labels = self.node.lock().clone().into_iter().map(|(name, value)| (name.into(), value.into()));
+        let mut registry = Registry::with_prefix_and_labels("pillion", labels);
+        self.extra.lock().iter().for_each(|make| registry.register_collector(make()));
         registry.register("messages", "Desired-state messages read", self.messages.clone());
         registry.register("steps", "Steps applied to the world", self.steps.clone());
         registry.register("pass_duration_seconds", "Time taken by one pass over one resource", self.passes.clone());
@@ -72,7 +107,7 @@ impl Metrics {
         );
         let mut text = String::new();
         // Writing to a string cannot fail.
-        let _ = prometheus_client::encoding::text::encode(&mut text, &registry);
+        let _ = prometheus_client::encoding::prometheus_text::encode(&mut text, &registry);
         text
     }
 }

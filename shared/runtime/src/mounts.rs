@@ -26,7 +26,7 @@ fn mount_points(table: &[u8]) -> impl Iterator<Item = PathBuf> {
 }
 
 /// The kernel writes a space, tab, newline or backslash as `\ooo`.
-fn unescape(mut field: &[u8]) -> PathBuf {
+pub fn unescape(mut field: &[u8]) -> PathBuf {
     let mut bytes = Vec::with_capacity(field.len());
     while let [first, rest @ ..] = field {
         field = match (first, rest) {

@@ -31,6 +31,11 @@ pub trait Reconciler: Send + Sync + 'static {
         BTreeSet::new()
     }
 
+    /// A resource that exists with no message, and the spec that it has until one comes, and after a tombstone.
+    fn standing(&self) -> Option<(Key, SpecOf<Self>)> {
+        None
+    }
+
     /// Refuses a valid message that must not replace the spec in force.
     fn admit(&self, _key: &Key, _current: &SpecOf<Self>, _next: &Change<SpecOf<Self>>) -> Result<(), Invalid> {
         Ok(())

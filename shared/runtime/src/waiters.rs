@@ -18,6 +18,11 @@ impl Waker {
     pub fn wake(&self) {
         self.agenda.wake(&self.id);
     }
+
+    /// From within a pass: even if it ends `ready`, the next comes after a backoff and not a whole resync.
+    pub fn look_again_soon(&self) {
+        self.agenda.hurry(&self.id);
+    }
 }
 
 /// Resources, by the topic that they wait on.

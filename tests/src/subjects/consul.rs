@@ -10,7 +10,7 @@ async fn start(world: &mut World, name: &str) -> [Service; 1] {
     [world.service(name, &[name]).up().await]
 }
 
-fn consul_writes(world: &World) -> usize {
+pub(super) fn consul_writes(world: &World) -> usize {
     world.to_consul.count("PUT /v1/") + world.to_consul.count("DELETE /v1/")
 }
 

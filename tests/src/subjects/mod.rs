@@ -2,11 +2,13 @@
 
 mod consul;
 mod csi;
+mod node;
 
 use serde_json::Value;
 
 pub use consul::{Bootstrap, Ingress, Resolver};
 pub use csi::{Csi, CsiNode};
+pub use node::Node;
 
 use crate::{Service, World};
 
@@ -25,6 +27,8 @@ pub trait Subject: Sized {
     const MISSPELT: (&'static str, &'static str);
     /// How many changes in the world it takes to make the first form.
     const CHANGES: usize;
+    /// The state that a tombstone ends in.
+    const AFTER_DELETION: &'static str = "deleted";
     /// What a request that changes the world has in it, if it goes to Consul.
     const CONSUL_WRITE: Option<&'static str> = None;
 

@@ -69,7 +69,7 @@ fn which(name: &Path) -> impl Iterator<Item = PathBuf> + use<> {
 
 fn version_of(program: &Path) -> Option<[u64; 3]> {
     let output = crate::command(program).arg("--version").env("CHECKPOINT_DISABLE", "1").output().ok()?;
-    first_version(&String::from_utf8_lossy(&output.stdout))
+    first_version(&String::from_utf8_lossy(&[output.stdout, output.stderr].concat()))
 }
 
 fn first_version(text: &str) -> Option<[u64; 3]> {

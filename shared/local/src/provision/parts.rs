@@ -30,6 +30,29 @@ pub const CONSUL: Part = Part {
     sources: &[Source::Debian { suite: "bullseye", package: "consul", path: "usr/bin/consul" }],
 };
 
+/// Too old to list Envoy versions.
+pub const CONSUL_OLD: Part = Part {
+    what: "Consul 1.7.3",
+    variable: "PILLION_CONSUL_OLD",
+    on_path: None,
+    sources: &[Source::Conda { name: "consul", specs: &["consul=1.7.3"], path: "bin/consul" }],
+};
+
+pub const PROMTOOL: Part = Part {
+    what: "promtool",
+    variable: "PILLION_PROMTOOL",
+    on_path: Some(("promtool", [2, 0, 0])),
+    sources: &[Source::Debian { suite: "bookworm", package: "prometheus", path: "usr/bin/promtool" }],
+};
+
+/// A directory for `PYTHONPATH`.
+pub const MOTO: Part = Part {
+    what: "a directory with the Python packages moto, flask and flask-cors",
+    variable: "PILLION_MOTO",
+    on_path: None,
+    sources: &[Source::Pip { name: "moto", requirements: &["moto[ec2]==5.2.*", "flask", "flask-cors"], path: "" }],
+};
+
 pub const ENVOY: Part = Part {
     what: "Envoy 1.30 or newer",
     variable: "PILLION_ENVOY",

@@ -34,6 +34,10 @@ impl Agenda {
         self.changed.notify_one();
     }
 
+    pub(crate) fn hurry(&self, id: &str) {
+        self.schedule.lock().hurry(id);
+    }
+
     /// Like `wake`, for a new message.
     pub(super) fn announce(&self, id: &Arc<str>) {
         self.schedule.lock().forgive(id);

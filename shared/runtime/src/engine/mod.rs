@@ -28,7 +28,8 @@ use crate::{Host, Reconciler, Tenure};
 pub struct Resources<K: Kind> {
     records: Arc<Table>,
     statuses: Arc<Table>,
-    filter: String,
+    /// The desired-state keys that it serves.
+    pub(crate) filter: String,
     inbox: Inbox<K::Spec>,
     owners: Owners,
     agenda: Arc<Agenda>,
@@ -79,9 +80,6 @@ pub(crate) struct Engine<R: Reconciler> {
 
 /// An engine, whatever its kind.
 pub(crate) trait AnyEngine: Send + Sync {
-    fn kind(&self) -> &'static str;
-    /// The desired-state keys that it serves.
-    fn filter(&self) -> &str;
     fn receive(&self, message: Stored);
     fn wake_all(&self);
     /// Drops the messages that another replica will now deal with.
@@ -91,14 +89,6 @@ pub(crate) trait AnyEngine: Send + Sync {
 }
 
 impl<R: Reconciler> AnyEngine for Engine<R> {
-    fn kind(&self) -> &'static str {
-        R::Kind::NAME
-    }
-
-    fn filter(&self) -> &str {
-        &self.resources.filter
-    }
-
     fn receive(&self, message: Stored) {
         if let Some(valid) = self.resources.receive(message) {
             self.host.metrics.message(R::Kind::NAME, valid);
@@ -119,6 +109,9 @@ impl<R: Reconciler> AnyEngine for Engine<R> {
             let held = resources.records.keys().into_iter().filter_map(|id| Some((resources.summary(&id)?.held, id)));
             resources.owners.rebuild(held);
             resources.wake_all();
+            if let Some((key, _)) = self.reconciler.standing() {
+                resources.wake(&key);
+            }
             let gauge = |state| self.host.metrics.resources(R::Kind::NAME, state);
             resources.agenda.drive(self.host.resync, gauge, |turn| self.clone().pass(turn)).await;
         })

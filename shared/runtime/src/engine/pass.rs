@@ -74,17 +74,19 @@ impl<R: Reconciler> Engine<R> {
 
         if gone && let Some(successor) = record.clone().successor() {
             resources.publish(id, record.report(id, &Outcome::Working)).await;
-            if resources.store(id, &record.held, Some(&successor)).await.is_err() {
-                return Ending::Failed(State::Reconciling);
-            }
-            waker.wake();
-            return Ending::Settled(State::Reconciling);
+            return resources.start_over(waker, &record.held, &successor).await;
         }
         let Published { ending, stored } = resources.publish(id, record.report(id, &outcome)).await;
         let held = record.held.clone();
         let tidied = match &outcome {
             // The record goes last, so that a crash cannot leave a deletion unreported.
-            Outcome::Gone if stored => resources.store(id, &held, None).await,
+            Outcome::Gone if stored => match self.standing(&goal.key, record.generation) {
+                None => resources.store(id, &held, None).await,
+                Some(standing) => {
+                    let standing = Record { rejected: record.rejected, ..standing };
+                    return resources.start_over(waker, &held, &standing).await;
+                }
+            },
             _ if !cleaned.is_empty() => {
                 record.held = &held - &cleaned;
                 resources.store(id, &held, Some(&record)).await
@@ -110,7 +112,9 @@ impl<R: Reconciler> Engine<R> {
         let stored = resources.record(id)?;
         let news = resources.inbox.peek(id);
         let admit = |current: &_, next: &_| self.reconciler.admit(&key, current, next);
-        let Some(mut record) = accept(stored.clone(), news, admit) else { return Ok(None) };
+        let Some(mut record) = accept(stored.clone().or_else(|| self.standing(&key, 0)), news, admit) else {
+            return Ok(None);
+        };
 
         let want = match (record.fate, record.spec.clone()) {
             (Fate::Live, Some(spec)) => Want::Present(spec),
@@ -131,6 +135,11 @@ impl<R: Reconciler> Engine<R> {
         resources.inbox.settle(id, record.latest());
         let goal = Goal { key, want, stale: &record.held - &wanted };
         Ok(Some(Accepted { record, goal, conflict: taken.err() }))
+    }
+
+    fn standing(&self, key: &Key, generation: u64) -> Option<Record<SpecOf<R>>> {
+        let (_, spec) = self.reconciler.standing().filter(|(standing, _)| standing == key)?;
+        Some(Record::new(generation, Labels::new(), Some(spec), Fate::Live))
     }
 
     /// Also returns the stale identities that are now seen to be clean.
@@ -236,6 +245,15 @@ impl<K: Kind> Resources<K> {
         self.owners
             .release(id, held.iter().filter(|identity| record.is_none_or(|record| !record.held.contains(*identity))));
         Ok(())
+    }
+
+    /// Puts a new life in place of a finished tombstone, and asks for its first pass.
+    async fn start_over(&self, waker: &Waker, held: &BTreeSet<String>, record: &Record<K::Spec>) -> Ending {
+        if self.store(&waker.id, held, Some(record)).await.is_err() {
+            return Ending::Failed(State::Reconciling);
+        }
+        waker.wake();
+        Ending::Settled(State::Reconciling)
     }
 
     /// Says that a new message is being worked on. A slow resync of an old one is no news.

@@ -81,6 +81,10 @@ impl Report<'_> {
             let reason = Reason::InvalidMessage;
             explain(&mut status, State::Rejected, reason, &one_line(&rejection.message, LINE_LIMIT), reason.fix());
         }
+        // A standing resource whose spec is lost everywhere must still report, and generations only rise.
+        if status.generation == 0 {
+            status.generation = previous.map_or(0, |previous| previous.generation);
+        }
         if let Some(earlier) =
             earlier.filter(|earlier| (earlier.state == State::Ready) == (status.state == State::Ready))
         {

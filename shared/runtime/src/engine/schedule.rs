@@ -44,6 +44,8 @@ struct Slot {
     failures: u32,
     failing_since: Option<Instant>,
     state: Option<State>,
+    /// The pass under way is to count as failed, however it ends.
+    hurried: bool,
 }
 
 #[derive(Default)]
@@ -71,6 +73,12 @@ impl Schedule {
     pub(super) fn forgive(&mut self, id: &str) {
         if let Some(slot) = self.slots.get_mut(id) {
             (slot.failures, slot.failing_since) = (0, None);
+        }
+    }
+
+    pub(super) fn hurry(&mut self, id: &str) {
+        if let Some(slot) = self.slots.get_mut(id) {
+            slot.hurried = true;
         }
     }
 
@@ -103,12 +111,13 @@ impl Schedule {
     ) -> [Option<State>; 2] {
         let Some(slot) = self.slots.get_mut(id) else { return [None; 2] };
         let before = slot.state;
+        let hurried = std::mem::take(&mut slot.hurried);
         let pause = match ending {
-            Ending::Settled(state) => {
+            Ending::Settled(state) if !hurried => {
                 (slot.state, slot.failures, slot.failing_since) = (Some(state), 0, None);
                 Some(resync.mul_f64(0.75 + fastrand::f64() / 4.0))
             }
-            Ending::Failed(state) => {
+            Ending::Settled(state) | Ending::Failed(state) => {
                 (slot.state, slot.failures) = (Some(state), slot.failures.saturating_add(1));
                 slot.failing_since.get_or_insert(now);
                 Some(backoff(slot.failures).min(resync))
@@ -137,6 +146,7 @@ impl Schedule {
             failures: 0,
             failing_since: None,
             state: None,
+            hurried: false,
         });
         if let Place::Until(due) = std::mem::replace(&mut slot.place, place) {
             self.timers.remove(&(due, id.clone()));

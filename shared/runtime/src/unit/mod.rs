@@ -10,8 +10,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::{LocalBoxFuture, select_all};
-use pillion_bus::{Announcement, Error, Event, Provider, Stream, Watch};
-use pillion_schemas::{Kind, Token};
+use pillion_bus::{Announcement, Error, Event, Provider, Stored, Stream, Watch};
+use pillion_schemas::kinds::node::{AGENT, Node, NodeResult};
+use pillion_schemas::{Key, Kind, Token};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
@@ -45,6 +46,15 @@ pub struct Unit {
     tables: Vec<Arc<Table>>,
     engines: Vec<Arc<dyn AnyEngine>>,
     providers: Vec<Provider>,
+    feeds: Vec<Feed>,
+}
+
+/// Keys of one stream, and who takes them.
+struct Feed {
+    stream: Stream,
+    filter: String,
+    consumer: String,
+    take: Box<dyn Fn(Stored)>,
 }
 
 impl Host {
@@ -58,13 +68,14 @@ impl Host {
     /// A unit that keeps its records on the node, and goes on working while NATS is away.
     pub fn node_unit(&self, args: &NodeArgs) -> anyhow::Result<Unit> {
         let directory = StateDir::lock(&args.directory_of(self.name)?)?;
-        Ok(Unit::new(
-            self,
-            args.name()?.as_str(),
-            Home::Directory(directory.into()),
-            Tenure::unlimited(),
-            Arc::default(),
-        ))
+        let (node, metrics) = (args.name()?, self.metrics.clone());
+        let mut unit =
+            Unit::new(self, node.as_str(), Home::Directory(directory.into()), Tenure::unlimited(), Arc::default());
+        metrics.label(node.as_str(), None);
+        if self.name != Node::NAME {
+            unit.follow_nodes(node.as_str(), move |node, facts| metrics.label(node, facts.as_ref()));
+        }
+        Ok(unit)
     }
 }
 
@@ -72,8 +83,8 @@ impl Unit {
     fn new(host: &Host, scope: &str, home: Home, tenure: Tenure, doubt: Arc<Notify>) -> Self {
         host.health.set(scope, Some("waiting for NATS".into()));
         host.metrics.set_active(scope, false);
-        let (tables, engines, providers) = Default::default();
-        Self { host: host.clone(), scope: scope.into(), home, tenure, doubt, tables, engines, providers }
+        let (tables, engines, providers, feeds) = Default::default();
+        Self { host: host.clone(), scope: scope.into(), home, tenure, doubt, tables, engines, providers, feeds }
     }
 
     fn tenure(&self) -> Tenure {
@@ -96,7 +107,27 @@ impl Unit {
     }
 
     pub fn reconcile<R: Reconciler>(&mut self, resources: Arc<Resources<R::Kind>>, reconciler: R) {
-        self.engines.push(Arc::new(Engine { reconciler, resources, host: self.host.clone(), tenure: self.tenure() }));
+        let (filter, consumer) = (resources.filter.clone(), format!("{}_{}", R::Kind::NAME, self.scope));
+        let engine = Arc::new(Engine { reconciler, resources, host: self.host.clone(), tenure: self.tenure() });
+        self.engines.push(engine.clone());
+        self.feeds.push(Feed {
+            stream: Stream::Desired,
+            filter,
+            consumer,
+            take: Box::new(move |message| engine.receive(message)),
+        });
+    }
+
+    /// Tells `take` of the facts of `node`, or with `*`, of every node: all before the first pass, then each change.
+    pub fn follow_nodes(&mut self, node: &str, take: impl Fn(&str, Option<NodeResult>) + 'static) {
+        let take = move |stored: Stored| {
+            if let Some((_, node, _)) = Key::split(&stored.key) {
+                take(node, stored.body.as_deref().and_then(NodeResult::in_status));
+            }
+        };
+        let (filter, consumer) =
+            (format!("{}.{node}.{AGENT}", Node::NAME), format!("{}_{}_nodes", self.host.name, self.scope));
+        self.feeds.push(Feed { stream: Stream::Status, filter, consumer, take: Box::new(take) });
     }
 
     /// Opens the checkpoints called `name`, which must not be a kind's.
@@ -177,12 +208,11 @@ impl Unit {
     async fn catch_up(&self) -> Result<Vec<Watch>, Error> {
         self.load_tables().await?;
         let mut watches = Vec::new();
-        for engine in &self.engines {
-            self.host.bus.ensure(Stream::Desired).await?;
-            let name = format!("{}_{}", engine.kind(), self.scope);
-            let mut watch = self.host.bus.watch(Stream::Desired, engine.filter(), &name).await?;
+        for Feed { stream, filter, consumer, take } in &self.feeds {
+            self.host.bus.ensure(*stream).await?;
+            let mut watch = self.host.bus.watch(*stream, filter, consumer).await?;
             while let Event::Stored(message) = watch.next().await? {
-                engine.receive(message);
+                take(message);
             }
             watches.push(watch);
         }
@@ -195,11 +225,11 @@ impl Unit {
     /// Passes on new messages until a watch breaks or a bucket is replaced.
     async fn follow(&self, watches: Vec<Watch>) -> Result<Infallible, Error> {
         let mut tasks: Vec<LocalBoxFuture<'_, Result<Infallible, Error>>> = vec![Box::pin(self.check_buckets())];
-        for (engine, mut watch) in self.engines.iter().zip(watches) {
+        for (feed, mut watch) in self.feeds.iter().zip(watches) {
             tasks.push(Box::pin(async move {
                 loop {
                     if let Event::Stored(message) = watch.next().await? {
-                        engine.receive(message);
+                        (feed.take)(message);
                     }
                 }
             }));

@@ -1,0 +1,55 @@
+//! EC2's instance metadata, in its second version only.
+
+use std::time::Duration;
+
+use pillion_runtime::WrongCall;
+use reqwest::{Client, RequestBuilder, Url};
+
+const TIMEOUT: Duration = Duration::from_secs(2);
+
+pub(super) struct Metadata {
+    client: Client,
+    base: String,
+}
+
+impl Metadata {
+    pub(super) fn new(endpoint: &str) -> anyhow::Result<Self> {
+        let url = Url::parse(endpoint).ok().filter(|url| url.scheme() == "http");
+        let url = url.ok_or_else(|| WrongCall("--ec2-metadata-endpoint must be an http:// URL".into()))?;
+        pillion_runtime::install_tls();
+        // It is link-local and plain HTTP, so a proxy, a redirect and CAs are all out of place.
+        let client = Client::builder()
+            .no_proxy()
+            .redirect(reqwest::redirect::Policy::none())
+            .tls_certs_only([])
+            .timeout(TIMEOUT);
+        Ok(Self { client: client.build()?, base: format!("{}/latest", url.as_str().trim_end_matches('/')) })
+    }
+
+    pub(super) async fn type_and_region(&self) -> Result<(String, Option<String>), String> {
+        let session =
+            self.client.put(format!("{}/api/token", self.base)).header("X-aws-ec2-metadata-token-ttl-seconds", 60);
+        let token = text(session).await?;
+        let item = async |path| {
+            let value = text(
+                self.client.get(format!("{}/meta-data/{path}", self.base)).header("X-aws-ec2-metadata-token", &token),
+            )
+            .await?;
+            let plain = (1..=64).contains(&value.len())
+                && value.bytes().all(|b| b.is_ascii_alphanumeric() || b".-".contains(&b));
+            if plain { Ok(value) } else { Err(format!("its {path} makes no sense")) }
+        };
+        Ok((item("instance-type").await?, item("placement/region").await.ok()))
+    }
+}
+
+async fn text(request: RequestBuilder) -> Result<String, String> {
+    let answer = async { request.send().await?.error_for_status()?.text().await };
+    answer.await.map(|text| text.trim().into()).map_err(|error| match error.status() {
+        Some(status) => format!("it answered {status}"),
+        None if error.is_timeout() => {
+            "it timed out; in a container, raise the instance's metadata hop limit to 2".into()
+        }
+        None => "it cannot be reached".into(),
+    })
+}

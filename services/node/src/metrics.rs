@@ -1,0 +1,76 @@
+//! The host's metrics, read at each scrape. What cannot be read is left out, never shown as zero.
+
+use std::fmt;
+
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
+use prometheus_client::metrics::MetricType;
+use prometheus_client::metrics::counter::ConstCounter;
+use prometheus_client::metrics::gauge::ConstGauge;
+use rustix::fs::StatVfs;
+
+use crate::host::Machine;
+
+#[derive(Clone, Debug)]
+pub(crate) struct HostMetrics(pub(crate) Machine);
+
+/// A metric's name and help, and how to get it from a file system's figures.
+type DiskMetric = (&'static str, &'static str, fn(&StatVfs) -> u64);
+
+const DISK_METRICS: [DiskMetric; 5] = [
+    ("host_disk_size_bytes", "Size of the file system", |fs| fs.f_blocks.saturating_mul(fs.f_frsize)),
+    ("host_disk_used_bytes", "Space in use", |fs| fs.f_blocks.saturating_sub(fs.f_bfree).saturating_mul(fs.f_frsize)),
+    ("host_disk_available_bytes", "Space that users other than root can fill", |fs| {
+        fs.f_bavail.saturating_mul(fs.f_frsize)
+    }),
+    ("host_disk_inodes", "Inodes of the file system", |fs| fs.f_files),
+    ("host_disk_inodes_free", "Inodes not in use", |fs| fs.f_ffree),
+];
+
+impl Collector for HostMetrics {
+    fn encode(&self, mut out: DescriptorEncoder<'_>) -> fmt::Result {
+        let machine = &self.0;
+        if let Ok(cores) = machine.cpu_times() {
+            let mut family = out.encode_descriptor(
+                "host_cpu_seconds",
+                "Time that each core has spent in each mode",
+                None,
+                MetricType::Counter,
+            )?;
+            for (core, times) in &cores {
+                for (mode, seconds) in times {
+                    ConstCounter::new(*seconds)
+                        .encode(family.encode_family(&[("cpu", core.as_str()), ("mode", mode)])?)?;
+                }
+            }
+        }
+
+        let mut gauges = Vec::new();
+        if let Ok(memory) = machine.memory() {
+            gauges.extend([
+                ("host_memory_total_bytes", "Memory", memory.total as f64),
+                ("host_memory_available_bytes", "Memory that can be had without swapping", memory.available as f64),
+                (
+                    "host_memory_used_bytes",
+                    "Memory that is not available",
+                    memory.total.saturating_sub(memory.available) as f64,
+                ),
+                ("host_memory_free_bytes", "Memory that holds nothing, not even a cache", memory.free as f64),
+            ]);
+        }
+        gauges.extend(machine.uptime().map(|seconds| ("host_uptime_seconds", "Time since boot", seconds)));
+        for (name, help, value) in gauges {
+            ConstGauge::new(value).encode(out.encode_descriptor(name, help, None, MetricType::Gauge)?)?;
+        }
+
+        let disks = machine.disks().unwrap_or_default();
+        for (name, help, value) in DISK_METRICS.into_iter().filter(|_| !disks.is_empty()) {
+            let mut family = out.encode_descriptor(name, help, None, MetricType::Gauge)?;
+            for disk in &disks {
+                let labels = [("disk", disk.device.as_str()), ("mountpoint", disk.mount_point.as_str())];
+                ConstGauge::new(value(&disk.space) as f64).encode(family.encode_family(&labels)?)?;
+            }
+        }
+        Ok(())
+    }
+}
