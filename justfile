@@ -29,7 +29,7 @@ generate:
 ec2-table *FLAGS:
     cargo run -p pillion-ec2-table -- --output services/node/src/ec2/cpus.tsv "$@"
 
-# Run the benchmarks, or some of: latency, idle, scale
+# Run the benchmarks, or some of: latency, idle, scale, images
 bench *NAMES:
     cargo build --release -p pillion-resolver -p pillion-bootstrap -p pillion-ingress -p pillion-csi -p pillion-node -p pillion-csi-dir
     cargo build --release -p pillion-tests --bin pillion-bench

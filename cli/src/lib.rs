@@ -4,6 +4,7 @@
 mod dev;
 mod explain;
 mod files;
+mod image;
 mod output;
 mod read;
 mod selection;
@@ -46,6 +47,9 @@ enum Command {
     Validate(files::Validate),
     /// Explain a reason code or a kind
     Explain(explain::Explain),
+    /// Check images in a registry, with no NATS
+    #[command(subcommand)]
+    Image(image::Image),
     /// Create pillion's stream and buckets in NATS
     Setup(setup::Setup),
     /// Run a service
@@ -86,6 +90,7 @@ pub fn main() -> ExitCode {
         Command::Delete(delete) => finish(delete.run(&nats)),
         Command::Validate(validate) => finish(async { validate.run() }),
         Command::Explain(explain) => finish(async { explain.run() }),
+        Command::Image(image::Image::Check(check)) => finish(check.run()),
         Command::Setup(setup) => finish(setup.run(&nats)),
         Command::Dev(dev) => finish(dev.run()),
     }

@@ -4,3 +4,5 @@ scope: dev
 name: envoy
 spec:
   role: sidecar
+  # This keeps the quickstart off the network. Without it, the image is checked on Docker Hub.
+  verify: "off"

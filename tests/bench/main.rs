@@ -1,6 +1,7 @@
 //! `just bench`: release builds of the services, each beside its floor, in one run.
 
 mod bare;
+mod images;
 mod latency;
 mod memory;
 
@@ -27,6 +28,9 @@ async fn main() -> ExitCode {
     }
     if chosen("scale") {
         memory::scale(&mut report).await;
+    }
+    if chosen("images") {
+        images::run_all(&mut report).await;
     }
     if report.short { ExitCode::FAILURE } else { ExitCode::SUCCESS }
 }

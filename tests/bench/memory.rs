@@ -9,10 +9,14 @@ use pillion_tests::{Subject, World, http, until};
 
 use crate::{Report, image, launch, serving};
 
-/// A line of the process's status, in KiB.
+/// A figure from one of the process's files in `/proc`.
+pub(crate) fn proc_figure(process: &Process, file: &str, field: &str) -> f64 {
+    let text = std::fs::read_to_string(format!("/proc/{}/{file}", process.id())).unwrap();
+    text.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().nth(1)?.parse().ok()).unwrap()
+}
+
 fn kib(process: &Process, field: &str) -> f64 {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", process.id())).unwrap();
-    status.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().nth(1)?.parse().ok()).unwrap()
+    proc_figure(process, "status", field)
 }
 
 pub(crate) async fn idle(report: &mut Report) {

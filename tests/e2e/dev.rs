@@ -3,12 +3,11 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use pillion_local::provision::{CONSUL, NATS};
 use pillion_local::{Process, Scratch, Signal};
-use pillion_tests::{assert_has, eventually, pillion, program, run, skip_unless, until};
+use pillion_tests::{assert_has, eventually, fake_program, pillion, program, run, skip_unless, until};
 
 use crate::repository;
 
@@ -120,18 +119,10 @@ fn on_a_bare_machine(scratch: &Scratch) -> Command {
     command
 }
 
-async fn fake_program(scratch: &Scratch, name: &str, script: &str) -> PathBuf {
-    let path = scratch.path().join("bin").join(name);
-    let mut install = Command::new("install");
-    install.args([Path::new("-D"), Path::new("/dev/stdin"), &path]);
-    run(install, format!("#!/bin/sh\nPATH=/usr/bin:/bin\n{script}\n").as_bytes()).await.exits(0);
-    path
-}
-
 #[tokio::test]
 async fn with_no_way_to_get_a_program_it_says_what_to_install() {
     let scratch = Scratch::new("pillion-").unwrap();
-    fake_program(&scratch, "nats-server", "echo nats-server: v2.9.10").await;
+    fake_program(&scratch.path().join("bin/nats-server"), "echo nats-server: v2.9.10").await;
     let said = run(on_a_bare_machine(&scratch), b"").await.exits(1).err;
     assert_has(
         &said,
@@ -155,7 +146,7 @@ async fn two_runs_at_once_unpack_once_and_a_failed_unpacking_leaves_no_trap() {
         ln -s '{}' "$2/bin/nats-server""#,
         nats.display()
     );
-    fake_program(&scratch, "python3", &script).await;
+    fake_program(&scratch.path().join("bin/python3"), &script).await;
     assert_has(run(on_a_bare_machine(&scratch), b"").await.exits(1).err, "connection lost");
 
     fs::write(scratch.path().join("online"), "").unwrap();

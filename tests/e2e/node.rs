@@ -1,15 +1,13 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
-use std::sync::Arc;
 
-use parking_lot::Mutex;
 use pillion_local::command;
 use pillion_local::provision::{CONSUL_OLD, PROMTOOL};
 use pillion_tests::subjects::{Bootstrap, Csi, Form, Node};
-use pillion_tests::{Fault, Service, Subject, World, assert_has, eventually, program, run, skip_unless, until};
+use pillion_tests::{
+    FakeHttp, Fault, Service, Subject, World, assert_has, eventually, program, run, skip_unless, until,
+};
 use serde_json::{Value, json};
-use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
-use tokio::net::TcpListener;
 
 pillion_tests::fault_suites!(Node);
 
@@ -164,33 +162,26 @@ fn fake_host(world: &World, vendor: &str, product: &str) -> PathBuf {
     world.path("host")
 }
 
-/// A fake of EC2's instance metadata that insists on IMDSv2. Gives its URL and the requests that it has had.
-async fn fake_metadata(instance_type: &'static str) -> (String, Arc<Mutex<Vec<String>>>) {
-    let (listener, requests) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), Arc::<Mutex<Vec<String>>>::default());
-    let (url, log) = (format!("http://{}", listener.local_addr().unwrap()), requests.clone());
-    tokio::spawn(async move {
-        while let Ok((socket, _)) = listener.accept().await {
-            let (mut socket, mut head) = (BufReader::new(socket), String::new());
-            while socket.read_line(&mut head).await.unwrap_or(0) > 2 {}
-            let request = head.split(" HTTP/").next().unwrap();
-            let (status, body) = match (request, head.contains("x-aws-ec2-metadata-token: ticket")) {
-                ("PUT /latest/api/token", _) if head.contains("ttl-seconds") => (200, "ticket"),
+/// A fake of EC2's instance metadata that insists on IMDSv2, and its URL.
+async fn fake_metadata(instance_type: &'static str) -> (String, FakeHttp) {
+    let fake = FakeHttp::start(move |request, _| {
+        let (status, body) =
+            match (request.split(" HTTP/").next().unwrap(), request.contains("x-aws-ec2-metadata-token: ticket")) {
+                ("PUT /latest/api/token", _) if request.contains("ttl-seconds") => (200, "ticket"),
                 ("GET /latest/meta-data/instance-type", true) => (200, instance_type),
                 ("GET /latest/meta-data/placement/region", true) => (200, "eu-west-1"),
                 _ => (401, ""),
             };
-            log.lock().push(request.into());
-            let _ =
-                socket.write_all(format!("HTTP/1.1 {status} x\r\nconnection: close\r\n\r\n{body}").as_bytes()).await;
-        }
-    });
-    (url, requests)
+        (status, String::new(), body.into())
+    })
+    .await;
+    (format!("http://{}", fake.address), fake)
 }
 
 #[tokio::test]
 async fn cpu_figures_come_from_the_table_and_metadata_is_asked_only_with_the_flag() {
     let world = World::new().await;
-    let (url, requests) = fake_metadata("t2.micro").await;
+    let (url, metadata) = fake_metadata("t2.micro").await;
     let cpu = async |vendor, product, flags: &[&str]| -> Value {
         let node = world.service("node", &[&["node"], flags].concat()).with("AWS_EC2_METADATA_SERVICE_ENDPOINT", &url);
         let node = node.with("PILLION_HOST_ROOT", fake_host(&world, vendor, product).display()).up().await;
@@ -206,17 +197,17 @@ async fn cpu_figures_come_from_the_table_and_metadata_is_asked_only_with_the_fla
     assert_eq!(cpu("Amazon EC2", "z99.new", &[]).await, json!([2, 1800, 3600, "detected", "z99.new"]));
     assert_eq!(cpu("Amazon EC2", "c1.medium", &[]).await, json!([2, 1800, 3600, "detected", "c1.medium"]));
     assert_eq!(cpu("Xen", "HVM domU", &[]).await, json!([2, 1800, 3600, "detected", null]));
-    assert_eq!(*requests.lock(), [""; 0]);
+    assert_eq!(metadata.requests(), [""; 0]);
 
     assert_eq!(cpu("Xen", "HVM domU", &["--ec2-metadata"]).await, json!([1, 2500, 2500, "ec2-table", "t2.micro"]));
-    assert_eq!(requests.lock().len(), 3);
+    assert_eq!(metadata.requests().len(), 3);
 }
 
 #[tokio::test]
 async fn host_metrics_and_the_platform_are_the_hosts_even_with_nats_and_metadata_away() {
     let mut world = World::new().await;
     world.nats.process = None;
-    let (url, _) = fake_metadata("<html>").await;
+    let (url, _metadata) = fake_metadata("<html>").await;
     let node = world.service("node", &["node", "--ec2-metadata", "--ec2-metadata-endpoint", &url]);
     let mut node = node.with("PILLION_HOST_ROOT", fake_host(&world, "", "").display());
     node.start();

@@ -13,15 +13,13 @@ async fn it_answers_with_the_newest_envoy_that_consul_lists() {
     let agent = world.consul.get("agent/self").await;
     let newest = agent["xDS"]["SupportedProxies"]["envoy"][0].as_str().unwrap();
 
-    let status = world.bus.apply_until(KEY, &json!({"platform": "linux/arm64"}), "ready").await;
+    let status = world.bus.apply_until(KEY, &json!({"verify": "off"}), "ready").await;
     let wanted = json!({"image": format!("docker.io/envoyproxy/envoy:v{newest}"), "version": newest,
         "consul_version": agent["Config"]["Version"], "source": "default", "verified": false, "skipped": []});
     assert_eq!(status["result"], wanted);
 
-    let pinned = world
-        .bus
-        .apply_until(KEY, &json!({"platform": "linux/arm64", "image": "envoyproxy/envoy:v1.2.3"}), "ready")
-        .await;
+    let pinned =
+        world.bus.apply_until(KEY, &json!({"verify": "off", "image": "envoyproxy/envoy:v1.2.3"}), "ready").await;
     assert_eq!(
         [&pinned["result"]["image"], &pinned["result"]["source"]],
         ["docker.io/envoyproxy/envoy:v1.2.3", "spec"]
@@ -35,7 +33,7 @@ async fn a_consul_with_grpc_off_gets_no_fallback_and_heals_once_it_is_on() {
     let port = std::mem::replace(&mut world.agent.config["ports"]["grpc"], json!(-1));
     world.agent.start().await.unwrap();
     let _resolver = world.service("resolver", &["resolver"]).up().await;
-    let generation = world.bus.apply(KEY, &json!({"platform": "linux/amd64"})).await;
+    let generation = world.bus.apply(KEY, &json!({"verify": "off"})).await;
     let status = world.bus.reaches(KEY, generation, "stalled").await;
     assert_eq!([&status["reason"], &status["result"]], [&json!("GrpcDisabled"), &json!({})]);
 

@@ -21,6 +21,10 @@ pub struct Heard {
 }
 
 impl Heard {
+    pub fn count(&self, holds: impl Fn(&Value) -> bool) -> usize {
+        self.statuses.lock().iter().filter(|status| holds(status)).count()
+    }
+
     pub fn all(&self) -> Vec<Value> {
         self.statuses.lock().clone()
     }

@@ -5,7 +5,10 @@
 
 mod client;
 mod consul;
+mod fake_http;
+pub mod images;
 mod proxy;
+pub mod registry;
 mod service;
 pub mod subjects;
 pub mod suites;
@@ -16,8 +19,10 @@ use std::time::{Duration, Instant};
 
 pub use client::{Client, Heard};
 pub use consul::{ConsulApi, http};
+pub use fake_http::FakeHttp;
 pub use proxy::{Fault, FaultProxy};
-pub use service::{Run, Service, pillion, run};
+pub use registry::Registry;
+pub use service::{Run, Service, fake_program, pillion, run};
 pub use subjects::Subject;
 pub use world::{World, program, skip_unless, usual_nats};
 

@@ -13,7 +13,16 @@ use crate::{PATIENCE, http, until};
 
 /// The command under test.
 pub fn pillion() -> Command {
-    pillion_local::command(std::env::var_os("CARGO_BIN_EXE_pillion-under-test").expect("run this with `cargo test`"))
+    let mut command = pillion_local::command(
+        std::env::var_os("CARGO_BIN_EXE_pillion-under-test").expect("run this with `cargo test`"),
+    );
+    // Should a test name a public registry by mistake, the request ends at a port of ours where nothing listens.
+    static NOWHERE: std::sync::LazyLock<Port> = std::sync::LazyLock::new(|| Port::reserve().unwrap());
+    command
+        .env("HTTPS_PROXY", format!("http://{}", NOWHERE.address()))
+        .env("NO_PROXY", "127.0.0.1")
+        .env("DOCKER_CONFIG", "/nonexistent");
+    command
 }
 
 #[derive(Debug)]
@@ -46,6 +55,14 @@ pub async fn run(command: Command, input: &[u8]) -> Run {
         tokio::time::timeout(PATIENCE, child.wait_with_output()).await.expect("the command did not end").unwrap();
     let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
     Run { code: output.status.code(), out: text(&output.stdout), err: text(&output.stderr) }
+}
+
+/// Writes a shell script. Another program does the writing: a descriptor of ours could leak into
+/// another test's child, and keep the script from being run.
+pub async fn fake_program(path: &Path, script: &str) {
+    let mut install = Command::new("install");
+    install.args(["-D", "/dev/stdin"]).arg(path);
+    run(install, format!("#!/bin/sh\nPATH=/usr/bin:/bin\n{script}\n").as_bytes()).await.exits(0);
 }
 
 /// `pillion serve ...`, which can be stopped and started again.

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Kind, Platform, is_default};
+use super::{Kind, Platform, Reference, is_default};
 use crate::key::checked_string;
 use crate::text::quote;
 use crate::{Code, Invalid, Key};
@@ -30,10 +30,10 @@ impl Kind for Image {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ImageSpec {
-    /// What the Envoy is for.
+    /// Picks the node meta that may name the image: `connect.sidecar_image` or `connect.gateway_image`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub role: Role,
-    /// Replaces the default image. It may hold `${NOMAD_envoy_version}`.
+    /// Replaces the node's meta and the default image. It may hold `${NOMAD_envoy_version}`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub image: Option<Template>,
     /// The node's platform, such as `linux/arm64`. By default, what the node's status says.
@@ -42,7 +42,7 @@ pub struct ImageSpec {
     /// The Envoy versions that the node's Consul supports. By default, what the node's status says; with no status, the resolver asks its own agent.
     #[serde(default, skip_serializing_if = "is_default")]
     pub versions: Option<Vec<Version>>,
-    /// Whether the image must be shown to run on the platform.
+    /// When the registry cannot be read, `prefer` answers unverified and `require` waits. `off` never reads it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub verify: Verify,
 }
@@ -64,9 +64,9 @@ pub enum Verify {
     Off,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct ImageResult {
-    /// The image to run, with its registry's host.
+    /// The image to run, with its registry's host. Once verified, it is pinned: `host/path:tag@digest`.
     pub image: String,
     /// Its Envoy version, where known.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -82,7 +82,7 @@ pub struct ImageResult {
     pub skipped: Vec<Skipped>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Source {
     Spec,
@@ -91,7 +91,7 @@ pub enum Source {
     LegacyFallback,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Skipped {
     pub image: String,
     pub reason: Code,
@@ -109,12 +109,8 @@ checked_string!(
             let variable = filled[start..].split_inclusive('}').next().unwrap_or_default();
             return Err(Invalid::new(format!("unknown variable {}; the only one is `{VARIABLE}`", quote(variable))));
         }
-        let plain = filled.bytes().all(|b| b.is_ascii_alphanumeric() || b"._-/:@[]".contains(&b));
-        // Not quoted: a name that is refused here may be a URL with a password.
-        let digest_last = filled.split_once('@').is_none_or(|(_, digest)| digest.starts_with("sha"));
-        Invalid::unless(plain && digest_last && (1..=512).contains(&filled.len()) && !filled.contains("//"), || {
-            "expected an image's name, as in `host/path:tag`, with no scheme, credentials or spaces".into()
-        })
+        let image: Reference = filled.parse()?;
+        Invalid::unless(image.digest.is_none() || filled == text, || "a digest fixes the version, so it cannot go with the variable".into())
     }
 );
 
@@ -166,6 +162,15 @@ impl std::fmt::Display for Version {
 }
 
 impl Version {
+    /// A release, and no candidate for one, of the same minor version and later.
+    pub fn is_later_patch_of(&self, other: &Self) -> bool {
+        self.same_minor(other) && self > other && self.0.pre.is_empty()
+    }
+
+    pub fn patches_later(&self, count: u64) -> Self {
+        Self(semver::Version::new(self.0.major, self.0.minor, self.0.patch.saturating_add(count)))
+    }
+
     pub fn same_minor(&self, other: &Self) -> bool {
         (self.0.major, self.0.minor) == (other.0.major, other.0.minor)
     }

@@ -7,6 +7,7 @@ pub mod ingress;
 pub mod node;
 mod platform;
 pub mod proxy;
+mod reference;
 pub mod volume;
 
 use std::fmt::Debug;
@@ -18,6 +19,7 @@ use serde_json::Value;
 
 pub use consul_shape::{ConsulName, fold_key};
 pub use platform::Platform;
+pub use reference::{Digest, Reference};
 
 use crate::desired::Envelope;
 use crate::{Desired, Invalid, Key, text};

@@ -19,7 +19,7 @@ pub struct ServiceArgs {
     #[arg(long, env = "PILLION_HTTP", value_name = "ADDR", value_parser = listen_address)]
     pub(crate) http: Option<SocketAddr>,
     /// How often each resource is compared with the world when nothing has changed
-    #[arg(long, env = "PILLION_RESYNC", value_name = "DURATION", default_value = "1m", value_parser = resync)]
+    #[arg(long, env = "PILLION_RESYNC", value_name = "DURATION", default_value = "1m", value_parser = period)]
     pub(crate) resync: Duration,
     #[command(flatten)]
     pub(crate) log: LogArgs,
@@ -87,7 +87,8 @@ fn listen_address(text: &str) -> Result<SocketAddr, String> {
     full.parse().map_err(|_| "expected IP:PORT or :PORT".into())
 }
 
-fn resync(text: &str) -> Result<Duration, String> {
+/// Reads a flag that says how often to do something.
+pub fn period(text: &str) -> Result<Duration, String> {
     let period = humantime::parse_duration(text).map_err(|e| e.to_string())?;
     let allowed = Duration::from_millis(100)..=Duration::from_secs(24 * 3600);
     if allowed.contains(&period) { Ok(period) } else { Err("expected 100ms to 24h".into()) }

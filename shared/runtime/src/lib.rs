@@ -21,7 +21,7 @@ mod store;
 mod unit;
 mod waiters;
 
-pub use args::{LogArgs, NodeArgs, ServiceArgs};
+pub use args::{LogArgs, NodeArgs, ServiceArgs, period};
 pub use boundary::{boundary, on_boundary};
 pub use engine::{Live, Resources};
 pub use host::Host;
@@ -39,8 +39,12 @@ pub fn sha256(bytes: &[u8]) -> String {
     hex::encode(ring::digest::digest(&ring::digest::SHA256, bytes))
 }
 
-/// Makes ring the provider for TLS clients that take the process's default. Call it before building one.
+#[allow(deprecated, reason = "ring lacks post-quantum key exchange, but keeps the build small and portable")]
+pub fn tls_provider() -> rustls::crypto::CryptoProvider {
+    rustls::crypto::ring::default_provider()
+}
+
+/// For TLS clients that take the process's default provider. Call it before building one.
 pub fn install_tls() {
-    #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but keeps the build small and portable")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    let _ = tls_provider().install_default();
 }

@@ -54,7 +54,8 @@ impl Part {
             }
         }
         let on_path = self.on_path.map_or(String::new(), |(name, _)| format!("put `{name}` on PATH, or "));
-        bail!("cannot get {}. Install it, then {on_path}set {} to its path. Tried:{tried}", self.what, self.variable)
+        let tried = if tried.is_empty() { tried } else { format!(" Tried:{tried}") };
+        bail!("cannot get {}. Install it, then {on_path}set {} to its path.{tried}", self.what, self.variable)
     }
 }
 

@@ -38,6 +38,17 @@ pub const CONSUL_OLD: Part = Part {
     sources: &[Source::Conda { name: "consul", specs: &["consul=1.7.3"], path: "bin/consul" }],
 };
 
+pub const REGISTRY: Part = Part {
+    what: "docker-registry",
+    variable: "PILLION_REGISTRY",
+    on_path: Some(("docker-registry", [2, 7, 0])),
+    sources: &[Source::Debian { suite: "bookworm", package: "docker-registry", path: "usr/bin/docker-registry" }],
+};
+
+/// Only for a benchmark. Debian's needs libraries of its own, so it cannot just be unpacked.
+pub const SKOPEO: Part =
+    Part { what: "skopeo", variable: "PILLION_SKOPEO", on_path: Some(("skopeo", [1, 0, 0])), sources: &[] };
+
 pub const PROMTOOL: Part = Part {
     what: "promtool",
     variable: "PILLION_PROMTOOL",

@@ -52,6 +52,15 @@ impl<K: Kind> Resources<K> {
         Ok(record.and_then(|record| Some(Live { spec: record.spec?, held: record.held })))
     }
 
+    /// The result in the resource's status, unless that is of an earlier life.
+    pub fn last_result(&self, key: &Key) -> Option<K::Result>
+    where
+        K::Result: serde::de::DeserializeOwned,
+    {
+        let status = self.status(&key.to_string()).filter(|status| status.state != pillion_schemas::State::Deleted)?;
+        serde_json::from_value(status.result.into()).ok()
+    }
+
     pub fn wake(&self, key: &Key) {
         self.agenda.wake(&key.to_string().into());
     }

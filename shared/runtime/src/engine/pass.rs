@@ -225,7 +225,7 @@ struct Published {
 }
 
 impl<K: Kind> Resources<K> {
-    fn status(&self, id: &str) -> Option<Status> {
+    pub(super) fn status(&self, id: &str) -> Option<Status> {
         serde_json::from_slice(&self.statuses.get(id)?).ok()
     }
 

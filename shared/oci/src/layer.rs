@@ -1,0 +1,192 @@
+//! One pass over a layer's tar, which keeps a few bytes for each file and none of its data.
+
+use std::cell::Cell;
+use std::collections::HashMap;
+use std::hash::{BuildHasher, RandomState};
+use std::io::{self, BufRead, Read};
+use std::sync::LazyLock;
+
+use pillion_schemas::kinds::Platform;
+use tar::EntryType;
+
+/// What one layer may inflate to.
+pub(crate) const MAX_INFLATED: u64 = 2 << 30;
+/// What the listings of one image may take, as [`Listing::weight`] counts: about 200,000 files.
+pub(crate) const MAX_WEIGHT: usize = 8 << 20;
+/// For an entry's headers. The tar reader holds a long name in memory, whatever its length.
+const MAX_HEADERS: u64 = 1 << 20;
+/// 16 MiB. zstd's levels up to 19 use half of that.
+const MAX_ZSTD_WINDOW_LOG: u32 = 24;
+const SCRIPT_HEAD: u64 = 16 << 10;
+
+/// Programs through which an entry script may start Envoy.
+pub(crate) const LAUNCHERS: [&str; 4] = ["su-exec", "gosu", "dumb-init", "tini"];
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Node {
+    Directory,
+    /// Hides this path in lower layers.
+    Whiteout,
+    Link(Box<str>),
+    File(File),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum File {
+    /// With the architecture that it is built for.
+    Elf(&'static str),
+    /// With which of [`LAUNCHERS`] it mentions.
+    Script([bool; LAUNCHERS.len()]),
+    /// Executable, but of no format that Linux runs; or a hard link to a lower layer.
+    Other,
+    NotExecutable,
+}
+
+/// Paths are kept as hashes, under a random key so that no image can arrange a collision.
+#[derive(Default)]
+pub(crate) struct Listing {
+    nodes: HashMap<u64, Node>,
+    link_bytes: usize,
+}
+
+const OPAQUE: &str = ".wh..wh..opq";
+
+fn hash(path: &[&str]) -> u64 {
+    static KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+    KEY.hash_one(path)
+}
+
+pub(crate) fn parts(path: &str) -> Vec<&str> {
+    path.split('/').filter(|part| !matches!(*part, "" | ".")).collect()
+}
+
+impl Listing {
+    pub(crate) fn get(&self, path: &[&str]) -> Option<&Node> {
+        self.nodes.get(&hash(path))
+    }
+
+    /// Whether the directory hides all that lower layers have in it.
+    pub(crate) fn is_opaque(&self, directory: &[&str]) -> bool {
+        self.get(&[directory, &[OPAQUE]].concat()).is_some()
+    }
+
+    /// Roughly its bytes in memory.
+    pub(crate) fn weight(&self) -> usize {
+        self.nodes.len() * 40 + self.link_bytes
+    }
+
+    fn add(&mut self, path: &[&str], node: Node) {
+        // A tar need not list the directories above a file. Those that are known have theirs known too.
+        for depth in (1..path.len()).rev() {
+            if self.get(&path[..depth]) == Some(&Node::Directory) {
+                break;
+            }
+            self.put(&path[..depth], Node::Directory);
+        }
+        self.put(path, node);
+    }
+
+    fn put(&mut self, path: &[&str], node: Node) {
+        let Some((name, directory)) = path.split_last() else { return };
+        let (path, node) = match name.strip_prefix(".wh.").filter(|_| *name != OPAQUE) {
+            Some(hidden) => ([directory, &[hidden]].concat(), Node::Whiteout),
+            None => (path.to_vec(), node),
+        };
+        if let Node::Link(target) = &node {
+            self.link_bytes += target.len() + 16;
+        }
+        // A whiteout acts on lower layers only, wherever it stands in the tar. Beside a directory, it empties that.
+        let kept = match (self.nodes.remove(&hash(&path)), node) {
+            (Some(kept), Node::Whiteout) | (Some(Node::Whiteout), kept) => {
+                self.nodes.insert(hash(&[&path[..], &[OPAQUE]].concat()), Node::Whiteout);
+                kept
+            }
+            (_, node) => node,
+        };
+        self.nodes.insert(hash(&path), kept);
+    }
+}
+
+/// A reader that fails once its allowance is used up.
+struct Rationed<'a, R>(R, &'a Cell<u64>);
+
+impl<R: Read> Read for Rationed<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.0.read(buffer)?;
+        self.1.set(self.1.get().checked_sub(count as u64).ok_or_else(too_large)?);
+        Ok(count)
+    }
+}
+
+fn too_large() -> io::Error {
+    io::Error::other("it inflates past the limit of 2 GiB, or of 1 MiB for one entry's headers")
+}
+
+/// Reads a layer, plain or compressed. Like the engines, it goes by the first bytes and not by the media type.
+pub(crate) fn list(mut layer: impl BufRead) -> io::Result<Listing> {
+    let mut magic = [0; 4];
+    layer.read_exact(&mut magic)?;
+    let layer = magic.chain(layer);
+    match magic {
+        [0x1f, 0x8b, ..] => list_tar(flate2::bufread::MultiGzDecoder::new(layer)),
+        // A zstd frame, or a skippable one before it.
+        [0x28, 0xb5, 0x2f, 0xfd] | [0x50..=0x5f, 0x2a, 0x4d, 0x18] => {
+            let mut decoder = zstd::Decoder::with_buffer(layer)?;
+            decoder.window_log_max(MAX_ZSTD_WINDOW_LOG)?;
+            list_tar(decoder)
+        }
+        _ => list_tar(layer),
+    }
+}
+
+fn list_tar(tar: impl Read) -> io::Result<Listing> {
+    let (total, allowance) = (Cell::new(MAX_INFLATED), Cell::new(MAX_HEADERS));
+    let mut archive = tar::Archive::new(Rationed(Rationed(tar, &total), &allowance));
+    // Inflating in large pieces is a good deal faster than in those that `io::copy` would ask for.
+    let (mut listing, mut buffer) = (Listing::default(), vec![0; 256 << 10]);
+    for entry in archive.entries()? {
+        let mut entry = entry?;
+        // Known from the header, before any of it is inflated.
+        if entry.size() > total.get() {
+            return Err(too_large());
+        }
+        allowance.set(entry.size() + MAX_HEADERS);
+        let path = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
+        let target = String::from_utf8_lossy(&entry.link_name_bytes().unwrap_or_default()).into_owned();
+        let node = match entry.header().entry_type() {
+            EntryType::Directory => Node::Directory,
+            EntryType::Symlink => Node::Link(target.into()),
+            EntryType::Link => listing.get(&parts(&target)).cloned().unwrap_or(Node::File(File::Other)),
+            EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse
+                if entry.header().mode()? & 0o111 != 0 =>
+            {
+                Node::File(classify(&mut entry)?)
+            }
+            _ => Node::File(File::NotExecutable),
+        };
+        if entry.header().entry_type() != EntryType::GNUSparse {
+            while entry.read(&mut buffer)? > 0 {}
+            allowance.set(MAX_HEADERS);
+        }
+        // Linux cannot open a longer path, so no program is there.
+        if path.len() <= 4096 && parts(&path).len() <= 64 {
+            listing.add(&parts(&path), node);
+        }
+        if listing.weight() > MAX_WEIGHT {
+            return Err(io::Error::other("it holds too many files"));
+        }
+    }
+    Ok(listing)
+}
+
+fn classify(file: &mut impl Read) -> io::Result<File> {
+    let mut head = Vec::new();
+    file.take(Platform::ELF_HEADER as u64).read_to_end(&mut head)?;
+    if !head.starts_with(b"#!") {
+        return Ok(Platform::architecture_of_elf(&head).map_or(File::Other, File::Elf));
+    }
+    file.take(SCRIPT_HEAD).read_to_end(&mut head)?;
+    let text = String::from_utf8_lossy(&head);
+    let words = || text.split(|c: char| !c.is_ascii_alphanumeric() && c != '-');
+    Ok(File::Script(LAUNCHERS.map(|name| words().any(|word| word == name))))
+}

@@ -1,0 +1,115 @@
+//! Indexes, manifests and configurations, and which platform runs what. No I/O.
+
+use std::cmp::Reverse;
+use std::fmt;
+
+use pillion_schemas::kinds::{Digest, Platform};
+use serde::Deserialize;
+
+/// Without the index types, a registry answers 404 for an OCI index, or quietly with a Docker list's amd64 image.
+pub(crate) const ACCEPTED: &str = "application/vnd.oci.image.index.v1+json, application/vnd.docker.distribution.manifest.list.v2+json, \
+    application/vnd.oci.image.manifest.v1+json, application/vnd.docker.distribution.manifest.v2+json";
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+pub(crate) enum Manifest {
+    Index { manifests: Vec<Descriptor> },
+    Image { config: Descriptor, layers: Vec<Descriptor> },
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Descriptor {
+    #[serde(default)]
+    pub(crate) media_type: String,
+    pub(crate) digest: Digest,
+    #[serde(default)]
+    pub(crate) size: u64,
+    pub(crate) platform: Option<Label>,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct Configuration {
+    #[serde(flatten)]
+    pub(crate) platform: Label,
+    pub(crate) config: Option<Launch>,
+}
+
+/// How a container of the image starts.
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub(crate) struct Launch {
+    pub(crate) entrypoint: Option<Vec<String>>,
+    pub(crate) cmd: Option<Vec<String>>,
+    pub(crate) env: Option<Vec<String>>,
+    pub(crate) working_dir: Option<String>,
+}
+
+/// The platform that an image claims.
+#[derive(Deserialize)]
+pub(crate) struct Label {
+    os: String,
+    pub(crate) architecture: String,
+    variant: Option<String>,
+}
+
+impl From<&Platform> for Label {
+    fn from(platform: &Platform) -> Self {
+        let mut parts = platform.as_str().split('/').map(String::from);
+        Self {
+            os: parts.next().unwrap_or_default(),
+            architecture: parts.next().unwrap_or_default(),
+            variant: parts.next(),
+        }
+    }
+}
+
+impl fmt::Display for Label {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.os, self.architecture)?;
+        self.variant.iter().filter(|variant| !variant.is_empty()).try_for_each(|variant| write!(f, "/{variant}"))
+    }
+}
+
+impl Label {
+    /// `arm64` means `arm64/v8`, `arm` means `arm/v7`, and `amd64` means `amd64/v1`.
+    fn level(&self) -> (u32, u32) {
+        let given = self.variant.as_deref().and_then(|variant| {
+            let number = variant.trim_start_matches('v');
+            let (major, minor) = number.split_once('.').unwrap_or((number, "0"));
+            Some((major.parse().ok()?, minor.parse().ok()?))
+        });
+        given.unwrap_or(match self.architecture.as_str() {
+            "arm64" => (8, 0),
+            "arm" => (7, 0),
+            _ => (1, 0),
+        })
+    }
+
+    /// A processor runs lower variants, but not higher ones.
+    pub(crate) fn runs(&self, image: &Self) -> bool {
+        (&self.os, &self.architecture) == (&image.os, &image.architecture) && image.level() <= self.level()
+    }
+
+    /// The entry that the node's engine would pull: the highest variant that it runs, and the first of equals.
+    /// One with no platform, such as a nested index, comes last. The error lists what there is.
+    pub(crate) fn choose<'a>(&self, entries: &'a [Descriptor]) -> Result<&'a Descriptor, String> {
+        // Attestations say `unknown/unknown`.
+        let is_image = |entry: &&Descriptor| {
+            ACCEPTED.split(", ").any(|known| known == entry.media_type)
+                && entry.platform.as_ref().is_none_or(|label| label.os != "unknown")
+        };
+        let usable = entries
+            .iter()
+            .filter(is_image)
+            .filter(|entry| entry.platform.as_ref().is_none_or(|label| self.runs(label)));
+        usable.min_by_key(|entry| Reverse(entry.platform.as_ref().map(Self::level))).ok_or_else(|| {
+            let labels: Vec<_> = entries
+                .iter()
+                .filter(is_image)
+                .filter_map(|entry| Some(entry.platform.as_ref()?.to_string()))
+                .collect();
+            if labels.is_empty() { "no platform".into() } else { labels.join(", ") }
+        })
+    }
+}

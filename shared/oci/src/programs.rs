@@ -1,0 +1,114 @@
+//! Which of an image's programs must run, and whether they will. No I/O.
+
+use crate::layer::{File, LAUNCHERS};
+use crate::manifest::Launch;
+use crate::rootfs::{Found, ReadMore, Rootfs};
+use crate::{Error, Verdict};
+
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+const USUAL_ENVOY: &str = "/usr/local/bin/envoy";
+
+impl Launch {
+    /// Finds a program as the engine, or a shell, would.
+    fn find(&self, rootfs: &Rootfs<'_>, name: &str) -> Found {
+        let from_here = |path: &str| match path.starts_with('/') {
+            true => rootfs.file(path),
+            false => rootfs.file(&format!("{}/{path}", self.working_dir.as_deref().unwrap_or_default())),
+        };
+        if name.contains('/') {
+            return from_here(name);
+        }
+        let search =
+            self.env.iter().flatten().rev().find_map(|variable| variable.strip_prefix("PATH=")).unwrap_or(DEFAULT_PATH);
+        let mut absent = Ok(None);
+        for directory in search.split(':').filter(|directory| !directory.is_empty()) {
+            match from_here(&format!("{directory}/{name}")) {
+                Ok(None | Some((_, File::NotExecutable))) => {}
+                // An sbin comes first on the usual PATH and holds none of these. Proving that would take every layer.
+                Err(ReadMore) if directory.ends_with("/sbin") => absent = Err(ReadMore),
+                found => return found,
+            }
+        }
+        absent
+    }
+}
+
+fn base_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
+}
+
+/// Judges Envoy, and what starts it. It asks for more layers only while those could change the verdict.
+pub(crate) fn judge(
+    rootfs: &Rootfs<'_>,
+    launch: &Launch,
+    architecture: &str,
+) -> Result<Result<Verdict, Error>, ReadMore> {
+    let bad = |why: String| Ok(Ok(Verdict::Bad(why)));
+    let fault = |(path, file): &(String, File)| match *file {
+        // Unlike 32-bit ARM on arm64, this works on every amd64 processor.
+        File::Elf("386") if architecture == "amd64" => None,
+        File::Elf(found) if found != architecture => {
+            Some(format!("{path} is built for {}, not {}", spoken(found), spoken(architecture)))
+        }
+        File::NotExecutable => Some(format!("{path} is not executable")),
+        _ => None,
+    };
+
+    let command: Vec<&str> = launch.entrypoint.iter().chain(&launch.cmd).flatten().map(String::as_str).collect();
+    let named = command.iter().copied().find(|word| base_name(word) == "envoy" && !word.starts_with('-'));
+    let renamed =
+        command.first().copied().filter(|word| base_name(word).starts_with("envoy") && !word.ends_with(".sh"));
+    let mut envoy = None;
+    for name in renamed.into_iter().chain(named).chain(["envoy", USUAL_ENVOY]) {
+        envoy = launch.find(rootfs, name)?;
+        if envoy.is_some() {
+            break;
+        }
+    }
+    let Some(envoy) = envoy else { return bad("it has no `envoy` on its PATH".into()) };
+    if let Some(why) = fault(&envoy) {
+        return bad(why);
+    }
+
+    // The entry point, and the launchers that the command or the entry script names.
+    let mut starters = Vec::new();
+    let mut launchers: Vec<&str> =
+        command.iter().copied().filter(|word| LAUNCHERS.contains(&base_name(word))).collect();
+    if let Some(first) = command.first() {
+        let Some(entry) = launch.find(rootfs, first)? else {
+            return bad(format!("its entry point {first} is not in the image"));
+        };
+        if let File::Script(mentions) = entry.1 {
+            launchers
+                .extend(LAUNCHERS.into_iter().zip(mentions).filter_map(|(name, mentioned)| mentioned.then_some(name)));
+        }
+        starters.push(entry);
+    }
+    for name in launchers {
+        starters.extend(launch.find(rootfs, name)?);
+    }
+    // The standard image's launcher counts wherever it has been seen: a script may call a script that calls it.
+    starters.extend(launch.find(rootfs, LAUNCHERS[0]).unwrap_or_default());
+    if let Some(why) = starters.iter().find_map(fault) {
+        return bad(why);
+    }
+    let unreadable = starters
+        .iter()
+        .find(|(_, file)| *file == File::Other)
+        .or(Some(&envoy).filter(|(_, file)| !matches!(file, File::Elf(_))));
+    Ok(match unreadable {
+        Some((path, _)) => {
+            Err(Error::costly(format!("{path} is not an ELF program, so its architecture cannot be read")))
+        }
+        None => Ok(Verdict::Good),
+    })
+}
+
+/// Under both its names, since `file` and `uname` use the other.
+fn spoken(architecture: &str) -> &str {
+    match architecture {
+        "amd64" => "amd64 (x86-64)",
+        "arm64" => "arm64 (aarch64)",
+        other => other,
+    }
+}

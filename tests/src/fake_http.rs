@@ -1,0 +1,44 @@
+//! A fake HTTP server, for faults and for servers that cannot be had.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::TcpListener;
+use tokio_util::task::AbortOnDropHandle;
+
+pub struct FakeHttp {
+    /// `IP:PORT`.
+    pub address: String,
+    requests: Arc<Mutex<Vec<String>>>,
+    _server: AbortOnDropHandle<()>,
+}
+
+impl FakeHttp {
+    /// `answer` gets each request's text, and the server's own address. It gives a status, more header lines and a body.
+    pub async fn start(answer: impl Fn(&str, &str) -> (u16, String, String) + Send + 'static) -> Self {
+        let (listener, requests) =
+            (TcpListener::bind("127.0.0.1:0").await.unwrap(), Arc::<Mutex<Vec<String>>>::default());
+        let (address, log) = (listener.local_addr().unwrap().to_string(), requests.clone());
+        let own = address.clone();
+        let server = tokio::spawn(async move {
+            while let Ok((socket, _)) = listener.accept().await {
+                let (mut socket, mut request) = (BufReader::new(socket), String::new());
+                while socket.read_line(&mut request).await.unwrap_or(0) > 2 {}
+                let length = request.lines().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
+                let _ = (&mut socket).take(length.unwrap_or(0)).read_to_string(&mut request).await;
+                let (status, headers, body) = answer(&request, &own);
+                log.lock().push(request);
+                let headers: String = headers.lines().map(|line| format!("{line}\r\n")).collect();
+                let _ = socket
+                    .write_all(format!("HTTP/1.1 {status} x\r\nconnection: close\r\n{headers}\r\n{body}").as_bytes())
+                    .await;
+            }
+        });
+        Self { address, requests, _server: AbortOnDropHandle::new(server) }
+    }
+
+    pub fn requests(&self) -> Vec<String> {
+        self.requests.lock().clone()
+    }
+}
