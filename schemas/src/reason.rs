@@ -97,7 +97,7 @@ reasons! {
             => "Give it with the flag that the message names",
     }
     Images {
-        NodeUnknown: "The node's platform is not known, and the resolver never guesses it"
+        NodeUnknown: "The node's platform, or the Envoy versions that its Consul supports, are not known, and the resolver never guesses"
             => "Run `pillion-node` on the node, or set `platform` in the spec, such as `linux/arm64`",
         ImageNotFound: "The registry has no image of that name and tag"
             => "Correct the image's name, or push it to the registry",

@@ -95,6 +95,12 @@ async fn with_consul_away_the_last_facts_stay_through_a_restart_and_a_drain_gets
         [&before["result"]["consul"], &json!("draining")]
     );
     assert_has(&drained["warnings"][0]["message"], "`consul` is as last seen");
+    // Nor does a tombstone, followed by a slow pass, take the facts away for a moment.
+    let heard = world.bus.listen().await;
+    world.to_consul.set(Fault::Hold("GET /v1/agent/self"));
+    world.bus.reaches(KEY, world.bus.delete(KEY).await, "ready").await;
+    world.bus.apply_until(KEY, &json!({}), "ready").await;
+    assert_eq!(heard.count(|status| status["result"]["consul"] != before["result"]["consul"]), 0);
     world.to_consul.set(Fault::None);
     world.bus.status_where(KEY, |status| status["warnings"] == before["warnings"]).await;
 }

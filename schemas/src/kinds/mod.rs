@@ -32,6 +32,9 @@ pub trait Kind: 'static {
     /// The command that serves a scope, with `{scope}` standing for it.
     const SERVED_BY: &'static str;
 
+    /// A tombstone only resets the spec, so the result is not another resource's after it.
+    const OUTLIVES_DELETION: bool = false;
+
     type Spec: Clone + Debug + PartialEq + Serialize + DeserializeOwned + JsonSchema + Send + Sync;
     type Result: Debug + Serialize + JsonSchema + Send;
 

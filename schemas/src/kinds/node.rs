@@ -21,6 +21,8 @@ impl Kind for Node {
     const SCOPE: &'static str = "node";
     const SERVED_BY: &'static str = "pillion serve node --node {scope}";
 
+    const OUTLIVES_DELETION: bool = true;
+
     type Spec = NodeSpec;
     type Result = NodeResult;
 

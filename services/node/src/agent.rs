@@ -44,9 +44,6 @@ impl Reconciler for Agent {
             tokio::time::timeout(CONSUL_TIMEOUT, self.consul.agent()).await.unwrap_or_else(|_| Err(silent()))
         };
         let (consul, instance) = tokio::join!(consul, self.ec2.instance(hardware.instance_type.as_deref()));
-        if consul.is_err() || instance.doubt.is_some() {
-            waker.look_again_soon();
-        }
         let seen = Seen {
             settings: self.settings.clone(),
             hardware,
@@ -54,9 +51,13 @@ impl Reconciler for Agent {
             consul: consul.map(|agent| agent.facts()),
             remembered: self.remembered.get(CONSUL).unwrap_or_default(),
         };
-        // Other services take their labels from the status. These must be right with NATS away too.
-        if let Ok(Plan::Ready(facts, _)) = plan(goal, &seen) {
+        if let Ok(Plan::Ready(facts, warnings)) = plan(goal, &seen) {
+            // Other services take their labels from the status. These must be right with NATS away too.
             self.host.label_metrics(&self.key.scope, &facts);
+            // What is missing may be about to come, as Consul or an address does after a boot.
+            if !warnings.is_empty() {
+                waker.look_again_soon();
+            }
         }
         Ok(seen)
     }

@@ -62,7 +62,7 @@ pub(crate) fn plan(goal: &Goal<NodeSpec>, seen: &Seen) -> Result<Plan<Remember, 
         cpu.total_compute.is_none().then(|| "the CPU's clock speed is not known; set --cpu-total-compute".into());
     let no_address = networks.iter().filter(|(_, addresses)| addresses.is_empty());
     let no_address =
-        no_address.map(|(name, _)| format!("the host network `{name}` has no address; check --host-network"));
+        no_address.map(|(name, _)| format!("the host network `{name}` has no address; set --host-network {name}=CIDR"));
     let gaps = instance.doubt.clone().into_iter().chain(no_clock).chain(no_address);
     warnings.extend(gaps.map(|gap: String| Warning::new(Reason::FactUnknown, gap)));
 
@@ -100,8 +100,8 @@ fn cpu(Seen { settings, hardware, instance, .. }: &Seen) -> Cpu {
 
 fn networks(Seen { settings, hardware, .. }: &Seen) -> BTreeMap<String, Vec<IpAddr>> {
     let unnamed = !settings.networks.iter().any(|network| network.name.as_str() == "default");
-    let default = HostNetwork::default_on(hardware.default_interface.as_deref().unwrap_or("lo")).filter(|_| unnamed);
-    let mut all = BTreeMap::<_, Vec<_>>::new();
+    let default = hardware.default_interface.as_deref().and_then(HostNetwork::default_on).filter(|_| unnamed);
+    let mut all = BTreeMap::from([("default".to_owned(), Vec::new())]);
     for network in settings.networks.iter().chain(&default) {
         let addresses = all.entry(network.name.to_string()).or_default();
         addresses.extend(
@@ -172,6 +172,8 @@ mod tests {
             format!("{:?}", facts.networks),
             r#"{"default": [192.0.2.5, 2001:db8::5], "lan": [198.51.100.7], "wan": []}"#
         );
+        seen.hardware.default_interface = None;
+        assert!(networks(&seen)["default"].is_empty());
         let said: Vec<_> = warnings.iter().map(|warning| warning.message.split([':', ';']).next().unwrap()).collect();
         assert_eq!(
             said,

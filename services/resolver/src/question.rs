@@ -49,8 +49,13 @@ pub(crate) fn question(
         (_, known) => known.cloned(),
     };
     // Another agent's list would be a guess: the point of a node's status is that agents differ.
-    let unheard =
-        || Fault::passing(Reason::ConsulUnreachable, format!("the node `{name}` has not reached its Consul agent yet"));
+    let unheard = || {
+        Fault::awaited(
+            Reason::NodeUnknown,
+            format!("the node `{name}` has not been able to read its Consul agent's Envoy versions"),
+        )
+        .with_hint(format!("See the warning in `pillion get node {name}`, or set `versions` in the spec"))
+    };
     let agent = match (&spec.versions, node) {
         (Some(_), _) => None,
         (None, Some(node)) => Some(node.consul.clone().ok_or_else(unheard)),

@@ -26,7 +26,7 @@ impl Metadata {
         Ok(Self { client: client.build()?, base: format!("{}/latest", url.as_str().trim_end_matches('/')) })
     }
 
-    pub(super) async fn type_and_region(&self) -> Result<(String, Option<String>), String> {
+    pub(super) async fn type_and_region(&self) -> Result<(String, String), String> {
         let session =
             self.client.put(format!("{}/api/token", self.base)).header("X-aws-ec2-metadata-token-ttl-seconds", 60);
         let token = text(session).await?;
@@ -39,7 +39,7 @@ impl Metadata {
                 && value.bytes().all(|b| b.is_ascii_alphanumeric() || b".-".contains(&b));
             if plain { Ok(value) } else { Err(format!("its {path} makes no sense")) }
         };
-        Ok((item("instance-type").await?, item("placement/region").await.ok()))
+        Ok((item("instance-type").await?, item("placement/region").await?))
     }
 }
 

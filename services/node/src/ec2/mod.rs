@@ -42,7 +42,7 @@ pub(crate) struct Ec2 {
     metadata: Option<Metadata>,
     region: Option<String>,
     /// An instance's type and region change only while it is stopped.
-    answer: OnceCell<(String, Option<String>)>,
+    answer: OnceCell<(String, String)>,
 }
 
 impl Ec2 {
@@ -57,7 +57,7 @@ impl Ec2 {
             match self.answer.get_or_try_init(|| metadata.type_and_region()).await {
                 Ok((kind, region)) => {
                     instance.kind.get_or_insert_with(|| kind.clone());
-                    instance.region = region.clone().or(instance.region);
+                    instance.region = Some(region.clone());
                 }
                 Err(cause) => instance.doubt = Some(format!("EC2's instance metadata cannot be read: {cause}")),
             }

@@ -268,7 +268,10 @@ impl<K: Kind> Resources<K> {
         let mut conflicts = 0;
         loop {
             let previous = self.status(id);
-            let status = report.status(previous.as_ref(), SystemTime::now().into());
+            let mut status = report.status(previous.as_ref(), SystemTime::now().into());
+            if let Some(previous) = previous.as_ref().filter(|_| K::OUTLIVES_DELETION && status.result.is_empty()) {
+                status.result.clone_from(&previous.result);
+            }
             let written = match serde_json::to_vec(&status) {
                 // Generations only rise: the message behind the stored status is yet to be read.
                 _ if previous.as_ref().is_some_and(|previous| previous.generation > status.generation) => Ok(()),

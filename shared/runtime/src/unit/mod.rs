@@ -121,8 +121,10 @@ impl Unit {
     /// Tells `take` of the facts of `node`, or with `*`, of every node: all before the first pass, then each change.
     pub fn follow_nodes(&mut self, node: &str, take: impl Fn(&str, Option<NodeResult>) + 'static) {
         let take = move |stored: Stored| {
-            if let Some((_, node, _)) = Key::split(&stored.key) {
-                take(node, stored.body.as_deref().and_then(NodeResult::in_status));
+            // A status with no facts in it says nothing. Only its removal says that the node is gone.
+            let facts = stored.body.as_deref().map(NodeResult::in_status);
+            if let (Some((_, node, _)), None | Some(Some(_))) = (Key::split(&stored.key), &facts) {
+                take(node, facts.flatten());
             }
         };
         let (filter, consumer) =
