@@ -201,6 +201,14 @@ async fn an_outage_never_changes_a_verified_answer_and_a_restart_downloads_nothi
         assert_eq!(kept["result"], verified["result"]);
         assert_has(&kept["warnings"][0]["message"], "keeping the verified image");
     }
+    // A newcomer is spared the image that is known to be broken, and so is one that names it.
+    let newcomer = world.bus.apply_until("image.pi5.envoy", &on("linux/arm64"), "ready").await;
+    assert_eq!(
+        [&newcomer["result"], &newcomer["warnings"][0]["reason"]],
+        [&verified["result"], &json!("RegistryUnreachable")]
+    );
+    let named = json!({"platform": "linux/arm64", "versions": ["1.23.0"], "image": "envoyproxy/envoy:v1.23.0"});
+    world.bus.apply_until("image.pi5.envoy", &named, "WrongArchitecture").await;
     // But what was verified for one platform says nothing of another.
     assert_eq!(world.bus.apply_until(KEY, &on("linux/amd64"), "ready").await["result"]["verified"], false);
     world.bus.apply_until(KEY, &on("linux/arm64"), "ready").await;
@@ -247,6 +255,21 @@ async fn a_registry_that_says_when_to_come_back_is_left_alone_until_then() {
     }
     resolver.more_passes().await;
     assert_eq!(limited.requests().len(), 1);
+}
+
+#[tokio::test]
+async fn retries_do_not_use_up_the_quota_of_manifests() {
+    let (world, registry, [_, older]) = with_the_broken_release().await;
+    let _resolver = registry.resolver(&world).up().await;
+    registry.proxy.set(Fault::LoseReplyTo("/blobs/"));
+    let generation = world.bus.apply(KEY, &on("linux/arm64")).await;
+    until("some retries", async || registry.proxy.count("HEAD /v2/") >= 3).await;
+    assert_eq!(registry.proxy.count(&format!("GET /v2/{ENVOY}/manifests/")), 2);
+    registry.proxy.set(Fault::None);
+    world
+        .bus
+        .status_where(KEY, |status| status["generation"] == generation && status["result"]["image"] == older)
+        .await;
 }
 
 #[tokio::test]

@@ -168,6 +168,46 @@ async fn what_starts_envoy_is_checked_too() {
             "good",
             "",
         ),
+        (
+            "launcher",
+            with(
+                json!({"Entrypoint": ["/envoy-launcher"], "Cmd": ["envoy"]}),
+                image([bad().file("envoy-launcher", elf("arm64"))]),
+            ),
+            "bad",
+            ENVOY,
+        ),
+        (
+            "derived",
+            with(json!({"Cmd": ["/mine"]}), image([su_exec(), good().file("mine", "#!/bin/sh\n/entry.sh")])),
+            "bad",
+            "/sbin/su-exec",
+        ),
+        ("unused", image([good().file("sbin/su-exec", elf("amd64"))]), "good", ""),
+        (
+            "shell-form",
+            with(
+                json!({"Cmd": ["/sh", "-c", "/opt/envoy -c x"]}),
+                image([layer().file("sh", elf("arm64")).file("opt/envoy", elf("arm64"))]),
+            ),
+            "good",
+            "",
+        ),
+        (
+            "hidden",
+            with(json!({"Cmd": ["/mine"]}), image([layer().file("mine", "#!/bin/sh\nexec $E")])),
+            "unknown",
+            "does not say where Envoy is",
+        ),
+        (
+            "tangled",
+            with(
+                json!({"Cmd": ["envoy"], "Env": [format!("PATH={}", "/l:".repeat(20_000))]}),
+                image([good().link(Symlink, "l", &"l/".repeat(2000))]),
+            ),
+            "unknown",
+            "too many steps",
+        ),
         ("wrapper", image([layer().file(ENVOY, "#!/bin/sh\n")]), "unknown", "not an ELF program"),
         ("other-label", Image::of("linux/s390x", [good().gzip()]), "bad", "linux/s390x, not linux/arm64"),
     ])
@@ -221,6 +261,10 @@ async fn the_platform_is_chosen_from_an_index_as_an_engine_would() {
     }
     let inner = registry.push_index("e:oci", &entries).await;
     registry.push_index("e:nested", &[inner]).await;
+    let mut unlabelled = entries[1..].to_vec();
+    unlabelled.iter_mut().for_each(|entry| drop(entry.as_object_mut().unwrap().remove("platform")));
+    registry.push_index("e:unlabelled", &unlabelled).await;
+    assert_eq!(check(&world, &registry, "e:unlabelled", "linux/arm64").await, "good ");
     registry.docker_types = true;
     registry.push("e:docker", &images).await;
 
@@ -279,7 +323,11 @@ async fn a_registry_with_a_private_ca_and_a_password() {
     docker_config(&world, &json!({"auths": {private.host(): {"username": "ops", "password": "wrong-word"}}}));
     let refused = check(true).await;
     assert!(refused.starts_with("unknown") && !refused.contains("wrong-word"), "{refused}");
-    docker_config(&world, &json!({"auths": {format!("https://{}/v2/", private.host()): {"auth": LOGIN}}}));
+    docker_config(
+        &world,
+        &json!({"auths": {
+        private.host(): {}, format!("{}/other", private.host()): {"auth": "eDo="}, format!("https://{}/v2/", private.host()): {"auth": LOGIN}}}),
+    );
     assert_eq!(check(true).await, "good ");
 
     docker_config(&world, &json!({"credsStore": "absent", "credHelpers": {private.host(): "fake"}}));
@@ -300,6 +348,9 @@ async fn a_bearer_token_is_fetched_once_and_never_follows_a_redirect() {
     // A fake token service and front door, which sends every request on to the real registry, as to a CDN.
     let behind = store.host().to_owned();
     let front = FakeHttp::start(move |request, own| match request.split(' ').nth(1).unwrap() {
+        path if path.starts_with("/moved") => {
+            (307, format!("location: {}", path.replace("moved", "token")), String::new())
+        }
         path if path.starts_with("/token") => {
             let known = request.contains(&format!("Basic {LOGIN}")) || request.contains("refresh_token=re%2Bfresh");
             let token =
@@ -307,7 +358,7 @@ async fn a_bearer_token_is_fetched_once_and_never_follows_a_redirect() {
             (200, String::new(), json!({"access_token": token}).to_string())
         }
         path if request.contains("Bearer golden") => (307, format!("location: http://{behind}{path}"), String::new()),
-        _ => (401, format!(r#"www-authenticate: Bearer realm="http://{own}/token",service="hub""#), String::new()),
+        _ => (401, format!(r#"www-authenticate: Bearer realm="http://{own}/moved",service="hub""#), String::new()),
     })
     .await;
     let logins = [

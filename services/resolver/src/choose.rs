@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use pillion_oci::{Error, RegistryArgs, Verdict};
+use pillion_oci::{Error, Finding, RegistryArgs, Verdict};
+use pillion_schemas::kinds::Reference;
 use pillion_schemas::kinds::image::{ImageResult, Skipped, Version};
-use pillion_schemas::kinds::{Digest, Reference};
 use pillion_schemas::text::{LINE_LIMIT, one_line};
 use pillion_schemas::{Code, Fault, Reason, Warning};
 
@@ -16,12 +16,13 @@ const MOST_PATCHES: usize = 8;
 /// And where the registry gives no list.
 const GUESSED_PATCHES: u64 = 3;
 
-pub(crate) type Finding = Result<(Digest, Verdict), Error>;
 pub(crate) type Tags = Result<Arc<BTreeSet<String>>, Error>;
 
 #[derive(Default)]
 pub(crate) struct Knowledge {
-    pub(crate) findings: BTreeMap<Reference, Finding>,
+    pub(crate) findings: BTreeMap<Reference, Result<Finding, Error>>,
+    /// Why some of those are only the last known.
+    pub(crate) stale: Option<String>,
     /// Of the template's repository.
     pub(crate) tags: Option<Tags>,
     /// The resource's last answer, if its digest is known to be good on this platform.
@@ -80,12 +81,11 @@ impl Chooser<'_> {
                     });
                 };
                 match (self.knowledge.findings.get(&image).ok_or_else(|| Stop::Check(image.clone()))?, origin) {
-                    (Ok((digest, Verdict::Good)), _) => {
+                    (Ok(Finding { digest, verdict: Verdict::Good }), _) => {
                         let pinned = Reference { digest: Some(digest.clone()), ..image };
-                        let answer = self.answer(pinned, candidate.as_ref(), true, skipped);
-                        return Ok(doubt.and_then(|cause: String| self.as_before(&cause)).unwrap_or(answer));
+                        return Ok(self.weigh(self.answer(pinned, candidate.as_ref(), true, skipped), doubt));
                     }
-                    (Ok((_, Verdict::Bad(why))), _) => skip(Reason::WrongArchitecture, why),
+                    (Ok(Finding { verdict: Verdict::Bad(why), .. }), _) => skip(Reason::WrongArchitecture, why),
                     (Err(Error::Missing), Origin::Listed) => {
                         skip(Reason::ImageNotFound, "the registry does not have it")
                     }
@@ -96,13 +96,42 @@ impl Chooser<'_> {
                     }
                 }
                 if let (1, Some(version)) = (next, version) {
-                    candidates.extend(self.patches(version, &image, &mut doubt)?);
+                    candidates.extend(self.patches(version, &image)?);
                 }
             }
         }
-        match doubt.and_then(|cause| self.as_before(&cause)) {
-            Some(kept) => Ok(kept),
-            None => Err(Stop::Fault(self.nothing_runs(&skipped)?)),
+        match (doubt.as_deref().or(self.unlisted()).and_then(|cause| self.as_before(cause)), doubt) {
+            (Some(kept), _) => Ok(kept),
+            (None, Some(cause)) => Err(Stop::Fault(Fault::passing(
+                Reason::RegistryUnreachable,
+                format!("cannot look for a newer patch: {cause}"),
+            ))),
+            (None, None) => Err(Stop::Fault(self.nothing_runs(&skipped)?)),
+        }
+    }
+
+    /// Why the repository's tags could not be listed. Some registries never allow it.
+    fn unlisted(&self) -> Option<&str> {
+        match &self.knowledge.tags {
+            Some(Err(Error::Unknown(unknown))) => Some(&unknown.cause),
+            _ => None,
+        }
+    }
+
+    /// A good image that was found while something could not be read may not be the best one.
+    fn weigh(&self, mut found: Answer, doubt: Option<String>) -> Answer {
+        match doubt.as_ref().or(self.knowledge.stale.as_ref()) {
+            Some(cause) => self.as_before(cause).unwrap_or_else(|| {
+                found
+                    .warnings
+                    .push(Warning::new(Reason::RegistryUnreachable, format!("the choice may change: {cause}")));
+                found
+            }),
+            None => {
+                let before = self.unlisted().and_then(|cause| self.as_before(cause));
+                // A patch that only the list shows.
+                before.filter(|before| before.result.version > found.result.version).unwrap_or(found)
+            }
         }
     }
 
@@ -120,27 +149,14 @@ impl Chooser<'_> {
     }
 
     /// Nearest first: that is closest to what Consul was tested with, and a later release does not change the answer.
-    fn patches(
-        &self,
-        version: &Version,
-        image: &Reference,
-        doubt: &mut Option<String>,
-    ) -> Result<Vec<(Option<Version>, Origin)>, Stop> {
+    fn patches(&self, version: &Version, image: &Reference) -> Result<Vec<(Option<Version>, Origin)>, Stop> {
         let guesses = (1..=GUESSED_PATCHES).map(|step| (Some(version.patches_later(step)), Origin::Guessed)).collect();
         // With the version in the path, each patch is a repository of its own.
         let in_tag = image.tag.as_ref().and_then(|tag| tag.split_once(&version.to_string()));
         let Some((before, after)) = in_tag.filter(|_| !image.path.contains(&version.to_string())) else {
             return Ok(guesses);
         };
-        let tags = match self.tags(image)? {
-            Ok(tags) => tags,
-            Err(error) => {
-                if let Error::Unknown(unknown) = error {
-                    *doubt = Some(unknown.cause.clone());
-                }
-                return Ok(guesses);
-            }
-        };
+        let Ok(tags) = self.tags(image)? else { return Ok(guesses) };
         let listed = tags.iter().filter_map(|tag| {
             let text = tag.strip_prefix(before)?.strip_suffix(after)?;
             text.parse().ok().filter(|other: &Version| other.is_later_patch_of(version) && other.to_string() == text)

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use pillion_oci::{Error, Inspector, Verdict, Verdicts};
+use pillion_oci::{Error, Finding, Inspector, Verdict, Verdicts};
 use pillion_runtime::Locks;
 use pillion_schemas::Fault;
+use pillion_schemas::kinds::Reference;
 use pillion_schemas::kinds::image::ImageResult;
-use pillion_schemas::kinds::{Digest, Reference};
 
-use crate::choose::{Answer, Chooser, Finding, Knowledge, Stop, Tags};
+use crate::choose::{Answer, Chooser, Knowledge, Stop, Tags};
 use crate::question::Question;
 
 /// Someone may be pushing the fix right now.
@@ -20,7 +20,7 @@ const RECHECK_FAILED: Duration = Duration::from_secs(10);
 pub(crate) struct Finder<V> {
     inspector: Inspector<V>,
     recheck: Duration,
-    findings: Recent<(Digest, Verdict)>,
+    findings: Recent<Finding>,
     tags: Recent<Arc<BTreeSet<String>>>,
 }
 
@@ -43,17 +43,28 @@ impl<V: Verdicts> Finder<V> {
                 Err(Stop::Fault(fault)) => return Err(fault),
                 Err(Stop::ListTags(repository)) => knowledge.tags = Some(self.list(&repository).await),
                 Err(Stop::Check(image)) => {
-                    let finding = self.check(question, &image).await;
+                    let mut finding = self.check(question, &image).await;
+                    // An outage does not mend a broken image, nor break a good one.
+                    if let (Err(Error::Unknown(unknown)), Some(platform)) = (&finding, &question.platform)
+                        && let Some(last) = self.inspector.last_known(&image, platform)
+                    {
+                        knowledge.stale = Some(unknown.cause.clone());
+                        finding = Ok(last);
+                    }
                     knowledge.findings.insert(image, finding);
                 }
             }
         }
     }
 
-    async fn check(&self, question: &Question, image: &Reference) -> Finding {
+    async fn check(&self, question: &Question, image: &Reference) -> Result<Finding, Error> {
         let platform = question.platform.as_ref().ok_or(Error::Missing)?;
-        let lifetime = |finding: &Finding| {
-            if matches!(finding, Ok((_, Verdict::Good))) { self.recheck } else { self.recheck.min(RECHECK_FAILED) }
+        let lifetime = |finding: &Result<Finding, Error>| {
+            if matches!(finding, Ok(Finding { verdict: Verdict::Good, .. })) {
+                self.recheck
+            } else {
+                self.recheck.min(RECHECK_FAILED)
+            }
         };
         self.findings.get(format!("{image} {platform}"), || self.inspector.check(image, platform), lifetime).await
     }

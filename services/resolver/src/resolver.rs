@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 
 use pillion_consul::AgentCache;
-use pillion_oci::{Verdict, Verdicts};
+use pillion_oci::{Finding, Verdicts};
 use pillion_runtime::{Goal, Ledger, Plan, Reconciler, Resources, Waker};
 use pillion_schemas::kinds::image::{Image, ImageResult, ImageSpec};
 use pillion_schemas::{Code, Fault, Reason};
@@ -22,16 +22,15 @@ pub(crate) struct Resolver {
 }
 
 /// Verdicts in the bus, so that restarts and replicas download nothing again.
-pub(crate) struct Kept(pub(crate) Ledger<Verdict>);
+pub(crate) struct Kept(pub(crate) Ledger<Finding>);
 
 impl Verdicts for Kept {
-    fn get(&self, name: &str) -> Option<Verdict> {
+    fn get(&self, name: &str) -> Option<Finding> {
         self.0.get(name).ok().flatten()
     }
 
-    async fn put(&self, name: &str, verdict: &Verdict) {
-        tracing::info!(image = name, ?verdict, "checked");
-        if let Err(fault) = self.0.put(name, Some(verdict)).await {
+    async fn put(&self, name: &str, finding: Option<&Finding>) {
+        if let Err(fault) = self.0.put(name, finding).await {
             tracing::warn!(%fault, "cannot keep a verdict");
         }
     }

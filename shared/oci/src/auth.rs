@@ -1,6 +1,7 @@
 //! Credentials as Docker keeps them, and a registry's challenge. No error here quotes either's contents.
 
 use std::collections::BTreeMap;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
@@ -48,35 +49,47 @@ struct Stored {
 }
 
 /// Read at each login, so that rotating them needs no restart.
-pub(crate) async fn credentials(directory: Option<&Path>, host: &str) -> Result<Option<Credentials>, Error> {
+pub(crate) async fn credentials(directory: Option<&Path>, image: &Reference) -> Result<Option<Credentials>, Error> {
+    let host = image.host.as_str();
     let in_home = || std::env::var_os("HOME").map(|home| PathBuf::from(home).join(".docker"));
     let Some(path) = directory.map(Into::into).or_else(in_home).map(|directory| directory.join("config.json")) else {
         return Ok(None);
     };
     let unusable = |why: String| Error::unknown(format!("cannot use {}: {why}", path.display()));
     let text = match tokio::fs::read_to_string(&path).await {
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(None),
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        // A service often inherits a HOME that is not its own, and Docker Hub wants a login even from the anonymous.
+        Err(error) if error.kind() == ErrorKind::PermissionDenied && directory.is_none() => return Ok(None),
         read => read.map_err(|error| unusable(error.to_string()))?,
     };
     let config: Config = serde_json::from_str(text.trim_start_matches('\u{feff}'))
         .map_err(|error| unusable(format!("it is not Docker's JSON (line {})", error.line())))?;
 
-    let names_host = |key: &String| {
-        let bare = key.split_once("://").map_or(key.as_str(), |(_, rest)| rest).split('/').next().unwrap_or_default();
-        Reference::parse_host(bare).is_ok_and(|named| named == host)
+    // How closely a key fits. Podman's may go on with a part of the path; Docker's older ones are URLs.
+    let fit = |key: &str| {
+        let (is_url, bare) = key.split_once("://").map_or((false, key), |(_, rest)| (true, rest));
+        let (named, path) = bare.split_once('/').unwrap_or((bare, ""));
+        let path = if is_url { "" } else { path.trim_end_matches('/') };
+        let inside = path.is_empty() || format!("{}/", image.path).starts_with(&format!("{path}/"));
+        (inside && Reference::parse_host(named).is_ok_and(|named| named == host)).then_some(path.len())
     };
-    let helper =
-        config.cred_helpers.iter().find(|(key, _)| names_host(key)).map_or(&config.creds_store, |(_, helper)| helper);
+    let helper = config
+        .cred_helpers
+        .iter()
+        .find(|(key, _)| fit(key).is_some())
+        .map_or(&config.creds_store, |(_, helper)| helper);
     if !helper.is_empty()
         && let Some(found) = ask_helper(helper, if host == Reference::DOCKER_HUB { HUB_KEY } else { host }).await?
     {
         return Ok(Some(found));
     }
-    Ok(config.auths.into_iter().find(|(key, _)| names_host(key)).and_then(|(_, stored)| match stored {
+    let usable = |stored| match stored {
         Stored { identitytoken, .. } if !identitytoken.is_empty() => Some(Credentials::Identity(identitytoken.into())),
         Stored { auth, .. } if !auth.is_empty() => Some(Credentials::Basic(format!("Basic {}", auth.trim()).into())),
         Stored { username, password, .. } => (!username.is_empty()).then(|| Credentials::basic(&username, &password)),
-    }))
+    };
+    let fitting = config.auths.into_iter().filter_map(|(key, stored)| fit(&key).zip(usable(stored)));
+    Ok(fitting.max_by_key(|(fit, _)| *fit).map(|(_, credentials)| credentials))
 }
 
 async fn ask_helper(name: &str, server: &str) -> Result<Option<Credentials>, Error> {

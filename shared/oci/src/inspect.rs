@@ -12,11 +12,11 @@ use pillion_schemas::kinds::{Digest, Platform, Reference};
 use tokio::sync::{Semaphore, mpsc};
 
 use crate::layer::{self, Listing, MAX_INFLATED, MAX_WEIGHT};
-use crate::manifest::{Configuration, Descriptor, Label, Manifest};
+use crate::manifest::{Configuration, Descriptor, Label, Manifest, offered};
 use crate::programs::judge;
-use crate::registry::{Registry, transport};
-use crate::rootfs::Rootfs;
-use crate::{Error, RegistryArgs, Verdict};
+use crate::registry::Registry;
+use crate::rootfs::{Rootfs, Unsettled};
+use crate::{Error, Finding, RegistryArgs, Verdict};
 
 const MAX_NESTING: usize = 4;
 const LAYER_TIMEOUT: Duration = Duration::from_secs(900);
@@ -27,17 +27,17 @@ const CACHE_WEIGHT: usize = 2 << 20;
 
 /// Where verdicts are kept. Losing one costs only a download.
 pub trait Verdicts: Sync {
-    fn get(&self, name: &str) -> Option<Verdict>;
-    fn put(&self, name: &str, verdict: &Verdict) -> impl Future<Output = ()> + Send;
+    fn get(&self, name: &str) -> Option<Finding>;
+    fn put(&self, name: &str, finding: Option<&Finding>) -> impl Future<Output = ()> + Send;
 }
 
 /// Keeps none.
 impl Verdicts for () {
-    fn get(&self, _: &str) -> Option<Verdict> {
+    fn get(&self, _: &str) -> Option<Finding> {
         None
     }
 
-    async fn put(&self, _: &str, _: &Verdict) {}
+    async fn put(&self, _: &str, _: Option<&Finding>) {}
 }
 
 pub struct Inspector<V> {
@@ -51,6 +51,10 @@ pub struct Inspector<V> {
 
 fn verdict_name(digest: &Digest, platform: &Platform) -> String {
     format!("{}.{}", digest.hex(), platform.as_str().replace('/', "-"))
+}
+
+fn tag_name(image: &Reference, platform: &Platform) -> String {
+    format!("tag.{}", pillion_runtime::sha256(format!("{image} {platform}").as_bytes()))
 }
 
 impl<V: Verdicts> Inspector<V> {
@@ -75,14 +79,27 @@ impl<V: Verdicts> Inspector<V> {
 
     /// A verdict that needs no registry.
     pub fn remembered(&self, digest: &Digest, platform: &Platform) -> Option<Verdict> {
-        self.verdicts.get(&verdict_name(digest, platform))
+        self.verdicts.get(&verdict_name(digest, platform)).map(|finding| finding.verdict)
+    }
+
+    /// What the name pointed at when the registry could last be read.
+    pub fn last_known(&self, image: &Reference, platform: &Platform) -> Option<Finding> {
+        self.verdicts.get(&tag_name(image, platform))
     }
 
     /// What the name points at now, and the verdict on that. For a digest that is known, this is one HEAD.
-    pub async fn check(&self, image: &Reference, platform: &Platform) -> Result<(Digest, Verdict), Error> {
-        let digest = self.registry.digest(image).await?;
-        let verdict = self.verdict(image, &digest, platform, MAX_NESTING).await?;
-        Ok((digest, verdict))
+    pub async fn check(&self, image: &Reference, platform: &Platform) -> Result<Finding, Error> {
+        let name = tag_name(image, platform);
+        let _alone = self.locks.lock(&name).await;
+        let found = async {
+            let digest = self.registry.digest(image).await?;
+            Ok(Finding { verdict: self.verdict(image, &digest, platform, MAX_NESTING).await?, digest })
+        };
+        let found = found.await;
+        if !matches!(found, Err(Error::Unknown(_))) {
+            self.verdicts.put(&name, found.as_ref().ok()).await;
+        }
+        found
     }
 
     /// It is kept for an index and for the image in it, so a new index with the same image costs no layer.
@@ -96,14 +113,20 @@ impl<V: Verdicts> Inspector<V> {
         let (name, node) = (verdict_name(digest, platform), Label::from(platform));
         let _alone = self.locks.lock(&name).await;
         if let Some(known) = self.verdicts.get(&name) {
-            return Ok(known);
+            return Ok(known.verdict);
         }
         let verdict = match self.registry.json(image, "manifests", digest).await? {
             Manifest::Index { .. } if nesting == 0 => return Err(Error::costly("its indexes are nested too deeply")),
-            Manifest::Index { manifests } => match node.choose(&manifests) {
-                Ok(entry) => Box::pin(self.verdict(image, &entry.digest, platform, nesting - 1)).await?,
-                Err(offered) => Verdict::Bad(format!("it is built for {offered}, not {platform}")),
-            },
+            Manifest::Index { manifests } => {
+                let mut verdict = Verdict::Bad(format!("it is built for {}, not {platform}", offered(&manifests)));
+                for entry in node.choose(&manifests) {
+                    verdict = Box::pin(self.verdict(image, &entry.digest, platform, nesting - 1)).await?;
+                    if verdict == Verdict::Good {
+                        break;
+                    }
+                }
+                verdict
+            }
             Manifest::Image { config, layers } => {
                 self.inspect(image, &config, &layers, &node).await.map_err(|error| match error {
                     // The image is there, and a mirror may still be fetching its parts.
@@ -116,7 +139,7 @@ impl<V: Verdicts> Inspector<V> {
             Verdict::Bad(why) => Verdict::Bad(pillion_schemas::text::one_line(&why, 200)),
             good => good,
         };
-        self.verdicts.put(&name, &verdict).await;
+        self.verdicts.put(&name, Some(&Finding { digest: digest.clone(), verdict: verdict.clone() })).await;
         Ok(verdict)
     }
 
@@ -133,9 +156,12 @@ impl<V: Verdicts> Inspector<V> {
         }
         let (launch, mut unread, mut read) = (launch.unwrap_or_default(), layers.iter().rev(), Vec::new());
         loop {
-            if let Ok(verdict) = judge(&Rootfs { layers: &read, whole: unread.len() == 0 }, &launch, &node.architecture)
-            {
-                return verdict;
+            match judge(&Rootfs::new(&read, unread.len() == 0), &launch, &node.architecture) {
+                Ok(verdict) => return verdict,
+                Err(Unsettled::TooTangled) => {
+                    return Err(Error::costly("its links and PATH take too many steps to follow"));
+                }
+                Err(Unsettled::ReadMore) => {}
             }
             match unread.next().filter(|_| read.iter().map(|listing| listing.weight()).sum::<usize>() <= MAX_WEIGHT) {
                 Some(layer) => read.push(self.listing(image, layer).await?),
@@ -177,7 +203,7 @@ impl<V: Verdicts> Inspector<V> {
         };
         let download = async move {
             let (mut hash, mut size) = (ring::digest::Context::new(&ring::digest::SHA256), 0);
-            while let Some(chunk) = response.chunk().await.map_err(|error| transport(&image.host, &error))? {
+            while let Some(chunk) = response.chunk().await.map_err(|_| unusable("the download broke off".into()))? {
                 size += chunk.len() as u64;
                 if size > layer.size {
                     return Err(unusable("it is longer than its manifest says".into()));

@@ -155,7 +155,7 @@ fn list_tar(tar: impl Read) -> io::Result<Listing> {
         let target = String::from_utf8_lossy(&entry.link_name_bytes().unwrap_or_default()).into_owned();
         let node = match entry.header().entry_type() {
             EntryType::Directory => Node::Directory,
-            EntryType::Symlink => Node::Link(target.into()),
+            EntryType::Symlink if target.len() <= 4096 => Node::Link(target.into()),
             EntryType::Link => listing.get(&parts(&target)).cloned().unwrap_or(Node::File(File::Other)),
             EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse
                 if entry.header().mode()? & 0o111 != 0 =>

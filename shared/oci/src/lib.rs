@@ -16,6 +16,7 @@ mod settings;
 
 use std::time::Duration;
 
+use pillion_schemas::kinds::Digest;
 use serde::{Deserialize, Serialize};
 
 pub use inspect::{Inspector, Verdicts};
@@ -27,6 +28,13 @@ pub use settings::RegistryArgs;
 pub enum Verdict {
     Good,
     Bad(String),
+}
+
+/// A verdict, and the digest that it is on.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Finding {
+    pub digest: Digest,
+    pub verdict: Verdict,
 }
 
 /// Why there is no verdict. Neither says anything against the image.

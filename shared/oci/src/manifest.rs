@@ -92,24 +92,26 @@ impl Label {
     }
 
     /// The entry that the node's engine would pull: the highest variant that it runs, and the first of equals.
-    /// One with no platform, such as a nested index, comes last. The error lists what there is.
-    pub(crate) fn choose<'a>(&self, entries: &'a [Descriptor]) -> Result<&'a Descriptor, String> {
-        // Attestations say `unknown/unknown`.
-        let is_image = |entry: &&Descriptor| {
-            ACCEPTED.split(", ").any(|known| known == entry.media_type)
-                && entry.platform.as_ref().is_none_or(|label| label.os != "unknown")
-        };
-        let usable = entries
-            .iter()
-            .filter(is_image)
-            .filter(|entry| entry.platform.as_ref().is_none_or(|label| self.runs(label)));
-        usable.min_by_key(|entry| Reverse(entry.platform.as_ref().map(Self::level))).ok_or_else(|| {
-            let labels: Vec<_> = entries
-                .iter()
-                .filter(is_image)
-                .filter_map(|entry| Some(entry.platform.as_ref()?.to_string()))
-                .collect();
-            if labels.is_empty() { "no platform".into() } else { labels.join(", ") }
-        })
+    /// With none, those that have no platform, such as nested indexes, of which any may be the one.
+    pub(crate) fn choose<'a>(&self, entries: &'a [Descriptor]) -> Vec<&'a Descriptor> {
+        let labelled = images(entries).filter(|entry| entry.platform.as_ref().is_some_and(|label| self.runs(label)));
+        match labelled.min_by_key(|entry| Reverse(entry.platform.as_ref().map(Self::level))) {
+            Some(entry) => vec![entry],
+            None => images(entries).filter(|entry| entry.platform.is_none()).take(4).collect(),
+        }
     }
+}
+
+/// Less attestations, which say `unknown/unknown`, and whatever else is not an image.
+fn images(entries: &[Descriptor]) -> impl Iterator<Item = &Descriptor> {
+    entries.iter().filter(|entry| {
+        let is_manifest = entry.media_type.is_empty() || ACCEPTED.split(", ").any(|known| known == entry.media_type);
+        is_manifest && entry.platform.as_ref().is_none_or(|label| label.os != "unknown")
+    })
+}
+
+/// The platforms of an index, in words.
+pub(crate) fn offered(entries: &[Descriptor]) -> String {
+    let labels: Vec<_> = images(entries).filter_map(|entry| Some(entry.platform.as_ref()?.to_string())).collect();
+    if labels.is_empty() { "no platform".into() } else { labels.join(", ") }
 }

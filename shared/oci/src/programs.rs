@@ -2,7 +2,7 @@
 
 use crate::layer::{File, LAUNCHERS};
 use crate::manifest::Launch;
-use crate::rootfs::{Found, ReadMore, Rootfs};
+use crate::rootfs::{Found, Rootfs, Unsettled};
 use crate::{Error, Verdict};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -25,7 +25,7 @@ impl Launch {
             match from_here(&format!("{directory}/{name}")) {
                 Ok(None | Some((_, File::NotExecutable))) => {}
                 // An sbin comes first on the usual PATH and holds none of these. Proving that would take every layer.
-                Err(ReadMore) if directory.ends_with("/sbin") => absent = Err(ReadMore),
+                Err(Unsettled::ReadMore) if directory.ends_with("/sbin") => absent = Err(Unsettled::ReadMore),
                 found => return found,
             }
         }
@@ -42,7 +42,7 @@ pub(crate) fn judge(
     rootfs: &Rootfs<'_>,
     launch: &Launch,
     architecture: &str,
-) -> Result<Result<Verdict, Error>, ReadMore> {
+) -> Result<Result<Verdict, Error>, Unsettled> {
     let bad = |why: String| Ok(Ok(Verdict::Bad(why)));
     let fault = |(path, file): &(String, File)| match *file {
         // Unlike 32-bit ARM on arm64, this works on every amd64 processor.
@@ -55,43 +55,55 @@ pub(crate) fn judge(
     };
 
     let command: Vec<&str> = launch.entrypoint.iter().chain(&launch.cmd).flatten().map(String::as_str).collect();
-    let named = command.iter().copied().find(|word| base_name(word) == "envoy" && !word.starts_with('-'));
-    let renamed =
-        command.first().copied().filter(|word| base_name(word).starts_with("envoy") && !word.ends_with(".sh"));
+    // In the shell form, the whole command line is one argument.
+    let words =
+        || command.iter().flat_map(|argument| argument.split_whitespace()).filter(|word| !word.starts_with('-'));
+    let named = words().find(|word| base_name(word) == "envoy");
     let mut envoy = None;
-    for name in renamed.into_iter().chain(named).chain(["envoy", USUAL_ENVOY]) {
+    for name in named.into_iter().chain(["envoy", USUAL_ENVOY]) {
         envoy = launch.find(rootfs, name)?;
         if envoy.is_some() {
             break;
         }
     }
-    let Some(envoy) = envoy else { return bad("it has no `envoy` on its PATH".into()) };
-    if let Some(why) = fault(&envoy) {
-        return bad(why);
+    match &envoy {
+        Some(envoy) if let Some(why) = fault(envoy) => return bad(why),
+        None if named.is_some() || command.is_empty() => return bad("it has no `envoy` on its PATH".into()),
+        _ => {}
     }
 
     // The entry point, and the launchers that the command or the entry script names.
     let mut starters = Vec::new();
-    let mut launchers: Vec<&str> =
-        command.iter().copied().filter(|word| LAUNCHERS.contains(&base_name(word))).collect();
+    let mut launchers: Vec<&str> = words().filter(|word| LAUNCHERS.contains(&base_name(word))).collect();
     if let Some(first) = command.first() {
         let Some(entry) = launch.find(rootfs, first)? else {
             return bad(format!("its entry point {first} is not in the image"));
         };
-        if let File::Script(mentions) = entry.1 {
-            launchers
-                .extend(LAUNCHERS.into_iter().zip(mentions).filter_map(|(name, mentioned)| mentioned.then_some(name)));
+        match entry.1 {
+            // The standard image's launcher counts even if it is not named: a script may call a script that calls it.
+            File::Script(mentions) => {
+                launchers.extend(
+                    LAUNCHERS
+                        .into_iter()
+                        .zip(mentions)
+                        .filter(|(name, named)| *named || *name == "su-exec")
+                        .map(|(name, _)| name),
+                );
+            }
+            File::Elf(_) if envoy.is_none() && base_name(first).starts_with("envoy") => envoy = Some(entry.clone()),
+            _ => {}
         }
         starters.push(entry);
     }
     for name in launchers {
         starters.extend(launch.find(rootfs, name)?);
     }
-    // The standard image's launcher counts wherever it has been seen: a script may call a script that calls it.
-    starters.extend(launch.find(rootfs, LAUNCHERS[0]).unwrap_or_default());
     if let Some(why) = starters.iter().find_map(fault) {
         return bad(why);
     }
+    let Some(envoy) = envoy else {
+        return Ok(Err(Error::costly("its command does not say where Envoy is, and it is not on the PATH")));
+    };
     let unreadable = starters
         .iter()
         .find(|(_, file)| *file == File::Other)

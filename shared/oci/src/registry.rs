@@ -4,7 +4,7 @@
 //! free HEAD into a counted GET on any error, keeps the first credentials for good, and puts no
 //! limit on a manifest's size.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -24,6 +24,7 @@ use crate::manifest::ACCEPTED;
 use crate::{Error, RegistryArgs, Unknown};
 
 const MAX_DOCUMENT: usize = 4 << 20;
+const DOCUMENT_CACHE: usize = 512 << 10;
 const MAX_REDIRECTS: usize = 5;
 const MAX_TAG_PAGES: usize = 100;
 /// For a request's head, and for a document's whole body.
@@ -38,13 +39,15 @@ pub(crate) struct Registry {
     logins: Mutex<HashMap<(String, String), SecretString>>,
     /// Hosts that have said when to come back. Their quota is shared with the nodes' real pulls.
     paused: Mutex<HashMap<String, Instant>>,
+    /// Recent manifests and configurations, since each GET of a manifest counts against that quota and retries would repeat it.
+    documents: Mutex<VecDeque<(Digest, Vec<u8>)>>,
 }
 
 fn header(response: &Response, name: impl reqwest::header::AsHeaderName) -> Option<&str> {
     response.headers().get(name)?.to_str().ok()
 }
 
-pub(crate) fn digest_of(bytes: &[u8]) -> Result<Digest, Error> {
+fn digest_of(bytes: &[u8]) -> Result<Digest, Error> {
     format!("sha256:{}", pillion_runtime::sha256(bytes)).parse().map_err(|_| Error::unknown("a digest cannot be made"))
 }
 
@@ -53,7 +56,7 @@ fn rate_limited(host: &str, retry_after: Option<Duration>) -> Error {
 }
 
 /// Only the root cause: the others repeat the URL, whose query may be a signature.
-pub(crate) fn transport(host: &str, error: &reqwest::Error) -> Error {
+fn transport(host: &str, error: &reqwest::Error) -> Error {
     let root = std::iter::successors(std::error::Error::source(error), |cause| cause.source()).last();
     let root = root.map_or("no answer".into(), ToString::to_string);
     Error::unknown(match root {
@@ -68,7 +71,13 @@ pub(crate) fn transport(host: &str, error: &reqwest::Error) -> Error {
 
 impl Registry {
     pub(crate) fn new(args: RegistryArgs) -> Self {
-        Self { args, clients: Mutex::default(), logins: Mutex::default(), paused: Mutex::default() }
+        Self {
+            args,
+            clients: Mutex::default(),
+            logins: Mutex::default(),
+            paused: Mutex::default(),
+            documents: Mutex::default(),
+        }
     }
 
     /// What the image's tag points at now. A HEAD does not count against Docker Hub's quota.
@@ -88,12 +97,23 @@ impl Registry {
         area: &str,
         digest: &Digest,
     ) -> Result<T, Error> {
+        let parse = |bytes: &[u8]| {
+            serde_json::from_slice(bytes)
+                .map_err(|_| Error::costly(format!("{digest} is in a format that pillion cannot read")))
+        };
+        if let Some((_, bytes)) = self.documents.lock().iter().find(|(known, _)| known == digest) {
+            return parse(bytes);
+        }
         let bytes = document(&image.host, self.get(image, &format!("{area}/{digest}")).await?).await?;
         if digest_of(&bytes)? != *digest {
             return Err(Error::costly(format!("what {} sent for {digest} has another digest", image.host)));
         }
-        serde_json::from_slice(&bytes)
-            .map_err(|_| Error::costly(format!("{digest} is in a format that pillion cannot read")))
+        let (parsed, mut cache) = (parse(&bytes), self.documents.lock());
+        cache.push_back((digest.clone(), bytes));
+        while cache.iter().map(|(_, bytes)| bytes.len()).sum::<usize>() > DOCUMENT_CACHE {
+            cache.pop_front();
+        }
+        parsed
     }
 
     pub(crate) async fn get(&self, image: &Reference, path: &str) -> Result<Response, Error> {
@@ -135,7 +155,7 @@ impl Registry {
             return Err(rate_limited(host, pause));
         }
         let (repository, mut logged_in) = ((image.host.clone(), image.path.clone()), false);
-        for _ in 0..=MAX_REDIRECTS + 1 {
+        for _ in 0..=MAX_REDIRECTS + 2 {
             let mut request = self.builder(method.clone(), &url, &home)?.header(ACCEPT, ACCEPTED);
             // Blobs often come from a CDN, which must never see the login.
             let at_home = url.origin() == home.origin();
@@ -145,10 +165,7 @@ impl Registry {
             let response = self.send(host, request).await?;
             match response.status() {
                 status if status.is_success() => return Ok(response),
-                status if status.is_redirection() => {
-                    let next = header(&response, LOCATION).and_then(|location| url.join(location).ok());
-                    url = next.ok_or_else(|| Error::unknown(format!("{host} redirects to nowhere")))?;
-                }
+                _ if let Some(next) = redirect(&url, &response) => url = next,
                 // A token may grant nothing, so a second 401 is the answer.
                 StatusCode::UNAUTHORIZED if at_home && !logged_in => {
                     let challenge = response
@@ -160,6 +177,9 @@ impl Registry {
                     self.logins.lock().insert(repository.clone(), login);
                     logged_in = true;
                 }
+                // Some registries answer a stale token so. Without it, the next try gets a challenge.
+                StatusCode::BAD_REQUEST | StatusCode::FORBIDDEN
+                    if at_home && !logged_in && self.logins.lock().remove(&repository).is_some() => {}
                 StatusCode::NOT_FOUND => return Err(Error::Missing),
                 _ => return Err(self.refusal(image, &response)),
             }
@@ -191,7 +211,7 @@ impl Registry {
         }
         let Reference { host, path, .. } = image;
         let (realm, service, credentials) =
-            match (challenge, credentials(self.args.docker_config.as_deref(), host).await?) {
+            match (challenge, credentials(self.args.docker_config.as_deref(), image).await?) {
                 (Some(Challenge::Basic), Some(Credentials::Basic(login))) => return Ok(login),
                 (Some(Challenge::Bearer { realm, service }), credentials) => (realm, service, credentials),
                 _ => return Err(denied(host, path)),
@@ -201,25 +221,36 @@ impl Registry {
         url.query_pairs_mut()
             .append_pair("scope", &format!("repository:{path}:pull"))
             .extend_pairs(service.map(|service| ("service", service)));
-        let request = match &credentials {
-            None => self.builder(Method::GET, &url, home)?,
-            Some(Credentials::Basic(login)) => {
-                self.builder(Method::GET, &url, home)?.header(AUTHORIZATION, sensitive(login)?)
-            }
-            Some(Credentials::Identity(token)) => {
-                // The URL only encodes the form; the token goes in the body.
-                url.query_pairs_mut().extend_pairs([
-                    ("grant_type", "refresh_token"),
-                    ("client_id", "pillion"),
-                    ("refresh_token", token.expose_secret()),
-                ]);
-                let form = url.query().unwrap_or_default().to_owned();
-                self.builder(Method::POST, &realm, home)?
-                    .header(CONTENT_TYPE, "application/x-www-form-urlencoded")
-                    .body(form)
+        let mut form = url.clone();
+        if let Some(Credentials::Identity(token)) = &credentials {
+            // The URL only encodes the form; the token goes in the body.
+            form.query_pairs_mut().extend_pairs([
+                ("grant_type", "refresh_token"),
+                ("client_id", "pillion"),
+                ("refresh_token", token.expose_secret()),
+            ]);
+            url = realm.clone();
+        }
+        let mut redirects = 0..MAX_REDIRECTS;
+        let response = loop {
+            let request = match credentials.as_ref().filter(|_| url.origin() == realm.origin()) {
+                None => self.builder(Method::GET, &url, home)?,
+                Some(Credentials::Basic(login)) => {
+                    self.builder(Method::GET, &url, home)?.header(AUTHORIZATION, sensitive(login)?)
+                }
+                Some(Credentials::Identity(_)) => {
+                    let body = form.query().unwrap_or_default().to_owned();
+                    self.builder(Method::POST, &url, home)?
+                        .header(CONTENT_TYPE, "application/x-www-form-urlencoded")
+                        .body(body)
+                }
+            };
+            let response = self.send(host, request).await?;
+            match redirect(&url, &response).filter(|_| redirects.next().is_some()) {
+                Some(next) => url = next,
+                None => break response,
             }
         };
-        let response = self.send(host, request).await?;
         if !response.status().is_success() {
             return Err(self.refusal(image, &response));
         }
@@ -285,6 +316,10 @@ impl Registry {
             .read_timeout(Duration::from_secs(30));
         Ok(builder.build()?)
     }
+}
+
+fn redirect(from: &Url, response: &Response) -> Option<Url> {
+    from.join(header(response, LOCATION).filter(|_| response.status().is_redirection())?).ok()
 }
 
 fn denied(host: &str, path: &str) -> Error {
