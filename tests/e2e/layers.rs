@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use pillion_tests::images::{Image, Layer, elf, gzip};
-use pillion_tests::{FakeHttp, Registry, World, assert_has, pillion, run};
+use pillion_tests::{Authority, FakeHttp, Registry, World, assert_has, pillion, run};
 use serde_json::{Value, json};
 use tar::EntryType::{GNULongName, Link, Regular, Symlink};
 
@@ -291,21 +291,9 @@ fn docker_config(world: &World, config: &Value) {
 async fn a_registry_with_a_private_ca_and_a_password() {
     let world = World::new().await;
     Registry::start(&world).await.push_image("proxy/team/e:1", &image([good()])).await;
-    let mut ca = rcgen::CertificateParams::default();
-    ca.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
-    ca.distinguished_name.push(rcgen::DnType::CommonName, "test CA");
-    let (ca, key) = (
-        rcgen::CertifiedIssuer::self_signed(ca, rcgen::KeyPair::generate().unwrap()).unwrap(),
-        rcgen::KeyPair::generate().unwrap(),
-    );
-    let leaf = rcgen::CertificateParams::new(["127.0.0.1".into()]).unwrap().signed_by(&key, &ca).unwrap();
-    let users = "ops:$2b$04$oK8KuoHdNnqid8NLmPgHg.Z8spNT3hIHOiRN6zDpQGG6n6zt5JVPW\n".to_owned();
-    for (name, text) in
-        [("ca.pem", ca.pem()), ("leaf.pem", leaf.pem()), ("key.pem", key.serialize_pem()), ("users", users)]
-    {
-        std::fs::write(world.path(name), text).unwrap();
-    }
-    let tls = json!({"certificate": world.path("leaf.pem"), "key": world.path("key.pem")});
+    Authority::new(&world.path("ca.pem")).issue(&world.path("leaf"), "127.0.0.1", 2100);
+    std::fs::write(world.path("users"), "ops:$2b$04$oK8KuoHdNnqid8NLmPgHg.Z8spNT3hIHOiRN6zDpQGG6n6zt5JVPW\n").unwrap();
+    let tls = json!({"certificate": world.path("leaf.pem"), "key": world.path("leaf.key")});
     let private = Registry::start_with(
         &world,
         json!({"http": {"tls": tls}, "auth": {"htpasswd": {"realm": "r", "path": world.path("users")}}}),

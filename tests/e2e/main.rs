@@ -3,6 +3,7 @@
 mod bootstrap;
 mod bus;
 mod cli;
+mod consul_tls;
 mod csi;
 mod dev;
 mod files;

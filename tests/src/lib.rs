@@ -3,6 +3,7 @@
 //! A service joins the shared fault suites by implementing [`Subject`] and naming it in
 //! [`fault_suites!`].
 
+mod certificates;
 mod client;
 mod consul;
 mod fake_http;
@@ -17,6 +18,7 @@ mod world;
 use std::fmt::Debug;
 use std::time::{Duration, Instant};
 
+pub use certificates::Authority;
 pub use client::{Client, Heard};
 pub use consul::{ConsulApi, http};
 pub use fake_http::FakeHttp;
