@@ -1,16 +1,15 @@
 //! From an image's name to a verdict, downloading as little as it can, and each thing once.
 
-use std::collections::VecDeque;
 use std::io::{self, BufRead, Read};
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
-use parking_lot::Mutex;
 use pillion_runtime::Locks;
 use pillion_schemas::kinds::{Digest, Platform, Reference};
 use tokio::sync::{Semaphore, mpsc};
 
+use crate::cache::Cache;
 use crate::layer::{self, Listing, MAX_INFLATED, MAX_WEIGHT};
 use crate::manifest::{Configuration, Descriptor, Label, Manifest, offered};
 use crate::programs::judge;
@@ -46,7 +45,7 @@ pub struct Inspector<V> {
     /// By verdict's name or layer's digest, so that of many who ask, one downloads.
     locks: Locks,
     downloads: Semaphore,
-    listings: Mutex<VecDeque<(Digest, Arc<Listing>)>>,
+    listings: Cache<Listing>,
 }
 
 fn verdict_name(digest: &Digest, platform: &Platform) -> String {
@@ -64,7 +63,7 @@ impl<V: Verdicts> Inspector<V> {
             verdicts,
             locks: Locks::default(),
             downloads: Semaphore::new(LAYERS_AT_ONCE),
-            listings: Mutex::default(),
+            listings: Cache::new(CACHE_WEIGHT),
         }
     }
 
@@ -172,19 +171,14 @@ impl<V: Verdicts> Inspector<V> {
 
     async fn listing(&self, image: &Reference, layer: &Descriptor) -> Result<Arc<Listing>, Error> {
         let _alone = self.locks.lock(layer.digest.as_str()).await;
-        if let Some((_, known)) = self.listings.lock().iter().find(|(digest, _)| *digest == layer.digest) {
-            return Ok(known.clone());
+        if let Some(known) = self.listings.get(&layer.digest) {
+            return Ok(known);
         }
         let _turn = self.downloads.acquire().await;
         let streamed = tokio::time::timeout(LAYER_TIMEOUT, self.stream(image, layer)).await;
         let listing =
-            Arc::new(streamed.map_err(|_| Error::costly(format!("{} takes too long to send a layer", image.host)))??);
-        let mut cache = self.listings.lock();
-        cache.push_back((layer.digest.clone(), listing.clone()));
-        while cache.iter().map(|(_, listing)| listing.weight() + 1024).sum::<usize>() > CACHE_WEIGHT {
-            cache.pop_front();
-        }
-        Ok(listing)
+            streamed.map_err(|_| Error::costly(format!("{} takes too long to send a layer", image.host)))??;
+        Ok(self.listings.insert(&layer.digest, listing.weight() + 1024, listing))
     }
 
     /// Hashes on this thread while another inflates. Nothing counts until the whole layer's digest is right.

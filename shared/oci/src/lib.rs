@@ -6,6 +6,7 @@
 #![doc(hidden)]
 
 mod auth;
+mod cache;
 mod inspect;
 mod layer;
 mod manifest;

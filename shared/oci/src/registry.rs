@@ -4,7 +4,7 @@
 //! free HEAD into a counted GET on any error, keeps the first credentials for good, and puts no
 //! limit on a manifest's size.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -20,6 +20,7 @@ use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
 
 use crate::auth::{Challenge, Credentials, credentials};
+use crate::cache::Cache;
 use crate::manifest::ACCEPTED;
 use crate::{Error, RegistryArgs, Unknown};
 
@@ -40,7 +41,7 @@ pub(crate) struct Registry {
     /// Hosts that have said when to come back. Their quota is shared with the nodes' real pulls.
     paused: Mutex<HashMap<String, Instant>>,
     /// Recent manifests and configurations, since each GET of a manifest counts against that quota and retries would repeat it.
-    documents: Mutex<VecDeque<(Digest, Vec<u8>)>>,
+    documents: Cache<Vec<u8>>,
 }
 
 fn header(response: &Response, name: impl reqwest::header::AsHeaderName) -> Option<&str> {
@@ -76,7 +77,7 @@ impl Registry {
             clients: Mutex::default(),
             logins: Mutex::default(),
             paused: Mutex::default(),
-            documents: Mutex::default(),
+            documents: Cache::new(DOCUMENT_CACHE),
         }
     }
 
@@ -101,19 +102,14 @@ impl Registry {
             serde_json::from_slice(bytes)
                 .map_err(|_| Error::costly(format!("{digest} is in a format that pillion cannot read")))
         };
-        if let Some((_, bytes)) = self.documents.lock().iter().find(|(known, _)| known == digest) {
-            return parse(bytes);
+        if let Some(bytes) = self.documents.get(digest) {
+            return parse(&bytes);
         }
         let bytes = document(&image.host, self.get(image, &format!("{area}/{digest}")).await?).await?;
         if digest_of(&bytes)? != *digest {
             return Err(Error::costly(format!("what {} sent for {digest} has another digest", image.host)));
         }
-        let (parsed, mut cache) = (parse(&bytes), self.documents.lock());
-        cache.push_back((digest.clone(), bytes));
-        while cache.iter().map(|(_, bytes)| bytes.len()).sum::<usize>() > DOCUMENT_CACHE {
-            cache.pop_front();
-        }
-        parsed
+        parse(&self.documents.insert(digest, bytes.len(), bytes))
     }
 
     pub(crate) async fn get(&self, image: &Reference, path: &str) -> Result<Response, Error> {

@@ -87,9 +87,16 @@ pub(crate) struct Engine<R: Reconciler> {
     pub(crate) tenure: Tenure,
 }
 
+impl<R: Reconciler> Engine<R> {
+    pub(crate) fn receive(&self, message: Stored) {
+        if let Some(valid) = self.resources.receive(message) {
+            self.host.metrics.message(R::Kind::NAME, valid);
+        }
+    }
+}
+
 /// An engine, whatever its kind.
 pub(crate) trait AnyEngine: Send + Sync {
-    fn receive(&self, message: Stored);
     fn wake_all(&self);
     /// Drops the messages that another replica will now deal with.
     fn forget(&self);
@@ -98,12 +105,6 @@ pub(crate) trait AnyEngine: Send + Sync {
 }
 
 impl<R: Reconciler> AnyEngine for Engine<R> {
-    fn receive(&self, message: Stored) {
-        if let Some(valid) = self.resources.receive(message) {
-            self.host.metrics.message(R::Kind::NAME, valid);
-        }
-    }
-
     fn wake_all(&self) {
         self.resources.wake_all();
     }

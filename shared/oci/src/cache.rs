@@ -1,0 +1,32 @@
+//! Recent things by digest, up to a total size. The oldest go first.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use pillion_schemas::kinds::Digest;
+
+pub(crate) struct Cache<T> {
+    entries: Mutex<VecDeque<(Digest, Arc<T>, usize)>>,
+    limit: usize,
+}
+
+impl<T> Cache<T> {
+    pub(crate) fn new(limit: usize) -> Self {
+        Self { entries: Mutex::default(), limit }
+    }
+
+    pub(crate) fn get(&self, digest: &Digest) -> Option<Arc<T>> {
+        self.entries.lock().iter().find(|(known, ..)| known == digest).map(|(_, value, _)| value.clone())
+    }
+
+    /// Gives the value back, since one that is over the limit is not kept.
+    pub(crate) fn insert(&self, digest: &Digest, size: usize, value: T) -> Arc<T> {
+        let (mut entries, value) = (self.entries.lock(), Arc::new(value));
+        entries.push_back((digest.clone(), value.clone(), size));
+        while entries.iter().map(|(.., size)| size).sum::<usize>() > self.limit {
+            entries.pop_front();
+        }
+        value
+    }
+}
