@@ -2,6 +2,7 @@
 #![doc(hidden)]
 
 mod dev;
+mod doctor;
 mod explain;
 mod files;
 mod image;
@@ -47,6 +48,8 @@ enum Command {
     Validate(files::Validate),
     /// Explain a reason code or a kind
     Explain(explain::Explain),
+    /// Check a Consul agent, a token and certificates step by step, with no NATS
+    Doctor(doctor::Doctor),
     /// Check images in a registry, with no NATS
     #[command(subcommand)]
     Image(image::Image),
@@ -60,6 +63,7 @@ enum Command {
 }
 
 #[derive(clap::Subcommand)]
+#[expect(clippy::large_enum_variant, reason = "there is one, made once")]
 enum Service {
     /// Pick the Envoy image that a Consul agent supports
     Resolver(pillion_resolver::Args),
@@ -76,7 +80,7 @@ enum Service {
 }
 
 pub fn main() -> ExitCode {
-    let Program { command, nats } = Program::parse();
+    let Program { command, nats } = pillion_bootstrap::parse_arguments(&["serve", "bootstrap"]);
     match command {
         Command::Serve(Service::Resolver(args)) => pillion_resolver::run(&nats, args),
         Command::Serve(Service::Bootstrap(args)) => pillion_bootstrap::run(&nats, args),
@@ -91,6 +95,7 @@ pub fn main() -> ExitCode {
         Command::Validate(validate) => finish(async { validate.run() }),
         Command::Explain(explain) => finish(async { explain.run() }),
         Command::Image(image::Image::Check(check)) => finish(check.run()),
+        Command::Doctor(doctor) => finish(doctor.run()),
         Command::Setup(setup) => finish(setup.run(&nats)),
         Command::Dev(dev) => finish(dev.run()),
     }

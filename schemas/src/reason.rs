@@ -67,13 +67,21 @@ reasons! {
             => "Check the servers with `consul operator raft list-peers`",
         ConsulRefused: "Consul refused the request; the message carries its words"
             => "Change the spec as Consul's answer says",
+        ConsulOverloaded: "The agent is turning requests away, because of a limit on their rate or on connections"
+            => "Raise `limits.rpc_rate` or `limits.http_max_conns_per_client` on the agent, or find what floods it",
         TokenMissing: "Consul's ACLs deny the request, and no token was given"
             => "Set `CONSUL_HTTP_TOKEN_FILE` for the service, or name a secret in a proxy's `token`",
         TokenNotFound: "Consul does not know the token: it is mistyped, deleted or expired"
-            => "Put a valid token in its file; it is read again at each use",
+            => "Put a valid token in its file; it is read again at each use. An agent remembers an unknown token for 30 s",
         TokenDenied: "The token is valid, but lacks a permission"
             => "Add the permission that the message names to the token's policy",
-        CertificateExpired: "Consul's certificate is outside its validity period"
+        TokenExpiring: "A warning: the token is in the last tenth of its life (at least an hour, at most two weeks)"
+            => "Put a new token in its file, then restart Envoy when the proxy's `sha256` changes",
+        LoginRefused: "The auth method gave no token for the bearer token"
+            => "Check the bearer token's issuer, audience and expiry against `consul acl auth-method read`",
+        CertificateExpiring: "A warning: a certificate is in the last tenth of its life (at least an hour, at most two weeks)"
+            => "Renew the certificate that the message names",
+        CertificateExpired: "Consul's certificate, or the client's, is outside its validity period"
             => "Renew the agent's certificate, then run `consul reload`",
         CertificateUntrusted: "Consul's certificate is not signed by a CA that the service trusts"
             => "Point `CONSUL_CACERT` at the CA that signed the agent's certificate",
@@ -81,16 +89,20 @@ reasons! {
             => "Use a name that the certificate holds, or set `CONSUL_TLS_SERVER_NAME`",
         ClientCertificateRequired: "Consul wants a client certificate, and got none that it accepts"
             => "Set `CONSUL_CLIENT_CERT` and `CONSUL_CLIENT_KEY`",
-        SchemeMismatch: "One side speaks TLS and the other does not, or the port is not Consul's HTTP API"
-            => "Correct the scheme and port in `CONSUL_HTTP_ADDR`",
+        SchemeMismatch: "One side speaks TLS and the other does not, or the port is not the one of Consul's that was meant"
+            => "Correct the scheme and port in `CONSUL_HTTP_ADDR` or `CONSUL_GRPC_ADDR`",
         ConnectDisabled: "The service mesh is switched off in Consul"
             => "Set `connect { enabled = true }` on the servers and restart them",
         GrpcDisabled: "The agent's gRPC port is off, so Envoy cannot get its configuration"
             => "Set `ports { grpc = 8502 }` on the agent and restart it",
         GrpcUnreachable: "The agent's gRPC port does not answer"
-            => "Check the agent's `ports` and `addresses`, or the proxy's `xds_address`",
+            => "Check the agent's `ports` and `addresses`, and `CONSUL_GRPC_ADDR` or the proxy's `xds_address`",
         ProxyNotRegistered: "The agent has no proxy or gateway with this id"
             => "Register it, or correct `proxy_id`",
+        NotAProxy: "The id belongs to an ordinary service, which has no bootstrap"
+            => "Give the id of its sidecar, which is the service's with `-sidecar-proxy` added",
+        InvalidProxyConfig: "An `envoy_*` setting in the proxy's `Config`, or in proxy-defaults, cannot go into a bootstrap"
+            => "Correct the setting that the message names, in the service's definition or in proxy-defaults",
     }
     Nodes {
         FactUnknown: "The node agent cannot detect something about its machine"

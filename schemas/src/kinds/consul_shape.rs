@@ -17,6 +17,11 @@ pub fn fold_key(key: &str) -> String {
     key.chars().filter(|c| *c != '_').map(|c| c.to_ascii_lowercase()).collect()
 }
 
+/// The field whose key [folds](fold_key) to `folded`.
+pub fn field<'a>(fields: &'a Rest, folded: &str) -> Option<&'a Value> {
+    fields.iter().find(|(key, _)| fold_key(key) == folded).map(|(_, value)| value)
+}
+
 /// Consul would honour a third spelling of a field that we read, while we would miss it.
 pub(super) fn check_spelling(rest: &Rest, known: &[&str]) -> Result<(), Invalid> {
     for key in rest.keys() {

@@ -17,7 +17,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-pub use consul_shape::{ConsulName, fold_key};
+pub use consul_shape::{ConsulName, field, fold_key};
 pub use platform::Platform;
 pub use reference::{Digest, Reference};
 

@@ -7,8 +7,8 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::consul_shape::{Rest, check_meta, check_spelling, or_default};
-use super::{ConsulName, Kind, fold_key, is_default};
+use super::consul_shape::{Rest, check_meta, check_spelling, field, or_default};
+use super::{ConsulName, Kind, is_default};
 use crate::secret::INLINE_TOKEN;
 use crate::text::quote;
 use crate::{Invalid, Key, SecretName};
@@ -29,15 +29,7 @@ impl Kind for Proxy {
         Invalid::unless(!spec.services.is_empty() || spec.proxy_id.is_some(), || {
             "give `services` to register, or the `proxy_id` of a proxy that someone else registers".into()
         })?;
-        let mut ids = BTreeSet::new();
-        for (index, service) in spec.services.iter().enumerate() {
-            let unique = |id: String| {
-                let problem = format!("the id {} is used twice", quote(&id));
-                Invalid::unless(ids.insert(id), || problem)
-            };
-            let checked = service.check().and_then(|()| service.ids().try_for_each(unique));
-            checked.map_err(|e| e.within(format_args!("services[{index}]")))?;
-        }
+        spec.check_services()?;
         let proxies: Vec<_> = spec.services.iter().filter_map(Service::proxy_id).collect();
         Invalid::unless(spec.proxy_id.is_some() || proxies.len() <= 1, || {
             format!("set `proxy_id` to say which proxy gets the bootstrap: {}", proxies.join(", "))
@@ -64,12 +56,31 @@ pub struct ProxySpec {
     /// Where Envoy reaches the agent's gRPC port: `IP:PORT`, `https://IP:PORT` or `unix:///PATH`. By default, what the agent says.
     #[serde(default, skip_serializing_if = "is_default")]
     pub xds_address: Option<XdsAddress>,
+    /// Where the service itself reaches that port, to check it, if Envoy's container sees it elsewhere. By default, `xds_address`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub probe_address: Option<XdsAddress>,
     /// The xDS version. By default, what the agent speaks.
     #[serde(default, skip_serializing_if = "is_default")]
     pub xds: Option<Xds>,
+    /// Where Envoy serves `/ready`. By default nowhere, or for an ingress gateway, `127.0.0.1:8443` (443 before Consul 1.9).
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub ready_bind: Option<Bind>,
 }
 
 impl ProxySpec {
+    pub fn check_services(&self) -> Result<(), Invalid> {
+        let mut ids = BTreeSet::new();
+        for (index, service) in self.services.iter().enumerate() {
+            let unique = |id: String| {
+                let problem = format!("the id {} is used twice", quote(&id));
+                Invalid::unless(ids.insert(id), || problem)
+            };
+            let checked = service.check().and_then(|()| service.ids().try_for_each(unique));
+            checked.map_err(|e| e.within(format_args!("services[{index}]")))?;
+        }
+        Ok(())
+    }
+
     /// The id of the proxy that gets a bootstrap, if any does.
     pub fn bootstrapped(&self) -> Option<String> {
         let named = self.proxy_id.as_ref().map(ToString::to_string);
@@ -101,6 +112,12 @@ pub struct ProxyResult {
 pub enum Xds {
     V2,
     V3,
+}
+
+impl fmt::Display for Xds {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if *self == Self::V2 { "v2" } else { "v3" })
+    }
 }
 
 /// A service definition, as `PUT /v1/agent/service/register` takes it.
@@ -157,12 +174,32 @@ impl Service {
         std::iter::once(self.id().to_owned()).chain(self.sidecar_id())
     }
 
-    fn proxy_id(&self) -> Option<String> {
+    /// Each of those ids, with its service's name.
+    pub fn names(&self) -> impl Iterator<Item = (String, String)> + use<> {
+        let name = self.name.as_ref().map_or("", ConsulName::as_str);
+        let of_sidecar = self.sidecar().and_then(|sidecar| sidecar.name.as_ref());
+        let of_sidecar = of_sidecar.map_or_else(|| format!("{name}-sidecar-proxy"), ToString::to_string);
+        self.ids().zip([name.to_owned(), of_sidecar])
+    }
+
+    /// The service behind a proxy that is defined on its own.
+    pub fn destination(&self) -> Option<&str> {
+        field(field(&self.rest, "proxy")?.as_object()?, "destinationservicename")?.as_str()
+    }
+
+    /// The tags that the agent must keep, unless others may change them.
+    pub fn fixed_tags(&self) -> Option<&[serde_json::Value]> {
+        let tags = field(&self.rest, "tags")?.as_array()?;
+        field(&self.rest, "enabletagoverride").is_none_or(|allowed| allowed != true).then_some(tags)
+    }
+
+    /// The id of the proxy or gateway that this definition creates, if it creates one.
+    pub fn proxy_id(&self) -> Option<String> {
         let is_proxy = self.kind.as_deref().is_some_and(|kind| kind == "connect-proxy" || kind.ends_with("-gateway"));
         if is_proxy { Some(self.id().to_owned()) } else { self.sidecar_id() }
     }
 
-    fn check(&self) -> Result<(), Invalid> {
+    pub fn check(&self) -> Result<(), Invalid> {
         self.check_fields()?;
         Invalid::unless(self.name.is_some(), || "a service needs a `name`".into())?;
         let sidecar = self.sidecar().map_or(Ok(()), |sidecar| {
@@ -176,7 +213,7 @@ impl Service {
 
     fn check_fields(&self) -> Result<(), Invalid> {
         let has_token =
-            self.rest.iter().any(|(key, value)| fold_key(key) == "token" && !value.is_null() && value != "");
+            self.rest.iter().any(|(key, value)| super::fold_key(key) == "token" && !value.is_null() && value != "");
         Invalid::unless(!has_token, || INLINE_TOKEN.into())?;
         check_spelling(&self.rest, &["ID", "Name", "Kind", "Address", "Port", "Meta", "Connect"])?;
         check_meta(self.meta.keys())?;

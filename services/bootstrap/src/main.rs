@@ -1,7 +1,5 @@
-use clap::Parser;
-
 /// Registers services with Consul and writes Envoy's bootstrap
-#[derive(Parser)]
+#[derive(clap::Parser)]
 #[command(name = "pillion-bootstrap", version)]
 struct Program {
     #[command(flatten)]
@@ -11,6 +9,6 @@ struct Program {
 }
 
 fn main() -> std::process::ExitCode {
-    let Program { args, nats } = Program::parse();
+    let Program { args, nats } = pillion_bootstrap::parse_arguments(&[]);
     pillion_bootstrap::run(&nats, args)
 }

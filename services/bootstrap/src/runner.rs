@@ -1,23 +1,77 @@
 //! The reads and writes behind a `proxy`.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
-use std::{fs, io};
+use std::sync::Arc;
 
-use pillion_consul::Consul;
+use pillion_consul::{Consul, Registration};
 use pillion_runtime::{Goal, Plan, Reconciler, Secrets, Waker, files};
-use pillion_schemas::kinds::proxy::{Proxy, ProxyResult, ProxySpec, Service, XdsAddress};
+use pillion_schemas::kinds::proxy::{Proxy, ProxyResult, ProxySpec, Service};
 use pillion_schemas::{Fault, Key};
+use secrecy::SecretString;
 
-use crate::plan::{Seen, Step, plan, xds_address};
+use crate::envoy::Environment;
+use crate::link::{self, GrpcArgs};
+use crate::output::{self, Owner};
+use crate::patrol::Patrol;
+use crate::plan::{RESOURCE, Seen, Step, plan, registrations};
 
 pub(crate) struct Runner {
     pub(crate) consul: Consul,
     pub(crate) secrets: Secrets,
     pub(crate) output_dir: PathBuf,
-    pub(crate) grpc_addr: Option<XdsAddress>,
-    pub(crate) grpc_ca_file: Option<PathBuf>,
+    pub(crate) owner: Option<Owner>,
+    pub(crate) grpc: GrpcArgs,
+    pub(crate) environment: Arc<Environment>,
+    pub(crate) patrol: Arc<Patrol>,
+}
+
+impl Runner {
+    /// The files that the bootstrap is made from.
+    fn inputs(&self, spec: &ProxySpec) -> impl Iterator<Item = PathBuf> {
+        let settings = self.consul.settings();
+        let token = spec.token.as_ref().map_or(settings.token_file.clone(), |name| self.secrets.path(name));
+        let ca = self.grpc.ca(&self.consul).map(Path::to_owned);
+        [token, ca, settings.client_cert.clone(), settings.client_key.clone()].into_iter().flatten()
+    }
+
+    async fn token(&self, goal: &Goal<ProxySpec>) -> Result<Option<SecretString>, Fault> {
+        let Some(name) = goal.last_spec().and_then(|spec| spec.token.as_ref()) else {
+            return self.consul.token().await;
+        };
+        match self.secrets.read(name).await {
+            // A misspelt or removed secret must not block a deletion. Consul still judges the service's own token.
+            Err(_) if goal.wanted().is_none() => self.consul.token().await,
+            secret => secret.map(Some),
+        }
+    }
+
+    async fn registered(
+        &self,
+        goal: &Goal<ProxySpec>,
+        consul: &Consul,
+    ) -> Result<BTreeMap<String, Registration>, Fault> {
+        let services = goal.last_spec().map_or(&[][..], |spec| &spec.services);
+        let names: BTreeMap<_, _> = services.iter().flat_map(Service::names).collect();
+        let mut ids = goal.stale.clone();
+        if let Some(spec) = goal.wanted() {
+            ids.extend(Self::identities(&goal.key, spec).into_iter().chain(spec.bootstrapped()));
+        }
+        let by_id = futures::future::join_all(ids.iter().map(|id| consul.service(id, names.get(id).unwrap_or(id))));
+        // If the record was lost, only the marks in Consul tell what an earlier spec registered. The
+        // agent goes through all its services for them, so this is asked once and not at each resync.
+        let by_mark = async {
+            if self.patrol.has_settled(&goal.key) {
+                return Ok(BTreeMap::new());
+            }
+            consul.services_marked(RESOURCE, goal.key.name.as_str()).await
+        };
+        let (by_id, by_mark) = futures::join!(by_id, by_mark);
+        let by_id = by_id.into_iter().collect::<Result<Vec<_>, _>>()?;
+        let mut all = by_mark?;
+        all.extend(ids.into_iter().zip(by_id).filter_map(|(id, found)| Some((id, found?))));
+        Ok(all)
+    }
 }
 
 impl Reconciler for Runner {
@@ -32,43 +86,34 @@ impl Reconciler for Runner {
         spec.services.iter().flat_map(Service::ids).collect()
     }
 
-    async fn observe(&self, goal: &Goal<ProxySpec>, _: &Waker) -> Result<Self::Seen, Fault> {
-        let token = match goal.last_spec().and_then(|spec| spec.token.as_ref()) {
-            Some(name) => match self.secrets.read(name).await {
-                // A misspelt or removed secret must not block a deletion. Consul still judges the service's own token.
-                Err(_) if goal.wanted().is_none() => self.consul.token().await?,
-                secret => Some(secret?),
-            },
-            None => self.consul.token().await?,
-        };
-        let consul = token.clone().map_or_else(|| self.consul.clone(), |token| self.consul.with_token(token));
+    async fn let_go(&self, goal: &Goal<ProxySpec>) -> Result<(), Fault> {
+        self.patrol.forget(&goal.key);
+        Ok(())
+    }
 
-        // With no record, only the marks in Consul can say what this resource registered.
-        let mut registered =
-            if goal.last_spec().is_none() { consul.visible_services().await? } else { BTreeMap::new() };
-        let mut ids = goal.stale.clone();
-        if let Some(spec) = goal.wanted() {
-            ids.extend(Self::identities(&goal.key, spec).into_iter().chain(spec.bootstrapped()));
+    async fn observe(&self, goal: &Goal<ProxySpec>, waker: &Waker) -> Result<Self::Seen, Fault> {
+        let (key, owner) = (&goal.key, self.owner);
+        let path = self.output_dir.join(key.name.as_str()).join("envoy-bootstrap.json");
+        match goal.wanted() {
+            Some(spec) => self.patrol.watch_files(key, waker, self.inputs(spec).chain([path.clone()]).collect()).await,
+            None => self.patrol.forget(key),
         }
-        for id in ids {
-            registered.extend(consul.service(&id).await?.map(|found| (id, found)));
-        }
+        let token = self.token(goal).await?;
+        let consul = self.consul.with_token(token.clone());
+        let file = files::attempt("read", &path, move |path| output::read_with_directory(path, owner));
+        let (registered, file) = futures::join!(self.registered(goal, &consul), file);
+        let environment = self.environment.clone();
+        let mut seen = Seen { token, registered: registered?, path, file: file?, link: None, environment };
 
-        let path = self.output_dir.join(goal.key.name.as_str()).join("envoy-bootstrap.json");
-        let file = files::attempt("read", &path, read_if_there).await?;
-        let mut seen =
-            Seen { token, registered, path, file, grpc_addr: self.grpc_addr.clone(), agent: None, grpc_ca: None };
-
-        if let Some(spec) =
-            goal.wanted().filter(|spec| spec.bootstrapped().is_some_and(|id| seen.registered.contains_key(&id)))
+        if let Some(spec) = goal.wanted()
+            && registrations(goal, &seen).is_ok_and(|steps| steps.is_empty())
         {
-            if spec.xds.is_none() || xds_address(spec, &seen).is_none() {
-                seen.agent = Some(consul.agent().await?);
-            }
-            if let (Some(XdsAddress::Tcp { tls: true, .. }), Some(path)) =
-                (xds_address(spec, &seen), &self.grpc_ca_file)
-            {
-                seen.grpc_ca = Some(files::attempt("read", path, |path| fs::read_to_string(path)).await?);
+            self.patrol.watch_services(key, &consul, seen.registered.values());
+            if let Some(id) = spec.bootstrapped() {
+                let proxy = link::as_proxy(&id, seen.registered.get(&id))?;
+                let link = self.grpc.open(&consul, spec, self.grpc.route(&consul, spec).await?, Some(proxy)).await?;
+                let warnings = link::warnings(&consul, &link).await;
+                seen.link = Some((link, warnings));
             }
         }
         Ok((seen, consul))
@@ -79,40 +124,14 @@ impl Reconciler for Runner {
     }
 
     async fn apply(&self, (seen, consul): &mut Self::Seen, step: Step) -> Result<(), Fault> {
+        let owner = self.owner;
         match step {
             Step::Register(service) => consul.register(&service).await,
-            Step::Deregister(id) => consul.deregister(&id).await,
+            Step::Deregister { id, name } => consul.deregister(&id, &name).await,
             Step::WriteFile(text) => {
-                files::attempt("write", &seen.path, move |path| write(path, text.as_bytes())).await
+                files::attempt("write", &seen.path, move |path| output::write(path, text.as_bytes(), owner)).await
             }
-            Step::RemoveFile => files::attempt("remove", &seen.path, remove).await,
+            Step::RemoveFile => files::attempt("remove", &seen.path, output::remove_with_directory).await,
         }
-    }
-}
-
-/// `None` with no directory. With a directory but no file, an empty one, so that the directory gets removed too.
-fn read_if_there(path: &Path) -> io::Result<Option<Vec<u8>>> {
-    match fs::read(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => {
-            let mut beside = path.parent().and_then(|directory| fs::read_dir(directory).ok());
-            let only_ours =
-                beside.as_mut().is_some_and(|all| all.flatten().all(|entry| entry.path() == files::draft_of(path)));
-            Ok(only_ours.then(Vec::new))
-        }
-        read => read.map(Some),
-    }
-}
-
-fn write(path: &Path, contents: &[u8]) -> io::Result<()> {
-    path.parent().map_or(Ok(()), fs::create_dir_all)?;
-    files::replace(path, contents)
-}
-
-/// The directory goes too, unless someone else has put files in it.
-fn remove(path: &Path) -> io::Result<()> {
-    files::remove(path)?;
-    match path.parent().map_or(Ok(()), fs::remove_dir) {
-        Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty => Ok(()),
-        removed => files::ignore_missing(removed),
     }
 }

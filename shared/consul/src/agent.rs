@@ -12,6 +12,7 @@ use tokio::sync::Mutex;
 
 use crate::Consul;
 use crate::client::Call;
+use crate::permission::Permission;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Agent {
@@ -20,6 +21,8 @@ pub struct Agent {
     pub primary_datacenter: String,
     /// The gRPC ports that are on. Envoy should use the first.
     pub grpc: Vec<GrpcPort>,
+    /// The path of the unix socket that serves gRPC, if no TCP address does.
+    pub grpc_socket: Option<String>,
     /// Newest first. Empty when gRPC is off, and before 1.7.8 and 1.8.4.
     pub envoy_versions: Vec<String>,
 }
@@ -102,8 +105,9 @@ struct Ports {
     tls: i32,
 }
 
-impl From<SelfReport> for Agent {
-    fn from(SelfReport { config, debug_config: debug, xds }: SelfReport) -> Self {
+impl Agent {
+    /// `reached_at` is the address on which its HTTP API answered.
+    fn new(SelfReport { config, debug_config: debug, xds }: SelfReport, reached_at: Option<IpAddr>) -> Self {
         let xds = xds.unwrap_or_default();
         // Before 1.14 there is one gRPC port, which speaks TLS if the agent serves HTTPS.
         let shared_tls = is_older(&config.version, [1, 14, 0]) && debug.https_port > 0;
@@ -114,10 +118,16 @@ impl From<SelfReport> for Agent {
         ];
         let grpc = offers.into_iter().filter_map(|(port, tls, listeners)| {
             let port = u16::try_from(port).ok().filter(|port| *port > 0)?;
-            Some(GrpcPort { address: SocketAddr::new(local_ip(listeners.as_deref().unwrap_or_default()), port), tls })
+            Some(GrpcPort {
+                address: SocketAddr::new(best_ip(listeners.as_deref().unwrap_or_default(), reached_at), port),
+                tls,
+            })
         });
         let mut grpc: Vec<_> = grpc.collect();
         grpc.dedup_by_key(|port| port.address);
+        let listeners = || debug.grpc_tls_addresses.iter().chain(&debug.grpc_addresses).flatten();
+        let grpc_socket = listeners().find_map(|url| url.strip_prefix("unix://")).map(Into::into);
+        let grpc_socket = grpc_socket.filter(|_| !listeners().any(|url| url.starts_with("tcp://")));
         let primary =
             [config.primary_datacenter, debug.primary_datacenter].into_iter().flatten().find(|name| !name.is_empty());
         Self {
@@ -125,25 +135,26 @@ impl From<SelfReport> for Agent {
             version: config.version,
             datacenter: config.datacenter,
             grpc,
+            grpc_socket,
             envoy_versions: xds.supported_proxies.and_then(|proxies| proxies.envoy).unwrap_or_default(),
         }
     }
 }
 
-/// Loopback, unless the agent listens only elsewhere.
-fn local_ip(listeners: &[String]) -> IpAddr {
-    let loopback = IpAddr::V4(Ipv4Addr::LOCALHOST);
+/// Where the HTTP API was reached, which from a pod is not loopback, unless gRPC listens only elsewhere.
+fn best_ip(listeners: &[String], reached_at: Option<IpAddr>) -> IpAddr {
+    let near = reached_at.filter(|ip| !ip.is_loopback()).unwrap_or(Ipv4Addr::LOCALHOST.into());
     let ips = listeners.iter().filter_map(|url| url.strip_prefix("tcp://")?.parse::<SocketAddr>().ok());
-    ips.map(|address| if address.ip().is_unspecified() { loopback } else { address.ip() })
-        .min_by_key(|ip| !ip.is_loopback())
-        .unwrap_or(loopback)
+    ips.map(|address| if address.ip().is_unspecified() { near } else { address.ip() })
+        .min_by_key(|ip| (*ip != near, ip.is_loopback() != near.is_loopback()))
+        .unwrap_or(near)
 }
 
 impl Consul {
     pub async fn agent(&self) -> Result<Agent, Fault> {
-        self.json::<SelfReport>(Call::new(Method::GET, &["agent", "self"], "agent:read on this node"))
-            .await
-            .map(Agent::from)
+        let call = Call::new(Method::GET, &["agent", "self"]).needs(Permission::ReadAgent);
+        let answer = self.send(call, |_| false).await?;
+        Ok(Agent::new(self.parse(&answer)?, answer.from))
     }
 }
 
@@ -179,10 +190,19 @@ mod tests {
 
     fn grpc(version: &str, debug: serde_json::Value, xds: serde_json::Value) -> Option<(String, bool)> {
         let report = json!({"Config": {"Version": version, "Datacenter": "dc1"}, "DebugConfig": debug, "xDS": xds});
-        Agent::from(serde_json::from_value::<SelfReport>(report).unwrap())
+        Agent::new(serde_json::from_value(report).unwrap(), None)
             .grpc
             .first()
             .map(|port| (port.address.to_string(), port.tls))
+    }
+
+    #[test]
+    fn an_agent_on_another_host_is_not_sought_on_loopback() {
+        let ip = |listeners: &[&str]| {
+            let listeners: Vec<_> = listeners.iter().map(|ip| format!("tcp://{ip}:8502")).collect();
+            best_ip(&listeners, "192.0.2.7".parse().ok()).to_string()
+        };
+        assert_eq!([ip(&["0.0.0.0"]), ip(&["127.0.0.1", "192.0.2.8"])], ["192.0.2.7", "192.0.2.8"]);
     }
 
     #[test]

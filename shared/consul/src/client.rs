@@ -1,52 +1,74 @@
 //! One request and its answer.
 
+use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use pillion_schemas::{Fault, Reason};
 use reqwest::header::HeaderValue;
 use reqwest::{Method, StatusCode};
+use rustls::pki_types::ServerName;
 use secrecy::{ExposeSecret, SecretString};
 use serde::de::DeserializeOwned;
+use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
 
+use crate::permission::Permission;
 use crate::settings::{Address, secret_variable};
-use crate::{ConsulArgs, diagnosis, tls};
+use crate::tls::Tls;
+use crate::transport::{self, Breakdown};
+use crate::{Certificate, ConsulArgs, Identity, diagnosis};
 
 /// A cluster with no leader holds a call for 7 s before it says so.
 const TIMEOUT: Duration = Duration::from_secs(15);
 /// An agent resets connections beyond 200 from one address, which all programs on the node share.
 const MAX_REQUESTS: usize = 16;
+const MAX_STREAMS: usize = 16;
+/// A connection that stayed busy for ever would hide that a certificate has expired, or been renewed.
+const POOL_LIFETIME: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
 pub struct Consul {
     shared: Arc<Shared>,
-    /// Replaces the token of the settings.
-    token: Option<SecretString>,
+    token: Token,
+}
+
+#[derive(Clone)]
+enum Token {
+    OfTheSettings,
+    Chosen(Option<SecretString>),
 }
 
 struct Shared {
-    http: reqwest::Client,
+    pool: Mutex<Option<(Instant, reqwest::Client)>>,
+    tls: Arc<Tls>,
     args: ConsulArgs,
     address: Address,
     token: Option<SecretString>,
     basic_auth: Option<SecretString>,
-    slots: Semaphore,
+    requests: Semaphore,
+    streams: Semaphore,
 }
 
 pub(crate) struct Call<'a> {
-    pub(crate) method: Method,
+    method: Method,
     /// The segments after `/v1`. Each is escaped, so a name stays one segment.
-    pub(crate) path: &'a [&'a str],
-    pub(crate) query: Vec<(&'a str, String)>,
-    pub(crate) body: Vec<u8>,
-    /// The permission to name if the call is denied.
-    pub(crate) needs: String,
+    path: &'a [&'a str],
+    query: Vec<(&'a str, String)>,
+    body: Vec<u8>,
+    /// What to name if the call is denied.
+    needs: Vec<Permission>,
 }
 
 impl<'a> Call<'a> {
-    pub(crate) fn new(method: Method, path: &'a [&'a str], needs: impl Into<String>) -> Self {
-        Self { method, path, query: Vec::new(), body: Vec::new(), needs: needs.into() }
+    pub(crate) fn new(method: Method, path: &'a [&'a str]) -> Self {
+        Self { method, path, query: Vec::new(), body: Vec::new(), needs: Vec::new() }
+    }
+
+    pub(crate) fn needs(mut self, permission: Permission) -> Self {
+        self.needs.push(permission);
+        self
     }
 
     pub(crate) fn query(mut self, name: &'a str, value: impl ToString) -> Self {
@@ -64,6 +86,21 @@ impl<'a> Call<'a> {
 pub(crate) struct Answer {
     pub(crate) status: StatusCode,
     pub(crate) body: String,
+    /// Where the agent was reached, unless through a unix socket.
+    pub(crate) from: Option<IpAddr>,
+}
+
+pub(crate) fn token_header(token: &SecretString) -> Result<HeaderValue, Fault> {
+    let mut value = HeaderValue::from_str(token.expose_secret()).map_err(|_| {
+        Fault::stalled(Reason::TokenNotFound, "the token's file holds more than a token")
+            .with_hint("Put the token's SecretID alone in the file")
+    })?;
+    value.set_sensitive(true);
+    Ok(value)
+}
+
+pub(crate) fn redacted(text: String, secret: Option<&SecretString>) -> String {
+    secret.iter().fold(text, |text, secret| text.replace(secret.expose_secret(), "<token>"))
 }
 
 impl Consul {
@@ -71,37 +108,30 @@ impl Consul {
     pub fn new(args: &ConsulArgs) -> Result<Self, String> {
         let args = args.clone().without_empty_values();
         let address = Address::parse(&args.http_addr, args.http_ssl.unwrap_or(false))?;
-        let mut builder = reqwest::Client::builder()
-            .tls_backend_preconfigured(tls::client_config(&args)?)
-            // A redirect or a proxy would carry the token to somewhere that nobody chose.
-            .redirect(reqwest::redirect::Policy::none())
-            .no_proxy()
-            .connect_timeout(Duration::from_secs(5));
-        if let Some(socket) = &address.socket {
-            builder = builder.unix_socket(socket.clone());
-        }
         let shared = Shared {
-            http: builder.build().map_err(|error| format!("cannot set up the Consul client: {error}"))?,
+            pool: Mutex::default(),
+            tls: Tls::for_http(&args, &address.shown)?,
             args,
             address,
             token: secret_variable("CONSUL_HTTP_TOKEN"),
             basic_auth: secret_variable("CONSUL_HTTP_AUTH"),
-            slots: Semaphore::new(MAX_REQUESTS),
+            requests: Semaphore::new(MAX_REQUESTS),
+            streams: Semaphore::new(MAX_STREAMS),
         };
-        Ok(Self { shared: Arc::new(shared), token: None })
+        Ok(Self { shared: Arc::new(shared), token: Token::OfTheSettings })
     }
 
-    /// The same agent and connections, with another token.
-    pub fn with_token(&self, token: SecretString) -> Self {
-        Self { shared: self.shared.clone(), token: Some(token) }
+    /// The same agent and connections, with this token and no other.
+    pub fn with_token(&self, token: Option<SecretString>) -> Self {
+        Self { shared: self.shared.clone(), token: Token::Chosen(token) }
     }
 
     /// The token that a call made now would carry.
     pub async fn token(&self) -> Result<Option<SecretString>, Fault> {
         match (&self.token, &self.shared.args.token_file) {
-            (Some(token), _) => Ok(Some(token.clone())),
-            (None, None) => Ok(self.shared.token.clone()),
-            (None, Some(path)) => match tokio::fs::read_to_string(path).await {
+            (Token::Chosen(token), _) => Ok(token.clone()),
+            (_, None) => Ok(self.shared.token.clone()),
+            (_, Some(path)) => match tokio::fs::read_to_string(path).await {
                 Ok(text) => {
                     Ok(Some(text.trim_start_matches('\u{feff}').trim()).filter(|text| !text.is_empty()).map(Into::into))
                 }
@@ -115,9 +145,28 @@ impl Consul {
         }
     }
 
-    /// The file of the CA that the agent's certificate is checked against, if one is set.
-    pub fn ca_file(&self) -> Option<&std::path::Path> {
-        self.shared.args.ca_file.as_deref()
+    pub fn settings(&self) -> &ConsulArgs {
+        &self.shared.args
+    }
+
+    /// The HTTP API's address, for messages.
+    pub fn address(&self) -> &str {
+        &self.shared.address.shown
+    }
+
+    /// The client certificate and its key, as their files hold them now. It blocks.
+    pub fn identity(&self) -> Result<Option<Identity>, Fault> {
+        self.shared.tls.identity()
+    }
+
+    /// Those that the last handshake with the HTTP API rested on.
+    pub fn certificates(&self) -> Vec<Certificate> {
+        self.shared.tls.certificates()
+    }
+
+    /// Leave to open one connection to the gRPC port.
+    pub(crate) async fn stream_slot(&self) -> impl Sized {
+        self.shared.streams.acquire().await
     }
 
     pub(crate) async fn json<T: DeserializeOwned>(&self, call: Call<'_>) -> Result<T, Fault> {
@@ -135,33 +184,59 @@ impl Consul {
         answer.status.is_success().then(|| self.parse(&answer)).transpose()
     }
 
-    fn parse<T: DeserializeOwned>(&self, answer: &Answer) -> Result<T, Fault> {
+    pub(crate) fn parse<T: DeserializeOwned>(&self, answer: &Answer) -> Result<T, Fault> {
         serde_json::from_str(&answer.body).map_err(|_| diagnosis::not_consul(&self.shared.address.shown))
     }
 
     /// Gives back a success, or another answer that `expected` lets through.
-    pub(crate) async fn send(&self, call: Call<'_>, expected: impl Fn(&Answer) -> bool) -> Result<Answer, Fault> {
+    pub(crate) async fn send(&self, mut call: Call<'_>, expected: impl Fn(&Answer) -> bool) -> Result<Answer, Fault> {
         let token = self.token().await?;
-        let needs = call.needs.clone();
+        let needs = std::mem::take(&mut call.needs);
         let answer = self.exchange(call, token.as_ref()).await?;
         if answer.status.is_success() || expected(&answer) {
             return Ok(answer);
         }
-        let at = &self.shared.address.shown;
+        let body = redacted(answer.body, token.as_ref());
+        Err(match answer.status {
+            StatusCode::FORBIDDEN => self.denial(&body, token.as_ref(), &needs).await,
+            status => diagnosis::refusal(self.address(), status, &body),
+        })
+    }
+
+    pub(crate) async fn denial(&self, words: &str, token: Option<&SecretString>, needs: &[Permission]) -> Fault {
         // An agent that has lost its servers denies good tokens too. Only this call tells the two apart.
-        if answer.status == StatusCode::FORBIDDEN
-            && let Ok(own) = self.exchange(Call::new(Method::GET, &["acl", "token", "self"], ""), token.as_ref()).await
-            && own.status.is_server_error()
-            && let Some(fault) = diagnosis::no_leader(at, &own.body)
-        {
-            return Err(fault);
+        match self.exchange(Call::new(Method::GET, &["acl", "token", "self"]), token).await {
+            Ok(own) if own.status.is_server_error() || own.status == StatusCode::TOO_MANY_REQUESTS => {
+                Some(diagnosis::refusal(self.address(), own.status, &redacted(own.body, token)))
+                    .filter(|fault| fault.reason != Reason::ConsulRefused)
+            }
+            _ => None,
         }
-        let body = token.iter().fold(answer.body, |body, token| body.replace(token.expose_secret(), "<token>"));
-        Err(diagnosis::refusal(at, answer.status, &body, token.is_some(), &needs))
+        .unwrap_or_else(|| diagnosis::denial(words, token.is_some(), needs))
+    }
+
+    fn pool(&self) -> Result<reqwest::Client, Fault> {
+        let Shared { pool, tls, address, .. } = &*self.shared;
+        let mut pool = pool.lock();
+        if let Some((_, client)) = pool.as_ref().filter(|(made, _)| made.elapsed() < POOL_LIFETIME) {
+            return Ok(client.clone());
+        }
+        let unusable = |error: &dyn std::fmt::Display| diagnosis::unreachable(&address.shown, error);
+        let mut builder = reqwest::Client::builder()
+            .tls_backend_preconfigured(tls.config().map_err(|error| unusable(&error))?)
+            // A redirect or a proxy would carry the token to somewhere that nobody chose.
+            .redirect(reqwest::redirect::Policy::none())
+            .no_proxy()
+            .pool_max_idle_per_host(MAX_REQUESTS)
+            .connect_timeout(Duration::from_secs(5));
+        if let Some(socket) = &address.socket {
+            builder = builder.unix_socket(socket.clone());
+        }
+        Ok(pool.insert((Instant::now(), builder.build().map_err(|error| unusable(&error))?)).1.clone())
     }
 
     async fn exchange(&self, call: Call<'_>, token: Option<&SecretString>) -> Result<Answer, Fault> {
-        let Shared { http, address, basic_auth, slots, .. } = &*self.shared;
+        let Shared { address, basic_auth, requests, .. } = &*self.shared;
         let mut url = address.base.clone();
         if let Ok(mut path) = url.path_segments_mut() {
             path.pop_if_empty().push("v1").extend(call.path);
@@ -169,27 +244,44 @@ impl Consul {
         if !call.query.is_empty() {
             url.query_pairs_mut().extend_pairs(&call.query);
         }
-        let mut request = http.request(call.method, url).body(call.body);
+        let mut request = self.pool()?.request(call.method, url).body(call.body);
         if let Some(token) = token {
-            let mut value = HeaderValue::from_str(token.expose_secret()).map_err(|_| {
-                Fault::stalled(Reason::TokenNotFound, "the token's file holds more than a token")
-                    .with_hint("Put the token's SecretID alone in the file")
-            })?;
-            value.set_sensitive(true);
-            request = request.header("X-Consul-Token", value);
+            request = request.header("X-Consul-Token", token_header(token)?);
         }
         if let Some(auth) = basic_auth.as_ref().map(ExposeSecret::expose_secret) {
             let (user, password) = auth.split_once(':').unwrap_or((auth, ""));
             request = request.basic_auth(user, Some(password));
         }
         let exchange = async {
-            let _slot = slots.acquire().await;
+            let _slot = requests.acquire().await;
             let response = request.send().await?;
-            Ok::<_, reqwest::Error>(Answer { status: response.status(), body: response.text().await? })
+            let (status, from) = (response.status(), response.remote_addr().map(|address| address.ip()));
+            Ok::<_, reqwest::Error>(Answer { status, from, body: response.text().await? })
         };
         match tokio::time::timeout(TIMEOUT, exchange).await {
-            Ok(answer) => answer.map_err(|error| diagnosis::transport(&address.shown, &error)),
-            Err(_) => Err(diagnosis::unreachable(&address.shown, "timed out")),
+            Ok(Ok(answer)) => Ok(answer),
+            Ok(Err(error)) if !error.is_timeout() => Err(self.explain(&error).await),
+            _ => Err(diagnosis::unreachable(&address.shown, "timed out")),
         }
+    }
+
+    async fn explain(&self, error: &reqwest::Error) -> Fault {
+        let Shared { address, tls, .. } = &*self.shared;
+        if transport::causes(error).any(|cause| cause.to_string().contains("invalid HTTP")) {
+            return diagnosis::not_consul(&address.shown);
+        }
+        let breakdown = Breakdown::of(error, Some(tls));
+        let again = async {
+            let host = address.base.host_str().unwrap_or_default().trim_matches(['[', ']']);
+            let socket = TcpStream::connect((host, address.base.port_or_known_default().unwrap_or_default())).await?;
+            let name = ServerName::try_from(host.to_owned()).map_err(std::io::Error::other)?;
+            transport::secure(socket, tls, name, "http/1.1").await
+        };
+        if matches!(breakdown, Breakdown::HungUp)
+            && let Some(fault) = transport::listen_for_refusal(again, tls).await
+        {
+            return fault;
+        }
+        diagnosis::breakdown(&address.shown, breakdown)
     }
 }

@@ -3,20 +3,33 @@
 //! Consul's errors are plain text with a status that says little: a bad entry and a lost leader
 //! are both 500. So this, unlike the rest of pillion, has to match on words.
 
-use std::error::Error;
-use std::io;
-use std::time::{Duration, UNIX_EPOCH};
-
-use pillion_schemas::{Fault, Reason, Timestamp};
+use pillion_schemas::{Fault, Reason};
 use reqwest::StatusCode;
-use rustls::{AlertDescription, CertificateError};
+
+use crate::permission::Permission;
+use crate::transport::Breakdown;
 
 pub(crate) fn unreachable(at: &str, cause: impl std::fmt::Display) -> Fault {
     Fault::passing(Reason::ConsulUnreachable, format!("no answer from Consul at {at}: {cause}"))
 }
 
 pub(crate) fn not_consul(at: &str) -> Fault {
-    Fault::stalled(Reason::SchemeMismatch, format!("what answers at {at} is not Consul's HTTP API"))
+    Fault::stalled(Reason::SchemeMismatch, format!("what answers at {at} is not Consul's HTTP API")).with_hint(
+        "Correct the port in `CONSUL_HTTP_ADDR`: usually 8500, or 8501 for HTTPS. 8502 and 8503 are for gRPC",
+    )
+}
+
+pub(crate) fn rate_limited(at: &str) -> Fault {
+    Fault::passing(Reason::ConsulOverloaded, format!("Consul at {at} is limiting requests"))
+}
+
+pub(crate) fn lacks(at: &str, lack: &str) -> Fault {
+    Fault::passing(Reason::ConsulNoLeader, format!("the cluster of Consul at {at} has {lack}"))
+}
+
+/// Without the prefix that each hop between agents adds.
+pub(crate) fn plain(body: &str) -> String {
+    body.replace("rpc error making call: ", "")
 }
 
 pub(crate) fn no_leader(at: &str, body: &str) -> Option<Fault> {
@@ -24,33 +37,57 @@ pub(crate) fn no_leader(at: &str, body: &str) -> Option<Fault> {
         ("No cluster leader", "no leader"),
         ("leadership lost", "no leader"),
         ("No known Consul servers", "no servers"),
+        ("rpc error getting client", "no server that answers"),
     ];
-    let (_, lack) = signs.into_iter().find(|(words, _)| body.contains(words))?;
-    Some(Fault::passing(Reason::ConsulNoLeader, format!("the cluster of Consul at {at} has {lack}")))
+    signs.into_iter().find(|(words, _)| body.contains(words)).map(|(_, lack)| lacks(at, lack))
 }
 
-pub(crate) fn refusal(at: &str, status: StatusCode, body: &str, has_token: bool, needs: &str) -> Fault {
-    let words = body.replace("rpc error making call: ", "");
+/// `needs` is all that the call takes. Consul sometimes names the first of them that is lacking.
+pub(crate) fn denial(words: &str, has_token: bool, needs: &[Permission]) -> Fault {
+    let is_named = |need: &Permission| match need {
+        Permission::WriteService(name) => {
+            [format!(" on {name}"), format!(" on \"{name}\"")].iter().any(|end| words.trim_end().ends_with(end))
+        }
+        _ => false,
+    };
+    let lacking = &needs[needs.iter().position(is_named).unwrap_or(0)..];
+    let rules = lacking.iter().map(Permission::rule).collect::<Vec<_>>().join(" ");
+    match (has_token, lacking.first()) {
+        (true, _) if words.contains("ACL not found") => {
+            Fault::stalled(Reason::TokenNotFound, "Consul does not know the token: it is mistyped, deleted or expired")
+        }
+        (true, None) => Fault::stalled(Reason::TokenDenied, "Consul denies the token this request"),
+        (true, Some(first)) => Fault::stalled(Reason::TokenDenied, format!("the token lacks {first}"))
+            .with_hint(format!("Add to the token's policy: `{rules}`")),
+        (false, None) => Fault::stalled(Reason::TokenMissing, "Consul wants a token, and none was given"),
+        (false, Some(first)) => {
+            Fault::stalled(Reason::TokenMissing, format!("Consul wants a token with {first}, and none was given"))
+                .with_hint(format!(
+                    "Give a token (`CONSUL_HTTP_TOKEN_FILE`, or a proxy's `token`) whose policy has: `{rules}`"
+                ))
+        }
+    }
+}
+
+/// For any status but 403, which is a [`denial`].
+pub(crate) fn refusal(at: &str, status: StatusCode, body: &str) -> Fault {
+    let words = plain(body);
     let says = |text| words.contains(text);
     if let Some(fault) = no_leader(at, body) {
         return fault;
     }
     match status.as_u16() {
-        403 if !has_token => {
-            Fault::stalled(Reason::TokenMissing, format!("Consul wants a token with {needs}, and none was given"))
-        }
-        403 if says("ACL not found") => Fault::stalled(Reason::TokenNotFound, "Consul does not know the token"),
-        403 => Fault::stalled(Reason::TokenDenied, format!("the token lacks {needs}")),
         400 if says("HTTP request to an HTTPS server") => {
             Fault::stalled(Reason::SchemeMismatch, format!("Consul at {at} speaks HTTPS, and was sent HTTP"))
                 .with_hint(format!("Set `CONSUL_HTTP_ADDR=https://{at}`"))
         }
-        429 => unreachable(at, "it is limiting requests"),
+        429 => rate_limited(at),
         502..=504 => unreachable(at, status),
         500 if says("rpc error")
             || says("i/o timeout")
             || says("connection refused")
-            || says("No path to datacenter") =>
+            || says("No path to datacenter")
+            || words.trim() == "EOF" =>
         {
             Fault::passing(Reason::ConsulNoLeader, format!("Consul at {at} cannot reach its servers"))
         }
@@ -67,62 +104,16 @@ pub(crate) fn refusal(at: &str, status: StatusCode, body: &str, has_token: bool,
     }
 }
 
-/// The causes of `error`. An `io::Error` hides what it wraps from `source`.
-fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
-    std::iter::successors(Some(error), |&error| match error.downcast_ref::<io::Error>() {
-        Some(error) => error.get_ref().map(|inner| inner as _),
-        None => error.source(),
-    })
-}
-
-pub(crate) fn transport(at: &str, error: &reqwest::Error) -> Fault {
-    if let Some(tls) = causes(error).find_map(|cause| cause.downcast_ref()) {
-        return handshake(at, tls);
-    }
-    match causes(error).filter_map(|cause| cause.downcast_ref::<io::Error>()).last() {
-        Some(error) if error.raw_os_error().is_some() => unreachable(at, error.kind()),
-        Some(error) => unreachable(at, error),
-        None if error.is_timeout() => unreachable(at, "timed out"),
-        None if causes(error).any(|cause| cause.to_string().contains("invalid HTTP")) => not_consul(at),
-        None => unreachable(at, "the connection was closed"),
-    }
-}
-
-fn handshake(at: &str, error: &rustls::Error) -> Fault {
-    let date = |time: &rustls::pki_types::UnixTime| Timestamp::from(UNIX_EPOCH + Duration::from_secs(time.as_secs()));
-    let certificate =
-        |reason, problem: String| Fault::stalled(reason, format!("Consul's certificate at {at} {problem}"));
-    match error {
-        rustls::Error::InvalidCertificate(problem) => match problem {
-            CertificateError::ExpiredContext { not_after, .. } => {
-                certificate(Reason::CertificateExpired, format!("expired on {}", date(not_after)))
-            }
-            CertificateError::NotValidYetContext { not_before, .. } => {
-                certificate(Reason::CertificateExpired, format!("is not valid before {}", date(not_before)))
-                    .with_hint("Check this machine's clock")
-            }
-            CertificateError::NotValidForNameContext { expected, .. } => {
-                certificate(Reason::CertificateNameMismatch, format!("does not name {}", expected.to_str()))
-            }
-            _ => certificate(Reason::CertificateUntrusted, "is not signed by a trusted CA".into()),
-        },
-        rustls::Error::AlertReceived(
-            AlertDescription::BadCertificate
-            | AlertDescription::CertificateRequired
-            | AlertDescription::UnknownCA
-            | AlertDescription::CertificateExpired,
-        ) => Fault::stalled(
-            Reason::ClientCertificateRequired,
-            format!("Consul at {at} wants a client certificate that its CA has signed"),
+pub(crate) fn breakdown(at: &str, breakdown: Breakdown) -> Fault {
+    match breakdown {
+        Breakdown::Named(fault) => fault,
+        Breakdown::NotTls => Fault::stalled(Reason::SchemeMismatch, format!("Consul at {at} does not speak TLS"))
+            .with_hint(format!("Set `CONSUL_HTTP_ADDR=http://{at}`, or use the agent's HTTPS port")),
+        // An agent that is going down does the same, so this cannot be called an overload.
+        Breakdown::HungUp => unreachable(at, "it closed the connection").with_hint(
+            "If the agent is up, this address has too many connections to it: close some, or raise `limits.http_max_conns_per_client` (200)",
         ),
-        rustls::Error::InvalidMessage(_) => {
-            Fault::stalled(Reason::SchemeMismatch, format!("Consul at {at} does not speak TLS"))
-                .with_hint(format!("Set `CONSUL_HTTP_ADDR=http://{at}`, or use the agent's HTTPS port"))
-        }
-        rustls::Error::Other(other) => {
-            other.0.downcast_ref::<Fault>().cloned().unwrap_or_else(|| unreachable(at, error))
-        }
-        _ => unreachable(at, error),
+        Breakdown::Other(cause) => unreachable(at, cause),
     }
 }
 
@@ -135,18 +126,25 @@ mod tests {
     #[test]
     fn the_words_decide_and_not_the_status() {
         let cases = [
-            (500, "rpc error making call: No cluster leader", true, Reason::ConsulNoLeader, Passing),
-            (500, "rpc error getting client: failed to get conn", true, Reason::ConsulNoLeader, Passing),
-            (500, "rpc error making call: port 80 declared on two listeners", true, Reason::ConsulRefused, Stalled),
-            (403, "Permission denied", false, Reason::TokenMissing, Stalled),
-            (403, "Permission denied", true, Reason::TokenDenied, Stalled),
-            (403, "rpc error making call: ACL not found", true, Reason::TokenNotFound, Stalled),
-            (429, "", true, Reason::ConsulUnreachable, Passing),
-            (404, "<html>", true, Reason::SchemeMismatch, Stalled),
+            (500, "rpc error making call: No cluster leader", Reason::ConsulNoLeader, Passing),
+            (500, "rpc error getting client: failed to get conn", Reason::ConsulNoLeader, Passing),
+            (500, "rpc error making call: port 80 declared on two listeners", Reason::ConsulRefused, Stalled),
+            (429, "Your IP is issuing too many concurrent connections", Reason::ConsulOverloaded, Passing),
+            (404, "<html>", Reason::SchemeMismatch, Stalled),
         ];
-        for (status, body, has_token, reason, severity) in cases {
-            let fault = refusal("a:1", StatusCode::from_u16(status).unwrap(), body, has_token, "x");
+        for (status, body, reason, severity) in cases {
+            let fault = refusal("a:1", StatusCode::from_u16(status).unwrap(), body);
             assert_eq!((fault.reason, fault.severity), (reason, severity), "{body}");
         }
+    }
+
+    #[test]
+    fn a_denial_names_what_is_still_lacking_in_old_and_new_words() {
+        let needs = ["web", "web-proxy"].map(|name| Permission::WriteService(name.into()));
+        for words in ["Missing service:write on web-proxy", "token lacks permission 'service:write' on \"web-proxy\""] {
+            let hint = r#"Add to the token's policy: `service "web-proxy" { policy = "write" }`"#;
+            assert_eq!(denial(words, true, &needs).hint(), hint);
+        }
+        assert_eq!(denial("Permission denied", true, &needs).hint().matches("policy =").count(), 2);
     }
 }

@@ -4,16 +4,27 @@
 //! Nothing here retries.
 #![doc(hidden)]
 
+mod acl;
 mod agent;
+mod certificate;
 mod client;
 mod config;
+mod connect;
 mod diagnosis;
+mod expiry;
+mod permission;
 mod services;
 mod settings;
 mod tls;
+mod transport;
+mod xds;
 
+pub use acl::TokenFacts;
 pub use agent::{Agent, AgentCache, GrpcPort, is_older};
+pub use certificate::Certificate;
 pub use client::Consul;
 pub use config::ConfigEntry;
 pub use services::{ProxyDetails, Registration};
-pub use settings::ConsulArgs;
+pub use settings::{ConsulArgs, optional_path};
+pub use tls::{GrpcTls, Identity};
+pub use xds::{Admission, Knock};

@@ -3,14 +3,15 @@
 use std::collections::BTreeMap;
 
 use pillion_schemas::Fault;
+use pillion_schemas::kinds::fold_key;
 use pillion_schemas::kinds::proxy::Service;
-use pillion_schemas::text::quote;
 use reqwest::Method;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use crate::Consul;
 use crate::client::Call;
+use crate::permission::Permission;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
@@ -23,6 +24,9 @@ pub struct Registration {
     pub name: String,
     pub address: String,
     pub port: i64,
+    pub tags: Option<Vec<String>>,
+    /// It changes with the registration, and with the central configuration that is merged into it.
+    pub content_hash: String,
     pub meta: Option<BTreeMap<String, String>>,
     pub namespace: Option<String>,
     pub partition: Option<String>,
@@ -34,6 +38,8 @@ pub struct Registration {
 #[serde(default, rename_all = "PascalCase")]
 pub struct ProxyDetails {
     pub destination_service_name: String,
+    #[serde(rename = "DestinationServiceID")]
+    pub destination_service_id: String,
     pub config: Option<Map<String, Value>>,
 }
 
@@ -43,36 +49,56 @@ impl Registration {
     }
 }
 
+/// The API takes only some of a definition file's snake_case keys, but any key in any case.
+fn as_the_api_takes_it(value: &Value, parent: &str) -> Value {
+    /// The keys inside these are the user's own words.
+    const FREE: [&str; 5] = ["meta", "config", "header", "taggedaddresses", "arguments"];
+    match value {
+        Value::Array(items) => items.iter().map(|item| as_the_api_takes_it(item, parent)).collect(),
+        Value::Object(fields) if !FREE.contains(&parent) => {
+            let field = |(key, value): (&String, &Value)| {
+                let folded = fold_key(key);
+                let is_check_id = folded == "id" && matches!(parent, "check" | "checks");
+                (if is_check_id { "CheckID".into() } else { key.replace('_', "") }, as_the_api_takes_it(value, &folded))
+            };
+            fields.iter().map(field).collect()
+        }
+        other => other.clone(),
+    }
+}
+
 impl Consul {
-    pub async fn service(&self, id: &str) -> Result<Option<Registration>, Fault> {
-        let needs = format!("service:read on the service with the id {}", quote(id));
-        self.json_or_absent(Call::new(Method::GET, &["agent", "service", id], needs), "unknown service ID").await
+    /// `name` is what the service is thought to be called, for naming a missing permission.
+    pub async fn service(&self, id: &str, name: &str) -> Result<Option<Registration>, Fault> {
+        let path = ["agent", "service", id];
+        let call = Call::new(Method::GET, &path).needs(Permission::ReadService(name.into()));
+        self.json_or_absent(call, "unknown service ID").await
     }
 
     /// Only those that the token may read: what is missing from this list may still exist.
     pub async fn visible_services(&self) -> Result<BTreeMap<String, Registration>, Fault> {
-        self.json(Call::new(Method::GET, &["agent", "services"], "service:read")).await
+        self.json(Call::new(Method::GET, &["agent", "services"]).needs(Permission::ReadServices)).await
+    }
+
+    /// Of the [visible](Self::visible_services) ones, those with this pair in their `Meta`.
+    pub async fn services_marked(&self, key: &str, value: &str) -> Result<BTreeMap<String, Registration>, Fault> {
+        let filter = format!("Meta[{}] == {}", Value::from(key), Value::from(value));
+        let call = Call::new(Method::GET, &["agent", "services"]).needs(Permission::ReadServices);
+        self.json(call.query("filter", filter)).await
     }
 
     pub async fn register(&self, service: &Service) -> Result<(), Fault> {
-        let name = service.name.as_ref().map_or("", |name| name.as_str());
-        let mut needs = format!("service:write on {}", quote(name));
-        if let Some(sidecar) = service.sidecar() {
-            let name = sidecar.name.as_ref().map_or_else(|| format!("{name}-sidecar-proxy"), ToString::to_string);
-            needs = format!("{needs} or on {}", quote(&name));
-        }
         // Without the option, a check that has left the definition would stay.
-        let call =
-            Call::new(Method::PUT, &["agent", "service", "register"], needs).query("replace-existing-checks", true);
-        self.send(call.json(service)?, |_| false).await.map(drop)
+        let call = Call::new(Method::PUT, &["agent", "service", "register"]).query("replace-existing-checks", true);
+        let names = service.names().map(|(_, name)| name).chain(service.destination().map(Into::into));
+        let call = names.fold(call, |call, name| call.needs(Permission::WriteService(name)));
+        self.send(call.json(&as_the_api_takes_it(&serde_json::json!(service), ""))?, |_| false).await.map(drop)
     }
 
     /// Removes the service and its sidecar. One that is already gone is no error.
-    pub async fn deregister(&self, id: &str) -> Result<(), Fault> {
-        let needs = format!("service:write on the service with the id {}", quote(id));
+    pub async fn deregister(&self, id: &str, name: &str) -> Result<(), Fault> {
         let path = ["agent", "service", "deregister", id];
-        self.send(Call::new(Method::PUT, &path, needs), |answer| answer.body.contains("Unknown service"))
-            .await
-            .map(drop)
+        let call = Call::new(Method::PUT, &path).needs(Permission::WriteService(name.into()));
+        self.send(call, |answer| answer.body.contains("Unknown service")).await.map(drop)
     }
 }

@@ -19,8 +19,8 @@ pub struct ConsulArgs {
     )]
     pub(crate) http_addr: String,
     /// File that holds the ACL token; it wins over CONSUL_HTTP_TOKEN, and is read at each use
-    #[arg(long, env = "CONSUL_HTTP_TOKEN_FILE", value_name = "FILE", value_parser = path)]
-    pub(crate) token_file: Option<PathBuf>,
+    #[arg(long, env = "CONSUL_HTTP_TOKEN_FILE", value_name = "FILE", hide_env_values = true, value_parser = optional_path)]
+    pub token_file: Option<PathBuf>,
     /// Use HTTPS for an address that has no scheme
     #[arg(long, env = "CONSUL_HTTP_SSL", value_name = "BOOL", value_parser = boolean)]
     pub(crate) http_ssl: Option<bool>,
@@ -28,24 +28,24 @@ pub struct ConsulArgs {
     #[arg(long, env = "CONSUL_HTTP_SSL_VERIFY", value_name = "BOOL", value_parser = boolean_or_true)]
     pub(crate) http_ssl_verify: Option<bool>,
     /// CA that signed the agent's certificate [default: the system's]
-    #[arg(long, env = "CONSUL_CACERT", value_name = "FILE", value_parser = path)]
-    pub(crate) ca_file: Option<PathBuf>,
+    #[arg(long, env = "CONSUL_CACERT", value_name = "FILE", value_parser = optional_path)]
+    pub ca_file: Option<PathBuf>,
     /// Directory of such CAs
-    #[arg(long, env = "CONSUL_CAPATH", value_name = "DIR", value_parser = path)]
-    pub(crate) ca_path: Option<PathBuf>,
+    #[arg(long, env = "CONSUL_CAPATH", value_name = "DIR", value_parser = optional_path)]
+    pub ca_path: Option<PathBuf>,
     /// Client certificate
-    #[arg(long, env = "CONSUL_CLIENT_CERT", value_name = "FILE", value_parser = path)]
-    pub(crate) client_cert: Option<PathBuf>,
+    #[arg(long, env = "CONSUL_CLIENT_CERT", value_name = "FILE", value_parser = optional_path)]
+    pub client_cert: Option<PathBuf>,
     /// The client certificate's key
-    #[arg(long, env = "CONSUL_CLIENT_KEY", value_name = "FILE", value_parser = path)]
-    pub(crate) client_key: Option<PathBuf>,
+    #[arg(long, env = "CONSUL_CLIENT_KEY", value_name = "FILE", value_parser = optional_path)]
+    pub client_key: Option<PathBuf>,
     /// The name to expect in the agent's certificate
     #[arg(long, env = "CONSUL_TLS_SERVER_NAME", value_name = "NAME")]
     pub(crate) tls_server_name: Option<String>,
 }
 
 /// Unlike clap's own parser, this lets a variable be empty, which Consul takes as unset.
-fn path(text: &str) -> Result<PathBuf, std::convert::Infallible> {
+pub fn optional_path(text: &str) -> Result<PathBuf, std::convert::Infallible> {
     Ok(text.into())
 }
 

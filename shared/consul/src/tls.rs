@@ -3,105 +3,272 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::SystemTime;
 
+use parking_lot::Mutex;
+use pillion_schemas::text::quote;
 use pillion_schemas::{Fault, Reason};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::client::{ResolvesClientCert, WebPkiServerVerifier};
+use rustls::client::{ResolvesClientCert, verify_server_cert_signed_by_trust_anchor, verify_server_name};
 use rustls::crypto::{CryptoProvider, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::server::ParsedCertificate;
 use rustls::sign::CertifiedKey;
-use rustls::{ClientConfig, DigitallySignedStruct, Error, OtherError, RootCertStore, SignatureScheme};
+use rustls::{
+    CertificateError, ClientConfig, DigitallySignedStruct, Error, NamedGroup, OtherError, RootCertStore,
+    SignatureScheme,
+};
+use secrecy::{ExposeSecret, SecretString};
 
-use crate::ConsulArgs;
+use crate::{Certificate, ConsulArgs};
+
+const CLIENT: &str = "the client certificate";
+
+/// A client certificate and its key, in PEM.
+#[derive(Clone, Debug)]
+pub struct Identity {
+    pub certificate: String,
+    pub key: SecretString,
+}
+
+/// What Envoy is given for a gRPC port that speaks TLS.
+#[derive(Clone, Debug)]
+pub struct GrpcTls {
+    /// In PEM.
+    pub ca: String,
+    pub identity: Option<Identity>,
+}
 
 #[derive(Debug)]
-struct Files {
+enum Source {
+    Files { ca_file: Option<PathBuf>, ca_path: Option<PathBuf>, identity: Option<(PathBuf, PathBuf)> },
+    Given(GrpcTls),
+}
+
+#[derive(Debug)]
+enum Check {
+    Nothing,
+    /// All that Envoy checks.
+    Signature,
+    /// With a name that replaces the address.
+    SignatureAndName(Option<ServerName<'static>>),
+}
+
+#[derive(Debug)]
+pub(crate) struct Tls {
     provider: Arc<CryptoProvider>,
-    ca_file: Option<PathBuf>,
-    ca_path: Option<PathBuf>,
-    identity: Option<(PathBuf, PathBuf)>,
-    server_name: Option<ServerName<'static>>,
-    verify: bool,
+    source: Source,
+    check: Check,
+    /// The server's address, for messages.
+    at: String,
+    /// What the server last showed.
+    shown: Mutex<Option<Certificate>>,
+    /// Whether the server has asked for a client certificate.
+    asked: AtomicBool,
 }
 
-pub(crate) fn client_config(args: &ConsulArgs) -> Result<ClientConfig, String> {
-    let identity = match (&args.client_cert, &args.client_key) {
-        (Some(cert), Some(key)) => Some((cert.clone(), key.clone())),
-        (None, None) => None,
-        _ => return Err("CONSUL_CLIENT_CERT and CONSUL_CLIENT_KEY go together".into()),
-    };
-    let server_name = args.tls_server_name.clone().map(ServerName::try_from).transpose();
-    #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but keeps the build small and portable")]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let files = Arc::new(Files {
-        provider,
-        ca_file: args.ca_file.clone(),
-        ca_path: args.ca_path.clone(),
-        identity,
-        server_name: server_name.map_err(|_| "CONSUL_TLS_SERVER_NAME must be a host name or an IP address")?,
-        verify: args.http_ssl_verify.unwrap_or(true),
-    });
-    let builder = ClientConfig::builder_with_provider(files.provider.clone()).with_safe_default_protocol_versions();
-    let builder =
-        builder.map_err(|error| error.to_string())?.dangerous().with_custom_certificate_verifier(files.clone());
-    let mut config = builder.with_client_cert_resolver(files);
-    // A resumed session would skip the files, and so hide a certificate that has since expired.
-    config.resumption = rustls::client::Resumption::disabled();
-    Ok(config)
-}
-
-fn unreadable(path: &Path, cause: impl std::fmt::Display) -> Fault {
-    Fault::stalled(Reason::FileError, format!("cannot use {} for TLS to Consul: {cause}", path.display()))
+fn unusable(what: impl std::fmt::Display, cause: impl std::fmt::Display) -> Fault {
+    Fault::stalled(Reason::FileError, format!("cannot use {what} for TLS to Consul: {cause}"))
         .with_hint("Check that the file exists, is readable and holds PEM")
 }
 
-fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, Fault> {
-    let all: Vec<_> =
-        CertificateDer::pem_file_iter(path).and_then(Iterator::collect).map_err(|e| unreadable(path, e))?;
-    if all.is_empty() { Err(unreadable(path, "it holds no certificate")) } else { Ok(all) }
+fn read(path: &Path) -> Result<String, Fault> {
+    std::fs::read_to_string(path).map_err(|error| unusable(path.display(), error))
 }
 
-impl Files {
+fn certificates(what: impl std::fmt::Display, pem: &str) -> Result<Vec<CertificateDer<'static>>, Fault> {
+    // The parser's own error can quote a line, which may be a key's.
+    let all: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(pem.as_bytes()).collect();
+    all.ok().filter(|all| !all.is_empty()).ok_or_else(|| unusable(what, "no certificate can be read from it"))
+}
+
+impl Tls {
+    pub(crate) fn for_http(args: &ConsulArgs, at: &str) -> Result<Arc<Self>, String> {
+        let identity = match (&args.client_cert, &args.client_key) {
+            (Some(cert), Some(key)) => Some((cert.clone(), key.clone())),
+            (None, None) => None,
+            _ => return Err("CONSUL_CLIENT_CERT and CONSUL_CLIENT_KEY go together".into()),
+        };
+        let name = args.tls_server_name.clone().map(ServerName::try_from).transpose();
+        let name = name.map_err(|_| "CONSUL_TLS_SERVER_NAME must be a host name or an IP address")?;
+        let check = if args.http_ssl_verify.unwrap_or(true) { Check::SignatureAndName(name) } else { Check::Nothing };
+        Ok(Self::new(
+            Source::Files { ca_file: args.ca_file.clone(), ca_path: args.ca_path.clone(), identity },
+            check,
+            at,
+        ))
+    }
+
+    pub(crate) fn like_envoy(given: &GrpcTls, at: &str) -> Arc<Self> {
+        Self::new(Source::Given(given.clone()), Check::Signature, at)
+    }
+
+    fn new(source: Source, check: Check, at: &str) -> Arc<Self> {
+        #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but keeps the build small and portable")]
+        let mut provider = rustls::crypto::ring::default_provider();
+        if matches!(source, Source::Given(_)) {
+            // All that Envoy offers by default. With more, we could get in where it cannot.
+            provider.cipher_suites.retain(|suite| suite.tls13().is_none());
+            provider.kx_groups.retain(|group| matches!(group.name(), NamedGroup::X25519 | NamedGroup::secp256r1));
+        }
+        let provider = Arc::new(provider);
+        Arc::new(Self { provider, source, check, at: at.into(), shown: Mutex::default(), asked: false.into() })
+    }
+
+    pub(crate) fn config(self: &Arc<Self>) -> Result<ClientConfig, Error> {
+        let builder =
+            ClientConfig::builder_with_provider(self.provider.clone()).with_safe_default_protocol_versions()?;
+        let mut config =
+            builder.dangerous().with_custom_certificate_verifier(self.clone()).with_client_cert_resolver(self.clone());
+        // A resumed session would skip the files, and so hide a certificate that has since expired.
+        config.resumption = rustls::client::Resumption::disabled();
+        Ok(config)
+    }
+
+    pub(crate) fn identity(&self) -> Result<Option<Identity>, Fault> {
+        match &self.source {
+            Source::Given(given) => Ok(given.identity.clone()),
+            Source::Files { identity: None, .. } => Ok(None),
+            Source::Files { identity: Some((certificate, key)), .. } => {
+                Ok(Some(Identity { certificate: read(certificate)?, key: read(key)?.into() }))
+            }
+        }
+    }
+
+    /// Those that the last handshake rested on.
+    pub(crate) fn certificates(&self) -> Vec<Certificate> {
+        let Some(server) = self.shown.lock().clone() else { return Vec::new() };
+        let ca = match &self.source {
+            Source::Given(given) => Some(given.ca.clone()),
+            Source::Files { ca_file, .. } => ca_file.as_deref().and_then(|path| read(path).ok()),
+        };
+        let ca = ca.and_then(|pem| Certificate::last_to_expire("the CA", &pem));
+        [Some(server), self.client_certificate(), ca].into_iter().flatten().collect()
+    }
+
+    /// Why the server would not go on with a handshake, if that can be told.
+    pub(crate) fn handshake_refused(&self) -> Option<Fault> {
+        if self.was_asked_for_a_certificate() {
+            return Some(self.turned_down());
+        }
+        let problem = format!("the gRPC port at {} refuses what Envoy offers: TLS 1.2, with RSA or P-256", self.at);
+        let hint = "Let the agent's `tls_min_version` allow 1.2, and give it an RSA or P-256 certificate";
+        matches!(self.source, Source::Given(_)).then(|| Fault::stalled(Reason::Unsupported, problem).with_hint(hint))
+    }
+
+    pub(crate) fn was_asked_for_a_certificate(&self) -> bool {
+        self.asked.load(Ordering::Relaxed)
+    }
+
+    /// Why the server, having asked for a client certificate, turned ours down.
+    pub(crate) fn turned_down(&self) -> Fault {
+        let required =
+            |problem| Fault::stalled(Reason::ClientCertificateRequired, format!("Consul at {} {problem}", self.at));
+        let Some(ours) = self.client_certificate() else {
+            return required("wants a client certificate, and none was given".into());
+        };
+        let refused = required(format!("does not accept {}, signed by {}", ours.named(), quote(&ours.issuer)));
+        let fault = ours.check_dates(SystemTime::now().into()).err().unwrap_or(refused);
+        fault.with_hint(
+            "Put a current certificate from the agent's CA in `CONSUL_CLIENT_CERT`, and its key in `CONSUL_CLIENT_KEY`",
+        )
+    }
+
+    fn client_certificate(&self) -> Option<Certificate> {
+        Certificate::read(CLIENT, certificates(CLIENT, &self.identity().ok()??.certificate).ok()?.first()?)
+    }
+
+    fn client_key(&self) -> Result<Option<CertifiedKey>, Fault> {
+        let Some(Identity { certificate, key }) = self.identity()? else { return Ok(None) };
+        let key = PrivateKeyDer::from_pem_slice(key.expose_secret().as_bytes());
+        let key = key.map_err(|_| unusable("CONSUL_CLIENT_KEY", "no private key can be read from it"))?;
+        let pair = CertifiedKey::from_der(certificates("CONSUL_CLIENT_CERT", &certificate)?, key, &self.provider);
+        pair.map(Some).map_err(|_| unusable("CONSUL_CLIENT_KEY", "it is not the key of CONSUL_CLIENT_CERT"))
+    }
+
     fn roots(&self) -> Result<RootCertStore, Fault> {
-        let found = match (&self.ca_file, &self.ca_path) {
-            (Some(file), _) => certificates(file)?,
-            (None, Some(directory)) => rustls_native_certs::load_certs_from_paths(None, Some(directory)).certs,
-            (None, None) => rustls_native_certs::load_native_certs().certs,
+        let found = match &self.source {
+            Source::Given(given) => certificates("the gRPC port's CA", &given.ca)?,
+            Source::Files { ca_file: Some(file), .. } => certificates(file.display(), &read(file)?)?,
+            Source::Files { ca_path: Some(directory), .. } => {
+                rustls_native_certs::load_certs_from_paths(None, Some(directory)).certs
+            }
+            Source::Files { .. } => rustls_native_certs::load_native_certs().certs,
         };
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(found);
         Ok(roots)
     }
 
-    fn client_identity(&self) -> Result<Option<CertifiedKey>, Fault> {
-        let Some((cert, key)) = &self.identity else { return Ok(None) };
-        // The parser's own error can quote a line of the key.
-        let secret =
-            PrivateKeyDer::from_pem_file(key).map_err(|_| unreadable(key, "no private key can be read from it"))?;
-        CertifiedKey::from_der(certificates(cert)?, secret, &self.provider).map(Some).map_err(|e| unreadable(key, e))
+    fn judge(
+        &self,
+        leaf: &CertificateDer<'_>,
+        chain: &[CertificateDer<'_>],
+        address: &ServerName<'_>,
+        now: UnixTime,
+    ) -> Result<(), Fault> {
+        // Checked here because `resolve`, below, has no way to say why it has no certificate.
+        self.client_key()?;
+        let role = format!("Consul's certificate at {}", self.at);
+        let shown = Certificate::read(&role, leaf);
+        self.shown.lock().clone_from(&shown);
+        if matches!(self.check, Check::Nothing) {
+            return Ok(());
+        }
+        let untrusted = |problem: String| {
+            let fault = Fault::stalled(Reason::CertificateUntrusted, problem);
+            match self.source {
+                Source::Given(_) => {
+                    fault.with_hint("Point `CONSUL_GRPC_CACERT` at the CA that signed the gRPC port's certificate")
+                }
+                Source::Files { .. } => fault,
+            }
+        };
+        let (Some(shown), Ok(parsed)) = (shown, ParsedCertificate::try_from(leaf)) else {
+            return Err(untrusted(format!("{role} cannot be read")));
+        };
+        shown.check_dates(SystemTime::now().into())?;
+        let algorithms = self.provider.signature_verification_algorithms.all;
+        match verify_server_cert_signed_by_trust_anchor(&parsed, &self.roots()?, chain, now, algorithms) {
+            Ok(()) => {}
+            Err(Error::InvalidCertificate(CertificateError::UnknownIssuer | CertificateError::BadSignature)) => {
+                return Err(untrusted(format!(
+                    "{} is signed by {}, which is not trusted",
+                    shown.named(),
+                    quote(&shown.issuer)
+                )));
+            }
+            Err(error) => {
+                for above in chain.iter().filter_map(|der| Certificate::read("the CA behind Consul's certificate", der))
+                {
+                    above.check_dates(SystemTime::now().into())?;
+                }
+                return Err(untrusted(format!("{} cannot be trusted: {error}", shown.named())));
+            }
+        }
+        let Check::SignatureAndName(name) = &self.check else { return Ok(()) };
+        let name = name.as_ref().unwrap_or(address);
+        verify_server_name(&parsed, name).map_err(|_| {
+            let names = Some(shown.names.join(", ")).filter(|names| !names.is_empty()).unwrap_or("no host".into());
+            let problem = format!("{} does not name {}; it names {names}", shown.named(), name.to_str());
+            Fault::stalled(Reason::CertificateNameMismatch, problem)
+        })
     }
 }
 
-impl ServerCertVerifier for Files {
+impl ServerCertVerifier for Tls {
     fn verify_server_cert(
         &self,
         leaf: &CertificateDer<'_>,
         intermediates: &[CertificateDer<'_>],
         name: &ServerName<'_>,
-        ocsp: &[u8],
+        _ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        let carry = |fault: Fault| Error::Other(OtherError(Arc::new(fault)));
-        // Checked here because `resolve`, below, has no way to say why it has no certificate.
-        self.client_identity().map_err(carry)?;
-        if !self.verify {
-            return Ok(ServerCertVerified::assertion());
-        }
-        let verifier =
-            WebPkiServerVerifier::builder_with_provider(self.roots().map_err(carry)?.into(), self.provider.clone());
-        let verifier = verifier.build().map_err(|_| rustls::CertificateError::UnknownIssuer)?;
-        verifier.verify_server_cert(leaf, intermediates, self.server_name.as_ref().unwrap_or(name), ocsp, now)
+        let judged = self.judge(leaf, intermediates, name, now);
+        judged.map(|()| ServerCertVerified::assertion()).map_err(|fault| Error::Other(OtherError(Arc::new(fault))))
     }
 
     fn verify_tls12_signature(
@@ -127,12 +294,16 @@ impl ServerCertVerifier for Files {
     }
 }
 
-impl ResolvesClientCert for Files {
+impl ResolvesClientCert for Tls {
     fn resolve(&self, _issuers: &[&[u8]], _schemes: &[SignatureScheme]) -> Option<Arc<CertifiedKey>> {
-        self.client_identity().ok()?.map(Arc::new)
+        self.asked.store(true, Ordering::Relaxed);
+        self.client_key().ok()?.map(Arc::new)
     }
 
     fn has_certs(&self) -> bool {
-        self.identity.is_some()
+        matches!(
+            self.source,
+            Source::Files { identity: Some(_), .. } | Source::Given(GrpcTls { identity: Some(_), .. })
+        )
     }
 }

@@ -9,13 +9,17 @@ use pillion_schemas::{Fault, Reason};
 
 /// Replaces `path` atomically with a file that only its owner can read.
 pub fn replace(path: &Path, contents: &[u8]) -> io::Result<()> {
+    replace_with(path, |file| file.write_all(contents))
+}
+
+/// Like [`replace`]. Nobody sees the file before `fill` is done with it.
+pub fn replace_with(path: &Path, fill: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<()> {
     let draft = draft_of(path);
     // Made anew, so that a link planted under the draft's name is never followed.
     ignore_missing(fs::remove_file(&draft))?;
     let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft)?;
-    file.write_all(contents)?;
-    file.sync_all()?;
-    fs::rename(&draft, path)?;
+    let replaced = fill(&mut file).and_then(|()| file.sync_all()).and_then(|()| fs::rename(&draft, path));
+    replaced.inspect_err(|_| drop(fs::remove_file(&draft)))?;
     sync_parent(path)
 }
 

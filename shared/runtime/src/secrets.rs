@@ -14,8 +14,12 @@ const MAX_BYTES: usize = 64 * 1024;
 pub struct Secrets(Option<PathBuf>);
 
 impl Secrets {
-    pub(crate) fn new(directory: Option<PathBuf>) -> Self {
+    pub fn new(directory: Option<PathBuf>) -> Self {
         Self(directory)
+    }
+
+    pub fn path(&self, name: &SecretName) -> Option<PathBuf> {
+        Some(self.0.as_ref()?.join(name.as_str()))
     }
 
     /// The file's text, without surrounding white space.

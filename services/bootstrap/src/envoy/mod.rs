@@ -1,33 +1,92 @@
 //! Envoy's bootstrap file: where its admin interface listens, and how it reaches Consul for the rest.
 
+mod listeners;
+mod settings;
+mod sinks;
 mod stats;
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 
-use pillion_consul::Registration;
-use pillion_schemas::kinds::proxy::{Xds, XdsAddress};
+use pillion_consul::{GrpcTls, Registration};
+use pillion_schemas::Fault;
+use pillion_schemas::kinds::proxy::{ProxySpec, Xds, XdsAddress};
+use secrecy::{ExposeSecret, SecretString};
 use serde_json::{Value, json};
+
+use settings::Settings;
+pub(crate) use settings::{Environment, environment};
+
+use crate::link::{Link, service_of};
 
 /// Consul's own configuration refers to the agent's cluster by this name.
 const AGENT: &str = "local_agent";
 
-pub(crate) struct Bootstrap<'a> {
-    pub(crate) xds: Xds,
-    pub(crate) proxy: &'a Registration,
-    /// The service behind a sidecar, or a gateway's own name.
-    pub(crate) service: &'a str,
-    pub(crate) admin: SocketAddr,
-    pub(crate) agent: &'a XdsAddress,
-    /// In PEM, if the agent's gRPC port speaks TLS.
-    pub(crate) agent_ca: Option<&'a str>,
-    pub(crate) token: &'a str,
-    pub(crate) envoy_version: Option<&'a str>,
+/// What is chosen on this machine, rather than in Consul.
+#[derive(Default)]
+pub(crate) struct Options {
+    pub(crate) admin: Option<SocketAddr>,
+    pub(crate) ready: Option<SocketAddr>,
+    /// Where an ingress gateway serves `/ready`, if `ready` does not say.
+    pub(crate) gateway: Option<SocketAddr>,
+    pub(crate) access_log: Option<String>,
+    pub(crate) node_name: Option<String>,
+    pub(crate) envoy_version: Option<String>,
+    pub(crate) scrape_path: Option<String>,
+    /// The port of a program that merges Envoy's metrics with the application's.
+    pub(crate) prometheus_backend: Option<u16>,
+    pub(crate) ignore_proxy_config: bool,
 }
 
-/// Whether a `Proxy.Config` key is meant for the bootstrap, rather than for Consul's xDS server.
-pub(crate) fn is_bootstrap_setting(key: &str) -> bool {
-    let starts = ["stats", "dogstatsd", "prometheus", "extra_", "tracing", "bootstrap", "telemetry"];
-    key.strip_prefix("envoy_").is_some_and(|rest| starts.iter().any(|start| rest.starts_with(start)))
+impl From<&ProxySpec> for Options {
+    fn from(spec: &ProxySpec) -> Self {
+        Self { admin: spec.admin_bind.map(|bind| bind.0), ready: spec.ready_bind.map(|bind| bind.0), ..Self::default() }
+    }
+}
+
+struct Bootstrap<'a> {
+    xds: Xds,
+    proxy: &'a Registration,
+    service: &'a str,
+    link: &'a Link,
+    token: &'a str,
+    options: &'a Options,
+    settings: Settings,
+}
+
+pub(crate) fn render(
+    proxy: &Registration,
+    link: &Link,
+    token: Option<&SecretString>,
+    options: &Options,
+    environment: &Environment,
+) -> Result<String, Fault> {
+    let config = proxy.proxy.as_ref().and_then(|details| details.config.as_ref());
+    let settings = Settings::read(config.filter(|_| !options.ignore_proxy_config), link.xds, environment)?;
+    let token = token.map_or("", ExposeSecret::expose_secret);
+    let bootstrap = Bootstrap { xds: link.xds, proxy, service: service_of(proxy), link, token, options, settings };
+    Ok(format!("{:#}\n", bootstrap.document()))
+}
+
+fn loopback(port: u16) -> SocketAddr {
+    (Ipv4Addr::LOCALHOST, port).into()
+}
+
+fn pipe(path: &str) -> Value {
+    json!({"pipe": {"path": path}})
+}
+
+fn assignment(cluster: &str, address: &Value) -> Value {
+    json!({"clusterName": cluster, "endpoints": [{"lbEndpoints": [{"endpoint": {"address": address}}]}]})
+}
+
+fn tls_context(GrpcTls { ca, identity }: &GrpcTls) -> Value {
+    // Inline, since Envoy's container does not see this machine's files.
+    let inline = |text: &str| json!({"inline_string": text});
+    let mut common = json!({"validation_context": {"trusted_ca": inline(ca)}});
+    if let Some(identity) = identity {
+        common["tls_certificates"] = json!([{"certificate_chain": inline(&identity.certificate), "private_key": inline(identity.key.expose_secret())}]);
+    }
+    json!({"common_tls_context": common})
 }
 
 fn socket(address: SocketAddr) -> Value {
@@ -39,16 +98,39 @@ fn or_default(name: Option<&str>) -> &str {
 }
 
 impl Bootstrap<'_> {
-    pub(crate) fn render(&self) -> String {
-        let document = json!({
-            "admin": {"access_log_path": "/dev/null", "address": socket(self.admin)},
+    fn document(&self) -> Value {
+        let (settings, (listeners, backends)) = (&self.settings, self.listeners());
+        let clusters = [self.agent_cluster()].into_iter().chain(settings.clusters.iter().cloned());
+        let clusters: Value = clusters.chain(backends).chain(self.collector_cluster()).collect();
+        let stats = || json!({"stats_tags": stats::tags(self), "use_all_default_tags": true});
+        let mut document = json!({
+            "admin": {
+                "access_log_path": self.options.access_log.as_deref().unwrap_or("/dev/null"),
+                "address": socket(self.admin()),
+            },
             "node": {"cluster": self.service, "id": self.proxy.id, "metadata": self.metadata()},
-            "static_resources": {"clusters": [self.agent_cluster()]},
-            "stats_config": {"stats_tags": stats::tags(self), "use_all_default_tags": true},
+            "static_resources": {"clusters": clusters},
+            "stats_config": settings.stats_config.clone().unwrap_or_else(stats),
             "dynamic_resources": self.dynamic_resources(),
             "layered_runtime": {"layers": [self.runtime_layer()]},
         });
-        format!("{document:#}\n")
+        if !listeners.is_empty() {
+            document["static_resources"]["listeners"] = listeners.into();
+        }
+        for (name, value) in [
+            ("stats_sinks", Some(self.sinks()).filter(|sinks| !sinks.is_empty()).map(Value::from)),
+            ("stats_flush_interval", settings.flush_interval.clone().map(Value::from)),
+            ("tracing", settings.tracing.clone()),
+        ] {
+            if let Some(value) = value {
+                document[name] = value;
+            }
+        }
+        document
+    }
+
+    fn admin(&self) -> SocketAddr {
+        self.options.admin.unwrap_or(loopback(19000))
     }
 
     fn namespace(&self) -> &str {
@@ -60,42 +142,56 @@ impl Bootstrap<'_> {
     }
 
     fn metadata(&self) -> Value {
-        match (self.xds, self.envoy_version) {
-            (Xds::V2, Some(version)) => json!({"namespace": self.namespace(), "envoy_version": version}),
-            (Xds::V2, None) => json!({"namespace": self.namespace()}),
-            (Xds::V3, _) => json!({"namespace": self.namespace(), "partition": self.partition()}),
-        }
+        let newest = || self.link.route.agent.as_ref()?.envoy_versions.first();
+        let fields = match self.xds {
+            Xds::V2 => vec![("envoy_version", self.options.envoy_version.as_ref().or_else(newest).map(String::as_str))],
+            Xds::V3 => vec![("partition", Some(self.partition())), ("node_name", self.options.node_name.as_deref())],
+        };
+        let fields = fields.into_iter().chain([("namespace", Some(self.namespace()))]);
+        fields.filter_map(|(name, value)| Some((name, value?))).collect()
     }
 
-    fn agent_cluster(&self) -> Value {
-        let address = match self.agent {
-            XdsAddress::Tcp { address, .. } => socket(*address),
-            XdsAddress::Unix(path) => json!({"pipe": {"path": path}}),
-        };
-        let tls = self
-            .agent_ca
-            .map(|pem| json!({"common_tls_context": {"validation_context": {"trusted_ca": {"inline_string": pem}}}}));
-        let mut cluster =
-            json!({"name": AGENT, "connect_timeout": "1s", "type": "STATIC", "http2_protocol_options": {}});
+    /// `protocol` is the name of the options that select one.
+    fn cluster(&self, name: &str, timeout: &str, protocol: &str, address: &Value) -> Value {
+        let mut cluster = json!({"name": name, "connect_timeout": timeout, "type": "STATIC", protocol: {}});
         match self.xds {
-            Xds::V2 => {
-                cluster["hosts"] = json!([address]);
-                if let Some(tls) = tls {
-                    cluster["tls_context"] = tls;
-                }
-            }
+            Xds::V2 => cluster["hosts"] = json!([address]),
             Xds::V3 => {
                 cluster["ignore_health_on_host_removal"] = false.into();
-                cluster["loadAssignment"] =
-                    json!({"clusterName": AGENT, "endpoints": [{"lbEndpoints": [{"endpoint": {"address": address}}]}]});
-                if let Some(mut tls) = tls {
-                    tls["@type"] =
-                        "type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.UpstreamTlsContext".into();
-                    cluster["transport_socket"] = json!({"name": "tls", "typed_config": tls});
-                }
+                cluster["loadAssignment"] = assignment(name, address);
             }
         }
         cluster
+    }
+
+    fn agent_cluster(&self) -> Value {
+        let address = match &self.link.route.address {
+            XdsAddress::Tcp { address, .. } => socket(*address),
+            XdsAddress::Unix(path) => pipe(path),
+        };
+        let mut cluster = self.cluster(AGENT, "1s", "http2_protocol_options", &address);
+        match (self.link.tls.as_ref().map(tls_context), self.xds) {
+            (None, _) => {}
+            (Some(tls), Xds::V2) => cluster["tls_context"] = tls,
+            (Some(mut tls), Xds::V3) => {
+                tls["@type"] =
+                    "type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.UpstreamTlsContext".into();
+                cluster["transport_socket"] = json!({"name": "tls", "typed_config": tls});
+            }
+        }
+        cluster
+    }
+
+    /// One of Envoy's extensions, under the name that it has in this version.
+    fn extension(&self, [v2, v3, v3_type]: [&str; 3], mut config: Value) -> Value {
+        match self.xds {
+            Xds::V2 if config.is_null() => json!({"name": v2}),
+            Xds::V2 => json!({"name": v2, "config": config}),
+            Xds::V3 => {
+                config["@type"] = format!("type.googleapis.com/{v3_type}").into();
+                json!({"name": v3, "typedConfig": config})
+            }
+        }
     }
 
     fn dynamic_resources(&self) -> Value {

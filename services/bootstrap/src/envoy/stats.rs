@@ -54,7 +54,10 @@ pub(super) fn tags(bootstrap: &Bootstrap<'_>) -> Vec<Value> {
             cluster_tags_v3().into_iter().chain(upstream_tags()).collect()
         }
     };
-    tags.extend(fixed.into_iter().map(|(name, value)| json!({"tag_name": name, "fixed_value": value})));
+    // Envoy refuses a name that comes twice, so the user's tag replaces ours.
+    let given = bootstrap.settings.tags.iter().map(|(name, value)| (name.as_str(), value.as_str()));
+    fixed.retain(|(ours, _)| given.clone().all(|(name, _)| name != *ours));
+    tags.extend(given.chain(fixed).map(|(name, value)| json!({"tag_name": name, "fixed_value": value})));
     tags
 }
 

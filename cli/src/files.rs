@@ -1,13 +1,10 @@
 //! Resource files: finding them, and checking every one before anything is sent.
 
-mod lines;
-mod parse;
-
 use std::collections::HashMap;
-use std::fs::{self, File};
-use std::io::{self, Read};
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
+use pillion_files::File;
 use pillion_runtime::WrongCall;
 use pillion_schemas::{Invalid, Key, decode, kinds};
 use serde::Deserialize;
@@ -15,7 +12,6 @@ use serde_json::Value;
 
 use crate::output::{self, count, words};
 
-const MAX_FILE_BYTES: u64 = 64 << 20;
 const MAX_PROBLEMS: usize = 20;
 
 #[derive(clap::Args)]
@@ -96,37 +92,21 @@ impl Loader {
     }
 
     fn visit(&mut self, path: &Path) {
-        let visited = match path.to_str() {
-            Some("-") => read(io::stdin()).map(|bytes| self.add_file("<stdin>".as_ref(), &bytes)),
-            _ if path.is_dir() => children(path).map(|children| children.iter().for_each(|child| self.visit(child))),
-            _ => File::open(path).and_then(read).map(|bytes| self.add_file(path, &bytes)),
+        let visited = if path.is_dir() {
+            let children = children(path).map_err(|error| format!("{}: {error}", path.display()));
+            children.map(|children| children.iter().for_each(|child| self.visit(child)))
+        } else {
+            File::open(path).map(|file| self.add_file(&file))
         };
-        if let Err(error) = visited {
-            self.complain(|| format!("{}: {error}", path.display()));
+        if let Err(problem) = visited {
+            self.complain(|| problem);
         }
     }
 
-    fn add_file(&mut self, path: &Path, bytes: &[u8]) {
-        let is_json = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json"));
-        let (text, documents) =
-            match parse::text(bytes).and_then(|text| parse::documents(&text, is_json).map(|all| (text, all))) {
-                Ok(parsed) => parsed,
-                Err(problem) => return self.complain(|| format!("{}: {problem}", path.display())),
-            };
-        for (index, document) in documents.iter().enumerate() {
-            let items = document.as_array().map_or(std::slice::from_ref(document), Vec::as_slice);
-            for (position, item) in items.iter().enumerate() {
-                if let Err(invalid) = self.add_resource(path, item) {
-                    self.complain(|| {
-                        let inside = if document.is_array() {
-                            format!("[{position}].{}", invalid.path())
-                        } else {
-                            invalid.path().into()
-                        };
-                        let line = lines::find(&text, index, &inside).map_or(String::new(), |line| format!(":{line}"));
-                        format!("{}{line}: {invalid}", path.display())
-                    });
-                }
+    fn add_file(&mut self, file: &File) {
+        for item in file.items() {
+            if let Err(invalid) = self.add_resource(&file.path, item.value) {
+                self.complain(|| item.place(&invalid));
             }
         }
     }
@@ -148,14 +128,6 @@ impl Loader {
         }
         self.resources.push(Resource { key, body });
         Ok(())
-    }
-}
-
-fn read(source: impl Read) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    match source.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)? as u64 {
-        ..=MAX_FILE_BYTES => Ok(bytes),
-        _ => Err(io::Error::other("it is over the limit of 64 MiB; split it")),
     }
 }
 

@@ -27,11 +27,16 @@ pub(super) fn text(bytes: &[u8]) -> Result<String, String> {
 }
 
 /// Empty documents are left out.
-pub(super) fn documents(text: &str, is_json: bool) -> Result<Vec<Value>, String> {
+pub(super) fn documents(text: &str, extension: &str) -> Result<Vec<Value>, String> {
+    let hcl = || crate::hcl::parse(text).map(|document| document.into_iter().collect());
+    if extension == "hcl" && !text.trim_start().starts_with('{') {
+        return hcl();
+    }
     // JSON first: not quite all of it is YAML.
     let trees = match serde_json::Deserializer::from_str(text).into_iter::<Tree>().collect::<Result<Vec<_>, _>>() {
         Ok(trees) => trees,
-        Err(error) if is_json => return Err(format!("bad JSON: {error}")),
+        Err(error) if matches!(extension, "json" | "hcl") => return Err(format!("bad JSON: {error}")),
+        Err(_) if !matches!(extension, "yaml" | "yml") && crate::hcl::starts_like_it(text) => return hcl(),
         Err(_) => yaml(text).map_err(|error| format!("bad YAML: {}", one_line(&error.to_string(), 300)))?,
     };
     Ok(trees.into_iter().map(|Tree(value)| value).filter(|value| !value.is_null()).collect())

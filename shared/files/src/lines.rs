@@ -8,10 +8,14 @@ use serde_saphyr::Spanned;
 
 /// The line of `path` (such as `spec.services[0].port`) in a document, or of the nearest field above it.
 pub(super) fn find(text: &str, document: usize, path: &str) -> Option<u64> {
+    let steps = path.split(['.', '[', ']']).filter(|step| !step.is_empty());
+    if crate::hcl::starts_like_it(text) {
+        return crate::hcl::line_of(text, steps);
+    }
     let documents: Vec<Spanned<Outline>> = super::parse::yaml(text).ok()?;
     let top = documents.get(document)?;
     let (mut line, mut outline) = (top.referenced.line(), &top.value);
-    for step in path.split(['.', '[', ']']).filter(|step| !step.is_empty()) {
+    for step in steps {
         let Some(child) = outline.0.iter().find(|child| fold_key(&child.name) == fold_key(step)) else { break };
         (line, outline) = (child.line, &child.inner);
     }

@@ -1,0 +1,159 @@
+//! `pillion doctor`: each thing that a proxy needs of Consul, checked in turn. It changes nothing.
+
+use std::time::SystemTime;
+
+use pillion_consul::{Certificate, Consul, ConsulArgs};
+use pillion_runtime::WrongCall;
+use pillion_schemas::kinds::ConsulName;
+use pillion_schemas::kinds::proxy::ProxySpec;
+use pillion_schemas::text::quote;
+use pillion_schemas::{Code, Fault, Reason, Warning};
+use serde::Serialize;
+
+use crate::envoy;
+use crate::link::{self, GrpcArgs};
+
+#[derive(clap::Args)]
+#[group(id = "doctor")]
+pub struct Args {
+    /// Also check that this registered proxy would be given its configuration
+    #[arg(long, env = "PILLION_PROXY_ID", value_name = "ID")]
+    proxy_id: Option<ConsulName>,
+    /// Also check that the token may run a proxy for this service, registered or not; it has a certificate issued
+    #[arg(long, env = "PILLION_SERVICE", value_name = "NAME")]
+    service: Option<ConsulName>,
+    #[command(flatten)]
+    consul: ConsulArgs,
+    #[command(flatten)]
+    grpc: GrpcArgs,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    Ok,
+    Warning,
+    Failed,
+    /// An earlier failure makes it pointless.
+    Skipped,
+}
+
+#[derive(Serialize)]
+pub struct Finding {
+    pub check: &'static str,
+    pub verdict: Verdict,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<Code>,
+    pub message: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hint: Option<String>,
+}
+
+#[derive(Default)]
+struct Report(Vec<Finding>);
+
+impl Report {
+    fn say(&mut self, check: &'static str, verdict: Verdict, message: impl Into<String>) {
+        self.0.push(Finding { check, verdict, reason: None, message: message.into(), hint: None });
+    }
+
+    fn fail(&mut self, check: &'static str, fault: &Fault) {
+        let (reason, hint) = (Some(fault.reason.into()), Some(fault.hint().into()));
+        self.0.push(Finding { check, verdict: Verdict::Failed, reason, message: fault.message().into(), hint });
+    }
+
+    fn judge<T>(
+        &mut self,
+        check: &'static str,
+        found: Result<T, Fault>,
+        describe: impl FnOnce(&T) -> String,
+    ) -> Option<T> {
+        found
+            .inspect(|found| self.say(check, Verdict::Ok, describe(found)))
+            .inspect_err(|fault| self.fail(check, fault))
+            .ok()
+    }
+
+    fn lasts(&mut self, check: &'static str, warning: Option<Warning>, reason: Reason, otherwise: String) {
+        let Some(Warning { message, .. }) = warning else { return self.say(check, Verdict::Ok, otherwise) };
+        let (reason, hint) = (Some(reason.into()), Some(reason.fix().into()));
+        self.0.push(Finding { check, verdict: Verdict::Warning, reason, message, hint });
+    }
+
+    fn certificates(&mut self, all: &[Certificate]) {
+        for found in all {
+            let good = format!("{} ({}) is valid until {}", found.role, quote(&found.subject), found.not_after);
+            let warning = found.warning(SystemTime::now().into());
+            if !self.0.iter().any(|known| known.message == *warning.as_ref().map_or(&good, |warning| &warning.message))
+            {
+                self.lasts("certificate", warning, Reason::CertificateExpiring, good);
+            }
+        }
+    }
+}
+
+impl Args {
+    pub async fn examine(&self) -> Result<Vec<Finding>, WrongCall> {
+        let (consul, mut report) = (Consul::new(&self.consul).map_err(WrongCall)?, Report::default());
+        self.steps(&consul, &mut report).await;
+        let optional = [self.service.as_ref().map(|_| "service"), self.proxy_id.as_ref().map(|_| "proxy")];
+        for check in ["leader", "token", "connect", "grpc"].into_iter().chain(optional.into_iter().flatten()) {
+            if report.0.iter().all(|finding| finding.check != check) {
+                report.say(check, Verdict::Skipped, "it needs what failed above");
+            }
+        }
+        Ok(report.0)
+    }
+
+    /// `None` at the first failure that would be the cause of every later one.
+    async fn steps(&self, consul: &Consul, report: &mut Report) -> Option<()> {
+        let leader = consul.with_token(None).leader().await;
+        let answers = leader.as_ref().err().filter(|fault| fault.reason != Reason::ConsulNoLeader).cloned();
+        report.judge("agent", answers.map_or(Ok(()), Err), |()| format!("{} answers", consul.address()))?;
+        report.certificates(&consul.certificates());
+        report.judge("leader", leader, |address| format!("{address} leads"))?;
+        token(consul, report).await?;
+        let connect = report.judge("connect", consul.check_connect().await, |()| "Connect is on".into());
+
+        let spec = ProxySpec::default();
+        let port = async { self.grpc.open(consul, &spec, self.grpc.route(consul, &spec).await?, None).await };
+        let port = report.judge("grpc", port.await, |link| {
+            let version =
+                link.route.agent.as_ref().map_or(String::new(), |agent| format!(", from Consul {}", agent.version));
+            format!("{} speaks xDS {}{version}", link.route.address, link.xds)
+        });
+        report.certificates(port.as_ref().map_or(&[], |link| &link.certificates));
+        connect?;
+        if let Some(name) = &self.service {
+            let allowed = consul.check_leaf(name.as_str()).await;
+            report.judge("service", allowed, |()| format!("a proxy may stand for {}", quote(name.as_str())));
+        }
+        let (id, route) = (self.proxy_id.as_ref()?.as_str(), port?.route);
+        let bootstrap = async {
+            let found = consul.service(id, id).await?;
+            let proxy = link::as_proxy(id, found.as_ref())?;
+            let link = self.grpc.open(consul, &spec, route, Some(proxy)).await?;
+            envoy::render(proxy, &link, None, &envoy::Options::default(), &envoy::environment()).map(drop)
+        };
+        report.judge("proxy", bootstrap.await, |()| format!("{} would be given its configuration", quote(id)))
+    }
+}
+
+async fn token(consul: &Consul, report: &mut Report) -> Option<()> {
+    let given = consul.token().await.inspect_err(|fault| report.fail("token", fault)).ok()?.is_some();
+    match consul.token_facts().await {
+        Ok(None) => report.say("token", Verdict::Ok, "ACLs are off, so none is needed"),
+        // The anonymous token may be enough. What follows will tell.
+        _ if !given => report.say("token", Verdict::Ok, "none was given, so the agent's default applies"),
+        Ok(Some(facts)) => {
+            let until = facts.expires.map_or("does not expire".into(), |end| format!("is valid until {end}"));
+            let good = format!("the token with the accessor {} {until}", facts.accessor);
+            report.lasts("token", facts.warning(SystemTime::now().into()), Reason::TokenExpiring, good);
+        }
+        Err(fault) => {
+            report.fail("token", &fault);
+            return None;
+        }
+    }
+    Some(())
+}

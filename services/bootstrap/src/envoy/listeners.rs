@@ -1,0 +1,74 @@
+//! Listeners that open one path of the admin interface to the network, and nothing else of it.
+
+use std::net::{Ipv6Addr, SocketAddr};
+
+use serde_json::{Value, json};
+
+use super::{Bootstrap, loopback, socket};
+
+const ADMIN: &str = "self_admin";
+const MANAGER: [&str; 3] = [
+    "envoy.http_connection_manager",
+    "envoy.filters.network.http_connection_manager",
+    "envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager",
+];
+const ROUTER: [&str; 3] =
+    ["envoy.router", "envoy.filters.http.router", "envoy.extensions.filters.http.router.v3.Router"];
+
+/// Where to connect to reach what listens on `bound`.
+fn reachable(bound: SocketAddr) -> SocketAddr {
+    match bound {
+        SocketAddr::V4(_) if bound.ip().is_unspecified() => loopback(bound.port()),
+        SocketAddr::V6(_) if bound.ip().is_unspecified() => (Ipv6Addr::LOCALHOST, bound.port()).into(),
+        _ => bound,
+    }
+}
+
+impl Bootstrap<'_> {
+    /// The static listeners, and the clusters behind them that the user has not supplied.
+    pub(super) fn listeners(&self) -> (Vec<Value>, Vec<Value>) {
+        let (settings, options) = (&self.settings, self.options);
+        let admin = (ADMIN, reachable(self.admin()));
+        let merged = options.prometheus_backend.map_or(admin, |port| ("prometheus_backend", loopback(port)));
+        let of_gateway = options.gateway.unwrap_or(loopback(self.link.route.gateway_port()));
+        let ready = options.ready.or((self.proxy.kind == "ingress-gateway").then_some(of_gateway));
+        let scrape_path = options.scrape_path.as_deref().unwrap_or("/metrics");
+        let windows = [
+            (
+                settings.prometheus_bind,
+                "envoy_prometheus_metrics",
+                json!({"path": scrape_path}),
+                "/stats/prometheus",
+                merged,
+            ),
+            (settings.stats_bind, "envoy_metrics", json!({"prefix": "/stats"}), "/stats", admin),
+            (ready, "envoy_ready", json!({"path": "/ready"}), "/ready", admin),
+        ];
+
+        let (mut listeners, mut clusters) = (settings.listeners.clone(), Vec::<Value>::new());
+        for (bind, name, matcher, path, (cluster, backend)) in windows {
+            let Some(bind) = bind else { continue };
+            let route = json!({"match": matcher, "route": {"cluster": cluster, "prefix_rewrite": path}});
+            listeners.push(self.listener(name, bind, route));
+            if !settings.clusters.iter().chain(&clusters).any(|known| known["name"] == cluster) {
+                clusters.push(self.cluster(cluster, "5s", "http_protocol_options", &socket(backend)));
+            }
+        }
+        (listeners, clusters)
+    }
+
+    fn listener(&self, name: &str, bind: SocketAddr, route: Value) -> Value {
+        let routes = [route, json!({"match": {"prefix": "/"}, "direct_response": {"status": 404}})];
+        let manager = json!({
+            "stat_prefix": name,
+            "codec_type": "HTTP1",
+            "route_config": {"name": "self_admin_route", "virtual_hosts": [{"name": ADMIN, "domains": ["*"], "routes": routes}]},
+            "http_filters": [self.extension(ROUTER, Value::Null)],
+        });
+        json!({
+            "name": format!("{name}_listener"),
+            "address": socket(bind),
+            "filter_chains": [{"filters": [self.extension(MANAGER, manager)]}],
+        })
+    }
+}

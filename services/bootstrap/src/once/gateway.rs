@@ -1,0 +1,121 @@
+//! A gateway that is described by flags, as `consul connect envoy -gateway` takes them.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::str::FromStr;
+
+use clap::ArgAction::Set;
+use pillion_schemas::kinds::ConsulName;
+use pillion_schemas::kinds::proxy::Service;
+use serde_json::{Map, Value, json};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Gateways")]
+pub(super) struct GatewayArgs {
+    /// Write the bootstrap for a gateway of this kind
+    #[arg(long, env = "PILLION_GATEWAY", value_name = "KIND", value_parser = ["ingress", "mesh", "terminating"])]
+    gateway: Option<String>,
+    /// The old spelling of --gateway mesh.
+    #[arg(long, hide = true, conflicts_with = "gateway")]
+    mesh_gateway: bool,
+    /// Register it first
+    #[arg(long, env = "PILLION_REGISTER", action = Set, num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true", hide_possible_values = true, hide_default_value = true, value_name = "BOOL")]
+    pub(super) register: bool,
+    /// Its name [default: its kind]
+    #[arg(long, env = "PILLION_SERVICE", value_name = "NAME")]
+    pub(super) service: Option<ConsulName>,
+    /// Its address; an ingress gateway serves /ready there
+    #[arg(long, env = "PILLION_ADDRESS", value_name = "[HOST][:PORT]")]
+    address: Option<Endpoint>,
+    /// Its address for other datacenters
+    #[arg(long, env = "PILLION_WAN_ADDRESS", value_name = "HOST[:PORT]")]
+    wan_address: Option<Endpoint>,
+    /// Listen here instead of on --address; it can be repeated
+    #[arg(long, env = "PILLION_BIND_ADDRESS", value_name = "NAME=IP:PORT", value_parser = named_address)]
+    bind_address: Vec<(String, SocketAddr)>,
+    /// How long its check may fail before the agent removes it
+    #[arg(long, env = "PILLION_DEREGISTER_AFTER_CRITICAL", value_name = "DURATION", default_value = "6h")]
+    deregister_after_critical: String,
+    /// Let a mesh gateway carry the servers' own traffic between datacenters
+    #[arg(long, env = "PILLION_EXPOSE_SERVERS", action = Set, num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true", hide_possible_values = true, hide_default_value = true, value_name = "BOOL")]
+    pub(super) expose_servers: bool,
+}
+
+#[derive(Clone, Default)]
+struct Endpoint {
+    /// Empty for the node's own address.
+    host: String,
+    port: Option<u16>,
+}
+
+impl FromStr for Endpoint {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        if text.contains("{{") {
+            return Err("go-sockaddr templates are not supported; give the address itself");
+        }
+        let bare = |host: &str| host.trim_matches(['[', ']']).to_owned();
+        match text.rsplit_once(':').filter(|_| bare(text).parse::<IpAddr>().is_err()) {
+            Some((host, port)) => {
+                Ok(Self { host: bare(host), port: Some(port.parse().map_err(|_| "expected a port after the colon")?) })
+            }
+            None => Ok(Self { host: bare(text), port: None }),
+        }
+    }
+}
+
+fn named_address(text: &str) -> Result<(String, SocketAddr), &'static str> {
+    let parsed = text.split_once('=').and_then(|(name, address)| Some((name.into(), address.parse().ok()?)));
+    parsed.ok_or("expected NAME=IP:PORT")
+}
+
+fn dialable(ip: IpAddr) -> IpAddr {
+    if ip.is_unspecified() { Ipv4Addr::LOCALHOST.into() } else { ip }
+}
+
+impl GatewayArgs {
+    /// As Consul calls it, such as `mesh-gateway`.
+    pub(super) fn kind(&self) -> Option<String> {
+        self.gateway.as_deref().or(self.mesh_gateway.then_some("mesh")).map(|kind| format!("{kind}-gateway"))
+    }
+
+    pub(super) fn ready_address(&self, usual_port: u16) -> Option<SocketAddr> {
+        let Endpoint { host, port } = self.address.as_ref()?;
+        Some(SocketAddr::new(host.parse().unwrap_or(Ipv4Addr::LOCALHOST.into()), port.unwrap_or(usual_port)))
+    }
+
+    pub(super) fn definition(&self, kind: &str, id: Option<&ConsulName>, usual_port: u16) -> Service {
+        let lan = self.address.clone().unwrap_or_default();
+        let port = lan.port.unwrap_or(usual_port);
+        let place = |host: &str, port: u16| json!({"Address": host, "Port": port});
+        let tagged = [("lan", Some(&lan)), ("wan", self.wan_address.as_ref())].into_iter().filter_map(|(tag, at)| {
+            at.filter(|at| !at.host.is_empty()).map(|at| (tag, place(&at.host, at.port.unwrap_or(usual_port))))
+        });
+        let checked = match lan.host.parse::<IpAddr>() {
+            Ok(ip) => SocketAddr::new(dialable(ip), port).to_string(),
+            Err(_) => {
+                format!("{}:{port}", Some(lan.host.as_str()).filter(|host| !host.is_empty()).unwrap_or("127.0.0.1"))
+            }
+        };
+        let check = json!({
+            "Name": format!("{kind} listening"), "TCP": checked, "Interval": "10s",
+            "DeregisterCriticalServiceAfter": self.deregister_after_critical,
+        });
+        let mut rest = Map::from_iter([("TaggedAddresses".into(), tagged.collect()), ("Check".into(), check)]);
+        if !self.bind_address.is_empty() {
+            let binds = self.bind_address.iter().map(|(name, at)| (name, place(&at.ip().to_string(), at.port())));
+            let config = json!({"envoy_gateway_no_default_bind": true, "envoy_gateway_bind_addresses": binds.collect::<Value>()});
+            rest.insert("Proxy".into(), json!({"Config": config}));
+        }
+        Service {
+            id: id.cloned(),
+            name: self.service.clone().or_else(|| kind.parse().ok()),
+            kind: Some(kind.into()),
+            address: Some(lan.host).filter(|host| !host.is_empty()),
+            port: Some(port),
+            meta: self.expose_servers.then(|| ("consul-wan-federation".into(), "1".into())).into_iter().collect(),
+            connect: None,
+            rest,
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! Which token a run uses, and getting one through an auth method.
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use pillion_consul::Consul;
+use pillion_runtime::{Secrets, files};
+use pillion_schemas::{Fault, Reason};
+use secrecy::{ExposeSecret, SecretString};
+
+use super::definitions::Definitions;
+use crate::output::{self, Owner};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Tokens")]
+pub(super) struct LoginArgs {
+    /// Log in to Consul through this auth method
+    #[arg(
+        long,
+        visible_alias = "method",
+        env = "PILLION_AUTH_METHOD",
+        value_name = "NAME",
+        requires = "bearer_token_file"
+    )]
+    auth_method: Option<String>,
+    /// File that holds the JWT to log in with
+    #[arg(
+        long,
+        env = "PILLION_BEARER_TOKEN_FILE",
+        value_name = "FILE",
+        requires = "auth_method",
+        hide_env_values = true
+    )]
+    bearer_token_file: Option<PathBuf>,
+    /// Keep the login's token here, so that another run uses it again and `deregister` logs it out
+    #[arg(long, env = "PILLION_TOKEN_SINK_FILE", value_name = "FILE")]
+    token_sink_file: Option<PathBuf>,
+    /// Put this in the description of the login's token; it can be repeated
+    #[arg(long, env = "PILLION_LOGIN_META", value_name = "KEY=VALUE", value_parser = pair)]
+    meta: Vec<(String, String)>,
+    /// Directory of the secret that a resource's `token` names
+    #[arg(long, env = "PILLION_SECRETS_DIR", value_name = "DIR")]
+    secrets_dir: Option<PathBuf>,
+}
+
+fn pair(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("expected KEY=VALUE")
+}
+
+fn read_secret(path: &Path) -> std::io::Result<Option<SecretString>> {
+    let text = std::fs::read_to_string(path)?;
+    Ok(Some(text.trim_start_matches('\u{feff}').trim()).filter(|text| !text.is_empty()).map(Into::into))
+}
+
+pub(super) struct Session<'a> {
+    args: &'a LoginArgs,
+    consul: &'a Consul,
+    definitions: &'a Definitions,
+    /// Of the sink. The stop hook usually runs as Envoy's user.
+    owner: Option<Owner>,
+    /// The token of a login, by this run or an earlier one.
+    login: Option<SecretString>,
+}
+
+impl<'a> Session<'a> {
+    pub(super) fn new(
+        args: &'a LoginArgs,
+        consul: &'a Consul,
+        definitions: &'a Definitions,
+        owner: Option<Owner>,
+    ) -> Self {
+        Self { args, consul, definitions, owner, login: None }
+    }
+
+    /// The client for one attempt.
+    pub(super) async fn client(&mut self) -> Result<Consul, Fault> {
+        let token = match (self.logged_in().await?, &self.definitions.spec.token, &self.definitions.token) {
+            (Some(token), ..) => Some(token),
+            (None, Some(name), _) => Some(Secrets::new(self.args.secrets_dir.clone()).read(name).await?),
+            (None, None, Some(inline)) => Some(inline.clone()),
+            (None, None, None) => self.consul.token().await?,
+        };
+        Ok(self.consul.with_token(token))
+    }
+
+    async fn logged_in(&mut self) -> Result<Option<SecretString>, Fault> {
+        if self.login.is_none() {
+            self.login = self.earlier_login().await?;
+        }
+        if let (None, Some(method), Some(file)) = (&self.login, &self.args.auth_method, &self.args.bearer_token_file) {
+            // The path is left out, in case the token itself was given in its place.
+            let missing = |why: String| {
+                Fault::stalled(Reason::SecretMissing, format!("the file that --bearer-token-file names {why}"))
+                    .with_hint("Give the path of a file that holds the JWT, readable by this user")
+            };
+            let bearer = read_secret(file).map_err(|error| missing(format!("cannot be read: {error}")))?;
+            let bearer = bearer.ok_or_else(|| missing("is empty".into()))?;
+            self.login = Some(self.consul.login(method, &bearer, &self.args.meta.iter().cloned().collect()).await?);
+        }
+        if let (Some(token), Some(sink), Some(_)) = (&self.login, &self.args.token_sink_file, &self.args.auth_method)
+            && read_secret(sink).ok().flatten().is_none_or(|kept| kept.expose_secret() != token.expose_secret())
+        {
+            let (token, owner) = (token.clone(), self.owner);
+            files::attempt("write", sink, move |path| output::write(path, token.expose_secret().as_bytes(), owner))
+                .await?;
+        }
+        Ok(self.login.clone())
+    }
+
+    /// Using it again keeps an init container that is restarted from leaving a token behind each time.
+    async fn earlier_login(&self) -> Result<Option<SecretString>, Fault> {
+        let Some(sink) = &self.args.token_sink_file else { return Ok(None) };
+        let read = |path: &Path| {
+            read_secret(path).or_else(|e| if e.kind() == ErrorKind::NotFound { Ok(None) } else { Err(e) })
+        };
+        let kept = files::attempt("read", sink, read).await?;
+        if kept.is_none() || self.args.auth_method.is_none() {
+            return Ok(kept);
+        }
+        match self.consul.with_token(kept.clone()).token_facts().await {
+            Err(fault) if fault.reason == Reason::TokenNotFound => Ok(None),
+            known => known.map(|_| kept),
+        }
+    }
+
+    /// Destroys the login's token, then its sink.
+    pub(super) async fn log_out(&mut self) -> Result<(), Fault> {
+        if self.login.is_none() {
+            return Ok(());
+        }
+        self.consul.with_token(self.login.clone()).logout().await?;
+        if let Some(sink) = &self.args.token_sink_file {
+            // The token in it is dead, so a hook that may not write here has still done its job.
+            let _ = files::remove(sink);
+        }
+        Ok(())
+    }
+
+    /// After a failed run: a token that no file holds could never be logged out later.
+    pub(super) async fn abandon(&mut self) {
+        if self.args.token_sink_file.as_ref().is_none_or(|sink| !sink.exists()) {
+            let _ = tokio::time::timeout(std::time::Duration::from_secs(2), self.log_out()).await;
+        }
+    }
+}

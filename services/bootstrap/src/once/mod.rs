@@ -1,0 +1,117 @@
+//! `once` and `deregister`: for init containers and stop hooks, with no NATS and no shell.
+
+mod arguments;
+mod definitions;
+mod deregister;
+mod flags;
+mod gateway;
+mod install;
+mod job;
+mod login;
+
+use std::fmt::Display;
+use std::io::Write;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use pillion_runtime::WrongCall;
+use pillion_schemas::{Fault, Reason};
+use tokio::time::Instant;
+
+pub use arguments::parse_arguments;
+
+#[derive(clap::Subcommand)]
+#[expect(clippy::large_enum_variant, reason = "there is one, made once")]
+pub(crate) enum Command {
+    /// Register services and write one bootstrap, with no NATS
+    #[command(
+        after_help = "Flags may have one dash, as with `consul connect envoy`.\n\nExamples:\n  pillion-bootstrap once service.hcl --output envoy.json\n  pillion-bootstrap once -sidecar-for web"
+    )]
+    Once(flags::Once),
+    /// Deregister services, with no NATS
+    Deregister(deregister::Deregister),
+}
+
+enum Failure {
+    WrongCall(WrongCall),
+    Fault(Fault),
+    Other(String),
+}
+
+impl From<WrongCall> for Failure {
+    fn from(wrong: WrongCall) -> Self {
+        Self::WrongCall(wrong)
+    }
+}
+
+impl From<Fault> for Failure {
+    fn from(fault: Fault) -> Self {
+        Self::Fault(fault)
+    }
+}
+
+fn note(text: impl Display) {
+    let _ = writeln!(std::io::stderr(), "{text}");
+}
+
+impl Command {
+    pub(crate) fn run(self) -> ExitCode {
+        let work = async {
+            match self {
+                Self::Once(once) => once.run().await,
+                Self::Deregister(deregister) => deregister.run().await,
+            }
+        };
+        let executor = tokio::runtime::Builder::new_current_thread().enable_all().build();
+        let ended = executor.map_err(|error| Failure::Other(error.to_string())).and_then(|executor| {
+            let ended = executor.block_on(work);
+            executor.shutdown_background();
+            ended
+        });
+        let (code, text) = match ended {
+            Ok(()) => return ExitCode::SUCCESS,
+            Err(Failure::WrongCall(wrong)) => (2, wrong.0),
+            Err(Failure::Fault(fault)) => (1, format!("{fault}\nhint: {}", fault.hint())),
+            Err(Failure::Other(problem)) => (1, problem),
+        };
+        note(format_args!("error: {text}"));
+        ExitCode::from(code)
+    }
+}
+
+/// Tries until `patience` is used up or a signal comes. Each new failure is shown at once.
+async fn persist<T>(patience: Duration, mut attempt: impl AsyncFnMut() -> Result<T, Fault>) -> Result<T, Failure> {
+    // A container's first process is sent no signal that it does not catch.
+    let stop = pillion_runtime::stop_signal().map_err(|error| Failure::Other(error.to_string()))?;
+    let (began, mut last) = (Instant::now(), None::<Fault>);
+    let attempts = async {
+        let mut pause = Duration::from_millis(50);
+        loop {
+            let fault = match attempt().await {
+                Ok(done) => return Some(done),
+                Err(fault) => fault,
+            };
+            let is_final = began.elapsed() + pause >= patience;
+            if !is_final && last.as_ref() != Some(&fault) {
+                let patience = humantime::format_duration(patience);
+                note(format_args!("{fault}\nhint: {}\ntrying again, for {patience} in all", fault.hint()));
+            }
+            last = Some(fault);
+            if is_final {
+                return None;
+            }
+            tokio::time::sleep(pause).await;
+            pause = (pause * 2).min(Duration::from_secs(2));
+        }
+    };
+    let (done, was_stopped) = tokio::select! {
+        done = attempts => (done, false),
+        () = stop => (None, true),
+        () = tokio::time::sleep(patience), if !patience.is_zero() => (None, false),
+    };
+    done.ok_or_else(|| match last {
+        Some(fault) => fault.into(),
+        None if was_stopped => Failure::Other("stopped by a signal".into()),
+        None => Fault::passing(Reason::ConsulUnreachable, "Consul did not answer before --timeout was over").into(),
+    })
+}

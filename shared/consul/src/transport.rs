@@ -1,0 +1,101 @@
+//! Connections that fail below HTTP, and why.
+
+use std::error::Error;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use pillion_schemas::Fault;
+use rustls::AlertDescription;
+use rustls::pki_types::ServerName;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
+use tokio_rustls::TlsConnector;
+
+use crate::tls::Tls;
+
+pub(crate) trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
+
+pub(crate) enum Breakdown {
+    /// TLS has said all there is to say.
+    Named(Fault),
+    /// The server does not speak TLS.
+    NotTls,
+    /// The server took the connection, and ended it without a word.
+    HungUp,
+    Other(String),
+}
+
+/// The causes of `error`. An `io::Error` hides what it wraps from `source`.
+pub(crate) fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
+    std::iter::successors(Some(error), |&error| match error.downcast_ref::<io::Error>() {
+        Some(error) => error.get_ref().map(|inner| inner as _),
+        None => error.source(),
+    })
+}
+
+impl Breakdown {
+    pub(crate) fn of(error: &(dyn Error + 'static), tls: Option<&Tls>) -> Self {
+        use AlertDescription::{
+            BadCertificate, CertificateExpired, CertificateRequired, CertificateUnknown, UnknownCA,
+        };
+        use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+        match (causes(error).find_map(|cause| cause.downcast_ref()), tls) {
+            (
+                Some(rustls::Error::AlertReceived(
+                    BadCertificate | CertificateRequired | UnknownCA | CertificateExpired | CertificateUnknown,
+                )),
+                Some(tls),
+            ) => return Self::Named(tls.turned_down()),
+            (
+                Some(
+                    error @ rustls::Error::AlertReceived(
+                        AlertDescription::HandshakeFailure | AlertDescription::ProtocolVersion,
+                    ),
+                ),
+                Some(tls),
+            ) => return tls.handshake_refused().map_or_else(|| Self::Other(error.to_string()), Self::Named),
+            (Some(rustls::Error::InvalidMessage(_)), _) => return Self::NotTls,
+            (Some(error @ rustls::Error::Other(other)), _) => {
+                return other.0.downcast_ref().cloned().map_or_else(|| Self::Other(error.to_string()), Self::Named);
+            }
+            (Some(error), _) => return Self::Other(error.to_string()),
+            (None, _) => {}
+        }
+        match causes(error).filter_map(|cause| cause.downcast_ref::<io::Error>()).last() {
+            Some(error) if matches!(error.kind(), BrokenPipe | ConnectionReset | UnexpectedEof) => Self::HungUp,
+            Some(error) if error.kind() == io::ErrorKind::NotFound => Self::Other("there is no such socket".into()),
+            Some(error) if error.raw_os_error().is_some() => Self::Other(error.kind().to_string()),
+            Some(error) => Self::Other(error.to_string()),
+            None => Self::HungUp,
+        }
+    }
+}
+
+pub(crate) async fn secure(
+    socket: impl Socket + 'static,
+    tls: &Arc<Tls>,
+    name: ServerName<'static>,
+    protocol: &str,
+) -> io::Result<Box<dyn Socket>> {
+    let mut config = tls.config().map_err(io::Error::other)?;
+    config.alpn_protocols = vec![protocol.into()];
+    Ok(Box::new(TlsConnector::from(Arc::new(config)).connect(name, socket).await?))
+}
+
+/// With TLS 1.3 a server refuses a client's certificate after the handshake, and a request that
+/// crosses its alert is met with a reset. So this connects once more, and only listens.
+pub(crate) async fn listen_for_refusal(
+    connection: impl Future<Output = io::Result<Box<dyn Socket>>>,
+    tls: &Tls,
+) -> Option<Fault> {
+    if !tls.was_asked_for_a_certificate() {
+        return None;
+    }
+    let heard = tokio::time::timeout(Duration::from_secs(2), async { connection.await?.read_u8().await }).await;
+    match Breakdown::of(&heard.ok()?.err()?, Some(tls)) {
+        Breakdown::Named(fault) => Some(fault),
+        _ => None,
+    }
+}

@@ -1,0 +1,154 @@
+//! HCL as Consul reads it, which is version 1.
+//!
+//! The HCL crates read version 2, and so refuse what Consul's own manual shows: a block inside a
+//! block on one line, commas between fields, quoted keys, and `${NAME}` as plain text.
+
+mod syntax;
+
+use pillion_schemas::kinds::fold_key;
+use pillion_schemas::text::quote;
+use serde_json::{Map, Value};
+
+use syntax::{Node, Reader, Shape};
+
+/// A block of one of these names is a list's item, even if it is the only one.
+const LISTS: [&str; 8] =
+    ["services", "checks", "upstreams", "paths", "listeners", "envoyextensions", "routes", "splits"];
+/// Blocks of these names may be repeated.
+const REPEATABLE: [&str; 2] = ["service", "check"];
+/// The keys inside these are the user's own words.
+const FREE: [&str; 4] = ["meta", "config", "header", "arguments"];
+
+/// `None` for a file with nothing in it.
+pub(crate) fn parse(text: &str) -> Result<Option<Value>, String> {
+    let value = Reader::new(text).file().and_then(|node| value(&node, false));
+    let value = value.map_err(|(line, problem)| format!("bad HCL on line {line}: {problem}"))?;
+    Ok(Some(value).filter(|value| *value != Value::Object(Map::new())))
+}
+
+/// For text with no telling file name: a word and then `=` or `{` starts neither YAML nor JSON of ours.
+pub(crate) fn starts_like_it(text: &str) -> bool {
+    Reader::new(text).starts_with_a_field()
+}
+
+/// The line of the field at `path`, or of the nearest one above it.
+pub(crate) fn line_of<'a>(text: &str, path: impl Iterator<Item = &'a str>) -> Option<u64> {
+    let top = Reader::new(text).file().ok()?;
+    let mut found = vec![&top];
+    for step in path {
+        let next: Vec<_> = match (step.parse::<usize>(), &found[0].shape) {
+            (Ok(index), Shape::List(items)) => items.get(index).into_iter().collect(),
+            (Ok(index), _) => found.get(index).copied().into_iter().collect(),
+            (_, Shape::Block(fields)) => {
+                fields.iter().filter(|(key, _)| fold_key(key) == fold_key(step)).map(|(_, node)| node).collect()
+            }
+            _ => Vec::new(),
+        };
+        if next.is_empty() {
+            break;
+        }
+        found = next;
+    }
+    Some(found[0].line)
+}
+
+fn value(node: &Node, free: bool) -> Result<Value, syntax::Error> {
+    let fields = match &node.shape {
+        Shape::Scalar(value) => return Ok(value.clone()),
+        Shape::List(items) => return items.iter().map(|item| value(item, free)).collect(),
+        Shape::Block(fields) => fields,
+    };
+    let mut map = Map::new();
+    for (key, node) in fields {
+        let is = |names: &[&str]| !free && names.contains(&fold_key(key).as_str());
+        let mut new = value(node, free || is(&FREE))?;
+        if is(&LISTS) && new.is_object() {
+            new = Value::Array(vec![new]);
+        }
+        let joined = match (map.remove(key), new) {
+            (None, new) => new,
+            (Some(Value::Array(mut items)), Value::Array(more)) if is(&LISTS) => {
+                items.extend(more);
+                items.into()
+            }
+            (Some(Value::Array(mut items)), new) if is(&REPEATABLE) => {
+                items.push(new);
+                items.into()
+            }
+            (Some(first), new) if is(&REPEATABLE) => vec![first, new].into(),
+            // As `tagged_addresses "lan" {}` and `tagged_addresses "wan" {}` do.
+            (Some(Value::Object(mut first)), Value::Object(more))
+                if more.keys().all(|key| !first.contains_key(key)) =>
+            {
+                first.extend(more);
+                first.into()
+            }
+            _ => return Err((node.line, format!("the key {} appears twice", quote(key)))),
+        };
+        map.insert(key.clone(), joined);
+    }
+    Ok(map.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn what_consul_takes_is_read() {
+        let text = r#"
+            # one
+            service { // two
+              name = "web", "port" = 0x50 /* three */
+              connect { sidecar_service { proxy { upstreams { destination_name = "db" }
+                config = { a = "${HOST_IP}:${x("y")}\t\u00e9", services { n = -1.5 }, b = <<-EOT
+                  {"c":
+                    1}
+                  EOT
+                } } } }
+              check { ttl = "1s" }
+              check { args = ["a", true, ] }
+              tagged_addresses "lan" { port = 1 }
+              tagged_addresses "wan" { port = 2 }
+            }"#;
+        let config = json!({"a": "${HOST_IP}:${x(\"y\")}\té", "services": {"n": -1.5}, "b": "{\"c\":\n  1}\n"});
+        let expected = json!({"service": {
+            "name": "web", "port": 80, "check": [{"ttl": "1s"}, {"args": ["a", true]}],
+            "connect": {"sidecar_service": {"proxy": {"upstreams": [{"destination_name": "db"}], "config": config}}},
+            "tagged_addresses": {"lan": {"port": 1}, "wan": {"port": 2}},
+        }});
+        assert_eq!(parse(text).unwrap().unwrap(), expected);
+        assert_eq!(parse(&text.replace('\n', "\r\n")).unwrap().unwrap(), expected);
+        assert_eq!(line_of(text, ["service", "Check", "1", "absent"].into_iter()), Some(12));
+        assert!(starts_like_it(text) && !starts_like_it("kind: proxy") && !starts_like_it("{}"));
+    }
+
+    #[test]
+    fn an_error_has_its_line_and_never_quotes_a_value() {
+        for (text, error) in [
+            ("a {\n b = \"hush\n}", "line 2: the text has no closing quote"),
+            ("a {\n b = 1\n", "line 1: this `{` is never closed"),
+            ("a = 1\na = 2", "line 2: the key `a` appears twice"),
+            ("a = hush", "line 1: expected a value; text goes in double quotes"),
+            ("\na = <<X\nhush", "line 2: the heredoc is never closed"),
+            (&"a {".repeat(100), "line 1: nested deeper than 32 levels"),
+            (&format!("{} {{}}", "a ".repeat(100)), "line 1: nested deeper than 32 levels"),
+        ] {
+            assert_eq!(parse(text).unwrap_err(), format!("bad HCL on {error}"));
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..ProptestConfig::with_cases(2000) })]
+
+        #[test]
+        fn any_text_is_read_or_refused_with_a_line(text in r#"(a|check|=|\{|\}|\[|\]|"|\\|\\u|\$\{|<<-?|é|\n|,| |1|-|#|/\*|\*/){0,24}"#) {
+            if let Err(error) = parse(&text) {
+                prop_assert!(error.starts_with("bad HCL on line "));
+            }
+        }
+    }
+}
