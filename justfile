@@ -1,5 +1,8 @@
 set shell := ["bash", "-euo", "pipefail", "-c"]
 
+triple := `rustc --print host-tuple`
+target := absolute_path(env("CARGO_TARGET_DIR", "target"))
+
 # List the recipes
 default:
     @just --list
@@ -29,11 +32,14 @@ generate:
 ec2-table *FLAGS:
     cargo run -p pillion-ec2-table -- --output services/node/src/ec2/cpus.tsv "$@"
 
-# Run the benchmarks, or some of: latency, idle, scale, images
-bench *NAMES:
-    cargo build --release -p pillion-resolver -p pillion-bootstrap -p pillion-ingress -p pillion-csi -p pillion-node -p pillion-csi-dir
-    cargo build --release -p pillion-tests --bin pillion-bench
-    "${CARGO_TARGET_DIR:-target}/release/pillion-bench" {{ NAMES }}
+# Build static release binaries, of these packages or of all, into target/<triple>/release
+build *PACKAGES="pillion pillion-resolver pillion-bootstrap pillion-ingress pillion-csi pillion-node pillion-csi-dir":
+    RUSTFLAGS="-C target-feature=+crt-static" cargo build --release --target {{ triple }} {{ prepend("--package=", PACKAGES) }}
+
+# Run the benchmarks, or some of: latency, idle, scale, images, bootstrap, reasons, init
+bench *NAMES: build
+    cargo build --profile bench-driver -p pillion-tests --bins
+    PILLION_BENCH_PROGRAMS={{ target }}/{{ triple }}/release {{ target }}/bench-driver/pillion-bench {{ NAMES }}
 
 # Install from Git and from packaged crates, and run the quickstart outside the checkout
 check-install *FLAGS:

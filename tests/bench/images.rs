@@ -88,7 +88,7 @@ async fn one_image(report: &mut Report, world: &World, registry: &Registry, imag
         theirs.push(began.elapsed().as_secs_f64());
         std::fs::remove_dir_all(world.path("copy")).unwrap();
     }
-    let [ours, theirs] = [ours, theirs].map(|mut times| *times.select_nth_unstable_by(ROUNDS / 2, f64::total_cmp).1);
+    let [ours, theirs] = [ours, theirs].map(crate::median);
     report.figure(
         &format!("a 100 MB Envoy: {ours:.2} s, skopeo + tar + file {theirs:.2} s"),
         ours / theirs,

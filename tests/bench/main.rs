@@ -1,10 +1,14 @@
 //! `just bench`: release builds of the services, each beside its floor, in one run.
 
 mod bare;
+mod bootstrap;
+mod cgroup;
 mod images;
+mod init;
 mod latency;
 mod memory;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use pillion_local::{Process, command};
@@ -17,6 +21,11 @@ async fn main() -> ExitCode {
         && role == "bare"
     {
         bare::consume(Client::connect(url).await).await;
+    }
+    if let [role, program, arguments @ ..] = &arguments[..]
+        && role == "measure"
+    {
+        return bootstrap::measure(program, arguments);
     }
     let chosen = |name: &str| arguments.is_empty() || arguments.iter().any(|given| given == name);
     let mut report = Report::default();
@@ -32,6 +41,15 @@ async fn main() -> ExitCode {
     if chosen("images") {
         images::run_all(&mut report).await;
     }
+    if chosen("bootstrap") {
+        bootstrap::beside_consul(&mut report).await;
+    }
+    if chosen("reasons") {
+        bootstrap::reasons(&mut report).await;
+    }
+    if chosen("init") {
+        init::run(&mut report).await;
+    }
     if report.short { ExitCode::FAILURE } else { ExitCode::SUCCESS }
 }
 
@@ -43,17 +61,37 @@ struct Report {
 impl Report {
     /// Prints a figure, and whether it is within its limit, if it has one.
     fn figure(&mut self, what: &str, value: f64, unit: &str, limit: Option<f64>) {
-        let verdict = limit.map_or(String::new(), |limit| {
-            format!("{} (at most {limit})", if value <= limit { "ok" } else { "SHORT" })
-        });
-        self.short |= limit.is_some_and(|limit| value > limit);
-        println!("{what:<72} {value:>8.2} {unit:<4} {verdict}");
+        self.judge(what, value, unit, limit.map(|limit| (value <= limit, format!("at most {limit}"))));
+    }
+
+    /// For a figure that has to reach `least`.
+    fn gain(&mut self, what: &str, value: f64, unit: &str, least: f64) {
+        self.judge(what, value, unit, Some((value >= least, format!("at least {least}"))));
+    }
+
+    fn judge(&mut self, what: &str, value: f64, unit: &str, limit: Option<(bool, String)>) {
+        self.short |= limit.as_ref().is_some_and(|(holds, _)| !holds);
+        let verdict = limit.map(|(holds, limit)| format!("{} ({limit})", if holds { "ok" } else { "SHORT" }));
+        println!("{what:<72} {value:>8.2} {unit:<4} {}", verdict.unwrap_or_default());
     }
 }
 
-/// Starts the program of this name that was built beside the benchmark, straight on the servers.
+/// A release build, or the benchmark itself.
+fn built(program: &str) -> PathBuf {
+    if program == "pillion-bench" {
+        return std::env::current_exe().unwrap();
+    }
+    PathBuf::from(std::env::var_os("PILLION_BENCH_PROGRAMS").expect("run this with `just bench`")).join(program)
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    let middle = values.len() / 2;
+    *values.select_nth_unstable_by(middle, f64::total_cmp).1
+}
+
+/// Starts a program, straight on the servers.
 fn launch(world: &World, program: &str, arguments: &[&str]) -> Process {
-    let mut service = command(std::env::current_exe().unwrap().with_file_name(program));
+    let mut service = command(built(program));
     service.args(arguments).env("NATS_URL", world.nats.url()).env("CONSUL_HTTP_ADDR", world.consul.address.to_string());
     service.env("PILLION_NODE", "n1").env("PILLION_STATE_DIR", world.path("state"));
     let name = format!("{program}-{}", arguments.first().unwrap_or(&""));

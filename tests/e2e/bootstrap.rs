@@ -1,66 +1,136 @@
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::PathBuf;
 
-use pillion_local::command;
-use pillion_local::provision::{CONSUL, ENVOY};
+use pillion_local::{Port, Process};
 use pillion_tests::subjects::{Bootstrap, Form};
 use pillion_tests::suites::converged;
-use pillion_tests::{Subject, World, assert_has, eventually, program, run};
+use pillion_tests::{FakeHttp, Subject, World, assert_has, eventually, http, run, skip_unless, until};
+use reqwest::Method;
 use serde_json::{Value, json};
 
 pillion_tests::fault_suites!(Bootstrap);
 
 const KEY: &str = Bootstrap::KEY;
 
-fn path(status: &Value) -> PathBuf {
+pub(crate) fn path(status: &Value) -> PathBuf {
     status["result"]["path"].as_str().unwrap().into()
 }
 
-fn file(status: &Value) -> Value {
+pub(crate) fn file(status: &Value) -> Value {
     serde_json::from_slice(&std::fs::read(path(status)).unwrap()).unwrap()
 }
 
-fn sidecar(name: &str) -> Value {
+pub(crate) fn sidecar(name: &str) -> Value {
     json!({"token": name, "services": [{"name": name, "port": 80, "connect": {"sidecar_service": {}}}]})
 }
 
-fn rules(name: &str) -> String {
+pub(crate) fn rules(name: &str) -> String {
     format!(r#"service_prefix "{name}" {{ policy = "write" }} agent_prefix "" {{ policy = "read" }}"#)
 }
 
 #[tokio::test]
 async fn the_file_is_what_consuls_own_command_prints() {
     let (world, _bootstrap, status) = converged::<Bootstrap>().await;
-    let mut consul = command(program(&CONSUL));
-    consul.args([
-        "connect",
-        "envoy",
-        "-bootstrap",
-        "-sidecar-for",
-        "web",
-        "-http-addr",
-        &world.consul.address.to_string(),
-    ]);
+    let consul = world.consul_command("connect envoy -bootstrap -sidecar-for web");
     assert_eq!(file(&status), run(consul, b"").await.exits(0).json());
     assert_eq!(status["result"]["sha256"], pillion_runtime::sha256(&std::fs::read(path(&status)).unwrap()));
     assert_eq!(path(&status).metadata().unwrap().permissions().mode() & 0o777, 0o600);
 }
 
 #[tokio::test]
-async fn envoy_accepts_the_v3_file() {
-    let mut world = World::new().await;
-    let _bootstrap = Bootstrap::start(&mut world).await;
-    for address in ["127.0.0.1:1234", "unix:///run/xds.sock"] {
-        let mut spec = json!({"services": [{"name": "web", "id": "web \"1\"/é?#%", "port": 80, "connect": {"sidecar_service": {}}}]});
-        (spec["xds"], spec["xds_address"]) = ("v3".into(), address.into());
-        let status = world.bus.apply_until(KEY, &spec, "ready").await;
-        assert_eq!(file(&status)["node"]["id"], "web \"1\"/é?#%-sidecar-proxy");
-        let mut envoy = command(program(&ENVOY));
-        envoy.args(["--mode", "validate", "--config-path"]).arg(path(&status));
-        run(envoy, b"").await.exits(0);
-    }
+async fn an_id_stays_text_in_every_url_and_in_the_file() {
+    let (world, _bootstrap, _) = converged::<Bootstrap>().await;
+    let spec =
+        json!({"services": [{"name": "web", "id": "web \"1\"/é?#%", "port": 80, "connect": {"sidecar_service": {}}}]});
+    assert_eq!(file(&world.bus.apply_until(KEY, &spec, "ready").await)["node"]["id"], "web \"1\"/é?#%-sidecar-proxy");
     world.bus.delete_and_wait(KEY).await;
     assert_eq!(world.consul.service_ids().await, [""; 0]);
+}
+
+#[tokio::test]
+async fn a_request_crosses_mtls_between_services_that_pillion_registered() {
+    let mut world = World::new().await;
+    let _bootstrap = Bootstrap::start(&mut world).await;
+    let app = FakeHttp::start(|_, _| (200, String::new(), "hello".into())).await;
+    let [api, client, upstream] = [(); 3].map(|()| Port::reserve().unwrap());
+    let mut proxies = Vec::new();
+    for (name, port, proxy) in [
+        ("api", &api, json!({})),
+        ("client", &client, json!({"upstreams": [{"destination_name": "api", "local_bind_port": upstream.number}]})),
+    ] {
+        let sidecar = json!({"port": port.number, "proxy": proxy, "check": {"ttl": "1h", "status": "passing"}});
+        let service =
+            json!({"name": name, "port": app.address.rsplit(':').next(), "connect": {"sidecar_service": sidecar}});
+        world.bus.apply_until(&format!("proxy.n1.{name}"), &json!({"services": [service]}), "ready").await;
+        let proxy = world.consul_command(&format!("connect proxy -sidecar-for {name}"));
+        proxies.push(Process::start(name, proxy, world.directory()).unwrap());
+    }
+    let get = async |port: &Port| http(Method::GET, &format!("http://{}/", port.address()), "", String::new()).await;
+    assert_eq!(eventually("the mesh", async || get(&upstream).await).await, (200, "hello".into()));
+    assert!(get(&api).await.is_err(), "the sidecar's own port took plain text");
+}
+
+#[tokio::test]
+async fn a_service_identity_is_enough_with_the_grpc_address_and_its_expiry_is_announced() {
+    let world = World::with_acls().await;
+    let grpc = format!("localhost:{}", world.agent.grpc_address().port());
+    let _bootstrap = world.service("bootstrap", &["bootstrap"]).with("CONSUL_GRPC_ADDR", grpc).up().await;
+    let request = json!({"ServiceIdentities": [{"ServiceName": "web"}], "ExpirationTTL": "30m"});
+    let token = world.consul.put("acl/token", &request).await;
+    world.write("secrets/web", token["SecretID"].as_str().unwrap());
+    let status = world.bus.apply_until(KEY, &sidecar("web"), "ready").await;
+    assert_eq!([&status["result"]["xds"], &status["warnings"][0]["reason"]], ["v2", "TokenExpiring"]);
+    assert_has(&status["warnings"][0]["message"], token["AccessorID"].as_str().unwrap());
+    assert_eq!(world.to_consul.count("/v1/agent/self"), 0);
+}
+
+#[tokio::test]
+async fn a_gateway_is_served_by_its_exact_id_and_only_our_own_stale_twin_is_removed() {
+    let mut world = World::new().await;
+    let mut bootstrap = Bootstrap::start(&mut world).await;
+    let gateway = |id| json!({"Kind": "ingress-gateway", "Name": "edge", "ID": id, "Port": 8443});
+    world.consul.put("agent/service/register", &gateway("edge-of-a-dead-task")).await;
+    world.bus.apply_until(KEY, &json!({"services": [gateway("edge-1")]}), "ready").await;
+
+    // With the record gone too, only the marks in Consul tell whose the first one is.
+    bootstrap.services()[0].kill();
+    std::fs::remove_dir_all(world.path("state")).unwrap();
+    let generation =
+        world.bus.apply(KEY, &json!({"services": [gateway("edge-2")], "ready_bind": "127.0.0.1:19100"})).await;
+    bootstrap.services()[0].start();
+    let file = file(&world.bus.reaches(KEY, generation, "ready").await);
+    assert_eq!(file["node"]["id"], "edge-2");
+    assert_eq!(file["static_resources"]["listeners"][0]["address"]["socket_address"]["port_value"], 19100);
+    assert_eq!(world.consul.service_ids().await, ["edge-2", "edge-of-a-dead-task"]);
+}
+
+#[tokio::test]
+async fn the_file_belongs_to_envoys_user_and_stays_so() {
+    if skip_unless(rustix::process::geteuid().is_root(), "root") {
+        return;
+    }
+    let world = World::with_consul().await;
+    let _bootstrap = world.service("bootstrap", &["bootstrap", "--output-owner", "nobody:101"]).up().await;
+    let path = path(&world.bus.apply_until(KEY, &Bootstrap::spec(Form::First), "ready").await);
+    let is_right =
+        || path.metadata().is_ok_and(|facts| (facts.uid(), facts.gid(), facts.mode() & 0o777) == (65534, 101, 0o600));
+    assert!(is_right());
+    std::fs::set_permissions(&path, PermissionsExt::from_mode(0o644)).unwrap();
+    until("the mode", async || is_right()).await;
+    std::os::unix::fs::chown(&path, Some(0), None).unwrap();
+    until("the owner", async || is_right()).await;
+}
+
+#[tokio::test]
+async fn both_ports_work_as_unix_sockets() {
+    let mut world = World::new().await;
+    let socket = |name| format!("unix://{}", world.path(name).display());
+    let (http, grpc) = (socket("http.sock"), socket("grpc.sock"));
+    world.agent.config["addresses"] = json!({"http": format!("127.0.0.1 {http}"), "grpc": grpc});
+    world.agent.start().await.unwrap();
+    let _bootstrap = world.service("bootstrap", &["bootstrap"]).with("CONSUL_HTTP_ADDR", http).up().await;
+    let file = file(&world.bus.apply_until(KEY, &Bootstrap::spec(Form::First), "ready").await);
+    assert_eq!(file["static_resources"]["clusters"][0]["hosts"][0]["pipe"]["path"], grpc["unix://".len()..]);
 }
 
 #[tokio::test]

@@ -1,10 +1,9 @@
 //! The streams: their settings, their loss, a cluster of servers, and credentials.
 
 use pillion_local::provision::{NATS_NEWEST, NATS_OLDEST, Part};
-use pillion_local::{NatsServer, Port};
 use pillion_tests::subjects::{Bootstrap, Form, Ingress};
 use pillion_tests::suites::converged_on;
-use pillion_tests::{Client, Fault, Subject, World, assert_has, eventually, pillion, program, run};
+use pillion_tests::{Client, Cluster, Fault, Subject, World, assert_has, eventually, pillion, run};
 use serde_json::json;
 
 const STREAMS: [&str; 4] = ["PILLION_DESIRED", "KV_pillion_status", "KV_pillion_state", "KV_pillion_leases"];
@@ -74,19 +73,8 @@ async fn streams_made_anew_under_running_services_are_filled_again() {
 #[tokio::test]
 async fn three_servers_carry_on_without_the_one_that_leads() {
     let world = World::new().await;
-    let ports = [(); 3].map(|()| Port::reserve().unwrap());
-    let routes = ports.each_ref().map(|port| format!("nats://{}", port.address()));
-    let mut servers = Vec::new();
-    for (index, route) in routes.iter().enumerate() {
-        let mut server = NatsServer::new(&program(&pillion_tests::usual_nats()), world.directory()).unwrap();
-        server.arguments =
-            ["--name", &format!("s{index}"), "--cluster_name", "c", "--cluster", route, "--routes", &routes.join(",")]
-                .map(Into::into)
-                .into();
-        server.launch().unwrap();
-        servers.push(server);
-    }
-    let urls = servers.iter().map(NatsServer::url).collect::<Vec<_>>().join(",");
+    let mut cluster = Cluster::start(world.directory()).await;
+    let (urls, servers) = (cluster.urls(), &mut cluster.servers);
     eventually("the cluster", async || {
         let setup = world.cli(&["setup", "--replicas", "3", "--nats", &urls], "").await;
         if setup.code == Some(0) { Ok(()) } else { Err(setup) }

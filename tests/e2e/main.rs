@@ -3,18 +3,22 @@
 mod bootstrap;
 mod bus;
 mod cli;
-mod consul_tls;
 mod csi;
 mod dev;
+mod diagnosis;
 mod files;
 mod images;
 mod ingress;
 mod layers;
 mod node;
+mod once;
 mod outside;
+mod parity;
+mod repair;
 mod replicas;
 mod resolver;
 mod runtime;
+mod v3;
 
 use std::path::{Path, PathBuf};
 

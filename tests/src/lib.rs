@@ -5,7 +5,10 @@
 
 mod certificates;
 mod client;
+mod cluster;
 mod consul;
+pub mod failures;
+mod fake_ads;
 mod fake_http;
 pub mod images;
 mod proxy;
@@ -20,13 +23,15 @@ use std::time::{Duration, Instant};
 
 pub use certificates::Authority;
 pub use client::{Client, Heard};
+pub use cluster::Cluster;
 pub use consul::{ConsulApi, http};
+pub use fake_ads::FakeAds;
 pub use fake_http::FakeHttp;
 pub use proxy::{Fault, FaultProxy};
 pub use registry::Registry;
 pub use service::{Run, Service, fake_program, pillion, run};
 pub use subjects::Subject;
-pub use world::{World, program, skip_unless, usual_nats};
+pub use world::{World, program, skip_unless, skipped, usual_nats};
 
 /// Far longer than anything should take, on a busy machine too. Only a failing test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(60);

@@ -35,6 +35,8 @@ struct Shared {
     fault: watch::Sender<Fault>,
     sent: Mutex<Vec<u8>>,
     struck: AtomicUsize,
+    open: AtomicUsize,
+    most_open: AtomicUsize,
 }
 
 pub struct FaultProxy {
@@ -82,6 +84,11 @@ impl FaultProxy {
     /// How often clients have sent this text.
     pub fn count(&self, text: &str) -> usize {
         String::from_utf8_lossy(&self.shared.sent.lock()).matches(text).count()
+    }
+
+    /// The most connections that were open at once.
+    pub fn most_connections(&self) -> usize {
+        self.shared.most_open.load(Ordering::Relaxed)
     }
 
     /// How often a fault has held, delayed or dropped something.
@@ -137,11 +144,14 @@ impl Shared {
             Ok(())
         };
         let mut faults = self.fault.subscribe();
-        tokio::select! {
+        self.most_open.fetch_max(self.open.fetch_add(1, Ordering::Relaxed) + 1, Ordering::Relaxed);
+        let ended = tokio::select! {
             biased;
             _ = faults.wait_for(|fault| *fault == Fault::Cut) => Ok(()),
             ended = requests => ended,
             ended = replies => ended,
-        }
+        };
+        self.open.fetch_sub(1, Ordering::Relaxed);
+        ended
     }
 }

@@ -13,9 +13,9 @@ use crate::{PATIENCE, http, until};
 
 /// The command under test.
 pub fn pillion() -> Command {
-    let mut command = pillion_local::command(
-        std::env::var_os("CARGO_BIN_EXE_pillion-under-test").expect("run this with `cargo test`"),
-    );
+    let beside = || std::env::current_exe().unwrap().with_file_name("pillion-under-test").into();
+    let mut command =
+        pillion_local::command(std::env::var_os("CARGO_BIN_EXE_pillion-under-test").unwrap_or_else(beside));
     // Should a test name a public registry by mistake, the request ends at a port of ours where nothing listens.
     static NOWHERE: std::sync::LazyLock<Port> = std::sync::LazyLock::new(|| Port::reserve().unwrap());
     command

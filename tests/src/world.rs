@@ -1,12 +1,13 @@
 //! One test's servers, in one scratch directory.
 
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use pillion_local::provision::{self, Part};
-use pillion_local::{ConsulAgent, NatsServer, Scratch};
+use pillion_local::{ConsulAgent, NatsServer, Port, Scratch};
 use serde_json::{Value, json};
 
-use crate::{Client, ConsulApi, FaultProxy, Run, Service, pillion, run, until};
+use crate::{Authority, Client, ConsulApi, FaultProxy, Run, Service, pillion, run, until};
 
 pub fn program(part: &Part) -> PathBuf {
     part.find().unwrap_or_else(|error| panic!("{error:#}"))
@@ -21,11 +22,16 @@ pub fn usual_nats() -> Part {
 pub fn skip_unless(present: bool, what: &str) -> bool {
     if !present {
         assert!(std::env::var_os("CI").is_none(), "this test needs {what}, and CI is set");
-        // Straight to the descriptor: the harness hides what a passing test prints.
-        let line = format!("SKIPPED {}: it needs {what}\n", std::thread::current().name().unwrap_or_default());
-        let _ = std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes());
+        skipped(what);
     }
     !present
+}
+
+/// Says that this test is skipped for want of `what`.
+pub fn skipped(what: &str) {
+    // Straight to the descriptor: the harness hides what a passing test prints.
+    let line = format!("SKIPPED {}: it needs {what}\n", std::thread::current().name().unwrap_or_default());
+    let _ = std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes());
 }
 
 /// Services reach both servers through fault proxies. The test's own clients go straight to them.
@@ -71,17 +77,69 @@ impl World {
     /// With a Consul that denies by default. The test's own client has the management token.
     pub async fn with_acls() -> Self {
         let mut world = Self::new().await;
-        world.consul.token = "0f0e0d0c-0b0a-4908-8706-050403020100".into();
-        world.agent.config["primary_datacenter"] = "dc1".into();
-        let tokens = json!({"master": world.consul.token, "agent": world.consul.token});
-        world.agent.config["acl"] = json!({"enabled": true, "default_policy": "deny", "tokens": tokens});
-        world.agent.start().await.unwrap();
-        let url = format!("http://{}/v1/acl/token/self", world.consul.address);
+        world.start_with_acls().await;
+        world
+    }
+
+    pub async fn start_with_acls(&mut self) {
+        self.consul.token = "0f0e0d0c-0b0a-4908-8706-050403020100".into();
+        self.agent.config["primary_datacenter"] = "dc1".into();
+        let tokens = json!({"master": self.consul.token, "agent": self.consul.token});
+        self.agent.config["acl"] = json!({"enabled": true, "default_policy": "deny", "tokens": tokens});
+        self.agent.start().await.unwrap();
+        // Listing policies is refused for as long as the server is in its legacy ACL mode.
+        let url = format!("http://{}/v1/acl/policies", self.consul.address);
         let usable = async || {
-            matches!(crate::http(reqwest::Method::GET, &url, &world.consul.token, String::new()).await, Ok((200, _)))
+            matches!(crate::http(reqwest::Method::GET, &url, &self.consul.token, String::new()).await, Ok((200, _)))
         };
         until("Consul's ACLs", usable).await;
-        world
+    }
+
+    /// Another agent, not yet started, that is a client of the first.
+    pub fn client_agent(&self) -> ConsulAgent {
+        let mut agent = ConsulAgent::new(&self.agent.program, self.directory()).unwrap();
+        let name = format!("client-{}", agent.address().port());
+        agent.config["data_dir"] = self.path(&name).to_str().into();
+        agent.config["node_name"] = name.into();
+        agent.config["retry_join"] = json!([self.agent.gossip_address()]);
+        agent.config["retry_interval"] = "100ms".into();
+        agent
+    }
+
+    /// Has the agent, from its next start, also serve HTTPS, and gRPC over TLS, with `agent.pem` from `ca.pem`.
+    pub fn serve_https(&mut self) -> (Authority, Port) {
+        let (ca, port) = (Authority::new(&self.path("ca.pem")), Port::reserve().unwrap());
+        ca.issue(&self.path("agent"), "127.0.0.1", 2100);
+        ca.issue(&self.path("client"), "client.test", 2100);
+        self.agent.config["ports"]["https"] = port.number.into();
+        for (setting, file) in [("ca_file", "ca.pem"), ("cert_file", "agent.pem"), ("key_file", "agent.key")] {
+            self.agent.config[setting] = self.path(file).to_str().into();
+        }
+        (ca, port)
+    }
+
+    /// `pillion serve bootstrap ARGUMENTS`, as an init container would run it. White space separates the arguments.
+    pub fn hook(&self, arguments: &str) -> Command {
+        let mut command = pillion();
+        command.args(["serve", "bootstrap"]).args(arguments.split_whitespace());
+        command.env("CONSUL_HTTP_ADDR", self.consul.address.to_string()).current_dir(self.directory());
+        command
+    }
+
+    pub async fn once(&self, arguments: &str) -> Run {
+        run(self.hook(&format!("once {arguments}")), b"").await
+    }
+
+    /// Consul's own command.
+    pub fn consul_command(&self, arguments: &str) -> Command {
+        let mut command = pillion_local::command(&self.agent.program);
+        command.args(arguments.split_whitespace()).current_dir(self.directory());
+        command.env("CONSUL_HTTP_ADDR", self.consul.address.to_string()).env("CHECKPOINT_DISABLE", "1");
+        command
+    }
+
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        pillion_runtime::files::replace(&self.path(name), contents.as_ref()).unwrap();
     }
 
     /// Makes a Consul token with these rules, and writes it to the secret `name`.
@@ -89,8 +147,7 @@ impl World {
         let policy = json!({"Name": pillion_runtime::sha256(format!("{name}{rules}").as_bytes()), "Rules": rules});
         let policy = self.consul.put("acl/policy", &policy).await;
         let token = self.consul.put("acl/token", &json!({"Policies": [{"ID": policy["ID"]}]})).await;
-        let secret = format!("{}\n", token["SecretID"].as_str().unwrap());
-        pillion_runtime::files::replace(&self.path("secrets").join(name), secret.as_bytes()).unwrap();
+        self.write(&format!("secrets/{name}"), format!("{}\n", token["SecretID"].as_str().unwrap()));
         token
     }
 

@@ -51,6 +51,10 @@ impl NatsServer {
         format!("nats://{}", self.address())
     }
 
+    pub fn monitor_address(&self) -> SocketAddr {
+        self.monitor.address()
+    }
+
     pub fn store(&self) -> PathBuf {
         self.directory.join(format!("nats-{}", self.client.number))
     }
@@ -106,14 +110,34 @@ impl ConsulAgent {
         self.ports[1].address()
     }
 
-    /// Starts it, after killing it if it runs. A dev agent remembers nothing.
-    pub async fn start(&mut self) -> anyhow::Result<()> {
+    pub fn gossip_address(&self) -> SocketAddr {
+        self.ports[2].address()
+    }
+
+    /// Starts it, after killing it if it runs. It is not waited for. With no `data_dir` it is a dev
+    /// agent, which remembers nothing.
+    pub fn launch(&mut self) -> anyhow::Result<&mut Process> {
         self.process = None;
-        let (address, file) = (self.address(), self.directory.join(format!("consul-{}.json", self.ports[0].number)));
+        let file = self.directory.join(format!("consul-{}.json", self.ports[0].number));
         std::fs::write(&file, self.config.to_string())?;
         let mut agent = command(&self.program);
-        agent.args(["agent", "-dev", "-config-file"]).arg(file).env("CHECKPOINT_DISABLE", "1");
-        let process = self.process.insert(Process::start("consul", agent, &self.directory)?);
-        process.wait_until(async || answers(address, "/v1/status/leader", "\"127.0.0.1:").await).await
+        agent.arg("agent").args(self.config["data_dir"].is_null().then_some("-dev"));
+        agent.arg("-config-file").arg(file).env("CHECKPOINT_DISABLE", "1");
+        Ok(self.process.insert(Process::start("consul", agent, &self.directory)?))
+    }
+
+    /// Starts it, and waits for its cluster to have a leader.
+    pub async fn start(&mut self) -> anyhow::Result<()> {
+        self.start_until("\"127.0.0.1:").await
+    }
+
+    /// Starts it, and waits only for its HTTP API.
+    pub async fn start_alone(&mut self) -> anyhow::Result<()> {
+        self.start_until("HTTP/1.").await
+    }
+
+    async fn start_until(&mut self, words: &str) -> anyhow::Result<()> {
+        let address = self.address();
+        self.launch()?.wait_until(async || answers(address, "/v1/status/leader", words).await).await
     }
 }

@@ -1,0 +1,98 @@
+//! Drift is repaired with no resync: these services would wait an hour for one.
+
+use pillion_tests::subjects::{Bootstrap, Form};
+use pillion_tests::{Authority, Service, Subject, World, eventually, until};
+use serde_json::{Value, json};
+
+use crate::bootstrap::{file, path, rules, sidecar};
+
+const KEY: &str = Bootstrap::KEY;
+
+fn runner(world: &World) -> Service {
+    world.service("bootstrap", &["bootstrap"]).with("PILLION_RESYNC", "1h")
+}
+
+async fn rewritten(world: &World, before: &Value) -> Value {
+    let is_new =
+        |status: &Value| status["state"] == "ready" && status["result"]["sha256"] != before["result"]["sha256"];
+    world.bus.status_where(KEY, is_new).await
+}
+
+#[tokio::test]
+async fn a_removed_service_or_file_changed_tags_and_a_restarted_agent_are_repaired() {
+    let mut world = World::with_consul().await;
+    let _bootstrap = runner(&world).up().await;
+    let mut spec = Bootstrap::spec(Form::First);
+    spec["services"][0]["tags"] = json!(["blue"]);
+    let path = path(&world.bus.apply_until(KEY, &spec, "ready").await);
+
+    std::fs::remove_file(&path).unwrap();
+    until("the file", async || path.exists()).await;
+    world.consul.put("agent/service/deregister/web-sidecar-proxy", &json!({})).await;
+    until("the sidecar", async || world.consul.service_ids().await.len() == 2).await;
+    let meta = world.consul.get("agent/service/web").await["Meta"].take();
+    world
+        .consul
+        .put("agent/service/register", &json!({"Name": "web", "Port": 8080, "Meta": meta, "Tags": ["red"]}))
+        .await;
+    until("the tags", async || world.consul.get("agent/service/web").await["Tags"] == json!(["blue"])).await;
+    world.agent.start().await.unwrap();
+    until("both services", async || world.consul.service_ids().await.len() == 2).await;
+}
+
+#[tokio::test]
+async fn a_rotated_token_or_ca_and_changed_proxy_defaults_reach_the_file() {
+    let mut world = World::new().await;
+    let _tls = world.serve_https();
+    world.agent.config["enable_central_service_config"] = true.into();
+    world.start_with_acls().await;
+    let ca = std::fs::read_to_string(world.path("ca.pem")).unwrap();
+    world.write("trusted.pem", &ca);
+    let _bootstrap = runner(&world).with("CONSUL_GRPC_CACERT", world.path("trusted.pem").display()).up().await;
+    let old = world.token("web", &rules("web")).await;
+    let mut status = world.bus.apply_until(KEY, &sidecar("web"), "ready").await;
+
+    let new = world.token("web", &(rules("web") + " ")).await;
+    status = rewritten(&world, &status).await;
+    assert!(file(&status).to_string().contains(new["SecretID"].as_str().unwrap()));
+    // The agent writes to the catalog with the token that last registered the service.
+    world.consul.delete(&format!("acl/token/{}", old["AccessorID"].as_str().unwrap())).await;
+    assert_eq!(world.to_consul.count("PUT /v1/agent/service/register"), 2);
+
+    Authority::new(&world.path("next.pem"));
+    world.write("trusted.pem", ca + &std::fs::read_to_string(world.path("next.pem")).unwrap());
+    status = rewritten(&world, &status).await;
+    assert_eq!(file(&status).to_string().matches("BEGIN CERTIFICATE").count(), 2);
+
+    let defaults = json!({"Kind": "proxy-defaults", "Name": "global", "Config": {"envoy_stats_flush_interval": "7s"}});
+    world.consul.put("config", &defaults).await;
+    assert_eq!(file(&rewritten(&world, &status).await)["stats_flush_interval"], "7s");
+}
+
+#[tokio::test]
+async fn five_hundred_proxies_share_a_few_connections_and_come_back_with_their_agent() {
+    let mut world = World::with_consul().await;
+    let to_grpc = pillion_tests::FaultProxy::tcp(world.agent.grpc_address()).await;
+    let bootstrap = runner(&world).with("CONSUL_GRPC_ADDR", &to_grpc.address).up().await;
+    for index in 0..500 {
+        let proxy = json!({"kind": "connect-proxy", "name": "p", "id": format!("p{index}"), "port": 1, "proxy": {"destination_service_name": "web"}});
+        world.bus.apply(&format!("proxy.n1.p{index}"), &json!({"services": [proxy], "xds": "v2"})).await;
+    }
+    eventually("all 500", async || {
+        let (_, metrics) = bootstrap.get("/metrics").await.unwrap_or_default();
+        let counts: Vec<_> =
+            metrics.lines().filter(|line| line.starts_with("pillion_resources{")).map(String::from).collect();
+        if counts.iter().any(|line| line.contains("state=\"ready\"") && line.ends_with(" 500")) {
+            Ok(())
+        } else {
+            Err(counts)
+        }
+    })
+    .await;
+    // For a moment, the pool that is being retired and the new one both have theirs.
+    let most = [world.to_consul.most_connections(), to_grpc.most_connections()];
+    assert!(most.iter().all(|count| (1..=64).contains(count)), "{most:?}");
+
+    world.agent.start().await.unwrap();
+    until("all 500 again", async || world.consul.service_ids().await.len() == 500).await;
+}
