@@ -48,10 +48,15 @@ async fn every_form_of_a_definition_registers_what_consuls_own_command_does() {
     world.write("service.hcl", SERVICE);
     world.write("windows.hcl", format!("\u{feff}{}", SERVICE.replace('\n', "\r\n")));
     world.write("list.json", json!({"services": [service]}).to_string());
+    let mut blocks = service.clone();
+    blocks["connect"] = json!([{"sidecar_service": [service["connect"]["sidecar_service"]]}]);
+    world.write("blocks.json", json!({"service": [blocks]}).to_string());
     world.write("api.json", service.to_string());
     let resource = json!({"kind": "proxy", "scope": "n1", "name": "web", "spec": {"services": [service]}});
     world.write("resource.yaml", format!("kind: image\nscope: n1\nname: web\nspec: {{}}\n---\n{resource}\n"));
-    for file in ["consul.json", "service.hcl", "windows.hcl", "list.json", "api.json", "resource.yaml", "-"] {
+    for file in
+        ["consul.json", "service.hcl", "windows.hcl", "list.json", "blocks.json", "api.json", "resource.yaml", "-"]
+    {
         let ran = run(world.hook(&format!("once {file}")), SERVICE.as_bytes()).await.exits(0);
         assert_eq!((&ran.json(), ran.err.as_str(), &take().await), (&bootstrap, "", &registered), "{file}");
     }
@@ -60,7 +65,10 @@ async fn every_form_of_a_definition_registers_what_consuls_own_command_does() {
 #[tokio::test]
 async fn an_init_container_and_its_stop_hook_need_no_shell_and_can_be_repeated() {
     let world = World::with_acls().await;
-    world.write("service.hcl", SERVICE.replace("port = 80", &format!("port = 80, token = \"{}\"", world.consul.token)));
+    world.write(
+        "service.hcl",
+        SERVICE.replace("id = \"alive\"", &format!("id = \"alive\", token = \"{}\"", world.consul.token)),
+    );
     let init = async || {
         let ran = world.once("service.hcl --output shared/envoy.json --install shared").await.exits(0);
         assert_eq!((ran.out, ran.err), (String::new(), String::new()));
@@ -113,8 +121,11 @@ async fn a_jwt_logs_in_once_and_the_stop_hook_logs_out() {
         assert_eq!((refused.contains(&bearer), logins().await), (false, 0));
     }
 
-    world.write("jwt", jwt("web", 3600) + "\n");
+    // Nor is it kept in a sink, where it would outlast the correction.
     let flags = format!("{flags} -auth-method pods -token-sink-file sink -meta pod=a");
+    world.once(&flags).await.exits(1);
+    world.write("jwt", jwt("web", 3600) + "\n");
+    let flags = flags + " -timeout 1m";
     let first = world.once(&flags).await.exits(0).out;
     assert_eq!((&world.once(&flags).await.exits(0).out, logins().await), (&first, 1));
     assert_has(first, &std::fs::read_to_string(world.path("sink")).unwrap());
@@ -172,6 +183,8 @@ async fn a_proxy_that_acls_hide_is_not_called_absent_and_two_are_not_chosen_betw
     let two = world.once("-gateway mesh -timeout 0s -token-file token").await.exits(1);
     assert_has(two.err, "more than one mesh-gateway: new, old");
     assert_eq!(two.out, "");
+    let mixed = world.once("-sidecar-for web -proxy-id old -timeout 0s -token-file token").await.exits(1);
+    assert_has(mixed.err, "the proxy `old` is not a sidecar for `web`");
 }
 
 #[tokio::test]
@@ -198,6 +211,7 @@ async fn a_wrong_call_names_its_cause_with_no_usage_text_and_registers_nothing()
         ("good.hcl empty.hcl", "neither a service nor a proxy resource"),
         ("good.hcl good.hcl", "used twice"),
         ("good.hcl absent.hcl", "absent.hcl: No such file"),
+        ("good.hcl --output ./good.hcl", "one of the files"),
         ("plain.json --output out.json", "no service has a proxy"),
     ] {
         let wrong = world.once(arguments).await.exits(2);

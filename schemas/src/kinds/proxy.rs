@@ -6,9 +6,10 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use super::consul_shape::{Rest, check_meta, check_spelling, field, or_default};
-use super::{ConsulName, Kind, is_default};
+use super::{ConsulName, Kind, fold_key, is_default};
 use crate::secret::INLINE_TOKEN;
 use crate::text::quote;
 use crate::{Invalid, Key, SecretName};
@@ -62,7 +63,7 @@ pub struct ProxySpec {
     /// The xDS version. By default, what the agent speaks.
     #[serde(default, skip_serializing_if = "is_default")]
     pub xds: Option<Xds>,
-    /// Where Envoy serves `/ready`. By default nowhere, or for an ingress gateway, `127.0.0.1:8443` (443 before Consul 1.9).
+    /// Where Envoy serves `/ready`. By default nowhere, or for an ingress gateway, `127.0.0.1:8443` (443 if the agent was asked, and is older than 1.9).
     #[serde(default, skip_serializing_if = "is_default")]
     pub ready_bind: Option<Bind>,
 }
@@ -188,7 +189,7 @@ impl Service {
     }
 
     /// The tags that the agent must keep, unless others may change them.
-    pub fn fixed_tags(&self) -> Option<&[serde_json::Value]> {
+    pub fn fixed_tags(&self) -> Option<&[Value]> {
         let tags = field(&self.rest, "tags")?.as_array()?;
         field(&self.rest, "enabletagoverride").is_none_or(|allowed| allowed != true).then_some(tags)
     }
@@ -212,8 +213,10 @@ impl Service {
     }
 
     fn check_fields(&self) -> Result<(), Invalid> {
-        let has_token =
-            self.rest.iter().any(|(key, value)| super::fold_key(key) == "token" && !value.is_null() && value != "");
+        let is_token = |(key, value): (&String, &Value)| fold_key(key) == "token" && !value.is_null() && value != "";
+        let checks = self.rest.iter().filter(|(key, _)| matches!(fold_key(key).as_str(), "check" | "checks"));
+        let checks = checks.flat_map(|(_, value)| value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice));
+        let has_token = checks.filter_map(Value::as_object).chain([&self.rest]).flatten().any(is_token);
         Invalid::unless(!has_token, || INLINE_TOKEN.into())?;
         check_spelling(&self.rest, &["ID", "Name", "Kind", "Address", "Port", "Meta", "Connect"])?;
         check_meta(self.meta.keys())?;

@@ -159,9 +159,11 @@ impl GrpcArgs {
             route.agent.as_ref().map(|agent| if is_older(&agent.version, [1, 10, 0]) { Xds::V2 } else { Xds::V3 });
         let versions = spec.xds.or(of_agent).map_or(vec![Xds::V3, Xds::V2], |xds| vec![xds]);
         let address = spec.probe_address.as_ref().unwrap_or(&route.address);
+        let is_gateway = proxy.is_some_and(|proxy| proxy.kind.ends_with("-gateway"));
         let proxy = proxy.map(|proxy| (proxy.id.as_str(), service_of(proxy)));
         let knock = async |tls: Option<GrpcTls>| {
-            let admission = consul.knock(&Knock { address, tls: tls.as_ref(), versions: &versions, proxy }).await?;
+            let admission =
+                consul.knock(&Knock { address, tls: tls.as_ref(), versions: &versions, proxy, is_gateway }).await?;
             Ok::<_, Fault>(Link { route: route.clone(), tls, xds: admission.xds, certificates: admission.certificates })
         };
         let stated = [&route.address, address].into_iter().find_map(|address| match address {

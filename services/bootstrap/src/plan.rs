@@ -9,7 +9,7 @@ use pillion_consul::Registration;
 use pillion_runtime::{Goal, Plan, sha256};
 use pillion_schemas::kinds::proxy::{ProxyResult, ProxySpec, Service};
 use pillion_schemas::text::quote;
-use pillion_schemas::{Fault, Key, Reason, Warning};
+use pillion_schemas::{Fault, Reason, SecretName, Warning};
 use secrecy::{ExposeSecret, SecretString};
 
 use crate::envoy::{self, Environment};
@@ -18,6 +18,8 @@ use crate::link::{Link, as_proxy};
 pub(crate) const RESOURCE: &str = "pillion-resource";
 /// The hash of the definition. Consul reads a service back in another shape, so it cannot be compared whole.
 const DEFINITION: &str = "pillion-definition";
+/// The name of the secret that registered it. The token of a later spec may have no right to remove it.
+const SECRET: &str = "pillion-secret";
 
 pub(crate) struct Seen {
     pub(crate) token: Option<SecretString>,
@@ -35,6 +37,7 @@ pub(crate) enum Step {
     Deregister {
         id: String,
         name: String,
+        secret: Option<SecretName>,
     },
     /// It holds the token.
     WriteFile(String),
@@ -53,32 +56,44 @@ impl fmt::Display for Step {
 }
 
 pub(crate) fn plan(goal: &Goal<ProxySpec>, seen: &Seen) -> Result<Plan<Step, ProxyResult>, Fault> {
-    let mut steps = registrations(goal, seen)?;
-    let proxy = goal.wanted().and_then(|spec| Some((spec, spec.bootstrapped()?)));
-    if proxy.is_none() && seen.file.is_some() {
-        steps.push(Step::RemoveFile);
-    }
+    let steps = registrations(goal, seen)?;
     if !steps.is_empty() {
         return Ok(Plan::Do(steps));
     }
-    match (goal.wanted(), proxy) {
-        (None, _) => Ok(Plan::Gone),
-        (Some(_), None) => Ok(Plan::Ready(ProxyResult::default(), Vec::new())),
-        (Some(_), Some((spec, id))) => bootstrap(spec, id, seen),
-    }
+    let reached = match goal.wanted().map(|spec| (spec, spec.bootstrapped())) {
+        Some((spec, Some(id))) => bootstrap(spec, id, seen)?,
+        _ if seen.file.is_some() => Plan::Do(vec![Step::RemoveFile]),
+        Some(_) => Plan::Ready(ProxyResult::default(), Vec::new()),
+        None => Plan::Gone,
+    };
+    // These come last, so that a renamed service is never missing from the catalog, or without its bootstrap.
+    let deregister = |found: &Registration| Step::Deregister {
+        id: found.id.clone(),
+        name: found.name.clone(),
+        secret: found.meta(SECRET).and_then(|name| name.parse().ok()),
+    };
+    let steps: Vec<_> = left_over(goal, seen).map(deregister).collect();
+    Ok(if steps.is_empty() || matches!(reached, Plan::Do(_)) { reached } else { Plan::Do(steps) })
+}
+
+pub(crate) fn left_over<'a>(goal: &'a Goal<ProxySpec>, seen: &'a Seen) -> impl Iterator<Item = &'a Registration> {
+    let wanted: Vec<_> = goal.wanted().iter().flat_map(|spec| &spec.services).flat_map(Service::ids).collect();
+    seen.registered.values().filter(move |found| is_ours(goal, found) && !wanted.contains(&found.id))
+}
+
+fn is_ours(goal: &Goal<ProxySpec>, found: &Registration) -> bool {
+    found.meta(RESOURCE) == Some(goal.key.name.as_str())
 }
 
 pub(crate) fn registrations(goal: &Goal<ProxySpec>, seen: &Seen) -> Result<Vec<Step>, Fault> {
-    let ours = |found: &Registration| found.meta(RESOURCE) == Some(goal.key.name.as_str());
     let services = goal.wanted().map_or(&[][..], |spec| &spec.services);
-    let wanted: Vec<_> = services.iter().flat_map(Service::ids).collect();
     let mut steps = Vec::new();
     for service in services {
-        let marked = marked(&goal.key, service, seen.token.as_ref());
+        let marked = marked(goal, service, seen.token.as_ref());
         let found = seen.registered.get(service.id());
         let sidecar = service.sidecar_id().map(|id| seen.registered.get(&id));
         // Taking over another program's service would end, at deletion, in removing it.
-        if let Some(foreign) = found.into_iter().chain(sidecar.flatten()).find(|found| !ours(found)) {
+        if let Some(foreign) = found.into_iter().chain(sidecar.flatten()).find(|found| !is_ours(goal, found)) {
             return Err(not_ours(foreign));
         }
         let sidecar_is_right = sidecar
@@ -88,18 +103,17 @@ pub(crate) fn registrations(goal: &Goal<ProxySpec>, seen: &Seen) -> Result<Vec<S
             steps.push(Step::Register(marked.into()));
         }
     }
-    // These come last, so that a renamed service is never missing from the catalog.
-    let left_over = seen.registered.iter().filter(|(id, found)| ours(found) && !wanted.contains(id));
-    steps.extend(left_over.map(|(id, found)| Step::Deregister { id: id.clone(), name: found.name.clone() }));
     Ok(steps)
 }
 
 /// The definition as it is sent, with our marks on the service and on its sidecar.
-fn marked(key: &Key, service: &Service, token: Option<&SecretString>) -> Service {
+fn marked(goal: &Goal<ProxySpec>, service: &Service, token: Option<&SecretString>) -> Service {
     // The agent keeps the catalog current with the token that registered the service, so a new one registers again.
     let token = token.map_or("", ExposeSecret::expose_secret);
     let definition = sha256(format!("{}{token}", serde_json::json!(service)).as_bytes());
-    let marks = [(RESOURCE.to_owned(), key.name.to_string()), (DEFINITION.to_owned(), definition[..32].to_owned())];
+    let secret = goal.wanted().and_then(|spec| Some((SECRET, spec.token.as_ref()?.as_str())));
+    let marks = [(RESOURCE, goal.key.name.as_str()), (DEFINITION, &definition[..32])].into_iter().chain(secret);
+    let marks = marks.map(|(key, value)| (key.to_owned(), value.to_owned()));
     let mut marked = service.clone();
     marked.meta.extend(marks.clone());
     if let Some(sidecar) = marked.connect.as_mut().and_then(|connect| connect.sidecar_service.as_mut()) {

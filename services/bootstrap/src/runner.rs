@@ -7,14 +7,14 @@ use std::sync::Arc;
 use pillion_consul::{Consul, Registration};
 use pillion_runtime::{Goal, Plan, Reconciler, Secrets, Waker, files};
 use pillion_schemas::kinds::proxy::{Proxy, ProxyResult, ProxySpec, Service};
-use pillion_schemas::{Fault, Key};
+use pillion_schemas::{Fault, Key, Reason, SecretName};
 use secrecy::SecretString;
 
 use crate::envoy::Environment;
 use crate::link::{self, GrpcArgs};
 use crate::output::{self, Owner};
 use crate::patrol::Patrol;
-use crate::plan::{RESOURCE, Seen, Step, plan, registrations};
+use crate::plan::{RESOURCE, Seen, Step, left_over, plan, registrations};
 
 pub(crate) struct Runner {
     pub(crate) consul: Consul,
@@ -46,25 +46,63 @@ impl Runner {
         }
     }
 
+    /// Removing what is ours must not hang on a token that was revoked first, or that belongs to the next
+    /// service. So the secret that registered it, and then the service's own token, are tried too.
+    async fn by_any_token<T, F: Future<Output = Result<T, Fault>>>(
+        &self,
+        consul: &Consul,
+        secret: Option<&SecretName>,
+        call: impl Fn(Consul) -> F,
+    ) -> Result<T, Fault> {
+        let refusal = match call(consul.clone()).await {
+            Err(fault)
+                if matches!(fault.reason, Reason::TokenNotFound | Reason::TokenDenied | Reason::TokenMissing) =>
+            {
+                fault
+            }
+            answer => return answer,
+        };
+        let earlier = futures::future::OptionFuture::from(secret.map(|name| self.secrets.read(name))).await;
+        let others = [earlier.and_then(Result::ok), self.consul.token().await.ok().flatten()];
+        for token in others.into_iter().flatten() {
+            if let Ok(answer) = call(self.consul.with_token(Some(token))).await {
+                return Ok(answer);
+            }
+        }
+        Err(refusal)
+    }
+
     async fn registered(
         &self,
         goal: &Goal<ProxySpec>,
         consul: &Consul,
     ) -> Result<BTreeMap<String, Registration>, Fault> {
         let services = goal.last_spec().map_or(&[][..], |spec| &spec.services);
-        let names: BTreeMap<_, _> = services.iter().flat_map(Service::names).collect();
+        let names: &BTreeMap<_, _> = &services.iter().flat_map(Service::names).collect();
         let mut ids = goal.stale.clone();
         if let Some(spec) = goal.wanted() {
             ids.extend(Self::identities(&goal.key, spec).into_iter().chain(spec.bootstrapped()));
         }
-        let by_id = futures::future::join_all(ids.iter().map(|id| consul.service(id, names.get(id).unwrap_or(id))));
+        let by_id = futures::future::join_all(ids.iter().map(async |id| {
+            let read = |consul: Consul| async move { consul.service(id, names.get(id).unwrap_or(id)).await };
+            if goal.stale.contains(id) {
+                self.by_any_token(consul, None, read).await
+            } else {
+                read(consul.clone()).await
+            }
+        }));
         // If the record was lost, only the marks in Consul tell what an earlier spec registered. The
         // agent goes through all its services for them, so this is asked once and not at each resync.
         let by_mark = async {
             if self.patrol.has_settled(&goal.key) {
                 return Ok(BTreeMap::new());
             }
-            consul.services_marked(RESOURCE, goal.key.name.as_str()).await
+            let list = |consul: Consul| async move { consul.services_marked(RESOURCE, goal.key.name.as_str()).await };
+            if goal.wanted().is_none() {
+                self.by_any_token(consul, None, list).await
+            } else {
+                list(consul.clone()).await
+            }
         };
         let (by_id, by_mark) = futures::join!(by_id, by_mark);
         let by_id = by_id.into_iter().collect::<Result<Vec<_>, _>>()?;
@@ -108,7 +146,9 @@ impl Reconciler for Runner {
         if let Some(spec) = goal.wanted()
             && registrations(goal, &seen).is_ok_and(|steps| steps.is_empty())
         {
-            self.patrol.watch_services(key, &consul, seen.registered.values());
+            if left_over(goal, &seen).next().is_none() {
+                self.patrol.watch_services(key, &consul, seen.registered.values());
+            }
             if let Some(id) = spec.bootstrapped() {
                 let proxy = link::as_proxy(&id, seen.registered.get(&id))?;
                 let link = self.grpc.open(&consul, spec, self.grpc.route(&consul, spec).await?, Some(proxy)).await?;
@@ -127,7 +167,11 @@ impl Reconciler for Runner {
         let owner = self.owner;
         match step {
             Step::Register(service) => consul.register(&service).await,
-            Step::Deregister { id, name } => consul.deregister(&id, &name).await,
+            Step::Deregister { id, name, secret } => {
+                let (id, name) = (&id, &name);
+                self.by_any_token(consul, secret.as_ref(), |consul| async move { consul.deregister(id, name).await })
+                    .await
+            }
             Step::WriteFile(text) => {
                 files::attempt("write", &seen.path, move |path| output::write(path, text.as_bytes(), owner)).await
             }

@@ -24,7 +24,7 @@ use crate::{Certificate, ConsulArgs, Identity, diagnosis};
 const TIMEOUT: Duration = Duration::from_secs(15);
 /// An agent resets connections beyond 200 from one address, which all programs on the node share.
 const MAX_REQUESTS: usize = 16;
-const MAX_STREAMS: usize = 16;
+const MAX_STREAMS: usize = 32;
 /// A connection that stayed busy for ever would hide that a certificate has expired, or been renewed.
 const POOL_LIFETIME: Duration = Duration::from_secs(30);
 
@@ -133,7 +133,9 @@ impl Consul {
             (_, None) => Ok(self.shared.token.clone()),
             (_, Some(path)) => match tokio::fs::read_to_string(path).await {
                 Ok(text) => {
-                    Ok(Some(text.trim_start_matches('\u{feff}').trim()).filter(|text| !text.is_empty()).map(Into::into))
+                    let token = Some(text.trim_start_matches('\u{feff}').trim()).filter(|text| !text.is_empty());
+                    // As for Consul's own command, an empty file is none.
+                    Ok(token.map(Into::into).or_else(|| self.shared.token.clone()))
                 }
                 Err(error) => {
                     Err(Fault::stalled(Reason::SecretMissing, format!("cannot read Consul's token file: {error}"))

@@ -56,12 +56,21 @@ fn as_the_api_takes_it(value: &Value, parent: &str) -> Value {
     match value {
         Value::Array(items) => items.iter().map(|item| as_the_api_takes_it(item, parent)).collect(),
         Value::Object(fields) if !FREE.contains(&parent) => {
-            let field = |(key, value): (&String, &Value)| {
+            let mut taken = Map::new();
+            for (key, value) in fields {
                 let folded = fold_key(key);
-                let is_check_id = folded == "id" && matches!(parent, "check" | "checks");
-                (if is_check_id { "CheckID".into() } else { key.replace('_', "") }, as_the_api_takes_it(value, &folded))
-            };
-            fields.iter().map(field).collect()
+                match (folded.as_str(), as_the_api_takes_it(value, &folded)) {
+                    // Several `check` blocks are a list, which the API takes only under the plural.
+                    ("check" | "checks", Value::Array(more)) => {
+                        if let Value::Array(all) = taken.entry("Checks").or_insert(Value::Array(Vec::new())) {
+                            all.extend(more);
+                        }
+                    }
+                    ("id", id) if matches!(parent, "check" | "checks") => drop(taken.insert("CheckID".into(), id)),
+                    (_, value) => drop(taken.insert(key.replace('_', ""), value)),
+                }
+            }
+            taken.into()
         }
         other => other.clone(),
     }

@@ -24,6 +24,8 @@ use crate::{Certificate, Consul, GrpcTls, diagnosis};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Consul answers within milliseconds or not at all. A late answer still counts while the stand-in is asked.
 const SILENCE: Duration = Duration::from_millis(150);
+/// After this, a sidecar's silence is a failure.
+const SIDECAR_SILENCE: Duration = Duration::from_secs(2);
 
 /// All that Envoy will come with.
 pub struct Knock<'a> {
@@ -33,6 +35,8 @@ pub struct Knock<'a> {
     pub versions: &'a [Xds],
     /// The proxy's id, and the service that it stands for. With none, only the port is tried.
     pub proxy: Option<(&'a str, &'a str)>,
+    /// Only a gateway's stream may stay silent, until it has an entry.
+    pub is_gateway: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -251,7 +255,14 @@ impl Visit<'_> {
         let Some((_, service)) = self.knock.proxy else { return Ok(()) };
         self.consul.leader().await?;
         self.consul.check_connect().await?;
-        self.consul.check_leaf(service).await
+        self.consul.check_leaf(service).await?;
+        if self.knock.is_gateway {
+            return Ok(());
+        }
+        tokio::time::sleep(SIDECAR_SILENCE).await;
+        Err(self.unreachable("the stream stays silent").with_hint(
+            "Check that this port is of the agent that has the proxy, and that the token which registered the proxy has service:write on its service; the agent's log has `proxycfg` errors",
+        ))
     }
 
     async fn explain(&self, failure: Failure) -> Fault {

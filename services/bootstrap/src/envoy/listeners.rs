@@ -2,6 +2,7 @@
 
 use std::net::{Ipv6Addr, SocketAddr};
 
+use pillion_schemas::{Fault, Reason};
 use serde_json::{Value, json};
 
 use super::{Bootstrap, loopback, socket};
@@ -26,7 +27,7 @@ fn reachable(bound: SocketAddr) -> SocketAddr {
 
 impl Bootstrap<'_> {
     /// The static listeners, and the clusters behind them that the user has not supplied.
-    pub(super) fn listeners(&self) -> (Vec<Value>, Vec<Value>) {
+    pub(super) fn listeners(&self) -> Result<(Vec<Value>, Vec<Value>), Fault> {
         let (settings, options) = (&self.settings, self.options);
         let admin = (ADMIN, reachable(self.admin()));
         let merged = options.prometheus_backend.map_or(admin, |port| ("prometheus_backend", loopback(port)));
@@ -46,15 +47,25 @@ impl Bootstrap<'_> {
         ];
 
         let (mut listeners, mut clusters) = (settings.listeners.clone(), Vec::<Value>::new());
+        let mut bound = vec![self.admin()];
         for (bind, name, matcher, path, (cluster, backend)) in windows {
             let Some(bind) = bind else { continue };
+            let overlaps = |other: &SocketAddr| {
+                other.ip() == bind.ip() || other.ip().is_unspecified() || bind.ip().is_unspecified()
+            };
+            if bound.iter().any(|other| other.port() == bind.port() && bind.port() != 0 && overlaps(other)) {
+                let problem = format!("the listener for {path} and another of Envoy's would both bind {bind}");
+                return Err(Fault::stalled(Reason::InvalidProxyConfig, problem)
+                    .with_hint("Give the admin interface, `/ready`, `envoy_prometheus_bind_addr` and `envoy_stats_bind_addr` a port each"));
+            }
+            bound.push(bind);
             let route = json!({"match": matcher, "route": {"cluster": cluster, "prefix_rewrite": path}});
             listeners.push(self.listener(name, bind, route));
             if !settings.clusters.iter().chain(&clusters).any(|known| known["name"] == cluster) {
                 clusters.push(self.cluster(cluster, "5s", "http_protocol_options", &socket(backend)));
             }
         }
-        (listeners, clusters)
+        Ok((listeners, clusters))
     }
 
     fn listener(&self, name: &str, bind: SocketAddr, route: Value) -> Value {

@@ -64,7 +64,7 @@ pub(crate) fn render(
     let settings = Settings::read(config.filter(|_| !options.ignore_proxy_config), link.xds, environment)?;
     let token = token.map_or("", ExposeSecret::expose_secret);
     let bootstrap = Bootstrap { xds: link.xds, proxy, service: service_of(proxy), link, token, options, settings };
-    Ok(format!("{:#}\n", bootstrap.document()))
+    Ok(format!("{:#}\n", bootstrap.document()?))
 }
 
 fn loopback(port: u16) -> SocketAddr {
@@ -98,8 +98,8 @@ fn or_default(name: Option<&str>) -> &str {
 }
 
 impl Bootstrap<'_> {
-    fn document(&self) -> Value {
-        let (settings, (listeners, backends)) = (&self.settings, self.listeners());
+    fn document(&self) -> Result<Value, Fault> {
+        let (settings, (listeners, backends)) = (&self.settings, self.listeners()?);
         let clusters = [self.agent_cluster()].into_iter().chain(settings.clusters.iter().cloned());
         let clusters: Value = clusters.chain(backends).chain(self.collector_cluster()).collect();
         let stats = || json!({"stats_tags": stats::tags(self), "use_all_default_tags": true});
@@ -126,7 +126,7 @@ impl Bootstrap<'_> {
                 document[name] = value;
             }
         }
-        document
+        Ok(document)
     }
 
     fn admin(&self) -> SocketAddr {

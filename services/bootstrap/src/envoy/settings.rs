@@ -76,7 +76,9 @@ impl Settings {
             "tracing_json" => self.tracing = object(value)?,
             "stats_flush_interval" => self.flush_interval = Some(interval(text()?)?),
             // A Consul that speaks v2 opens no such socket, and its own command ignores the key too.
-            "telemetry_collector_bind_socket_dir" if xds == Xds::V3 => self.collector_directory = Some(text()?.into()),
+            "telemetry_collector_bind_socket_dir" if xds == Xds::V3 => {
+                self.collector_directory = Some(socket_path(text()?, "/.sock".len() + 27)?)
+            }
             _ => {}
         }
         Ok(())
@@ -95,10 +97,20 @@ fn sink(url: &str, environment: &Environment) -> Result<SinkAddress, String> {
         Some(("udp", address)) => {
             address.trim_end_matches('/').parse().ok().map(|Bind(address)| SinkAddress::Udp(address))
         }
-        Some(("unix", path)) if !path.is_empty() => Some(SinkAddress::Unix(path.into())),
+        Some(("unix", path)) if !path.is_empty() => Some(SinkAddress::Unix(socket_path(path, 0)?)),
         _ => None,
     };
     address.ok_or_else(|| "expected udp://IP:PORT or unix://PATH; Envoy takes no host name here".into())
+}
+
+/// `added` is the length of what will follow it.
+fn socket_path(path: &str, added: usize) -> Result<String, String> {
+    let most = 107 - added;
+    if path.len() <= most {
+        Ok(path.into())
+    } else {
+        Err(format!("the path is over {most} bytes, too long for a socket"))
+    }
 }
 
 fn bind(text: &str) -> Result<SocketAddr, String> {
@@ -144,7 +156,7 @@ fn interval(text: &str) -> Result<String, String> {
     let seconds = seconds.or_else(|| Some(humantime::parse_duration(text).ok()?.as_secs_f64()));
     let seconds = seconds.filter(|seconds| (0.001..300.0).contains(seconds));
     seconds
-        .map(|seconds| format!("{seconds}s"))
+        .map(|seconds| format!("{}s", (seconds * 1e6).round() / 1e6))
         .ok_or_else(|| "expected a duration from 1ms to under 5m, such as 10s".into())
 }
 
@@ -179,6 +191,7 @@ mod tests {
             ("envoy_extra_static_clusters_json", json!("{\"hush\": }")),
             ("envoy_extra_stats_sinks_json", json!("\"hush\"")),
             ("envoy_tracing_json", json!("{}, {}")),
+            ("envoy_telemetry_collector_bind_socket_dir", json!("/hush".repeat(15))),
             ("envoy_stats_flush_interval", json!("1h")),
         ] {
             let fault = read(key, value).unwrap_err();

@@ -9,7 +9,7 @@ use pillion_schemas::kinds::{field, fold_key};
 use pillion_schemas::text::{quote, unknown};
 use pillion_schemas::{Change, Desired, Invalid, Key, Kind, decode};
 use secrecy::{ExposeSecret, SecretString};
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 #[derive(Default)]
 pub(super) struct Definitions {
@@ -80,37 +80,36 @@ impl Definitions {
     }
 
     fn add_service(&mut self, definition: &Value) -> Result<(), Invalid> {
-        let mut service: Service = decode::typed(definition)?;
-        self.adapt(&mut service.rest)?;
-        if let Some(sidecar) = service.connect.as_mut().and_then(|connect| connect.sidecar_service.as_mut()) {
-            self.adapt(&mut sidecar.rest)?;
-        }
+        let mut definition = definition.clone();
+        self.adapt(&mut definition)?;
+        let service: Service = decode::typed(&definition)?;
         service.check()?;
         self.spec.services.push(service);
         Ok(())
     }
 
-    /// Takes out what a file may have and the API may not: a token, and several `check` blocks.
-    fn adapt(&mut self, fields: &mut Map<String, Value>) -> Result<(), Invalid> {
-        let mut take =
-            |name: &str| fields.keys().find(|key| fold_key(key) == name).cloned().and_then(|key| fields.remove(&key));
-        let (token, check, checks) = (take("token"), take("check"), take("checks"));
-        let (check, more) = match check {
-            Some(Value::Array(several)) => (None, several),
-            one => (one, Vec::new()),
+    /// Undoes what Consul's files may have and its API may not: tokens, and blocks written as lists of one.
+    fn adapt(&mut self, value: &mut Value) -> Result<(), Invalid> {
+        const BLOCKS: [&str; 7] = ["connect", "sidecarservice", "proxy", "weights", "meta", "config", "expose"];
+        let fields = match value {
+            Value::Array(items) => return items.iter_mut().try_for_each(|item| self.adapt(item)),
+            Value::Object(fields) => fields,
+            _ => return Ok(()),
         };
-        let listed = checks.into_iter().flat_map(|checks| checks.as_array().cloned().unwrap_or_else(|| vec![checks]));
-        let checks: Vec<_> = more.into_iter().chain(listed.filter(|check| !check.is_null())).collect();
-        fields.extend(check.map(|check| ("Check".into(), check)));
-        fields.extend((!checks.is_empty()).then(|| ("Checks".into(), checks.into())));
-
-        let Some(token) = token.as_ref().and_then(Value::as_str).filter(|token| !token.is_empty()) else {
-            return Ok(());
-        };
-        let first = self.token.get_or_insert_with(|| token.into());
-        Invalid::unless(first.expose_secret() == token, || {
-            "it differs from an earlier one, and one run uses one token".into()
-        })
-        .map_err(|e| e.within("token"))
+        let token = fields.keys().find(|key| fold_key(key) == "token").cloned().and_then(|key| fields.remove(&key));
+        if let Some(token) = token.as_ref().and_then(Value::as_str).filter(|token| !token.is_empty()) {
+            let is_the_same = self.token.get_or_insert_with(|| token.into()).expose_secret() == token;
+            Invalid::unless(is_the_same, || "it has several tokens, and one run uses one".into())?;
+        }
+        for (key, value) in fields.iter_mut().map(|(key, value)| (fold_key(key), value)) {
+            if let (true, Some([only])) = (BLOCKS.contains(&key.as_str()), value.as_array_mut().map(Vec::as_mut_slice))
+            {
+                *value = only.take();
+            }
+            if matches!(key.as_str(), "connect" | "sidecarservice" | "check" | "checks") {
+                self.adapt(value)?;
+            }
+        }
+        Ok(())
     }
 }

@@ -44,7 +44,7 @@ impl Deregister {
                 match client.deregister(id, name).await {
                     // An earlier run has logged out. With no token, the agent still says that an id is unknown.
                     Err(fault) if fault.reason == Reason::TokenNotFound && is_gone(&consul, id, name).await => {}
-                    done => done?,
+                    done => session.learn_from(done).await?,
                 }
             }
             session.log_out().await

@@ -26,7 +26,13 @@ enum Target {
 }
 
 impl Once {
-    pub(super) async fn run(self) -> Result<(), Failure> {
+    pub(super) async fn run(mut self) -> Result<(), Failure> {
+        // Through a link, so that the file which it leads to is the one that is replaced.
+        self.output =
+            self.output.filter(|path| path.as_os_str() != "-").map(|path| path.canonicalize().unwrap_or(path));
+        if self.output.is_some() && self.files.iter().any(|file| file.canonicalize().ok() == self.output) {
+            return Err(WrongCall("--output names one of the files to register".into()).into());
+        }
         let consul = Consul::new(&self.consul).map_err(WrongCall)?;
         let mut definitions = Definitions::load(&self.files)?;
         self.envoy.lay_over(&mut definitions.spec);
@@ -36,7 +42,10 @@ impl Once {
             files::attempt("copy this program into", directory, install::copy_self).await?;
         }
         let mut session = Session::new(&self.login, &consul, &definitions, self.owner.output_owner);
-        let attempt = async || self.attempt(&session.client().await?, &definitions.spec, target.as_ref()).await;
+        let attempt = async || {
+            let attempt = self.attempt(&session.client().await?, &definitions.spec, target.as_ref()).await;
+            session.learn_from(attempt).await
+        };
         let ended = persist(self.timeout, attempt).await.and_then(|text| {
             let printed = std::io::stdout().lock().write_all(text.unwrap_or_default().as_bytes());
             printed.map_err(|error| Failure::Other(format!("cannot print the bootstrap: {error}")))
@@ -51,9 +60,25 @@ impl Once {
         self.proxy_id.as_ref()?.0.as_ref()
     }
 
+    fn sidecar_for(&self) -> Option<&ConsulName> {
+        self.sidecar_for.as_ref()?.0.as_ref()
+    }
+
+    /// An id may come from an inherited variable, and must not quietly win over the other flags.
+    fn check_choice(&self, proxy: &Registration) -> Result<(), Fault> {
+        let behind = proxy.proxy.as_ref().map_or("", |details| &details.destination_service_id);
+        let unmet = match (self.gateway.kind(), self.sidecar_for()) {
+            (Some(kind), _) if kind != proxy.kind => format!("of the kind {kind}"),
+            (_, Some(id)) if id.as_str() != behind => format!("a sidecar for {}", quote(id.as_str())),
+            _ => return Ok(()),
+        };
+        Err(Fault::stalled(Reason::Conflict, format!("the proxy {} is not {unmet}", quote(&proxy.id)))
+            .with_hint("Give only one of `--proxy-id` (CONNECT_PROXY_ID), `--sidecar-for` and `--gateway`"))
+    }
+
     /// `None` if there is only something to register.
     fn target(&self, spec: &ProxySpec) -> Result<Option<Target>, String> {
-        let (gateway, sidecar_for) = (self.gateway.kind(), self.sidecar_for.as_ref().and_then(|id| id.0.as_ref()));
+        let (gateway, sidecar_for) = (self.gateway.kind(), self.sidecar_for());
         if self.gateway.expose_servers && !(self.gateway.register && gateway.as_deref() == Some("mesh-gateway")) {
             return Err("--expose-servers goes with --gateway mesh and --register".into());
         }
@@ -106,6 +131,7 @@ impl Once {
         let name = spec.services.iter().flat_map(Service::names).find(|(known, _)| *known == id).map(|(_, name)| name);
         let found = consul.service(&id, name.as_ref().unwrap_or(&id)).await?;
         let proxy = link::as_proxy(&id, found.as_ref())?;
+        self.check_choice(proxy)?;
 
         let options = self.envoy.options(spec, self.gateway.ready_address(route.gateway_port()));
         let link = self.grpc.open(consul, spec, route, Some(proxy)).await?;

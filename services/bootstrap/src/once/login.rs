@@ -126,6 +126,10 @@ impl<'a> Session<'a> {
     /// Destroys the login's token, then its sink.
     pub(super) async fn log_out(&mut self) -> Result<(), Fault> {
         if self.login.is_none() {
+            self.args
+                .token_sink_file
+                .iter()
+                .for_each(|_| super::note("the sink holds no token, so none is logged out"));
             return Ok(());
         }
         self.consul.with_token(self.login.clone()).logout().await?;
@@ -136,9 +140,18 @@ impl<'a> Session<'a> {
         Ok(())
     }
 
+    /// A login's token never gains rights, so after a denial the next attempt logs in anew.
+    pub(super) async fn learn_from<T>(&mut self, attempt: Result<T, Fault>) -> Result<T, Fault> {
+        let is_denied = attempt.as_ref().is_err_and(|fault| fault.reason == Reason::TokenDenied);
+        if is_denied && self.args.auth_method.is_some() && self.log_out().await.is_ok() {
+            self.login = None;
+        }
+        attempt
+    }
+
     /// After a failed run: a token that no file holds could never be logged out later.
     pub(super) async fn abandon(&mut self) {
-        if self.args.token_sink_file.as_ref().is_none_or(|sink| !sink.exists()) {
+        if self.login.is_some() && self.args.token_sink_file.as_ref().is_none_or(|sink| !sink.exists()) {
             let _ = tokio::time::timeout(std::time::Duration::from_secs(2), self.log_out()).await;
         }
     }
