@@ -19,6 +19,14 @@ test *FILTER:
 test-newest-nats:
     PILLION_TEST_NEWEST_NATS=1 cargo test --workspace --test e2e
 
+# Run 1,000 seeded claims and releases under faults; it needs root
+csi-storm CYCLES="1000" SEED="1":
+    PILLION_STORM_CYCLES={{ CYCLES }} PILLION_STORM_SEED={{ SEED }} cargo test --workspace --test e2e storm:: -- --nocapture
+
+# Check the model of a volume with more faults in each run than CI allows it
+model FAULTS="2":
+    PILLION_MODEL_FAULTS={{ FAULTS }} cargo test --profile bench-driver -p pillion-csi --lib model:: -- --nocapture
+
 # Run what CI runs
 ci:
     .ci/run
@@ -36,7 +44,7 @@ ec2-table *FLAGS:
 build *PACKAGES="pillion pillion-resolver pillion-bootstrap pillion-ingress pillion-csi pillion-node pillion-csi-dir":
     RUSTFLAGS="-C target-feature=+crt-static" cargo build --release --target {{ triple }} {{ prepend("--package=", PACKAGES) }}
 
-# Run the benchmarks, or some of: latency, idle, scale, images, bootstrap, reasons, init
+# Run the benchmarks, or some of: latency, idle, scale, images, bootstrap, reasons, init, csi
 bench *NAMES: build
     cargo build --profile bench-driver -p pillion-tests --bins
     PILLION_BENCH_PROGRAMS={{ target }}/{{ triple }}/release {{ target }}/bench-driver/pillion-bench {{ NAMES }}

@@ -45,6 +45,14 @@ impl Validate {
 pub(crate) struct Resource {
     pub(crate) key: Key,
     pub(crate) body: String,
+    /// The generation that it may replace, and no other; 0 for none. With `None`, it replaces any.
+    pub(crate) replaces: Option<u64>,
+}
+
+impl Resource {
+    pub(crate) fn tombstone(key: Key, replaces: Option<u64>) -> Self {
+        Self { key, body: r#"{"deleted":true}"#.into(), replaces }
+    }
 }
 
 /// Orders resources so that each comes after those that it refers to.
@@ -126,7 +134,7 @@ impl Loader {
         if let Some(first) = self.origins.insert(key.clone(), path.into()) {
             return Err(Invalid::new(format!("{} is already declared in {}", words(&key), first.display())));
         }
-        self.resources.push(Resource { key, body });
+        self.resources.push(Resource { key, body, replaces: None });
         Ok(())
     }
 }

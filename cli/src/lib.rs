@@ -1,6 +1,7 @@
 //! The `pillion` command.
 #![doc(hidden)]
 
+mod confirm;
 mod dev;
 mod doctor;
 mod explain;
@@ -11,6 +12,7 @@ mod read;
 mod selection;
 mod send;
 mod setup;
+mod volume;
 mod wait;
 
 use std::process::ExitCode;
@@ -53,6 +55,9 @@ enum Command {
     /// Check images in a registry, with no NATS
     #[command(subcommand)]
     Image(image::Image),
+    /// Take a volume from a node
+    #[command(subcommand)]
+    Volume(volume::Volume),
     /// Create pillion's stream and buckets in NATS
     Setup(setup::Setup),
     /// Run a service
@@ -96,6 +101,7 @@ pub fn main() -> ExitCode {
         Command::Explain(explain) => finish(async { explain.run() }),
         Command::Image(image::Image::Check(check)) => finish(check.run()),
         Command::Doctor(doctor) => finish(doctor.run()),
+        Command::Volume(volume::Volume::Detach(detach)) => finish(detach.run(&nats)),
         Command::Setup(setup) => finish(setup.run(&nats)),
         Command::Dev(dev) => finish(dev.run()),
     }

@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::io::{ErrorKind, Write};
 use std::time::{Duration, SystemTime};
 
+use pillion_schemas::kinds::volume::Holder;
 use pillion_schemas::text::one_line;
 use pillion_schemas::{State, Status, Timestamp};
 use serde_json::Value;
@@ -86,12 +87,23 @@ pub(crate) fn line(status: &Status) -> String {
     format!("{}: {} {}", words(status.key()), status.state, detail(status)).trim_end().into()
 }
 
+/// Those of a volume.
+pub(crate) fn holders(status: &Status) -> Vec<Holder> {
+    status.result.get("holders").and_then(|all| serde_json::from_value(all.clone()).ok()).unwrap_or_default()
+}
+
+fn holding(Holder { node, claim, step, waiting }: &Holder) -> String {
+    let waiting = waiting.as_ref().map_or(String::new(), |fault| format!(", waiting: {fault}"));
+    one_line(&format!("{claim} on {node}: {}{waiting}", format!("{step:?}").to_lowercase()), 400)
+}
+
 fn detail(status: &Status) -> String {
     const HEADLINES: [&str; 6] = ["platform", "image", "path", "step", "claims", "modify_index"];
     let text = match (&status.reason, &status.message) {
         (Some(reason), Some(message)) => format!("{reason}: {message}"),
         _ if status.state != State::Ready => String::new(),
         _ if status.result.get("status").is_some_and(|word| word == "draining") => "draining".into(),
+        _ if !holders(status).is_empty() => return holders(status).iter().map(holding).collect::<Vec<_>>().join("; "),
         _ => match HEADLINES.iter().find_map(|field| status.result.get_key_value(*field)) {
             Some((_, Value::String(text))) => text.clone(),
             Some((field, Value::Array(items))) if items.is_empty() => format!("no {field}"),

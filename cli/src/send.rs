@@ -73,8 +73,7 @@ impl Delete {
             None => self.selected(&bus).await?,
         };
         // Claims go before their volumes.
-        let tombstones: Vec<_> =
-            keys.into_iter().rev().map(|key| Resource { key, body: r#"{"deleted":true}"#.into() }).collect();
+        let tombstones: Vec<_> = keys.into_iter().rev().map(|key| Resource::tombstone(key, None)).collect();
         self.sending.run(&bus, &tombstones, "marked for deletion").await
     }
 
@@ -126,7 +125,7 @@ impl Sending {
 /// Sends the messages in order, and returns their generations.
 pub(crate) async fn send(bus: &Bus, resources: &[Resource]) -> anyhow::Result<Vec<u64>> {
     let one = async |resource: &Resource| {
-        bus.write(Stream::Desired, &resource.key.to_string(), resource.body.clone().into(), None).await
+        bus.write(Stream::Desired, &resource.key.to_string(), resource.body.clone().into(), resource.replaces).await
     };
     let Some((first, rest)) = resources.split_first() else { return Ok(Vec::new()) };
     // Only a missing stream is looked into, so a publisher needs no right but to publish. With a

@@ -72,6 +72,11 @@ impl Wait {
         Ok(Self { bus: bus.clone(), changes, pending: sent.len(), sent, index, failure: None })
     }
 
+    /// Each message's generation.
+    pub(crate) fn sent(&self) -> impl Iterator<Item = (&Key, u64)> {
+        self.sent.iter().map(|sent| (&sent.key, sent.generation))
+    }
+
     pub(crate) fn statuses(&self) -> Vec<&Status> {
         self.sent.iter().filter_map(|sent| sent.status.as_ref()).collect()
     }

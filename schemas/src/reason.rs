@@ -134,11 +134,19 @@ reasons! {
         PluginError: "The CSI plugin answered with an error; the message carries its words"
             => "See the plugin's log. The call is repeated until it succeeds",
         NodeUnreachable: "The node's CSI service does not answer. Time alone never takes a volume from a node"
-            => "Start `pillion-csi node` on that node, with this plugin",
+            => "Start `pillion-csi node` on that node. If the machine is off for certain, run `pillion volume detach PLUGIN VOLUME NODE --node-is-off`",
         NodeIsUp: "The claim says that its node is off, but the node answers"
             => "Remove `node_is_off`; the node can release the volume itself",
         StillMounted: "The plugin was asked to unmount the volume, and the mount table still shows it. Nothing is detached meanwhile"
             => "Stop what uses the mount (`fuser -vm PATH`), or unmount it by hand",
+        PathNotAllowed: "The paths in `existing` are not ones that the node may release"
+            => "Correct the paths, or add their directory to the node's `--existing-root`",
+        UnexplainedMount: "A warning: a node has a mount under its `--root` that no claim explains. It is left alone"
+            => "Unmount it by hand, or release it with a claim's `existing`",
+        UnexplainedAttachment: "A warning: the plugin says that the volume is attached to a node where no claim holds it. It is left alone"
+            => "Release it with a claim's `existing`, or detach it with the storage's own tools",
+        DetachAssumed: "A warning: the plugin never confirmed the detach, and `assume_detached` let the claim go"
+            => "Check in the storage's own tools that the volume is detached, then delete the claim",
     }
 }
 

@@ -4,15 +4,14 @@ use std::path::Path;
 use std::process::{Command, ExitCode, Stdio};
 use std::time::Instant;
 
-use futures::StreamExt;
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
 use pillion_local::command;
 use pillion_tests::failures::Trial;
 use pillion_tests::{World, run};
-use serde_json::{Value, json};
+use serde_json::json;
 
-use crate::{Report, built, median, serving};
+use crate::{Report, built, median, serving, time_until};
 
 const ROUNDS: usize = 51;
 
@@ -39,7 +38,6 @@ pub(crate) async fn beside_consul(report: &mut Report) {
     let _runner = serving(&world, "pillion-bootstrap", &[]).await;
     let service = json!({"name": "web", "port": 8080, "connect": {"sidecar_service": {}}});
     world.write("service.json", json!({"service": service}).to_string());
-    let mut statuses = world.bus.0.subscribe("pillion.status.>").await.unwrap();
     let deregister = async || world.consul.put("agent/service/deregister/web", &json!({})).await;
 
     // The three take turns, and each starts with the service not registered.
@@ -52,11 +50,7 @@ pub(crate) async fn beside_consul(report: &mut Report) {
         once.push(cost(&world, &built("pillion-bootstrap"), "once service.json").await);
         deregister().await;
 
-        let began = Instant::now();
-        let generation = world.bus.apply("proxy.n1.web", &json!({"services": [service]})).await;
-        let answers = |status: Value| status["generation"] == generation && status["state"] == "ready";
-        while !answers(serde_json::from_slice(&statuses.next().await.unwrap().payload).unwrap()) {}
-        published.push(began.elapsed().as_secs_f64() * 1000.0);
+        published.push(time_until(&world, "proxy.n1.web", &json!({"spec": {"services": [service]}}), "ready").await);
         world.bus.delete_and_wait("proxy.n1.web").await;
     }
     let column = |all: &[[f64; 3]], at: usize| median(all.iter().map(|cost| cost[at]).collect());
@@ -71,8 +65,8 @@ pub(crate) async fn beside_consul(report: &mut Report) {
 }
 
 pub(crate) async fn reasons(report: &mut Report) {
-    /// Consul itself holds these calls for 7 s.
-    const HELD: [&str; 2] = ["no leader", "a dead server, with ACLs"];
+    /// Consul itself holds the registration for 7 s.
+    const HELD: &str = "no leader";
     let mut trial = Trial::default();
     trial.tokens().await;
     trial.agent().await;
@@ -83,11 +77,6 @@ pub(crate) async fn reasons(report: &mut Report) {
     trial.certificates().await;
     trial.ports().await;
     for (what, took) in trial.timings {
-        report.figure(
-            &format!("publish to reason: {what}"),
-            took.as_secs_f64(),
-            "s",
-            (!HELD.contains(&what)).then_some(1.0),
-        );
+        report.figure(&format!("publish to reason: {what}"), took.as_secs_f64(), "s", (what != HELD).then_some(1.0));
     }
 }

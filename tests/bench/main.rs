@@ -3,6 +3,7 @@
 mod bare;
 mod bootstrap;
 mod cgroup;
+mod csi;
 mod images;
 mod init;
 mod latency;
@@ -10,9 +11,12 @@ mod memory;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Instant;
 
+use futures::StreamExt;
 use pillion_local::{Process, command};
 use pillion_tests::{Client, World, until};
+use serde_json::Value;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
@@ -49,6 +53,9 @@ async fn main() -> ExitCode {
     }
     if chosen("init") {
         init::run(&mut report).await;
+    }
+    if chosen("csi") {
+        csi::run(&mut report).await;
     }
     if report.short { ExitCode::FAILURE } else { ExitCode::SUCCESS }
 }
@@ -103,6 +110,16 @@ async fn serving(world: &World, program: &str, arguments: &[&str]) -> Process {
     let process = launch(world, program, arguments);
     until(program, async || process.log().contains("serving")).await;
     process
+}
+
+/// Sends a message, and gives the time in ms until a subscriber has its status in this state.
+async fn time_until(world: &World, key: &str, message: &Value, state: &str) -> f64 {
+    let mut statuses = world.bus.0.subscribe(format!("pillion.status.{key}")).await.unwrap();
+    let began = Instant::now();
+    let generation = world.bus.send(key, message).await;
+    let answers = |status: Value| status["generation"] == generation && status["state"] == state;
+    while !answers(serde_json::from_slice(&statuses.next().await.unwrap().payload).unwrap()) {}
+    began.elapsed().as_secs_f64() * 1000.0
 }
 
 /// A spec that needs no outside call.

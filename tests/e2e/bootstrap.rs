@@ -1,10 +1,9 @@
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::path::PathBuf;
 
 use pillion_local::{Port, Process};
 use pillion_tests::subjects::{Bootstrap, Form};
 use pillion_tests::suites::converged;
-use pillion_tests::{FakeHttp, Subject, World, assert_has, eventually, http, run, skip_unless, until};
+use pillion_tests::{FakeHttp, Subject, World, assert_has, eventually, http, path_in, run, skip_unless, until};
 use reqwest::Method;
 use serde_json::{Value, json};
 
@@ -12,12 +11,8 @@ pillion_tests::fault_suites!(Bootstrap);
 
 const KEY: &str = Bootstrap::KEY;
 
-pub(crate) fn path(status: &Value) -> PathBuf {
-    status["result"]["path"].as_str().unwrap().into()
-}
-
 pub(crate) fn file(status: &Value) -> Value {
-    serde_json::from_slice(&std::fs::read(path(status)).unwrap()).unwrap()
+    serde_json::from_slice(&std::fs::read(path_in(status)).unwrap()).unwrap()
 }
 
 pub(crate) fn sidecar(name: &str) -> Value {
@@ -33,8 +28,8 @@ async fn the_file_is_what_consuls_own_command_prints() {
     let (world, _bootstrap, status) = converged::<Bootstrap>().await;
     let consul = world.consul_command("connect envoy -bootstrap -sidecar-for web");
     assert_eq!(file(&status), run(consul, b"").await.exits(0).json());
-    assert_eq!(status["result"]["sha256"], pillion_runtime::sha256(&std::fs::read(path(&status)).unwrap()));
-    assert_eq!(path(&status).metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    assert_eq!(status["result"]["sha256"], pillion_runtime::sha256(&std::fs::read(path_in(&status)).unwrap()));
+    assert_eq!(path_in(&status).metadata().unwrap().permissions().mode() & 0o777, 0o600);
 }
 
 #[tokio::test]
@@ -111,7 +106,7 @@ async fn the_file_belongs_to_envoys_user_and_stays_so() {
     }
     let world = World::with_consul().await;
     let _bootstrap = world.service("bootstrap", &["bootstrap", "--output-owner", "nobody:101"]).up().await;
-    let path = path(&world.bus.apply_until(KEY, &Bootstrap::spec(Form::First), "ready").await);
+    let path = path_in(&world.bus.apply_until(KEY, &Bootstrap::spec(Form::First), "ready").await);
     let is_right =
         || path.metadata().is_ok_and(|facts| (facts.uid(), facts.gid(), facts.mode() & 0o777) == (65534, 101, 0o600));
     assert!(is_right());
@@ -138,7 +133,7 @@ async fn a_sidecar_that_leaves_the_spec_goes_with_its_file() {
     let (world, _bootstrap, before) = converged::<Bootstrap>().await;
     let after = world.bus.apply_until(KEY, &json!({"services": [{"name": "web", "port": 8080}]}), "ready").await;
     assert_eq!(
-        (world.consul.service_ids().await, path(&before).exists(), &after["result"]),
+        (world.consul.service_ids().await, path_in(&before).exists(), &after["result"]),
         (vec!["web".into()], false, &json!({}))
     );
 }
@@ -170,7 +165,7 @@ async fn after_a_reboot_with_nats_down_every_proxy_comes_back() {
     let mut files = Vec::new();
     for index in 0..18 {
         let spec = json!({"services": [{"name": format!("s{index}"), "port": 80, "connect": {"sidecar_service": {"port": 21000 + index}}}]});
-        files.push(path(&world.bus.apply_until(&format!("proxy.n1.p{index}"), &spec, "ready").await));
+        files.push(path_in(&world.bus.apply_until(&format!("proxy.n1.p{index}"), &spec, "ready").await));
     }
     bootstrap.services()[0].kill();
     world.nats.process = None;
@@ -220,4 +215,37 @@ async fn each_token_fault_is_named_heals_and_spares_other_proxies() {
         let secret = token["SecretID"].as_str().unwrap();
         assert!(!public.contains(secret) && world.to_nats.count(secret) == 0);
     }
+}
+
+#[tokio::test]
+async fn a_service_is_removed_even_if_its_token_was_replaced_or_revoked() {
+    let world = World::with_acls().await;
+    let _bootstrap = world
+        .service("bootstrap", &["bootstrap"])
+        .with("CONSUL_HTTP_TOKEN_FILE", world.path("own").display())
+        .up()
+        .await;
+    let readable = |name| rules(name) + r#" service_prefix "" { policy = "read" }"#;
+    world.token("cart", &readable("cart")).await;
+    let shop = world.token("shop", &readable("shop")).await;
+    world.bus.apply_until(KEY, &sidecar("cart"), "ready").await;
+    world.bus.apply_until(KEY, &sidecar("shop"), "ready").await;
+    assert_eq!(world.consul.service_ids().await, ["shop", "shop-sidecar-proxy"]);
+
+    world.consul.delete(&format!("acl/token/{}", shop["AccessorID"].as_str().unwrap())).await;
+    let generation = world.bus.delete(KEY).await;
+    world.bus.reaches(KEY, generation, "TokenNotFound").await;
+    world.write("own", &world.consul.token);
+    world.bus.reaches(KEY, generation, "deleted").await;
+    assert_eq!(world.consul.service_ids().await, [""; 0]);
+}
+
+#[tokio::test]
+async fn a_sidecar_is_not_ready_on_the_port_of_an_agent_that_does_not_have_it() {
+    let ((world, _bootstrap, _), other) = futures::join!(converged::<Bootstrap>(), World::with_consul());
+    let mut spec = Bootstrap::spec(Form::First);
+    spec["xds_address"] = other.agent.grpc_address().to_string().into();
+    assert_has(&world.bus.apply_until(KEY, &spec, "GrpcUnreachable").await["message"], "stays silent");
+    spec["services"][0]["checks"] = json!([{"ttl": "1h", "token": "hush"}]);
+    assert_has(&world.bus.apply_until(KEY, &spec, "rejected").await["message"], "must not cross the bus");
 }

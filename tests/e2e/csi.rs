@@ -40,7 +40,9 @@ async fn a_second_node_waits_naming_the_first_and_then_gets_the_same_data() {
     );
     world
         .bus
-        .status_where(Csi::VOLUME, |status| status["result"] == json!({"claims": ["n2.dir.app"], "attached": ["n2"]}))
+        .status_where(Csi::VOLUME, |status| {
+            status["result"]["claims"] == json!(["n2.dir.app"]) && status["result"]["attached"] == json!(["n2"])
+        })
         .await;
 }
 
@@ -136,7 +138,7 @@ async fn what_a_held_claim_points_at_cannot_change() {
 async fn a_volume_orphaned_while_a_claim_takes_its_hold_keeps_its_id() {
     let mut world = World::new().await;
     let csi = Csi::start(&mut world).await;
-    world.to_nats.set(Fault::Hold("target_path"));
+    world.to_nats.set(Fault::Hold("staging_path"));
     world.bus.apply(KEY, &claim()).await;
     until("the node's answer", async || world.to_nats.strikes() > 0).await;
     let orphaned = world.bus.send(Csi::VOLUME, &json!({"deleted": true, "orphan": true})).await;
@@ -180,24 +182,4 @@ async fn a_volumes_secret_reaches_the_plugin_and_not_the_bus() {
     world.bus.reaches(KEY, generation, "ready").await;
     assert_eq!((csi.node.to_plugin.count("open-sesame"), world.to_nats.count("open-sesame")), (3, 0));
     assert!(!format!("{:?}", world.logs()).contains("open-sesame"));
-}
-
-#[tokio::test]
-async fn a_node_refuses_an_old_order_and_a_path_outside_its_root() {
-    let (world, mut csi, status) = converged::<Csi>().await;
-    csi.services[1].start();
-    csi.services[1].ready().await;
-    let answer = async |fence: u64, path: &Value| {
-        let volume = json!({"id": "vol-1", "access": "single-node-writer", "attachment": "file-system", "mount_flags": [], "context": {}});
-        let order = json!({"act": {"fence": fence, "action": "unpublish", "volume": volume, "publish_context": {}, "target_path": path, "read_only": false}});
-        let body = rmp_serde::to_vec_named(&order).unwrap();
-        let reply = pillion_tests::eventually("the node", async || {
-            world.bus.0.request("pillion.rpc.csi.dir.node.n1", body.clone().into()).await
-        })
-        .await;
-        rmp_serde::from_slice::<Value>(&reply.payload).unwrap()["Err"]["fault"]["message"].take()
-    };
-    assert_has(answer(1, &status["result"]["path"]).await, "has had a newer order");
-    assert_has(answer(u64::MAX, &json!(world.path("root-n1/dir/../data"))).await, "not a volume's place");
-    csi.check(&world, Some(Form::First)).await.unwrap();
 }

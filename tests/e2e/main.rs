@@ -14,11 +14,15 @@ mod node;
 mod once;
 mod outside;
 mod parity;
+mod plugins;
+mod recovery;
 mod repair;
 mod replicas;
 mod resolver;
 mod runtime;
+mod storm;
 mod v3;
+mod volumes;
 
 use std::path::{Path, PathBuf};
 

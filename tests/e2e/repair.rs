@@ -1,10 +1,10 @@
 //! Drift is repaired with no resync: these services would wait an hour for one.
 
 use pillion_tests::subjects::{Bootstrap, Form};
-use pillion_tests::{Authority, Service, Subject, World, eventually, until};
+use pillion_tests::{Authority, Service, Subject, World, eventually, path_in, until};
 use serde_json::{Value, json};
 
-use crate::bootstrap::{file, path, rules, sidecar};
+use crate::bootstrap::{file, rules, sidecar};
 
 const KEY: &str = Bootstrap::KEY;
 
@@ -24,7 +24,7 @@ async fn a_removed_service_or_file_changed_tags_and_a_restarted_agent_are_repair
     let _bootstrap = runner(&world).up().await;
     let mut spec = Bootstrap::spec(Form::First);
     spec["services"][0]["tags"] = json!(["blue"]);
-    let path = path(&world.bus.apply_until(KEY, &spec, "ready").await);
+    let path = path_in(&world.bus.apply_until(KEY, &spec, "ready").await);
 
     std::fs::remove_file(&path).unwrap();
     until("the file", async || path.exists()).await;

@@ -86,6 +86,10 @@ impl FaultProxy {
         String::from_utf8_lossy(&self.shared.sent.lock()).matches(text).count()
     }
 
+    pub fn connections(&self) -> usize {
+        self.shared.open.load(Ordering::Relaxed)
+    }
+
     /// The most connections that were open at once.
     pub fn most_connections(&self) -> usize {
         self.shared.most_open.load(Ordering::Relaxed)

@@ -71,7 +71,15 @@ impl World {
     pub async fn with_consul() -> Self {
         let mut world = Self::new().await;
         world.agent.start().await.unwrap();
+        world.until_consul_answers("agent/connect/ca/leaf/warm-up").await;
         world
+    }
+
+    /// A leader is elected a moment before its CA and its ACLs are set up.
+    async fn until_consul_answers(&self, path: &str) {
+        let url = format!("http://{}/v1/{path}", self.consul.address);
+        let get = async || crate::http(reqwest::Method::GET, &url, &self.consul.token, String::new()).await;
+        until(path, async || matches!(get().await, Ok((200, _)))).await;
     }
 
     /// With a Consul that denies by default. The test's own client has the management token.
@@ -87,12 +95,8 @@ impl World {
         let tokens = json!({"master": self.consul.token, "agent": self.consul.token});
         self.agent.config["acl"] = json!({"enabled": true, "default_policy": "deny", "tokens": tokens});
         self.agent.start().await.unwrap();
-        // Listing policies is refused for as long as the server is in its legacy ACL mode.
-        let url = format!("http://{}/v1/acl/policies", self.consul.address);
-        let usable = async || {
-            matches!(crate::http(reqwest::Method::GET, &url, &self.consul.token, String::new()).await, Ok((200, _)))
-        };
-        until("Consul's ACLs", usable).await;
+        self.until_consul_answers("acl/policies").await;
+        self.until_consul_answers("agent/connect/ca/leaf/warm-up").await;
     }
 
     /// Another agent, not yet started, that is a client of the first.

@@ -27,6 +27,9 @@ impl Kind for Claim {
     fn check(_: &Key, spec: &ClaimSpec) -> Result<(), Invalid> {
         let released = spec.want == Want::Released;
         Invalid::unless(released || !spec.node_is_off, || "`node_is_off` goes only with `want: released`".into())?;
+        Invalid::unless(released || !spec.assume_detached, || {
+            "`assume_detached` goes only with `want: released`".into()
+        })?;
         let Some(existing) = &spec.existing else { return Ok(()) };
         Invalid::unless(released, || "`existing` goes only with `want: released`".into())?;
         let plain = |path: &String| path.starts_with('/') && !path.split('/').any(|part| part == "..");
@@ -56,7 +59,10 @@ pub struct ClaimSpec {
     /// With `want: released`: declares that the node is powered off, so the volume can be detached without it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub node_is_off: bool,
-    /// With `want: released`: a mount that another program made.
+    /// With `want: released`: take the plugin's NOT_FOUND to a detach for a success, as for a machine that was deleted.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub assume_detached: bool,
+    /// With `want: released`: the `target_path`, and any `staging_path`, of a mount that another program made. It is released once.
     #[serde(default, skip_serializing_if = "is_default")]
     pub existing: Option<Existing>,
 }
@@ -69,12 +75,22 @@ pub enum Want {
     Released,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Existing {
     pub target_path: String,
     #[serde(default, skip_serializing_if = "is_default")]
     pub staging_path: Option<String>,
+}
+
+impl Existing {
+    /// Without doubled or final slashes, as the mount table has its paths.
+    pub fn tidied(&self) -> Self {
+        let tidy = |path: &String| {
+            std::path::Path::new(path).components().collect::<std::path::PathBuf>().display().to_string()
+        };
+        Self { target_path: tidy(&self.target_path), staging_path: self.staging_path.as_ref().map(tidy) }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]

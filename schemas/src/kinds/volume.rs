@@ -64,7 +64,7 @@ pub struct VolumeSpec {
     pub secret: Option<SecretName>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum AccessMode {
     SingleNodeWriter,
@@ -76,7 +76,7 @@ pub enum AccessMode {
     SingleNodeMultiWriter,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum AttachmentMode {
     #[default]
@@ -84,10 +84,33 @@ pub enum AttachmentMode {
     BlockDevice,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct VolumeResult {
     /// The claims that hold the volume, as `<node>.<name>`.
     pub claims: Vec<String>,
     /// The nodes that it is, or may be, attached to.
     pub attached: Vec<String>,
+    /// For each of those claims, its `node`, its name as `claim`, its `step`, and what it is `waiting` for, if a call has failed.
+    pub holders: Vec<Holder>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Holder {
+    pub node: String,
+    pub claim: String,
+    pub step: HolderStep,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub waiting: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum HolderStep {
+    Attaching,
+    Staging,
+    Publishing,
+    Published,
+    Unpublishing,
+    Unstaging,
+    Detaching,
 }

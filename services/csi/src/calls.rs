@@ -1,11 +1,14 @@
 //! What the controller asks of a node, and how any call to a plugin can end.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use pillion_schemas::kinds::claim::Existing;
 use pillion_schemas::kinds::volume::{AccessMode, AttachmentMode, VolumeSpec};
 use pillion_schemas::{Fault, SecretName, Token};
 use serde::{Deserialize, Serialize};
+
+use crate::machine::{Machine, Order, Report};
 
 pub(crate) type Context = BTreeMap<String, String>;
 
@@ -22,8 +25,18 @@ pub(crate) fn return_address(plugin: &Token, node: &str) -> String {
     format!("csi.{plugin}.up.{node}")
 }
 
+/// Where every node of a plugin answers with its name.
+pub(crate) fn roll_call_address(plugin: &Token) -> String {
+    format!("csi.{plugin}.roll-call")
+}
+
+/// Volume ids are opaque and may hold slashes, and a plugin need not take a path over 128 bytes.
+pub(crate) fn short_hash(text: &str) -> String {
+    pillion_runtime::sha256(text.as_bytes())[..24].into()
+}
+
 /// A volume's settings. Unlike the spec, it tolerates fields that it does not know.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Volume {
     pub(crate) id: String,
     pub(crate) access: AccessMode,
@@ -61,7 +74,7 @@ impl Volume {
 }
 
 /// A plugin's id for a node. It is never empty, since detaching from "" detaches from every node.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub(crate) struct NodeId(String);
 
@@ -83,40 +96,49 @@ impl From<&NodeId> for String {
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Request {
     /// Answered with `Result<Placement, Fault>`. It changes nothing.
-    Describe { volume_id: String, claim: String, needs_id: bool },
-    /// Answered with `Option<Outcome>`: `None` while it is under way, and then it is sent again.
+    Describe { volume_id: String, claim: String, needs_id: bool, existing: Option<Existing> },
+    /// Answered with a [`Reply`].
     Act(Box<Order>),
+    /// Answered with `Result<Survey, Fault>`, for the volumes after this one.
+    Survey { after: String },
+    /// Answered with a [`Machine`].
+    Identify,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Reply {
+    /// The order is to be sent again.
+    Working,
+    Ended(Outcome),
+    /// The order was meant for another boot, and nothing was done.
+    NotForMe(Machine),
 }
 
 /// Where a claim would go on a node.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Placement {
-    /// If the plugin attaches volumes.
-    pub(crate) node_id: Option<NodeId>,
+    pub(crate) machine: Machine,
+    /// See [`Survey::session`].
+    pub(crate) session: u64,
     /// If the plugin stages volumes.
     pub(crate) staging_path: Option<String>,
     pub(crate) target_path: String,
+    /// For another program's mount: its other mounts of the same volume.
+    pub(crate) foreign: Option<BTreeSet<String>>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Order {
-    /// The revision of the checkpoint that announced this call. A node never goes back to a lower one.
-    pub(crate) fence: u64,
-    pub(crate) action: Action,
-    pub(crate) volume: Volume,
-    pub(crate) publish_context: Context,
-    pub(crate) staging_path: Option<String>,
-    pub(crate) target_path: String,
-    pub(crate) read_only: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum Action {
-    Stage,
-    Unstage,
-    Publish,
-    Unpublish,
+/// One page of what a node holds.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Survey {
+    pub(crate) machine: Machine,
+    /// It changes whenever the node has been out of touch.
+    pub(crate) session: u64,
+    pub(crate) reports: Vec<Report>,
+    /// Where the next page starts, if there is one.
+    pub(crate) next: Option<String>,
+    /// Mounts under the node's root that it has no record of.
+    pub(crate) strays: Vec<String>,
 }
 
 /// What a call is known to have done.
@@ -128,13 +150,15 @@ pub(crate) struct Failure {
     pub(crate) fault: Fault,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Effect {
     /// The plugin never got the call.
     NotSent,
     /// The plugin turned it down, and did nothing.
     Refused,
+    /// Refused with NOT_FOUND. After a detach, that still does not prove the volume free.
+    NotFound,
     /// The plugin has finished with it, and may have done part.
     Partial,
     /// It may have acted, or may yet.
@@ -142,6 +166,11 @@ pub(crate) enum Effect {
 }
 
 impl Effect {
+    /// Whether the plugin itself has spoken.
+    pub(crate) fn is_an_answer(self) -> bool {
+        !matches!(self, Self::NotSent | Self::Unknown)
+    }
+
     pub(crate) fn of(self, fault: Fault) -> Failure {
         Failure { effect: self, fault }
     }

@@ -6,11 +6,11 @@
 
 mod calls;
 mod controller;
+mod machine;
 mod node;
 mod plugin;
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
 use std::process::ExitCode;
 
 use pillion_bus::NatsArgs;
@@ -37,9 +37,8 @@ enum Role {
     Node {
         #[command(flatten)]
         plugins: Plugins,
-        /// Where volumes are staged and published; plugins must see it at the same path [default: <state-dir>/csi-node/volumes]
-        #[arg(long, env = "PILLION_ROOT", value_name = "DIR")]
-        root: Option<PathBuf>,
+        #[command(flatten)]
+        places: node::Places,
         #[command(flatten)]
         node: NodeArgs,
         #[command(flatten)]
@@ -67,11 +66,16 @@ impl Plugins {
 pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
     match args.role {
         Role::Controller { plugins, service } => pillion_runtime::run("csi", nats, &service, async |host| {
-            let controllers = plugins.connect()?.into_iter().map(|plugin| controller::serve(host, plugin));
+            let boards = controller::Boards::default();
+            host.export(boards.clone());
+            let controllers =
+                plugins.connect()?.into_iter().map(|plugin| controller::serve(host, plugin, boards.clone()));
             futures::future::try_join_all(controllers).await.map(drop)
         }),
-        Role::Node { plugins, root, node, service } => pillion_runtime::run("csi-node", nats, &service, async |host| {
-            node::serve(host, &node, root, plugins.connect()?).await
-        }),
+        Role::Node { plugins, places, node, service } => {
+            pillion_runtime::run("csi-node", nats, &service, async |host| {
+                node::serve(host, &node, places, plugins.connect()?).await
+            })
+        }
     }
 }

@@ -3,6 +3,7 @@
 use std::error::Error;
 use std::path::PathBuf;
 use std::str::FromStr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use pillion_csi_spec::controller_client::ControllerClient;
@@ -14,6 +15,7 @@ use pillion_runtime::Secrets;
 use pillion_schemas::kinds::volume::{AccessMode, AttachmentMode};
 use pillion_schemas::{Fault, Reason, Token};
 use secrecy::ExposeSecret;
+use tokio::sync::Notify;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Request, Response, Status};
 
@@ -22,6 +24,8 @@ use crate::calls::{Context, Effect, Failure, Outcome, Volume};
 /// For calls that change a volume. Attaching a cloud disk can take most of this.
 const WORK_TIMEOUT: Duration = Duration::from_secs(120);
 const QUESTION_TIMEOUT: Duration = Duration::from_secs(3);
+/// How often a plugin that is away is looked for.
+const LOOK_AGAIN: Duration = Duration::from_millis(200);
 
 #[derive(Clone)]
 pub(crate) struct PluginArg {
@@ -46,13 +50,14 @@ pub(crate) struct Plugin {
     pub(crate) id: Token,
     socket: PathBuf,
     channel: Channel,
+    missed: Arc<Notify>,
 }
 
 impl Plugin {
     /// It connects at the first call, and again whenever it has to.
     pub(crate) fn new(arg: &PluginArg) -> anyhow::Result<Self> {
         let channel = Endpoint::from_shared(format!("unix://{}", arg.socket.display()))?.connect_lazy();
-        Ok(Self { id: arg.id.clone(), socket: arg.socket.clone(), channel })
+        Ok(Self { id: arg.id.clone(), socket: arg.socket.clone(), channel, missed: Arc::default() })
     }
 
     pub(crate) fn identity(&self) -> IdentityClient<Channel> {
@@ -73,18 +78,36 @@ impl Plugin {
         name: &str,
         call: impl Future<Output = Result<Response<T>, Status>>,
     ) -> Result<T, Fault> {
-        let answer = tokio::time::timeout(QUESTION_TIMEOUT, call)
-            .await
-            .unwrap_or_else(|_| Err(Status::deadline_exceeded("no answer")));
+        let Ok(answer) = tokio::time::timeout(QUESTION_TIMEOUT, call).await else {
+            self.missed.notify_one();
+            return Err(Fault::passing(
+                Reason::PluginUnreachable,
+                format!("the plugin `{}` did not answer {name}", self.id),
+            ));
+        };
         self.judge(name, &Context::new(), answer).map_err(|failure| failure.fault)
     }
 
     pub(crate) async fn probe(&self) -> Result<(), Fault> {
         match self.ask("Probe", self.identity().probe(Nothing {})).await?.ready {
             Some(false) => {
+                self.missed.notify_one();
                 Err(Fault::passing(Reason::PluginUnreachable, format!("the plugin `{}` is still starting", self.id)))
             }
             _ => Ok(()),
+        }
+    }
+
+    /// Ends when the plugin answers again, after a call has missed it.
+    pub(crate) async fn returned(&self) {
+        self.missed.notified().await;
+        loop {
+            tokio::time::sleep(LOOK_AGAIN).await;
+            if self.probe().await.is_ok() {
+                // The probes that failed meanwhile are no new absence.
+                futures::FutureExt::now_or_never(self.missed.notified());
+                return;
+            }
         }
     }
 
@@ -95,6 +118,7 @@ impl Plugin {
         };
         // A status with a source was made on this side of the socket, so it is not the plugin's word.
         if status.source().is_some() {
+            self.missed.notify_one();
             let refused = std::iter::successors(status.source(), |&error| error.source())
                 .any(|error| error.is::<tonic::ConnectError>());
             let (effect, problem) =
@@ -112,11 +136,10 @@ impl Plugin {
 
 fn answered(code: Code, message: String) -> Failure {
     match code {
-        Code::InvalidArgument
-        | Code::NotFound
-        | Code::PermissionDenied
-        | Code::Unauthenticated
-        | Code::Unimplemented => Effect::Refused.of(Fault::stalled(Reason::PluginError, message)),
+        Code::NotFound => Effect::NotFound.of(Fault::stalled(Reason::PluginError, message)),
+        Code::InvalidArgument | Code::PermissionDenied | Code::Unauthenticated | Code::Unimplemented => {
+            Effect::Refused.of(Fault::stalled(Reason::PluginError, message))
+        }
         Code::FailedPrecondition | Code::ResourceExhausted => {
             Effect::Refused.of(Fault::awaited(Reason::PluginError, message))
         }

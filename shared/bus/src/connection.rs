@@ -139,7 +139,7 @@ impl Bus {
             // With the default, a dead link goes unnoticed for three minutes.
             .ping_interval(Duration::from_secs(5))
             .reconnect_delay_callback(|attempt| {
-                let ceiling = (50 * attempt.saturating_sub(1) as u64).min(1000);
+                let ceiling = (50 * attempt.saturating_sub(1) as u64).min(500);
                 Duration::from_millis(fastrand::u64(ceiling / 2..=ceiling))
             })
             // Flow control bounds a replay by bytes. A count below that would drop small messages.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use async_nats::{Message, Request, Subscriber};
+use async_nats::{Message, Request, StatusCode, Subscriber};
 use bytes::Bytes;
 use futures::StreamExt;
 use serde::Serialize;
@@ -28,9 +28,28 @@ impl Bus {
 
     /// Tells whoever listens that it is worth looking again. It may be lost.
     pub async fn nudge(&self, address: &str) {
-        if self.current_session().is_ok() {
-            let _ = self.client.publish(subject(address), Bytes::new()).await;
+        self.tell(address, &()).await;
+    }
+
+    /// Like [`Self::call`], with no answer and no promise that it arrives.
+    pub async fn tell(&self, address: &str, message: &impl Serialize) {
+        if let (Ok(_), Ok(body)) = (self.current_session(), rmp_serde::to_vec_named(message)) {
+            let _ = self.client.publish(subject(address), body.into()).await;
         }
+    }
+
+    /// Asks all who listen, and takes answers until none has come for `quiet`.
+    pub async fn gather<R: DeserializeOwned>(&self, address: &str, quiet: Duration) -> Result<Vec<R>, Error> {
+        let (session, inbox) = (self.current_session()?, self.client.new_inbox());
+        let mut replies = self.client.subscribe(inbox.clone()).await.map_err(Error::other)?;
+        self.client.publish_with_reply(subject(address), inbox, Bytes::new()).await.map_err(Error::other)?;
+        let mut answers = Vec::new();
+        while let Ok(Some(reply)) = tokio::time::timeout(quiet, replies.next()).await
+            && reply.status != Some(StatusCode::NO_RESPONDERS)
+        {
+            answers.extend(rmp_serde::from_slice(&reply.payload).ok());
+        }
+        if self.current_session()?.number == session.number { Ok(answers) } else { Err(Error::Disconnected) }
     }
 
     /// Receives calls and nudges, across reconnects.

@@ -12,6 +12,8 @@ pub const CONTROLLER_SERVICE: i32 = 1;
 pub const PUBLISH_UNPUBLISH_VOLUME: i32 = 2;
 /// A controller's capability: it can attach read-only.
 pub const PUBLISH_READONLY: i32 = 8;
+/// A controller's capability: it lists volumes with the nodes that they are attached to.
+pub const LIST_VOLUMES_PUBLISHED_NODES: i32 = 10;
 /// A node's capability: volumes have to be staged.
 pub const STAGE_UNSTAGE_VOLUME: i32 = 1;
 

@@ -21,7 +21,7 @@ pub struct Host {
     pub(crate) name: &'static str,
     /// Tells this process from its replicas.
     pub(crate) instance: Arc<str>,
-    pub(crate) resync: Duration,
+    pub resync: Duration,
     pub(crate) metrics: Arc<Metrics>,
     pub(crate) health: Arc<Health>,
     pub(crate) leases: Arc<Mutex<Vec<Lease>>>,

@@ -5,10 +5,21 @@ use std::io;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
+#[derive(Debug, PartialEq)]
+pub struct Mount {
+    pub point: PathBuf,
+    /// The device, and the directory of it that is shown. Bind mounts of one thing have the same.
+    pub source: (String, PathBuf),
+}
+
+/// In the order in which they were mounted.
+pub fn table() -> io::Result<Vec<Mount>> {
+    Ok(parse(&std::fs::read("/proc/self/mountinfo")?).collect())
+}
+
 /// The mount points at or below `path`, which must hold no links, in the order in which they were mounted.
 pub fn under(path: &Path) -> io::Result<Vec<PathBuf>> {
-    let table = std::fs::read("/proc/self/mountinfo")?;
-    Ok(mount_points(&table).filter(|point| point.starts_with(path)).collect())
+    Ok(table()?.into_iter().map(|mount| mount.point).filter(|point| point.starts_with(path)).collect())
 }
 
 /// Takes every mount at or below `path` out of the tree, busy or not. For scratch directories only.
@@ -21,8 +32,12 @@ pub fn detach_all(path: &Path) -> io::Result<()> {
     under(path)?.first().map_or(Ok(()), |point| Err(io::Error::other(format!("cannot unmount {}", point.display()))))
 }
 
-fn mount_points(table: &[u8]) -> impl Iterator<Item = PathBuf> {
-    table.split(|b| *b == b'\n').filter_map(|line| line.split(|b| *b == b' ').nth(4)).map(unescape)
+fn parse(table: &[u8]) -> impl Iterator<Item = Mount> {
+    table.split(|b| *b == b'\n').filter_map(|line| {
+        let mut fields = line.split(|b| *b == b' ').skip(2);
+        let source = (String::from_utf8_lossy(fields.next()?).into_owned(), unescape(fields.next()?));
+        Some(Mount { source, point: unescape(fields.next()?) })
+    })
 }
 
 /// The kernel writes a space, tab, newline or backslash as `\ooo`.
@@ -50,6 +65,9 @@ mod tests {
     #[test]
     fn escapes_are_decoded() {
         let table = b"36 35 98:0 /v /mnt/a\\040b\\134 rw - ext4 /dev/vda rw\n37 35 0:5 / /proc rw - proc proc rw\n";
-        assert_eq!(mount_points(table).collect::<Vec<_>>(), [Path::new("/mnt/a b\\"), Path::new("/proc")]);
+        let expected = [("/mnt/a b\\", "98:0", "/v"), ("/proc", "0:5", "/")];
+        let expected =
+            expected.map(|(point, device, root)| Mount { point: point.into(), source: (device.into(), root.into()) });
+        assert_eq!(parse(table).collect::<Vec<_>>(), expected);
     }
 }

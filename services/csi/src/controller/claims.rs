@@ -2,28 +2,31 @@
 
 use std::sync::Arc;
 
-use pillion_runtime::{Goal, Held, Plan, Reconciler, Waker};
-use pillion_schemas::kinds::claim::{Claim, ClaimResult, ClaimSpec, Want};
-use pillion_schemas::{Change, Fault, Invalid, Key, Name, Reason};
+use pillion_runtime::{Goal, Plan, Reconciler, Waker};
+use pillion_schemas::kinds::claim::{Claim, ClaimResult, ClaimSpec, ClaimStep, Existing, Want};
+use pillion_schemas::{Change, Fault, Invalid, Key, Reason, Warning};
 
-use super::Shared;
-use super::caller::Caller;
-use super::holds::{Direction, Holds, Layer, Progress};
-use super::plan::{Step, plan};
-use crate::calls::Volume;
+use super::steps::{Receipt, Turn, receipt_name};
+use super::{Controller, PLUGIN};
+use crate::machine::{Next, Step, Wish, plan};
 
-pub(super) struct Claims {
-    pub(super) shared: Arc<Shared>,
-    pub(super) caller: Caller,
+pub(super) struct Claims(pub(super) Arc<Controller>);
+
+pub(super) struct Seen {
+    turn: Turn,
+    wish: Wish,
+    declared: Option<crate::calls::Volume>,
+    receipt: Receipt,
 }
 
-/// One volume, locked.
-pub(super) struct Seen {
-    claim: Key,
-    volume: Name,
-    declared: Option<Volume>,
-    holds: Option<Holds>,
-    _turn: Held,
+impl Seen {
+    fn next(&self) -> Result<Next, Fault> {
+        let Turn { claim, name, holds, .. } = &self.turn;
+        plan(claim, &self.wish, self.declared.as_ref(), holds.as_ref()).map_err(|fault| match fault.reason {
+            Reason::VolumeUnknown => Fault::awaited(fault.reason, format!("there is no volume `{name}` to claim")),
+            _ => fault,
+        })
+    }
 }
 
 impl Reconciler for Claims {
@@ -37,8 +40,8 @@ impl Reconciler for Claims {
 
     fn admit(&self, key: &Key, current: &ClaimSpec, next: &Change<ClaimSpec>) -> Result<(), Invalid> {
         // A hold that cannot be read, or whose write got no answer, may well be there.
-        let (ledger, volume) = (&self.shared.holds, current.volume.as_str());
-        let held = (ledger.in_doubt(volume) && !self.shared.locks.is_locked(volume))
+        let (ledger, volume) = (&self.0.holds, current.volume.as_str());
+        let held = (ledger.in_doubt(volume) && !self.0.locks.is_locked(volume))
             || ledger.get(volume).map_or(true, |holds| holds.is_some_and(|holds| holds.of(key).is_some()));
         let refused = match next {
             Change::Apply(spec) if spec.volume != current.volume => "`volume` cannot change",
@@ -54,115 +57,104 @@ impl Reconciler for Claims {
         Invalid::unless(!held, || format!("{refused} while the claim holds `{}`; release it first", current.volume))
     }
 
-    async fn observe(&self, goal: &Goal<ClaimSpec>, waker: &Waker) -> Result<Option<Seen>, Fault> {
-        let (shared, node) = (&self.shared, goal.key.scope.as_str());
-        let volume = match goal.last_spec() {
-            Some(spec) => spec.volume.clone(),
-            None => match self.volume_held_by(&goal.key)? {
-                Some(volume) => volume,
-                None => return Ok(None),
-            },
-        };
-        let turn = shared.locks.lock(volume.as_str()).await;
-        let holds = shared.holds.settled(volume.as_str()).await?;
-        let declared = shared.volumes.live(&shared.volume_key(&volume)?)?;
-        let declared = declared.filter(|live| live.held.contains(&live.spec.external_id)).map(|live| live.spec.into());
+    async fn let_go(&self, goal: &Goal<ClaimSpec>) -> Result<(), Fault> {
+        self.0.receipts.put(&receipt_name(&goal.key), None).await
+    }
 
-        // Nothing is awaited between the reads and this, so no change can slip in unseen.
-        if matches!(plan(goal, declared.as_ref(), holds.as_ref()), Ok(Plan::Ready(..) | Plan::Gone)) {
-            shared.on_volume.remove(volume.as_str(), waker);
-            shared.on_node.remove(node, waker);
-        } else {
-            shared.on_volume.add(volume.as_str(), waker);
-            shared.on_node.add(node, waker);
+    async fn observe(&self, goal: &Goal<ClaimSpec>, waker: &Waker) -> Result<Option<Seen>, Fault> {
+        let (controller, node) = (&self.0, goal.key.scope.as_str());
+        controller.memory.is_complete().await?;
+        let Some(name) = self.volume_of(goal)? else { return Ok(None) };
+        // Before looking, so that no change can slip in unseen.
+        controller.on_volume.add(&name, waker);
+        [node, PLUGIN].into_iter().for_each(|topic| controller.on_node.add(topic, waker));
+
+        let mut seen = self.look(goal, &name).await?;
+        let is_new = matches!(seen.next(), Ok(Next::Step(Step::Take { .. })));
+        if matches!(seen.next(), Ok(Next::Step(_))) && controller.nodes.is_due(node, is_new) {
+            // The sweep takes volumes' locks, so this one's is given up meanwhile.
+            drop(seen);
+            controller.sweep_if_due(node).await.or_else(|fault| if is_new { Err(fault) } else { Ok(()) })?;
+            seen = self.look(goal, &self.volume_of(goal)?.unwrap_or(name.clone())).await?;
         }
-        Ok(Some(Seen { claim: goal.key.clone(), volume, declared, holds, _turn: turn }))
+        let next = seen.next();
+        if matches!(next, Ok(Next::Published(_) | Next::Released)) {
+            controller.on_volume.remove(&name, waker);
+            [node, PLUGIN].into_iter().for_each(|topic| controller.on_node.remove(topic, waker));
+        }
+        if matches!((&next, goal.wanted()), (Ok(Next::Published(_)), _) | (Ok(Next::Released), None)) {
+            self.let_go(goal).await?;
+        }
+        Ok(Some(seen))
     }
 
     fn plan(goal: &Goal<ClaimSpec>, seen: &Option<Seen>) -> Result<Plan<Step, ClaimResult>, Fault> {
-        seen.as_ref().map_or(Ok(Plan::Gone), |seen| plan(goal, seen.declared.as_ref(), seen.holds.as_ref()))
+        let Some(seen) = seen else { return Ok(Plan::Gone) };
+        Ok(match seen.next()? {
+            Next::Step(step) => Plan::Do(vec![step]),
+            Next::Published(path) => {
+                Plan::Ready(ClaimResult { path: Some(path), step: ClaimStep::Published }, Vec::new())
+            }
+            Next::Released if goal.wanted().is_none() => Plan::Gone,
+            Next::Released => {
+                let assumed = seen.receipt.assumed_detached.iter().map(|id| {
+                    Warning::new(Reason::DetachAssumed, format!("the plugin never confirmed a detach from `{id}`"))
+                });
+                Plan::Ready(ClaimResult { path: None, step: ClaimStep::Released }, assumed.collect())
+            }
+        })
     }
 
     async fn apply(&self, seen: &mut Option<Seen>, step: Step) -> Result<(), Fault> {
         let Some(seen) = seen else { return Ok(()) };
-        let outline = |holds: Option<Holds>| holds.as_ref().map(Holds::summary);
-        let before = outline(seen.holds.clone());
-        let applied = self.carry_out(seen, step).await;
-        // The volume's pass wakes its claims in turn. A retry that changed nothing must not, or it would never back off.
-        if outline(self.shared.holds.get(seen.volume.as_str())?) != before {
-            self.shared.volumes.wake(&self.shared.volume_key(&seen.volume)?);
-        }
-        applied
+        self.0.carry_out(&seen.turn, step).await
     }
 }
 
 impl Claims {
-    fn volume_held_by(&self, claim: &Key) -> Result<Option<Name>, Fault> {
-        for name in self.shared.holds.names() {
-            if self.shared.holds.get(&name)?.is_some_and(|holds| holds.of(claim).is_some()) {
-                return Ok(name.parse().ok());
+    /// The name of the record that has the claim's hold, or else of the volume that it asks for.
+    fn volume_of(&self, goal: &Goal<ClaimSpec>) -> Result<Option<String>, Fault> {
+        let controller = &self.0;
+        // A hold that a node reported may be under another name than the spec now gives.
+        let names =
+            if goal.last_spec().is_some() { controller.memory.adopted_names()? } else { controller.holds.names() };
+        for name in names {
+            if controller.holds.get(&name)?.is_some_and(|holds| holds.of(&goal.key).is_some()) {
+                return Ok(Some(name));
             }
         }
-        Ok(None)
+        Ok(goal.last_spec().map(|spec| spec.volume.to_string()))
     }
 
-    async fn carry_out(&self, seen: &Seen, step: Step) -> Result<(), Fault> {
-        let holds = match (step, seen.holds.clone()) {
-            (Step::Take { volume, read_only }, holds) => {
-                let (placement, attach_read_only) = self.caller.place(&seen.claim, &volume).await?;
-                let mut holds = holds.unwrap_or_else(|| Holds::new(volume));
-                holds.take(&seen.claim, read_only, placement, attach_read_only);
-                holds
-            }
-            (Step::Refresh(volume), Some(holds)) => Holds { volume, ..holds },
-            (Step::LetGo, Some(mut holds)) => {
-                holds.let_go(&seen.claim);
-                holds
-            }
-            (Step::Call { layer, call, goal }, Some(holds)) => return self.call(seen, holds, layer, call, goal).await,
-            (_, None) => return Err(no_hold()),
+    async fn look(&self, goal: &Goal<ClaimSpec>, name: &str) -> Result<Seen, Fault> {
+        let (controller, claim) = (&self.0, &goal.key);
+        let lock = controller.locks.lock(name).await;
+        let holds = controller.holds.settled(name).await?;
+        let receipt = controller.receipts.settled(&receipt_name(claim)).await?.unwrap_or_default();
+        let declared = controller.declared(goal.last_spec().map_or(name, |spec| spec.volume.as_str()))?;
+        let is_another = holds
+            .as_ref()
+            .zip(declared.as_ref())
+            .is_some_and(|(holds, declared)| holds.of(claim).is_some() && holds.volume.id != declared.id);
+        let wish = match goal.wanted() {
+            Some(spec) if spec.want == Want::Published && !is_another => Wish::Publish { read_only: spec.read_only },
+            spec => Wish::Release {
+                off: controller.declared_off(claim),
+                existing: spec
+                    .and_then(|spec| spec.existing.as_ref().map(Existing::tidied))
+                    .filter(|existing| receipt.existing.as_ref() != Some(existing)),
+            },
         };
-        self.shared.holds.put(seen.volume.as_str(), Some(&holds).filter(|holds| !holds.nodes.is_empty())).await
-    }
-
-    async fn call(
-        &self,
-        seen: &Seen,
-        mut holds: Holds,
-        layer: Layer,
-        call: Direction,
-        goal: Direction,
-    ) -> Result<(), Fault> {
-        let (ledger, name, claim) = (&self.shared.holds, seen.volume.as_str(), &seen.claim);
-        let before = holds.set(claim, layer, Progress::during(call), goal).ok_or_else(no_hold)?;
-        holds.calls += 1;
-        ledger.put(name, Some(&holds)).await?;
-
-        let (node, hold) = holds.of(claim).ok_or_else(no_hold)?;
-        let outcome = match layer {
-            Layer::Attach => self.caller.controller(call, &holds.volume, node).await,
-            _ => self
-                .caller
-                .node(claim, ledger.revision(name), (layer, call), &holds.volume, node, hold)
-                .await
-                .map(|()| None),
-        };
-        pillion_runtime::boundary("after a call");
-
-        let after = before.after(call, outcome.as_ref().err().map(|failure| failure.effect));
-        holds.set(claim, layer, after, goal);
-        if let (Ok(Some(context)), Some(node)) = (&outcome, holds.nodes.get_mut(claim.scope.as_str())) {
-            node.publish_context.clone_from(context);
-        }
-        ledger.put(name, Some(&holds)).await?;
-        match outcome {
-            // For a call that is only being settled, any answer will do.
-            Err(failure) if call == goal || after.is_unsettled() => Err(failure.fault),
-            _ => Ok(()),
-        }
+        // From the newest spec: it may be waiting for the very deletion that it is meant to get going.
+        let assume_detached = controller.claims.newest(claim)?.is_some_and(|(_, spec)| spec.assume_detached);
+        let turn = Turn { claim: claim.clone(), name: name.into(), holds, assume_detached, _lock: lock };
+        Ok(Seen { turn, wish, declared, receipt })
     }
 }
 
-fn no_hold() -> Fault {
-    Fault::passing(Reason::StateUnavailable, "the claim's hold is not on record")
+impl Controller {
+    /// The generation at which the claim says `node_is_off`, if it does.
+    pub(super) fn declared_off(&self, claim: &Key) -> Option<u64> {
+        self.claims.newest(claim).ok()?.filter(|(_, spec)| spec.node_is_off).map(|(generation, _)| generation)
+    }
 }

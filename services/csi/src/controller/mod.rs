@@ -1,9 +1,12 @@
 //! The controller of one plugin: its volumes, their claims, and the record of holds between them.
 
+mod attachments;
 mod caller;
 mod claims;
-mod holds;
-mod plan;
+mod memory;
+mod notices;
+mod steps;
+mod sweep;
 mod volumes;
 
 use std::sync::Arc;
@@ -11,51 +14,82 @@ use std::sync::Arc;
 use pillion_runtime::{Host, Ledger, Locks, Resources, Selector, Waiters};
 use pillion_schemas::kinds::claim::Claim;
 use pillion_schemas::kinds::volume::Volume;
-use pillion_schemas::{Fault, Key, Kind, Name, Reason, Token};
+use pillion_schemas::{Fault, Key, Kind, Reason, Token};
 
-use crate::calls::return_address;
+use crate::machine::Holds;
 use crate::plugin::Plugin;
-use holds::Holds;
+pub(crate) use notices::Boards;
 
-/// What the passes of both kinds share. All of it goes by the `volume`'s name.
-struct Shared {
+/// The topic of the claims that wait for the plugin's controller. No node has this name.
+const PLUGIN: &str = "*";
+
+/// What the passes of both kinds, and the sweep, share. Volumes go by the `volume` resource's name.
+struct Controller {
     plugin: Token,
+    caller: caller::Caller,
     volumes: Arc<Resources<Volume>>,
+    claims: Arc<Resources<Claim>>,
     holds: Ledger<Holds>,
-    /// Held from reading the record until the call that was planned from it has ended.
+    /// Held from reading a volume's record until the call that was planned from it has ended.
     locks: Locks,
+    receipts: Ledger<steps::Receipt>,
+    memory: memory::Memory,
+    nodes: sweep::Nodes,
+    notices: notices::Notices,
     on_volume: Waiters,
     on_node: Waiters,
 }
 
-impl Shared {
-    fn volume_key(&self, name: &Name) -> Result<Key, Fault> {
-        let key = Key::new(Volume::NAME, self.plugin.as_str(), name.as_str());
-        key.map_err(|invalid| Fault::stalled(Reason::InvalidMessage, invalid.to_string()))
+fn key(kind: &str, scope: &str, name: &str) -> Result<Key, Fault> {
+    Key::new(kind, scope, name).map_err(|invalid| Fault::stalled(Reason::InvalidMessage, invalid.to_string()))
+}
+
+impl Controller {
+    fn volume_key(&self, name: &str) -> Result<Key, Fault> {
+        key(Volume::NAME, self.plugin.as_str(), name)
+    }
+
+    /// The `volume` resource, if it is there and may be claimed.
+    fn declared(&self, name: &str) -> Result<Option<crate::calls::Volume>, Fault> {
+        let live = self.volumes.live(&self.volume_key(name)?)?;
+        Ok(live.filter(|live| live.held.contains(&live.spec.external_id)).map(|live| live.spec.into()))
+    }
+
+    /// Every record that can be read, by name.
+    fn all_holds(&self) -> Vec<(String, Holds)> {
+        self.holds
+            .names()
+            .into_iter()
+            .filter_map(|name| self.holds.get(&name).ok()?.map(|holds| (name, holds)))
+            .collect()
     }
 }
 
-pub(crate) async fn serve(host: &Host, plugin: Plugin) -> anyhow::Result<()> {
+pub(crate) async fn serve(host: &Host, plugin: Plugin, boards: Boards) -> anyhow::Result<()> {
     let id = plugin.id.clone();
     let mut unit = host.cluster_unit(id.as_str());
-    let volumes = unit.resources::<Volume>(&Selector::Scope(id.clone()))?;
-    let claims = unit.resources::<Claim>(&Selector::NamePrefix(id.clone()))?;
-    let shared = Arc::new(Shared {
-        plugin: id.clone(),
-        volumes: volumes.clone(),
+    let controller = Arc::new(Controller {
+        caller: caller::Caller::new(plugin, host.clone()),
+        volumes: unit.resources(&Selector::Scope(id.clone()))?,
+        claims: unit.resources(&Selector::NamePrefix(id.clone()))?,
         holds: unit.ledger("holds")?,
         locks: Locks::default(),
+        receipts: unit.ledger("receipt")?,
+        memory: memory::Memory::new(&mut unit)?,
+        nodes: sweep::Nodes::default(),
+        notices: notices::Notices { boards, plugin: id.clone() },
         on_volume: Waiters::default(),
         on_node: Waiters::default(),
+        plugin: id,
     });
-    let caller = caller::Caller { plugin, bus: host.bus.clone(), secrets: host.secrets.clone() };
-    unit.reconcile(volumes, volumes::Volumes(shared.clone()));
-    unit.reconcile(claims, claims::Claims { shared: shared.clone(), caller });
-
-    let mut returns = host.bus.listen(&return_address(&id, "*")).await?;
+    unit.reconcile(controller.volumes.clone(), volumes::Volumes::new(controller.clone()));
+    unit.reconcile(controller.claims.clone(), claims::Claims(controller.clone()));
+    let (sweeper, period) = (controller.clone(), host.resync);
+    unit.chore(move || sweeper.clone().sweep_for_ever(period));
     unit.run_with(async {
         loop {
-            shared.on_node.wake(returns.next().await.last_token());
+            controller.caller.plugin.returned().await;
+            controller.on_node.wake(PLUGIN);
         }
     })
     .await

@@ -2,29 +2,48 @@
 
 use std::fmt;
 
-use pillion_runtime::{Goal, Plan};
-use pillion_schemas::kinds::claim::{ClaimResult, ClaimSpec, ClaimStep, Want};
+use pillion_schemas::kinds::claim::Existing;
 use pillion_schemas::kinds::volume::AccessMode;
 use pillion_schemas::{Fault, Key, Reason};
 
-use super::holds::{Direction, Hold, Holds, Layer, OnNode, Progress};
+use super::{Call, Direction, Hold, Holds, Layer, OnNode, Progress};
 use crate::calls::Volume;
 
+/// What is asked of a claim.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Wish {
+    Publish {
+        read_only: bool,
+    },
+    Release {
+        /// The generation that says `node_is_off`.
+        off: Option<u64>,
+        /// Unless it has been released already.
+        existing: Option<Existing>,
+    },
+}
+
+impl Wish {
+    pub(crate) const RELEASE: Self = Self::Release { off: None, existing: None };
+}
+
 #[derive(Clone, Debug, PartialEq)]
-pub(super) enum Step {
+pub(crate) enum Step {
     /// Ask the node where the claim would go, then record the hold.
     Take {
         volume: Volume,
         read_only: bool,
+        existing: Option<Existing>,
     },
     /// Record the volume's corrected settings.
     Refresh(Volume),
     /// Checkpoint, call, and record how it ended. A call against the `goal` only settles an earlier one.
     Call {
-        layer: Layer,
-        call: Direction,
+        call: Call,
         goal: Direction,
     },
+    /// If the node is silent, take the operator's word for its part of the release.
+    WriteOff,
     LetGo,
 }
 
@@ -33,73 +52,60 @@ impl fmt::Display for Step {
         f.write_str(match self {
             Self::Take { .. } => "take a hold",
             Self::Refresh(_) => "take the volume's new settings",
+            Self::Call { call, .. } => return call.fmt(f),
+            Self::WriteOff => "pass over the node, which was declared off",
             Self::LetGo => "let go of the volume",
-            Self::Call { layer: Layer::Attach, call: Direction::Up, .. } => "attach",
-            Self::Call { layer: Layer::Attach, call: Direction::Down, .. } => "detach",
-            Self::Call { layer: Layer::Stage, call: Direction::Up, .. } => "stage",
-            Self::Call { layer: Layer::Stage, call: Direction::Down, .. } => "unstage",
-            Self::Call { layer: Layer::Publish, call: Direction::Up, .. } => "publish",
-            Self::Call { layer: Layer::Publish, call: Direction::Down, .. } => "unpublish",
         })
     }
 }
 
-/// `declared` is the `volume` resource, if it is there and may be claimed.
-pub(super) fn plan(
-    goal: &Goal<ClaimSpec>,
-    declared: Option<&Volume>,
-    holds: Option<&Holds>,
-) -> Result<Plan<Step, ClaimResult>, Fault> {
-    let unsupported = |field| Fault::stalled(Reason::Unsupported, format!("`{field}` cannot be met by this version"));
-    if goal.wanted().is_some_and(|spec| spec.existing.is_some()) {
-        return Err(unsupported("existing"));
-    }
-    let publish = goal.wanted().filter(|spec| spec.want == Want::Published);
-    let Some((holds, (node, hold))) = holds.and_then(|holds| Some((holds, holds.of(&goal.key)?))) else {
-        return Ok(match (publish, goal.wanted()) {
-            (Some(spec), _) => Plan::Do(vec![take(&goal.key, spec, declared, holds)?]),
-            (None, Some(_)) => Plan::Ready(ClaimResult { path: None, step: ClaimStep::Released }, Vec::new()),
-            (None, None) => Plan::Gone,
-        });
-    };
-    if goal.wanted().is_some_and(|spec| spec.node_is_off) {
-        return Err(unsupported("node_is_off"));
-    }
-
-    let step = match publish {
-        // A release that was asked for and taken back can have changed `read_only` on the way.
-        Some(spec) if !hold.releasing && hold.read_only == (spec.read_only || holds.volume.is_read_only()) => {
-            raise(node, hold)
-        }
-        _ => Some(lower(node, hold)),
-    };
-    Ok(match step {
-        Some(step) => Plan::Do(vec![declared.and_then(|declared| refresh(holds, declared)).unwrap_or(step)]),
-        None => {
-            Plan::Ready(ClaimResult { path: Some(hold.target_path.clone()), step: ClaimStep::Published }, Vec::new())
-        }
-    })
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Next {
+    Step(Step),
+    /// At this path.
+    Published(String),
+    Released,
 }
 
-/// The layers that apply, in the order of going up.
-fn layers(node: &OnNode, hold: &Hold) -> impl DoubleEndedIterator<Item = (Layer, Progress)> {
-    let attach = node.node_id.as_ref().map(|_| (Layer::Attach, node.attach));
-    let stage = node.staging_path.as_ref().map(|_| (Layer::Stage, node.stage));
-    [attach, stage, Some((Layer::Publish, hold.publish))].into_iter().flatten()
+/// `declared` is the `volume` resource, if it is there and may be claimed.
+pub(crate) fn plan(claim: &Key, wish: &Wish, declared: Option<&Volume>, holds: Option<&Holds>) -> Result<Next, Fault> {
+    let Some((holds, (node, hold))) = holds.and_then(|holds| Some((holds, holds.of(claim)?))) else {
+        return match wish {
+            Wish::Release { existing: None, .. } => Ok(Next::Released),
+            Wish::Release { existing, .. } => take(claim, false, existing.as_ref(), declared, holds).map(Next::Step),
+            Wish::Publish { read_only } => take(claim, *read_only, None, declared, holds).map(Next::Step),
+        };
+    };
+    let step = match wish {
+        // A release that was asked for and taken back can have changed `read_only` on the way.
+        Wish::Publish { read_only }
+            if !hold.releasing && hold.read_only == (*read_only || holds.volume.is_read_only()) =>
+        {
+            let Some(step) = first_call(node.layers(hold), Direction::Up) else {
+                return Ok(Next::Published(hold.target_path.clone()));
+            };
+            // Holds can clash only if they were brought back from the nodes' reports.
+            in_use(rivals(claim, hold.read_only, holds)).map_or(Ok(step), Err)?
+        }
+        Wish::Publish { .. } => lower(node, hold, None),
+        Wish::Release { off, .. } => lower(node, hold, *off),
+    };
+    Ok(Next::Step(declared.and_then(|declared| refresh(holds, declared)).unwrap_or(step)))
 }
 
 fn first_call(mut layers: impl Iterator<Item = (Layer, Progress)>, goal: Direction) -> Option<Step> {
-    layers.find_map(|(layer, progress)| Some(Step::Call { layer, call: progress.next_call(goal)?, goal }))
+    layers.find_map(|(layer, progress)| {
+        Some(Step::Call { call: Call { layer, direction: progress.next_call(goal)? }, goal })
+    })
 }
 
-fn raise(node: &OnNode, hold: &Hold) -> Option<Step> {
-    first_call(layers(node, hold), Direction::Up)
-}
-
-/// Only a node's last claim unstages and detaches.
-fn lower(node: &OnNode, hold: &Hold) -> Step {
+fn lower(node: &OnNode, hold: &Hold, off: Option<u64>) -> Step {
+    // Only a node's last claim unstages and detaches.
     let count = if node.claims.len() == 1 { 3 } else { 1 };
-    first_call(layers(node, hold).rev().take(count), Direction::Down).unwrap_or(Step::LetGo)
+    match first_call(node.layers(hold).rev().take(count), Direction::Down) {
+        Some(Step::Call { call, .. }) if call.layer != Layer::Attach && off > hold.lapsed => Step::WriteOff,
+        step => step.unwrap_or(Step::LetGo),
+    }
 }
 
 /// Lets a corrected volume heal its claims. Mount settings change only while nothing is mounted with the old ones.
@@ -112,33 +118,47 @@ fn refresh(holds: &Holds, declared: &Volume) -> Option<Step> {
     (declared.is_same_thing(&holds.volume) && next != holds.volume).then_some(Step::Refresh(next))
 }
 
-fn take(claim: &Key, spec: &ClaimSpec, declared: Option<&Volume>, holds: Option<&Holds>) -> Result<Step, Fault> {
-    let volume = declared.ok_or_else(|| {
-        Fault::awaited(Reason::VolumeUnknown, format!("there is no volume `{}` to claim", spec.volume))
-    })?;
-    let read_only = spec.read_only || volume.is_read_only();
-    let same_thing = holds.is_none_or(|holds| holds.volume.is_same_thing(volume));
-    // Every hold counts, however little it is known to have done.
-    let in_the_way = |(node, _, hold): &(&str, &str, &Hold)| {
+/// The other holds that the access mode does not allow beside this one. Each counts, however little it is known to have done.
+fn rivals<'a>(claim: &'a Key, read_only: bool, holds: &'a Holds) -> impl Iterator<Item = (&'a str, &'a str, &'a Hold)> {
+    holds.all().filter(move |(node, name, hold)| {
         let elsewhere = *node != claim.scope.as_str();
-        !same_thing
-            || match volume.access {
-                AccessMode::SingleNodeWriter
-                | AccessMode::SingleNodeReaderOnly
-                | AccessMode::SingleNodeSingleWriter => true,
-                AccessMode::SingleNodeMultiWriter => elsewhere,
-                AccessMode::MultiNodeSingleWriter => elsewhere && !read_only && !hold.read_only,
-                AccessMode::MultiNodeReaderOnly | AccessMode::MultiNodeMultiWriter => false,
+        match holds.volume.access {
+            AccessMode::SingleNodeWriter | AccessMode::SingleNodeReaderOnly | AccessMode::SingleNodeSingleWriter => {
+                elsewhere || *name != claim.name.as_str()
             }
+            AccessMode::SingleNodeMultiWriter => elsewhere,
+            AccessMode::MultiNodeSingleWriter => elsewhere && !read_only && !hold.read_only,
+            AccessMode::MultiNodeReaderOnly | AccessMode::MultiNodeMultiWriter => false,
+        }
+    })
+}
+
+fn take(
+    claim: &Key,
+    read_only: bool,
+    existing: Option<&Existing>,
+    declared: Option<&Volume>,
+    holds: Option<&Holds>,
+) -> Result<Step, Fault> {
+    let volume = declared.ok_or_else(|| Fault::awaited(Reason::VolumeUnknown, "there is no such volume to claim"))?;
+    let read_only = read_only || volume.is_read_only();
+    let shares = |stay: &OnNode| match existing {
+        _ if stay.written_off => false,
+        Some(existing) => stay.foreign.is_some() && stay.staging_path == existing.staging_path,
+        None => stay.foreign.is_none(),
     };
-    match holds.and_then(|holds| in_use(holds.all().filter(in_the_way))) {
-        Some(fault) => Err(fault),
-        None => Ok(Step::Take { volume: volume.clone(), read_only }),
-    }
+    let obstacle = holds.and_then(|holds| match holds.nodes.get(claim.scope.as_str()) {
+        _ if !holds.volume.is_same_thing(volume) => in_use(holds.all()),
+        Some(stay) if !shares(stay) => in_use(holds.all().filter(|(node, ..)| *node == claim.scope.as_str())),
+        // Releasing adds no writer, and may be just what a claim elsewhere waits for.
+        _ if existing.is_some() => None,
+        _ => in_use(rivals(claim, read_only, holds)),
+    });
+    obstacle.map_or_else(|| Ok(Step::Take { volume: volume.clone(), read_only, existing: existing.cloned() }), Err)
 }
 
 /// The fault of waiting for these holds, if there are any.
-pub(super) fn in_use<'a>(holds: impl Iterator<Item = (&'a str, &'a str, &'a Hold)>) -> Option<Fault> {
+pub(crate) fn in_use<'a>(holds: impl Iterator<Item = (&'a str, &'a str, &'a Hold)>) -> Option<Fault> {
     let (names, leaving): (Vec<_>, Vec<_>) =
         holds.map(|(node, name, hold)| (format!("`{name}` on `{node}`"), hold.releasing)).unzip();
     let fault = if leaving.contains(&false) { Fault::awaited } else { Fault::passing };
@@ -147,66 +167,60 @@ pub(super) fn in_use<'a>(holds: impl Iterator<Item = (&'a str, &'a str, &'a Hold
 
 #[cfg(test)]
 mod tests {
-    use pillion_runtime::Want::{Gone, Present};
-    use serde_json::json;
-
     use super::*;
-    use crate::calls::{Effect, Placement};
+    use crate::calls::Effect;
+    use crate::machine::model::{placement, terms, volume};
 
     /// Applies plans to the record as the controller does, with calls that end as the test says.
     struct Bench(Holds);
 
     impl Bench {
         fn new(access_mode: &str) -> Self {
-            let spec = serde_json::from_value::<pillion_schemas::kinds::volume::VolumeSpec>(
-                json!({"external_id": "v", "access_mode": access_mode}),
-            );
-            Self(Holds::new(spec.unwrap().into()))
+            Self(Holds::new(volume(access_mode)))
         }
 
-        /// Runs until the plan is empty or waits, or until `failing` is reached. Returns the steps.
-        fn run(&mut self, claim: &str, spec: Option<serde_json::Value>, failing: Option<(&str, Effect)>) -> String {
-            let want = spec.map_or(Gone(None), |spec| Present(serde_json::from_value(spec).unwrap()));
-            let goal = Goal { key: format!("claim.{claim}").parse().unwrap(), want, stale: Default::default() };
-            let mut steps = Vec::new();
+        /// Runs until the plan is empty or waits, or until `failing` is reached. Returns the calls.
+        fn run(&mut self, claim: &str, wish: Wish, failing: Option<(&str, Effect)>) -> String {
+            let (claim, mut calls): (Key, _) = (format!("claim.{claim}").parse().unwrap(), Vec::new());
             loop {
-                let step = match plan(&goal, Some(&self.0.volume), Some(&self.0)) {
-                    Ok(Plan::Do(mut steps)) => steps.remove(0),
-                    Ok(_) => return steps.join(" "),
+                match plan(&claim, &wish, Some(&self.0.volume), Some(&self.0)) {
+                    Ok(Next::Step(Step::Take { read_only, .. })) => {
+                        self.0.take(&claim, placement(&claim, 0), &terms(0, read_only))
+                    }
+                    Ok(Next::Step(Step::Call { call, goal })) => {
+                        calls.push(call.to_string());
+                        let failure = failing.filter(|(name, _)| *name == call.to_string()).map(|(_, effect)| effect);
+                        let task = self.0.announce(&claim, call, goal).unwrap();
+                        self.0.nodes.get_mut(claim.scope.as_str()).unwrap().conclude(&task, failure);
+                        if failure.is_some() {
+                            return calls.join(" ");
+                        }
+                    }
+                    Ok(Next::Step(Step::WriteOff)) => self.0.write_off(&claim),
+                    Ok(Next::Step(Step::LetGo)) => drop(self.0.let_go(&claim)),
+                    Ok(_) => return calls.join(" "),
                     Err(fault) => return fault.message().into(),
-                };
-                let failure = failing.filter(|(name, _)| *name == step.to_string()).map(|(_, effect)| effect);
-                match step {
-                    Step::Take { read_only, .. } => {
-                        let node_id = "id".to_owned().try_into().ok();
-                        self.0.take(
-                            &goal.key,
-                            read_only,
-                            Placement { node_id, staging_path: Some("/s".into()), target_path: "/t".into() },
-                            false,
-                        );
-                    }
-                    Step::Call { layer, call, goal: towards } => {
-                        steps.push(step.to_string());
-                        let before = self.0.set(&goal.key, layer, Progress::during(call), towards).unwrap();
-                        self.0.set(&goal.key, layer, before.after(call, failure), towards);
-                    }
-                    Step::LetGo => self.0.let_go(&goal.key),
-                    Step::Refresh(_) => unreachable!("the volume never changes here"),
-                }
-                if failure.is_some() {
-                    return steps.join(" ");
                 }
             }
         }
 
         fn claim(&mut self, claim: &str, failing: Option<(&str, Effect)>) -> String {
-            self.run(claim, Some(json!({"volume": "v"})), failing)
+            self.run(claim, Wish::Publish { read_only: false }, failing)
         }
 
         fn release(&mut self, claim: &str, failing: Option<(&str, Effect)>) -> String {
-            self.run(claim, None, failing)
+            self.run(claim, Wish::RELEASE, failing)
         }
+    }
+
+    #[test]
+    fn a_node_that_is_off_is_detached_only_when_each_of_its_claims_says_so() {
+        let (mut bench, off) = (Bench::new("single-node-multi-writer"), Wish::Release { off: Some(7), existing: None });
+        bench.claim("a.p.one", None);
+        bench.claim("a.p.two", Some(("publish", Effect::Unknown)));
+        assert_eq!(bench.run("a.p.one", off.clone(), None), "");
+        assert_eq!(bench.run("a.p.two", off, Some(("detach", Effect::NotFound))), "detach");
+        assert_eq!(bench.claim("a.p.one", None), "the volume is held by `p.two` on `a`");
     }
 
     #[test]
@@ -251,7 +265,7 @@ mod tests {
     fn a_writable_mount_never_passes_for_a_read_only_one() {
         let mut bench = Bench::new("single-node-writer");
         bench.claim("a.p.c", None);
-        let steps = bench.run("a.p.c", Some(json!({"volume": "v", "read_only": true})), None);
+        let steps = bench.run("a.p.c", Wish::Publish { read_only: true }, None);
         assert_eq!(steps, "unpublish unstage detach attach stage publish");
     }
 
@@ -266,7 +280,7 @@ mod tests {
     fn one_node_writes_and_others_read() {
         let mut bench = Bench::new("multi-node-single-writer");
         bench.claim("a.p.c", None);
-        assert_eq!(bench.run("b.p.c", Some(json!({"volume": "v", "read_only": true})), None), "attach stage publish");
+        assert_eq!(bench.run("b.p.c", Wish::Publish { read_only: true }, None), "attach stage publish");
         assert_eq!(bench.claim("c.p.c", None), "the volume is held by `p.c` on `a`");
     }
 }

@@ -1,132 +1,117 @@
-//! The node's half: it takes orders from controllers, one volume's at a time, and never an old one.
+//! The node's half: it takes orders from controllers, and tells them what it holds.
 
+mod desk;
+mod existing;
+mod survey;
 mod work;
 
-use std::collections::HashMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use anyhow::Context;
-use parking_lot::Mutex;
-use pillion_bus::{Bus, Call};
-use pillion_runtime::{Host, Ledger, Locks, NodeArgs, Selector, WrongCall};
-use pillion_schemas::{Fault, Reason, Token};
-use tokio::sync::watch;
+use pillion_bus::Bus;
+use pillion_runtime::{Host, NodeArgs, Selector, WrongCall};
+use pillion_schemas::Token;
 use tokio::task::JoinSet;
 
-use crate::calls::{Order, Outcome, PROGRESS, Request, node_address, return_address};
+use crate::calls::{Request, node_address, return_address, roll_call_address};
+use crate::machine::Machine;
 use crate::plugin::Plugin;
+use desk::Desk;
 use work::Worker;
 
-pub(crate) async fn serve(
-    host: &Host,
-    args: &NodeArgs,
+#[derive(clap::Args)]
+pub(crate) struct Places {
+    /// Where volumes are staged and published; plugins must see it at the same path [default: <state-dir>/csi-node/volumes]
+    #[arg(long, env = "PILLION_ROOT", value_name = "DIR")]
     root: Option<PathBuf>,
-    plugins: Vec<Plugin>,
-) -> anyhow::Result<()> {
+    /// Let a claim's `existing` release other programs' mounts under this directory. It can be repeated
+    #[arg(long, env = "PILLION_EXISTING_ROOT", value_name = "DIR", value_delimiter = ',')]
+    existing_root: Vec<PathBuf>,
+    /// A file whose text changes when the machine starts again, and only then
+    #[arg(long, env = "PILLION_BOOT_ID_FILE", value_name = "FILE", default_value = "/proc/sys/kernel/random/boot_id")]
+    boot_id_file: PathBuf,
+}
+
+/// The mount table has paths with their links resolved.
+fn resolved(path: &Path, flag: &str) -> anyhow::Result<PathBuf> {
+    let path = path.canonicalize().with_context(|| format!("cannot use {} ({flag})", path.display()))?;
+    path.to_str().ok_or_else(|| WrongCall(format!("{flag} must be UTF-8, as CSI's paths are")))?;
+    Ok(path)
+}
+
+pub(crate) async fn serve(host: &Host, args: &NodeArgs, places: Places, plugins: Vec<Plugin>) -> anyhow::Result<()> {
     let (name, mut unit) = (args.name()?, host.node_unit(args)?);
-    let root = root.map_or_else(|| args.directory_of("csi-node").map(|directory| directory.join("volumes")), Ok)?;
-    // The mount table has paths with their links resolved.
-    let resolved = std::fs::create_dir_all(&root).and_then(|()| root.canonicalize());
-    let root = resolved.with_context(|| format!("cannot use {} (--root)", root.display()))?;
-    root.to_str().ok_or_else(|| WrongCall("--root must be UTF-8, as CSI's paths are".into()))?;
+    let root =
+        places.root.map_or_else(|| args.directory_of("csi-node").map(|directory| directory.join("volumes")), Ok)?;
+    std::fs::create_dir_all(&root).with_context(|| format!("cannot use {} (--root)", root.display()))?;
+    let root = resolved(&root, "--root")?;
+    let existing_roots: Vec<_> =
+        places.existing_root.iter().map(|path| resolved(path, "--existing-root")).collect::<Result<_, _>>()?;
+
+    let boot = std::fs::read_to_string(&places.boot_id_file);
+    let boot = boot.with_context(|| format!("cannot read {} (--boot-id-file)", places.boot_id_file.display()))?;
+    let identity = unit.ledger("machine")?;
+    let state_id = identity.get("id")?.unwrap_or_else(|| fastrand::u64(..));
+    identity.put("id", Some(&state_id)).await?;
+    let machine = Machine { boot: boot.trim().into(), state_id, node_id: None };
 
     unit.provide("csi-node", &Selector::Scope(name.clone()));
-    let fences = Arc::new(unit.ledger("fence")?);
+    let sites = Arc::new(unit.ledger("site")?);
     let desks = plugins.into_iter().map(|plugin| {
-        let worker = Worker { root: root.join(plugin.id.as_str()), plugin, secrets: host.secrets.clone() };
-        Arc::new(Desk { worker, fences: fences.clone(), locks: Locks::default(), latest: Mutex::default() })
-            .serve(&host.bus, &name)
+        let (root, existing_roots, secrets) =
+            (root.join(plugin.id.as_str()), existing_roots.clone(), host.secrets.clone());
+        let desk = Desk::new(Worker { plugin, root, existing_roots, secrets }, machine.clone(), sites.clone());
+        attend(Arc::new(desk), &host.bus, &name)
     });
     unit.run_with(async { futures::future::try_join_all(desks).await.map(drop) }).await
 }
 
-type Pending = watch::Receiver<Option<Outcome>>;
-
-/// Takes one plugin's orders.
-struct Desk {
-    worker: Worker,
-    /// The highest fence obeyed for each volume. It is kept for good: a stale order may come at any time.
-    fences: Arc<Ledger<u64>>,
-    locks: Locks,
-    /// Each volume's newest order, so that asking again joins it instead of repeating it.
-    latest: Mutex<HashMap<String, (u64, Pending)>>,
+async fn attend(desk: Arc<Desk>, bus: &Bus, node: &Token) -> anyhow::Result<()> {
+    let plugin = &desk.worker.plugin;
+    let mut calls = bus.listen(&node_address(&plugin.id, node.as_str())).await?;
+    let mut roll_calls = bus.listen(&roll_call_address(&plugin.id)).await?;
+    let greet = async {
+        loop {
+            let mut session = bus.session().await;
+            bus.nudge(&return_address(&plugin.id, node.as_str())).await;
+            session.ended().await;
+            desk.session.fetch_add(1, Ordering::Relaxed);
+        }
+    };
+    let tell_of_the_plugin = async {
+        loop {
+            plugin.returned().await;
+            bus.nudge(&return_address(&plugin.id, node.as_str())).await;
+        }
+    };
+    let take_calls = async {
+        let mut answers = JoinSet::new();
+        loop {
+            tokio::select! {
+                call = calls.next() => drop(answers.spawn(answer(desk.clone(), call))),
+                call = roll_calls.next() => call.reply(node).await,
+                Some(_) = answers.join_next() => {}
+            }
+        }
+    };
+    tokio::select! {
+        biased;
+        never = greet => never,
+        never = tell_of_the_plugin => never,
+        never = take_calls => never,
+    }
 }
 
-impl Desk {
-    async fn serve(self: Arc<Self>, bus: &Bus, node: &Token) -> anyhow::Result<()> {
-        let plugin = &self.worker.plugin.id;
-        let mut calls = bus.listen(&node_address(plugin, node.as_str())).await?;
-        let greet = async {
-            loop {
-                let mut session = bus.session().await;
-                bus.nudge(&return_address(plugin, node.as_str())).await;
-                session.ended().await;
-            }
-        };
-        let answer = async {
-            let mut answers = JoinSet::new();
-            loop {
-                tokio::select! {
-                    call = calls.next() => drop(answers.spawn(self.clone().answer(call))),
-                    Some(_) = answers.join_next() => {}
-                }
-            }
-        };
-        tokio::select! {
-            never = greet => never,
-            never = answer => never,
+async fn answer(desk: Arc<Desk>, call: pillion_bus::Call) {
+    match call.request() {
+        Ok(Request::Describe { volume_id, claim, needs_id, existing }) => {
+            call.reply(&desk.describe(&volume_id, &claim, needs_id, existing.as_ref()).await).await
         }
-    }
-
-    async fn answer(self: Arc<Self>, call: Call) {
-        match call.request() {
-            Ok(Request::Describe { volume_id, claim, needs_id }) => {
-                call.reply(&self.worker.describe(&volume_id, &claim, needs_id).await).await
-            }
-            Ok(Request::Act(order)) => {
-                let volume = format!("{}.{}", self.worker.plugin.id, work::short_hash(&order.volume.id));
-                let (mut pending, job) = self.join_or_start(&volume, order.fence);
-                let work = async {
-                    if let Some(job) = job {
-                        job.send_replace(Some(self.obey(&volume, &order).await));
-                    }
-                };
-                let report = async {
-                    let _ = tokio::time::timeout(PROGRESS, pending.wait_for(Option::is_some)).await.map(drop);
-                    let outcome = pending.borrow().clone();
-                    call.reply(&outcome).await;
-                };
-                futures::join!(work, report);
-            }
-            Err(error) => tracing::warn!(%error, "ignoring a call that cannot be read"),
-        }
-    }
-
-    fn join_or_start(&self, volume: &str, fence: u64) -> (Pending, Option<watch::Sender<Option<Outcome>>>) {
-        let mut latest = self.latest.lock();
-        let known = latest.get(volume);
-        if let Some((_, pending)) = known.filter(|(known, _)| *known == fence) {
-            return (pending.clone(), None);
-        }
-        let (job, pending) = watch::channel(None);
-        if known.is_none_or(|(known, _)| *known < fence) {
-            latest.insert(volume.into(), (fence, pending.clone()));
-        }
-        (pending, Some(job))
-    }
-
-    async fn obey(&self, volume: &str, order: &Order) -> Outcome {
-        let _turn = self.locks.lock(volume).await;
-        if self.fences.get(volume)?.is_some_and(|highest| order.fence < highest) {
-            return Err(
-                Fault::passing(Reason::StateUnavailable, "the node has had a newer order for this volume").into()
-            );
-        }
-        self.fences.put(volume, Some(&order.fence)).await?;
-        let outcome = self.worker.carry_out(order).await;
-        tracing::info!(volume = order.volume.id, ok = outcome.is_ok(), "{:?}", order.action);
-        pillion_runtime::boundary("after a step");
-        outcome
+        Ok(Request::Act(order)) => desk.take(&order, call).await,
+        Ok(Request::Survey { after }) => call.reply(&desk.survey(&after).await).await,
+        Ok(Request::Identify) => call.reply(&desk.identify().await).await,
+        Err(error) => tracing::warn!(%error, "ignoring a call that cannot be read"),
     }
 }

@@ -52,6 +52,16 @@ impl<K: Kind> Resources<K> {
         Ok(record.and_then(|record| Some(Live { spec: record.spec?, held: record.held })))
     }
 
+    /// The last accepted spec, even one that waits for a tombstone to finish. Its generation is 0 if a tombstone has come since.
+    pub fn newest(&self, key: &Key) -> Result<Option<(u64, K::Spec)>, Fault> {
+        Ok(self.record(&key.to_string())?.and_then(Record::newest_spec))
+    }
+
+    /// Every resource that is on record.
+    pub fn keys(&self) -> Vec<Key> {
+        self.records.keys().iter().filter_map(|id| id.parse().ok()).collect()
+    }
+
     /// The result in the resource's status, unless that is of an earlier life.
     pub fn last_result(&self, key: &Key) -> Option<K::Result>
     where

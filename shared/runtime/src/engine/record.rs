@@ -79,6 +79,12 @@ impl<Spec> Record<Spec> {
         self.next.as_ref().map_or((self.generation, &self.labels), |next| (next.generation, &next.labels))
     }
 
+    /// The last accepted spec and its generation, which is 0 if a tombstone has come since.
+    pub(super) fn newest_spec(self) -> Option<(u64, Spec)> {
+        let generation = if self.fate == Fate::Live { self.generation } else { 0 };
+        self.next.map(|next| (next.generation, next.spec)).or(self.spec.map(|spec| (generation, spec)))
+    }
+
     /// The generation of the last message, accepted or not.
     pub(super) fn latest(&self) -> u64 {
         self.rejected.as_ref().map_or(self.accepted().0, |rejection| rejection.generation)

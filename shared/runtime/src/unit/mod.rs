@@ -47,7 +47,10 @@ pub struct Unit {
     engines: Vec<Arc<dyn AnyEngine>>,
     providers: Vec<Provider>,
     feeds: Vec<Feed>,
+    chores: Vec<Chore>,
 }
+
+type Chore = Box<dyn Fn() -> LocalBoxFuture<'static, Infallible>>;
 
 /// Keys of one stream, and who takes them.
 struct Feed {
@@ -83,8 +86,8 @@ impl Unit {
     fn new(host: &Host, scope: &str, home: Home, tenure: Tenure, doubt: Arc<Notify>) -> Self {
         host.health.set(scope, Some("waiting for NATS".into()));
         host.metrics.set_active(scope, false);
-        let (tables, engines, providers, feeds) = Default::default();
-        Self { host: host.clone(), scope: scope.into(), home, tenure, doubt, tables, engines, providers, feeds }
+        let (tables, engines, providers, feeds, chores) = Default::default();
+        Self { host: host.clone(), scope: scope.into(), home, tenure, doubt, tables, engines, providers, feeds, chores }
     }
 
     fn tenure(&self) -> Tenure {
@@ -130,6 +133,11 @@ impl Unit {
         let (filter, consumer) =
             (format!("{}.{node}.{AGENT}", Node::NAME), format!("{}_{}_nodes", self.host.name, self.scope));
         self.feeds.push(Feed { stream: Stream::Status, filter, consumer, take: Box::new(take) });
+    }
+
+    /// Runs `chore` beside the passes: from when the records are loaded, until they can no longer be trusted.
+    pub fn chore<F: Future<Output = Infallible> + 'static>(&mut self, chore: impl Fn() -> F + 'static) {
+        self.chores.push(Box::new(move || Box::pin(chore())));
     }
 
     /// Opens the checkpoints called `name`, which must not be a kind's.
@@ -253,7 +261,8 @@ impl Unit {
     }
 
     async fn drive(&self) -> Infallible {
-        futures::future::join_all(self.engines.iter().map(|engine| engine.clone().drive())).await;
+        let chores = futures::future::join_all(self.chores.iter().map(|chore| chore()));
+        futures::join!(chores, futures::future::join_all(self.engines.iter().map(|engine| engine.clone().drive())));
         std::future::pending().await
     }
 }

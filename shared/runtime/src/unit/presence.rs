@@ -25,8 +25,18 @@ pub(super) struct Presence<'a> {
     questions: Calls,
 }
 
-fn address(host: &Host, node: &str) -> String {
-    format!("{}.{node}.who", host.name)
+fn address(service: &str, node: &str) -> String {
+    format!("{service}.{node}.who")
+}
+
+impl Host {
+    /// Whether this service answers on `node`. An error means that the question could not be asked.
+    pub async fn is_present(&self, service: &str, node: &str) -> Result<bool, Error> {
+        match self.bus.call::<Claimant>(&address(service, node), &None::<Claimant>, TIMEOUT).await {
+            Err(Error::NoResponders | Error::Timeout) => Ok(false),
+            answer => answer.map(|_| true),
+        }
+    }
 }
 
 fn taken(host: &Host, node: &str, rival: &Claimant) -> anyhow::Error {
@@ -42,14 +52,14 @@ impl<'a> Presence<'a> {
     pub(super) async fn establish(host: &'a Host, node: &'a str) -> anyhow::Result<Self> {
         loop {
             host.bus.session().await;
-            match host.bus.call(&address(host, node), &None::<Claimant>, TIMEOUT).await {
+            match host.bus.call(&address(host.name, node), &None::<Claimant>, TIMEOUT).await {
                 Ok(rival) => return Err(taken(host, node, &rival)),
                 Err(Error::Disconnected) => {}
                 Err(_) => break,
             }
         }
         let me = Claimant { since: SystemTime::now(), instance: host.instance.to_string() };
-        Ok(Self { host, node, me, questions: host.bus.listen(&address(host, node)).await? })
+        Ok(Self { host, node, me, questions: host.bus.listen(&address(host.name, node)).await? })
     }
 
     /// Answers newcomers, and asks again on each connection: a rival may have started at the same
@@ -69,7 +79,7 @@ impl<'a> Presence<'a> {
         let ask = async {
             loop {
                 let mut session = host.bus.session().await;
-                if let Ok(elder) = host.bus.call(&address(host, node), &Some(&me), TIMEOUT).await {
+                if let Ok(elder) = host.bus.call(&address(host.name, node), &Some(&me), TIMEOUT).await {
                     return elder;
                 }
                 session.ended().await;

@@ -1,0 +1,32 @@
+//! Asking before what cannot be taken back.
+
+use std::io::IsTerminal;
+
+use anyhow::ensure;
+use pillion_runtime::WrongCall;
+
+use crate::output::note;
+
+#[derive(clap::Args)]
+pub(crate) struct Confirm {
+    /// Do not ask for confirmation
+    #[arg(short, long, env = "PILLION_YES")]
+    yes: bool,
+}
+
+impl Confirm {
+    /// Goes on only if `word` is typed. Input that is piped in is no person's answer.
+    pub(crate) fn ask(&self, warning: &str, word: &str) -> anyhow::Result<()> {
+        if self.yes {
+            return Ok(());
+        }
+        if !std::io::stdin().is_terminal() {
+            return Err(WrongCall(format!("{warning} There is no terminal to confirm on, so add --yes")).into());
+        }
+        note(format_args!("{warning}\nType `{word}` to go on:"));
+        let mut answer = String::new();
+        std::io::stdin().read_line(&mut answer)?;
+        ensure!(answer.trim() == word, "not confirmed, so nothing was changed");
+        Ok(())
+    }
+}

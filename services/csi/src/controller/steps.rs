@@ -1,0 +1,222 @@
+//! Carrying out one step of a volume's state machine, with its checkpoints.
+
+use pillion_csi_spec::{PUBLISH_READONLY, PUBLISH_UNPUBLISH_VOLUME};
+use pillion_runtime::{Held, boundary};
+use pillion_schemas::kinds::claim::Existing;
+use pillion_schemas::{Fault, Key, Reason};
+use serde::{Deserialize, Serialize};
+
+use super::Controller;
+use super::caller::Presence;
+use crate::calls::{Context, Effect, Outcome, Placement, Request, Volume};
+use crate::machine::{Call, Direction, Holds, Layer, Machine, OnNode, Order, Step, Task, Tenancy, Terms, in_use};
+
+/// What a release has to leave on record beyond its hold. It goes when the claim does, or is published again.
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct Receipt {
+    /// Released, so never again: the other program may mount there anew.
+    pub(super) existing: Option<Existing>,
+    /// The plugin's id for the node that it never confirmed a detach from.
+    pub(super) assumed_detached: Option<String>,
+}
+
+pub(super) fn receipt_name(claim: &Key) -> String {
+    format!("{}.{}", claim.scope, claim.name)
+}
+
+/// One volume, locked, on behalf of one claim.
+pub(super) struct Turn {
+    pub(super) claim: Key,
+    pub(super) name: String,
+    pub(super) holds: Option<Holds>,
+    pub(super) assume_detached: bool,
+    pub(super) _lock: Held,
+}
+
+fn no_hold() -> Fault {
+    Fault::passing(Reason::StateUnavailable, "the claim's hold is not on record")
+}
+
+impl Controller {
+    /// Also tells the volume, and if its holders have changed, the claims that wait for it.
+    pub(super) async fn record(&self, name: &str, holds: &Holds) -> Result<(), Fault> {
+        let before = self.holds.get(name)?.map(|holds| holds.summary()).unwrap_or_default();
+        let stored = self.holds.put(name, Some(holds).filter(|holds| !holds.nodes.is_empty())).await;
+        let after = holds.summary();
+        if after != before {
+            self.volumes.wake(&self.volume_key(name)?);
+        }
+        if after.claims != before.claims {
+            self.on_volume.wake(name);
+        }
+        stored
+    }
+
+    pub(super) async fn carry_out(&self, turn: &Turn, step: Step) -> Result<(), Fault> {
+        let holds = match (step, turn.holds.clone()) {
+            (Step::Take { volume, read_only, existing }, holds) => {
+                self.take(turn, holds.unwrap_or_else(|| Holds::new(volume)), read_only, existing).await?
+            }
+            (Step::Refresh(volume), Some(holds)) => Holds { volume, ..holds },
+            (Step::WriteOff, Some(mut holds)) => {
+                self.confirm_off(&turn.claim, &holds).await?;
+                holds.write_off(&turn.claim);
+                holds
+            }
+            (Step::LetGo, Some(holds)) => return self.let_go(turn, holds).await,
+            (Step::Call { call, goal }, Some(holds)) => return self.call(turn, holds, call, goal).await,
+            (_, None) => return Err(no_hold()),
+        };
+        self.record(&turn.name, &holds).await
+    }
+
+    /// A node that does not answer gets no hold.
+    async fn take(
+        &self,
+        turn: &Turn,
+        mut holds: Holds,
+        read_only: bool,
+        existing: Option<Existing>,
+    ) -> Result<Holds, Fault> {
+        let (claim, node) = (&turn.claim, turn.claim.scope.as_str());
+        if let Some(alias) = self.memory.adopted_name(&holds.volume.id)?.filter(|alias| *alias != turn.name)
+            && let Some(held) = self.holds.get(&alias)?.filter(|other| other.volume.id == holds.volume.id)
+        {
+            in_use(held.all()).map_or(Ok(()), Err)?;
+        }
+        let can = self.caller.capabilities().await?;
+        let attaches = can.has(PUBLISH_UNPUBLISH_VOLUME);
+        let request = Request::Describe {
+            volume_id: holds.volume.id.clone(),
+            claim: claim.name.to_string(),
+            needs_id: attaches,
+            existing,
+        };
+        let placement: Placement = self.caller.question(node, &request).await?;
+        self.nodes.check_session(node, placement.session)?;
+        if let Some(stay) = holds.nodes.get(node).filter(|stay| stay.machine.boot != placement.machine.boot) {
+            return Err(self.other_boot(node, stay, &placement.machine));
+        }
+        let attach_read_only = holds.volume.is_read_only() && can.has(PUBLISH_READONLY);
+        holds.take(claim, placement, &Terms { id: fastrand::u64(..), read_only, attaches, attach_read_only });
+        Ok(holds)
+    }
+
+    async fn confirm_off(&self, claim: &Key, holds: &Holds) -> Result<(), Fault> {
+        let (node, (stay, _)) = (claim.scope.as_str(), holds.of(claim).ok_or_else(no_hold)?);
+        let is_up = |who| Fault::stalled(Reason::NodeIsUp, format!("`{node}` was declared off, but its {who} answers"));
+        match self.caller.presence(node).await? {
+            Presence::Service(machine) if machine.boot == stay.machine.boot => Err(is_up("CSI service")),
+            Presence::Service(machine) if machine.is_same(&stay.machine) => Err(self.other_boot(node, stay, &machine)),
+            Presence::AgentOnly => Err(is_up("node agent")
+                .with_hint("Start the node's CSI service and remove `node_is_off`, or power the machine off")),
+            Presence::Service(_) | Presence::Silent => Ok(()),
+        }
+    }
+
+    fn other_boot(&self, node: &str, stay: &OnNode, now: &Machine) -> Fault {
+        if now.is_same(&stay.machine) {
+            self.nodes.needs_a_sweep(node);
+            return Fault::passing(
+                Reason::NodeUnreachable,
+                format!("`{node}` has started again, and is looked over first"),
+            );
+        }
+        Fault::stalled(
+            Reason::NodeUnreachable,
+            format!("another machine answers as `{node}`; the one that has the volume does not"),
+        )
+        .with_hint("If the old machine is off for certain, release its claims with `node_is_off`")
+    }
+
+    async fn let_go(&self, turn: &Turn, mut holds: Holds) -> Result<(), Fault> {
+        let (stay, hold) = holds.of(&turn.claim).ok_or_else(no_hold)?;
+        if stay.foreign.is_some() {
+            let existing =
+                Some(Existing { target_path: hold.target_path.clone(), staging_path: stay.staging_path.clone() });
+            self.note(&turn.claim, |receipt| receipt.existing = existing).await?;
+        }
+        let ended = holds.let_go(&turn.claim);
+        self.record(&turn.name, &holds).await?;
+        if let Some(stay) = ended {
+            let tenancy = tenancy(&turn.name, &holds.volume, stay)?.vacated();
+            let order = Order { fence: self.holds.revision(&turn.name), tenancy, task: None };
+            self.caller.send(turn.claim.scope.as_str(), order).await;
+        }
+        Ok(())
+    }
+
+    async fn note(&self, claim: &Key, change: impl FnOnce(&mut Receipt)) -> Result<(), Fault> {
+        let mut receipt = self.receipts.settled(&receipt_name(claim)).await?.unwrap_or_default();
+        change(&mut receipt);
+        self.receipts.put(&receipt_name(claim), Some(&receipt)).await
+    }
+
+    async fn call(&self, turn: &Turn, mut holds: Holds, call: Call, goal: Direction) -> Result<(), Fault> {
+        let claim = &turn.claim;
+        let task = holds.announce(claim, call, goal).ok_or_else(no_hold)?;
+        self.record(&turn.name, &holds).await?;
+
+        let (stay, _) = holds.of(claim).ok_or_else(no_hold)?;
+        let outcome = match call.layer {
+            Layer::Attach => self.on_controller(turn, call.direction, &holds.volume, stay).await,
+            _ => self.on_node(turn, &task, &holds.volume, stay).await.map(|()| None),
+        };
+        boundary("after a call");
+
+        let stay = holds.nodes.get_mut(claim.scope.as_str()).ok_or_else(no_hold)?;
+        let after = stay.conclude(&task, outcome.as_ref().err().map(|failure| failure.effect));
+        // For a call that is only being settled, any answer will do.
+        let fault = match outcome {
+            Ok(context) => {
+                context.into_iter().for_each(|context| stay.publish_context = context);
+                None
+            }
+            Err(failure) => (call.direction == goal || after.is_unsettled()).then_some(failure.fault),
+        };
+        holds.hold_mut(claim).ok_or_else(no_hold)?.waiting = fault.as_ref().map(Fault::to_string);
+        self.record(&turn.name, &holds).await?;
+        fault.map_or(Ok(()), Err)
+    }
+
+    async fn on_controller(
+        &self,
+        turn: &Turn,
+        direction: Direction,
+        volume: &Volume,
+        stay: &OnNode,
+    ) -> Outcome<Option<Context>> {
+        match self.caller.attach(direction, volume, stay).await {
+            Err(failure) if (direction, failure.effect) != (Direction::Down, Effect::NotFound) => Err(failure),
+            Err(failure) if !turn.assume_detached => Err(failure.effect.of(failure.fault.with_hint(format!(
+                "It may still be attached. If the machine or the volume no longer exists, run `pillion volume detach {} {} {} --assume-detached`",
+                self.plugin, turn.name, turn.claim.scope
+            )))),
+            Err(failure) => {
+                let node_id = stay.machine.node_id.as_ref().map(String::from);
+                tracing::warn!(volume = volume.id, node_id, "taking it for detached, as `assume_detached` says: {}", failure.fault);
+                self.note(&turn.claim, |receipt| receipt.assumed_detached = node_id).await.map_err(|fault| failure.effect.of(fault))?;
+                Ok(None)
+            }
+            done => done,
+        }
+    }
+
+    async fn on_node(&self, turn: &Turn, task: &Task, volume: &Volume, stay: &OnNode) -> Outcome {
+        let (node, tenancy) = (turn.claim.scope.as_str(), tenancy(&turn.name, volume, stay.clone())?);
+        match self
+            .caller
+            .order(node, Order { fence: self.holds.revision(&turn.name), tenancy, task: Some(task.clone()) })
+            .await?
+        {
+            Some(machine) => Err(self.other_boot(node, stay, &machine).into()),
+            None => Ok(()),
+        }
+    }
+}
+
+fn tenancy(name: &str, volume: &Volume, node: OnNode) -> Result<Tenancy, Fault> {
+    let name =
+        name.parse().map_err(|_| Fault::stalled(Reason::StateUnavailable, "the record's name is not a volume's"))?;
+    Ok(Tenancy { name, volume: volume.clone(), node })
+}

@@ -1,0 +1,150 @@
+//! Every interleaving of two claims on one volume, within a budget of faults, around the real
+//! planner, record and node logic. `PILLION_MODEL_FAULTS` raises the budget.
+//!
+//! What it takes for granted: a plugin answers a repeated call only once the first has landed; an
+//! operator declares a node off only when it is; and a controller's own call leaves with its
+//! checkpoint, which is the window that `docs/limits.md` states.
+
+mod moves;
+mod world;
+
+use pillion_schemas::Key;
+use pillion_schemas::kinds::volume::VolumeSpec;
+use stateright::{Checker, Model, Property};
+
+use super::{Machine, Terms};
+use crate::calls::{Placement, Volume};
+use moves::Move;
+use world::{Breach, World};
+
+pub(super) fn volume(access_mode: &str) -> Volume {
+    let spec = serde_json::json!({"external_id": "v", "access_mode": access_mode});
+    serde_json::from_value::<VolumeSpec>(spec).unwrap().into()
+}
+
+fn machine(node: &str, boot: u8) -> Machine {
+    Machine { boot: boot.to_string(), state_id: 0, node_id: node.to_owned().try_into().ok() }
+}
+
+pub(super) fn placement(claim: &Key, boot: u8) -> Placement {
+    let (machine, target_path) = (machine(claim.scope.as_str(), boot), claim.name.to_string());
+    Placement { machine, session: 0, staging_path: Some("s".into()), target_path, foreign: None }
+}
+
+pub(super) fn terms(id: u64, read_only: bool) -> Terms {
+    Terms { id, read_only, attaches: true, attach_read_only: false }
+}
+
+/// A safeguard that can be taken out, to show that the model needs it.
+#[derive(Clone, Copy, PartialEq)]
+enum Safeguard {
+    Fencing,
+    WriteAhead,
+    Settling,
+}
+
+struct Setting {
+    volume: Volume,
+    /// Each claim, and the index of its node.
+    claims: [(Key, usize); 2],
+    faults: u8,
+    without: Option<Safeguard>,
+}
+
+const NODES: [&str; 2] = ["a", "b"];
+
+impl Setting {
+    fn new(access_mode: &str, nodes: [usize; 2], without: Option<Safeguard>) -> Self {
+        let claims =
+            [0, 1].map(|index| (format!("claim.{}.p.c{index}", NODES[nodes[index]]).parse().unwrap(), nodes[index]));
+        let faults = std::env::var("PILLION_MODEL_FAULTS").map_or(1, |count| count.parse().unwrap());
+        Self { volume: volume(access_mode), claims, faults, without }
+    }
+}
+
+impl Model for Setting {
+    type State = World;
+    type Action = Move;
+
+    fn init_states(&self) -> Vec<World> {
+        vec![World::new(self.faults)]
+    }
+
+    fn actions(&self, world: &World, moves: &mut Vec<Move>) {
+        self.moves(world, moves);
+    }
+
+    fn next_state(&self, world: &World, step: Move) -> Option<World> {
+        self.make(world, step)
+    }
+
+    fn properties(&self) -> Vec<Property<Self>> {
+        vec![
+            Property::always("exclusion", |_, world: &World| {
+                (0..2).filter(|node| world.may_be_attached(*node)).count() <= 1
+            }),
+            Property::always("order", |setting: &Self, world| setting.is_in_order(world)),
+            Property::always("nothing in use is undone", |_, world: &World| {
+                world.breach != Some(Breach::UndidWhatIsInUse)
+            }),
+            Property::always("a detach follows a clean node", |_, world: &World| {
+                world.breach != Some(Breach::DetachedEarly)
+            }),
+            Property::always("write-ahead", |setting: &Self, world| setting.is_covered(world)),
+            Property::always("settling", |_, world: &World| world.breach != Some(Breach::Overtook)),
+            Property::always("no way back", |_, world: &World| world.breach != Some(Breach::TurnedBack)),
+            Property::always("a detach names its node", |_, world: &World| world.breach != Some(Breach::WrongNodeId)),
+            // Each move raises the revision or uses something up, so with this bound every run ends...
+            Property::always("calls cease", |_, world: &World| world.revision < 120),
+            // ...and where it can end, all is as it was asked for.
+            Property::always("liveness", |setting: &Self, world| setting.is_done(world) || setting.can_go_on(world)),
+            Property::sometimes("a call outlives its caller", |_, world: &World| world.has_an_abandoned_call()),
+            Property::sometimes("two controllers at once", |_, world: &World| {
+                world.controllers.iter().all(Option::is_some)
+            }),
+            Property::sometimes("an order is overtaken", |_, world: &World| world.has_a_stale_order()),
+            Property::sometimes("a dead node is written off", |_, world: &World| world.has_a_write_off()),
+        ]
+    }
+}
+
+fn check(setting: Setting) -> impl Checker<Setting> {
+    setting.checker().threads(2).spawn_dfs().join()
+}
+
+fn holds(setting: Setting) {
+    let checker = check(setting);
+    checker.assert_properties();
+    println!("{} states", checker.unique_state_count());
+}
+
+fn fails(without: Safeguard, property: &'static str) {
+    let setting = Setting::new("single-node-writer", [0, 1], Some(without));
+    let finish = stateright::HasDiscoveries::AnyOf([property].into());
+    setting.checker().finish_when(finish).spawn_dfs().join().assert_any_discovery(property);
+}
+
+#[test]
+fn two_nodes_that_want_one_volume_keep_every_invariant() {
+    holds(Setting::new("single-node-writer", [0, 1], None));
+}
+
+#[test]
+fn two_claims_that_share_a_node_keep_every_invariant() {
+    holds(Setting::new("single-node-multi-writer", [0, 0], None));
+}
+
+#[test]
+fn without_fencing_an_old_order_mounts_what_was_given_up() {
+    fails(Safeguard::Fencing, "order");
+}
+
+#[test]
+fn without_the_checkpoint_a_call_is_not_on_record() {
+    fails(Safeguard::WriteAhead, "write-ahead");
+}
+
+#[test]
+fn without_settling_a_publish_lands_after_its_unpublish() {
+    fails(Safeguard::Settling, "write-ahead");
+}

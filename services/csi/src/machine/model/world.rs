@@ -1,0 +1,141 @@
+//! The model's state, and what can be said of it.
+
+use std::collections::BTreeSet;
+
+use super::{NODES, Setting};
+use crate::machine::{Call, Direction, Holds, Layer, Next, Order, Progress, Site, Task, Wish, plan};
+
+/// A call that the plugin has been sent, and has yet to carry out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) struct Pending {
+    pub(super) call: Call,
+    pub(super) node: usize,
+    /// 0 but for a publish or an unpublish.
+    pub(super) claim: usize,
+}
+
+/// A controller between a checkpoint and the end of its call.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Calling {
+    pub(super) claim: usize,
+    pub(super) task: Task,
+    pub(super) holds: Holds,
+    pub(super) fence: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub(super) struct Node {
+    pub(super) is_dead: bool,
+    pub(super) boot: u8,
+    pub(super) site: Site,
+    /// The fence, and the call, of the order that its service is carrying out.
+    pub(super) busy: Option<(u64, Pending, Task)>,
+    pub(super) attached: bool,
+    pub(super) staged: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Claim {
+    pub(super) wish: Wish,
+    pub(super) published: bool,
+    pub(super) task_runs: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Breach {
+    UndidWhatIsInUse,
+    DetachedEarly,
+    Overtook,
+    TurnedBack,
+    WrongNodeId,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct World {
+    pub(super) holds: Option<Holds>,
+    pub(super) revision: u64,
+    /// The one with the lease, and one that has lost it in the middle of a call.
+    pub(super) controllers: [Option<Calling>; 2],
+    /// On their way, each to a node.
+    pub(super) orders: Vec<(usize, Order)>,
+    pub(super) pending: BTreeSet<Pending>,
+    pub(super) nodes: [Node; 2],
+    pub(super) claims: [Claim; 2],
+    pub(super) faults_left: u8,
+    pub(super) breach: Option<Breach>,
+}
+
+impl World {
+    pub(super) fn new(faults_left: u8) -> Self {
+        let claims =
+            [(); 2].map(|()| Claim { wish: Wish::Publish { read_only: false }, published: false, task_runs: false });
+        let (holds, controllers, orders, pending, nodes) = Default::default();
+        Self { holds, revision: 1, controllers, orders, pending, nodes, claims, faults_left, breach: None }
+    }
+
+    fn may_rise(&self, layer: Layer, node: usize, claim: usize) -> bool {
+        self.pending.contains(&Pending { call: Call { layer, direction: Direction::Up }, node, claim })
+    }
+
+    pub(super) fn may_be_attached(&self, node: usize) -> bool {
+        self.nodes[node].attached || self.may_rise(Layer::Attach, node, 0)
+    }
+
+    pub(super) fn may_be_staged(&self, node: usize) -> bool {
+        self.nodes[node].staged || self.may_rise(Layer::Stage, node, 0)
+    }
+
+    pub(super) fn may_be_published(&self, node: usize, claim: usize) -> bool {
+        self.claims[claim].published || self.may_rise(Layer::Publish, node, claim)
+    }
+
+    pub(super) fn has_an_abandoned_call(&self) -> bool {
+        !self.pending.is_empty() && self.controllers.iter().all(Option::is_none)
+    }
+
+    pub(super) fn has_a_stale_order(&self) -> bool {
+        self.orders.iter().any(|(node, order)| order.fence < self.nodes[*node].site.fence)
+    }
+
+    pub(super) fn has_a_write_off(&self) -> bool {
+        self.holds.iter().flat_map(|holds| holds.nodes.values()).any(|stay| stay.written_off)
+    }
+}
+
+impl Setting {
+    pub(super) fn next(&self, world: &World, claim: usize) -> Option<Next> {
+        plan(&self.claims[claim].0, &world.claims[claim].wish, Some(&self.volume), world.holds.as_ref()).ok()
+    }
+
+    pub(super) fn is_in_order(&self, world: &World) -> bool {
+        self.claims.iter().zip(&world.claims).all(|((_, node), claim)| {
+            let node = &world.nodes[*node];
+            [claim.task_runs, claim.published, node.staged, node.attached].is_sorted()
+        })
+    }
+
+    /// Whether the record owns up to all that is in the plugin, or may yet be.
+    pub(super) fn is_covered(&self, world: &World) -> bool {
+        self.claims.iter().enumerate().all(|(claim, (key, node))| {
+            let stay = world.holds.as_ref().and_then(|holds| holds.nodes.get(NODES[*node]));
+            let hold = stay.and_then(|stay| stay.claims.get(key.name.as_str()));
+            let layers = [
+                (world.may_be_attached(*node), stay.map(|stay| stay.attach)),
+                (world.may_be_staged(*node), stay.map(|stay| stay.stage)),
+                (world.may_be_published(*node, claim), hold.map(|hold| hold.publish)),
+            ];
+            layers.iter().all(|(may_be, record)| !may_be || record.is_some_and(|progress| progress != Progress::Down))
+        })
+    }
+
+    /// Every claim is as it was asked to be, or waits for one that is published.
+    pub(super) fn is_done(&self, world: &World) -> bool {
+        let is_met = |claim: usize| match (self.next(world, claim), world.claims[claim].published) {
+            (Some(Next::Published(_)), published) => published,
+            (Some(Next::Released), published) => !published,
+            (Some(Next::Step(_)), _) => false,
+            (None, _) => world.claims[1 - claim].published && world.claims[1 - claim].wish != Wish::RELEASE,
+        };
+        (0..2).all(is_met) && world.pending.is_empty()
+    }
+}

@@ -1,0 +1,172 @@
+//! What the fake plugin has done, and its own judgement of its callers.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use pillion_csi_spec::volume_capability::AccessType;
+use pillion_csi_spec::{Mode, VolumeCapability};
+use pillion_runtime::mounts;
+use rustix::mount::{MountFlags, UnmountFlags, mount_bind, mount_remount, unmount};
+use tonic::Status;
+
+use super::Abilities;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Call {
+    pub name: &'static str,
+    /// The plugin's id for it.
+    pub node: String,
+    pub volume: String,
+    pub path: String,
+    pub read_only: bool,
+    pub capability: Option<VolumeCapability>,
+    pub publish_context: BTreeMap<String, String>,
+}
+
+pub struct State {
+    pub calls: Vec<Call>,
+    pub violations: Vec<String>,
+    /// By volume and node.
+    pub attached: BTreeSet<(String, String)>,
+    /// By path, the call that staged or published it.
+    pub mounted: BTreeMap<String, Call>,
+    running: Vec<Call>,
+    data: PathBuf,
+    abilities: Abilities,
+}
+
+impl State {
+    pub(super) fn new(data: &Path, abilities: Abilities) -> Self {
+        let (calls, violations, attached, mounted, running) = Default::default();
+        Self { calls, violations, attached, mounted, running, data: data.into(), abilities }
+    }
+
+    /// Whether nothing is attached, mounted or under way.
+    pub fn is_empty(&self) -> bool {
+        self.attached.is_empty() && self.mounted.is_empty() && self.running.is_empty()
+    }
+
+    /// The machine stops, and its mounts with it. Its attachments stay.
+    pub fn power_off(&mut self, node: &str) {
+        self.running.retain(|call| call.node != node || call.path.is_empty());
+        for (path, _) in self.mounted.extract_if(.., |_, call| call.node == node) {
+            mounts::detach_all(Path::new(&path)).unwrap();
+        }
+    }
+
+    /// Whether the call may start, which it may not beside another on its volume and node.
+    pub(super) fn begin(&mut self, call: &Call) -> bool {
+        self.calls.push(call.clone());
+        let Some(running) =
+            self.running.iter().find(|other| (&other.volume, &other.node) == (&call.volume, &call.node))
+        else {
+            self.running.push(call.clone());
+            return true;
+        };
+        let is_opposite =
+            |a: &Call, b: &Call| b.name == if a.name == "attach" { "detach".into() } else { format!("un{}", a.name) };
+        if running.path == call.path && (is_opposite(running, call) || is_opposite(call, running)) {
+            self.violations.push(format!("{} could overtake {} of {}", call.name, running.name, call.volume));
+        }
+        false
+    }
+
+    pub(super) fn end(&mut self, call: &Call, acts: bool) -> Result<(), Status> {
+        let Some(at) = self.running.iter().position(|running| running == call) else {
+            return Err(Status::unavailable("the machine was switched off"));
+        };
+        self.running.remove(at);
+        if !acts {
+            return Ok(());
+        }
+        let breach =
+            self.breach(call).map(|problem| format!("{} of {} on {}: {problem}", call.name, call.volume, call.node));
+        self.violations.extend(breach);
+        let place = (call.volume.clone(), call.node.clone());
+        match call.name {
+            "attach" => drop(self.attached.insert(place)),
+            "detach" => drop(self.attached.remove(&place)),
+            "stage" | "publish" => {
+                self.mount(call).map_err(|error| Status::internal(error.to_string()))?;
+                self.mounted.insert(call.path.clone(), call.clone());
+            }
+            // Like the hostpath driver, it says OK about a path that it has no record of.
+            _ if !self.mounted.contains_key(&call.path) => {}
+            _ => {
+                self.unmount(call).map_err(|error| Status::internal(error.to_string()))?;
+                self.mounted.remove(&call.path);
+            }
+        }
+        Ok(())
+    }
+
+    fn breach(&self, call: &Call) -> Option<&'static str> {
+        let others = || self.mounted.values().filter(|other| other.volume == call.volume && other.path != call.path);
+        let is_here = |name| others().any(|other| other.node == call.node && other.name == name);
+        let is_attached = !self.abilities.attaches || self.attached.contains(&(call.volume.clone(), call.node.clone()));
+        let mode = call.capability.as_ref().and_then(|capability| capability.access_mode).map(|access| access.mode());
+        let is_rival = |other: &Call| match mode {
+            _ if other.name != "publish" => false,
+            Some(Mode::MultiNodeMultiWriter | Mode::MultiNodeReaderOnly) => false,
+            Some(Mode::MultiNodeSingleWriter) => other.node != call.node && !other.read_only && !call.read_only,
+            Some(Mode::SingleNodeMultiWriter) => other.node != call.node,
+            _ => true,
+        };
+        let spans_nodes =
+            matches!(mode, Some(Mode::MultiNodeMultiWriter | Mode::MultiNodeReaderOnly | Mode::MultiNodeSingleWriter));
+        let is_elsewhere = || self.attached.iter().any(|(volume, node)| *volume == call.volume && *node != call.node);
+        match call.name {
+            _ if call.node.is_empty() => Some("the node id is empty"),
+            "attach" if !spans_nodes && is_elsewhere() => Some("it is attached elsewhere"),
+            "stage" | "publish" if !is_attached => Some("it is not attached"),
+            "publish" if self.abilities.stages && !is_here("stage") => Some("it is not staged"),
+            "publish" if others().any(is_rival) => Some("two writers"),
+            "unstage" | "detach" if is_here("publish") => Some("it is still published"),
+            "detach" if is_here("stage") => Some("it is still staged"),
+            _ => None,
+        }
+    }
+
+    fn is_mount_point(&self, path: &Path) -> bool {
+        self.abilities.mounts && mounts::under(path).unwrap().iter().any(|point| point == path)
+    }
+
+    fn mount(&self, call: &Call) -> std::io::Result<()> {
+        let (mut source, path) = (self.data.join(call.volume.replace('/', "_")), Path::new(&call.path));
+        if self.is_mount_point(path) {
+            return Ok(());
+        }
+        fs::create_dir_all(&source)?;
+        let is_block =
+            matches!(call.capability, Some(VolumeCapability { access_type: Some(AccessType::Block(_)), .. }));
+        match (is_block, call.name) {
+            (true, "stage") => return Ok(()),
+            // A file stands for the device.
+            (true, _) => {
+                source.push("device");
+                [&source, path]
+                    .into_iter()
+                    .try_for_each(|file| fs::File::options().create(true).append(true).open(file).map(drop))?;
+            }
+            _ => fs::create_dir_all(path)?,
+        }
+        if self.abilities.mounts {
+            mount_bind(&source, path)?;
+            if call.read_only {
+                mount_remount(path, MountFlags::BIND | MountFlags::RDONLY, "")?;
+            }
+        }
+        Ok(())
+    }
+
+    fn unmount(&self, call: &Call) -> std::io::Result<()> {
+        if self.is_mount_point(Path::new(&call.path)) {
+            unmount(&call.path, UnmountFlags::empty())?;
+        }
+        if call.name == "unpublish" {
+            let _ = fs::remove_dir(&call.path).or_else(|_| fs::remove_file(&call.path));
+        }
+        Ok(())
+    }
+}
