@@ -39,7 +39,8 @@ struct Stack {
 
 impl Dev {
     pub(crate) async fn run(self) -> anyhow::Result<()> {
-        let resources = self.path.clone().map(|path| files::load(&[path])).transpose()?.unwrap_or_default();
+        let resources =
+            self.path.clone().map(|path| files::load(&[path], &Default::default())).transpose()?.unwrap_or_default();
         let (nats, consul) = (provision::NATS.find()?, provision::CONSUL.find()?);
         let stop = pillion_runtime::stop_signal()?;
         let scratch = Scratch::new("pillion-dev-")?;

@@ -6,32 +6,41 @@ use std::{fs, io};
 
 use pillion_files::File;
 use pillion_runtime::WrongCall;
-use pillion_schemas::{Invalid, Key, decode, kinds};
+use pillion_schemas::{Change, Desired, Invalid, Key, Labels, decode, kinds};
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use crate::output::{self, count, words};
+use crate::entry_files::EntryArgs;
+use crate::output::{self, count, note, words};
 
 const MAX_PROBLEMS: usize = 20;
 
 #[derive(clap::Args)]
 pub(crate) struct Files {
-    /// A YAML or JSON file, a directory of them, or - for standard input. It can be repeated
+    /// A YAML, JSON or HCL file, a directory of them, or - for standard input. It can be repeated
     #[arg(short = 'f', long = "filename", value_name = "PATH", required = true)]
-    pub(crate) paths: Vec<PathBuf>,
+    paths: Vec<PathBuf>,
+    #[command(flatten)]
+    entries: EntryArgs,
+}
+
+impl Files {
+    pub(crate) fn load(&self) -> Result<Vec<Resource>, WrongCall> {
+        load(&self.paths, &self.entries)
+    }
 }
 
 #[derive(clap::Args)]
 pub(crate) struct Validate {
     #[command(flatten)]
-    files: Files,
-    #[command(flatten)]
     output: output::Output,
+    #[command(flatten)]
+    files: Files,
 }
 
 impl Validate {
     pub(crate) fn run(self) -> anyhow::Result<()> {
-        let resources = load(&self.files.paths)?;
+        let resources = self.files.load()?;
         let lines =
             |line: fn(&Resource) -> String, separator| resources.iter().map(line).collect::<Vec<_>>().join(separator);
         output::print(match self.output.format {
@@ -45,14 +54,33 @@ impl Validate {
 pub(crate) struct Resource {
     pub(crate) key: Key,
     pub(crate) body: String,
+    /// What the body says.
+    #[expect(dead_code)]
+    pub(crate) desired: Desired<Value>,
     /// The generation that it may replace, and no other; 0 for none. With `None`, it replaces any.
     pub(crate) replaces: Option<u64>,
 }
 
 impl Resource {
     pub(crate) fn tombstone(key: Key, replaces: Option<u64>) -> Self {
-        Self { key, body: r#"{"deleted":true}"#.into(), replaces }
+        Self::new(key, Desired { change: Change::Delete, labels: Labels::new() }, replaces)
     }
+
+    pub(crate) fn new(key: Key, desired: Desired<Value>, replaces: Option<u64>) -> Self {
+        Self { key, body: body_of(&desired).to_string(), desired, replaces }
+    }
+}
+
+pub(crate) fn body_of(Desired { change, labels }: &Desired<Value>) -> Value {
+    let mut body = match change {
+        Change::Apply(spec) => json!({"spec": spec}),
+        Change::Delete => json!({"deleted": true}),
+        Change::Orphan => json!({"deleted": true, "orphan": true}),
+    };
+    if !labels.is_empty() {
+        body["labels"] = json!(labels);
+    }
+    body
 }
 
 /// Orders resources so that each comes after those that it refers to.
@@ -61,8 +89,8 @@ pub(crate) fn rank(key: &Key) -> Option<usize> {
 }
 
 /// Every resource in `paths`, or everything that is wrong with them.
-pub(crate) fn load(paths: &[PathBuf]) -> Result<Vec<Resource>, WrongCall> {
-    let mut loader = Loader::default();
+pub(crate) fn load(paths: &[PathBuf], entries: &EntryArgs) -> Result<Vec<Resource>, WrongCall> {
+    let mut loader = Loader { entries: entries.clone(), ..Loader::default() };
     paths.iter().for_each(|path| loader.visit(path));
     let Loader { mut resources, mut problems, total, .. } = loader;
     if total > problems.len() {
@@ -73,9 +101,9 @@ pub(crate) fn load(paths: &[PathBuf]) -> Result<Vec<Resource>, WrongCall> {
             resources.sort_by_key(|resource| rank(&resource.key));
             Ok(resources)
         }
-        (0, true) => {
-            Err(WrongCall("no resources were found; a directory is searched for .yaml, .yml and .json files".into()))
-        }
+        (0, true) => Err(WrongCall(
+            "no resources were found; a directory is searched for .yaml, .yml, .json and .hcl files".into(),
+        )),
         (1, _) => Err(WrongCall(problems.concat())),
         _ => Err(WrongCall(format!("{}:\n  {}", count(total, "problem"), problems.join("\n  ")))),
     }
@@ -83,6 +111,7 @@ pub(crate) fn load(paths: &[PathBuf]) -> Result<Vec<Resource>, WrongCall> {
 
 #[derive(Default)]
 struct Loader {
+    entries: EntryArgs,
     resources: Vec<Resource>,
     /// The file that each resource came from.
     origins: HashMap<Key, PathBuf>,
@@ -113,7 +142,13 @@ impl Loader {
 
     fn add_file(&mut self, file: &File) {
         for item in file.items() {
-            if let Err(invalid) = self.add_resource(&file.path, item.value) {
+            let added = match self.entries.wrap(item.value) {
+                Some(wrapped) => wrapped
+                    .and_then(|resource| self.add_resource(&file.path, &resource))
+                    .map_err(|e| e.out_of("spec.entry")),
+                None => self.add_resource(&file.path, item.value),
+            };
+            if let Err(invalid) = added {
                 self.complain(|| item.place(&invalid));
             }
         }
@@ -130,11 +165,14 @@ impl Loader {
         let validate = kinds::find(&kind).map_err(|e| e.within("kind"))?.validate;
         let (key, body) = (Key::new(&kind, &scope, &name)?, item.to_string());
         // From the very bytes that will be sent, so that the service's limits apply.
-        validate(&key, &decode::tree(body.as_bytes())?)?;
+        let checked = validate(&key, &decode::tree(body.as_bytes())?)?;
+        for warning in checked.warnings {
+            note(format_args!("{}: warning: {}: {}", words(&key), warning.reason, warning.message));
+        }
         if let Some(first) = self.origins.insert(key.clone(), path.into()) {
             return Err(Invalid::new(format!("{} is already declared in {}", words(&key), first.display())));
         }
-        self.resources.push(Resource { key, body, replaces: None });
+        self.resources.push(Resource { key, body, desired: checked.desired, replaces: None });
         Ok(())
     }
 }
@@ -144,7 +182,7 @@ fn children(directory: &Path) -> io::Result<Vec<PathBuf>> {
     let mut found = Vec::new();
     for entry in fs::read_dir(directory)? {
         let (entry, is_resource) =
-            (entry?, |extension: &str| ["yaml", "yml", "json"].contains(&extension.to_lowercase().as_str()));
+            (entry?, |extension: &str| ["yaml", "yml", "json", "hcl"].contains(&extension.to_lowercase().as_str()));
         let path = entry.path();
         let wanted = entry.file_type()?.is_dir()
             || (!path.is_dir() && path.extension().and_then(|e| e.to_str()).is_some_and(is_resource));

@@ -3,8 +3,11 @@
 
 mod confirm;
 mod dev;
+mod diff;
 mod doctor;
+mod entry_files;
 mod explain;
+mod export;
 mod files;
 mod image;
 mod output;
@@ -46,6 +49,10 @@ enum Command {
     Watch(read::Query),
     /// Delete resources, and clean up what they made
     Delete(send::Delete),
+    /// Show what apply would change; exit 1 if anything
+    Diff(diff::Diff),
+    /// Print resources as files that apply takes
+    Export(export::Export),
     /// Check files, with no server
     Validate(files::Validate),
     /// Explain a reason code or a kind
@@ -102,6 +109,8 @@ pub fn main() -> ExitCode {
         Command::Image(image::Image::Check(check)) => finish(check.run()),
         Command::Doctor(doctor) => finish(doctor.run()),
         Command::Volume(volume::Volume::Detach(detach)) => finish(detach.run(&nats)),
+        Command::Diff(diff) => finish(diff.run(&nats)),
+        Command::Export(export) => finish(export.run()),
         Command::Setup(setup) => finish(setup.run(&nats)),
         Command::Dev(dev) => finish(dev.run()),
     }
@@ -112,6 +121,7 @@ fn finish(command: impl Future<Output = anyhow::Result<()>>) -> ExitCode {
     match executor.map_err(Into::into).and_then(|executor| executor.block_on(command)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if error.is::<output::PipeClosed>() => ExitCode::SUCCESS,
+        Err(error) if error.is::<output::Differs>() => ExitCode::FAILURE,
         Err(error) => {
             output::note(format_args!("error: {error:#}"));
             ExitCode::from(WrongCall::exit_code_for(&error))

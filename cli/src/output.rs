@@ -27,6 +27,11 @@ pub(crate) struct Output {
 #[error("standard output is closed")]
 pub(crate) struct PipeClosed;
 
+/// What was printed says it all, and the exit code is 1.
+#[derive(Debug, thiserror::Error)]
+#[error("there are differences")]
+pub(crate) struct Differs;
+
 pub(crate) fn print(text: impl Display) -> anyhow::Result<()> {
     match std::io::stdout().lock().write_all(format!("{text}\n").as_bytes()) {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Err(PipeClosed.into()),

@@ -21,9 +21,9 @@ const IN_FLIGHT: usize = 64;
 #[derive(clap::Args)]
 pub(crate) struct Apply {
     #[command(flatten)]
-    files: Files,
-    #[command(flatten)]
     sending: Sending,
+    #[command(flatten)]
+    files: Files,
 }
 
 #[derive(clap::Args)]
@@ -38,6 +38,8 @@ pub(crate) struct Delete {
     all: bool,
     #[command(flatten)]
     sending: Sending,
+    #[command(flatten)]
+    entries: crate::entry_files::EntryArgs,
 }
 
 #[derive(clap::Args)]
@@ -54,7 +56,7 @@ struct Sending {
 
 impl Apply {
     pub(crate) async fn run(self, nats: &NatsArgs) -> anyhow::Result<()> {
-        let resources = files::load(&self.files.paths)?;
+        let resources = self.files.load()?;
         self.sending.run(&Bus::connect(nats, "pillion").await?, &resources, "applied").await
     }
 }
@@ -66,7 +68,7 @@ impl Delete {
                 WrongCall("give KIND SCOPE NAME, or add --all to delete everything that is selected".into()).into()
             );
         }
-        let from_files = if self.paths.is_empty() { None } else { Some(files::load(&self.paths)?) };
+        let from_files = if self.paths.is_empty() { None } else { Some(files::load(&self.paths, &self.entries)?) };
         let bus = Bus::connect(nats, "pillion").await?;
         let keys = match from_files {
             Some(resources) => resources.into_iter().map(|resource| resource.key).collect(),

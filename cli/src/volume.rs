@@ -73,11 +73,12 @@ impl Detach {
         let release = |(key, (generation, last)): (&Key, &Last)| {
             let labels = statuses.get(&key.to_string()).map(|status| &status.labels);
             let labels = last.as_ref().map(|last| &last.labels).filter(|labels| !labels.is_empty()).or(labels);
-            Resource {
-                key: key.clone(),
-                body: json!({"spec": self.spec(last.as_ref()), "labels": labels}).to_string(),
-                replaces: Some(*generation),
-            }
+            let change = Change::Apply(json!(self.spec(last.as_ref())));
+            Resource::new(
+                key.clone(),
+                Desired { change, labels: labels.cloned().unwrap_or_default() },
+                Some(*generation),
+            )
         };
         let mut wait = Wait::send(&bus, &claims.iter().map(release).collect::<Vec<_>>()).await?;
         let mut ended = wait.until_settled(self.timeout).await;

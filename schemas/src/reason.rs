@@ -122,7 +122,11 @@ reasons! {
         NotOwned: "The entry exists, and was written by hand or by another installation. It is left untouched"
             => "Set `adopt: true` to take it over, or choose another name",
         ProtocolMismatch: "A listener's protocol differs from that of a service behind it"
-            => "Set the service's protocol in its service-defaults entry, or change the listener's",
+            => "Set `manage_protocols: true`, or set the service's protocol in its service-defaults entry, or change the listener's",
+        Contested: "Something else keeps changing the entry back, so repairs are slowed. It is a warning between them"
+            => "Stop the other writer, such as a Nomad job that declares the same gateway, or another pillion with `adopt`",
+        HostWithoutPort: "A warning: on a port other than 80 and 443, clients put the port into the Host header, and no route would match"
+            => "Add `HOST:PORT` to `hosts` as well",
     }
     Volumes {
         VolumeUnknown: "The claim names a volume that is not declared, or is being deleted"

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use pillion_tests::{World, run as run_command, skip_unless};
 use rustix::fs::{Advice, fadvise};
@@ -13,6 +14,8 @@ use crate::{Report, built};
 
 const RUNS: usize = 200;
 const MILLICORES: u64 = 50;
+/// With too little memory, a run may not be killed, but evict and reread its own code over and over.
+const SLOWEST: Duration = Duration::from_secs(5);
 
 /// The exit code, or `None` if it was killed. `cold` is dropped from the page cache first, so the group pays for reading it.
 async fn limited(world: &World, mib: u64, cold: Option<&Path>, program: &Path, arguments: &[&str]) -> Option<i32> {
@@ -43,8 +46,13 @@ pub(crate) async fn run(report: &mut Report) {
         for run in 0..runs {
             let arguments = ["once", "service.hcl", "--output", "shared/envoy.json", "--install", "shared"];
             let cold = (run % 2 == 0).then_some(program.as_path());
-            passed += usize::from(limited(&world, mib, cold, &program, &arguments).await == Some(0));
+            let began = Instant::now();
+            let code = limited(&world, mib, cold, &program, &arguments).await;
             world.consul.put("agent/service/deregister/web", &json!({})).await;
+            if code != Some(0) || began.elapsed() > SLOWEST {
+                break;
+            }
+            passed += 1;
         }
         passed
     };

@@ -5,6 +5,7 @@ mod bootstrap;
 mod cgroup;
 mod csi;
 mod images;
+mod ingress;
 mod init;
 mod latency;
 mod memory;
@@ -56,6 +57,9 @@ async fn main() -> ExitCode {
     }
     if chosen("csi") {
         csi::run(&mut report).await;
+    }
+    if chosen("ingress") {
+        ingress::run(&mut report).await;
     }
     if report.short { ExitCode::FAILURE } else { ExitCode::SUCCESS }
 }

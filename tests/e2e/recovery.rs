@@ -106,7 +106,8 @@ async fn a_new_machine_under_an_old_name_proves_nothing_about_the_old_one() {
     s.publish(ON_A, "v").await;
     s.power_off("a");
     fs::remove_dir_all(s.world.path("a.state")).unwrap();
-    s.boot("a", "its-successor").await;
+    // Even with the same id in the plugin, as when that is the host name.
+    s.boot("a", "a").await;
     s.plugin.take_calls();
     s.world.bus.delete(ON_A).await;
     s.world.bus.status_where(ON_A, |status| status["message"].to_string().contains("another machine answers")).await;
@@ -180,7 +181,9 @@ async fn leftovers_that_are_stuck_hold_up_their_own_volume_and_no_other() {
     s.nodes["a"].to_nats.set(Fault::None);
     let warned = s.world.bus.status_where(VOLUME, |status| status["warnings"][0]["reason"] == "UnexplainedMount").await;
     assert_has(&warned["warnings"][0]["message"], "`a` cannot clear away an old mount");
-    s.publish("claim.a.disk.other", "w").await;
+    // Not even for the same claim.
+    s.publish(ON_A, "w").await;
+    s.world.bus.delete_and_wait(ON_A).await;
     let again = s.world.bus.apply(ON_A, &json!({"volume": "v"})).await;
     s.world.bus.reaches(ON_A, again, "StillMounted").await;
 
@@ -254,12 +257,18 @@ async fn existing_releases_another_programs_mounts_once_and_only_where_allowed()
     let calls =
         [("attach", String::new()), ("stage", staging.clone()), ("publish", one.clone()), ("publish", two.clone())];
     make(&calls).await;
+    ["foreign/parent/data", "foreign/sub", "data/v/sub"]
+        .into_iter()
+        .try_for_each(|path| fs::create_dir_all(at(path)))
+        .unwrap();
+    rustix::mount::mount_bind(at("data/v/sub"), at("foreign/sub")).unwrap();
     std::os::unix::fs::symlink(at("data"), at("foreign/link")).unwrap();
     let release = |target: &str, staging: Option<&str>| json!({"volume": "v", "want": "released", "existing": {"target_path": target, "staging_path": staging}});
     for (spec, words) in [
         (release(&at("data/v"), Some(&staging)), "under no --existing-root"),
         (release(&at("foreign"), Some(&staging)), "under no --existing-root"),
         (release(&at("foreign/link/v"), Some(&staging)), "symbolic link"),
+        (release(&at("foreign/parent"), Some(&staging)), "has something in it"),
         (release(&one, None), "stages volumes"),
         (release(&at("foreign/typo"), Some(&at("foreign/slip"))), "there is nothing at"),
     ] {
@@ -271,7 +280,14 @@ async fn existing_releases_another_programs_mounts_once_and_only_where_allowed()
     assert_has(&s.world.bus.reaches(ON_A, first, "StillMounted").await["message"], &two);
     s.world.bus.apply_until(ON_B, &json!({"volume": "v"}), "VolumeInUse").await;
     s.world.bus.delete_and_wait(ON_B).await;
-    s.world.bus.apply_until("claim.a.disk.two", &release(&format!("{two}/"), Some(&staging)), "ready").await;
+    let second = s.world.bus.apply("claim.a.disk.two", &release(&format!("{two}/"), Some(&staging))).await;
+    // So does a mount of a directory in it.
+    s.world
+        .bus
+        .status_where(VOLUME, |status| status["result"]["holders"].to_string().contains("sub is still mounted"))
+        .await;
+    mounts::detach_all(at("foreign/sub").as_ref()).unwrap();
+    s.world.bus.reaches("claim.a.disk.two", second, "ready").await;
     s.world.bus.reaches(ON_A, first, "ready").await;
     assert_eq!(s.plugin.take_calls(), "unpublish@a unpublish@a unstage@a detach@a");
     s.assert_clean();
@@ -279,4 +295,49 @@ async fn existing_releases_another_programs_mounts_once_and_only_where_allowed()
     make(&calls).await;
     s.more_sweeps("a").await;
     assert_eq!(s.plugin.take_calls(), "");
+}
+
+#[tokio::test]
+async fn a_stay_that_was_adopted_and_then_written_off_is_not_adopted_again() {
+    let Some(mut s) = Storage::start().await else { return };
+    let old = s.publish(ON_A, "v").await;
+    s.controller.kill();
+    s.world.empty_nats().await;
+    s.controller.start();
+    s.declare("v", "single-node-writer").await;
+    s.world.bus.status_where(VOLUME, |status| status["result"]["attached"] == json!(["a"])).await;
+    s.power_off("a");
+    s.world.bus.apply_until(ON_A, &off(), "ready").await;
+    s.world.bus.delete_and_wait(ON_A).await;
+    s.publish(ON_B, "v").await;
+    s.boot("a", "a").await;
+    until("the clean-up", async || !old.exists()).await;
+    s.more_sweeps("a").await;
+    assert_eq!(s.world.bus.status(VOLUME).await.unwrap()["result"]["attached"], json!(["b"]));
+}
+
+#[tokio::test]
+async fn two_holders_that_a_total_loss_let_in_both_say_so() {
+    let Some(mut s) = Storage::start().await else { return };
+    s.publish(ON_A, "v").await;
+    s.nodes["a"].to_nats.set(Fault::Cut);
+    s.controller.kill();
+    s.world.empty_nats().await;
+    s.controller.start();
+    s.declare("v", "single-node-writer").await;
+    s.publish(ON_B, "v").await;
+    s.nodes["a"].to_nats.set(Fault::None);
+    assert_has(&s.world.bus.status_where(ON_B, |status| status["reason"] == "Conflict").await["message"], "on `a`");
+    s.world.bus.apply_until(ON_A, &json!({"volume": "v"}), "Conflict").await;
+    s.world.bus.delete_and_wait(ON_A).await;
+    s.world.bus.status_where(ON_B, |status| status["state"] == "ready").await;
+}
+
+#[tokio::test]
+async fn deleting_a_claim_takes_back_a_declaration_that_the_node_has_refuted() {
+    let Some(s) = Storage::start().await else { return };
+    s.publish(ON_A, "v").await;
+    s.world.bus.apply_until(ON_A, &off(), "NodeIsUp").await;
+    s.world.bus.delete_and_wait(ON_A).await;
+    s.assert_clean();
 }

@@ -84,3 +84,26 @@ async fn a_new_replica_that_wins_an_emptied_nats_is_given_the_records() {
     first.drift(&world).await;
     until("the repair", async || second.log().contains("write the entry `web`")).await;
 }
+
+#[tokio::test]
+async fn a_frozen_replica_that_thaws_with_a_write_in_hand_does_not_undo_the_newest_spec() {
+    let (world, mut first, _) = converged::<Ingress>().await;
+    let second = world.service("second", &["ingress"]).with("NATS_URL", world.nats.url());
+    let _second = second.with("CONSUL_HTTP_ADDR", world.consul.address).up().await;
+    let on = |port: u16| serde_json::json!({"entry": {"name": "web", "listeners": [{"port": port, "services": [{"name": "web"}]}]}});
+    world.to_consul.set(Fault::Hold("PUT /v1/config"));
+    world.bus.apply(KEY, &on(1)).await;
+    until("the write", async || world.to_consul.strikes() > 0).await;
+    first.services()[0].signal(Signal::STOP);
+    let status = world.bus.apply_until(KEY, &on(2), "ready").await;
+
+    world.to_consul.set(Fault::None);
+    first.services()[0].signal(Signal::CONT);
+    until("the old write", async || first.changes(&world) == 2).await;
+    until("it to stand by", async || first.services()[0].log().contains("standing by")).await;
+    let entry = world.consul.get("config/ingress-gateway/web").await;
+    assert_eq!(
+        (&entry["ModifyIndex"], entry["Listeners"][0]["Port"].as_u64()),
+        (&status["result"]["modify_index"], Some(2))
+    );
+}

@@ -111,7 +111,8 @@ async fn the_next_node_attaches_only_after_a_detach_has_said_ok() {
 #[tokio::test]
 async fn a_mount_that_no_record_explains_keeps_its_files_and_is_reported() {
     let Some(s) = Storage::start().await else { return };
-    let (theirs, stray) = (s.world.path("theirs"), s.world.path("a.root/disk/claims/disk.app/inner"));
+    let (theirs, stray) =
+        (s.world.path("theirs"), pillion_tests::target(&s.world.path("a.root/disk"), "disk.app", "v").join("inner"));
     [&theirs, &stray].into_iter().try_for_each(fs::create_dir_all).unwrap();
     fs::write(theirs.join("precious"), "1").unwrap();
     rustix::mount::mount_bind(&theirs, &stray).unwrap();

@@ -32,7 +32,7 @@ pub use fake_http::FakeHttp;
 pub use proxy::{Fault, FaultProxy};
 pub use registry::Registry;
 pub use service::{Run, Service, fake_program, pillion, run};
-pub use storage::{Storage, path_in};
+pub use storage::{Storage, path_in, target};
 pub use subjects::Subject;
 pub use world::{World, program, skip_unless, skipped, usual_nats};
 

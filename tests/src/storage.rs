@@ -1,7 +1,7 @@
 //! A CSI controller and some nodes, on the fake plugin `disk`.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
@@ -117,4 +117,9 @@ impl Storage {
 
 pub fn path_in(status: &Value) -> PathBuf {
     status["result"]["path"].as_str().unwrap().into()
+}
+
+/// Where a node puts a claim, under a plugin's part of its root.
+pub fn target(root: &Path, claim: &str, volume_id: &str) -> PathBuf {
+    root.join(format!("claims/{claim}-{}", &pillion_runtime::sha256(volume_id.as_bytes())[..8]))
 }

@@ -38,6 +38,12 @@ impl Invalid {
         self
     }
 
+    /// Undoes [`Self::within`], if the problem is inside `field`.
+    pub fn out_of(mut self, field: &str) -> Self {
+        self.path = self.path.strip_prefix(field).unwrap_or(&self.path).trim_start_matches('.').into();
+        self
+    }
+
     /// Where the problem lies, such as `spec.services[0].Port`. Empty for the whole message.
     pub fn path(&self) -> &str {
         &self.path

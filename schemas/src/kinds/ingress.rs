@@ -1,13 +1,15 @@
 //! `ingress`: one of Consul's ingress-gateway configuration entries.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::consul_shape::{Rest, check_meta, check_spelling, or_default};
+use super::consul_shape::{Rest, check_meta, check_spelling, field, or_default};
 use super::{ConsulName, Kind, is_default};
-use crate::{Invalid, Key};
+use crate::text::quote;
+use crate::{Invalid, Key, Reason, Warning};
 
 pub struct Ingress;
 
@@ -25,6 +27,11 @@ impl Kind for Ingress {
 
     fn check(_: &Key, spec: &IngressSpec) -> Result<(), Invalid> {
         spec.entry.check().map_err(|e| e.within("entry"))
+    }
+
+    fn warnings(spec: &IngressSpec) -> Vec<Warning> {
+        const MOST: usize = 8;
+        spec.entry.listeners.iter().flat_map(Listener::hosts_without_a_port).take(MOST).collect()
     }
 }
 
@@ -103,6 +110,12 @@ pub enum Protocol {
     Grpc,
 }
 
+impl fmt::Display for Protocol {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
 /// A service behind a listener.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Route {
@@ -121,27 +134,125 @@ pub struct Route {
 }
 
 impl Entry {
+    /// Each service that is named, with its listener. `*` names none.
+    pub fn routes(&self) -> impl Iterator<Item = (&Listener, &Route)> {
+        let all =
+            self.listeners.iter().flat_map(|listener| listener.services.iter().map(move |route| (listener, route)));
+        all.filter(|(_, route)| !route.is_wildcard())
+    }
+
     fn check(&self) -> Result<(), Invalid> {
         check_spelling(&self.rest, &["Kind", "Name", "Meta", "Listeners"])?;
         check_meta(self.meta.keys())?;
+        self.check_meta_sizes().map_err(|e| e.within("Meta"))?;
         Invalid::unless(self.kind.as_deref().is_none_or(|kind| kind == ENTRY_KIND), || {
             format!("the entry's kind can only be `{ENTRY_KIND}`")
         })?;
-        let mut ports = BTreeSet::new();
+        let (mut ports, tls) = (BTreeSet::new(), enables_tls(&self.rest));
         for (index, listener) in self.listeners.iter().enumerate() {
             let unique =
                 Invalid::unless(ports.insert(listener.port), || format!("port {} has two listeners", listener.port));
-            unique.and_then(|()| listener.check()).map_err(|e| e.within(format_args!("Listeners[{index}]")))?;
+            unique.and_then(|()| listener.check(tls)).map_err(|e| e.within(format_args!("Listeners[{index}]")))?;
+        }
+        let mut protocols = BTreeMap::new();
+        for (listener, route) in self.routes() {
+            let scope = ["namespace", "partition"].map(|name| field(&route.rest, name).map(ToString::to_string));
+            let first = *protocols.entry((route.name.as_str(), scope)).or_insert(listener.protocol);
+            let problem = || {
+                format!(
+                    "{} is behind both {first} and {}, and a service has one protocol",
+                    quote(route.name.as_str()),
+                    listener.protocol
+                )
+            };
+            Invalid::unless(first == listener.protocol, problem).map_err(|e| e.within("Listeners"))?;
         }
         Ok(())
     }
+
+    fn check_meta_sizes(&self) -> Result<(), Invalid> {
+        Invalid::unless(self.meta.len() <= 62, || {
+            "there is room for 62 keys: Consul allows 64, and pillion adds two".into()
+        })?;
+        match self.meta.iter().find(|(key, value)| key.len() > 128 || value.len() > 512) {
+            Some((key, _)) => Err(Invalid::new(format!("{} is over 128 bytes, or its value over 512", quote(key)))),
+            None => Ok(()),
+        }
+    }
+}
+
+/// As loosely as Consul reads it.
+fn enables_tls(fields: &Rest) -> bool {
+    let tls = field(fields, "tls").map(|tls| tls.get(0).unwrap_or(tls));
+    let enabled = tls.and_then(|tls| field(tls.as_object()?, "enabled"));
+    enabled
+        .is_some_and(|value| matches!(value.to_string().trim_matches('"'), "true" | "True" | "TRUE" | "t" | "T" | "1"))
 }
 
 impl Listener {
-    fn check(&self) -> Result<(), Invalid> {
+    /// Only rules that every Consul has. Whether http2 and grpc take several services depends on its version.
+    fn check(&self, tls: bool) -> Result<(), Invalid> {
         check_spelling(&self.rest, &["Port", "Protocol", "Services"])?;
         Invalid::unless(self.port != 0, || "the port must be from 1 to 65535".into())?;
         Invalid::unless(!self.services.is_empty(), || "a listener needs at least one of `services`".into())?;
-        self.services.iter().try_for_each(|route| check_spelling(&route.rest, &["Name", "Hosts"]))
+        let is_tcp = self.protocol == Protocol::Tcp;
+        Invalid::unless(!is_tcp || self.services.len() == 1, || {
+            "a tcp listener takes one service; is `protocol` missing?".into()
+        })?;
+        let mut hosts = BTreeSet::new();
+        for (index, route) in self.services.iter().enumerate() {
+            let checked = check_spelling(&route.rest, &["Name", "Hosts"]).and_then(|()| {
+                Invalid::unless(!is_tcp || !route.is_wildcard(), || {
+                    "a tcp listener cannot take the service `*`".into()
+                })?;
+                Invalid::unless(!is_tcp || route.hosts.is_empty(), || {
+                    "a tcp listener has no `hosts`; is `protocol` missing?".into()
+                })?;
+                Invalid::unless(!route.is_wildcard() || route.hosts.is_empty(), || {
+                    "the service `*` cannot have `hosts`".into()
+                })?;
+                route.hosts.iter().try_for_each(|host| {
+                    Invalid::unless(hosts.insert(host), || format!("the listener has the host {} twice", quote(host)))?;
+                    check_host(host, tls)
+                })
+            });
+            checked.map_err(|e| e.within(format_args!("Services[{index}]")))?;
+        }
+        Ok(())
     }
+
+    fn hosts_without_a_port(&self) -> impl Iterator<Item = Warning> {
+        let hosts = self.services.iter().flat_map(|route| &route.hosts).filter(|_| !matches!(self.port, 80 | 443));
+        hosts.clone().filter(|host| *host != "*" && !host.contains(':')).filter_map(move |host| {
+            let full = format!("{host}:{}", self.port);
+            let message =
+                format!("clients may send {} to the listener on port {}, which `hosts` lacks", quote(&full), self.port);
+            hosts
+                .clone()
+                .all(|known| *known != full && known != "*")
+                .then(|| Warning::new(Reason::HostWithoutPort, message))
+        })
+    }
+}
+
+impl Route {
+    fn is_wildcard(&self) -> bool {
+        self.name.as_str() == "*"
+    }
+}
+
+/// Consul asks only that it fit into a DNS packet.
+fn check_host(host: &str, tls: bool) -> Result<(), Invalid> {
+    if host == "*" {
+        return Invalid::unless(!tls, || {
+            "the host `*` cannot go with TLS, whose certificate has to name each host".into()
+        });
+    }
+    let name = host.strip_suffix('.').unwrap_or(host);
+    let fits =
+        !host.is_empty() && name.len() <= 255 && !host.contains("..") && name.split('.').all(|label| label.len() <= 63);
+    Invalid::unless(fits, || format!("the host {} is not a DNS name", quote(host)))?;
+    Invalid::unless(!host.strip_prefix("*.").unwrap_or(host).contains('*'), || {
+        format!("in the host {}, `*` can only be the whole first label", quote(host))
+    })
 }

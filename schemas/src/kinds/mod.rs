@@ -22,7 +22,7 @@ pub use platform::Platform;
 pub use reference::{Digest, Reference};
 
 use crate::desired::Envelope;
-use crate::{Desired, Invalid, Key, text};
+use crate::{Change, Desired, Invalid, Key, Warning, text};
 
 pub trait Kind: 'static {
     const NAME: &'static str;
@@ -45,6 +45,11 @@ pub trait Kind: 'static {
 
     /// Rules that span fields. They run on arrival only, so a stored spec always opens.
     fn check(key: &Key, spec: &Self::Spec) -> Result<(), Invalid>;
+
+    /// What is valid, and probably not what was meant.
+    fn warnings(_spec: &Self::Spec) -> Vec<Warning> {
+        Vec::new()
+    }
 }
 
 /// A kind, for code that learns which one it has at run time.
@@ -54,10 +59,28 @@ pub struct AnyKind {
     pub scope: &'static str,
     pub served_by: &'static str,
     /// Checks a message exactly as its service will.
-    pub validate: fn(&Key, &Value) -> Result<(), Invalid>,
+    pub validate: fn(&Key, &Value) -> Result<Checked, Invalid>,
     pub(crate) desired_schema: fn(SchemaGenerator) -> Schema,
     pub(crate) spec_schema: fn(SchemaGenerator) -> Schema,
     pub(crate) result_schema: fn(SchemaGenerator) -> Schema,
+}
+
+/// A valid message, whatever its kind.
+#[derive(Clone, Debug)]
+pub struct Checked {
+    /// With its spec as the service understands it, so that two spellings of one spec are equal.
+    pub desired: Desired<Value>,
+    pub warnings: Vec<Warning>,
+}
+
+fn check<K: Kind>(key: &Key, tree: &Value) -> Result<Checked, Invalid> {
+    let Desired { change, labels } = Desired::from_tree::<K>(key, tree)?;
+    let (change, warnings) = match change {
+        Change::Apply(spec) => (Change::Apply(serde_json::json!(spec)), K::warnings(&spec)),
+        Change::Delete => (Change::Delete, Vec::new()),
+        Change::Orphan => (Change::Orphan, Vec::new()),
+    };
+    Ok(Checked { desired: Desired { change, labels }, warnings })
 }
 
 const fn any<K: Kind>() -> AnyKind {
@@ -66,7 +89,7 @@ const fn any<K: Kind>() -> AnyKind {
         summary: K::SUMMARY,
         scope: K::SCOPE,
         served_by: K::SERVED_BY,
-        validate: |key, tree| Desired::from_tree::<K>(key, tree).map(drop),
+        validate: check::<K>,
         desired_schema: SchemaGenerator::into_root_schema_for::<Envelope<K::Spec>>,
         spec_schema: SchemaGenerator::into_root_schema_for::<K::Spec>,
         result_schema: SchemaGenerator::into_root_schema_for::<K::Result>,

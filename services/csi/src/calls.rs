@@ -159,7 +159,7 @@ pub(crate) enum Effect {
     Refused,
     /// Refused with NOT_FOUND. After a detach, that still does not prove the volume free.
     NotFound,
-    /// The plugin has finished with it, and may have done part.
+    /// The plugin has answered with an error, and may have done part.
     Partial,
     /// It may have acted, or may yet.
     Unknown,

@@ -118,9 +118,12 @@ impl Plugin {
         };
         // A status with a source was made on this side of the socket, so it is not the plugin's word.
         if status.source().is_some() {
-            self.missed.notify_one();
             let refused = std::iter::successors(status.source(), |&error| error.source())
                 .any(|error| error.is::<tonic::ConnectError>());
+            // Not for a broken call alone: a plugin that breaks one each time would be "back" each time.
+            if refused {
+                self.missed.notify_one();
+            }
             let (effect, problem) =
                 if refused { (Effect::NotSent, "cannot be reached") } else { (Effect::Unknown, "gave no answer") };
             let message = format!("the plugin `{}` at {} {problem}", self.id, self.socket.display());

@@ -1,44 +1,162 @@
 //! Whether a stored entry says what a wanted one does, allowing for what Consul fills in.
 
+use std::collections::BTreeMap;
+
 use pillion_consul::ConfigEntry;
 use pillion_schemas::kinds::fold_key;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+/// One field that differs. A side that lacks it is null.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct Difference {
+    pub path: String,
+    pub before: Value,
+    pub after: Value,
+}
+
 pub(crate) fn same(a: &ConfigEntry, b: &ConfigEntry) -> bool {
-    a.name == b.name && a.meta == b.meta && fields(&a.fields) == fields(&b.fields)
+    differences(Some(a), Some(b)).is_empty()
 }
 
-fn fields(map: &Map<String, Value>) -> Map<String, Value> {
+pub(crate) fn differences(before: Option<&ConfigEntry>, after: Option<&ConfigEntry>) -> Vec<Difference> {
+    let (mut before, after) = (outline(before), outline(after));
+    let mut all = Vec::new();
+    for (identity, (path, after)) in after {
+        let before = before.remove(&identity).map_or(Value::Null, |(_, value)| value);
+        if plain(&identity, &before) != plain(&identity, &after) {
+            all.push(Difference { path, before, after });
+        }
+    }
+    all.extend(before.into_values().map(|(path, before)| Difference { path, before, after: Value::Null }));
+    all
+}
+
+pub(crate) fn is_bookkeeping(key: &str) -> bool {
+    matches!(fold_key(key).as_str(), "createindex" | "modifyindex" | "hash")
+}
+
+/// The keys of these maps are users' words, such as header names, and not Consul's fields.
+fn is_free(folded: &str) -> bool {
+    matches!(folded, "add" | "set" | "meta")
+}
+
+/// Without Go's zero values, which Consul cannot tell from a field that was left out.
+pub(crate) fn pruned(fields: &Map<String, Value>) -> Map<String, Value> {
     let field = |(key, value): (&String, &Value)| {
-        let key = fold_key(key);
-        let value = match (key.as_str(), value) {
-            ("createindex" | "modifyindex" | "hash", _) => None,
+        let value = match (fold_key(key).as_str(), value) {
+            _ if is_bookkeeping(key) => None,
             ("namespace" | "partition", Value::String(name)) if name == "default" => None,
-            // The keys of these maps are users' header names, not Consul's fields.
-            ("add" | "set", Value::Object(headers)) => (!headers.is_empty()).then(|| value.clone()),
-            _ => normal(value),
+            // Here 0 means never, and leaving it out means always.
+            ("enforcingconsecutive5xx" | "maxejectionpercent", Value::Number(_)) => Some(value.clone()),
+            (folded, Value::Object(words)) if is_free(folded) => (!words.is_empty()).then(|| value.clone()),
+            // A service may well be called `0`.
+            ("name" | "hosts", Value::String(text)) if !text.is_empty() => Some(value.clone()),
+            ("hosts", Value::Array(hosts)) if !hosts.is_empty() => Some(value.clone()),
+            _ => prune(value),
         };
-        Some((key, value?))
+        Some((key.clone(), value?))
     };
-    map.iter().filter_map(field).collect()
+    fields.iter().filter_map(field).collect()
 }
 
-/// `None` for Go's zero values, which Consul cannot tell from a field that was left out.
-fn normal(value: &Value) -> Option<Value> {
+fn prune(value: &Value) -> Option<Value> {
     match value {
         Value::Null | Value::Bool(false) => None,
         Value::Number(number) if number.as_f64() == Some(0.0) => None,
-        Value::String(text) if text.is_empty() => None,
         // Consul reads quoted booleans and numbers as such.
-        Value::String(text) if let Ok(plain @ (Value::Bool(_) | Value::Number(_))) = serde_json::from_str(text) => {
-            normal(&plain)
+        Value::String(text) if matches!(text.as_str(), "" | "0" | "0s" | "f" | "F" | "false" | "False" | "FALSE") => {
+            None
         }
-        // HCL that was turned into JSON has each block as a list of one.
-        Value::Array(items) if let [block @ Value::Object(_)] = &items[..] => normal(block),
         Value::Array(items) => {
-            (!items.is_empty()).then(|| items.iter().map(|item| normal(item).unwrap_or_default()).collect())
+            let items: Vec<_> = items.iter().map(prune).collect();
+            items.iter().any(Option::is_some).then(|| items.into_iter().map(Option::unwrap_or_default).collect())
         }
-        Value::Object(map) => Some(fields(map)).filter(|map| !map.is_empty()).map(Value::Object),
+        Value::Object(map) => Some(pruned(map)).filter(|map| !map.is_empty()).map(Value::Object),
         _ => Some(value.clone()),
+    }
+}
+
+/// One spelling for all that Consul takes as the same value.
+fn plain(identity: &str, value: &Value) -> Option<String> {
+    let text =
+        value.as_str().map_or_else(|| (!value.is_null()).then(|| value.to_string()), |text| Some(text.into()))?;
+    Some(match identity.rsplit('.').next().unwrap_or_default() {
+        "enabled" if matches!(text.as_str(), "1" | "t" | "T" | "True" | "TRUE") => "true".into(),
+        // Given as `10s`, and read back in nanoseconds.
+        "interval" | "baseejectiontime" => {
+            humantime::parse_duration(&text).map_or(text, |time| time.as_nanos().to_string())
+        }
+        _ => text,
+    })
+}
+
+/// Each value that is set, with its path, under a form of that path which all its spellings share.
+type Outline = BTreeMap<String, (String, Value)>;
+
+fn outline(entry: Option<&ConfigEntry>) -> Outline {
+    let mut outline = Outline::new();
+    if let Some(entry) = entry {
+        let mut fields = pruned(&entry.fields);
+        fields.extend([("Name".into(), entry.name.as_str().into()), ("Meta".into(), serde_json::json!(entry.meta))]);
+        walk(&mut outline, "", "", &fields.into());
+    }
+    outline
+}
+
+fn walk(outline: &mut Outline, identity: &str, path: &str, value: &Value) {
+    match value {
+        Value::Null => {}
+        Value::Object(fields) => {
+            let keeps_keys = is_free(identity.rsplit('.').next().unwrap_or_default());
+            for (key, value) in fields {
+                let identity =
+                    if keeps_keys { format!("{identity}.{key:?}") } else { format!("{identity}.{}", fold_key(key)) };
+                walk(outline, &identity, format!("{path}.{key}").trim_start_matches('.'), value);
+            }
+        }
+        // HCL that was turned into JSON has each block as a list of one, so a first item is the thing itself.
+        Value::Array(items) => {
+            for (index, item) in items.iter().enumerate() {
+                let identity = if index == 0 { identity.into() } else { format!("{identity}~{index:05}") };
+                walk(outline, &identity, &format!("{path}[{index}]"), item);
+            }
+        }
+        _ => drop(outline.insert(identity.into(), (path.into(), value.clone()))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn paths(stored: Value, wanted: Value) -> Vec<String> {
+        let [stored, wanted] = [stored, wanted].map(|mut entry| {
+            (entry["Kind"], entry["Name"]) = ("ingress-gateway".into(), "edge".into());
+            serde_json::from_value::<ConfigEntry>(entry).unwrap()
+        });
+        differences(Some(&stored), Some(&wanted)).into_iter().map(|difference| difference.path).collect()
+    }
+
+    #[test]
+    fn what_a_newer_consul_fills_in_or_coerces_is_no_difference() {
+        let stored = json!({"TLS": {"Enabled": true, "TLSMinVersion": ""}, "Namespace": "default", "Hash": 7, "Meta": null,
+            "Defaults": {"MaxConnections": 10, "MaxPendingRequests": 0, "PassiveHealthCheck": {"Interval": 10_000_000_000_u64}},
+            "Listeners": [{"Port": 80, "Services": [{"Name": "web", "Hosts": null, "Partition": "default"}]}]});
+        let wanted = json!({"tls": [{"enabled": "true"}],
+            "defaults": {"max_connections": "10", "passive_health_check": {"interval": "10s"}},
+            "Listeners": [{"Port": 80, "Services": [{"Name": "web", "Hosts": []}]}]});
+        assert_eq!(paths(stored, wanted), [""; 0]);
+    }
+
+    #[test]
+    fn users_own_words_order_and_a_zero_that_means_something_are_differences() {
+        let headers = |name: &str| json!({"RequestHeaders": {"Add": {name: ""}}});
+        assert_eq!(paths(headers("x_id"), headers("xid")), ["RequestHeaders.Add.xid", "RequestHeaders.Add.x_id"]);
+        assert_eq!(paths(json!({"Hosts": ["a", "0"]}), json!({"Hosts": ["0", "a"]})), ["Hosts[0]", "Hosts[1]"]);
+        assert_eq!(paths(json!({}), json!({"EnforcingConsecutive5xx": 0})), ["EnforcingConsecutive5xx"]);
+        assert_eq!(paths(json!({"TLS": {"Enabled": true}}), json!({})), ["TLS.Enabled"]);
     }
 }

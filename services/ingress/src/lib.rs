@@ -2,10 +2,20 @@
 #![doc(hidden)]
 
 mod compare;
+mod entries;
+pub mod export;
+mod look;
+mod memo;
+mod mirror;
+mod pace;
 mod plan;
+pub mod preview;
+mod protocols;
+mod wants;
 mod writer;
 
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::time::Duration;
 
 use pillion_bus::NatsArgs;
@@ -22,6 +32,9 @@ pub struct Args {
     /// This installation's name, written into each entry's Meta. Entries of other owners are left alone
     #[arg(long, env = "PILLION_OWNER", value_name = "NAME", default_value = "pillion")]
     owner: Token,
+    /// The most writes to Consul in a second, on average; 0 for no limit
+    #[arg(long, env = "PILLION_WRITES_PER_SECOND", value_name = "N", default_value = "50")]
+    writes_per_second: u32,
     #[command(flatten)]
     service: ServiceArgs,
     #[command(flatten)]
@@ -36,8 +49,18 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
             None => primary_datacenter(host, &consul).await?,
         };
         let mut unit = host.cluster_unit(datacenter.as_str());
-        let gateways = unit.resources::<Ingress>(&Selector::Scope(datacenter.clone()))?;
-        unit.reconcile(gateways, writer::Writer { consul, datacenter, owner: args.owner });
+        let writer = Arc::new(writer::Writer {
+            resources: unit.resources::<Ingress>(&Selector::Scope(datacenter.clone()))?,
+            owned: unit.ledger("entry")?,
+            mirror: mirror::Mirror::new(consul, datacenter),
+            owner: args.owner,
+            wants: wants::Wants::default(),
+            memos: Default::default(),
+            limit: pace::RateLimit::new(args.writes_per_second),
+        });
+        unit.reconcile(writer.resources.clone(), writer::Passes(writer.clone()));
+        let bus = host.bus.clone();
+        unit.chore(move || writer.clone().attend(bus.clone()));
         unit.run().await
     })
 }

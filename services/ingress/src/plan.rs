@@ -1,80 +1,135 @@
 //! What to write and delete. No I/O.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use pillion_consul::ConfigEntry;
 use pillion_runtime::{Goal, Plan};
-use pillion_schemas::kinds::ingress::{ENTRY_KIND, Entry, IngressResult, IngressSpec};
+use pillion_schemas::kinds::ingress::{ENTRY_KIND, Ingress, IngressResult, IngressSpec};
 use pillion_schemas::text::quote;
-use pillion_schemas::{Fault, Key, Reason, Token};
+use pillion_schemas::{Fault, Key, Kind, Reason, Token, Warning};
+use serde::{Deserialize, Serialize};
 
 use crate::compare::same;
+use crate::entries::{self, OWNER, RESOURCE};
+use crate::memo::Lessons;
+use crate::protocols;
+use crate::wants::Want;
 
-/// Ownership is written into the entry itself, so that it outlives the bus.
-const OWNER: &str = "pillion-owner";
-const RESOURCE: &str = "pillion-resource";
+/// An entry that was seen with our marks. `consul config write` and Nomad drop them, and that is drift, not a takeover.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Owned {
+    /// In lower case.
+    pub(crate) name: String,
+    pub(crate) create_index: u64,
+}
 
+/// Services go by their names in lower case.
+#[derive(Clone)]
 pub(crate) struct Seen {
     pub(crate) owner: Token,
+    pub(crate) owned: Vec<Owned>,
     /// The entry under the spec's name.
     pub(crate) current: Option<ConfigEntry>,
     /// Entries that this resource may have left behind.
     pub(crate) others: Vec<ConfigEntry>,
+    /// Of the services whose protocols it manages, or did.
+    pub(crate) defaults: BTreeMap<String, ConfigEntry>,
+    pub(crate) proxy_defaults: Option<ConfigEntry>,
+    /// Every visible gateway. Read only if a protocol is to change, or defaults are to go.
+    pub(crate) gateways: Vec<ConfigEntry>,
+    /// What other resources want of those services, and of the spec's.
+    pub(crate) siblings: BTreeMap<String, Vec<Want>>,
+    pub(crate) lessons: Lessons,
+    pub(crate) is_contested: bool,
 }
 
 #[derive(Debug, PartialEq)]
 pub(crate) enum Step {
     Write(ConfigEntry),
     Delete(ConfigEntry),
+    /// Have Consul judge the entry before any protocol is changed for it.
+    Check(ConfigEntry),
+    /// Write defaults, unless a listener stands in the way. Any other obstacle shows before a service is taken off.
+    Offer(ConfigEntry),
+    /// Write the entry without the services whose protocols are about to change.
+    TakeOff(ConfigEntry),
+    SetProtocol(ConfigEntry),
+    PutBack(ConfigEntry),
 }
 
 impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Write(entry) => write!(f, "write the entry {}", quote(&entry.name)),
-            Self::Delete(entry) => write!(f, "delete the entry {}", quote(&entry.name)),
+        let (words, entry) = match self {
+            Self::Write(entry) => ("write the entry", entry),
+            Self::Delete(entry) if entry.kind == ENTRY_KIND => ("delete the entry", entry),
+            Self::Delete(entry) => ("delete the defaults of", entry),
+            Self::Check(entry) => ("have Consul check the entry", entry),
+            Self::Offer(entry) => ("offer a new protocol for", entry),
+            Self::TakeOff(entry) => ("take services off", entry),
+            Self::SetProtocol(entry) => ("set the protocol of", entry),
+            Self::PutBack(entry) => ("put services back on", entry),
+        };
+        write!(f, "{words} {}", quote(&entry.name))
+    }
+}
+
+impl Seen {
+    pub(crate) fn is_ours(&self, key: &Key, entry: &ConfigEntry) -> bool {
+        match entry.meta(OWNER) {
+            Some(owner) => owner == self.owner.as_str() && entry.meta(RESOURCE) == Some(key.name.as_str()),
+            None => self.owned.contains(&Owned::of(entry)),
         }
+    }
+}
+
+impl Owned {
+    pub(crate) fn of(entry: &ConfigEntry) -> Self {
+        Self { name: entry.name.to_lowercase(), create_index: entry.create_index }
     }
 }
 
 pub(crate) fn plan(goal: &Goal<IngressSpec>, seen: &Seen) -> Result<Plan<Step, IngressResult>, Fault> {
-    let ours = |entry: &ConfigEntry| {
-        entry.meta(OWNER) == Some(seen.owner.as_str()) && entry.meta(RESOURCE) == Some(goal.key.name.as_str())
+    let key = &goal.key;
+    let reached = match goal.wanted() {
+        Some(spec) => match entry(key, spec, seen)? {
+            Plan::Do(steps) => return Ok(Plan::Do(steps)),
+            ready => ready,
+        },
+        None => Plan::Gone,
     };
-    let deletions: Vec<_> = seen.others.iter().filter(|entry| ours(entry)).cloned().map(Step::Delete).collect();
-    let Some(spec) = goal.wanted() else {
-        return Ok(if deletions.is_empty() { Plan::Gone } else { Plan::Do(deletions) });
-    };
-    if spec.manage_protocols {
-        return Err(Fault::stalled(
-            Reason::Unsupported,
-            "`manage_protocols` cannot be met: this version does not write service-defaults",
-        ));
+    // A renamed gateway's old entry goes only once the new one has been seen, and defaults only after gateways.
+    let mut left_over: Vec<_> = seen.others.iter().filter(|entry| seen.is_ours(key, entry)).collect();
+    if left_over.is_empty() {
+        left_over = protocols::unneeded(goal.wanted(), seen).collect();
     }
-    if let Some(foreign) = seen.current.as_ref().filter(|entry| !ours(entry) && !spec.adopt) {
+    if !left_over.is_empty() {
+        return Ok(Plan::Do(left_over.into_iter().cloned().map(Step::Delete).collect()));
+    }
+    goal.wanted().map_or(Ok(()), |spec| protocols::check_rivals(spec, seen)).map(|()| reached)
+}
+
+fn entry(key: &Key, spec: &IngressSpec, seen: &Seen) -> Result<Plan<Step, IngressResult>, Fault> {
+    if let Some(foreign) = seen.current.as_ref().filter(|entry| !seen.is_ours(key, entry) && !spec.adopt) {
         return Err(not_ours(foreign, &seen.owner));
     }
-
-    let modify_index = seen.current.as_ref().map_or(0, |entry| entry.modify_index);
-    let wanted = wanted(&goal.key, spec, &seen.owner, modify_index);
-    // A renamed gateway's old entry goes only once the new one has been seen.
-    Ok(match &seen.current {
-        Some(current) if same(current, &wanted) && deletions.is_empty() => {
-            Plan::Ready(IngressResult { modify_index }, Vec::new())
-        }
-        Some(current) if same(current, &wanted) => Plan::Do(deletions),
-        _ => Plan::Do(vec![Step::Write(wanted)]),
-    })
+    if let Some(steps) = protocols::change(key, spec, seen)? {
+        return Ok(Plan::Do(steps));
+    }
+    let wanted = entries::gateway(key, spec, spec.entry.clone(), &seen.owner, seen.current.as_ref());
+    if !seen.current.as_ref().is_some_and(|current| same(current, &wanted)) {
+        return Ok(Plan::Do(vec![Step::Write(wanted)]));
+    }
+    let mut warnings = Ingress::warnings(spec);
+    warnings.extend(seen.is_contested.then(|| Warning::new(Reason::Contested, contested(&wanted))));
+    Ok(Plan::Ready(IngressResult { modify_index: wanted.modify_index }, warnings))
 }
 
-fn wanted(key: &Key, spec: &IngressSpec, owner: &Token, modify_index: u64) -> ConfigEntry {
-    let Entry { mut meta, listeners, rest: mut fields, .. } = spec.entry.clone();
-    meta.extend([(OWNER.into(), owner.to_string()), (RESOURCE.into(), key.name.to_string())]);
-    fields.insert("Listeners".into(), serde_json::json!(listeners));
-    ConfigEntry { kind: ENTRY_KIND.into(), name: spec.entry_name(key).into(), meta: Some(meta), modify_index, fields }
+pub(crate) fn contested(entry: &ConfigEntry) -> String {
+    format!("{} keeps being changed after it is written", quote(&entry.name))
 }
 
-fn not_ours(entry: &ConfigEntry, us: &Token) -> Fault {
+pub(crate) fn not_ours(entry: &ConfigEntry, us: &Token) -> Fault {
     let (reason, whose) = match (entry.meta(OWNER), entry.meta(RESOURCE)) {
         (Some(owner), Some(resource)) if owner == us.as_str() => {
             (Reason::Conflict, format!("belongs to the ingress {}", quote(resource)))
@@ -82,73 +137,6 @@ fn not_ours(entry: &ConfigEntry, us: &Token) -> Fault {
         (Some(owner), _) => (Reason::NotOwned, format!("belongs to the installation {}", quote(owner))),
         (None, _) => (Reason::NotOwned, "was not written by pillion".into()),
     };
-    Fault::stalled(reason, format!("the entry {} {whose}", quote(&entry.name))).with_hint(Reason::NotOwned.fix())
-}
-
-#[cfg(test)]
-mod tests {
-    use pillion_runtime::Want;
-    use serde_json::{Value, json};
-
-    use super::*;
-
-    fn stored(name: &str, resource: &str, tls: bool) -> ConfigEntry {
-        let entry = json!({"Kind": ENTRY_KIND, "Name": name, "TLS": {"Enabled": tls}, "CreateIndex": 3, "ModifyIndex": 7,
-            "Namespace": "default", "Defaults": {"MaxConnections": 0}, "Meta": {OWNER: "us", RESOURCE: resource},
-            "Listeners": [{"Port": 80, "Protocol": "tcp", "Services": [{"Name": "web", "Hosts": null}]}]});
-        serde_json::from_value(entry).unwrap()
-    }
-
-    fn spec(tls: bool) -> Value {
-        json!({"entry": {"tls": {"enabled": tls}, "listeners": [{"port": 80, "services": [{"name": "web"}]}]}})
-    }
-
-    fn steps(
-        spec: Option<Value>,
-        current: Option<ConfigEntry>,
-        others: Vec<ConfigEntry>,
-    ) -> Result<Vec<String>, Reason> {
-        let want = spec.map_or(Want::Gone(None), |spec| Want::Present(serde_json::from_value(spec).unwrap()));
-        let goal = Goal { key: "ingress.dc1.edge".parse().unwrap(), want, stale: Default::default() };
-        match plan(&goal, &Seen { owner: "us".parse().unwrap(), current, others }).map_err(|fault| fault.reason)? {
-            Plan::Do(steps) => Ok(steps.iter().map(ToString::to_string).collect()),
-            _ => Ok(Vec::new()),
-        }
-    }
-
-    #[test]
-    fn what_consul_fills_in_is_no_difference_but_what_it_holds_beyond_the_spec_is() {
-        for tls in [false, true] {
-            assert_eq!(steps(Some(spec(tls)), Some(stored("edge", "edge", tls)), vec![]), Ok(vec![]));
-            assert_eq!(
-                steps(Some(spec(tls)), Some(stored("edge", "edge", !tls)), vec![]).unwrap(),
-                ["write the entry `edge`"]
-            );
-        }
-    }
-
-    #[test]
-    fn what_consul_coerces_is_no_difference() {
-        let mut loose = spec(true);
-        loose["entry"]["tls"] = json!([{"enabled": "true"}]);
-        assert_eq!(steps(Some(loose), Some(stored("edge", "edge", true)), vec![]), Ok(vec![]));
-    }
-
-    #[test]
-    fn a_rename_writes_before_it_deletes() {
-        let old = vec![stored("old", "edge", false)];
-        assert_eq!(steps(Some(spec(false)), None, old.clone()).unwrap(), ["write the entry `edge`"]);
-        assert_eq!(
-            steps(Some(spec(false)), Some(stored("edge", "edge", false)), old).unwrap(),
-            ["delete the entry `old`"]
-        );
-    }
-
-    #[test]
-    fn only_our_own_entries_are_touched() {
-        let by_hand = ConfigEntry { meta: None, ..stored("edge", "", false) };
-        assert_eq!(steps(Some(spec(true)), Some(by_hand.clone()), vec![]), Err(Reason::NotOwned));
-        assert_eq!(steps(Some(spec(true)), Some(stored("edge", "other", false)), vec![]), Err(Reason::Conflict));
-        assert_eq!(steps(None, None, vec![by_hand, stored("b", "other", false)]), Ok(vec![]));
-    }
+    Fault::stalled(reason, format!("the {} entry {} {whose}", entry.kind, quote(&entry.name)))
+        .with_hint(Reason::NotOwned.fix())
 }

@@ -1,56 +1,242 @@
-//! The reads and writes behind an `ingress`.
+//! The passes over an `ingress`: when they read afresh, when they may write, and what they learn.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
+use std::convert::Infallible;
+use std::sync::Arc;
 
-use pillion_consul::Consul;
-use pillion_runtime::{Goal, Plan, Reconciler, Waker, Want};
+use parking_lot::Mutex;
+use pillion_bus::Bus;
+use pillion_consul::ConfigEntry;
+use pillion_runtime::{Goal, Ledger, Plan, Reconciler, Resources, Waker};
 use pillion_schemas::kinds::ingress::{ENTRY_KIND, Ingress, IngressResult, IngressSpec};
-use pillion_schemas::{Fault, Key, Token};
+use pillion_schemas::{Fault, Key, Reason, Token};
+use tokio::time::Instant;
 
-use crate::plan::{Seen, Step, plan};
+use crate::entries::{DEFAULTS, PROXY_DEFAULTS};
+use crate::look::{Duty, Source};
+use crate::memo::{Lessons, Memo};
+use crate::mirror::Mirror;
+use crate::pace::RateLimit;
+use crate::plan::{Owned, Seen, Step, contested, plan};
+use crate::protocols;
+use crate::wants::{self, Wants};
 
 pub(crate) struct Writer {
-    pub(crate) consul: Consul,
-    pub(crate) datacenter: Token,
+    pub(crate) resources: Arc<Resources<Ingress>>,
+    /// By the resource's name.
+    pub(crate) owned: Ledger<Vec<Owned>>,
+    pub(crate) mirror: Mirror,
     pub(crate) owner: Token,
+    pub(crate) wants: Wants,
+    pub(crate) memos: Mutex<HashMap<Key, Memo>>,
+    pub(crate) limit: RateLimit,
 }
 
-impl Reconciler for Writer {
+impl Writer {
+    /// For as long as this replica serves. What it knew in an earlier term, another may have changed.
+    pub(crate) fn attend(self: Arc<Self>, bus: Bus) -> impl Future<Output = Infallible> {
+        self.mirror.clear();
+        self.wants.clear();
+        for key in self.resources.keys() {
+            let spec = self.resources.live(&key).ok().flatten().map(|live| live.spec);
+            self.wants.set(&key, spec.as_ref(), None);
+        }
+        async move {
+            tokio::select! {
+                never = self.mirror.follow(|| self.resources.wake_all()) => never,
+                never = self.answer_previews(&bus) => never,
+            }
+        }
+    }
+
+    fn memo<T>(&self, key: &Key, work: impl FnOnce(&mut Memo) -> T) -> T {
+        work(self.memos.lock().entry(key.clone()).or_default())
+    }
+
+    fn announce(&self, key: &Key, spec: Option<&IngressSpec>, is_poised: Option<bool>) {
+        self.wants.set(key, spec, is_poised).iter().for_each(|other| self.resources.wake(other));
+    }
+
+    /// Has the resource woken by a change to whatever its plan rests on.
+    fn subscribe(&self, goal: &Goal<IngressSpec>, waker: &Waker) {
+        let Some(spec) = goal.wanted() else { return };
+        self.mirror.wake_on(ENTRY_KIND, spec.entry_name(&goal.key), waker);
+        self.mirror.wake_on(PROXY_DEFAULTS, "global", waker);
+        wants::protocols(spec).keys().for_each(|service| self.mirror.wake_on(DEFAULTS, service, waker));
+    }
+
+    async fn see(&self, goal: &Goal<IngressSpec>, source: Source) -> Result<Seen, Fault> {
+        let (lessons, is_contested) =
+            self.memo(&goal.key, |memo| (memo.lessons.clone(), memo.fight.is_on(Instant::now())));
+        Ok(Seen { is_contested, ..self.look(goal, source, lessons).await? })
+    }
+
+    /// From the mirror if that shows nothing to do, and otherwise from Consul.
+    async fn see_enough(&self, goal: &Goal<IngressSpec>) -> Result<Seen, Fault> {
+        let is_known = goal
+            .wanted()
+            .is_some_and(|spec| matches!(self.mirror.known(ENTRY_KIND, spec.entry_name(&goal.key)), Some(Some(_))));
+        if is_known {
+            let seen = self.see(goal, Source::Mirror).await?;
+            if matches!(plan(goal, &seen), Ok(Plan::Ready(..))) {
+                return Ok(seen);
+            }
+        }
+        self.see(goal, Source::Consul).await
+    }
+
+    /// Waits until the steps may be taken. That is done here, so that the read and the lease are fresh when they are.
+    async fn pace(&self, goal: &Goal<IngressSpec>, seen: Seen, steps: &[Step]) -> Result<Seen, Fault> {
+        let now = Instant::now();
+        // A service that is off its gateway waits for nothing.
+        let is_urgent = seen.lessons.before.is_some();
+        let repair = steps
+            .iter()
+            .find_map(|step| if let Step::Write(entry) | Step::Offer(entry) = step { Some(entry) } else { None });
+        if let Some(entry) = repair.filter(|_| !is_urgent && self.memo(&goal.key, |memo| memo.fight.must_wait(now))) {
+            return Err(Fault::stalled(Reason::Contested, contested(entry)));
+        }
+        let wait = self.limit.book(steps.len() as u32, now);
+        if is_urgent || wait.is_zero() {
+            return Ok(seen);
+        }
+        tokio::time::sleep(wait).await;
+        self.see(goal, Source::Consul).await
+    }
+
+    async fn remember_ownership(&self, key: &Key, seen: &Seen) -> Result<(), Fault> {
+        let ours = seen.current.iter().chain(&seen.others).filter(|entry| seen.is_ours(key, entry));
+        let ours: Vec<_> = ours.map(Owned::of).collect();
+        self.owned.put(key.name.as_str(), Some(&ours).filter(|ours| !ours.is_empty())).await
+    }
+
+    fn tidy(&self, goal: &Goal<IngressSpec>, waker: &Waker) {
+        for identity in &goal.stale {
+            if let Duty::Entry(name) = Duty::of(identity) {
+                self.mirror.forget(ENTRY_KIND, name, waker);
+            }
+        }
+        let Some(last) = goal.last_spec().filter(|_| goal.wanted().is_none()) else {
+            return self.memo(&goal.key, |memo| {
+                memo.lessons = Lessons { needed: std::mem::take(&mut memo.lessons.needed), ..Lessons::default() }
+            });
+        };
+        wants::protocols(last).keys().for_each(|service| self.mirror.forget(DEFAULTS, service, waker));
+        self.mirror.stop_waking(PROXY_DEFAULTS, "global", waker);
+    }
+
+    /// A lost race needs no report: the next round reads what won.
+    async fn write(&self, key: &Key, entry: &ConfigEntry) -> Result<(), Fault> {
+        if self.mirror.write(entry).await? {
+            self.memo(key, |memo| memo.fight.wrote(format!("{} {}", entry.kind, entry.name), Instant::now()));
+        }
+        Ok(())
+    }
+
+    async fn carry_out(&self, key: &Key, seen: &Seen, step: Step) -> Result<(), Fault> {
+        let learn = |lesson: &dyn Fn(&mut Lessons)| {
+            self.memo(key, |memo| lesson(&mut memo.lessons));
+            Ok(())
+        };
+        let is_about_the_mesh =
+            |fault: &Fault| matches!(fault.reason, Reason::ProtocolMismatch | Reason::ConsulRefused);
+        match step {
+            Step::Write(entry) => {
+                self.write(key, &entry).await.map_err(|fault| protocols::place_mismatch(fault, &entry))?;
+                learn(&|lessons| (lessons.before, lessons.blocked) = Default::default())
+            }
+            Step::Check(entry) => self.mirror.check(&entry).await,
+            Step::Offer(entry) => match self.write(key, &entry).await {
+                Err(fault) if fault.reason == Reason::ProtocolMismatch => {
+                    learn(&|lessons| lessons.blocked.extend([entry.name.to_lowercase()]))
+                }
+                written => written,
+            },
+            Step::TakeOff(entry) => {
+                learn(&|lessons| lessons.before = lessons.before.take().or(seen.current.clone()))?;
+                self.mirror.write(&entry).await.map(drop)
+            }
+            Step::SetProtocol(entry) => match self.write(key, &entry).await {
+                Err(fault) if is_about_the_mesh(&fault) && seen.lessons.before.is_some() => {
+                    let problem = format!(
+                        "a gateway that the token cannot read keeps the protocol from changing: {}",
+                        fault.message()
+                    );
+                    let hint = "Give the token service:read on every gateway to see which, remove that obstacle, and apply this again";
+                    learn(&|lessons| {
+                        lessons.refusal = Some(Fault::stalled(Reason::ProtocolMismatch, &problem).with_hint(hint))
+                    })
+                }
+                written => written,
+            },
+            Step::PutBack(entry) if self.mirror.write(&entry).await? => learn(&|lessons| lessons.before = None),
+            Step::PutBack(_) => Ok(()),
+            Step::Delete(entry) => match self.mirror.delete(&entry).await {
+                Err(fault) if entry.kind == DEFAULTS && is_about_the_mesh(&fault) => {
+                    tracing::info!("leaving the defaults, which are still needed: {}", fault.message());
+                    learn(&|lessons| lessons.needed.extend([entry.name.to_lowercase()]))
+                }
+                deleted => deleted,
+            },
+        }
+    }
+}
+
+pub(crate) struct Passes(pub(crate) Arc<Writer>);
+
+impl Reconciler for Passes {
     type Kind = Ingress;
-    type Seen = Seen;
+    type Seen = (Key, Seen);
     type Step = Step;
 
-    /// Consul takes names that differ only in case as the same entry.
+    /// A change of protocol under a new name, and its clean-up, with room for lost races.
+    const ROUNDS: usize = 9;
+
     fn identities(key: &Key, spec: &IngressSpec) -> BTreeSet<String> {
-        [spec.entry_name(key).to_lowercase()].into()
+        Duty::all(key, spec)
     }
 
-    async fn observe(&self, goal: &Goal<IngressSpec>, _: &Waker) -> Result<Seen, Fault> {
-        let (consul, primary) = (&self.consul, self.datacenter.as_str());
-        let mut seen = Seen { owner: self.owner.clone(), current: None, others: Vec::new() };
-        match &goal.want {
-            Want::Present(spec) => {
-                seen.current = consul.config_entry(primary, ENTRY_KIND, spec.entry_name(&goal.key)).await?
+    async fn let_go(&self, goal: &Goal<IngressSpec>) -> Result<(), Fault> {
+        self.0.announce(&goal.key, None, None);
+        self.0.memos.lock().remove(&goal.key);
+        self.0.owned.put(goal.key.name.as_str(), None).await
+    }
+
+    async fn observe(&self, goal: &Goal<IngressSpec>, waker: &Waker) -> Result<Self::Seen, Fault> {
+        let (writer, key, spec) = (&self.0, &goal.key, goal.wanted());
+        let generation = writer.resources.newest(key)?.map_or(0, |(generation, _)| generation);
+        writer.memo(key, |memo| memo.renew(generation, writer.mirror.index(), Instant::now()));
+        writer.announce(key, spec, None);
+        writer.subscribe(goal, waker);
+
+        let mut seen = writer.see_enough(goal).await?;
+        if let Ok(Plan::Do(steps)) = plan(goal, &seen) {
+            seen = writer.pace(goal, seen, &steps).await?;
+        }
+        writer.announce(key, spec, spec.map(|spec| protocols::is_poised(key, spec, &seen)));
+        writer.remember_ownership(key, &seen).await?;
+        match plan(goal, &seen) {
+            Ok(Plan::Do(_)) => {}
+            Ok(Plan::Ready(..)) => writer.tidy(goal, waker),
+            Ok(Plan::Gone) => {
+                writer.tidy(goal, waker);
+                writer.memos.lock().remove(key);
             }
-            // The record may have been lost with the bus. The marks in Consul were not.
-            Want::Gone(None) => seen.others = consul.visible_config_entries(primary, ENTRY_KIND).await?,
-            Want::Gone(Some(_)) => {}
+            // It may be waiting for another gateway to let go.
+            Err(_) => seen
+                .gateways
+                .iter()
+                .filter(|gateway| protocols::concerns(spec, gateway))
+                .for_each(|gateway| writer.mirror.wake_on(ENTRY_KIND, &gateway.name, waker)),
         }
-        for name in &goal.stale {
-            seen.others.extend(consul.config_entry(primary, ENTRY_KIND, name).await?);
-        }
-        Ok(seen)
+        Ok((key.clone(), seen))
     }
 
-    fn plan(goal: &Goal<IngressSpec>, seen: &Seen) -> Result<Plan<Step, IngressResult>, Fault> {
+    fn plan(goal: &Goal<IngressSpec>, (_, seen): &Self::Seen) -> Result<Plan<Step, IngressResult>, Fault> {
         plan(goal, seen)
     }
 
-    async fn apply(&self, _: &mut Seen, step: Step) -> Result<(), Fault> {
-        match step {
-            // A lost race needs no report: the next round reads what won.
-            Step::Write(entry) => self.consul.write_config_entry(self.datacenter.as_str(), &entry).await.map(drop),
-            Step::Delete(entry) => self.consul.delete_config_entry(self.datacenter.as_str(), &entry).await,
-        }
+    async fn apply(&self, (key, seen): &mut Self::Seen, step: Step) -> Result<(), Fault> {
+        self.0.carry_out(key, seen, step).await
     }
 }

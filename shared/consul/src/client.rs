@@ -59,16 +59,27 @@ pub(crate) struct Call<'a> {
     body: Vec<u8>,
     /// What to name if the call is denied.
     needs: Vec<Permission>,
+    /// How long the server may hold it on purpose.
+    blocks_for: Duration,
 }
 
 impl<'a> Call<'a> {
     pub(crate) fn new(method: Method, path: &'a [&'a str]) -> Self {
-        Self { method, path, query: Vec::new(), body: Vec::new(), needs: Vec::new() }
+        Self { method, path, query: Vec::new(), body: Vec::new(), needs: Vec::new(), blocks_for: Duration::ZERO }
     }
 
     pub(crate) fn needs(mut self, permission: Permission) -> Self {
         self.needs.push(permission);
         self
+    }
+
+    /// Makes it a blocking query, which returns when the index has passed `index`, or after `wait`.
+    pub(crate) fn after(self, index: u64, wait: Duration) -> Self {
+        // The server adds up to a sixteenth, so that its clients do not all come back at once.
+        Self {
+            blocks_for: wait + wait / 16,
+            ..self.query("index", index).query("wait", format!("{}s", wait.as_secs()))
+        }
     }
 
     pub(crate) fn query(mut self, name: &'a str, value: impl ToString) -> Self {
@@ -88,6 +99,10 @@ pub(crate) struct Answer {
     pub(crate) body: String,
     /// Where the agent was reached, unless through a unix socket.
     pub(crate) from: Option<IpAddr>,
+    /// The Raft index that it is current to, or 0.
+    pub(crate) index: u64,
+    /// Whether ACLs hid something. Consul says so from 1.11.
+    pub(crate) is_filtered: bool,
 }
 
 pub(crate) fn token_header(token: &SecretString) -> Result<HeaderValue, Fault> {
@@ -175,15 +190,15 @@ impl Consul {
         self.parse(&self.send(call, |_| false).await?)
     }
 
-    /// Absent is only what Consul itself calls so, in words that hold `absent`. A stray 404 is not.
+    /// Absent is only what Consul itself calls so, in words that hold `absent`. A stray 404 is not. Also gives the index.
     pub(crate) async fn json_or_absent<T: DeserializeOwned>(
         &self,
         call: Call<'_>,
         absent: &str,
-    ) -> Result<Option<T>, Fault> {
+    ) -> Result<(Option<T>, u64), Fault> {
         let answer =
             self.send(call, |answer| answer.status == StatusCode::NOT_FOUND && answer.body.contains(absent)).await?;
-        answer.status.is_success().then(|| self.parse(&answer)).transpose()
+        Ok((answer.status.is_success().then(|| self.parse(&answer)).transpose()?, answer.index))
     }
 
     pub(crate) fn parse<T: DeserializeOwned>(&self, answer: &Answer) -> Result<T, Fault> {
@@ -255,12 +270,16 @@ impl Consul {
             request = request.basic_auth(user, Some(password));
         }
         let exchange = async {
-            let _slot = requests.acquire().await;
+            // Blocking queries are few, and must not wait behind a burst of the writes that they report.
+            let _slot = if call.blocks_for.is_zero() { Some(requests.acquire().await) } else { None };
             let response = request.send().await?;
             let (status, from) = (response.status(), response.remote_addr().map(|address| address.ip()));
-            Ok::<_, reqwest::Error>(Answer { status, from, body: response.text().await? })
+            let header = |name| response.headers().get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
+            let index = header("X-Consul-Index").parse().unwrap_or(0);
+            let is_filtered = header("X-Consul-Results-Filtered-By-ACLs") == "true";
+            Ok::<_, reqwest::Error>(Answer { status, from, index, is_filtered, body: response.text().await? })
         };
-        match tokio::time::timeout(TIMEOUT, exchange).await {
+        match tokio::time::timeout(TIMEOUT + call.blocks_for, exchange).await {
             Ok(Ok(answer)) => Ok(answer),
             Ok(Err(error)) if !error.is_timeout() => Err(self.explain(&error).await),
             _ => Err(diagnosis::unreachable(&address.shown, "timed out")),

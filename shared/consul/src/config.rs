@@ -1,6 +1,7 @@
 //! Configuration entries.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use pillion_schemas::Fault;
 use reqwest::Method;
@@ -21,6 +22,8 @@ pub struct ConfigEntry {
     /// 0 for an entry that does not exist yet.
     #[serde(default, skip_serializing)]
     pub modify_index: u64,
+    #[serde(default, skip_serializing)]
+    pub create_index: u64,
     #[serde(flatten)]
     pub fields: Map<String, Value>,
 }
@@ -31,24 +34,56 @@ impl ConfigEntry {
     }
 }
 
+/// The entries of one kind that the token may read: what is missing from it may still exist.
+pub struct Listing {
+    pub entries: Vec<ConfigEntry>,
+    pub index: u64,
+    /// Whether some are known to be missing.
+    pub is_filtered: bool,
+}
+
+impl ConfigEntry {
+    fn permission_to_write(&self) -> Permission {
+        if self.kind == "service-defaults" {
+            Permission::WriteService(self.name.clone())
+        } else {
+            Permission::WriteMesh
+        }
+    }
+}
+
 /// Each call names the primary datacenter, since that is where writes go and a secondary's copy lags.
 impl Consul {
-    /// Names are compared without regard to case.
-    pub async fn config_entry(&self, primary: &str, kind: &str, name: &str) -> Result<Option<ConfigEntry>, Fault> {
+    /// With the index that the answer is current to. Names are compared without regard to case.
+    pub async fn config_entry(
+        &self,
+        primary: &str,
+        kind: &str,
+        name: &str,
+    ) -> Result<(Option<ConfigEntry>, u64), Fault> {
         let path = ["config", kind, name];
         let call = Call::new(Method::GET, &path).needs(Permission::ReadService(name.into())).query("dc", primary);
         self.json_or_absent(call, "Config entry not found").await
     }
 
-    /// Only those that the token may read: what is missing from this list may still exist.
-    pub async fn visible_config_entries(&self, primary: &str, kind: &str) -> Result<Vec<ConfigEntry>, Fault> {
-        self.json(Call::new(Method::GET, &["config", kind]).needs(Permission::ReadServices).query("dc", primary)).await
+    /// With an index above 0 as `after`, it waits up to a minute for a change.
+    pub async fn config_entries(&self, primary: &str, kind: &str, after: u64) -> Result<Listing, Fault> {
+        let path = ["config", kind];
+        let call = Call::new(Method::GET, &path).needs(Permission::ReadServices).query("dc", primary);
+        let answer =
+            self.send(if after > 0 { call.after(after, Duration::from_secs(60)) } else { call }, |_| false).await?;
+        Ok(Listing { entries: self.parse(&answer)?, index: answer.index, is_filtered: answer.is_filtered })
+    }
+
+    /// Has Consul judge the entry by itself, and the token's right to write it. Nothing is written: no entry has the index 1.
+    pub async fn check_config_entry(&self, primary: &str, entry: &ConfigEntry) -> Result<(), Fault> {
+        self.write_config_entry(primary, &ConfigEntry { modify_index: 1, ..entry.clone() }).await.map(drop)
     }
 
     /// Writes the entry if the stored one is still at its `modify_index`. Returns whether it was.
     pub async fn write_config_entry(&self, primary: &str, entry: &ConfigEntry) -> Result<bool, Fault> {
         let call = Call::new(Method::PUT, &["config"])
-            .needs(Permission::WriteMesh)
+            .needs(entry.permission_to_write())
             .query("dc", primary)
             .query("cas", entry.modify_index);
         self.json(call.json(entry)?).await
@@ -58,7 +93,7 @@ impl Consul {
     pub async fn delete_config_entry(&self, primary: &str, entry: &ConfigEntry) -> Result<(), Fault> {
         let path = ["config", &entry.kind, &entry.name];
         let call = Call::new(Method::DELETE, &path)
-            .needs(Permission::WriteMesh)
+            .needs(entry.permission_to_write())
             .query("dc", primary)
             .query("cas", entry.modify_index);
         self.send(call, |_| false).await.map(drop)

@@ -95,7 +95,7 @@ pub(crate) fn refusal(at: &str, status: StatusCode, body: &str) -> Fault {
             Fault::stalled(Reason::ConnectDisabled, "Connect is switched off in Consul")
         }
         _ if says("does not match defined listener protocol") => Fault::stalled(Reason::ProtocolMismatch, words),
-        _ if says("invalid config entry kind") => {
+        _ if says("invalid config entry kind") || says("invalid config key \"Meta\"") => {
             Fault::stalled(Reason::Unsupported, format!("Consul at {at} is too old: {words}"))
                 .with_hint("Ingress gateways need Consul 1.8.4 or newer")
         }

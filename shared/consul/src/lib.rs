@@ -23,7 +23,7 @@ pub use acl::TokenFacts;
 pub use agent::{Agent, AgentCache, GrpcPort, is_older};
 pub use certificate::Certificate;
 pub use client::Consul;
-pub use config::ConfigEntry;
+pub use config::{ConfigEntry, Listing};
 pub use services::{ProxyDetails, Registration};
 pub use settings::{ConsulArgs, optional_path};
 pub use tls::{GrpcTls, Identity};

@@ -81,7 +81,7 @@ impl Consul {
     pub async fn service(&self, id: &str, name: &str) -> Result<Option<Registration>, Fault> {
         let path = ["agent", "service", id];
         let call = Call::new(Method::GET, &path).needs(Permission::ReadService(name.into()));
-        self.json_or_absent(call, "unknown service ID").await
+        Ok(self.json_or_absent(call, "unknown service ID").await?.0)
     }
 
     /// Only those that the token may read: what is missing from this list may still exist.

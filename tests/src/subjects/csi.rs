@@ -112,9 +112,10 @@ impl Subject for Csi {
     async fn check(&self, world: &World, form: Option<Form>) -> Result<(), String> {
         let published = form == Some(Form::First);
         let entries = |path| std::fs::read_dir(world.path(path)).map_or(0, Iterator::count);
+        let target = crate::target(&world.path("root-n1/dir"), "dir.app", "vol-1");
         let read = |path| std::fs::read_to_string(path).ok();
         expect("the data", read(Self::data(world)).as_deref(), Some("rows"))?;
-        expect("the data at the target", read(world.path("root-n1/dir/claims/dir.app/precious")).is_some(), published)?;
+        expect("the data at the target", read(target.join("precious")).is_some(), published)?;
         let places = ["data/attached/vol-1", "root-n1/dir/staging", "root-n1/dir/claims"].map(entries);
         expect("attachments, staging directories and targets", places, [published.into(); 3])?;
         // Judged from the plugin's own log: each effect goes one layer up or down, and none is refused.

@@ -33,6 +33,8 @@ struct Controller {
     /// Held from reading a volume's record until the call that was planned from it has ended.
     locks: Locks,
     receipts: Ledger<steps::Receipt>,
+    /// By id, the stays that ended without their node, until it has cleared them away.
+    written_off: Ledger<bool>,
     memory: memory::Memory,
     nodes: sweep::Nodes,
     notices: notices::Notices,
@@ -75,6 +77,7 @@ pub(crate) async fn serve(host: &Host, plugin: Plugin, boards: Boards) -> anyhow
         holds: unit.ledger("holds")?,
         locks: Locks::default(),
         receipts: unit.ledger("receipt")?,
+        written_off: unit.ledger("written-off")?,
         memory: memory::Memory::new(&mut unit)?,
         nodes: sweep::Nodes::default(),
         notices: notices::Notices { boards, plugin: id.clone() },

@@ -59,7 +59,14 @@ impl Controller {
             }
             (Step::Refresh(volume), Some(holds)) => Holds { volume, ..holds },
             (Step::WriteOff, Some(mut holds)) => {
-                self.confirm_off(&turn.claim, &holds).await?;
+                if let Err(fault) = self.confirm_off(&turn.claim, &holds).await {
+                    // Whoever deletes the claim after this refusal means an ordinary release.
+                    let hold = holds.hold_mut(&turn.claim).filter(|_| fault.reason == Reason::NodeIsUp);
+                    hold.into_iter().for_each(|hold| hold.lapsed = hold.lapsed.max(Some(0)));
+                    return self.record(&turn.name, &holds).await.and(Err(fault));
+                }
+                let (stay, _) = holds.of(&turn.claim).ok_or_else(no_hold)?;
+                self.written_off.put(&stay.id.to_string(), Some(&true)).await?;
                 holds.write_off(&turn.claim);
                 holds
             }

@@ -234,9 +234,11 @@ impl Controller {
         (memory, revision): (u64, Option<u64>),
     ) -> Result<Option<Notice>, Fault> {
         let declared_off = |claim: &str| self.declared_off(&key(Claim::NAME, node, claim).ok()?);
+        let stay_id = report.map(|report| report.tenancy.node.id.to_string());
         let review = |holds: Option<&Holds>| {
             let is_current = revision == Some(self.holds.revision(name));
-            Review { node, machine, report, memory, is_current, declared_off: &declared_off }.of(holds)
+            let is_written_off = stay_id.as_ref().is_some_and(|id| !matches!(self.written_off.get(id), Ok(None)));
+            Review { node, machine, report, memory, is_written_off, is_current, declared_off: &declared_off }.of(holds)
         };
         // Nearly always there is nothing, and then a slow call on this volume is no reason to wait.
         if review(self.holds.get(name)?.as_ref()) == Findings::default() {
@@ -251,8 +253,8 @@ impl Controller {
                 self.memory.adopt(&holds.volume.id, name).await?;
             }
             self.record(name, holds).await?;
-            for (_, claim, _) in holds.all().filter(|(at, ..)| *at == node) {
-                self.claims.wake(&key(Claim::NAME, node, claim)?);
+            for (at, claim, _) in holds.all() {
+                self.claims.wake(&key(Claim::NAME, at, claim)?);
             }
         }
         let Some(tenancy) = tidy else { return Ok(None) };
@@ -263,6 +265,9 @@ impl Controller {
         let (fence, volume) = (self.holds.revision(name), short_hash(&tenancy.volume.id));
         self.record(name, &holds).await?;
         let failure = self.caller.order(node, Order { fence, tenancy, task: None }).await.err();
+        if let (None, Some(id)) = (&failure, &stay_id) {
+            self.written_off.put(id, None).await?;
+        }
         Ok(failure.map(|failure| Notice {
             volume,
             warning: Warning::new(

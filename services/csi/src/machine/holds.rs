@@ -33,9 +33,10 @@ pub(crate) struct Machine {
 
 impl Machine {
     /// A replacement under the old name proves nothing about the old machine, which may still be writing.
+    /// The plugin's id can tell two apart, but not show that they are one: it is often the host name.
     pub(crate) fn is_same(&self, other: &Self) -> bool {
         let by_plugin = self.node_id.as_ref().zip(other.node_id.as_ref()).map(|(one, other)| one == other);
-        self.boot == other.boot || by_plugin.unwrap_or(self.state_id == other.state_id)
+        self.boot == other.boot || (self.state_id == other.state_id && by_plugin != Some(false))
     }
 }
 
@@ -68,7 +69,7 @@ pub(crate) struct Hold {
     pub(crate) publish: Progress,
     /// A release that has begun runs to its end, whatever is wanted by then.
     pub(crate) releasing: bool,
-    /// The generation of a `node_is_off` that spoke of an earlier boot.
+    /// The generation of a `node_is_off` that spoke of an earlier boot. 0 keeps a tombstone from inheriting one.
     pub(crate) lapsed: Option<u64>,
     /// Why the last call failed.
     pub(crate) waiting: Option<String>,

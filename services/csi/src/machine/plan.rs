@@ -81,10 +81,14 @@ pub(crate) fn plan(claim: &Key, wish: &Wish, declared: Option<&Volume>, holds: O
         Wish::Publish { read_only }
             if !hold.releasing && hold.read_only == (*read_only || holds.volume.is_read_only()) =>
         {
+            // Holds can clash only if they were brought back from the nodes' reports.
+            if let Some(clash) = in_use(rivals(claim, hold.read_only, holds).filter(|(.., other)| !other.releasing)) {
+                return Err(Fault::stalled(Reason::Conflict, format!("against its access mode, {} too", clash.message()))
+                    .with_hint("The controller's records were lost while a holder was away. Stop all users but one, and release their claims"));
+            }
             let Some(step) = first_call(node.layers(hold), Direction::Up) else {
                 return Ok(Next::Published(hold.target_path.clone()));
             };
-            // Holds can clash only if they were brought back from the nodes' reports.
             in_use(rivals(claim, hold.read_only, holds)).map_or(Ok(step), Err)?
         }
         Wish::Publish { .. } => lower(node, hold, None),
@@ -159,8 +163,12 @@ fn take(
 
 /// The fault of waiting for these holds, if there are any.
 pub(crate) fn in_use<'a>(holds: impl Iterator<Item = (&'a str, &'a str, &'a Hold)>) -> Option<Fault> {
+    let name = |node, name, hold: &Hold| match hold.waiting.as_ref().and_then(|fault| fault.split(':').next()) {
+        Some(reason) if hold.releasing => format!("`{name}` on `{node}` (its release waits: {reason})"),
+        _ => format!("`{name}` on `{node}`"),
+    };
     let (names, leaving): (Vec<_>, Vec<_>) =
-        holds.map(|(node, name, hold)| (format!("`{name}` on `{node}`"), hold.releasing)).unzip();
+        holds.map(|(node, claim, hold)| (name(node, claim, hold), hold.releasing)).unzip();
     let fault = if leaving.contains(&false) { Fault::awaited } else { Fault::passing };
     (!names.is_empty()).then(|| fault(Reason::VolumeInUse, format!("the volume is held by {}", names.join(", "))))
 }

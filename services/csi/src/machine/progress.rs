@@ -77,8 +77,9 @@ impl Progress {
             None => Self::Down,
             Some(Effect::NotSent) => self,
             Some(Effect::Refused | Effect::NotFound) if !self.is_unsettled() => self,
-            Some(Effect::Refused | Effect::NotFound | Effect::Partial) => Self::Unsure,
-            Some(Effect::Unknown) => Self::during(call),
+            Some(Effect::Refused | Effect::NotFound | Effect::Partial) if self.is_unsettled() => Self::Unsure,
+            // An INTERNAL may stand for a timeout behind the plugin, so only the answer to a repeat settles it.
+            Some(_) => Self::during(call),
         }
     }
 

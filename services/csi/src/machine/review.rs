@@ -19,6 +19,8 @@ pub(crate) struct Review<'a> {
     pub(crate) report: Option<&'a Report>,
     /// The controller's records reach back to this revision. Of earlier orders, it knows nothing.
     pub(crate) memory: u64,
+    /// Whether the reported stay was ended without the node, and so with no order that it would remember.
+    pub(crate) is_written_off: bool,
     /// Whether the record has stayed as it was since before the node was asked.
     pub(crate) is_current: bool,
     /// The generation at which a claim of the node says `node_is_off`, if it does.
@@ -41,7 +43,7 @@ impl Review<'_> {
         let stay = stored.and_then(|holds| holds.nodes.get(self.node));
         if let Some(Report { fence, tenancy, .. }) = self.report {
             match stay {
-                None if *fence < self.memory => {
+                None if *fence < self.memory && !self.is_written_off => {
                     let holds = holds.get_or_insert_with(|| Holds::new(tenancy.volume.clone()));
                     holds.nodes.insert(self.node.into(), tenancy.node.clone());
                     findings.adopted = true;
@@ -56,7 +58,7 @@ impl Review<'_> {
         let stay = holds.as_mut().and_then(|holds| holds.nodes.get_mut(self.node));
         match stay.filter(|stay| stay.machine.is_same(self.machine)) {
             Some(stay) if stay.machine.boot != self.machine.boot => {
-                (stay.machine.boot, stay.machine.state_id) = (self.machine.boot.clone(), self.machine.state_id);
+                stay.machine.boot.clone_from(&self.machine.boot);
                 stay.attach.doubt();
                 stay.stage.reboot();
                 for (name, hold) in &mut stay.claims {

@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use pillion_runtime::{files, mounts};
+use pillion_runtime::files;
+use pillion_runtime::mounts::{self, Mount};
 use pillion_schemas::kinds::claim::Existing;
 use pillion_schemas::{Fault, Reason};
 
@@ -17,6 +18,19 @@ impl Worker {
     fn may_release(&self, path: &Path) -> bool {
         let is_inside = |root: &PathBuf| path.parent().is_some_and(|parent| parent.starts_with(root));
         self.existing_roots.iter().chain([&self.root]).any(is_inside)
+    }
+
+    /// Other mounts of what is mounted at `paths`, or of a directory in it, as a kubelet's `subPath` is.
+    pub(super) fn twins(&self, table: &[Mount], paths: &[&String]) -> BTreeSet<String> {
+        let (named, others): (Vec<_>, Vec<_>) =
+            table.iter().partition(|mount| paths.iter().any(|path| mount.point.starts_with(path)));
+        let shows = |other: &Mount, mount: &Mount| {
+            other.source.0 == mount.source.0 && other.source.1.starts_with(&mount.source.1)
+        };
+        let twins = others
+            .into_iter()
+            .filter(|other| self.may_release(&other.point) && named.iter().any(|mount| shows(other, mount)));
+        twins.map(|mount| mount.point.display().to_string()).collect()
     }
 
     /// Checked for each order too, since an order is only a message.
@@ -60,16 +74,19 @@ pub(super) async fn examine(
         }
     }
     let table = files::attempt("look for mounts at", Path::new(paths[0]), |_| mounts::table()).await?;
-    let (named, others): (Vec<_>, Vec<_>) =
-        table.iter().partition(|mount| paths.iter().any(|path| mount.point.starts_with(path)));
+    let is_mounted = |path: &String| table.iter().any(|mount| mount.point.starts_with(path));
+    let target = Path::new(paths[0]);
+    // Some plugins delete a target with all that is in it.
+    if table.iter().all(|mount| mount.point != target)
+        && target.read_dir().is_ok_and(|mut inside| inside.next().is_some())
+    {
+        return Err(refusal(format!("{} is not a mount point, and has something in it", paths[0])));
+    }
     // A slip in the paths would look like a clean node, and lead to a detach of what is still mounted.
-    if named.is_empty() && paths.iter().all(|path| !Path::new(path).exists()) {
+    if paths.iter().all(|path| !is_mounted(path) && !Path::new(path).exists()) {
         return Err(refusal(format!("there is nothing at {}", paths[0])).with_hint(
             "Correct the paths. If the mounts are gone for certain, create `target_path` as an empty directory",
         ));
     }
-    let is_twin = |other: &&mounts::Mount| {
-        named.iter().any(|mount| mount.source == other.source) && worker.may_release(&other.point)
-    };
-    Ok(others.into_iter().filter(is_twin).map(|mount| mount.point.display().to_string()).collect())
+    Ok(worker.twins(&table, &paths))
 }

@@ -55,8 +55,10 @@ impl Desk {
             let Existing { target_path, staging_path } = existing.clone();
             return Ok(Placement { machine, session, staging_path, target_path, foreign: Some(others) });
         }
-        // A claim's name has a dot and a hash has none, so the two cannot meet.
-        let target = if claim.len() <= 48 { claim.into() } else { short_hash(claim) };
+        // A claim's name has a dot and a hash has none, so the two cannot meet. With the volume in it, a
+        // claim that is pointed at another never gets the path of a mount that is yet to be cleared away.
+        let target = if claim.len() <= 40 { claim.into() } else { short_hash(claim) };
+        let target = format!("{target}-{}", &short_hash(volume_id)[..8]);
         let path = |area: &str, name: String| worker.root.join(area).join(name).display().to_string();
         let staging_path = can.has(STAGE_UNSTAGE_VOLUME).then(|| path("staging", short_hash(volume_id)));
         Ok(Placement { machine, session, staging_path, target_path: path("claims", target), foreign: None })

@@ -56,9 +56,13 @@ impl Worker {
         let path = if task.call.layer == Layer::Publish { Some(&hold.target_path) } else { node.staging_path.as_ref() };
         let path = path.filter(|path| tenancy.paths().any(|(_, checked, _)| checked == *path));
         if task.call.direction == Direction::Down {
-            for other in node.foreign.iter().flatten().filter(|_| task.call.layer == Layer::Stage) {
-                if mounts_under(other).await?.iter().any(|point| point == Path::new(other)) {
-                    return Err(still_mounted(Path::new(other), "it is the same volume, so release it too").into());
+            if let Some(known) = node.foreign.as_ref().filter(|_| task.call.layer == Layer::Stage) {
+                let table = files::attempt("look for mounts at", &self.root, |_| mounts::table()).await?;
+                let twins = known | &self.twins(&table, path.as_slice());
+                if let Some(twin) = table.iter().find(|mount| twins.iter().any(|twin| mount.point == Path::new(twin))) {
+                    return Err(
+                        still_mounted(&twin.point, "it is the same volume, so release or unmount it too").into()
+                    );
                 }
             }
             let Some(path) = path else { return Ok(None) };

@@ -4,7 +4,7 @@ use super::world::{Breach, Calling, Node, Pending, World};
 use super::{NODES, Safeguard, Setting, machine, placement, terms};
 use crate::calls::Effect;
 use crate::machine::{
-    Admission, Call, Direction, Findings, Holds, Layer, Next, Order, Report, Review, Step, Tenancy, Wish,
+    Admission, Call, Direction, Findings, Holds, Layer, Next, Order, Progress, Report, Review, Step, Tenancy, Wish,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -213,6 +213,7 @@ impl Setting {
             machine,
             report: report.as_ref(),
             memory: 0,
+            is_written_off: false,
             is_current: true,
             declared_off: &declared_off,
         };
@@ -311,8 +312,13 @@ impl Setting {
     /// The controller that waits on `fence`, if one does, records the outcome by compare-and-set.
     fn answer(&self, world: &mut World, fence: u64, failure: Option<Effect>) {
         let waiting = world.controllers.iter_mut().find_map(|slot| slot.take_if(|calling| calling.fence == fence));
-        let Some(Calling { claim, task, mut holds, .. }) = waiting.filter(|_| world.revision == fence) else { return };
+        let Some(Calling { claim, mut task, mut holds, .. }) = waiting.filter(|_| world.revision == fence) else {
+            return;
+        };
         let is_hasty = self.without == Some(Safeguard::Settling) && failure == Some(Effect::Unknown);
+        if is_hasty {
+            task.before = Progress::Raising;
+        }
         let failure = if is_hasty { Some(Effect::Partial) } else { failure };
         holds.nodes.get_mut(NODES[self.claims[claim].1]).map(|stay| stay.conclude(&task, failure));
         // A write that changes nothing is not made.

@@ -1,0 +1,98 @@
+//! `diff`.
+
+use futures::StreamExt;
+use pillion_bus::{Bus, Error, NatsArgs};
+use pillion_ingress::preview::{self, Difference, Preview};
+use pillion_schemas::kinds::ingress::Ingress;
+use pillion_schemas::{Key, Kind};
+use serde_json::{Value, json};
+
+use crate::files::{Files, Resource};
+use crate::output::{self, Differs, Format, Output, note, words};
+
+#[derive(clap::Args)]
+pub(crate) struct Diff {
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    files: Files,
+}
+
+struct Finding<'a> {
+    key: &'a Key,
+    consul: Preview,
+}
+
+fn field_line(Difference { path, before, after }: &Difference) -> String {
+    match (before, after) {
+        (Value::Null, _) => format!("+ {path}: {after}"),
+        (_, Value::Null) => format!("- {path}: {before}"),
+        _ => format!("~ {path}: {before} -> {after}"),
+    }
+}
+
+impl Finding<'_> {
+    fn text(&self) -> String {
+        let mut lines = vec![words(self.key)];
+        for write in &self.consul.writes {
+            lines.push(format!(
+                "  in Consul, {} {} {}",
+                format!("{:?}", write.action).to_lowercase(),
+                write.kind,
+                json!(write.name)
+            ));
+            lines.extend(write.fields.iter().map(|field| format!("    {}", field_line(field))));
+        }
+        lines.extend(
+            self.consul.obstacle.iter().map(|fault| format!("  it would stall with {fault}\n  hint: {}", fault.hint())),
+        );
+        lines.join("\n")
+    }
+
+    fn json(&self) -> Value {
+        let stall = self
+            .consul
+            .obstacle
+            .as_ref()
+            .map(|fault| json!({"reason": fault.reason, "message": fault.message(), "hint": fault.hint()}));
+        json!({"kind": self.key.kind, "scope": self.key.scope, "name": self.key.name, "consul": self.consul.writes, "stall": stall})
+    }
+}
+
+async fn in_consul(bus: &Bus, resource: &Resource) -> anyhow::Result<Preview> {
+    if resource.key.kind.as_str() != Ingress::NAME {
+        return Ok(Preview::default());
+    }
+    match preview::ask(bus, &resource.key, &resource.body).await {
+        Err(error @ (Error::NoResponders | Error::Denied(_))) => {
+            let why = if matches!(error, Error::NoResponders) {
+                "no writer serves its scope".into()
+            } else {
+                error.to_string()
+            };
+            note(format_args!("{}: not compared with Consul: {why}", words(&resource.key)));
+            Ok(Preview::default())
+        }
+        answer => Ok(answer?),
+    }
+}
+
+impl Diff {
+    pub(crate) async fn run(self, nats: &NatsArgs) -> anyhow::Result<()> {
+        let resources = self.files.load()?;
+        let bus = Bus::connect(nats, "pillion").await?;
+        let mut previews = futures::stream::iter(&resources).map(|resource| in_consul(&bus, resource)).buffered(8);
+        let mut findings = Vec::new();
+        for resource in &resources {
+            let consul = previews.next().await.transpose()?.unwrap_or_default();
+            if !consul.writes.is_empty() || consul.obstacle.is_some() {
+                findings.push(Finding { key: &resource.key, consul });
+            }
+        }
+        let printed = match self.output.format {
+            Format::Json => output::print(format_args!("{:#}", findings.iter().map(Finding::json).collect::<Value>())),
+            Format::Text => findings.iter().try_for_each(|finding| output::print(finding.text())),
+        };
+        if findings.is_empty() { printed } else { Err(Differs.into()) }
+    }
+}

@@ -1,0 +1,53 @@
+//! Consul's own files for ingress-gateway entries, taken as resources.
+
+use pillion_schemas::kinds::field;
+use pillion_schemas::kinds::ingress::{ENTRY_KIND, Ingress};
+use pillion_schemas::text::quote;
+use pillion_schemas::{Invalid, Kind, Token};
+use serde_json::{Value, json};
+
+#[derive(Clone, Default, clap::Args)]
+#[command(next_help_heading = "For Consul's own entry files")]
+pub(crate) struct EntryArgs {
+    /// Their scope: the primary datacenter [default: dc1]
+    #[arg(long, env = "PILLION_DATACENTER", value_name = "NAME")]
+    datacenter: Option<Token>,
+    /// Take over entries that exist
+    #[arg(long, env = "PILLION_ADOPT")]
+    adopt: bool,
+    /// Write the service-defaults that their listeners need
+    #[arg(long, env = "PILLION_MANAGE_PROTOCOLS")]
+    manage_protocols: bool,
+}
+
+impl EntryArgs {
+    /// `None` if the item is not one of Consul's entries.
+    pub(crate) fn wrap(&self, item: &Value) -> Option<Result<Value, Invalid>> {
+        let fields = item
+            .as_object()
+            .filter(|fields| !["spec", "scope", "deleted"].iter().any(|name| fields.contains_key(*name)))?;
+        // Every kind of Consul's but `mesh` has a hyphen, and none of ours has.
+        let kind = field(fields, "kind")?.as_str().filter(|kind| kind.contains('-') || *kind == "mesh")?;
+        if kind != ENTRY_KIND {
+            let problem = format!(
+                "of Consul's entries, pillion takes only `{ENTRY_KIND}`; write {} with `consul config write`",
+                quote(kind)
+            );
+            return Some(Err(Invalid::new(problem).within("Kind")));
+        }
+        let name = field(fields, "name").and_then(Value::as_str).filter(|name| !name.is_empty());
+        Some(name.ok_or_else(|| Invalid::new("the entry needs a `Name`, as text")).map(|name| {
+            let mut entry = item.clone();
+            // Left in by whoever saved `consul config read`.
+            if let Some(meta) = entry.get_mut("Meta").and_then(Value::as_object_mut) {
+                meta.retain(|key, _| !key.starts_with("pillion-"));
+            }
+            json!({
+                "kind": Ingress::NAME,
+                "scope": self.datacenter.as_ref().map_or("dc1", Token::as_str),
+                "name": pillion_ingress::export::resource_name(name),
+                "spec": {"entry": entry, "adopt": self.adopt, "manage_protocols": self.manage_protocols},
+            })
+        }))
+    }
+}

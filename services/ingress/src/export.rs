@@ -1,0 +1,53 @@
+//! From the entries that Consul has to the resources that would keep them so.
+
+use std::collections::BTreeSet;
+
+use pillion_consul::ConfigEntry;
+use pillion_schemas::kinds::ingress::Ingress;
+use pillion_schemas::{Kind, Name, Token};
+use serde_json::{Value, json};
+
+use crate::compare::pruned;
+use crate::entries::{OWNER, RESOURCE};
+
+/// The name itself if a resource can have it, and otherwise the nearest one.
+pub fn resource_name(entry_name: &str) -> String {
+    if entry_name.parse::<Name>().is_ok() {
+        return entry_name.into();
+    }
+    let plain = |c: char| if c.is_ascii_alphanumeric() || c == '_' { c } else { '-' };
+    // With a hash, so that two entries never get one name.
+    format!(
+        "{}-{}",
+        entry_name.chars().map(plain).take(50).collect::<String>(),
+        &pillion_runtime::sha256(entry_name.as_bytes())[..8]
+    )
+}
+
+/// An entry that no pillion has written gets `adopt`. Another installation's does not: that takes a person's word.
+pub fn resources(datacenter: &Token, entries: Vec<ConfigEntry>) -> Vec<Value> {
+    let mut taken = BTreeSet::new();
+    let resource = |entry: ConfigEntry| {
+        let marked = entry.meta(RESOURCE).filter(|name| name.parse::<Name>().is_ok()).map(String::from);
+        let mut names =
+            marked.into_iter().chain([resource_name(&entry.name), resource_name(&format!("{}/", entry.name))]);
+        let name = names.find(|name| taken.insert(name.clone())).unwrap_or_default();
+        let is_unowned = entry.meta(OWNER).is_none();
+        let mut fields = pruned(&entry.fields);
+        let meta: serde_json::Map<_, _> = entry
+            .meta
+            .into_iter()
+            .flatten()
+            .filter(|(key, _)| !key.starts_with("pillion-"))
+            .map(|(key, value)| (key, value.into()))
+            .collect();
+        fields.extend((!meta.is_empty()).then(|| ("Meta".into(), meta.into())));
+        fields.extend((name != entry.name).then(|| ("Name".into(), entry.name.into())));
+        let mut spec = json!({"entry": fields});
+        if is_unowned {
+            spec["adopt"] = true.into();
+        }
+        json!({"kind": Ingress::NAME, "scope": datacenter, "name": name, "spec": spec})
+    };
+    entries.into_iter().map(resource).collect()
+}

@@ -1,0 +1,224 @@
+//! Changing services' protocols in an order that Consul accepts. No I/O.
+//!
+//! Consul refuses a listener that differs from its service's protocol, and a protocol that differs
+//! from a listener, but for a plain service leaving tcp. So the service comes off every gateway,
+//! its defaults are written, and it goes back on. Each state on the way tells what comes next, so
+//! nothing has to be stored to go on after a crash.
+
+use pillion_consul::ConfigEntry;
+use pillion_schemas::kinds::ingress::{Entry, IngressSpec, Listener, Protocol};
+use pillion_schemas::text::quote;
+use pillion_schemas::{Fault, Key, Reason, decode};
+
+use crate::entries::{self, OWNER, RESOURCE, protocols_for};
+use crate::plan::{Seen, Step, not_ours};
+use crate::wants::{self, Want};
+
+/// A service whose protocol is not yet the wanted one.
+pub(crate) struct Pending<'a> {
+    service: String,
+    /// As the spec writes it.
+    name: &'a str,
+    wanted: Protocol,
+}
+
+impl Seen {
+    fn protocol(&self, service: &str) -> String {
+        entries::protocol(self.defaults.get(service), self.proxy_defaults.as_ref())
+    }
+
+    fn siblings_on(&self, service: &str) -> &[Want] {
+        self.siblings.get(service).map_or(&[], Vec::as_slice)
+    }
+}
+
+impl Pending<'_> {
+    /// The protocol of the listener by which `gateway` stands in the way, if it does.
+    fn is_blocked_by<'a>(&'a self, gateway: &'a ConfigEntry) -> Option<&'a str> {
+        protocols_for(gateway, &self.service).find(|protocol| *protocol != self.wanted.to_string())
+    }
+}
+
+pub(crate) fn pending<'a>(spec: &'a IngressSpec, seen: &Seen) -> Vec<Pending<'a>> {
+    let managed = wants::protocols(spec).into_iter().filter(|_| spec.manage_protocols);
+    let differs = managed.filter(|(service, (_, wanted))| seen.protocol(service) != wanted.to_string());
+    differs.map(|(service, (name, wanted))| Pending { service, name, wanted }).collect()
+}
+
+pub(crate) fn check_rivals(spec: &IngressSpec, seen: &Seen) -> Result<(), Fault> {
+    for (service, (name, ours)) in wants::protocols(spec) {
+        let is_rival = |other: &&Want| other.protocol != ours && (other.manages || spec.manage_protocols);
+        if let Some(Want { resource, protocol, .. }) = seen.siblings_on(&service).iter().find(is_rival) {
+            let problem =
+                format!("this wants {ours} for {}, and the ingress `{}` wants {protocol}", quote(name), resource.name);
+            return Err(Fault::awaited(Reason::ProtocolMismatch, problem)
+                .with_hint("A service has one protocol: give it the same one in both"));
+        }
+    }
+    Ok(())
+}
+
+/// The resources whose gateways have to let go of a pending service too, and will. Any other gateway in the way is the error.
+fn companions<'a>(
+    key: &Key,
+    spec: &IngressSpec,
+    seen: &'a Seen,
+    pending: &[Pending<'_>],
+) -> Result<Vec<&'a Want>, Fault> {
+    check_rivals(spec, seen)?;
+    let mut companions = Vec::new();
+    for change in pending {
+        let is_anothers = |entry: &&ConfigEntry| entry.meta(OWNER).is_some_and(|owner| owner != seen.owner.as_str());
+        if let Some(foreign) = seen.defaults.get(&change.service).filter(is_anothers).filter(|_| !spec.adopt) {
+            return Err(not_ours(foreign, &seen.owner));
+        }
+        let is_this = |gateway: &ConfigEntry| {
+            gateway.name.to_lowercase() == spec.entry_name(key).to_lowercase() || seen.is_ours(key, gateway)
+        };
+        for gateway in seen.gateways.iter().filter(|gateway| !is_this(gateway)) {
+            let Some(protocol) = change.is_blocked_by(gateway) else { continue };
+            let resource = gateway.meta(RESOURCE).filter(|_| gateway.meta(OWNER) == Some(seen.owner.as_str()));
+            match seen.siblings_on(&change.service).iter().find(|other| Some(other.resource.name.as_str()) == resource)
+            {
+                Some(sibling) if sibling.manages => companions.push(sibling),
+                _ => {
+                    let (name, theirs) = (quote(change.name), quote(&gateway.name));
+                    let problem = format!(
+                        "{name} cannot become {} while the gateway {theirs} has it behind {protocol}",
+                        change.wanted
+                    );
+                    let fault = if resource.is_some() { Fault::awaited } else { Fault::stalled };
+                    return Err(fault(Reason::ProtocolMismatch, problem).with_hint(format!(
+                        "Take {name} off {theirs}, or declare that gateway with the same protocol and `manage_protocols: true`"
+                    )));
+                }
+            }
+        }
+    }
+    Ok(companions)
+}
+
+/// Whether the resource has done all that it can without taking a service off.
+pub(crate) fn is_poised(key: &Key, spec: &IngressSpec, seen: &Seen) -> bool {
+    let pending = pending(spec, seen);
+    !pending.is_empty()
+        && seen.lessons.refusal.is_none()
+        && pending.iter().all(|change| seen.lessons.blocked.contains(&change.service))
+        && companions(key, spec, seen, &pending).is_ok()
+}
+
+/// `None` if every protocol is as it should be.
+pub(crate) fn change(key: &Key, spec: &IngressSpec, seen: &Seen) -> Result<Option<Vec<Step>>, Fault> {
+    let pending = pending(spec, seen);
+    if pending.is_empty() {
+        return Ok(None);
+    }
+    let gateway = |entry| entries::gateway(key, spec, entry, &seen.owner, seen.current.as_ref());
+    let defaults = |change: &Pending<'_>| {
+        entries::defaults(change.name, change.wanted, &seen.owner, seen.defaults.get(&change.service))
+    };
+    let companions = match seen.lessons.refusal.clone().map_or_else(|| companions(key, spec, seen, &pending), Err) {
+        Ok(companions) => companions,
+        Err(fault) => {
+            let before = seen.lessons.before.as_ref().ok_or(fault)?;
+            return Ok(Some(vec![Step::PutBack(gateway(restored(
+                without(&spec.entry, &pending),
+                before,
+                &pending,
+                seen,
+            )))]));
+        }
+    };
+
+    let untried: Vec<_> = pending.iter().filter(|change| !seen.lessons.blocked.contains(&change.service)).collect();
+    if !untried.is_empty() {
+        let offers = untried.into_iter().map(|change| Step::Offer(defaults(change)));
+        return Ok(Some([Step::Check(gateway(spec.entry.clone()))].into_iter().chain(offers).collect()));
+    }
+    let blocks = |entry: &&ConfigEntry| pending.iter().any(|change| change.is_blocked_by(entry).is_some());
+    let old_names: Vec<_> = seen.others.iter().filter(|entry| seen.is_ours(key, entry)).filter(blocks).collect();
+    let is_on = seen.current.iter().any(|entry| blocks(&entry)) || !old_names.is_empty();
+    // Nobody lets go until all can, and nobody writes the defaults until all have.
+    if let Some(late) = companions.iter().find(|sibling| !sibling.is_poised || !is_on) {
+        let problem =
+            format!("the protocol changes together with the ingress `{}`, which has yet to let go", late.resource.name);
+        return Err(Fault::awaited(Reason::ProtocolMismatch, problem).with_hint("See that resource's status"));
+    }
+    Ok(Some(if is_on {
+        let deletions = old_names.into_iter().cloned().map(Step::Delete);
+        [Step::TakeOff(gateway(without(&spec.entry, &pending)))].into_iter().chain(deletions).collect()
+    } else {
+        pending.iter().map(|change| Step::SetProtocol(defaults(change))).collect()
+    }))
+}
+
+fn is_among(name: &str, pending: &[Pending<'_>]) -> bool {
+    pending.iter().any(|change| change.service == name.to_lowercase())
+}
+
+fn without(entry: &Entry, pending: &[Pending<'_>]) -> Entry {
+    let mut entry = entry.clone();
+    entry
+        .listeners
+        .iter_mut()
+        .for_each(|listener| listener.services.retain(|route| !is_among(route.name.as_str(), pending)));
+    entry.listeners.retain(|listener| !listener.services.is_empty());
+    entry
+}
+
+/// Puts the pending services back where they were. The whole of `before` may be past writing, since others have changed.
+fn restored(mut entry: Entry, before: &ConfigEntry, pending: &[Pending<'_>], seen: &Seen) -> Entry {
+    let listeners = crate::compare::pruned(&before.fields).remove("Listeners").unwrap_or_default();
+    for mut old in
+        listeners.as_array().into_iter().flatten().filter_map(|listener| decode::typed::<Listener>(listener).ok())
+    {
+        let protocol = old.protocol.to_string();
+        old.services.retain(|route| {
+            is_among(route.name.as_str(), pending) && seen.protocol(&route.name.as_str().to_lowercase()) == protocol
+        });
+        match entry.listeners.iter_mut().find(|listener| listener.port == old.port) {
+            None if !old.services.is_empty() => entry.listeners.push(old),
+            Some(listener) if listener.protocol == old.protocol && old.protocol != Protocol::Tcp => {
+                listener.services.extend(old.services)
+            }
+            _ => {}
+        }
+    }
+    entry
+}
+
+/// Defaults that we made, and that neither this spec, nor another, nor any gateway has a use for.
+pub(crate) fn unneeded<'a>(spec: Option<&IngressSpec>, seen: &'a Seen) -> impl Iterator<Item = &'a ConfigEntry> {
+    let wanted: Vec<_> = spec.into_iter().flat_map(wants::protocols).map(|(service, _)| service).collect();
+    let is_needed = move |service: &String| {
+        wanted.contains(service)
+            || !seen.siblings_on(service).is_empty()
+            || seen.lessons.needed.contains(service)
+            || seen.gateways.iter().any(|gateway| protocols_for(gateway, service).next().is_some())
+    };
+    let ours = seen.defaults.iter().filter(|(_, entry)| entries::is_only_our_protocol(entry, &seen.owner));
+    ours.filter(move |(service, _)| !is_needed(service)).map(|(_, entry)| entry)
+}
+
+/// Whether `gateway` has one of the spec's services.
+pub(crate) fn concerns(spec: Option<&IngressSpec>, gateway: &ConfigEntry) -> bool {
+    spec.into_iter().flat_map(wants::protocols).any(|(service, _)| protocols_for(gateway, &service).next().is_some())
+}
+
+/// Consul names the service and both protocols. This adds the listener.
+pub(crate) fn place_mismatch(fault: Fault, gateway: &ConfigEntry) -> Fault {
+    let listeners =
+        gateway.fields.get("Listeners").and_then(|all| decode::typed::<Vec<Listener>>(all).ok()).unwrap_or_default();
+    let is_named = |listener: &&Listener| {
+        listener
+            .services
+            .iter()
+            .any(|route| fault.message().contains(&format!("service {:?} has", route.name.as_str())))
+    };
+    match listeners.iter().find(is_named) {
+        Some(listener) => {
+            Fault::stalled(fault.reason, format!("on the listener on port {}, {}", listener.port, fault.message()))
+        }
+        None => fault,
+    }
+}

@@ -1,0 +1,229 @@
+//! `manage_protocols`.
+
+use pillion_tests::{Service, World, assert_has, until};
+use serde_json::{Value, json};
+
+const EDGE: &str = "ingress.dc1.edge";
+const OTHER: &str = "ingress.dc1.other";
+const RULES: &str = r#"operator = "write" service_prefix "" { policy = "write" }"#;
+
+/// `cache` behind this protocol, beside `db`, which no change concerns.
+fn spec(protocol: &str) -> Value {
+    let listeners = json!([{"port": 80, "protocol": protocol, "services": [{"name": "cache"}]}, {"port": 5432, "services": [{"name": "db"}]}]);
+    json!({"entry": {"listeners": listeners}, "manage_protocols": true})
+}
+
+fn theirs(name: &str, protocol: &str) -> Value {
+    json!({"Kind": "ingress-gateway", "Name": name, "Listeners": [{"Port": 1, "Protocol": protocol, "Services": [{"Name": "cache"}]}]})
+}
+
+async fn start(has_acls: bool) -> (World, Service) {
+    let world = if has_acls { World::with_acls().await } else { World::with_consul().await };
+    let mut writer = world.service("ingress", &["ingress", "--datacenter", "dc1", "--writes-per-second", "0"]);
+    if has_acls {
+        world.token("writer", RULES).await;
+        writer = writer.with("CONSUL_HTTP_TOKEN_FILE", world.path("secrets/writer").display());
+    }
+    (world, writer.up().await)
+}
+
+/// The first word of each step that the writer has logged since its log was `from` bytes long.
+fn steps(writer: &Service, from: &mut usize) -> String {
+    let log = writer.log();
+    let new = &log[std::mem::replace(from, log.len())..];
+    let words = new
+        .lines()
+        .filter(|line| line.contains("INFO") && line.contains('`'))
+        .filter_map(|line| line.split("}: ").nth(1)?.split(' ').next());
+    words.collect::<Vec<_>>().join(" ")
+}
+
+async fn state(world: &World, gateway: &str) -> Value {
+    let listeners = world.consul.get(&format!("config/ingress-gateway/{gateway}")).await["Listeners"].take();
+    let routes = listeners
+        .as_array()
+        .into_iter()
+        .flatten()
+        .map(|listener| json!([listener["Services"][0]["Name"], listener["Protocol"]]));
+    json!([world.consul.get("discovery-chain/cache").await["Chain"]["Protocol"], routes.collect::<Value>()])
+}
+
+fn settled(protocol: &str) -> Value {
+    json!([protocol, [["cache", protocol], ["db", "tcp"]]])
+}
+
+#[tokio::test]
+async fn defaults_come_first_and_go_last_and_a_service_leaves_only_when_it_must() {
+    let ((world, writer), mut read) = (start(false).await, 0);
+    for (protocol, expected) in [
+        ("tcp", "write"),
+        ("http", "have offer write"),
+        ("grpc", "have offer take set write"),
+        ("tcp", "have offer take set write"),
+    ] {
+        world.bus.apply_until(EDGE, &spec(protocol), "ready").await;
+        assert_eq!((steps(&writer, &mut read).as_str(), state(&world, "edge").await), (expected, settled(protocol)));
+    }
+    world.bus.delete_and_wait(EDGE).await;
+    let log = writer.log();
+    assert!(log.find("delete the entry `edge`").unwrap() < log.find("delete the defaults of `cache`").unwrap());
+    assert_eq!(world.consul.get("config/service-defaults").await, json!([]));
+}
+
+async fn converges_when_killed_at_each_step(has_acls: bool, changes: impl Iterator<Item = (&str, &str)>) {
+    let (world, mut writer) = start(has_acls).await;
+    for (from, to) in changes {
+        for boundary in 1.. {
+            world.bus.apply_until(EDGE, &spec(from), "ready").await;
+            writer.stop().await;
+            let generation = world.bus.apply(EDGE, &spec(to)).await;
+            writer.start_doomed(boundary);
+            let was_killed = tokio::select! {
+                biased;
+                () = until("its death", async || writer.has_ended()) => true,
+                _ = world.bus.reaches(EDGE, generation, "ready") => false,
+            };
+            assert!(state(&world, "edge").await[1].as_array().unwrap().contains(&json!(["db", "tcp"])));
+            writer.kill();
+            world.bus.expire_leases().await;
+            writer.start();
+            world.bus.reaches(EDGE, generation, "ready").await;
+            assert_eq!(state(&world, "edge").await, settled(to), "{from} to {to}, killed at {boundary}");
+            writer.ready().await;
+            if !was_killed {
+                assert!(boundary > 6);
+                break;
+            }
+        }
+    }
+}
+
+fn changes(with_tcp: bool) -> impl Iterator<Item = (&'static str, &'static str)> {
+    let all = ["tcp", "http", "http2", "grpc"];
+    all.into_iter()
+        .flat_map(move |from| all.map(|to| (from, to)))
+        .filter(move |(from, to)| from != to && [*from, *to].contains(&"tcp") == with_tcp)
+}
+
+#[tokio::test]
+async fn every_change_to_and_from_tcp_converges_when_killed_at_each_step() {
+    futures::join!(
+        converges_when_killed_at_each_step(false, changes(true)),
+        converges_when_killed_at_each_step(true, changes(true))
+    );
+}
+
+#[tokio::test]
+async fn every_change_among_the_others_converges_when_killed_at_each_step() {
+    futures::join!(
+        converges_when_killed_at_each_step(false, changes(false)),
+        converges_when_killed_at_each_step(true, changes(false))
+    );
+}
+
+#[tokio::test]
+async fn defaults_that_were_there_keep_their_fields_and_are_never_deleted() {
+    let (world, _writer) = start(true).await;
+    let defaults = json!({"Kind": "service-defaults", "Name": "cache", "MeshGateway": {"Mode": "local"}, "Meta": {"team": "shop"}});
+    world.consul.put("config", &defaults).await;
+    world
+        .consul
+        .put("config", &json!({"Kind": "proxy-defaults", "Name": "global", "Config": {"protocol": "grpc"}}))
+        .await;
+    world.bus.apply_until(EDGE, &spec("http"), "ready").await;
+    assert_eq!(world.consul.get("config/service-defaults/db").await["Protocol"], "tcp");
+    world.bus.delete_and_wait(EDGE).await;
+    let left = world.consul.get("config/service-defaults").await;
+    assert_eq!(
+        json!([left[0]["MeshGateway"], left[0]["Meta"], left[0]["Protocol"], left[1]]),
+        json!([defaults["MeshGateway"], defaults["Meta"], "http", null])
+    );
+}
+
+#[tokio::test]
+async fn what_blocks_a_change_is_named_and_the_service_stays_on() {
+    let (world, writer) = start(true).await;
+    world.bus.apply_until(EDGE, &spec("http"), "ready").await;
+    let stays = async |spec: &Value, reason: &str, words: &str| {
+        assert_has(&world.bus.apply_until(EDGE, spec, reason).await["message"], words);
+        writer.more_passes().await;
+        assert_eq!((state(&world, "edge").await, writer.log().contains("take services off")), (settled("http"), false));
+    };
+    let mut refused = spec("grpc");
+    refused["entry"]["Colour"] = "red".into();
+    stays(&refused, "ConsulRefused", "Colour").await;
+
+    world
+        .consul
+        .put(
+            "config",
+            &json!({"Kind": "service-router", "Name": "cache", "Routes": [{"Match": {"HTTP": {"PathPrefix": "/a"}}}]}),
+        )
+        .await;
+    stays(&spec("tcp"), "ConsulRefused", "advanced routing").await;
+    world.consul.put("config", &theirs("by-hand", "http")).await;
+    world.consul.delete("config/service-router/cache").await;
+    stays(&spec("tcp"), "ProtocolMismatch", "the gateway `by-hand` has it behind http").await;
+
+    world.token("writer", r#"operator = "write" service_prefix "" { policy = "read" }"#).await;
+    world.consul.delete("config/ingress-gateway/by-hand").await;
+    stays(&spec("tcp"), "TokenDenied", "service:write on `cache`").await;
+    world.token("writer", &format!("{RULES} ")).await;
+    world.bus.status_where(EDGE, |status| status["state"] == "ready").await;
+    assert_eq!(state(&world, "edge").await, settled("tcp"));
+}
+
+#[tokio::test]
+async fn a_blocker_that_no_read_shows_costs_the_service_one_moment_and_no_more() {
+    let (world, writer) = start(true).await;
+    world.token("writer", &format!(r#"{RULES} service "hidden" {{ policy = "deny" }}"#)).await;
+    world.bus.apply_until(EDGE, &spec("http"), "ready").await;
+    world.consul.put("config", &theirs("hidden", "http")).await;
+    assert_has(&world.bus.apply_until(EDGE, &spec("tcp"), "stalled").await["message"], "cannot read");
+    writer.more_passes().await;
+    assert_eq!(state(&world, "edge").await, json!(["http", [["db", "tcp"], ["cache", "http"]]]));
+    assert_eq!(writer.log().matches("take services off").count(), 1);
+
+    // Nor are the defaults that it needs deleted.
+    world.bus.delete_and_wait(EDGE).await;
+    assert_eq!(world.consul.get("config/service-defaults/cache").await["Protocol"], "http");
+}
+
+#[tokio::test]
+async fn gateways_that_share_a_service_stall_while_they_disagree_and_then_change_together() {
+    let (world, writer) = start(false).await;
+    for key in [EDGE, OTHER] {
+        world.bus.apply_until(key, &spec("http"), "ready").await;
+    }
+    let writes = world.to_consul.count("PUT /v1/");
+    let generation = world.bus.apply(EDGE, &spec("tcp")).await;
+    for (key, words) in [(EDGE, "the ingress `other` wants http"), (OTHER, "the ingress `edge` wants tcp")] {
+        assert_has(&world.bus.status_where(key, |status| status["state"] == "stalled").await["message"], words);
+    }
+    writer.more_passes().await;
+    assert_eq!(world.to_consul.count("PUT /v1/"), writes);
+
+    world.bus.apply_until(OTHER, &spec("tcp"), "ready").await;
+    world.bus.reaches(EDGE, generation, "ready").await;
+    assert_eq!([state(&world, "edge").await, state(&world, "other").await], [settled("tcp"), settled("tcp")]);
+    assert_eq!(writer.log().matches("take services off").count(), 2);
+
+    // The defaults go with their last user, whoever made them.
+    world.bus.delete_and_wait(EDGE).await;
+    assert!(world.consul.get("config/service-defaults/cache").await.is_object());
+    world.bus.apply_until(OTHER, &json!({"entry": {}, "manage_protocols": true}), "ready").await;
+    assert_eq!(world.consul.get("config/service-defaults").await, json!([]));
+}
+
+#[tokio::test]
+async fn a_rename_and_a_change_of_protocol_go_through_together() {
+    let (world, _writer) = start(false).await;
+    world.bus.apply_until(EDGE, &spec("http"), "ready").await;
+    let mut renamed = spec("grpc");
+    renamed["entry"]["name"] = "border".into();
+    world.bus.apply_until(EDGE, &renamed, "ready").await;
+    assert_eq!(
+        (state(&world, "border").await, world.consul.gateway_names().await),
+        (settled("grpc"), vec!["border".into()])
+    );
+}
