@@ -44,7 +44,7 @@ ec2-table *FLAGS:
 build *PACKAGES="pillion pillion-resolver pillion-bootstrap pillion-ingress pillion-csi pillion-node pillion-csi-dir":
     RUSTFLAGS="-C target-feature=+crt-static" cargo build --release --target {{ triple }} {{ prepend("--package=", PACKAGES) }}
 
-# Run the benchmarks, or some of: latency, idle, scale, images, bootstrap, reasons, init, csi, ingress
+# Run the benchmarks, or some of: latency, idle, scale, images, bootstrap, reasons, init, csi, ingress, fleet
 bench *NAMES: build
     cargo build --profile bench-driver -p pillion-tests --bins
     PILLION_BENCH_PROGRAMS={{ target }}/{{ triple }}/release {{ target }}/bench-driver/pillion-bench {{ NAMES }}

@@ -15,10 +15,10 @@ pub(crate) struct Confirm {
 }
 
 impl Confirm {
-    /// Goes on only if `word` is typed. Input that is piped in is no person's answer.
-    pub(crate) fn ask(&self, warning: &str, word: &str) -> anyhow::Result<()> {
+    /// Goes on only if `word` is typed. Input that is piped in is no person's answer. Returns whether it had to ask.
+    pub(crate) fn ask(&self, warning: &str, word: &str) -> anyhow::Result<bool> {
         if self.yes {
-            return Ok(());
+            return Ok(false);
         }
         if !std::io::stdin().is_terminal() {
             return Err(WrongCall(format!("{warning} There is no terminal to confirm on, so add --yes")).into());
@@ -27,6 +27,6 @@ impl Confirm {
         let mut answer = String::new();
         std::io::stdin().read_line(&mut answer)?;
         ensure!(answer.trim() == word, "not confirmed, so nothing was changed");
-        Ok(())
+        Ok(true)
     }
 }

@@ -39,8 +39,12 @@ struct Stack {
 
 impl Dev {
     pub(crate) async fn run(self) -> anyhow::Result<()> {
-        let resources =
-            self.path.clone().map(|path| files::load(&[path], &Default::default())).transpose()?.unwrap_or_default();
+        let resources = self
+            .path
+            .clone()
+            .map(|path| files::load(&[path], &Default::default(), &Default::default()))
+            .transpose()?
+            .unwrap_or_default();
         let (nats, consul) = (provision::NATS.find()?, provision::CONSUL.find()?);
         let stop = pillion_runtime::stop_signal()?;
         let scratch = Scratch::new("pillion-dev-")?;
@@ -74,7 +78,7 @@ impl Dev {
             }
             printed?;
             note(format_args!("\nLogs are in {}. Ctrl-C stops everything.", logs.display()));
-            crate::read::follow(&bus, ">", HashMap::from_iter(now), Format::Text).await
+            crate::read::follow(&bus, ">", &Default::default(), HashMap::from_iter(now), Format::Text).await
         };
         tokio::select! {
             ended = session => ended,

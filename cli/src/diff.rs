@@ -4,26 +4,53 @@ use futures::StreamExt;
 use pillion_bus::{Bus, Error, NatsArgs};
 use pillion_ingress::preview::{self, Difference, Preview};
 use pillion_schemas::kinds::ingress::Ingress;
-use pillion_schemas::{Key, Kind};
+use pillion_schemas::text::one_line;
+use pillion_schemas::{Change, Key, Kind};
 use serde_json::{Value, json};
 
-use crate::files::{Files, Resource};
-use crate::output::{self, Differs, Format, Output, note, words};
+use crate::apply::Declared;
+use crate::fields;
+use crate::files::{Resource, body_of};
+use crate::fleet::{Entry, Fleet};
+use crate::output::{self, Findings, Format, Output, note, words};
 
 #[derive(clap::Args)]
 pub(crate) struct Diff {
     #[command(flatten)]
     output: Output,
     #[command(flatten)]
-    files: Files,
+    declared: Declared,
 }
 
 struct Finding<'a> {
     key: &'a Key,
+    /// What happens to its desired state.
+    action: &'static str,
+    fields: Vec<Difference>,
     consul: Preview,
 }
 
+impl<'a> Finding<'a> {
+    fn new(resource: &'a Resource, fleet: &Fleet, consul: Preview) -> Self {
+        let stored = fleet.get(&resource.key).and_then(Entry::desired).and_then(Result::ok);
+        let before = stored.filter(|stored| matches!(stored.change, Change::Apply(_))).as_ref().map(body_of);
+        let action = match (&resource.desired.change, &before) {
+            _ if resource.is_stored() => "unchanged",
+            (Change::Delete, _) => "delete",
+            (Change::Orphan, _) => "orphan",
+            (Change::Apply(_), None) => "create",
+            (Change::Apply(_), Some(_)) => "update",
+        };
+        let fields = match resource.desired.change {
+            Change::Apply(_) => fields::differences(&before.unwrap_or_default(), &body_of(&resource.desired)),
+            _ => Vec::new(),
+        };
+        Self { key: &resource.key, action, fields, consul }
+    }
+}
+
 fn field_line(Difference { path, before, after }: &Difference) -> String {
+    let path = one_line(path, 300);
     match (before, after) {
         (Value::Null, _) => format!("+ {path}: {after}"),
         (_, Value::Null) => format!("- {path}: {before}"),
@@ -33,7 +60,8 @@ fn field_line(Difference { path, before, after }: &Difference) -> String {
 
 impl Finding<'_> {
     fn text(&self) -> String {
-        let mut lines = vec![words(self.key)];
+        let mut lines = vec![format!("{}: {}", words(self.key), self.action)];
+        lines.extend(self.fields.iter().map(|field| format!("  {}", field_line(field))));
         for write in &self.consul.writes {
             lines.push(format!(
                 "  in Consul, {} {} {}",
@@ -55,7 +83,7 @@ impl Finding<'_> {
             .obstacle
             .as_ref()
             .map(|fault| json!({"reason": fault.reason, "message": fault.message(), "hint": fault.hint()}));
-        json!({"kind": self.key.kind, "scope": self.key.scope, "name": self.key.name, "consul": self.consul.writes, "stall": stall})
+        json!({"kind": self.key.kind, "scope": self.key.scope, "name": self.key.name, "action": self.action, "fields": self.fields, "consul": self.consul.writes, "stall": stall})
     }
 }
 
@@ -79,20 +107,21 @@ async fn in_consul(bus: &Bus, resource: &Resource) -> anyhow::Result<Preview> {
 
 impl Diff {
     pub(crate) async fn run(self, nats: &NatsArgs) -> anyhow::Result<()> {
-        let resources = self.files.load()?;
+        let mut resources = self.declared.load()?;
         let bus = Bus::connect(nats, "pillion").await?;
+        let fleet = self.declared.compare(&bus, &mut resources).await?;
         let mut previews = futures::stream::iter(&resources).map(|resource| in_consul(&bus, resource)).buffered(8);
         let mut findings = Vec::new();
         for resource in &resources {
             let consul = previews.next().await.transpose()?.unwrap_or_default();
-            if !consul.writes.is_empty() || consul.obstacle.is_some() {
-                findings.push(Finding { key: &resource.key, consul });
+            if !resource.is_stored() || !consul.writes.is_empty() || consul.obstacle.is_some() {
+                findings.push(Finding::new(resource, &fleet, consul));
             }
         }
         let printed = match self.output.format {
             Format::Json => output::print(format_args!("{:#}", findings.iter().map(Finding::json).collect::<Value>())),
             Format::Text => findings.iter().try_for_each(|finding| output::print(finding.text())),
         };
-        if findings.is_empty() { printed } else { Err(Differs.into()) }
+        if findings.is_empty() { printed } else { Err(Findings.into()) }
     }
 }

@@ -6,6 +6,8 @@ use pillion_schemas::text::quote;
 use pillion_schemas::{Invalid, Kind, Token};
 use serde_json::{Value, json};
 
+use crate::labels::Selector;
+
 #[derive(Clone, Default, clap::Args)]
 #[command(next_help_heading = "For Consul's own entry files")]
 pub(crate) struct EntryArgs {
@@ -22,7 +24,7 @@ pub(crate) struct EntryArgs {
 
 impl EntryArgs {
     /// `None` if the item is not one of Consul's entries.
-    pub(crate) fn wrap(&self, item: &Value) -> Option<Result<Value, Invalid>> {
+    pub(crate) fn wrap(&self, item: &Value, selector: &Selector) -> Option<Result<Value, Invalid>> {
         let fields = item
             .as_object()
             .filter(|fields| !["spec", "scope", "deleted"].iter().any(|name| fields.contains_key(*name)))?;
@@ -42,12 +44,14 @@ impl EntryArgs {
             if let Some(meta) = entry.get_mut("Meta").and_then(Value::as_object_mut) {
                 meta.retain(|key, _| !key.starts_with("pillion-"));
             }
-            json!({
+            let mut resource = json!({
                 "kind": Ingress::NAME,
                 "scope": self.datacenter.as_ref().map_or("dc1", Token::as_str),
                 "name": pillion_ingress::export::resource_name(name),
                 "spec": {"entry": entry, "adopt": self.adopt, "manage_protocols": self.manage_protocols},
-            })
+            });
+            selector.pairs.iter().for_each(|(key, value)| resource["labels"][key] = json!(value));
+            resource
         }))
     }
 }

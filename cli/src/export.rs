@@ -1,17 +1,22 @@
 //! `export`.
 
-use anyhow::anyhow;
+use anyhow::{anyhow, bail, ensure};
+use pillion_bus::{Bus, NatsArgs};
 use pillion_consul::{Consul, ConsulArgs};
 use pillion_runtime::WrongCall;
 use pillion_schemas::kinds::ingress::{ENTRY_KIND, Ingress};
-use pillion_schemas::{Fault, Key, Kind, Token, kinds};
+use pillion_schemas::{Fault, Key, Kind, State, Token, decode, kinds};
 use serde::Serialize;
 use serde_json::Value;
 
+use crate::fleet::Fleet;
 use crate::output::{self, count, note, words};
+use crate::selection::Selection;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Origin {
+    /// The desired state that NATS holds
+    Nats,
     /// The ingress-gateway entries that Consul has, with no NATS
     Consul,
 }
@@ -24,8 +29,10 @@ enum Syntax {
 
 #[derive(clap::Args)]
 pub(crate) struct Export {
+    #[command(flatten)]
+    selection: Selection,
     /// What to turn into resources
-    #[arg(long, env = "PILLION_FROM", value_name = "SOURCE")]
+    #[arg(long, env = "PILLION_FROM", value_name = "SOURCE", default_value = "nats")]
     from: Origin,
     /// How they are printed
     #[arg(short = 'o', long = "output", env = "PILLION_EXPORT_OUTPUT", value_name = "FORMAT", default_value = "yaml")]
@@ -45,18 +52,73 @@ struct Document<'a> {
     name: &'a Value,
     #[serde(skip_serializing_if = "Value::is_null")]
     labels: &'a Value,
+    #[serde(skip_serializing_if = "Value::is_null")]
     spec: &'a Value,
+    #[serde(skip_serializing_if = "Value::is_null")]
+    deleted: &'a Value,
+    #[serde(skip_serializing_if = "Value::is_null")]
+    orphan: &'a Value,
 }
 
 impl Export {
-    pub(crate) async fn run(self) -> anyhow::Result<()> {
-        let resources = match self.from {
-            Origin::Consul => self.entries().await?,
+    pub(crate) async fn run(self, nats: &NatsArgs) -> anyhow::Result<()> {
+        let (resources, missing) = match self.from {
+            Origin::Nats => self.messages(&Bus::connect(nats, "pillion").await?).await?,
+            Origin::Consul if self.selection.kind.is_some() || !self.selection.labels.is_empty() => {
+                return Err(WrongCall("--from consul takes no KIND and no selector".into()).into());
+            }
+            Origin::Consul => (self.entries().await?, 0),
         };
+        self.print(&resources)?;
+        ensure!(missing == 0, "the export lacks {}", count(missing, "resource"));
+        Ok(())
+    }
+
+    /// As they were sent, with tombstones that are not finished. Also counts those that cannot be had.
+    async fn messages(&self, bus: &Bus) -> anyhow::Result<(Vec<Value>, usize)> {
+        let fleet = Fleet::read(bus, &self.selection.filter()).await?;
+        if let Some(key) = self.selection.key().filter(|key| fleet.get(key).is_none()) {
+            bail!("{} was not found", words(key));
+        }
+        let (mut resources, mut missing) = (Vec::new(), 0);
+        for (key, entry) in fleet.in_order() {
+            if entry.is_in(State::Deleted) || !self.selection.labels.matches(&entry.labels()) {
+                continue;
+            }
+            let why = match (&entry.message, entry.desired()) {
+                (_, Some(Err(invalid))) => format!("its last message is invalid: {invalid}"),
+                (Some(message), _) => {
+                    if entry.is_in(State::Rejected) {
+                        note(format_args!(
+                            "{}: warning: this was rejected, and an earlier spec is in force",
+                            words(&key)
+                        ));
+                    }
+                    let mut resource = decode::tree(&message.body)?;
+                    for (field, text) in
+                        [("kind", key.kind.as_str()), ("scope", key.scope.as_str()), ("name", key.name.as_str())]
+                    {
+                        resource[field] = text.into();
+                    }
+                    resources.push(resource);
+                    continue;
+                }
+                // A node that was never sent a spec.
+                _ if entry.status().is_some_and(|status| status.generation == 0) => continue,
+                _ => "NATS has lost its spec".into(),
+            };
+            note(format_args!("{}: left out, since {why}; apply it again", words(&key)));
+            missing += 1;
+        }
+        note(format_args!("{} exported", count(resources.len(), "resource")));
+        Ok((resources, missing))
+    }
+
+    fn print(&self, resources: &[Value]) -> anyhow::Result<()> {
         let documents = resources.iter().map(|resource| {
-            let [kind, scope, name, labels, spec] =
-                ["kind", "scope", "name", "labels", "spec"].map(|field| &resource[field]);
-            Document { kind, scope, name, labels, spec }
+            let [kind, scope, name, labels, spec, deleted, orphan] =
+                ["kind", "scope", "name", "labels", "spec", "deleted", "orphan"].map(|field| &resource[field]);
+            Document { kind, scope, name, labels, spec, deleted, orphan }
         });
         match self.syntax {
             Syntax::Json => output::print(serde_json::to_string_pretty(&documents.collect::<Vec<_>>())?),

@@ -6,12 +6,15 @@ use std::{fs, io};
 
 use pillion_files::File;
 use pillion_runtime::WrongCall;
-use pillion_schemas::{Change, Desired, Invalid, Key, Labels, decode, kinds};
+use pillion_schemas::{Change, Desired, Invalid, Key, decode, kinds};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::entry_files::EntryArgs;
+use crate::fleet::Entry;
+use crate::labels::Selector;
 use crate::output::{self, count, note, words};
+use crate::send::Over;
 
 const MAX_PROBLEMS: usize = 20;
 
@@ -25,8 +28,8 @@ pub(crate) struct Files {
 }
 
 impl Files {
-    pub(crate) fn load(&self) -> Result<Vec<Resource>, WrongCall> {
-        load(&self.paths, &self.entries)
+    pub(crate) fn load(&self, selector: &Selector) -> Result<Vec<Resource>, WrongCall> {
+        load(&self.paths, &self.entries, selector)
     }
 }
 
@@ -40,7 +43,7 @@ pub(crate) struct Validate {
 
 impl Validate {
     pub(crate) fn run(self) -> anyhow::Result<()> {
-        let resources = self.files.load()?;
+        let resources = self.files.load(&Selector::default())?;
         let lines =
             |line: fn(&Resource) -> String, separator| resources.iter().map(line).collect::<Vec<_>>().join(separator);
         output::print(match self.output.format {
@@ -55,19 +58,23 @@ pub(crate) struct Resource {
     pub(crate) key: Key,
     pub(crate) body: String,
     /// What the body says.
-    #[expect(dead_code)]
     pub(crate) desired: Desired<Value>,
-    /// The generation that it may replace, and no other; 0 for none. With `None`, it replaces any.
-    pub(crate) replaces: Option<u64>,
+    pub(crate) over: Over,
 }
 
 impl Resource {
-    pub(crate) fn tombstone(key: Key, replaces: Option<u64>) -> Self {
-        Self::new(key, Desired { change: Change::Delete, labels: Labels::new() }, replaces)
+    pub(crate) fn new(key: Key, desired: Desired<Value>, over: Over) -> Self {
+        Self { key, body: body_of(&desired).to_string(), desired, over }
     }
 
-    pub(crate) fn new(key: Key, desired: Desired<Value>, replaces: Option<u64>) -> Self {
-        Self { key, body: body_of(&desired).to_string(), desired, replaces }
+    /// A tombstone for what was read. It keeps the labels, so that selectors find it even if no service ever answers.
+    pub(crate) fn ending(key: Key, change: Change<Value>, stored: Option<&Entry>) -> Self {
+        let labels = stored.map(Entry::labels).unwrap_or_default();
+        Self::new(key, Desired { change, labels }, Over::Only(stored.map_or(0, Entry::generation)))
+    }
+
+    pub(crate) fn is_stored(&self) -> bool {
+        matches!(self.over, Over::Itself(_))
     }
 }
 
@@ -88,9 +95,9 @@ pub(crate) fn rank(key: &Key) -> Option<usize> {
     kinds::ALL.iter().position(|kind| kind.name == key.kind.as_str())
 }
 
-/// Every resource in `paths`, or everything that is wrong with them.
-pub(crate) fn load(paths: &[PathBuf], entries: &EntryArgs) -> Result<Vec<Resource>, WrongCall> {
-    let mut loader = Loader { entries: entries.clone(), ..Loader::default() };
+/// Every resource in `paths`, or everything that is wrong with them. Consul's own files get the selector's labels.
+pub(crate) fn load(paths: &[PathBuf], entries: &EntryArgs, selector: &Selector) -> Result<Vec<Resource>, WrongCall> {
+    let mut loader = Loader { entries: entries.clone(), selector: selector.clone(), ..Loader::default() };
     paths.iter().for_each(|path| loader.visit(path));
     let Loader { mut resources, mut problems, total, .. } = loader;
     if total > problems.len() {
@@ -112,6 +119,7 @@ pub(crate) fn load(paths: &[PathBuf], entries: &EntryArgs) -> Result<Vec<Resourc
 #[derive(Default)]
 struct Loader {
     entries: EntryArgs,
+    selector: Selector,
     resources: Vec<Resource>,
     /// The file that each resource came from.
     origins: HashMap<Key, PathBuf>,
@@ -142,7 +150,7 @@ impl Loader {
 
     fn add_file(&mut self, file: &File) {
         for item in file.items() {
-            let added = match self.entries.wrap(item.value) {
+            let added = match self.entries.wrap(item.value, &self.selector) {
                 Some(wrapped) => wrapped
                     .and_then(|resource| self.add_resource(&file.path, &resource))
                     .map_err(|e| e.out_of("spec.entry")),
@@ -172,7 +180,7 @@ impl Loader {
         if let Some(first) = self.origins.insert(key.clone(), path.into()) {
             return Err(Invalid::new(format!("{} is already declared in {}", words(&key), first.display())));
         }
-        self.resources.push(Resource { key, body, desired: checked.desired, replaces: None });
+        self.resources.push(Resource { key, body, desired: checked.desired, over: Over::Anything });
         Ok(())
     }
 }

@@ -1,20 +1,31 @@
 //! The `pillion` command.
 #![doc(hidden)]
 
+mod apply;
+mod changes;
 mod confirm;
+mod delete;
 mod dev;
 mod diff;
 mod doctor;
 mod entry_files;
 mod explain;
 mod export;
+mod fields;
 mod files;
+mod fleet;
+mod gc;
 mod image;
+mod labels;
+mod monitor;
+mod node;
 mod output;
 mod read;
 mod selection;
 mod send;
+mod services;
 mod setup;
+mod stuck;
 mod volume;
 mod wait;
 
@@ -41,14 +52,14 @@ struct Program {
 #[derive(clap::Subcommand)]
 #[expect(clippy::large_enum_variant, reason = "there is one, made once")]
 enum Command {
-    /// Send the resources in files as desired state
-    Apply(send::Apply),
+    /// Send the resources in files that have changed, as desired state
+    Apply(apply::Apply),
     /// Show statuses
-    Get(read::Query),
+    Get(read::Get),
     /// Show statuses, then each change
     Watch(read::Query),
     /// Delete resources, and clean up what they made
-    Delete(send::Delete),
+    Delete(delete::Delete),
     /// Show what apply would change; exit 1 if anything
     Diff(diff::Diff),
     /// Print resources as files that apply takes
@@ -65,6 +76,13 @@ enum Command {
     /// Take a volume from a node
     #[command(subcommand)]
     Volume(volume::Volume),
+    /// List the services that are running
+    Services(services::Services),
+    /// Drain a node, or forget a dead one
+    #[command(subcommand)]
+    Node(node::Node),
+    /// Remove old, finished tombstones and their statuses
+    Gc(gc::Gc),
     /// Create pillion's stream and buckets in NATS
     Setup(setup::Setup),
     /// Run a service
@@ -87,6 +105,8 @@ enum Service {
     Csi(pillion_csi::Args),
     /// Report this node's facts and metrics
     Node(pillion_node::Args),
+    /// Give Prometheus what is stuck or about to expire, in the whole fleet
+    Monitor(monitor::Args),
     /// A CSI plugin whose volumes are directories, for trying pillion
     CsiDir(pillion_csi_dir::Args),
 }
@@ -100,8 +120,12 @@ pub fn main() -> ExitCode {
         Command::Serve(Service::Csi(args)) => pillion_csi::run(&nats, args),
         Command::Serve(Service::Node(args)) => pillion_node::run(&nats, args),
         Command::Serve(Service::CsiDir(args)) => pillion_csi_dir::run(args),
+        Command::Serve(Service::Monitor(args)) => monitor::run(&nats, &args),
+        Command::Services(services) => finish(services.run(&nats)),
+        Command::Node(node) => finish(node.run(&nats)),
+        Command::Gc(gc) => finish(gc.run(&nats)),
         Command::Apply(apply) => finish(apply.run(&nats)),
-        Command::Get(query) => finish(query.get(&nats)),
+        Command::Get(get) => finish(get.run(&nats)),
         Command::Watch(query) => finish(query.watch(&nats)),
         Command::Delete(delete) => finish(delete.run(&nats)),
         Command::Validate(validate) => finish(async { validate.run() }),
@@ -110,7 +134,7 @@ pub fn main() -> ExitCode {
         Command::Doctor(doctor) => finish(doctor.run()),
         Command::Volume(volume::Volume::Detach(detach)) => finish(detach.run(&nats)),
         Command::Diff(diff) => finish(diff.run(&nats)),
-        Command::Export(export) => finish(export.run()),
+        Command::Export(export) => finish(export.run(&nats)),
         Command::Setup(setup) => finish(setup.run(&nats)),
         Command::Dev(dev) => finish(dev.run()),
     }
@@ -121,7 +145,7 @@ fn finish(command: impl Future<Output = anyhow::Result<()>>) -> ExitCode {
     match executor.map_err(Into::into).and_then(|executor| executor.block_on(command)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if error.is::<output::PipeClosed>() => ExitCode::SUCCESS,
-        Err(error) if error.is::<output::Differs>() => ExitCode::FAILURE,
+        Err(error) if error.is::<output::Findings>() => ExitCode::FAILURE,
         Err(error) => {
             output::note(format_args!("error: {error:#}"));
             ExitCode::from(WrongCall::exit_code_for(&error))

@@ -29,8 +29,8 @@ pub(crate) struct PipeClosed;
 
 /// What was printed says it all, and the exit code is 1.
 #[derive(Debug, thiserror::Error)]
-#[error("there are differences")]
-pub(crate) struct Differs;
+#[error("there are findings")]
+pub(crate) struct Findings;
 
 pub(crate) fn print(text: impl Display) -> anyhow::Result<()> {
     match std::io::stdout().lock().write_all(format!("{text}\n").as_bytes()) {

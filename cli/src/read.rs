@@ -1,14 +1,16 @@
 //! `get` and `watch`.
 
 use std::collections::{BTreeMap, HashMap};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::bail;
 use pillion_bus::{Bus, Error, Event, NatsArgs, Stored, Stream};
-use pillion_schemas::Status;
+use pillion_schemas::{Status, Timestamp};
 
-use crate::output::{self, Format, Output, note, words};
+use crate::labels::Selector;
+use crate::output::{self, Findings, Format, Output, note, words};
 use crate::selection::{Selection, consumer_name};
+use crate::stuck;
 
 #[derive(clap::Args)]
 pub(crate) struct Query {
@@ -18,7 +20,16 @@ pub(crate) struct Query {
     output: Output,
 }
 
-fn status_in(stored: &Stored) -> Option<Status> {
+#[derive(clap::Args)]
+pub(crate) struct Get {
+    /// List only what has not been ready for this long, or whose service has stopped; exit 1 if there is any
+    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    stuck: Option<Duration>,
+    #[command(flatten)]
+    query: Query,
+}
+
+pub(crate) fn status_in(stored: &Stored) -> Option<Status> {
     let read = serde_json::from_slice(stored.body.as_ref()?);
     read.inspect_err(|error| note(format_args!("{}: its status cannot be read: {error}", words(&stored.key)))).ok()
 }
@@ -34,12 +45,44 @@ pub(crate) async fn statuses(bus: &Bus, filter: &str) -> Result<BTreeMap<String,
     Ok(all)
 }
 
-impl Query {
-    pub(crate) async fn get(self, nats: &NatsArgs) -> anyhow::Result<()> {
+impl Get {
+    pub(crate) async fn run(self, nats: &NatsArgs) -> anyhow::Result<()> {
         let bus = Bus::connect(nats, "pillion").await?;
-        let found = statuses(&bus, &self.selection.filter()).await?;
+        match self.stuck {
+            Some(limit) => self.query.stuck(&bus, limit).await,
+            None => self.query.get(&bus).await,
+        }
+    }
+}
+
+impl Query {
+    async fn stuck(self, bus: &Bus, limit: Duration) -> anyhow::Result<()> {
+        let (fleet, mut troubles) = stuck::survey(bus, &self.selection.filter()).await?;
+        if let Some(key) = self.selection.key().filter(|key| fleet.get(key).is_none()) {
+            bail!("{} was not found", words(key));
+        }
+        let now = Timestamp::from(SystemTime::now());
+        troubles.retain(|trouble| {
+            (trouble.is_undated || now.after(trouble.status.since) >= limit)
+                && self.selection.labels.matches(&trouble.status.labels)
+        });
+        let printed =
+            output::statuses(&troubles.iter().map(|trouble| &trouble.status).collect::<Vec<_>>(), self.output.format);
+        if !troubles.is_empty() {
+            return Err(Findings.into());
+        }
+        note("nothing is stuck");
+        printed
+    }
+
+    async fn get(self, bus: &Bus) -> anyhow::Result<()> {
+        let mut found = statuses(bus, &self.selection.filter()).await?;
+        let is_unknown = found.is_empty();
+        found.retain(|_, status| self.selection.labels.matches(&status.labels));
         match (self.selection.key(), found.values().next()) {
-            (Some(key), None) if bus.read(Stream::Desired, &key.to_string()).await.is_ok_and(|sent| sent.is_some()) => {
+            (Some(key), None)
+                if is_unknown && bus.read(Stream::Desired, &key.to_string()).await.is_ok_and(|sent| sent.is_some()) =>
+            {
                 bail!("{} was applied, but no service has reported on it", words(key))
             }
             (Some(key), None) => bail!("{} was not found", words(key)),
@@ -54,7 +97,7 @@ impl Query {
 
     pub(crate) async fn watch(self, nats: &NatsArgs) -> anyhow::Result<()> {
         let bus = Bus::connect(nats, "pillion").await?;
-        follow(&bus, &self.selection.filter(), HashMap::new(), self.output.format).await
+        follow(&bus, &self.selection.filter(), &self.selection.labels, HashMap::new(), self.output.format).await
     }
 }
 
@@ -62,6 +105,7 @@ impl Query {
 pub(crate) async fn follow(
     bus: &Bus,
     filter: &str,
+    labels: &Selector,
     mut shown: HashMap<String, Status>,
     format: Format,
 ) -> anyhow::Result<()> {
@@ -76,7 +120,8 @@ pub(crate) async fn follow(
                     Err(error) => break error,
                     Ok(Event::CaughtUp) => complaint = None,
                     Ok(Event::Stored(stored)) => {
-                        let Some(status) = status_in(&stored).filter(|status| shown.get(&stored.key) != Some(status))
+                        let Some(status) = status_in(&stored)
+                            .filter(|status| labels.matches(&status.labels) && shown.get(&stored.key) != Some(status))
                         else {
                             continue;
                         };

@@ -1,6 +1,8 @@
-//! `[KIND [SCOPE [NAME]]]`.
+//! `[KIND [SCOPE [NAME]]] [-l KEY=VALUE]`.
 
 use pillion_schemas::{Invalid, Key, Name, Token, kinds};
+
+use crate::labels::Selector;
 
 #[derive(clap::Args)]
 pub(crate) struct Selection {
@@ -11,6 +13,8 @@ pub(crate) struct Selection {
     scope: Option<Token>,
     /// A resource's name
     name: Option<Name>,
+    #[command(flatten)]
+    pub(crate) labels: Selector,
 }
 
 fn kind(text: &str) -> Result<Token, Invalid> {

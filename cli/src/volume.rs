@@ -14,6 +14,7 @@ use crate::files::Resource;
 use crate::output::{self, Output, words};
 use crate::read;
 use crate::selection::consumer_name;
+use crate::send::Over;
 use crate::wait::Wait;
 
 #[derive(clap::Subcommand)]
@@ -77,7 +78,7 @@ impl Detach {
             Resource::new(
                 key.clone(),
                 Desired { change, labels: labels.cloned().unwrap_or_default() },
-                Some(*generation),
+                Over::Only(*generation),
             )
         };
         let mut wait = Wait::send(&bus, &claims.iter().map(release).collect::<Vec<_>>()).await?;
@@ -87,7 +88,7 @@ impl Detach {
         let tombstones: Vec<_> = wait
             .sent()
             .filter(|(key, _)| was_deleted(key))
-            .map(|(key, at)| Resource::tombstone(key.clone(), Some(at)))
+            .map(|(key, at)| Resource { over: Over::Only(at), ..Resource::ending(key.clone(), Change::Delete, None) })
             .collect();
         if ended.is_ok() {
             ended = Wait::send(&bus, &tombstones).await?.until_settled(self.timeout).await;

@@ -8,12 +8,12 @@ use anyhow::{anyhow, bail};
 use futures::StreamExt;
 use futures::stream::LocalBoxStream;
 use pillion_bus::{Bus, Stream};
-use pillion_schemas::kinds::claim::plugin_of;
-use pillion_schemas::{Key, State, Status, kinds};
+use pillion_schemas::{Key, State, Status};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::files::Resource;
 use crate::output::{self, count, note, words};
+use crate::services::nobody_serves;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
 /// Long enough for a service that is just starting; short enough for a misspelt scope.
@@ -22,10 +22,14 @@ const UNSERVED_TIMEOUT: Duration = Duration::from_secs(10);
 const ROUND: Duration = Duration::from_secs(1);
 /// After the first failure, how long the others get, so that one run shows them all.
 const STRAGGLERS: Duration = Duration::from_millis(300);
+/// How long the new messages get to cure a stall that an unchanged resource had before them.
+const CURE: Duration = Duration::from_secs(5);
 
 struct Sent {
     key: Key,
     generation: u64,
+    /// Until then, a stall is not its verdict.
+    may_heal_until: Option<Instant>,
     /// The latest that is not older than the message.
     status: Option<Status>,
 }
@@ -63,13 +67,22 @@ impl Wait {
             .filter_map(async |body| serde_json::from_slice(&body).ok())
             .boxed_local();
         let generations = crate::send::send(bus, resources).await?;
-        let sent: Vec<_> = resources
-            .iter()
-            .zip(generations)
-            .map(|(resource, generation)| Sent { key: resource.key.clone(), generation, status: None })
-            .collect();
+        let cure = resources.iter().any(|resource| !resource.is_stored()).then(|| Instant::now() + CURE);
+        let sent = resources.iter().zip(generations).map(|(resource, generation)| Sent {
+            key: resource.key.clone(),
+            generation,
+            may_heal_until: cure.filter(|_| resource.is_stored()),
+            status: None,
+        });
+        let sent: Vec<_> = sent.collect();
         let index = sent.iter().enumerate().map(|(at, sent)| (sent.key.to_string(), at)).collect();
-        Ok(Self { bus: bus.clone(), changes, pending: sent.len(), sent, index, failure: None })
+        let mut wait = Self { bus: bus.clone(), changes, pending: sent.len(), sent, index, failure: None };
+        // What was not sent gets no new status.
+        let unchanged = resources.iter().filter(|resource| resource.is_stored());
+        for filter in crate::fleet::filters(unchanged.map(|resource| &resource.key)) {
+            crate::read::statuses(bus, &filter).await?.into_values().for_each(|status| wait.take(status));
+        }
+        Ok(wait)
     }
 
     /// Each message's generation.
@@ -83,7 +96,7 @@ impl Wait {
 
     pub(crate) async fn until_settled(&mut self, timeout: Option<Duration>) -> anyhow::Result<()> {
         let limit = timeout.unwrap_or(DEFAULT_TIMEOUT);
-        let mut deadline = pin!(sleep(limit));
+        let mut deadline = pin!(sleep(if self.failure.is_some() { STRAGGLERS } else { limit }));
         let mut round = Box::pin(look_around(self.bus.clone(), Vec::new(), self.pending_keys()));
         let (mut unserved, mut all_served_at) = (BTreeSet::new(), Instant::now());
         while self.pending > 0 {
@@ -93,7 +106,7 @@ impl Wait {
                 (stored, missing) = &mut round => {
                     stored.into_iter().for_each(|status| self.take(status));
                     let still_pending = |key: &Key| self.sent[self.index[&key.to_string()]].verdict().is_none();
-                    let missing: BTreeSet<_> = missing.into_iter().filter(still_pending).map(|key| nobody_serves(&key)).collect();
+                    let missing: BTreeSet<_> = missing.into_iter().filter(still_pending).map(|key| nobody_serves(&key)).map(|(cause, fix)| format!("{cause}; {fix}")).collect();
                     missing.difference(&unserved).for_each(note);
                     unserved = missing;
                     if unserved.is_empty() {
@@ -133,7 +146,8 @@ impl Wait {
     fn take(&mut self, status: Status) {
         let total = self.sent.len();
         let Some(sent) = self.index.get(&status.key()).map(|&at| &mut self.sent[at]) else { return };
-        if status.generation < sent.generation || sent.status.as_ref() == Some(&status) {
+        let may_heal = status.state == State::Stalled && sent.may_heal_until.is_some_and(|end| Instant::now() < end);
+        if may_heal || status.generation < sent.generation || sent.status.as_ref() == Some(&status) {
             return;
         }
         if sent.verdict().is_some() {
@@ -160,16 +174,8 @@ impl Wait {
 /// Reads some statuses from the bucket, in case a disconnect hid their change, and finds which keys no service answers for.
 async fn look_around(bus: Bus, to_read: Vec<Key>, mut unserved: Vec<Key>) -> (Vec<Status>, Vec<Key>) {
     let end = Instant::now() + ROUND;
-    match bus.providers().await {
-        Ok(providers) => {
-            providers
-                .take_until(sleep_until(end))
-                .for_each(|provider| {
-                    unserved.retain(|key| !provider.serves(key));
-                    std::future::ready(())
-                })
-                .await
-        }
+    match bus.providers(ROUND, |_| false).await {
+        Ok(providers) => unserved.retain(|key| !providers.iter().any(|provider| provider.serves(key))),
         // With NATS away, nothing is known about services.
         Err(_) => unserved.clear(),
     }
@@ -178,19 +184,4 @@ async fn look_around(bus: Bus, to_read: Vec<Key>, mut unserved: Vec<Key>) -> (Ve
         async |key: Key| serde_json::from_slice(&bus.read(Stream::Status, &key.to_string()).await.ok()??.body?).ok();
     let stored = futures::stream::iter(to_read).map(read).buffer_unordered(16).filter_map(std::future::ready);
     (stored.collect().await, unserved)
-}
-
-fn nobody_serves(key: &Key) -> String {
-    let command =
-        kinds::find(key.kind.as_str()).map_or("", |kind| kind.served_by).replace("{scope}", key.scope.as_str());
-    match plugin_of(key).filter(|_| command.contains("PLUGIN")) {
-        Some(plugin) => format!(
-            "no service serves {} for the plugin `{plugin}`; check the name, or run `{}`",
-            key.kind,
-            command.replace("PLUGIN", plugin.as_str())
-        ),
-        None => {
-            format!("no service serves {} in the scope `{}`; check the scope, or run `{command}`", key.kind, key.scope)
-        }
-    }
 }

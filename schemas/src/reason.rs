@@ -45,6 +45,12 @@ macro_rules! reasons {
 
 reasons! {
     General {
+        NotServed: "From `get --stuck`: no service serves the resource's scope, and none has ever answered it"
+            => "Start the service. If the scope is misspelt, take the message back with `pillion delete --withdraw`",
+        NotPickedUp: "From `get --stuck`: a service serves the scope, but has not answered the last message"
+            => "See that service's `/readyz` and its log; `pillion services` shows where it runs",
+        ServiceStopped: "From `get --stuck`: the resource has a status, but the service that keeps it true does not answer"
+            => "Start the service. If its node is gone for good, run `pillion node forget`",
         InvalidMessage: "The message is malformed, over a limit, or asks for a change that is not allowed. The last accepted message stays in force"
             => "Correct the message and send it again; `pillion validate -f FILE` checks it offline",
         SecretMissing: "The spec names a secret, and the service cannot read a usable file of that name"

@@ -4,6 +4,7 @@ mod bare;
 mod bootstrap;
 mod cgroup;
 mod csi;
+mod fleet;
 mod images;
 mod ingress;
 mod init;
@@ -26,6 +27,12 @@ async fn main() -> ExitCode {
         && role == "bare"
     {
         bare::consume(Client::connect(url).await).await;
+    }
+    if let [role, stream] = &arguments[..]
+        && role == "replay"
+    {
+        bare::replay(Client::connect(&std::env::var("NATS_URL").unwrap()).await, stream).await;
+        return ExitCode::SUCCESS;
     }
     if let [role, program, arguments @ ..] = &arguments[..]
         && role == "measure"
@@ -60,6 +67,9 @@ async fn main() -> ExitCode {
     }
     if chosen("ingress") {
         ingress::run(&mut report).await;
+    }
+    if chosen("fleet") {
+        fleet::run(&mut report).await;
     }
     if report.short { ExitCode::FAILURE } else { ExitCode::SUCCESS }
 }

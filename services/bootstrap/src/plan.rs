@@ -85,6 +85,18 @@ fn is_ours(goal: &Goal<ProxySpec>, found: &Registration) -> bool {
     found.meta(RESOURCE) == Some(goal.key.name.as_str())
 }
 
+/// An orphan's services that still have our marks. Registering them as they were declared takes those off.
+pub(crate) fn handed_back<'a>(
+    goal: &'a Goal<ProxySpec>,
+    registered: &'a BTreeMap<String, Registration>,
+) -> impl Iterator<Item = &'a Service> {
+    let is_marked = |id: String| registered.get(&id).is_some_and(|found| is_ours(goal, found));
+    goal.last_spec()
+        .into_iter()
+        .flat_map(|spec| &spec.services)
+        .filter(move |service| service.ids().into_iter().any(is_marked))
+}
+
 pub(crate) fn registrations(goal: &Goal<ProxySpec>, seen: &Seen) -> Result<Vec<Step>, Fault> {
     let services = goal.wanted().map_or(&[][..], |spec| &spec.services);
     let mut steps = Vec::new();

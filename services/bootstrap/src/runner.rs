@@ -126,6 +126,14 @@ impl Reconciler for Runner {
 
     async fn let_go(&self, goal: &Goal<ProxySpec>) -> Result<(), Fault> {
         self.patrol.forget(&goal.key);
+        if goal.stale.is_empty() {
+            return Ok(());
+        }
+        let consul = self.consul.with_token(self.token(goal).await?);
+        let registered = self.registered(goal, &consul).await?;
+        for service in crate::plan::handed_back(goal, &registered).collect::<Vec<_>>() {
+            self.by_any_token(&consul, None, |consul| async move { consul.register(service).await }).await?;
+        }
         Ok(())
     }
 

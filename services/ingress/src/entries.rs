@@ -37,6 +37,13 @@ pub(crate) fn gateway(
     }
 }
 
+pub(crate) fn unmarked(entry: &ConfigEntry) -> ConfigEntry {
+    let mut entry = entry.clone();
+    entry.fields.retain(|name, _| !crate::compare::is_bookkeeping(name));
+    entry.meta.iter_mut().for_each(|meta| meta.retain(|key, _| key != OWNER && key != RESOURCE));
+    entry
+}
+
 /// The protocols of the listeners that name `service`. Read loosely, since anyone may have written the entry.
 pub(crate) fn protocols_for<'a>(gateway: &'a ConfigEntry, service: &'a str) -> impl Iterator<Item = &'a str> {
     let items = |list: Option<&'a Value>| list.and_then(Value::as_array).into_iter().flatten();

@@ -131,6 +131,8 @@ impl Mirror {
 
     async fn follow_kind(&self, kind: &str, wake_all: &impl Fn()) -> Infallible {
         let (mut index, mut failures) = (0, 0_u32);
+        // Read or written since the last list, so no comparison of lists shows what became of them.
+        let mut unlisted = Vec::new();
         loop {
             let began = Instant::now();
             match self.consul.config_entries(self.primary.as_str(), kind, index).await {
@@ -142,12 +144,16 @@ impl Mirror {
                     }
                     (index, failures) = (listing.index.max(1), 0);
                     self.take(kind, listing);
+                    unlisted.drain(..).for_each(|name: String| self.waiters.wake(&topic(kind, &name)));
                 }
                 // A dropped connection alone is no news. The next query does not block, so it tells at once.
                 Err(fault) => {
                     tracing::debug!(%fault, "the query for {kind} has failed");
                     (index, failures) = (0, failures.saturating_add(1));
-                    self.shelf(kind, |shelf| (shelf.index, shelf.read) = Default::default());
+                    self.shelf(kind, |shelf| {
+                        shelf.index = None;
+                        unlisted.extend(shelf.read.drain().map(|(name, _)| name));
+                    });
                     if failures == 2 {
                         wake_all();
                     }

@@ -125,6 +125,19 @@ fn entry(key: &Key, spec: &IngressSpec, seen: &Seen) -> Result<Plan<Step, Ingres
     Ok(Plan::Ready(IngressResult { modify_index: wanted.modify_index }, warnings))
 }
 
+/// An orphan's entries without our marks. Defaults that another resource manages stay ours.
+pub(crate) fn handed_back(key: &Key, seen: &Seen) -> Vec<ConfigEntry> {
+    let is_marked = |entry: &&ConfigEntry| entry.meta(OWNER) == Some(seen.owner.as_str());
+    let gateways: Vec<_> = seen.others.iter().filter(|entry| seen.is_ours(key, entry)).filter(is_marked).collect();
+    let is_its_alone = |service: &str| {
+        gateways.iter().any(|gateway| entries::protocols_for(gateway, service).next().is_some())
+            && !seen.siblings.get(service).is_some_and(|others| others.iter().any(|other| other.manages))
+    };
+    let defaults = seen.defaults.iter().filter(|(service, _)| is_its_alone(service)).map(|(_, entry)| entry);
+    // The gateways go last, since they tell which defaults are meant.
+    defaults.filter(is_marked).chain(gateways.iter().copied()).map(entries::unmarked).collect()
+}
+
 pub(crate) fn contested(entry: &ConfigEntry) -> String {
     format!("{} keeps being changed after it is written", quote(&entry.name))
 }

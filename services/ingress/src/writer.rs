@@ -17,7 +17,7 @@ use crate::look::{Duty, Source};
 use crate::memo::{Lessons, Memo};
 use crate::mirror::Mirror;
 use crate::pace::RateLimit;
-use crate::plan::{Owned, Seen, Step, contested, plan};
+use crate::plan::{Owned, Seen, Step, contested, handed_back, plan};
 use crate::protocols;
 use crate::wants::{self, Wants};
 
@@ -162,7 +162,7 @@ impl Writer {
                         "a gateway that the token cannot read keeps the protocol from changing: {}",
                         fault.message()
                     );
-                    let hint = "Give the token service:read on every gateway to see which, remove that obstacle, and apply this again";
+                    let hint = "Give the token service:read on every gateway to see which, remove that obstacle, and run `pillion apply --force`";
                     learn(&|lessons| {
                         lessons.refusal = Some(Fault::stalled(Reason::ProtocolMismatch, &problem).with_hint(hint))
                     })
@@ -198,6 +198,12 @@ impl Reconciler for Passes {
 
     async fn let_go(&self, goal: &Goal<IngressSpec>) -> Result<(), Fault> {
         self.0.announce(&goal.key, None, None);
+        for entry in handed_back(&goal.key, &self.0.look(goal, Source::Consul, Lessons::default()).await?) {
+            tokio::time::sleep(self.0.limit.book(1, Instant::now())).await;
+            if !self.0.mirror.write(&entry).await? {
+                return Err(Fault::passing(Reason::Contested, "the entry changed while its marks were being removed"));
+            }
+        }
         self.0.memos.lock().remove(&goal.key);
         self.0.owned.put(goal.key.name.as_str(), None).await
     }

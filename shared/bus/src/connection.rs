@@ -192,7 +192,7 @@ impl Bus {
     }
 
     /// A denied request gets no reply. The reason arrives apart from it, as a connection event.
-    fn why_silent(&self, subject: &str) -> Error {
+    pub(crate) fn why_silent(&self, subject: &str) -> Error {
         let denial = self.link.borrow().complaint.clone().filter(|text| text.contains(&format!("\"{subject}\"")));
         denial.map_or(Error::Timeout, Error::Denied)
     }

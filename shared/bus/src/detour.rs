@@ -65,7 +65,7 @@ impl Bus {
             };
             let key = message.subject.trim_start_matches(stream.prefix()).into();
             let body = BASE64_STANDARD.decode(message.data).map_err(Error::other)?;
-            all.push_back(Stored { key, revision: message.seq, body: Some(body.into()) });
+            all.push_back(Stored { key, revision: message.seq, at: None, body: Some(body.into()) });
         }
     }
 }

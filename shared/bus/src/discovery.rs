@@ -1,6 +1,7 @@
 //! Who serves what, through NATS's own service discovery.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
 use async_nats::service::{PingResponse, Service, ServiceExt};
 use bytes::Bytes;
@@ -14,6 +15,9 @@ use crate::{Bus, Error};
 pub struct Provider {
     /// Such as `pillion-resolver`.
     pub service: String,
+    pub version: String,
+    /// Tells the process from its replicas.
+    pub instance: String,
     pub kind: String,
     /// A scope, or `*` for all.
     pub scope: String,
@@ -30,9 +34,11 @@ impl Provider {
     }
 
     fn from_pong(body: &[u8]) -> Option<Self> {
-        let PingResponse { name, mut metadata, .. } = serde_json::from_slice(body).ok()?;
+        let PingResponse { name, version, mut metadata, .. } = serde_json::from_slice(body).ok()?;
         name.starts_with("pillion-").then_some(Self {
             service: name,
+            version,
+            instance: metadata.remove("instance").unwrap_or_default(),
             kind: metadata.remove("kind")?,
             scope: metadata.remove("scope")?,
             name_prefix: metadata.remove("name_prefix"),
@@ -45,19 +51,49 @@ pub struct Announcement(#[expect(dead_code, reason = "held for its subscriptions
 
 impl Bus {
     pub async fn announce(&self, provider: Provider) -> Result<Announcement, Error> {
-        let mut metadata = HashMap::from([("kind".into(), provider.kind), ("scope".into(), provider.scope)]);
+        let mut metadata = HashMap::from([
+            ("kind".into(), provider.kind),
+            ("scope".into(), provider.scope),
+            ("instance".into(), provider.instance),
+        ]);
         metadata.extend(provider.name_prefix.map(|prefix| ("name_prefix".into(), prefix)));
-        let started =
-            self.client.service_builder().metadata(metadata).start(provider.service, env!("CARGO_PKG_VERSION"));
+        let started = self.client.service_builder().metadata(metadata).start(provider.service, provider.version);
         started.await.map(Announcement).map_err(Error::other)
     }
 
-    /// Asks once who is there. The answers have no end: stop reading when enough time has passed.
-    pub async fn providers(&self) -> Result<impl futures::Stream<Item = Provider> + use<>, Error> {
-        self.current_session()?;
-        let inbox = self.client.new_inbox();
+    /// Who answers within `patience`. It ends early once `is_enough` has said so of an answer.
+    pub async fn providers(
+        &self,
+        patience: Duration,
+        mut is_enough: impl FnMut(&Provider) -> bool,
+    ) -> Result<Vec<Provider>, Error> {
+        const PING: &str = "$SRV.PING";
+        let (mut session, inbox) = (self.current_session()?, self.client.new_inbox());
         let pongs = self.client.subscribe(inbox.clone()).await.map_err(Error::other)?;
-        self.client.publish_with_reply("$SRV.PING", inbox, Bytes::new()).await.map_err(Error::other)?;
-        Ok(pongs.filter_map(|pong| std::future::ready(Provider::from_pong(&pong.payload))))
+        self.client.publish_with_reply(PING, inbox, Bytes::new()).await.map_err(Error::other)?;
+        let (mut pongs, mut all) = (std::pin::pin!(pongs.take_until(tokio::time::sleep(patience))), Vec::new());
+        loop {
+            // Silence says nothing if it was our own connection that broke, or if we may not ask.
+            let pong = tokio::select! {
+                biased;
+                () = session.ended() => return Err(Error::Disconnected),
+                pong = pongs.next() => pong,
+            };
+            match pong.map(|pong| Provider::from_pong(&pong.payload)) {
+                None => {
+                    return Some(self.why_silent(PING))
+                        .filter(|why| matches!(why, Error::Denied(_)))
+                        .map_or(Ok(all), Err);
+                }
+                Some(None) => {}
+                Some(Some(provider)) => {
+                    let is_last = is_enough(&provider);
+                    all.push(provider);
+                    if is_last {
+                        return Ok(all);
+                    }
+                }
+            }
+        }
     }
 }

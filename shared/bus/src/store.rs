@@ -1,6 +1,9 @@
 //! Reading and writing one key.
 
+use std::time::SystemTime;
+
 use async_nats::header::{NATS_EXPECTED_LAST_SUBJECT_SEQUENCE, NATS_SEQUENCE};
+use async_nats::jetstream::ErrorCode;
 use async_nats::jetstream::publish::PublishAck;
 use async_nats::{HeaderMap, Message, Request, StatusCode};
 use bytes::Bytes;
@@ -17,6 +20,8 @@ const OPERATION: &str = "KV-Operation";
 pub struct Stored {
     pub key: String,
     pub revision: u64,
+    /// When NATS stored it, by its own clock. Only a watch tells.
+    pub at: Option<SystemTime>,
     /// `None` for a bucket's delete marker. It borrows the connection's read buffer: copy it to keep it.
     pub body: Option<Bytes>,
 }
@@ -25,7 +30,7 @@ impl Stored {
     pub(crate) fn new(stream: Stream, key: &str, revision: u64, message: &Message) -> Self {
         let marked = message.headers.as_ref().is_some_and(|headers| headers.get(OPERATION).is_some());
         let body = (stream == Stream::Desired || !marked).then(|| message.payload.clone());
-        Self { key: key.into(), revision, body }
+        Self { key: key.into(), revision, at: None, body }
     }
 }
 
@@ -44,6 +49,23 @@ impl Bus {
         let mut headers = HeaderMap::new();
         headers.insert(OPERATION, "DEL");
         self.store(stream, key, headers, Bytes::new(), Some(expected)).await
+    }
+
+    /// Removes one message without a marker, so no subscriber hears of it. Returns false if it was gone, or replaced.
+    pub async fn remove(&self, stream: Stream, revision: u64) -> Result<bool, Error> {
+        let request = serde_json::json!({"seq": revision, "no_erase": true}).to_string();
+        let subject = format!("$JS.API.STREAM.MSG.DELETE.{}", stream.name());
+        match self.jetstream::<serde::de::IgnoredAny>(subject, Request::new().payload(request.into())).await {
+            Err(error) if error.has_code(ErrorCode::SEQUENCE_NOT_FOUND) => Ok(false),
+            // Which of the two codes it is depends on the server's version, and on where in its files the message was.
+            Err(error)
+                if error.has_code(ErrorCode::STREAM_MESSAGE_DELETE_FAILED)
+                    && error.to_string().contains("no message found") =>
+            {
+                Ok(false)
+            }
+            removed => removed.map(|_| true),
+        }
     }
 
     async fn store(

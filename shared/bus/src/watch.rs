@@ -4,7 +4,7 @@
 //! doubt ends it with an error, and the caller starts another.
 
 use std::collections::VecDeque;
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use async_nats::header::NATS_LAST_CONSUMER;
 use async_nats::jetstream::ErrorCode;
@@ -184,7 +184,8 @@ impl Watch {
         if self.phase == Phase::Snapshot && position.pending == 0 {
             self.phase = Phase::SnapshotEnded;
         }
-        Ok(Stored::new(self.stream, key, position.stream, message))
+        let at = Some(UNIX_EPOCH + Duration::from_nanos(position.nanoseconds));
+        Ok(Stored { at, ..Stored::new(self.stream, key, position.stream, message) })
     }
 
     /// Handles a heartbeat or a flow-control request.
@@ -218,6 +219,7 @@ impl Watch {
 struct Position {
     stream: u64,
     consumer: u64,
+    nanoseconds: u64,
     pending: u64,
 }
 
@@ -226,7 +228,12 @@ impl Position {
         // The long form has a domain and an account before the stream's name.
         let before = if reply.split('.').count() == 9 { 5 } else { 7 };
         let mut numbers = reply.split('.').skip(before).map(|token| token.parse().ok());
-        Some(Self { stream: numbers.next()??, consumer: numbers.next()??, pending: numbers.nth(1)?? })
+        Some(Self {
+            stream: numbers.next()??,
+            consumer: numbers.next()??,
+            nanoseconds: numbers.next()??,
+            pending: numbers.next()??,
+        })
     }
 }
 
@@ -236,7 +243,7 @@ mod tests {
 
     #[test]
     fn both_forms_of_reply_subject_are_read() {
-        let expected = Some(Position { stream: 42, consumer: 7, pending: 3 });
+        let expected = Some(Position { stream: 42, consumer: 7, nanoseconds: 1_798_185_600, pending: 3 });
         assert_eq!(Position::parse("$JS.ACK.S.c.1.42.7.1798185600.3"), expected);
         assert_eq!(Position::parse("$JS.ACK.hub.ACCOUNT.S.c.1.42.7.1798185600.3.xyz"), expected);
         assert_eq!(Position::parse("_INBOX.abc"), None);

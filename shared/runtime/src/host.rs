@@ -68,6 +68,13 @@ impl Host {
         }
     }
 
+    /// For a service that has no unit: what `/readyz` says.
+    pub fn report_health(&self, problem: Option<String>) {
+        if self.health.set(self.name, problem.clone()) {
+            problem.map_or_else(|| tracing::info!("serving"), |problem| tracing::warn!("{problem}"));
+        }
+    }
+
     pub(crate) async fn stop(&self) {
         let leases = std::mem::take(&mut *self.leases.lock());
         let released = futures::future::join_all(leases.iter().map(Lease::release));

@@ -58,7 +58,7 @@ impl<Spec: Clone> Inbox<Spec> {
 
 impl<K: Kind> Resources<K> {
     /// Takes a message from the stream. Returns whether it is valid, unless it was dealt with before.
-    pub(super) fn receive(&self, Stored { key: id, revision: generation, body }: Stored) -> Option<bool> {
+    pub(super) fn receive(&self, Stored { key: id, revision: generation, body, .. }: Stored) -> Option<bool> {
         if !can_have_status(&id) {
             tracing::warn!(subject = quote(&id), "ignoring a message whose name cannot be a status's key");
             return Some(false);

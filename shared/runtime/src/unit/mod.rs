@@ -155,6 +155,8 @@ impl Unit {
         };
         self.providers.push(Provider {
             service: format!("pillion-{}", self.host.name),
+            version: env!("CARGO_PKG_VERSION").into(),
+            instance: self.host.instance.to_string(),
             kind: kind.into(),
             scope,
             name_prefix,

@@ -1,0 +1,71 @@
+//! From files and what is stored to the messages that `apply` sends. No I/O.
+
+use std::collections::HashSet;
+
+use anyhow::bail;
+use pillion_runtime::WrongCall;
+use pillion_schemas::kinds::node::Node;
+use pillion_schemas::{Change, Kind, State};
+
+use crate::files::Resource;
+use crate::fleet::{Entry, Fleet};
+use crate::labels::Selector;
+use crate::output::words;
+use crate::send::Over;
+
+/// A resource that lacked the labels could never be pruned.
+pub(crate) fn check_labels(resources: &[Resource], selector: &Selector) -> Result<(), WrongCall> {
+    let is_stray = |resource: &&Resource| {
+        matches!(resource.desired.change, Change::Apply(_)) && !selector.matches(&resource.desired.labels)
+    };
+    resources.iter().find(is_stray).map_or(Ok(()), |stray| {
+        Err(WrongCall(format!("{} lacks the labels {selector}; add them to its `labels`", words(&stray.key))))
+    })
+}
+
+/// Makes each resource conditional on what is stored, or marks it as stored already.
+pub(crate) fn compare(resources: &mut [Resource], fleet: &Fleet, selector: &Selector) -> anyhow::Result<()> {
+    for resource in resources {
+        resource.over = match fleet.get(&resource.key) {
+            None => Over::Only(0),
+            Some(entry) if is_stored(resource, entry) => Over::Itself(entry.generation()),
+            Some(entry) => {
+                let theirs = selector.contradicted_by(&entry.labels()).filter(|_| !entry.is_in(State::Deleted));
+                if let Some(theirs) = theirs {
+                    let name = words(&resource.key);
+                    bail!(
+                        "{name} is labelled {theirs}, so nothing was sent; rename yours, or apply it without -l to take it over"
+                    );
+                }
+                Over::Only(entry.generation())
+            }
+        };
+    }
+    Ok(())
+}
+
+/// A message that its service refused is judged anew only when it is sent anew.
+fn is_stored(resource: &Resource, entry: &Entry) -> bool {
+    let is_same = entry.message.as_ref().is_some_and(|message| message.body == resource.body.as_bytes())
+        || entry.desired().is_some_and(|stored| stored.as_ref() == Ok(&resource.desired));
+    is_same && !entry.is_in(State::Rejected)
+}
+
+/// Tombstones for what has the labels and is not among `resources`, claims before their volumes.
+///
+/// An unfinished tombstone is included as stored, so that a second run still waits for it.
+pub(crate) fn prune(resources: &[Resource], fleet: &Fleet, selector: &Selector) -> Vec<Resource> {
+    let declared: HashSet<_> = resources.iter().map(|resource| &resource.key).collect();
+    let candidates = fleet.in_order().into_iter().rev().filter(|(key, _)| !declared.contains(key));
+    let is_finished =
+        |kind: &str, entry: &Entry| entry.is_in(State::Deleted) || (kind == Node::NAME && entry.is_tombstone());
+    candidates
+        .filter(|(key, entry)| !is_finished(key.kind.as_str(), entry) && selector.matches(&entry.labels()))
+        .map(|(key, entry)| match entry.change() {
+            Some(tombstone @ (Change::Delete | Change::Orphan)) => {
+                Resource { over: Over::Itself(entry.generation()), ..Resource::ending(key, tombstone, Some(entry)) }
+            }
+            _ => Resource::ending(key, Change::Delete, Some(entry)),
+        })
+        .collect()
+}

@@ -1,0 +1,126 @@
+//! `delete`.
+
+use std::path::PathBuf;
+
+use anyhow::{bail, ensure};
+use pillion_bus::{Bus, NatsArgs};
+use pillion_runtime::WrongCall;
+use pillion_schemas::kinds::volume::Volume;
+use pillion_schemas::{Change, Key, Kind, State};
+
+use crate::entry_files::EntryArgs;
+use crate::files::{self, Resource};
+use crate::fleet::{self, Fleet};
+use crate::labels::Selector;
+use crate::output::{self, note, words};
+use crate::selection::Selection;
+use crate::send::Sending;
+use crate::{gc, read, services};
+
+#[derive(clap::Args)]
+pub(crate) struct Delete {
+    #[command(flatten)]
+    selection: Selection,
+    /// Delete the resources in this file or directory instead; - is standard input
+    #[arg(short = 'f', long = "filename", value_name = "PATH", conflicts_with_all = ["kind", "pairs"], required_unless_present_any = ["kind", "all", "pairs"])]
+    paths: Vec<PathBuf>,
+    /// With no NAME and no selector, delete everything that is selected
+    #[arg(long, conflicts_with = "paths")]
+    all: bool,
+    /// Stop managing them: the ownership marks go, and what they made stays
+    #[arg(long)]
+    orphan: bool,
+    /// Take back messages that no service serves or has ever answered, as for a misspelt scope
+    #[arg(long, conflicts_with = "orphan")]
+    withdraw: bool,
+    #[command(flatten)]
+    sending: Sending,
+    #[command(flatten)]
+    entries: EntryArgs,
+}
+
+impl Delete {
+    pub(crate) async fn run(self, nats: &NatsArgs) -> anyhow::Result<()> {
+        if self.paths.is_empty() && self.selection.key().is_none() && self.selection.labels.is_empty() && !self.all {
+            let problem = "give KIND SCOPE NAME or -l, or add --all to delete everything that is selected";
+            return Err(WrongCall(problem.into()).into());
+        }
+        let mut keys = Vec::new();
+        if !self.paths.is_empty() {
+            let resources = files::load(&self.paths, &self.entries, &Selector::default())?;
+            keys.extend(resources.into_iter().map(|resource| resource.key));
+        }
+        let bus = Bus::connect(nats, "pillion").await?;
+        let mut fleet = Fleet::default();
+        for filter in if keys.is_empty() { [self.selection.filter()].into() } else { fleet::filters(keys.iter()) } {
+            fleet.read_statuses(&bus, &filter).await?;
+            fleet.read_messages(&bus, &filter).await?;
+        }
+        if keys.is_empty() {
+            keys = self.selected(&fleet)?;
+        }
+        if self.withdraw {
+            return withdraw(&bus, &fleet, &keys).await;
+        }
+        if self.orphan {
+            refuse_holders(&bus, &keys).await?;
+        }
+        let change = if self.orphan { Change::Orphan } else { Change::Delete };
+        // Claims go before their volumes.
+        let tombstone = |key: &Key| Resource::ending(key.clone(), change.clone(), fleet.get(key));
+        self.sending.run(&bus, &keys.iter().rev().map(tombstone).collect::<Vec<_>>()).await
+    }
+
+    fn selected(&self, fleet: &Fleet) -> anyhow::Result<Vec<Key>> {
+        let named = self.selection.key();
+        let mut all = fleet.in_order();
+        all.retain(|(_, entry)| {
+            (named.is_some() || !entry.is_in(State::Deleted)) && self.selection.labels.matches(&entry.labels())
+        });
+        match named {
+            Some(key) if all.is_empty() => bail!("{} was not found", words(key)),
+            None if all.is_empty() => note("nothing to delete"),
+            _ => {}
+        }
+        Ok(all.into_iter().map(|(key, _)| key).collect())
+    }
+}
+
+/// The controller would refuse too, but by then the tombstone has taken the spec's place in the stream.
+async fn refuse_holders(bus: &Bus, keys: &[Key]) -> anyhow::Result<()> {
+    let is_storage =
+        |key: &Key| [Volume::NAME, pillion_schemas::kinds::claim::Claim::NAME].contains(&key.kind.as_str());
+    let names: Vec<_> = keys.iter().filter(|key| is_storage(key)).map(Key::to_string).collect();
+    if names.is_empty() {
+        return Ok(());
+    }
+    for (volume, status) in read::statuses(bus, &format!("{}.>", Volume::NAME)).await? {
+        for holder in output::holders(&status) {
+            let claim = format!("claim.{}.{}", holder.node, holder.claim);
+            ensure!(
+                !names.contains(&claim) && !names.contains(&volume),
+                "{} still holds {}, so nothing was orphaned; release or delete the claim first",
+                words(claim),
+                words(&volume)
+            );
+        }
+    }
+    Ok(())
+}
+
+async fn withdraw(bus: &Bus, fleet: &Fleet, keys: &[Key]) -> anyhow::Result<()> {
+    let running = bus.providers(services::PATIENCE, |_| false).await?;
+    let entries: Vec<_> = keys.iter().filter_map(|key| Some((key, fleet.get(key)?))).collect();
+    for (key, entry) in &entries {
+        ensure!(
+            entry.report.is_none() && !running.iter().any(|provider| provider.serves(key)),
+            "a service serves {} or has answered it, so nothing was withdrawn; delete it without --withdraw",
+            words(key)
+        );
+    }
+    for (key, entry) in entries {
+        ensure!(gc::remove(bus, entry).await?, "{} was changed meanwhile", words(key));
+        output::print(format_args!("{} withdrawn", words(key)))?;
+    }
+    Ok(())
+}

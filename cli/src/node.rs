@@ -1,0 +1,166 @@
+//! `node drain`, `node undrain` and `node forget`.
+
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use pillion_bus::{Bus, NatsArgs};
+use pillion_schemas::kinds::claim::Claim;
+use pillion_schemas::kinds::image::Image;
+use pillion_schemas::kinds::node::{self, AGENT, NodeSpec};
+use pillion_schemas::kinds::volume::Volume;
+use pillion_schemas::{Change, Desired, Key, Kind, Labels, State, Token, decode, kinds};
+use serde_json::json;
+
+use crate::confirm::Confirm;
+use crate::files::Resource;
+use crate::fleet::{Entry, Fleet};
+use crate::output::{self, Format, Output, count, note, words};
+use crate::send::{Over, Sending};
+use crate::wait::Wait;
+use crate::{gc, read, services};
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Node {
+    /// Mark a node as draining, and change nothing else in its spec
+    Drain(Drain),
+    /// Take that mark away
+    Undrain(Drain),
+    /// Retire a dead node's resources and statuses
+    Forget(Forget),
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Drain {
+    /// The node's name
+    name: Token,
+    #[command(flatten)]
+    sending: Sending,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Forget {
+    /// The node's name
+    name: Token,
+    #[command(flatten)]
+    confirm: Confirm,
+    /// How long to wait for the resolver and the CSI controllers to let go
+    #[arg(long, env = "PILLION_TIMEOUT", value_name = "DURATION", value_parser = humantime::parse_duration, default_value = "1m")]
+    timeout: Duration,
+    #[command(flatten)]
+    output: Output,
+}
+
+impl Node {
+    pub(crate) async fn run(self, nats: &NatsArgs) -> anyhow::Result<()> {
+        let bus = Bus::connect(nats, "pillion").await?;
+        match self {
+            Self::Drain(command) => command.set(&bus, true).await,
+            Self::Undrain(command) => command.set(&bus, false).await,
+            Self::Forget(command) => command.run(&bus).await,
+        }
+    }
+}
+
+impl Drain {
+    async fn set(self, bus: &Bus, drain: bool) -> anyhow::Result<()> {
+        let key = Key::new(node::Node::NAME, self.name.as_str(), AGENT)?;
+        let fleet = Fleet::read(bus, &key.to_string()).await?;
+        let entry = fleet
+            .get(&key)
+            .with_context(|| format!("the node `{}` was not found; `pillion get node` lists them", self.name))?;
+        let (spec, labels) = match entry.desired() {
+            Some(Ok(Desired { change: Change::Apply(spec), labels })) => (decode::typed(&spec)?, labels),
+            Some(Ok(_)) => (NodeSpec::default(), Labels::new()),
+            None if entry.status().is_some_and(|status| status.generation == 0) => Default::default(),
+            _ => bail!(
+                "the spec in force on `{}` is not in NATS, and its other fields would be lost; apply it again first",
+                self.name
+            ),
+        };
+        let over = if spec.drain == drain && entry.message.is_some() { Over::Itself } else { Over::Only };
+        let change = Change::Apply(json!(NodeSpec { drain, ..spec }));
+        self.sending.run(bus, &[Resource::new(key, Desired { change, labels }, over(entry.generation()))]).await
+    }
+}
+
+impl Forget {
+    async fn run(self, bus: &Bus) -> anyhow::Result<()> {
+        let name = self.name.as_str();
+        let before = self.read(bus).await?;
+        ensure!(before.entries().next().is_some(), "the node `{name}` was not found");
+        self.refuse_unless_dead(bus).await?;
+        let abandoned: Vec<_> = before.entries().filter(|entry| !entry.is_in(State::Deleted)).collect();
+        let list: String = abandoned.iter().map(|entry| format!("\n  {}", words(&entry.key))).collect();
+        let warning = format!(
+            "This abandons {}; what they made on the machine or in its Consul agent stays there:{list}\n",
+            count(abandoned.len(), "resource")
+        );
+        if self.confirm.ask(&warning, name)? {
+            self.refuse_unless_dead(bus).await?;
+        }
+
+        // These are on record with services that still run, which would report on them again.
+        let is_kept_elsewhere = |key: &Key, entry: &Entry| {
+            [Image::NAME, Claim::NAME].contains(&key.kind.as_str())
+                && entry.report.is_some()
+                && !entry.is_in(State::Deleted)
+        };
+        let elsewhere = before.in_order().into_iter().filter(|(key, entry)| is_kept_elsewhere(key, entry));
+        let tombstones: Vec<_> =
+            elsewhere.map(|(key, entry)| Resource::ending(key, Change::Delete, Some(entry))).collect();
+        let mut wait = Wait::send(bus, &tombstones).await?;
+        wait.until_settled(Some(self.timeout)).await.context("the node is not forgotten yet; run this again")?;
+
+        for entry in self.read(bus).await?.entries() {
+            let is_as_agreed = entry.is_in(State::Deleted)
+                || before.entries().any(|old| old.key == entry.key && old.generation() == entry.generation());
+            ensure!(
+                is_as_agreed && gc::remove(bus, entry).await?,
+                "{} was changed meanwhile; run this again",
+                words(&entry.key)
+            );
+        }
+        note(format_args!("the node `{name}` is forgotten"));
+        let keys = abandoned.iter().filter_map(|entry| Key::split(&entry.key));
+        match self.output.format {
+            Format::Json => {
+                let keys = keys.map(|(kind, scope, name)| json!({"kind": kind, "scope": scope, "name": name}));
+                output::print(format_args!("{:#}", keys.collect::<serde_json::Value>()))
+            }
+            Format::Text => {
+                abandoned.iter().try_for_each(|entry| output::print(format_args!("{} abandoned", words(&entry.key))))
+            }
+        }
+    }
+
+    /// Not every kind: a datacenter or a plugin may have the same name.
+    async fn read(&self, bus: &Bus) -> anyhow::Result<Fleet> {
+        let mut fleet = Fleet::default();
+        for kind in kinds::ALL.iter().filter(|kind| kind.scope == node::Node::SCOPE) {
+            let filter = format!("{}.{}.>", kind.name, self.name);
+            fleet.read_statuses(bus, &filter).await?;
+            fleet.read_messages(bus, &filter).await?;
+        }
+        Ok(fleet)
+    }
+
+    async fn refuse_unless_dead(&self, bus: &Bus) -> anyhow::Result<()> {
+        let name = self.name.as_str();
+        let is_on_node = |provider: &pillion_bus::Provider| {
+            provider.scope == name && !kinds::find(&provider.kind).is_ok_and(|kind| kind.scope != node::Node::SCOPE)
+        };
+        if let Some(alive) = bus.providers(services::PATIENCE, is_on_node).await?.into_iter().find(is_on_node) {
+            bail!("{} still answers on `{name}`; stop the node's services first", alive.service);
+        }
+        for status in read::statuses(bus, &format!("{}.>", Volume::NAME)).await?.values() {
+            ensure!(
+                output::holders(status).iter().all(|holder| holder.node != name),
+                "`{name}` still holds {}; once the machine is off, run `pillion volume detach {} {} {name} --node-is-off`",
+                words(status.key()),
+                status.scope,
+                status.name
+            );
+        }
+        Ok(())
+    }
+}
