@@ -133,15 +133,18 @@ impl Mirror {
         let (mut index, mut failures) = (0, 0_u32);
         // Read or written since the last list, so no comparison of lists shows what became of them.
         let mut unlisted = Vec::new();
+        // Only right after an answer: if indexes began again during a pause, it would wait for one far ahead.
+        let mut may_block = false;
         loop {
-            let began = Instant::now();
-            match self.consul.config_entries(self.primary.as_str(), kind, index).await {
+            let (began, blocks) = (Instant::now(), std::mem::take(&mut may_block));
+            match self.consul.config_entries(self.primary.as_str(), kind, if blocks { index } else { 0 }).await {
                 Ok(listing) => {
                     // After a restore, or a dev agent's restart, indexes begin again.
                     if listing.index < index || failures > 1 {
                         self.shelf(kind, std::mem::take);
                         wake_all();
                     }
+                    may_block = listing.index.max(1) == index && (!blocks || began.elapsed() >= PAUSE);
                     (index, failures) = (listing.index.max(1), 0);
                     self.take(kind, listing);
                     unlisted.drain(..).for_each(|name: String| self.waiters.wake(&topic(kind, &name)));
@@ -149,7 +152,7 @@ impl Mirror {
                 // A dropped connection alone is no news. The next query does not block, so it tells at once.
                 Err(fault) => {
                     tracing::debug!(%fault, "the query for {kind} has failed");
-                    (index, failures) = (0, failures.saturating_add(1));
+                    failures = failures.saturating_add(1);
                     self.shelf(kind, |shelf| {
                         shelf.index = None;
                         unlisted.extend(shelf.read.drain().map(|(name, _)| name));
@@ -159,7 +162,9 @@ impl Mirror {
                     }
                 }
             }
-            tokio::time::sleep((PAUSE * failures.clamp(1, 10)).saturating_sub(began.elapsed())).await;
+            if !may_block {
+                tokio::time::sleep((PAUSE * failures.clamp(1, 10)).saturating_sub(began.elapsed())).await;
+            }
         }
     }
 

@@ -28,7 +28,9 @@ pub(crate) fn parse(text: &str) -> Result<Option<Value>, String> {
 
 /// For text with no telling file name: a word and then `=` or `{` starts neither YAML nor JSON of ours.
 pub(crate) fn starts_like_it(text: &str) -> bool {
-    Reader::new(text).starts_with_a_field()
+    // To HCL, YAML's `---` and `-` are words.
+    let first = text.lines().map(str::trim).find(|line| !line.is_empty() && !line.starts_with('#'));
+    !first.is_some_and(|line| line.starts_with('-')) && Reader::new(text).starts_with_a_field()
 }
 
 /// The line of the field at `path`, or of the nearest one above it.
