@@ -48,7 +48,7 @@ impl Apply {
 
 impl Declared {
     pub(crate) fn load(&self) -> anyhow::Result<Vec<Resource>> {
-        let resources = self.files.load(&self.selector)?;
+        let resources = self.files.load(&self.selector, self.prune)?;
         changes::check_labels(&resources, &self.selector)?;
         Ok(resources)
     }

@@ -4,8 +4,7 @@ use std::collections::HashSet;
 
 use anyhow::bail;
 use pillion_runtime::WrongCall;
-use pillion_schemas::kinds::node::Node;
-use pillion_schemas::{Change, Kind, State};
+use pillion_schemas::{Change, State};
 
 use crate::files::Resource;
 use crate::fleet::{Entry, Fleet};
@@ -30,8 +29,9 @@ pub(crate) fn compare(resources: &mut [Resource], fleet: &Fleet, selector: &Sele
             None => Over::Only(0),
             Some(entry) if is_stored(resource, entry) => Over::Itself(entry.generation()),
             Some(entry) => {
-                let theirs = selector.contradicted_by(&entry.labels()).filter(|_| !entry.is_in(State::Deleted));
-                if let Some(theirs) = theirs {
+                let theirs = entry.labels();
+                if !theirs.is_empty() && !selector.matches(&theirs) && !entry.is_over() {
+                    let theirs = Selector::from(&theirs);
                     let name = words(&resource.key);
                     bail!(
                         "{name} is labelled {theirs}, so nothing was sent; rename yours, or apply it without -l to take it over"
@@ -57,10 +57,8 @@ fn is_stored(resource: &Resource, entry: &Entry) -> bool {
 pub(crate) fn prune(resources: &[Resource], fleet: &Fleet, selector: &Selector) -> Vec<Resource> {
     let declared: HashSet<_> = resources.iter().map(|resource| &resource.key).collect();
     let candidates = fleet.in_order().into_iter().rev().filter(|(key, _)| !declared.contains(key));
-    let is_finished =
-        |kind: &str, entry: &Entry| entry.is_in(State::Deleted) || (kind == Node::NAME && entry.is_tombstone());
     candidates
-        .filter(|(key, entry)| !is_finished(key.kind.as_str(), entry) && selector.matches(&entry.labels()))
+        .filter(|(_, entry)| !entry.is_over() && selector.matches(&entry.labels()))
         .map(|(key, entry)| match entry.change() {
             Some(tombstone @ (Change::Delete | Change::Orphan)) => {
                 Resource { over: Over::Itself(entry.generation()), ..Resource::ending(key, tombstone, Some(entry)) }

@@ -6,7 +6,7 @@ use anyhow::{bail, ensure};
 use pillion_bus::{Bus, NatsArgs};
 use pillion_runtime::WrongCall;
 use pillion_schemas::kinds::volume::Volume;
-use pillion_schemas::{Change, Key, Kind, State};
+use pillion_schemas::{Change, Key, Kind};
 
 use crate::entry_files::EntryArgs;
 use crate::files::{self, Resource};
@@ -45,10 +45,10 @@ impl Delete {
             let problem = "give KIND SCOPE NAME or -l, or add --all to delete everything that is selected";
             return Err(WrongCall(problem.into()).into());
         }
-        let mut keys = Vec::new();
+        let (mut keys, mut declared) = (Vec::new(), Vec::new());
         if !self.paths.is_empty() {
-            let resources = files::load(&self.paths, &self.entries, &Selector::default())?;
-            keys.extend(resources.into_iter().map(|resource| resource.key));
+            declared = files::load(&self.paths, &self.entries, &Selector::default(), false)?;
+            keys.extend(declared.iter().map(|resource| resource.key.clone()));
         }
         let bus = Bus::connect(nats, "pillion").await?;
         let mut fleet = Fleet::default();
@@ -56,9 +56,7 @@ impl Delete {
             fleet.read_statuses(&bus, &filter).await?;
             fleet.read_messages(&bus, &filter).await?;
         }
-        if keys.is_empty() {
-            keys = self.selected(&fleet)?;
-        }
+        keys = if keys.is_empty() { self.selected(&fleet)? } else { deletable(&declared, &fleet)? };
         if self.withdraw {
             return withdraw(&bus, &fleet, &keys).await;
         }
@@ -75,7 +73,9 @@ impl Delete {
         let named = self.selection.key();
         let mut all = fleet.in_order();
         all.retain(|(_, entry)| {
-            (named.is_some() || !entry.is_in(State::Deleted)) && self.selection.labels.matches(&entry.labels())
+            // Only a name turns a pending orphaning into a deletion.
+            let is_leaving = entry.is_over() || (!self.withdraw && entry.change() == Some(Change::Orphan));
+            (named.is_some() || !is_leaving) && self.selection.labels.matches(&entry.labels())
         });
         match named {
             Some(key) if all.is_empty() => bail!("{} was not found", words(key)),
@@ -84,6 +84,21 @@ impl Delete {
         }
         Ok(all.into_iter().map(|(key, _)| key).collect())
     }
+}
+
+/// A name that NATS does not know still gets its tombstone: after a loss of data, its service finds what it made.
+fn deletable(declared: &[Resource], fleet: &Fleet) -> anyhow::Result<Vec<Key>> {
+    for Resource { key, desired, .. } in declared {
+        let stored = fleet.get(key).filter(|entry| !entry.is_over()).map(fleet::Entry::labels).unwrap_or_default();
+        let shares_one = desired.labels.iter().any(|(name, value)| stored.get(name) == Some(value));
+        ensure!(
+            shares_one || stored.is_empty() || desired.labels.is_empty(),
+            "{} is labelled {}, unlike the one in the file, so nothing was deleted; delete it by name if it is yours",
+            words(key),
+            Selector::from(&stored)
+        );
+    }
+    Ok(declared.iter().map(|resource| resource.key.clone()).collect())
 }
 
 /// The controller would refuse too, but by then the tombstone has taken the spec's place in the stream.

@@ -42,7 +42,7 @@ impl Dev {
         let resources = self
             .path
             .clone()
-            .map(|path| files::load(&[path], &Default::default(), &Default::default()))
+            .map(|path| files::load(&[path], &Default::default(), &Default::default(), false))
             .transpose()?
             .unwrap_or_default();
         let (nats, consul) = (provision::NATS.find()?, provision::CONSUL.find()?);

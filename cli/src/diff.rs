@@ -14,6 +14,9 @@ use crate::files::{Resource, body_of};
 use crate::fleet::{Entry, Fleet};
 use crate::output::{self, Findings, Format, Output, note, words};
 
+/// Keeps a question to the writer well within the size of a message.
+const MOST_BESIDE: usize = 2000;
+
 #[derive(clap::Args)]
 pub(crate) struct Diff {
     #[command(flatten)]
@@ -87,11 +90,13 @@ impl Finding<'_> {
     }
 }
 
-async fn in_consul(bus: &Bus, resource: &Resource) -> anyhow::Result<Preview> {
+async fn in_consul(bus: &Bus, resource: &Resource, changed: &[&Key]) -> anyhow::Result<Preview> {
     if resource.key.kind.as_str() != Ingress::NAME {
         return Ok(Preview::default());
     }
-    match preview::ask(bus, &resource.key, &resource.body).await {
+    let beside = changed.iter().filter(|key| key.scope == resource.key.scope && **key != &resource.key);
+    let beside = beside.take(MOST_BESIDE).map(|key| key.name.to_string()).collect();
+    match preview::ask(bus, &resource.key, &resource.body, beside).await {
         Err(error @ (Error::NoResponders | Error::Denied(_))) => {
             let why = if matches!(error, Error::NoResponders) {
                 "no writer serves its scope".into()
@@ -110,7 +115,10 @@ impl Diff {
         let mut resources = self.declared.load()?;
         let bus = Bus::connect(nats, "pillion").await?;
         let fleet = self.declared.compare(&bus, &mut resources).await?;
-        let mut previews = futures::stream::iter(&resources).map(|resource| in_consul(&bus, resource)).buffered(8);
+        let changed = resources.iter().filter(|resource| !resource.is_stored()).map(|resource| &resource.key);
+        let changed: Vec<_> = changed.filter(|key| key.kind.as_str() == Ingress::NAME).collect();
+        let mut previews =
+            futures::stream::iter(&resources).map(|resource| in_consul(&bus, resource, &changed)).buffered(8);
         let mut findings = Vec::new();
         for resource in &resources {
             let consul = previews.next().await.transpose()?.unwrap_or_default();

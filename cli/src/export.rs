@@ -82,18 +82,15 @@ impl Export {
         }
         let (mut resources, mut missing) = (Vec::new(), 0);
         for (key, entry) in fleet.in_order() {
-            if entry.is_in(State::Deleted) || !self.selection.labels.matches(&entry.labels()) {
+            if entry.is_over() || !self.selection.labels.matches(&entry.labels()) {
                 continue;
             }
             let why = match (&entry.message, entry.desired()) {
                 (_, Some(Err(invalid))) => format!("its last message is invalid: {invalid}"),
+                _ if entry.is_in(State::Rejected) => {
+                    "its last message was rejected, and the spec in force is not in NATS".into()
+                }
                 (Some(message), _) => {
-                    if entry.is_in(State::Rejected) {
-                        note(format_args!(
-                            "{}: warning: this was rejected, and an earlier spec is in force",
-                            words(&key)
-                        ));
-                    }
                     let mut resource = decode::tree(&message.body)?;
                     for (field, text) in
                         [("kind", key.kind.as_str()), ("scope", key.scope.as_str()), ("name", key.name.as_str())]
@@ -103,13 +100,15 @@ impl Export {
                     resources.push(resource);
                     continue;
                 }
+                _ if entry.is_lost() => "NATS has lost its spec".into(),
                 // A node that was never sent a spec.
-                _ if entry.status().is_some_and(|status| status.generation == 0) => continue,
-                _ => "NATS has lost its spec".into(),
+                _ => continue,
             };
             note(format_args!("{}: left out, since {why}; apply it again", words(&key)));
             missing += 1;
         }
+        // An emptied NATS must not pass for a backup.
+        ensure!(resources.len() + missing > 0, "there is nothing to export");
         note(format_args!("{} exported", count(resources.len(), "resource")));
         Ok((resources, missing))
     }

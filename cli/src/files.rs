@@ -28,8 +28,8 @@ pub(crate) struct Files {
 }
 
 impl Files {
-    pub(crate) fn load(&self, selector: &Selector) -> Result<Vec<Resource>, WrongCall> {
-        load(&self.paths, &self.entries, selector)
+    pub(crate) fn load(&self, selector: &Selector, is_pruning: bool) -> Result<Vec<Resource>, WrongCall> {
+        load(&self.paths, &self.entries, selector, is_pruning)
     }
 }
 
@@ -43,7 +43,7 @@ pub(crate) struct Validate {
 
 impl Validate {
     pub(crate) fn run(self) -> anyhow::Result<()> {
-        let resources = self.files.load(&Selector::default())?;
+        let resources = self.files.load(&Selector::default(), false)?;
         let lines =
             |line: fn(&Resource) -> String, separator| resources.iter().map(line).collect::<Vec<_>>().join(separator);
         output::print(match self.output.format {
@@ -96,8 +96,13 @@ pub(crate) fn rank(key: &Key) -> Option<usize> {
 }
 
 /// Every resource in `paths`, or everything that is wrong with them. Consul's own files get the selector's labels.
-pub(crate) fn load(paths: &[PathBuf], entries: &EntryArgs, selector: &Selector) -> Result<Vec<Resource>, WrongCall> {
-    let mut loader = Loader { entries: entries.clone(), selector: selector.clone(), ..Loader::default() };
+pub(crate) fn load(
+    paths: &[PathBuf],
+    entries: &EntryArgs,
+    selector: &Selector,
+    is_pruning: bool,
+) -> Result<Vec<Resource>, WrongCall> {
+    let mut loader = Loader { is_pruning, entries: entries.clone(), selector: selector.clone(), ..Loader::default() };
     paths.iter().for_each(|path| loader.visit(path));
     let Loader { mut resources, mut problems, total, .. } = loader;
     if total > problems.len() {
@@ -120,6 +125,8 @@ pub(crate) fn load(paths: &[PathBuf], entries: &EntryArgs, selector: &Selector) 
 struct Loader {
     entries: EntryArgs,
     selector: Selector,
+    /// What is not read will be deleted.
+    is_pruning: bool,
     resources: Vec<Resource>,
     /// The file that each resource came from.
     origins: HashMap<Key, PathBuf>,
@@ -139,12 +146,24 @@ impl Loader {
     fn visit(&mut self, path: &Path) {
         let visited = if path.is_dir() {
             let children = children(path).map_err(|error| format!("{}: {error}", path.display()));
-            children.map(|children| children.iter().for_each(|child| self.visit(child)))
+            children.map(|children| children.iter().for_each(|child| self.visit_child(child)))
         } else {
             File::open(path).map(|file| self.add_file(&file))
         };
         if let Err(problem) = visited {
             self.complain(|| problem);
+        }
+    }
+
+    /// Links to directories are not followed, as they can loop.
+    fn visit_child(&mut self, path: &Path) {
+        let skipped = || format!("{} is a link to a directory, which is not followed", path.display());
+        match path.is_symlink() && path.is_dir() {
+            false => self.visit(path),
+            true if self.is_pruning => self.complain(|| {
+                format!("{}, so its resources would be pruned; remove the link, and give its target with -f", skipped())
+            }),
+            true => note(format_args!("warning: {}", skipped())),
         }
     }
 
@@ -185,15 +204,14 @@ impl Loader {
     }
 }
 
-/// What a directory holds that is worth visiting, in order. Links to directories are not followed, as they can loop.
+/// What a directory holds that is worth visiting, in order.
 fn children(directory: &Path) -> io::Result<Vec<PathBuf>> {
     let mut found = Vec::new();
     for entry in fs::read_dir(directory)? {
         let (entry, is_resource) =
             (entry?, |extension: &str| ["yaml", "yml", "json", "hcl"].contains(&extension.to_lowercase().as_str()));
         let path = entry.path();
-        let wanted = entry.file_type()?.is_dir()
-            || (!path.is_dir() && path.extension().and_then(|e| e.to_str()).is_some_and(is_resource));
+        let wanted = path.is_dir() || path.extension().and_then(|e| e.to_str()).is_some_and(is_resource);
         if wanted && !entry.file_name().as_encoded_bytes().starts_with(b".") {
             found.push(path);
         }

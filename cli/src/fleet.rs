@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::SystemTime;
 
 use pillion_bus::{Bus, Error, Stored, Stream};
-use pillion_schemas::{Change, Desired, Invalid, Key, Labels, State, Status, Timestamp, decode, kinds};
+use pillion_schemas::kinds::node::Node;
+use pillion_schemas::{Change, Desired, Invalid, Key, Kind, Labels, State, Status, Timestamp, decode, kinds};
 use serde_json::Value;
 
 use crate::read::status_in;
@@ -64,6 +65,18 @@ impl Entry {
 
     pub(crate) fn is_tombstone(&self) -> bool {
         matches!(self.change(), Some(Change::Delete | Change::Orphan))
+    }
+
+    /// Nothing is declared, and nothing is left to clean up. A node's tombstone only resets its spec.
+    pub(crate) fn is_over(&self) -> bool {
+        self.is_in(State::Deleted)
+            || self.answer().is_some_and(|status| status.kind == Node::NAME && self.is_tombstone())
+    }
+
+    /// A service keeps a spec in force that NATS no longer has.
+    pub(crate) fn is_lost(&self) -> bool {
+        self.message.is_none()
+            && self.status().is_some_and(|status| status.generation > 0 && status.state != State::Deleted)
     }
 
     /// A bare tombstone, and a message that is invalid or lost, leave the labels as they were.

@@ -29,17 +29,17 @@ impl Selector {
     pub(crate) fn matches(&self, labels: &Labels) -> bool {
         self.pairs.iter().all(|(key, value)| labels.get(key) == Some(value))
     }
+}
 
-    /// A label that has one of the selector's keys and another value, as `KEY=VALUE`.
-    pub(crate) fn contradicted_by(&self, labels: &Labels) -> Option<String> {
-        self.pairs.iter().find_map(|(key, value)| {
-            labels.get(key).filter(|theirs| *theirs != value).map(|theirs| one_line(&format!("{key}={theirs}"), 300))
-        })
+impl From<&Labels> for Selector {
+    fn from(labels: &Labels) -> Self {
+        Self { pairs: labels.clone().into_iter().collect() }
     }
 }
 
 impl fmt::Display for Selector {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.pairs.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(","))
+        let pairs: Vec<_> = self.pairs.iter().map(|(key, value)| format!("{key}={value}")).collect();
+        f.write_str(&one_line(&pairs.join(","), 300))
     }
 }

@@ -88,13 +88,21 @@ pub(crate) fn trouble(entry: &Entry, served: &Served, now: Timestamp) -> Option<
     }
     let unready = entry.status().filter(|status| !matches!(status.state, State::Ready | State::Deleted));
     let unanswered = entry.message.as_ref().filter(|_| entry.answer().is_none());
-    let since = unready.map(|status| status.since).or(unanswered.map(|message| message.at));
+    // A status is written back when NATS comes back empty, which dates the loss.
+    let lost = entry.report.as_ref().filter(|_| entry.is_lost()).map(|report| report.at);
+    let since = unready.map(|status| status.since).or(unanswered.map(|message| message.at)).or(lost);
     let (reason, (cause, fix)) = match (served.lack(&key, entry), entry.status()) {
-        (Some(lack), None) => (Reason::NotServed, lack),
+        (Some((cause, fix)), None) => {
+            (Reason::NotServed, (cause, format!("{fix}; `pillion delete --withdraw` takes the message back")))
+        }
         (Some(lack), Some(_)) => (Reason::ServiceStopped, lack),
         (None, _) if unanswered.is_some() => (
             Reason::NotPickedUp,
             ("its service runs, but has not answered the last message".into(), Reason::NotPickedUp.fix().into()),
+        ),
+        (None, _) if unready.is_none() && entry.is_lost() => (
+            Reason::SpecLost,
+            ("it is kept as it was, but NATS no longer has its spec".into(), Reason::SpecLost.fix().into()),
         ),
         (None, _) => return unready.map(|status| Trouble { status: status.clone(), is_undated: false }),
     };

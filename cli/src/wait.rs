@@ -8,7 +8,7 @@ use anyhow::{anyhow, bail};
 use futures::StreamExt;
 use futures::stream::LocalBoxStream;
 use pillion_bus::{Bus, Stream};
-use pillion_schemas::{Key, State, Status};
+use pillion_schemas::{Change, Key, State, Status};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::files::Resource;
@@ -22,7 +22,8 @@ const UNSERVED_TIMEOUT: Duration = Duration::from_secs(10);
 const ROUND: Duration = Duration::from_secs(1);
 /// After the first failure, how long the others get, so that one run shows them all.
 const STRAGGLERS: Duration = Duration::from_millis(300);
-/// How long the new messages get to cure a stall that an unchanged resource had before them.
+/// How long the new messages get to cure a stall that an unchanged resource had before them, or that a
+/// renamed one has until its old name is gone.
 const CURE: Duration = Duration::from_secs(5);
 
 struct Sent {
@@ -67,11 +68,13 @@ impl Wait {
             .filter_map(async |body| serde_json::from_slice(&body).ok())
             .boxed_local();
         let generations = crate::send::send(bus, resources).await?;
+        let is_tombstone = |resource: &Resource| !matches!(resource.desired.change, Change::Apply(_));
+        let is_pruning = resources.iter().any(is_tombstone);
         let cure = resources.iter().any(|resource| !resource.is_stored()).then(|| Instant::now() + CURE);
         let sent = resources.iter().zip(generations).map(|(resource, generation)| Sent {
             key: resource.key.clone(),
             generation,
-            may_heal_until: cure.filter(|_| resource.is_stored()),
+            may_heal_until: cure.filter(|_| resource.is_stored() || (is_pruning && !is_tombstone(resource))),
             status: None,
         });
         let sent: Vec<_> = sent.collect();
@@ -126,7 +129,9 @@ impl Wait {
             (Some(failure), ..) => Err(anyhow!(failure)),
             (None, None, _) => Ok(()),
             (None, Some(_), Some(unserved)) => {
-                bail!("{unserved}. The message is stored, and takes effect when a service starts")
+                bail!(
+                    "{unserved}. The message is stored, and takes effect when a service starts; `pillion delete --withdraw` takes it back"
+                )
             }
             (None, Some(first), None) => {
                 let limit = humantime::format_duration(limit);

@@ -51,6 +51,8 @@ reasons! {
             => "See that service's `/readyz` and its log; `pillion services` shows where it runs",
         ServiceStopped: "From `get --stuck`: the resource has a status, but the service that keeps it true does not answer"
             => "Start the service. If its node is gone for good, run `pillion node forget`",
+        SpecLost: "From `get --stuck`: NATS has lost its data. The service goes on with the last spec, which cannot be exported"
+            => "Apply the resource again, from its files or from an export",
         InvalidMessage: "The message is malformed, over a limit, or asks for a change that is not allowed. The last accepted message stays in force"
             => "Correct the message and send it again; `pillion validate -f FILE` checks it offline",
         SecretMissing: "The spec names a secret, and the service cannot read a usable file of that name"

@@ -67,6 +67,23 @@ async fn one_of_two_repositories_prunes_and_exactly_its_gateway_goes() {
     assert_eq!((world.consul.gateway_names().await, others().await), (vec!["blog".into(), "cart".into()], untouched));
     assert_eq!(cli(&world, &format!("diff {prune}"), &shop).await.exits(0).out, "");
 
+    assert_has(cli(&world, "delete -f -", &gateway("blog", "shop")).await.exits(1).err, "is labelled repo=blog");
+    let by_team = gateway("blog", "shop").replace("repo", "team");
+    assert_has(cli(&world, "apply -f - -l team=shop", &by_team).await.exits(1).err, "is labelled repo=blog");
+    std::fs::create_dir(world.path("repo")).unwrap();
+    world.write("repo/cart.yaml", &shop);
+    std::os::unix::fs::symlink(world.path("secrets"), world.path("repo/linked")).unwrap();
+    assert_has(cli(&world, "apply -f repo --prune -l repo=shop", "").await.exits(2).err, "would be pruned");
+
+    let renamed = gateway("cart", "shop")
+        .replace(r#""entry":{"#, r#""entry":{"name":"cart","#)
+        .replace(r#""name":"cart","scope""#, r#""name":"basket","scope""#);
+    let ended = cli(&world, &format!("apply {prune} --wait -o json"), &renamed).await.exits(0);
+    assert_eq!(
+        [column(&ended, "name"), column(&ended, "state")],
+        [json!(["basket", "cart"]), json!(["ready", "deleted"])]
+    );
+
     cli(&world, "delete -l repo=blog --wait", "").await.exits(0);
     assert_eq!(world.consul.gateway_names().await, ["cart"]);
 }
@@ -222,6 +239,11 @@ async fn an_export_restores_an_empty_nats_and_nothing_that_runs_is_touched() {
         for service in others.iter().chain(&*bootstrap.services()).chain(&*csi.services()) {
             service.ready().await;
         }
+        assert_has(
+            cli(&world, "export", "").await.exits(1).err,
+            "proxy n1 app: left out, since NATS has lost its spec",
+        );
+        assert_has(cli(&world, "get proxy --stuck 0s", "").await.exits(1).out, "SpecLost");
         let restored = cli(&world, "apply -f - --timeout 50s -o json", &exported).await.exits(0);
         assert_eq!(column(&restored, "state"), json!(["ready", "ready", "ready", "ready", "ready"]));
         for service in [&others[0], &bootstrap.services()[0], &csi.services[0]] {
@@ -241,4 +263,8 @@ async fn an_export_keeps_unfinished_tombstones_and_names_what_it_lacks() {
     let exported = cli(&world, "export -o json", "").await.exits(1);
     assert_eq!(exported.json(), json!([{"kind": "image", "scope": "n1", "name": "a", "deleted": true}]));
     assert_has(exported.err, "image n1 b: left out, since its last message is invalid");
+    assert_has(cli(&world, "export proxy", "").await.exits(1).err, "nothing to export");
+
+    cli(&world, "delete image n1 b --orphan", "").await.exits(0);
+    assert_eq!(column(&cli(&world, "delete --all -o json", "").await.exits(0), "name"), json!(["a"]));
 }

@@ -227,3 +227,53 @@ async fn a_rename_and_a_change_of_protocol_go_through_together() {
         (settled("grpc"), vec!["border".into()])
     );
 }
+
+fn routing(protocol: &str, services: &[&str]) -> Value {
+    let listener =
+        |(at, name): (usize, &&str)| json!({"port": 80 + at, "protocol": protocol, "services": [{"name": name}]});
+    json!({"entry": {"listeners": services.iter().enumerate().map(listener).collect::<Value>()}, "manage_protocols": true})
+}
+
+#[tokio::test]
+async fn in_a_chain_of_gateways_none_lets_go_until_the_furthest_can() {
+    let (world, writer) = start(false).await;
+    let chain = [("ingress.dc1.a", &["s1"][..]), ("ingress.dc1.b", &["s1", "s2"]), ("ingress.dc1.c", &["s2"])];
+    for (key, services) in chain {
+        world.bus.apply_until(key, &routing("http", services), "ready").await;
+    }
+    let mut refused = routing("grpc", &["s2"]);
+    refused["entry"]["bogus"] = 1.into();
+    world.bus.apply(chain[2].0, &refused).await;
+    let mut generations = Vec::new();
+    for (key, services) in &chain[..2] {
+        generations.push(world.bus.apply(key, &routing("grpc", services)).await);
+    }
+    world.bus.reaches(chain[0].0, generations[0], "stalled").await;
+    writer.passes(12).await;
+    assert!(!writer.log().contains("take services off"));
+
+    world.bus.apply_until(chain[2].0, &routing("grpc", &["s2"]), "ready").await;
+    for ((key, _), generation) in chain.into_iter().zip(generations) {
+        world.bus.reaches(key, generation, "ready").await;
+    }
+}
+
+#[tokio::test]
+async fn defaults_stay_for_a_wildcard_listener_and_diff_judges_files_together() {
+    let (world, _writer) = start(false).await;
+    let file = |name: &str, spec: Value| json!({"kind": "ingress", "scope": "dc1", "name": name, "spec": spec});
+    let both = |protocol| json!([file("edge", spec(protocol)), file("other", spec(protocol))]).to_string();
+    world.cli(&["apply", "-f", "-", "--wait"], &both("http")).await.exits(0);
+    let shown = world.cli(&["diff", "-f", "-"], &both("grpc")).await.exits(1).out;
+    assert!(shown.contains("update service-defaults") && !shown.contains("would stall"), "{shown}");
+    let unknown = file("new", json!({"entry": {"bogus": 1}})).to_string();
+    assert_has(world.cli(&["diff", "-f", "-"], &unknown).await.exits(1).out, "would stall with ConsulRefused");
+
+    world.bus.delete_and_wait(OTHER).await;
+    world.bus.apply_until(EDGE, &routing("http", &["*"]), "ready").await;
+    assert_eq!(world.consul.get("config/service-defaults/cache").await["Protocol"], "http");
+
+    let loose = r#"{"KIND": "ingress-gateway", "name": "z", "Listeners": {"PORT": 80, "Protocol": "http", "Services": {"Name": "a", "Hosts": "a.b"}}}"#;
+    let read = world.cli(&["validate", "-f", "-", "-o", "json"], loose).await.exits(0).json();
+    assert_eq!(read[0]["spec"]["entry"]["Listeners"][0]["Services"], json!([{"Name": "a", "Hosts": ["a.b"]}]));
+}

@@ -157,7 +157,7 @@ impl Entry {
         let mut protocols = BTreeMap::new();
         for (listener, route) in self.routes() {
             let scope = ["namespace", "partition"].map(|name| field(&route.rest, name).map(ToString::to_string));
-            let first = *protocols.entry((route.name.as_str(), scope)).or_insert(listener.protocol);
+            let first = *protocols.entry((route.name.as_str().to_lowercase(), scope)).or_insert(listener.protocol);
             let problem = || {
                 format!(
                     "{} is behind both {first} and {}, and a service has one protocol",

@@ -94,13 +94,17 @@ impl Writer {
             lessons,
             is_contested: false,
         };
-        let is_changing = spec.is_some_and(|spec| !protocols::pending(spec, &seen).is_empty());
+        let changing = spec.map_or(Vec::new(), |spec| protocols::pending_services(spec, &seen));
+        let is_changing = !changing.is_empty();
         for service in wanted.keys().chain(seen.defaults.keys()) {
             // A thousand gateways may share a service, and at rest those that agree are of no interest.
             let agreed = wanted.get(service).map(|(_, protocol)| *protocol).filter(|_| !is_changing);
             let matters =
                 |other: &wants::Want| agreed.is_none_or(|ours| other.protocol != ours && (manages || other.manages));
             seen.siblings.insert(service.clone(), self.wants.of_others(key, service, matters));
+        }
+        if self.wants.is_held_up(&changing) {
+            seen.siblings.values_mut().flatten().for_each(|sibling| sibling.is_poised = false);
         }
         if is_changing || protocols::unneeded(spec, &seen).next().is_some() {
             seen.gateways = self.mirror.list(ENTRY_KIND).await?;

@@ -29,6 +29,9 @@ struct Question {
     key: String,
     /// The message, as it would be sent.
     body: String,
+    /// The names of other resources that change at the same time, and so are not held to what they want now.
+    #[serde(default)]
+    beside: Vec<String>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -60,8 +63,8 @@ fn address(datacenter: &str) -> String {
 }
 
 /// Asks the writer that serves the resource's scope.
-pub async fn ask(bus: &Bus, key: &Key, body: &str) -> Result<Preview, pillion_bus::Error> {
-    bus.call(&address(key.scope.as_str()), &Question { key: key.to_string(), body: body.into() }, TIMEOUT).await
+pub async fn ask(bus: &Bus, key: &Key, body: &str, beside: Vec<String>) -> Result<Preview, pillion_bus::Error> {
+    bus.call(&address(key.scope.as_str()), &Question { key: key.to_string(), body: body.into(), beside }, TIMEOUT).await
 }
 
 impl Writer {
@@ -82,7 +85,7 @@ impl Writer {
         }
     }
 
-    async fn preview(&self, Question { key, body }: Question) -> Result<Preview, Fault> {
+    async fn preview(&self, Question { key, body, beside }: Question) -> Result<Preview, Fault> {
         let read =
             key.parse::<Key>().and_then(|key| Ok((Desired::decode::<Ingress>(&key, body.as_bytes())?.change, key)));
         let (change, key) = read.map_err(|invalid| Fault::stalled(Reason::InvalidMessage, invalid.to_string()))?;
@@ -95,7 +98,16 @@ impl Writer {
         let goal = Goal { key, want, stale };
         let mut seen = self.look(&goal, Source::Consul, Lessons::default()).await?;
         seen.siblings.values_mut().flatten().for_each(|sibling| sibling.is_poised = true);
+        let is_beside = |name: &str| beside.iter().any(|other| other == name);
+        seen.siblings.values_mut().for_each(|all| all.retain(|sibling| !is_beside(sibling.resource.name.as_str())));
+        seen.gateways.retain(|gateway| {
+            gateway.meta(entries::OWNER) != Some(self.owner.as_str())
+                || !gateway.meta(entries::RESOURCE).is_some_and(is_beside)
+        });
         let mut preview = rehearse(&goal, seen);
+        if let Some(spec) = goal.wanted().filter(|_| !preview.writes.is_empty()) {
+            self.mirror.check(&entries::gateway(&goal.key, spec, spec.entry.clone(), &self.owner, None)).await?;
+        }
         if let Some(spec) = goal.wanted().filter(|spec| !spec.manage_protocols && !preview.writes.is_empty()) {
             preview.obstacle = preview.obstacle.or_else(|| self.foreseen_mismatch(spec));
         }

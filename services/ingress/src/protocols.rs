@@ -15,7 +15,7 @@ use crate::plan::{Seen, Step, not_ours};
 use crate::wants::{self, Want};
 
 /// A service whose protocol is not yet the wanted one.
-pub(crate) struct Pending<'a> {
+struct Pending<'a> {
     service: String,
     /// As the spec writes it.
     name: &'a str,
@@ -39,10 +39,14 @@ impl Pending<'_> {
     }
 }
 
-pub(crate) fn pending<'a>(spec: &'a IngressSpec, seen: &Seen) -> Vec<Pending<'a>> {
+fn pending<'a>(spec: &'a IngressSpec, seen: &Seen) -> Vec<Pending<'a>> {
     let managed = wants::protocols(spec).into_iter().filter(|_| spec.manage_protocols);
     let differs = managed.filter(|(service, (_, wanted))| seen.protocol(service) != wanted.to_string());
     differs.map(|(service, (name, wanted))| Pending { service, name, wanted }).collect()
+}
+
+pub(crate) fn pending_services(spec: &IngressSpec, seen: &Seen) -> Vec<String> {
+    pending(spec, seen).into_iter().map(|change| change.service).collect()
 }
 
 pub(crate) fn check_rivals(spec: &IngressSpec, seen: &Seen) -> Result<(), Fault> {
@@ -130,7 +134,9 @@ pub(crate) fn change(key: &Key, spec: &IngressSpec, seen: &Seen) -> Result<Optio
         }
     };
 
-    let untried: Vec<_> = pending.iter().filter(|change| !seen.lessons.blocked.contains(&change.service)).collect();
+    let mut untried: Vec<_> = pending.iter().filter(|change| !seen.lessons.blocked.contains(&change.service)).collect();
+    // An offer to leave tcp is taken at once, so it comes after those that can only show an obstacle.
+    untried.sort_by_key(|change| seen.protocol(&change.service) == "tcp");
     if !untried.is_empty() {
         let offers = untried.into_iter().map(|change| Step::Offer(defaults(change)));
         return Ok(Some([Step::Check(gateway(spec.entry.clone()))].into_iter().chain(offers).collect()));
@@ -194,7 +200,10 @@ pub(crate) fn unneeded<'a>(spec: Option<&IngressSpec>, seen: &'a Seen) -> impl I
         wanted.contains(service)
             || !seen.siblings_on(service).is_empty()
             || seen.lessons.needed.contains(service)
-            || seen.gateways.iter().any(|gateway| protocols_for(gateway, service).next().is_some())
+            || seen.gateways.iter().any(|gateway| {
+                protocols_for(gateway, service).next().is_some()
+                    || protocols_for(gateway, "*").any(|protocol| protocol == seen.protocol(service))
+            })
     };
     let ours = seen.defaults.iter().filter(|(_, entry)| entries::is_only_our_protocol(entry, &seen.owner));
     ours.filter(move |(service, _)| !is_needed(service)).map(|(_, entry)| entry)

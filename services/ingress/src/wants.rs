@@ -1,6 +1,6 @@
 //! Which protocol each resource wants for each service, so that those which share one act together.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use parking_lot::Mutex;
 use pillion_schemas::Key;
@@ -28,6 +28,8 @@ pub(crate) struct Wants(Mutex<Tables>);
 struct Tables {
     by_service: HashMap<String, BTreeMap<Key, Want>>,
     by_resource: HashMap<Key, Vec<(String, Want)>>,
+    /// The services whose protocols each poised resource is about to change.
+    moving: HashMap<Key, Vec<String>>,
 }
 
 impl Wants {
@@ -37,7 +39,7 @@ impl Wants {
 
     /// Returns the other resources that this may be news to.
     pub(crate) fn set(&self, key: &Key, spec: Option<&IngressSpec>, is_poised: Option<bool>) -> Vec<Key> {
-        let Tables { by_service, by_resource } = &mut *self.0.lock();
+        let Tables { by_service, by_resource, .. } = &mut *self.0.lock();
         let old = by_resource.remove(key).unwrap_or_default();
         let wants = |is_poised| -> Vec<_> {
             let of = |spec: &IngressSpec| {
@@ -75,6 +77,34 @@ impl Wants {
             by_resource.insert(key.clone(), new);
         }
         concerned
+    }
+
+    /// Returns the other resources that this may be news to.
+    pub(crate) fn set_moving(&self, key: &Key, services: Vec<String>) -> Vec<Key> {
+        let moving = &mut self.0.lock().moving;
+        let is_news = moving.remove(key).unwrap_or_default() != services;
+        let concerned = if is_news { moving.keys().cloned().collect() } else { Vec::new() };
+        moving.extend((!services.is_empty()).then(|| (key.clone(), services)));
+        concerned
+    }
+
+    /// Whether those who share these services wait, through other services of theirs, for one that is not poised.
+    pub(crate) fn is_held_up(&self, services: &[String]) -> bool {
+        let tables = self.0.lock();
+        let (mut reached, mut open): (BTreeSet<_>, Vec<_>) = (services.iter().collect(), services.iter().collect());
+        while let Some(service) = open.pop() {
+            for want in
+                tables.by_service.get(service).into_iter().flat_map(BTreeMap::values).filter(|want| want.manages)
+            {
+                if !want.is_poised && !services.contains(service) {
+                    return true;
+                }
+                open.extend(
+                    tables.moving.get(&want.resource).into_iter().flatten().filter(|next| reached.insert(*next)),
+                );
+            }
+        }
+        false
     }
 
     /// Those of other resources than `key`'s that `matter`.

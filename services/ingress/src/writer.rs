@@ -57,6 +57,10 @@ impl Writer {
         self.wants.set(key, spec, is_poised).iter().for_each(|other| self.resources.wake(other));
     }
 
+    fn announce_moving(&self, key: &Key, services: Vec<String>) {
+        self.wants.set_moving(key, services).iter().for_each(|other| self.resources.wake(other));
+    }
+
     /// Has the resource woken by a change to whatever its plan rests on.
     fn subscribe(&self, goal: &Goal<IngressSpec>, waker: &Waker) {
         let Some(spec) = goal.wanted() else { return };
@@ -198,6 +202,7 @@ impl Reconciler for Passes {
 
     async fn let_go(&self, goal: &Goal<IngressSpec>) -> Result<(), Fault> {
         self.0.announce(&goal.key, None, None);
+        self.0.announce_moving(&goal.key, Vec::new());
         for entry in handed_back(&goal.key, &self.0.look(goal, Source::Consul, Lessons::default()).await?) {
             tokio::time::sleep(self.0.limit.book(1, Instant::now())).await;
             if !self.0.mirror.write(&entry).await? {
@@ -219,7 +224,9 @@ impl Reconciler for Passes {
         if let Ok(Plan::Do(steps)) = plan(goal, &seen) {
             seen = writer.pace(goal, seen, &steps).await?;
         }
-        writer.announce(key, spec, spec.map(|spec| protocols::is_poised(key, spec, &seen)));
+        let poised = spec.filter(|spec| protocols::is_poised(key, spec, &seen));
+        writer.announce(key, spec, Some(poised.is_some()));
+        writer.announce_moving(key, poised.map_or(Vec::new(), |spec| protocols::pending_services(spec, &seen)));
         writer.remember_ownership(key, &seen).await?;
         match plan(goal, &seen) {
             Ok(Plan::Do(_)) => {}
