@@ -93,14 +93,15 @@ Listeners = [
 #[tokio::test]
 async fn diff_shows_the_writes_that_apply_then_makes_from_consuls_own_file() {
     let mut world = World::new().await;
-    let ingress = Ingress::start(&mut world).await;
+    let _ingress = Ingress::start(&mut world).await;
     let cli = async |line: &str| world.cli(&line.split(' ').collect::<Vec<_>>(), "").await;
     world.write("edge.hcl", HCL);
     assert_has(cli("diff -f edge.hcl").await.exits(1).out, "it would stall with ProtocolMismatch");
     let first = cli("diff -f edge.hcl --manage-protocols").await.exits(1).out;
     assert_has(&first, "create service-defaults \"cache\"");
     assert_has(&first, "    + Listeners[0].Services[0].Hosts[0]: \"cache.test\"");
-    assert_eq!(ingress.changes(&world), 0);
+    assert_eq!(world.consul.gateway_names().await, [""; 0]);
+    assert_eq!(world.consul.get("config/service-defaults").await, json!([]));
     cli("apply -f edge.hcl --manage-protocols --wait").await.exits(0);
     assert_eq!(cli("diff -f edge.hcl --manage-protocols").await.exits(0).out, "");
 

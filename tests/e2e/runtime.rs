@@ -222,6 +222,7 @@ async fn services_answer_discovery_with_kind_and_scope() {
     let _bootstrap = world.service("bootstrap", &["bootstrap"]).up().await;
     let mut pongs = world.bus.0.subscribe("pongs").await.unwrap();
     world.bus.0.publish_with_reply("$SRV.PING", "pongs", "".into()).await.unwrap();
-    let pong: Value = serde_json::from_slice(&pongs.next().await.unwrap().payload).unwrap();
+    let mut pong: Value = serde_json::from_slice(&pongs.next().await.unwrap().payload).unwrap();
+    assert!(pong["metadata"].as_object_mut().unwrap().remove("instance").unwrap().is_string());
     assert_eq!(json!([pong["name"], pong["metadata"]]), json!(["pillion-bootstrap", {"kind": "proxy", "scope": "n1"}]));
 }
