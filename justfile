@@ -2,6 +2,8 @@ set shell := ["bash", "-euo", "pipefail", "-c"]
 
 triple := `rustc --print host-tuple`
 target := absolute_path(env("CARGO_TARGET_DIR", "target"))
+arm64 := target / "aarch64-unknown-linux-gnu/release"
+programs := "pillion pillion-resolver pillion-bootstrap pillion-ingress pillion-csi pillion-node pillion-csi-dir pillion-health"
 
 # List the recipes
 default:
@@ -23,6 +25,14 @@ test-newest-nats:
 csi-storm CYCLES="1000" SEED="1":
     PILLION_STORM_CYCLES={{ CYCLES }} PILLION_STORM_SEED={{ SEED }} cargo test --workspace --test e2e storm:: -- --nocapture
 
+# Run the tests that need the images, with a short round of faults, on debug builds; it needs root
+test-containers:
+    tests/in-containers
+
+# Run the fault suite on the images, within their usual limits; it needs root
+chaos FAULTS="528" SEED="1": (images "chaos")
+    PILLION_TAG=chaos PILLION_CHAOS_FAULTS={{ FAULTS }} PILLION_CHAOS_SEED={{ SEED }} cargo test --workspace --test e2e -- --ignored --nocapture chaos::
+
 # Check the model of a volume with more faults in each run than CI allows it
 model FAULTS="2":
     PILLION_MODEL_FAULTS={{ FAULTS }} cargo test --profile bench-driver -p pillion-csi --lib model:: -- --nocapture
@@ -41,10 +51,43 @@ ec2-table *FLAGS:
     cargo run -p pillion-ec2-table -- --output services/node/src/ec2/cpus.tsv "$@"
 
 # Build static release binaries, of these packages or of all, into target/<triple>/release
-build *PACKAGES="pillion pillion-resolver pillion-bootstrap pillion-ingress pillion-csi pillion-node pillion-csi-dir":
+build *PACKAGES=programs:
     RUSTFLAGS="-C target-feature=+crt-static" cargo build --release --target {{ triple }} {{ prepend("--package=", PACKAGES) }}
 
-# Run the benchmarks, or some of: latency, idle, scale, images, bootstrap, reasons, init, csi, ingress, fleet
+# Build the images, as pillion-<service>:TAG, and check their sizes
+images TAG="latest": build
+    deploy/images/build {{ target }}/{{ triple }}/release {{ TAG }}
+    deploy/images/sizes {{ TAG }}
+
+# Build the images for arm64, on amd64
+images-arm64 TAG="arm64":
+    deploy/images/cross --release {{ prepend("--package=", programs) }}
+    deploy/images/build {{ arm64 }} {{ TAG }}
+    deploy/images/sizes {{ TAG }}
+
+# Run the arm64 programs under qemu-user
+check-arm64: images-arm64
+    PILLION_ARM64_PROGRAMS={{ arm64 }} cargo test --workspace --test e2e -- --ignored arm64::
+
+# Start deploy/compose.yaml, or bring it up to date
+up: images (stack "up")
+
+# Remove it, with all its data
+down: (stack "down")
+
+# Run compose on it, as in `just compose logs bootstrap`
+[positional-arguments]
+compose *ARGUMENTS:
+    @{{ just_executable() }} stack compose -- "$@"
+
+# Sharing mounts between a container and the host takes root.
+[positional-arguments]
+[private]
+stack *ARGUMENTS:
+    @cargo build --quiet -p pillion-stack
+    @$([[ $EUID == 0 ]] || echo sudo --preserve-env) {{ target }}/debug/pillion-stack "$@"
+
+# Run the benchmarks, or some of: latency, idle, scale, images, bootstrap, reasons, init, csi, ingress, fleet, failover, limits
 bench *NAMES: build
     cargo build --profile bench-driver -p pillion-tests --bins
     PILLION_BENCH_PROGRAMS={{ target }}/{{ triple }}/release {{ target }}/bench-driver/pillion-bench {{ NAMES }}

@@ -3,13 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::SystemTime;
 
-use pillion_bus::{Bus, Error, Stored, Stream};
+use pillion_bus::{Bus, Consumer, Error, Stored, Stream};
 use pillion_schemas::kinds::node::Node;
 use pillion_schemas::{Change, Desired, Invalid, Key, Kind, Labels, State, Status, Timestamp, decode, kinds};
 use serde_json::Value;
 
 use crate::read::status_in;
-use crate::selection::consumer_name;
 
 pub(crate) struct Message {
     pub(crate) generation: u64,
@@ -101,7 +100,7 @@ impl Fleet {
     }
 
     pub(crate) async fn read_statuses(&mut self, bus: &Bus, filter: &str) -> Result<(), Error> {
-        bus.replay(Stream::Status, filter, &consumer_name(), |stored| {
+        bus.replay(Stream::Status, filter, Consumer::Throwaway, |stored| {
             if let Some(status) = status_in(&stored) {
                 let report = Report { revision: stored.revision, at: time_of(&stored), status };
                 self.entry(stored.key).report = Some(report.into());
@@ -111,7 +110,7 @@ impl Fleet {
     }
 
     pub(crate) async fn read_messages(&mut self, bus: &Bus, filter: &str) -> Result<(), Error> {
-        bus.replay(Stream::Desired, filter, &consumer_name(), |stored| {
+        bus.replay(Stream::Desired, filter, Consumer::Throwaway, |stored| {
             let (generation, at) = (stored.revision, time_of(&stored));
             let body = stored.body.as_deref().unwrap_or_default().to_vec();
             self.entry(stored.key).message = Some(Message { generation, at, body });

@@ -20,6 +20,7 @@ mod labels;
 mod monitor;
 mod node;
 mod output;
+mod permissions;
 mod read;
 mod selection;
 mod send;
@@ -85,6 +86,8 @@ enum Command {
     Gc(gc::Gc),
     /// Create pillion's stream and buckets in NATS
     Setup(setup::Setup),
+    /// Print the least NATS permissions and Consul policy for a role
+    Permissions(permissions::Permissions),
     /// Run a service
     #[command(subcommand)]
     Serve(Service),
@@ -136,6 +139,7 @@ pub fn main() -> ExitCode {
         Command::Diff(diff) => finish(diff.run(&nats)),
         Command::Export(export) => finish(export.run(&nats)),
         Command::Setup(setup) => finish(setup.run(&nats)),
+        Command::Permissions(permissions) => finish(async { permissions.run() }),
         Command::Dev(dev) => finish(dev.run()),
     }
 }

@@ -86,7 +86,7 @@ impl Collector for Latest {
 }
 
 pub(crate) fn run(nats: &NatsArgs, args: &Args) -> ExitCode {
-    pillion_runtime::run("monitor", nats, &args.service, async |host| {
+    pillion_runtime::run(pillion_runtime::MONITOR, None, nats, &args.service, async |host| {
         let (latest, mut undated) = (Latest::default(), HashMap::new());
         host.export(latest.clone());
         loop {

@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, SystemTime};
 
 use anyhow::bail;
-use pillion_bus::{Bus, Error, Event, NatsArgs, Stored, Stream};
+use pillion_bus::{Bus, Consumer, Error, Event, NatsArgs, Stored, Stream};
 use pillion_schemas::{Status, Timestamp};
 
 use crate::labels::Selector;
 use crate::output::{self, Findings, Format, Output, note, words};
-use crate::selection::{Selection, consumer_name};
+use crate::selection::Selection;
 use crate::stuck;
 
 #[derive(clap::Args)]
@@ -37,7 +37,7 @@ pub(crate) fn status_in(stored: &Stored) -> Option<Status> {
 /// The statuses that match `filter`, by key.
 pub(crate) async fn statuses(bus: &Bus, filter: &str) -> Result<BTreeMap<String, Status>, Error> {
     let mut all = BTreeMap::new();
-    bus.replay(Stream::Status, filter, &consumer_name(), |stored| match status_in(&stored) {
+    bus.replay(Stream::Status, filter, Consumer::Throwaway, |stored| match status_in(&stored) {
         Some(status) => drop(all.insert(stored.key, status)),
         None => drop(all.remove(&stored.key)),
     })
@@ -109,10 +109,10 @@ pub(crate) async fn follow(
     mut shown: HashMap<String, Status>,
     format: Format,
 ) -> anyhow::Result<()> {
-    let (name, mut complaint) = (consumer_name(), None);
+    let mut complaint = None;
     loop {
         bus.session().await;
-        let error = match bus.watch(Stream::Status, filter, &name).await {
+        let error = match bus.watch(Stream::Status, filter, Consumer::Throwaway).await {
             Err(error @ Error::Denied(_)) => return Err(error.into()),
             Err(error) => error,
             Ok(mut watch) => loop {

@@ -36,8 +36,3 @@ impl Selection {
         }
     }
 }
-
-/// A consumer's name that no other run of the command has.
-pub(crate) fn consumer_name() -> String {
-    format!("cli_{:016x}", fastrand::u64(..))
-}

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{bail, ensure};
-use pillion_bus::{Bus, NatsArgs, Stream};
+use pillion_bus::{Bus, Consumer, NatsArgs, Stream};
 use pillion_schemas::kinds::claim::{Claim, ClaimSpec, Want};
 use pillion_schemas::{Change, Desired, Key, Kind, Name, Token, kinds};
 use serde_json::json;
@@ -13,7 +13,6 @@ use crate::confirm::Confirm;
 use crate::files::Resource;
 use crate::output::{self, Output, words};
 use crate::read;
-use crate::selection::consumer_name;
 use crate::send::Over;
 use crate::wait::Wait;
 
@@ -129,7 +128,7 @@ impl Detach {
         for holder in output::holders(&status).into_iter().filter(|holder| holder.node == self.node.as_str()) {
             claims.insert(Key::new(Claim::NAME, &holder.node, &holder.claim)?, (0, None));
         }
-        bus.replay(Stream::Desired, &self.filter(), &consumer_name(), |sent| {
+        bus.replay(Stream::Desired, &self.filter(), Consumer::Throwaway, |sent| {
             let Ok(key) = sent.key.parse::<Key>() else { return };
             let last = Desired::decode::<Claim>(&key, &sent.body.unwrap_or_default()).ok();
             let asks = matches!(&last, Some(Desired { change: Change::Apply(spec), .. }) if spec.volume == self.volume);

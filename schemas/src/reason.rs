@@ -63,6 +63,8 @@ reasons! {
             => "Remove the setting that the message names, or upgrade",
         StateUnavailable: "The service cannot read or write its own record of the resource, so it leaves the world alone"
             => "Check NATS and the disk under `--state-dir`; a record from a newer pillion needs that version",
+        NatsDenied: "The service's NATS user lacks a permission that it needs"
+            => "Give the user what `pillion permissions ROLE` prints, and reload the NATS servers",
         FileError: "The service cannot read, write or remove a file or directory"
             => "Check the path's owner, mode and free space",
         NotConverging: "Every write succeeds, yet the world still differs from the spec"

@@ -4,11 +4,13 @@ mod bare;
 mod bootstrap;
 mod cgroup;
 mod csi;
+mod failover;
 mod fleet;
 mod images;
 mod ingress;
 mod init;
 mod latency;
+mod limits;
 mod memory;
 
 use std::path::PathBuf;
@@ -71,6 +73,12 @@ async fn main() -> ExitCode {
     if chosen("fleet") {
         fleet::run(&mut report).await;
     }
+    if chosen("failover") {
+        failover::run(&mut report).await;
+    }
+    if chosen("limits") {
+        limits::run(&mut report).await;
+    }
     if report.short { ExitCode::FAILURE } else { ExitCode::SUCCESS }
 }
 
@@ -112,12 +120,23 @@ fn median(mut values: Vec<f64>) -> f64 {
 
 /// Starts a program, straight on the servers.
 fn launch(world: &World, program: &str, arguments: &[&str]) -> Process {
+    launch_as(world, &format!("{program}-{}", arguments.first().unwrap_or(&"")), program, arguments)
+}
+
+/// Starts the directory plugin, and gives the value of `--plugin` for it.
+fn launch_plugin(world: &World) -> (Process, String) {
+    let (socket, data) = (format!("unix://{}", world.path("csi.sock").display()), world.path("data"));
+    let plugin = launch(world, "pillion-csi-dir", &["--endpoint", &socket, "--data-dir", data.to_str().unwrap()]);
+    (plugin, format!("dir={socket}"))
+}
+
+/// `name` names its log.
+fn launch_as(world: &World, name: &str, program: &str, arguments: &[&str]) -> Process {
     let mut service = command(built(program));
     service.args(arguments).env("NATS_URL", world.nats.url()).env("CONSUL_HTTP_ADDR", world.consul.address.to_string());
     service.env("PILLION_NODE", "n1").env("PILLION_STATE_DIR", world.path("state"));
-    let name = format!("{program}-{}", arguments.first().unwrap_or(&""));
     let _ = std::fs::remove_file(world.path(&format!("{name}.log")));
-    Process::start(&name, service, world.directory()).unwrap()
+    Process::start(name, service, world.directory()).unwrap()
 }
 
 async fn serving(world: &World, program: &str, arguments: &[&str]) -> Process {

@@ -7,7 +7,7 @@ use pillion_local::{Port, Process};
 use pillion_tests::subjects::{Bootstrap, Csi, Form, Ingress, Resolver};
 use pillion_tests::{Subject, World, http, until};
 
-use crate::{Report, image, launch, serving};
+use crate::{Report, image, launch, launch_plugin, serving};
 
 /// A figure from one of the process's files in `/proc`.
 pub(crate) fn proc_figure(process: &Process, file: &str, field: &str) -> f64 {
@@ -21,10 +21,7 @@ fn kib(process: &Process, field: &str) -> f64 {
 
 pub(crate) async fn idle(report: &mut Report) {
     let world = World::with_consul().await;
-    let socket = format!("unix://{}", world.path("csi.sock").display());
-    let _plugin =
-        launch(&world, "pillion-csi-dir", &["--endpoint", &socket, "--data-dir", world.path("data").to_str().unwrap()]);
-    let plugin = format!("dir={socket}");
+    let (_plugin, plugin) = launch_plugin(&world);
     let mut services = Vec::new();
     for (program, arguments) in [
         ("pillion-resolver", &[][..]),

@@ -1,9 +1,12 @@
 //! End-to-end tests, on real servers.
 
+mod arm64;
 mod bootstrap;
 mod bus;
 mod cli;
+mod containers;
 mod csi;
+mod deploy;
 mod dev;
 mod diagnosis;
 mod drift;
@@ -13,11 +16,13 @@ mod gitops;
 mod images;
 mod ingress;
 mod layers;
+mod logins;
 mod node;
 mod once;
 mod outside;
 mod pager;
 mod parity;
+mod permissions;
 mod plugins;
 mod protocols;
 mod recovery;
@@ -34,4 +39,9 @@ use std::path::{Path, PathBuf};
 /// A path in the repository.
 fn repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
+}
+
+/// A number from a variable.
+fn setting(name: &str, otherwise: u64) -> u64 {
+    std::env::var(name).map_or(otherwise, |number| number.parse().unwrap())
 }

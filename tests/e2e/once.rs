@@ -1,13 +1,9 @@
 //! `once` and `deregister`, as an init container and its stop hook run them.
 
 use std::os::unix::fs::MetadataExt;
-use std::time::{SystemTime, UNIX_EPOCH};
 
-use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use pillion_local::{Process, Signal, command};
-use pillion_tests::{World, assert_has, run, until};
-use ring::rand::SystemRandom;
-use ring::signature::{ECDSA_P256_SHA256_FIXED_SIGNING, EcdsaKeyPair};
+use pillion_tests::{JwtIssuer, World, assert_has, run, until};
 use serde_json::json;
 
 const SERVICE: &str = r#"
@@ -92,18 +88,8 @@ async fn an_init_container_and_its_stop_hook_need_no_shell_and_can_be_repeated()
 #[tokio::test]
 async fn a_jwt_logs_in_once_and_the_stop_hook_logs_out() {
     let world = World::with_acls().await;
-    let (key, random) = (rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap(), SystemRandom::new());
-    let signer = EcdsaKeyPair::from_pkcs8(&ECDSA_P256_SHA256_FIXED_SIGNING, key.serialized_der(), &random).unwrap();
-    let jwt = |subject: &str, lifetime: i64| {
-        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs() as i64;
-        let parts = [json!({"alg": "ES256"}), json!({"sub": subject, "nbf": now - 7200, "exp": now + lifetime})];
-        let signed = parts.map(|part| BASE64_URL_SAFE_NO_PAD.encode(part.to_string())).join(".");
-        format!("{signed}.{}", BASE64_URL_SAFE_NO_PAD.encode(signer.sign(&random, signed.as_bytes()).unwrap()))
-    };
-    let config = json!({"JWTValidationPubKeys": [key.public_key_pem()], "JWTSupportedAlgs": ["ES256"], "ClaimMappings": {"sub": "name"}});
-    world.consul.put("acl/auth-method", &json!({"Name": "pods", "Type": "jwt", "Config": config})).await;
-    let rule = json!({"AuthMethod": "pods", "BindType": "service", "BindName": "${value.name}", "Selector": "value.name != stranger"});
-    world.consul.put("acl/binding-rule", &rule).await;
+    let issuer = JwtIssuer::trusted_by(&world.consul).await;
+    let jwt = |subject, lifetime| issuer.sign(subject, lifetime);
     let logins = async || world.consul.get("acl/tokens?authmethod=pods").await.as_array().map_or(0, Vec::len);
     world.write("service.hcl", SERVICE);
     let flags = format!("service.hcl -grpc-addr {} -timeout 0s -bearer-token-file jwt", world.agent.grpc_address());

@@ -10,16 +10,14 @@ use pillion_tests::{Client, Fault, Storage, path_in, until};
 use serde_json::json;
 use tonic::Code;
 
+use crate::setting;
+
 const NODES: [&str; 3] = ["a", "b", "c"];
 const VOLUMES: [(&str, &str); 3] =
     [("one", "single-node-writer"), ("two", "single-node-multi-writer"), ("three", "multi-node-single-writer")];
 /// Twice as many as there are volumes, so that they contend.
 const USERS: u64 = 6;
 const CYCLES_A_SEED: u64 = 48;
-
-fn setting(name: &str, otherwise: u64) -> u64 {
-    std::env::var(name).map_or(otherwise, |number| number.parse().unwrap())
-}
 
 fn spoil_calls(plugin: &FakeCsi, mut rng: Rng) {
     plugin.set_fate(move |_| {

@@ -22,6 +22,7 @@ macro_rules! fault_suites {
             an_emptied_newest_nats_is_filled_again = nats_emptied(&$crate::suites::NEWEST);
             bad_messages_are_rejected_and_the_last_good_spec_stays = bad_messages();
             lost_and_late_replies_are_made_good = lost_replies();
+            the_printed_permissions_are_enough = least_permissions();
         }
     };
     (@each $subject:ty: $($name:ident = $suite:ident($($argument:expr)?);)*) => {$(
@@ -270,4 +271,30 @@ pub async fn lost_replies<S: Subject>() {
     through(&world.to_nats, Fault::Delay(Duration::from_millis(200)), Some(First)).await;
     // The message itself is dropped, on a connection that stays up. Only the next heartbeat can tell.
     through(&world.to_nats, Fault::DropReplies, None).await;
+}
+
+pub async fn least_permissions<S: Subject>() {
+    let mut world = World::new().await;
+    world.restrict().await;
+    world.cli_as("admin", "setup").await.exits(0);
+    let mut subject = S::start(&mut world).await;
+    reach(&world, &subject, Some(First)).await;
+    for service in subject.services() {
+        service.stop().await;
+        service.start();
+    }
+    reach(&world, &subject, Some(Second)).await;
+    kill_and_restart(&world, &mut subject).await;
+    let status = reach(&world, &subject, Some(First)).await;
+    world.cli_as("subscriber", "get --stuck 0s").await.exits(0);
+    assert_eq!(world.violations(), [""; 0]);
+
+    // No service may make streams, so each says who can.
+    world.empty_nats().await;
+    let service = &subject.services()[0];
+    until("the advice", async || service.get("/readyz").await.is_some_and(|(_, why)| why.contains("pillion setup")))
+        .await;
+    world.cli_as("admin", "setup").await.exits(0);
+    world.bus.status_where(S::KEY, |back| *back == status).await;
+    reach(&world, &subject, None).await;
 }

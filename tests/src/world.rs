@@ -165,7 +165,11 @@ impl World {
 
     /// A service for the node `n1`, not yet started. `name` names its log.
     pub fn service(&self, name: &str, arguments: &[&str]) -> Service {
-        Service::new(name, arguments, self.directory())
+        let (service, login) =
+            (Service::new(name, arguments, self.directory()), crate::users::login(self.directory(), arguments));
+        login
+            .into_iter()
+            .fold(service, |service, (variable, value)| service.with(variable, value))
             .with("NATS_URL", &self.to_nats.address)
             .with("CONSUL_HTTP_ADDR", &self.to_consul.address)
             .with("PILLION_NODE", "n1")

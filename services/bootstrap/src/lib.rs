@@ -14,12 +14,15 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use pillion_bus::NatsArgs;
+use pillion_bus::{Grants, NatsArgs};
 use pillion_consul::{Consul, ConsulArgs};
-use pillion_runtime::{NodeArgs, Selector, ServiceArgs, WrongCall};
+use pillion_runtime::{Needs, NodeArgs, Selector, ServiceArgs, WrongCall};
+use pillion_schemas::Token;
 use pillion_schemas::kinds::proxy::Proxy;
 
 pub use once::parse_arguments;
+
+const NAME: &str = "bootstrap";
 
 #[derive(clap::Args)]
 #[command(args_conflicts_with_subcommands = true)]
@@ -45,11 +48,11 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
     if let Some(command) = args.command {
         return command.run();
     }
-    pillion_runtime::run("bootstrap", nats, &args.service, async |host| {
+    pillion_runtime::run(NAME, Some(&args.node), nats, &args.service, async |host| {
         let consul = Consul::new(&args.consul).map_err(WrongCall)?;
         let output_dir = match args.output_dir {
             Some(given) => std::path::absolute(given)?,
-            None => args.node.directory_of("bootstrap")?.join("proxies"),
+            None => args.node.directory_of(NAME)?.join("proxies"),
         };
         let patrol = Arc::<patrol::Patrol>::default();
         let runner = runner::Runner {
@@ -71,4 +74,8 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
             never = patrol.run() => match never {},
         }
     })
+}
+
+pub fn needs(grants: &mut Grants, node: &Token) {
+    Needs::node_unit(grants, NAME, node.as_str()).resources::<Proxy>(&Selector::Scope(node.clone()));
 }

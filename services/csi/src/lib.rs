@@ -7,6 +7,7 @@
 mod calls;
 mod controller;
 mod machine;
+pub mod needs;
 mod node;
 mod plugin;
 
@@ -17,6 +18,9 @@ use pillion_bus::NatsArgs;
 use pillion_runtime::{NodeArgs, ServiceArgs, WrongCall};
 
 use plugin::{Plugin, PluginArg};
+
+const CONTROLLER: &str = "csi";
+const NODE: &str = "csi-node";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -65,7 +69,7 @@ impl Plugins {
 
 pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
     match args.role {
-        Role::Controller { plugins, service } => pillion_runtime::run("csi", nats, &service, async |host| {
+        Role::Controller { plugins, service } => pillion_runtime::run(CONTROLLER, None, nats, &service, async |host| {
             let boards = controller::Boards::default();
             host.export(boards.clone());
             let controllers =
@@ -73,7 +77,7 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
             futures::future::try_join_all(controllers).await.map(drop)
         }),
         Role::Node { plugins, places, node, service } => {
-            pillion_runtime::run("csi-node", nats, &service, async |host| {
+            pillion_runtime::run(NODE, Some(&node), nats, &service, async |host| {
                 node::serve(host, &node, places, plugins.connect()?).await
             })
         }

@@ -18,11 +18,14 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
-use pillion_bus::NatsArgs;
+use pillion_bus::{Grants, NatsArgs};
 use pillion_consul::{Consul, ConsulArgs};
-use pillion_runtime::{Host, Selector, ServiceArgs, WrongCall};
+use pillion_runtime::{Host, Needs, Selector, ServiceArgs, WrongCall};
 use pillion_schemas::Token;
 use pillion_schemas::kinds::ingress::Ingress;
+
+const NAME: &str = "ingress";
+const OWNED: &str = "entry";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -42,7 +45,7 @@ pub struct Args {
 }
 
 pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
-    pillion_runtime::run("ingress", nats, &args.service, async |host| {
+    pillion_runtime::run(NAME, None, nats, &args.service, async |host| {
         let consul = Consul::new(&args.consul).map_err(WrongCall)?;
         let datacenter = match args.datacenter {
             Some(given) => given,
@@ -51,7 +54,7 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
         let mut unit = host.cluster_unit(datacenter.as_str());
         let writer = Arc::new(writer::Writer {
             resources: unit.resources::<Ingress>(&Selector::Scope(datacenter.clone()))?,
-            owned: unit.ledger("entry")?,
+            owned: unit.ledger(OWNED)?,
             mirror: mirror::Mirror::new(consul, datacenter),
             owner: args.owner,
             wants: wants::Wants::default(),
@@ -63,6 +66,13 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
         unit.chore(move || writer.clone().attend(bus.clone()));
         unit.run().await
     })
+}
+
+pub fn needs(grants: &mut Grants, datacenter: &Token) {
+    let mut unit = Needs::cluster_unit(grants, NAME, datacenter.as_str());
+    unit.resources::<Ingress>(&Selector::Scope(datacenter.clone()));
+    unit.ledger(OWNED);
+    grants.listen(&preview::address(datacenter.as_str()));
 }
 
 /// Waits for the agent: without the scope there is not even a status to report its absence in.

@@ -58,7 +58,7 @@ pub enum Action {
     Delete,
 }
 
-fn address(datacenter: &str) -> String {
+pub fn address(datacenter: &str) -> String {
     format!("ingress.{datacenter}.preview")
 }
 

@@ -11,12 +11,12 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use pillion_bus::NatsArgs;
+use pillion_bus::{Grants, NatsArgs};
 use pillion_consul::{Consul, ConsulArgs};
-use pillion_runtime::{NodeArgs, Selector, ServiceArgs, WrongCall};
-use pillion_schemas::Key;
+use pillion_runtime::{Needs, NodeArgs, Selector, ServiceArgs, WrongCall};
 use pillion_schemas::kinds::Platform;
 use pillion_schemas::kinds::node::{AGENT, Node, check_meta};
+use pillion_schemas::{Key, Kind, Token};
 
 use host::{HostNetwork, Machine};
 
@@ -64,7 +64,7 @@ fn pairs(text: &str) -> Result<BTreeMap<String, String>, &'static str> {
 }
 
 pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
-    pillion_runtime::run("node", nats, &args.service, async |host| {
+    pillion_runtime::run(Node::NAME, Some(&args.node), nats, &args.service, async |host| {
         let meta = args.meta.into_iter().flatten().collect();
         check_meta(&meta).map_err(|invalid| WrongCall(format!("--meta: {invalid}")))?;
         let machine = Machine::new(args.host_root);
@@ -91,6 +91,12 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
         unit.reconcile(nodes, agent);
         unit.run().await
     })
+}
+
+pub fn needs(grants: &mut Grants, node: &Token) {
+    Needs::node_unit(grants, Node::NAME, node.as_str()).resources::<Node>(&Selector::Scope(node.clone()));
+    // A CSI controller asks whether the node is up, before it believes that it is off.
+    grants.reply_to(&pillion_bus::inbox("csi", None));
 }
 
 #[cfg(test)]

@@ -11,15 +11,19 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
-use pillion_bus::NatsArgs;
+use pillion_bus::{Grants, NatsArgs};
 use pillion_consul::{AgentCache, Consul, ConsulArgs};
 use pillion_oci::{Inspector, RegistryArgs};
-use pillion_runtime::{Selector, ServiceArgs, WrongCall};
+use pillion_runtime::{Needs, Selector, ServiceArgs, WrongCall};
 use pillion_schemas::Fault;
 use pillion_schemas::kinds::image::{Image, ImageResult, ImageSpec};
 
 use finder::Finder;
 use resolver::{Kept, Resolver};
+
+const NAME: &str = "resolver";
+const SCOPE: &str = "all";
+const VERDICTS: &str = "verdict";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -35,15 +39,22 @@ pub struct Args {
 }
 
 pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
-    pillion_runtime::run("resolver", nats, &args.service, async |host| {
+    pillion_runtime::run(NAME, None, nats, &args.service, async |host| {
         let agent = AgentCache::new(Consul::new(&args.consul).map_err(WrongCall)?);
-        let mut unit = host.cluster_unit("all");
-        let finder = Finder::new(Inspector::new(args.registries, Kept(unit.ledger("verdict")?)), args.recheck);
+        let mut unit = host.cluster_unit(SCOPE);
+        let finder = Finder::new(Inspector::new(args.registries, Kept(unit.ledger(VERDICTS)?)), args.recheck);
         let (images, nodes) = (unit.resources::<Image>(&Selector::All)?, Arc::<nodes::Nodes>::default());
         unit.reconcile(images.clone(), Resolver { agent, nodes: nodes.clone(), images, finder });
         unit.follow_nodes("*", move |name, facts| nodes.update(name, facts));
         unit.run().await
     })
+}
+
+pub fn needs(grants: &mut Grants) {
+    let mut unit = Needs::cluster_unit(grants, NAME, SCOPE);
+    unit.ledger(VERDICTS);
+    unit.resources::<Image>(&Selector::All);
+    unit.follow_nodes("*");
 }
 
 /// What the service would answer to each spec, with no NATS, no Consul and no node.

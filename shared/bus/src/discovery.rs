@@ -10,6 +10,8 @@ use pillion_schemas::Key;
 
 use crate::{Bus, Error};
 
+pub(crate) const PING: &str = "$SRV.PING";
+
 /// What one running service answers for.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Provider {
@@ -67,7 +69,6 @@ impl Bus {
         patience: Duration,
         mut is_enough: impl FnMut(&Provider) -> bool,
     ) -> Result<Vec<Provider>, Error> {
-        const PING: &str = "$SRV.PING";
         let (mut session, inbox) = (self.current_session()?, self.client.new_inbox());
         let pongs = self.client.subscribe(inbox.clone()).await.map_err(Error::other)?;
         self.client.publish_with_reply(PING, inbox, Bytes::new()).await.map_err(Error::other)?;
@@ -76,15 +77,11 @@ impl Bus {
             // Silence says nothing if it was our own connection that broke, or if we may not ask.
             let pong = tokio::select! {
                 biased;
-                () = session.ended() => return Err(Error::Disconnected),
+                why = session.hopeless(PING) => return Err(why),
                 pong = pongs.next() => pong,
             };
             match pong.map(|pong| Provider::from_pong(&pong.payload)) {
-                None => {
-                    return Some(self.why_silent(PING))
-                        .filter(|why| matches!(why, Error::Denied(_)))
-                        .map_or(Ok(all), Err);
-                }
+                None => return Ok(all),
                 Some(None) => {}
                 Some(Some(provider)) => {
                     let is_last = is_enough(&provider);

@@ -4,16 +4,20 @@ use async_nats::jetstream::{self, ErrorCode};
 pub enum Error {
     #[error("{0}")]
     Settings(String),
-    #[error("cannot connect to NATS at {servers}: {cause}; start it, or set --nats (NATS_URL)")]
-    Connect { servers: String, cause: String },
+    #[error("cannot connect to NATS at {servers}: {cause}; {fix}")]
+    Connect { servers: String, cause: String, fix: &'static str },
     /// A write that was under way may still land.
     #[error("the connection to NATS is down")]
     Disconnected,
     /// A write may still land.
     #[error("no answer on NATS in time")]
     Timeout,
-    #[error("NATS denied the request: {0}")]
-    Denied(String),
+    #[error("{0}")]
+    Denied(Denial),
+    #[error(
+        "pillion's streams do not exist, and NATS denied this user the right to make them; run `pillion setup` as an admin"
+    )]
+    NotSetUp,
     #[error("nothing on NATS answers; run `pillion setup`, and check that JetStream is on")]
     NoResponders,
     #[error("pillion's streams do not exist yet; run `pillion setup`, or start a service")]
@@ -26,6 +30,22 @@ pub enum Error {
     Refused(jetstream::Error),
     #[error("{0}")]
     Other(String),
+}
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Denial {
+    #[error("NATS denied this user the right to publish to `{0}`; `pillion permissions` prints what each role needs")]
+    Publish(String),
+    #[error("NATS denied this user the right to subscribe to `{0}`; `pillion permissions` prints what each role needs")]
+    Subscribe(String),
+}
+
+impl Denial {
+    pub(crate) fn in_complaint(text: &str) -> Option<Self> {
+        let (action, rest) = text.split_once("Permissions Violation for ")?.1.split_once('"')?;
+        let subject = rest.split('"').next()?.into();
+        Some(if action.starts_with("Subscription") { Self::Subscribe(subject) } else { Self::Publish(subject) })
+    }
 }
 
 impl Error {

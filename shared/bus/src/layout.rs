@@ -51,7 +51,7 @@ impl Stream {
     }
 
     /// The stream's only subject while it is being made.
-    fn scaffold(self) -> String {
+    pub(crate) fn scaffold(self) -> String {
         format!("pillion.rpc.setup.{}", self.name())
     }
 
@@ -150,7 +150,10 @@ impl Bus {
         match self.incarnation(stream).await {
             Err(Error::NoStream) => {
                 for missing in Stream::ALL {
-                    self.create(missing, self.replicas.load(Ordering::Relaxed)).await?;
+                    match self.create(missing, self.replicas.load(Ordering::Relaxed)).await {
+                        Err(Error::Denied(_)) => return Err(Error::NotSetUp),
+                        made => made?,
+                    };
                 }
                 self.incarnation(stream).await
             }

@@ -4,19 +4,25 @@
 //! caller decides what comes next.
 #![doc(hidden)]
 
+mod args;
 mod connection;
 mod detour;
 mod discovery;
 mod error;
+mod grants;
 mod layout;
+mod link;
 mod rpc;
 mod store;
 mod watch;
 
-pub use connection::{Bus, NatsArgs, Session};
+pub use args::NatsArgs;
+pub use connection::{Bus, inbox};
 pub use discovery::{Announcement, Provider};
-pub use error::Error;
+pub use error::{Denial, Error};
+pub use grants::{Grants, USUAL_INBOX};
 pub use layout::{Incarnation, Stream};
+pub use link::Session;
 pub use rpc::{Call, Calls};
 pub use store::Stored;
-pub use watch::{Event, Watch};
+pub use watch::{Consumer, Event, Watch};

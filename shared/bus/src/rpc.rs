@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 
 use crate::{Bus, Error};
 
-fn subject(address: &str) -> String {
+pub(crate) fn subject(address: &str) -> String {
     format!("pillion.rpc.{address}")
 }
 
@@ -48,6 +48,9 @@ impl Bus {
             && reply.status != Some(StatusCode::NO_RESPONDERS)
         {
             answers.extend(rmp_serde::from_slice(&reply.payload).ok());
+        }
+        if let Some(denial) = session.denial(&subject(address)) {
+            return Err(Error::Denied(denial));
         }
         if self.current_session()?.number == session.number { Ok(answers) } else { Err(Error::Disconnected) }
     }

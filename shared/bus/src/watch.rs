@@ -29,6 +29,15 @@ pub enum Event {
     CaughtUp,
 }
 
+/// What a watch's consumer is called.
+#[derive(Clone, Copy)]
+pub enum Consumer<'a> {
+    /// It replaces any of that name. Permissions can then confine a service to its own.
+    Named(&'a str),
+    /// A new name each time. It is left to expire, so a reader needs no right to delete consumers.
+    Throwaway,
+}
+
 #[derive(PartialEq)]
 enum Phase {
     Snapshot,
@@ -50,6 +59,7 @@ pub struct Watch {
 
 #[derive(Deserialize)]
 struct ConsumerInfo {
+    name: String,
     num_pending: u64,
     delivered: Delivered,
 }
@@ -60,32 +70,31 @@ struct Delivered {
 }
 
 impl Bus {
-    /// Watches the keys that match `filter`, replacing any consumer called `name`.
-    ///
-    /// The consumer is named, and its filter is in the request's subject, so that permissions can
-    /// confine a node to its own keys.
-    pub async fn watch(&self, stream: Stream, filter: &str, name: &str) -> Result<Watch, Error> {
+    /// Watches the keys that match `filter`. That is in the request's subject, so that permissions can confine a
+    /// node to its own keys.
+    pub async fn watch(&self, stream: Stream, filter: &str, consumer: Consumer<'_>) -> Result<Watch, Error> {
         let session = self.current_session()?;
         let mut backlog = VecDeque::new();
-        if stream == Stream::Desired && self.detours.begin(name, session.number) {
+        if let (Stream::Desired, Consumer::Named(name)) = (stream, consumer)
+            && self.detours.begin(name, session.number)
+        {
             backlog = self.read_one_by_one(filter).await?;
         }
         let after = |last: &Stored| DeliverPolicy::ByStartSequence { start_sequence: last.revision + 1 };
         // Not `push::Config`: it serializes under names that newer servers refuse.
         let config = Config {
-            name: Some(name.into()),
             filter_subject: stream.subject(filter),
             deliver_policy: backlog.back().map_or(DeliverPolicy::LastPerSubject, after),
             ack_policy: AckPolicy::None,
             flow_control: true,
             idle_heartbeat: HEARTBEAT,
-            inactive_threshold: Duration::from_secs(30),
+            inactive_threshold: Duration::from_secs(if matches!(consumer, Consumer::Throwaway) { 5 } else { 30 }),
             memory_storage: true,
             num_replicas: 1,
             ..Config::default()
         };
-        let (deliveries, info) = self.place_consumer(stream, name, config).await?;
-        let (bus, name) = (self.clone(), name.into());
+        let (deliveries, info) = self.place_consumer(stream, consumer, config).await?;
+        let (bus, name) = (self.clone(), info.name.clone());
         let mut watch = Watch { bus, session, stream, name, backlog, deliveries, delivered: 0, phase: Phase::Snapshot };
         watch.end_snapshot_if_drained(&info);
         Ok(watch)
@@ -96,17 +105,21 @@ impl Bus {
     async fn place_consumer(
         &self,
         stream: Stream,
-        name: &str,
+        consumer: Consumer<'_>,
         mut config: Config,
     ) -> Result<(Subscriber, ConsumerInfo), Error> {
-        let subject = format!("$JS.API.CONSUMER.CREATE.{}.{name}.{}", stream.name(), config.filter_subject);
         for patience in [500, 500, 1000, 1000, 2000, 5000].map(Duration::from_millis) {
-            self.delete_consumer(stream, name, patience).await?;
+            let name = match consumer {
+                Consumer::Named(name) => self.delete_consumer(stream, name, patience).await.map(|()| name.into())?,
+                Consumer::Throwaway => format!("reader_{:016x}", fastrand::u64(..)),
+            };
+            let subject = format!("$JS.API.CONSUMER.CREATE.{}.{name}.{}", stream.name(), config.filter_subject);
+            config.name = Some(name);
             let inbox = self.client.new_inbox();
             let deliveries = self.client.subscribe(inbox.clone()).await.map_err(Error::other)?;
             config.deliver_subject = Some(inbox);
             let body = serde_json::json!({"stream_name": stream.name(), "config": config}).to_string();
-            match self.jetstream_within(patience, subject.clone(), Request::new().payload(body.into())).await {
+            match self.jetstream_within(patience, subject, Request::new().payload(body.into())).await {
                 Err(Error::Timeout) => {}
                 created => return Ok((deliveries, created?)),
             }
@@ -119,14 +132,17 @@ impl Bus {
         &self,
         stream: Stream,
         filter: &str,
-        name: &str,
+        consumer: Consumer<'_>,
         mut take: impl FnMut(Stored),
     ) -> Result<(), Error> {
-        let mut watch = self.watch(stream, filter, name).await?;
+        let mut watch = self.watch(stream, filter, consumer).await?;
         while let Event::Stored(stored) = watch.next().await? {
             take(stored);
         }
-        watch.close().await;
+        if let Consumer::Named(name) = consumer {
+            // Left alone, it expires.
+            let _ = self.delete_consumer(stream, name, Duration::from_millis(500)).await;
+        }
         Ok(())
     }
 
@@ -168,11 +184,6 @@ impl Watch {
         }
     }
 
-    /// Removes the consumer now. Left alone, it expires.
-    pub async fn close(self) {
-        let _ = self.bus.delete_consumer(self.stream, &self.name, Duration::from_millis(500)).await;
-    }
-
     fn delivery(&mut self, message: &Message) -> Result<Stored, Error> {
         let position = message.reply.as_deref().and_then(Position::parse);
         let key = message.subject.strip_prefix(self.stream.prefix());
@@ -196,6 +207,9 @@ impl Watch {
         }
         let stalled = message.headers.as_ref().and_then(|headers| headers.get("Nats-Consumer-Stalled"));
         if let Some(subject) = message.reply.as_deref().or(stalled.map(|subject| subject.as_str())) {
+            if let Some(denial) = self.session.denial(subject) {
+                return Err(Error::Denied(denial));
+            }
             return self.bus.client.publish(subject.to_owned(), Bytes::new()).await.map_err(Error::other);
         }
         // The snapshot's last message may have been removed before it was sent.

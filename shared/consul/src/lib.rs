@@ -24,6 +24,7 @@ pub use agent::{Agent, AgentCache, GrpcPort, is_older};
 pub use certificate::Certificate;
 pub use client::Consul;
 pub use config::{ConfigEntry, Listing};
+pub use permission::Permission;
 pub use services::{ProxyDetails, Registration};
 pub use settings::{ConsulArgs, optional_path};
 pub use tls::{GrpcTls, Identity};

@@ -5,17 +5,19 @@ use std::fmt;
 use pillion_schemas::text::quote;
 
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Permission {
+pub enum Permission {
     ReadAgent,
     /// On every service that is to be listed.
     ReadServices,
     ReadService(String),
     WriteService(String),
+    WriteServices,
+    ReadNodes,
     WriteMesh,
 }
 
 impl Permission {
-    pub(crate) fn rule(&self) -> String {
+    pub fn rule(&self) -> String {
         // JSON's escapes are HCL's too.
         let service = |name: &str, policy| format!(r#"service {} {{ policy = "{policy}" }}"#, serde_json::json!(name));
         match self {
@@ -23,6 +25,8 @@ impl Permission {
             Self::ReadServices => r#"service_prefix "" { policy = "read" }"#.into(),
             Self::ReadService(name) => service(name, "read"),
             Self::WriteService(name) => service(name, "write"),
+            Self::WriteServices => r#"service_prefix "" { policy = "write" }"#.into(),
+            Self::ReadNodes => r#"node_prefix "" { policy = "read" }"#.into(),
             // Newer versions ask for mesh:write, which this grants too.
             Self::WriteMesh => r#"operator = "write""#.into(),
         }
@@ -36,6 +40,8 @@ impl fmt::Display for Permission {
             Self::ReadServices => f.write_str("service:read"),
             Self::ReadService(name) => write!(f, "service:read on {}", quote(name)),
             Self::WriteService(name) => write!(f, "service:write on {}", quote(name)),
+            Self::WriteServices => f.write_str("service:write"),
+            Self::ReadNodes => f.write_str("node:read"),
             Self::WriteMesh => f.write_str("operator:write (mesh:write on newer versions)"),
         }
     }

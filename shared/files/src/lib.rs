@@ -35,8 +35,12 @@ impl File {
             Some("-") => (Path::new("<stdin>"), read(io::stdin())),
             _ => (path, std::fs::File::open(path).and_then(read)),
         };
-        let parsed = bytes.map_err(|error| error.to_string()).and_then(|bytes| {
-            let text = parse::text(&bytes)?;
+        Self::new(path, &bytes.map_err(|error| format!("{}: {error}", path.display()))?)
+    }
+
+    /// `path` only names the contents, and tells their format if it has an extension.
+    pub fn new(path: &Path, bytes: &[u8]) -> Result<Self, String> {
+        let parsed = parse::text(bytes).and_then(|text| {
             let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
             Ok(Self { path: path.into(), documents: parse::documents(&text, &extension)?, text })
         });

@@ -21,8 +21,9 @@ async fn answers(address: SocketAddr, path: &str, words: &str) -> bool {
 
 pub struct NatsServer {
     pub process: Option<Process>,
-    /// More arguments, for the next start.
+    /// More arguments and more configuration, for the next start.
     pub arguments: Vec<String>,
+    pub config: String,
     program: PathBuf,
     directory: PathBuf,
     client: Port,
@@ -36,6 +37,7 @@ impl NatsServer {
         Ok(Self {
             process: None,
             arguments: Vec::new(),
+            config: String::new(),
             program: program.into(),
             directory: directory.into(),
             client,
@@ -59,11 +61,17 @@ impl NatsServer {
         self.directory.join(format!("nats-{}", self.client.number))
     }
 
+    /// The file that a start or a SIGHUP reads. The store is named in it, since a reload forgets the flags.
+    pub fn write_config(&self) -> std::io::Result<PathBuf> {
+        let (file, store) = (self.store().with_extension("conf"), json!(self.store().to_string_lossy()));
+        std::fs::write(&file, format!("jetstream {{ store_dir: {store} }}\n{}\n", self.config)).map(|()| file)
+    }
+
     /// Starts it, after killing it if it runs. It is not waited for.
     pub fn launch(&mut self) -> anyhow::Result<&mut Process> {
         self.process = None;
         let mut server = command(&self.program);
-        server.args(["--jetstream", "--addr", "127.0.0.1", "--store_dir"]).arg(self.store());
+        server.args(["--addr", "127.0.0.1", "--config"]).arg(self.write_config()?);
         server
             .args(["--port", &self.client.number.to_string(), "--http_port", &self.monitor.number.to_string()])
             .args(&self.arguments);

@@ -13,7 +13,7 @@ use tokio::net::TcpListener;
 
 use crate::metrics::Metrics;
 use crate::unit::Lease;
-use crate::{Secrets, ServiceArgs, http};
+use crate::{NodeArgs, Secrets, ServiceArgs, http};
 
 #[derive(Clone)]
 pub struct Host {
@@ -30,7 +30,13 @@ pub struct Host {
 }
 
 impl Host {
-    pub(crate) async fn start(name: &'static str, nats: &NatsArgs, args: &ServiceArgs) -> anyhow::Result<Self> {
+    pub(crate) async fn start(
+        name: &'static str,
+        node: Option<&NodeArgs>,
+        nats: &NatsArgs,
+        args: &ServiceArgs,
+    ) -> anyhow::Result<Self> {
+        let inbox = pillion_bus::inbox(name, node.map(NodeArgs::name).transpose()?.as_ref().map(Token::as_str));
         let host = Self {
             name,
             instance: format!("{}-{:016x}", rustix::system::uname().nodename().to_string_lossy(), fastrand::u64(..))
@@ -39,7 +45,7 @@ impl Host {
             metrics: Arc::default(),
             health: Arc::default(),
             leases: Arc::default(),
-            bus: Bus::connect_eventually(nats, &format!("pillion-{name}")).await?,
+            bus: Bus::connect_eventually(nats, &format!("pillion-{name}"), &inbox).await?,
             secrets: Secrets::new(args.secrets_dir.clone()),
         };
         if let Some(address) = args.http {

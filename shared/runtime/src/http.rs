@@ -44,7 +44,7 @@ fn respond(host: &Host, path: &str) -> Response<Full<Bytes>> {
     let (status, content_type, body) = match path {
         "/metrics" => (StatusCode::OK, METRICS, host.metrics.render()),
         "/healthz" => (StatusCode::OK, TEXT, "ok\n".into()),
-        "/readyz" => match host.health.problem() {
+        "/readyz" => match host.bus.trouble().or_else(|| host.health.problem()) {
             None => (StatusCode::OK, TEXT, "ok\n".into()),
             Some(problem) => (StatusCode::SERVICE_UNAVAILABLE, TEXT, problem + "\n"),
         },

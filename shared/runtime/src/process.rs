@@ -10,7 +10,7 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 use crate::args::LogFormat;
-use crate::{Host, LogArgs, ServiceArgs};
+use crate::{Host, LogArgs, NodeArgs, ServiceArgs};
 
 /// A mistake in flags or variables, which exits with 2.
 #[derive(Debug, thiserror::Error)]
@@ -23,15 +23,16 @@ impl WrongCall {
     }
 }
 
-/// Runs a service until it fails or is told to stop.
+/// Runs a service, of the cluster or of one `node`, until it fails or is told to stop.
 pub fn run(
     name: &'static str,
+    node: Option<&NodeArgs>,
     nats: &NatsArgs,
     args: &ServiceArgs,
     serve: impl AsyncFnOnce(&Host) -> anyhow::Result<()>,
 ) -> ExitCode {
     run_until_signal(&args.log, async |stop| {
-        let host = Host::start(name, nats, args).await?;
+        let host = Host::start(name, node, nats, args).await?;
         tokio::select! {
             ended = serve(&host) => ended?,
             () = stop => tracing::info!("stopping"),

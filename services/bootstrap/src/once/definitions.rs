@@ -20,10 +20,11 @@ pub(super) struct Definitions {
 }
 
 impl Definitions {
-    pub(super) fn load(paths: &[PathBuf]) -> Result<Self, WrongCall> {
+    pub(super) fn load(paths: &[PathBuf], inline: Option<&str>) -> Result<Self, WrongCall> {
         let mut all = Self::default();
-        for path in paths {
-            let file = File::open(path).map_err(WrongCall)?;
+        let inline = inline.map(|text| File::new("--definition".as_ref(), text.as_bytes()));
+        for file in paths.iter().map(|path| File::open(path)).chain(inline) {
+            let file = file.map_err(WrongCall)?;
             let before = (all.spec.services.len(), all.has_resource);
             for item in file.items() {
                 all.add(item.value).map_err(|invalid| WrongCall(item.place(&invalid)))?;

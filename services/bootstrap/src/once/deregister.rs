@@ -16,8 +16,11 @@ use super::{Failure, persist};
 #[command(args_override_self = true)]
 pub(crate) struct Deregister {
     /// The files that `once` registered
-    #[arg(value_name = "FILE", required_unless_present = "id")]
+    #[arg(value_name = "FILE", required_unless_present_any = ["id", "definition"])]
     files: Vec<PathBuf>,
+    /// What a FILE would hold, for a container with no shell to write one
+    #[arg(long, env = "PILLION_DEFINITION", value_name = "TEXT", hide_env_values = true)]
+    definition: Option<String>,
     /// Or a service's id; it can be repeated. A sidecar goes with its service
     #[arg(long, env = "PILLION_SERVICE_ID", value_name = "ID")]
     id: Vec<ConsulName>,
@@ -33,7 +36,7 @@ pub(crate) struct Deregister {
 impl Deregister {
     pub(super) async fn run(self) -> Result<(), Failure> {
         let consul = Consul::new(&self.consul).map_err(WrongCall)?;
-        let definitions = Definitions::load(&self.files)?;
+        let definitions = Definitions::load(&self.files, self.definition.as_deref())?;
         let named = self.id.iter().map(|id| (id.to_string(), id.to_string()));
         let all: Vec<_> =
             definitions.spec.services.iter().filter_map(|service| service.names().next()).chain(named).collect();

@@ -22,6 +22,9 @@ pub(crate) struct Once {
     /// What to register: Consul's service definitions, in HCL or JSON, or a proxy resource; - is standard input
     #[arg(value_name = "FILE")]
     pub(super) files: Vec<PathBuf>,
+    /// What a FILE would hold, for a container with no shell to write one
+    #[arg(long, env = "PILLION_DEFINITION", value_name = "TEXT", hide_env_values = true)]
+    pub(super) definition: Option<String>,
     /// Write the bootstrap here [default: print it]
     #[arg(long, env = "PILLION_OUTPUT_FILE", value_name = "FILE")]
     pub(super) output: Option<PathBuf>,

@@ -34,7 +34,7 @@ impl Once {
             return Err(WrongCall("--output names one of the files to register".into()).into());
         }
         let consul = Consul::new(&self.consul).map_err(WrongCall)?;
-        let mut definitions = Definitions::load(&self.files)?;
+        let mut definitions = Definitions::load(&self.files, self.definition.as_deref())?;
         self.envoy.lay_over(&mut definitions.spec);
         let target = self.target(&definitions.spec).map_err(WrongCall)?;
         // First, so that whatever gets registered can be deregistered by the hook.

@@ -159,6 +159,7 @@ impl Caller {
     fn unreachable(&self, node: &str, error: Error) -> crate::calls::Failure {
         let plugin = &self.plugin.id;
         let (effect, problem) = match error {
+            Error::Denied(denial) => return Effect::Unknown.of(Fault::stalled(Reason::NatsDenied, denial.to_string())),
             Error::NoResponders => (Effect::NotSent, format!("no CSI service for `{plugin}` runs on `{node}`")),
             error => (Effect::Unknown, format!("cannot reach the CSI service on `{node}`: {error}")),
         };

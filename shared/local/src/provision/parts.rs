@@ -38,6 +38,13 @@ pub const CONSUL_OLD: Part = Part {
     sources: &[Source::Conda { name: "consul", specs: &["consul=1.7.3"], path: "bin/consul" }],
 };
 
+pub const NOMAD: Part = Part {
+    what: "Nomad 1.6 or newer",
+    variable: "PILLION_NOMAD",
+    on_path: Some(("nomad", [1, 6, 0])),
+    sources: &[Source::Conda { name: "nomad", specs: &["nomad=1.6.3"], path: "bin/nomad" }],
+};
+
 pub const REGISTRY: Part = Part {
     what: "docker-registry",
     variable: "PILLION_REGISTRY",

@@ -33,6 +33,9 @@ impl From<StoreError> for Fault {
     fn from(error: StoreError) -> Self {
         let message = format!("the service cannot use its record: {error}");
         match error {
+            StoreError::Bus(denied @ pillion_bus::Error::Denied(_)) => {
+                Self::stalled(Reason::NatsDenied, denied.to_string())
+            }
             StoreError::Disk(_) | StoreError::Format(_) => Self::stalled(Reason::StateUnavailable, message),
             _ => Self::passing(Reason::StateUnavailable, message),
         }

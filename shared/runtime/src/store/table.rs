@@ -9,7 +9,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
 use parking_lot::Mutex;
-use pillion_bus::{Bus, Error, Stored, Stream};
+use pillion_bus::{Bus, Consumer, Error, Stored, Stream};
 use tokio::sync::{Notify, RwLock};
 
 use super::{StateDir, StoreError};
@@ -46,7 +46,7 @@ impl From<&Stored> for Row {
 
 pub(crate) struct Table {
     home: Home,
-    filter: String,
+    pub(crate) filter: String,
     tenure: Tenure,
     metrics: Arc<Metrics>,
     rows: Mutex<HashMap<Arc<str>, Row>>,
@@ -153,7 +153,7 @@ impl Table {
 
         // Only a whole listing replaces the rows. Equal values are shared, so two copies are never held.
         let mut fresh = HashMap::new();
-        bus.replay(*stream, &self.filter, name, |stored| {
+        bus.replay(*stream, &self.filter, Consumer::Named(name), |stored| {
             match self.rows.lock().get_key_value(stored.key.as_str()).filter(|(_, row)| row.revision == stored.revision)
             {
                 Some((key, row)) => fresh.insert(key.clone(), row.clone()),

@@ -13,8 +13,8 @@ use pillion_bus::{Bus, Calls, Error, Stored, Stream};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use crate::Host;
 use crate::store::{decode, encode};
+use crate::{Host, names};
 
 const RENEW_RETRY: Duration = Duration::from_millis(500);
 
@@ -108,16 +108,12 @@ pub(crate) struct Lease {
 
 impl Lease {
     pub(super) fn new(host: &Host, scope: &str, tenure: Tenure) -> Self {
-        let key = format!("{}.{scope}", host.name);
+        let key = names::lease(host.name, scope);
         Self { bus: host.bus.clone(), key, instance: host.instance.clone(), tenure, memory: Arc::default() }
     }
 
     pub(super) async fn handovers(&self) -> Result<Calls, Error> {
-        self.bus.listen(&self.handover_address()).await
-    }
-
-    fn handover_address(&self) -> String {
-        format!("{}.handover", self.key)
+        self.bus.listen(&names::handover(&self.key)).await
     }
 
     /// Tries once to take the lease.
@@ -170,6 +166,7 @@ impl Lease {
                 Ok(Ok(revision)) => grant.extend(revision, sent),
                 // Also when a renewal that timed out has landed. The next bid finds out whose it is.
                 Ok(Err(Error::Conflict | Error::NoStream)) => return Err(Error::Other("the lease has changed".into())),
+                Ok(Err(denied @ Error::Denied(_))) => return Err(denied),
                 Ok(Err(_)) if Instant::now() < grant.end() => tokio::time::sleep(RENEW_RETRY).await,
                 _ => return Err(Error::Other("the lease ran out before it could be renewed".into())),
             }
@@ -185,7 +182,7 @@ impl Lease {
                 return;
             }
             if self.bus.erase(Stream::Leases, &self.key, revision).await.is_ok() {
-                return self.bus.nudge(&self.handover_address()).await;
+                return self.bus.nudge(&names::handover(&self.key)).await;
             }
         }
     }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::{LocalBoxFuture, select_all};
-use pillion_bus::{Announcement, Error, Event, Provider, Stored, Stream, Watch};
+use pillion_bus::{Announcement, Consumer, Error, Event, Provider, Stored, Stream, Watch};
 use pillion_schemas::kinds::node::{AGENT, Node, NodeResult};
 use pillion_schemas::{Key, Kind, Token};
 use serde::Serialize;
@@ -22,7 +22,7 @@ pub(crate) use lease::{Lease, Tenure};
 
 use crate::engine::{AnyEngine, Engine, backoff};
 use crate::store::{Home, StateDir, Table};
-use crate::{Host, Ledger, NodeArgs, Reconciler, Resources};
+use crate::{Host, Ledger, NodeArgs, Reconciler, Resources, names};
 
 /// How often the buckets are checked for having been made anew, when nothing suggests it.
 const CHECK_BUCKETS: Duration = Duration::from_secs(30);
@@ -34,6 +34,16 @@ pub enum Selector {
     Scope(Token),
     /// In every scope, the names that start with this and a dot.
     NamePrefix(Token),
+}
+
+impl Selector {
+    pub(crate) fn filter(&self, kind: &str) -> String {
+        match self {
+            Self::All => format!("{kind}.*.>"),
+            Self::Scope(scope) => format!("{kind}.{scope}.>"),
+            Self::NamePrefix(prefix) => format!("{kind}.*.{prefix}.>"),
+        }
+    }
 }
 
 pub struct Unit {
@@ -96,11 +106,7 @@ impl Unit {
 
     /// Declares a kind. It stays idle until it is given to [`Self::reconcile`].
     pub fn resources<K: Kind>(&mut self, selector: &Selector) -> anyhow::Result<Arc<Resources<K>>> {
-        let filter = match selector {
-            Selector::All => format!("{}.*.>", K::NAME),
-            Selector::Scope(scope) => format!("{}.{scope}.>", K::NAME),
-            Selector::NamePrefix(prefix) => format!("{}.*.{prefix}.>", K::NAME),
-        };
+        let filter = selector.filter(K::NAME);
         let status_home =
             Home::Bucket { bus: self.host.bus.clone(), stream: Stream::Status, doubt: self.doubt.clone() };
         let records = self.table(self.home.clone(), &filter)?;
@@ -110,7 +116,7 @@ impl Unit {
     }
 
     pub fn reconcile<R: Reconciler>(&mut self, resources: Arc<Resources<R::Kind>>, reconciler: R) {
-        let (filter, consumer) = (resources.filter.clone(), format!("{}_{}", R::Kind::NAME, self.scope));
+        let (filter, consumer) = (resources.filter.clone(), names::feed(R::Kind::NAME, &self.scope));
         let engine = Arc::new(Engine { reconciler, resources, host: self.host.clone(), tenure: self.tenure() });
         self.engines.push(engine.clone());
         self.feeds.push(Feed {
@@ -130,8 +136,7 @@ impl Unit {
                 take(node, facts.flatten());
             }
         };
-        let (filter, consumer) =
-            (format!("{}.{node}.{AGENT}", Node::NAME), format!("{}_{}_nodes", self.host.name, self.scope));
+        let (filter, consumer) = (format!("{}.{node}.{AGENT}", Node::NAME), names::facts(self.host.name, &self.scope));
         self.feeds.push(Feed { stream: Stream::Status, filter, consumer, take: Box::new(take) });
     }
 
@@ -210,8 +215,8 @@ impl Unit {
     }
 
     async fn load_tables(&self) -> Result<(), Error> {
-        for (index, table) in self.tables.iter().enumerate() {
-            table.load(&format!("{}_{}_{index}", self.host.name, self.scope)).await?;
+        for table in &self.tables {
+            table.load(&names::table(self.host.name, &self.scope, &table.filter)).await?;
         }
         Ok(())
     }
@@ -222,7 +227,7 @@ impl Unit {
         let mut watches = Vec::new();
         for Feed { stream, filter, consumer, take } in &self.feeds {
             self.host.bus.ensure(*stream).await?;
-            let mut watch = self.host.bus.watch(*stream, filter, consumer).await?;
+            let mut watch = self.host.bus.watch(*stream, filter, Consumer::Named(consumer)).await?;
             while let Event::Stored(message) = watch.next().await? {
                 take(message);
             }

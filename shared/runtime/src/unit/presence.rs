@@ -6,7 +6,7 @@ use anyhow::anyhow;
 use pillion_bus::{Calls, Error};
 use serde::{Deserialize, Serialize};
 
-use crate::Host;
+use crate::{Host, names};
 
 /// A rival's connection can outlive its machine, and then takes a question without answering.
 const TIMEOUT: Duration = Duration::from_secs(1);
@@ -25,14 +25,10 @@ pub(super) struct Presence<'a> {
     questions: Calls,
 }
 
-fn address(service: &str, node: &str) -> String {
-    format!("{service}.{node}.who")
-}
-
 impl Host {
     /// Whether this service answers on `node`. An error means that the question could not be asked.
     pub async fn is_present(&self, service: &str, node: &str) -> Result<bool, Error> {
-        match self.bus.call::<Claimant>(&address(service, node), &None::<Claimant>, TIMEOUT).await {
+        match self.bus.call::<Claimant>(&names::presence(service, node), &None::<Claimant>, TIMEOUT).await {
             Err(Error::NoResponders | Error::Timeout) => Ok(false),
             answer => answer.map(|_| true),
         }
@@ -52,14 +48,14 @@ impl<'a> Presence<'a> {
     pub(super) async fn establish(host: &'a Host, node: &'a str) -> anyhow::Result<Self> {
         loop {
             host.bus.session().await;
-            match host.bus.call(&address(host.name, node), &None::<Claimant>, TIMEOUT).await {
+            match host.bus.call(&names::presence(host.name, node), &None::<Claimant>, TIMEOUT).await {
                 Ok(rival) => return Err(taken(host, node, &rival)),
                 Err(Error::Disconnected) => {}
                 Err(_) => break,
             }
         }
         let me = Claimant { since: SystemTime::now(), instance: host.instance.to_string() };
-        Ok(Self { host, node, me, questions: host.bus.listen(&address(host.name, node)).await? })
+        Ok(Self { host, node, me, questions: host.bus.listen(&names::presence(host.name, node)).await? })
     }
 
     /// Answers newcomers, and asks again on each connection: a rival may have started at the same
@@ -79,7 +75,7 @@ impl<'a> Presence<'a> {
         let ask = async {
             loop {
                 let mut session = host.bus.session().await;
-                if let Ok(elder) = host.bus.call(&address(host.name, node), &Some(&me), TIMEOUT).await {
+                if let Ok(elder) = host.bus.call(&names::presence(host.name, node), &Some(&me), TIMEOUT).await {
                     return elder;
                 }
                 session.ended().await;

@@ -1,0 +1,168 @@
+//! `permissions`: the least that each role needs of NATS and of Consul.
+
+use std::collections::BTreeSet;
+
+use pillion_bus::{Consumer, Grants, Stream, USUAL_INBOX, inbox};
+use pillion_consul::Permission;
+use pillion_runtime::{MONITOR, WrongCall};
+use pillion_schemas::Token;
+use pillion_schemas::kinds::ConsulName;
+use serde_json::json;
+
+use crate::output;
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Role {
+    /// pillion-resolver
+    Resolver,
+    /// pillion-ingress, for --datacenter
+    Ingress,
+    /// pillion-csi controller, for each --plugin
+    CsiController,
+    /// pillion-csi node, on --node, for each --plugin
+    CsiNode,
+    /// pillion-bootstrap, on --node
+    Bootstrap,
+    /// pillion-node, on --node
+    Node,
+    /// pillion serve monitor
+    Monitor,
+    /// Reads everything and changes nothing: get, watch, diff, export, services
+    Subscriber,
+    /// Also sends desired state: apply, delete, node drain, volume detach
+    Publisher,
+    /// Also makes streams and removes messages: setup, gc, node forget, delete --withdraw
+    Admin,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Format {
+    /// Both parts, with headings
+    Text,
+    /// A user's `permissions`, for nats-server's configuration
+    Nats,
+    /// The rules of a policy
+    Consul,
+    Json,
+}
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "Examples:\n  pillion permissions publisher\n  pillion permissions node bootstrap csi-node --node pi4 --plugin disk -o nats"
+)]
+pub(crate) struct Permissions {
+    /// With several, one user can play them all
+    #[arg(value_name = "ROLE", required = true)]
+    roles: Vec<Role>,
+    /// The node's name
+    #[arg(long, env = "PILLION_NODE", value_name = "NAME")]
+    node: Option<Token>,
+    /// The federation's primary datacenter
+    #[arg(long, env = "PILLION_DATACENTER", value_name = "NAME")]
+    datacenter: Option<Token>,
+    /// A CSI plugin's id. It can be repeated
+    #[arg(long, value_name = "ID", value_delimiter = ',')]
+    plugin: Vec<Token>,
+    /// Let bootstrap register only this service and its sidecar. It can be repeated [default: any service]
+    #[arg(long, value_name = "NAME")]
+    service: Vec<ConsulName>,
+    /// Let ingress write service-defaults, for `manage_protocols`
+    #[arg(long, env = "PILLION_MANAGE_PROTOCOLS")]
+    manage_protocols: bool,
+    /// What is printed
+    #[arg(short = 'o', long = "output", value_name = "FORMAT", default_value = "text")]
+    format: Format,
+}
+
+impl Permissions {
+    pub(crate) fn run(self) -> anyhow::Result<()> {
+        let mut grants = Grants::default();
+        self.roles.iter().try_for_each(|role| self.of_nats(*role, &mut grants))?;
+        let mut rules: BTreeSet<_> =
+            self.roles.iter().flat_map(|role| self.of_consul(*role)).map(|permission| permission.rule()).collect();
+        if rules.contains(&Permission::WriteServices.rule()) {
+            rules.remove(&Permission::ReadServices.rule());
+        }
+        let policy = Vec::from_iter(rules).join("\n");
+        let list = |subjects: &BTreeSet<String>| -> String {
+            subjects.iter().map(|subject| format!("    {}\n", json!(subject))).collect()
+        };
+        let nats = format!(
+            "permissions {{\n  publish: [\n{}  ]\n  subscribe: [\n{}  ]\n}}",
+            list(&grants.publish),
+            list(&grants.subscribe)
+        );
+        let consul = if policy.is_empty() { "# No token is needed." } else { &policy };
+        output::print(match self.format {
+            Format::Text => format!("# NATS: in the user's entry\n{nats}\n\n# Consul: the token's policy\n{consul}"),
+            Format::Nats => nats,
+            Format::Consul => consul.into(),
+            Format::Json => serde_json::to_string_pretty(&json!({"nats": grants, "consul": policy}))?,
+        })
+    }
+
+    fn of_nats(&self, role: Role, grants: &mut Grants) -> Result<(), WrongCall> {
+        let missing = |flag: &str| {
+            let name = clap::ValueEnum::to_possible_value(&role).unwrap_or_default();
+            WrongCall(format!("the role {} needs {flag}", name.get_name()))
+        };
+        let node = || self.node.as_ref().ok_or_else(|| missing("--node"));
+        let plugins = || Some(&self.plugin).filter(|all| !all.is_empty()).ok_or_else(|| missing("--plugin"));
+        match role {
+            Role::Resolver => pillion_resolver::needs(grants),
+            Role::Ingress => {
+                pillion_ingress::needs(grants, self.datacenter.as_ref().ok_or_else(|| missing("--datacenter"))?)
+            }
+            Role::CsiController => plugins()?.iter().for_each(|plugin| pillion_csi::needs::controller(grants, plugin)),
+            Role::CsiNode => {
+                let node = node()?;
+                plugins()?.iter().for_each(|plugin| pillion_csi::needs::node(grants, plugin, node));
+            }
+            Role::Bootstrap => pillion_bootstrap::needs(grants, node()?),
+            Role::Node => pillion_node::needs(grants, node()?),
+            Role::Monitor => survey(grants, &inbox(MONITOR, None)),
+            Role::Subscriber => {
+                survey(grants, USUAL_INBOX);
+                grants.hear_statuses();
+                grants.inspect(Stream::Desired);
+                grants.read(Stream::Desired, ">");
+                grants.read(Stream::Status, ">");
+                grants.call(&pillion_ingress::preview::address("*"));
+            }
+            Role::Publisher => {
+                self.of_nats(Role::Subscriber, grants)?;
+                grants.write(Stream::Desired, ">");
+            }
+            Role::Admin => {
+                self.of_nats(Role::Publisher, grants)?;
+                Stream::ALL.into_iter().for_each(|stream| grants.administer(stream));
+            }
+        }
+        Ok(())
+    }
+
+    fn of_consul(&self, role: Role) -> Vec<Permission> {
+        use Permission::{ReadAgent, ReadNodes, ReadServices, WriteMesh, WriteService, WriteServices};
+        match role {
+            Role::Resolver | Role::Node => vec![ReadAgent],
+            Role::Ingress => {
+                vec![ReadAgent, WriteMesh, if self.manage_protocols { WriteServices } else { ReadServices }]
+            }
+            // Envoy is given this token, and reads services and nodes to find its upstreams.
+            Role::Bootstrap if self.service.is_empty() => vec![ReadAgent, ReadNodes, WriteServices],
+            Role::Bootstrap => {
+                let names = self.service.iter().flat_map(|name| [name.to_string(), format!("{name}-sidecar-proxy")]);
+                names.map(WriteService).chain([ReadAgent, ReadNodes, ReadServices]).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+}
+
+/// Reading the whole fleet, and asking who serves it.
+fn survey(grants: &mut Grants, inbox: &str) {
+    grants.take_replies(inbox);
+    grants.watch(Stream::Desired, ">", Consumer::Throwaway);
+    grants.watch(Stream::Status, ">", Consumer::Throwaway);
+    grants.discover();
+}

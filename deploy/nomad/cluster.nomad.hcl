@@ -1,0 +1,144 @@
+# pillion's cluster services. Docker's driver needs `volumes { enabled = true }`, and the streams need `pillion setup`.
+
+variable "image_prefix" {
+  description = "What stands before pillion-<service>, such as a registry and a slash"
+  default     = ""
+}
+
+variable "tag" {
+  description = "The images' tag"
+  default     = "0.1.0"
+}
+
+variable "nats_url" {
+  description = "NATS's URLs, separated by commas"
+  default     = "tls://nats.service.consul:4222"
+}
+
+variable "consul_address" {
+  description = "The agent on each node"
+  default     = "127.0.0.1:8500"
+}
+
+variable "config_dir" {
+  description = "On the host: credentials/<role>/, and the secrets/ that specs may name"
+  default     = "/etc/pillion"
+}
+
+variable "consul_datacenter" {
+  description = "The federation's primary datacenter"
+  default     = "dc1"
+}
+
+variable "csi_plugin" {
+  description = "A CSI plugin's id; with none, the CSI service is left out"
+  default     = ""
+}
+
+variable "csi_socket" {
+  description = "Its socket on the host"
+  default     = "/run/csi/csi.sock"
+}
+
+variable "memory" {
+  description = "In MiB"
+  type        = map(number)
+  default     = { resolver = 64, ingress = 48, csi-controller = 32, monitor = 96 }
+}
+
+variable "cpu" {
+  description = "In MHz"
+  type        = map(number)
+  default     = { resolver = 500, ingress = 250, csi-controller = 250, monitor = 250 }
+}
+
+locals {
+  environment = {
+    NATS_URL               = var.nats_url
+    NATS_CA                = "/run/credentials/ca.pem"
+    NATS_NKEY              = "/run/credentials/nats.nk"
+    CONSUL_HTTP_ADDR       = var.consul_address
+    CONSUL_HTTP_TOKEN_FILE = "/run/credentials/consul-token"
+    PILLION_SECRETS_DIR    = "/run/secrets"
+    PILLION_HTTP           = "$${NOMAD_ADDR_http}"
+  }
+
+  services = {
+    resolver = { count = 2, image = "pillion-resolver", args = [], volumes = [] }
+    ingress  = { count = 2, image = "pillion-ingress", args = ["--datacenter", var.consul_datacenter], volumes = [] }
+    monitor  = { count = 1, image = "pillion-cli", args = ["serve", "monitor"], volumes = [] }
+    csi-controller = {
+      count   = 2
+      image   = "pillion-csi"
+      args    = ["controller", "--plugin", "${var.csi_plugin}=unix:///run/csi/${basename(var.csi_socket)}"]
+      volumes = ["${dirname(var.csi_socket)}:/run/csi:ro"]
+    }
+  }
+}
+
+job "pillion" {
+  # One at a time, so that a standby is there to take the lease.
+  update {
+    max_parallel = 1
+    auto_revert  = true
+  }
+
+  spread {
+    attribute = "${node.unique.id}"
+  }
+
+  dynamic "group" {
+    for_each = { for role, service in local.services : role => service if role != "csi-controller" || var.csi_plugin != "" }
+    labels   = [group.key]
+
+    content {
+      count = group.value.count
+
+      network {
+        port "http" {}
+      }
+
+      service {
+        name = "pillion"
+        tags = [group.key]
+        port = "http"
+
+        check {
+          type     = "http"
+          path     = "/readyz"
+          interval = "10s"
+          timeout  = "3s"
+        }
+      }
+
+      restart {
+        mode  = "delay"
+        delay = "2s"
+      }
+
+      task "service" {
+        driver = "docker"
+
+        config {
+          image           = "${var.image_prefix}${group.value.image}:${var.tag}"
+          args            = group.value.args
+          network_mode    = "host"
+          readonly_rootfs = true
+          volumes = concat(group.value.volumes, [
+            "${var.config_dir}/credentials/${group.key}:/run/credentials:ro",
+            "${var.config_dir}/secrets:/run/secrets:ro",
+          ])
+          # The group of a plugin's socket.
+          group_add = group.key == "csi-controller" ? ["0"] : []
+        }
+
+        env = local.environment
+
+        resources {
+          memory = var.memory[group.key]
+          cpu    = var.cpu[group.key]
+        }
+      }
+    }
+  }
+}

@@ -1,0 +1,142 @@
+# pillion's node services, on every client. Docker's driver needs `volumes { enabled = true }`.
+
+variable "image_prefix" {
+  description = "What stands before pillion-<service>, such as a registry and a slash"
+  default     = ""
+}
+
+variable "tag" {
+  description = "The images' tag"
+  default     = "0.1.0"
+}
+
+variable "nats_url" {
+  description = "NATS's URLs, separated by commas"
+  default     = "tls://nats.service.consul:4222"
+}
+
+variable "consul_address" {
+  description = "The agent on each node"
+  default     = "127.0.0.1:8500"
+}
+
+variable "config_dir" {
+  description = "On the host: credentials/<role>/, and the secrets/ that specs may name"
+  default     = "/etc/pillion"
+}
+
+variable "state_dir" {
+  description = "On the host, owned by the user 65532. It must outlive allocations"
+  default     = "/var/lib/pillion"
+}
+
+variable "node_name" {
+  description = "Lower-case letters, digits, - and _"
+  default     = "$${node.unique.name}"
+}
+
+variable "csi_plugin" {
+  description = "A CSI plugin's id; with none, the CSI service is left out"
+  default     = ""
+}
+
+variable "csi_socket" {
+  description = "Its socket on the host"
+  default     = "/run/csi/csi.sock"
+}
+
+variable "memory" {
+  description = "In MiB"
+  type        = map(number)
+  default     = { node = 24, bootstrap = 32, csi-node = 24 }
+}
+
+variable "cpu" {
+  description = "In MHz"
+  type        = map(number)
+  default     = { node = 100, bootstrap = 250, csi-node = 250 }
+}
+
+locals {
+  environment = {
+    NATS_URL               = var.nats_url
+    NATS_CA                = "/run/credentials/ca.pem"
+    NATS_NKEY              = "/run/credentials/nats.nk"
+    CONSUL_HTTP_ADDR       = var.consul_address
+    CONSUL_HTTP_TOKEN_FILE = "/run/credentials/consul-token"
+    PILLION_SECRETS_DIR    = "/run/secrets"
+    PILLION_HTTP           = "$${NOMAD_ADDR_http}"
+    PILLION_NODE           = var.node_name
+    PILLION_STATE_DIR      = var.state_dir
+  }
+
+  # At the host's own path, so that the paths in statuses hold there. A plugin's mounts must show through.
+  state = "${var.state_dir}:${var.state_dir}:rslave"
+
+  services = {
+    node      = { user = "65532:65532", image = "pillion-node", args = ["--host-root", "/host"], volumes = [local.state, "/:/host:ro,rslave"] }
+    bootstrap = { user = "65532:65532", image = "pillion-bootstrap", args = [], volumes = [local.state] }
+    csi-node = {
+      user    = "0:0"
+      image   = "pillion-csi"
+      args    = ["node", "--plugin", "${var.csi_plugin}=unix:///run/csi/${basename(var.csi_socket)}"]
+      volumes = [local.state, "${dirname(var.csi_socket)}:/run/csi:ro"]
+    }
+  }
+}
+
+job "pillion-node" {
+  type = "system"
+
+  dynamic "group" {
+    for_each = { for role, service in local.services : role => service if role != "csi-node" || var.csi_plugin != "" }
+    labels   = [group.key]
+
+    content {
+      network {
+        port "http" {}
+      }
+
+      service {
+        name = "pillion"
+        tags = [group.key]
+        port = "http"
+
+        check {
+          type     = "http"
+          path     = "/readyz"
+          interval = "10s"
+          timeout  = "3s"
+        }
+      }
+
+      restart {
+        mode  = "delay"
+        delay = "2s"
+      }
+
+      task "service" {
+        driver = "docker"
+        user   = group.value.user
+
+        config {
+          image           = "${var.image_prefix}${group.value.image}:${var.tag}"
+          args            = group.value.args
+          network_mode    = "host"
+          readonly_rootfs = true
+          volumes = concat(group.value.volumes, [
+            "${var.config_dir}/credentials/${group.key}:/run/credentials:ro",
+            "${var.config_dir}/secrets:/run/secrets:ro",
+          ])
+        }
+
+        env = local.environment
+
+        resources {
+          memory = var.memory[group.key]
+          cpu    = var.cpu[group.key]
+        }
+      }
+    }
+  }
+}

@@ -1,0 +1,89 @@
+//! The NATS permissions that each use of a [`crate::Bus`] takes.
+
+use std::collections::BTreeSet;
+
+use crate::discovery::PING;
+use crate::layout::STATUS;
+use crate::{Consumer, Stream, rpc};
+
+/// Where any client gets its replies, unless it is told otherwise.
+pub const USUAL_INBOX: &str = "_INBOX";
+
+/// The subjects that a user is allowed. Filters and addresses may hold wildcards.
+#[derive(Debug, Default, serde::Serialize)]
+pub struct Grants {
+    pub publish: BTreeSet<String>,
+    pub subscribe: BTreeSet<String>,
+}
+
+impl Grants {
+    pub fn take_replies(&mut self, inbox: &str) {
+        self.subscribe.insert(format!("{inbox}.>"));
+    }
+
+    /// NATS's `allow_responses` would be tighter, but it makes the server track every delivery of a replay.
+    pub fn reply_to(&mut self, inbox: &str) {
+        self.publish.insert(format!("{inbox}.>"));
+    }
+
+    /// For `incarnation` and `ensure`.
+    pub fn inspect(&mut self, stream: Stream) {
+        self.publish.insert(format!("$JS.API.STREAM.INFO.{}", stream.name()));
+    }
+
+    pub fn read(&mut self, stream: Stream, filter: &str) {
+        self.publish.insert(format!("$JS.API.DIRECT.GET.{}.{}", stream.name(), stream.subject(filter)));
+    }
+
+    pub fn write(&mut self, stream: Stream, filter: &str) {
+        self.publish.insert(stream.subject(filter));
+    }
+
+    pub fn watch(&mut self, stream: Stream, filter: &str, consumer: Consumer<'_>) {
+        let on = match consumer {
+            Consumer::Named(name) => format!("{}.{name}", stream.name()),
+            Consumer::Throwaway => format!("{}.*", stream.name()),
+        };
+        self.publish.extend([
+            format!("$JS.API.CONSUMER.CREATE.{on}.{}", stream.subject(filter)),
+            format!("$JS.API.CONSUMER.INFO.{on}"),
+            format!("$JS.FC.{on}.*"),
+        ]);
+        if let Consumer::Named(_) = consumer {
+            self.publish.insert(format!("$JS.API.CONSUMER.DELETE.{on}"));
+        }
+    }
+
+    /// For a watch to get past a malformed header. It cannot be limited to some subjects.
+    pub fn take_detours(&mut self) {
+        self.publish.insert(format!("$JS.API.STREAM.MSG.GET.{}", Stream::Desired.name()));
+    }
+
+    pub fn hear_statuses(&mut self) {
+        self.subscribe.insert(format!("{STATUS}>"));
+    }
+
+    /// For `call`, `tell`, `nudge` and `gather`.
+    pub fn call(&mut self, address: &str) {
+        self.publish.insert(rpc::subject(address));
+    }
+
+    pub fn listen(&mut self, address: &str) {
+        self.subscribe.insert(rpc::subject(address));
+    }
+
+    pub fn announce(&mut self, service: &str) {
+        self.subscribe.extend(["$SRV.*".into(), format!("$SRV.*.{service}"), format!("$SRV.*.{service}.*")]);
+    }
+
+    pub fn discover(&mut self) {
+        self.publish.insert(PING.into());
+    }
+
+    /// For `set_up` and `remove`. Removing cannot be limited to some subjects.
+    pub fn administer(&mut self, stream: Stream) {
+        let verbs = ["INFO", "CREATE", "UPDATE", "MSG.DELETE"];
+        self.publish.extend(verbs.map(|verb| format!("$JS.API.STREAM.{verb}.{}", stream.name())));
+        self.publish.insert(stream.scaffold());
+    }
+}

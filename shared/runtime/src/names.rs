@@ -1,0 +1,28 @@
+//! What a service calls its consumers, lease and listeners. Permissions name these, so they must not change.
+
+/// Of desired messages.
+pub(crate) fn feed(kind: &str, scope: &str) -> String {
+    format!("{kind}_{scope}")
+}
+
+/// Of the records or statuses that `filter` matches.
+pub(crate) fn table(service: &str, scope: &str, filter: &str) -> String {
+    format!("{service}_{scope}_{}", filter.split('.').next().unwrap_or_default())
+}
+
+/// Of nodes' facts.
+pub(crate) fn facts(service: &str, scope: &str) -> String {
+    format!("{service}_{scope}_nodes")
+}
+
+pub(crate) fn lease(service: &str, scope: &str) -> String {
+    format!("{service}.{scope}")
+}
+
+pub(crate) fn handover(lease: &str) -> String {
+    format!("{lease}.handover")
+}
+
+pub(crate) fn presence(service: &str, node: &str) -> String {
+    format!("{service}.{node}.who")
+}

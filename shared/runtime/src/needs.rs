@@ -1,0 +1,84 @@
+//! The NATS permissions that a unit takes. Each method goes with the one of that name on [`crate::Unit`].
+
+use pillion_bus::{Consumer, Grants, Stream, USUAL_INBOX, inbox};
+use pillion_schemas::Kind;
+use pillion_schemas::kinds::node::{AGENT, Node};
+
+use crate::{Selector, names};
+
+/// The service that pings all others, as the command line does.
+pub const MONITOR: &str = "monitor";
+
+pub struct Needs<'a> {
+    pub grants: &'a mut Grants,
+    service: &'a str,
+    scope: &'a str,
+    is_on_node: bool,
+}
+
+impl<'a> Needs<'a> {
+    pub fn cluster_unit(grants: &'a mut Grants, service: &'a str, scope: &'a str) -> Self {
+        let lease = names::lease(service, scope);
+        grants.take_replies(&inbox(service, None));
+        grants.inspect(Stream::State);
+        grants.inspect(Stream::Leases);
+        grants.read(Stream::Leases, &lease);
+        grants.write(Stream::Leases, &lease);
+        grants.call(&names::handover(&lease));
+        grants.listen(&names::handover(&lease));
+        grants.take_detours();
+        Self { grants, service, scope, is_on_node: false }.provide()
+    }
+
+    pub fn node_unit(grants: &'a mut Grants, service: &'a str, node: &'a str) -> Self {
+        grants.take_replies(&inbox(service, Some(node)));
+        grants.reply_to(&inbox(service, Some(node)));
+        grants.call(&names::presence(service, node));
+        grants.listen(&names::presence(service, node));
+        let mut needs = Self { grants, service, scope: node, is_on_node: true }.provide();
+        if service != Node::NAME {
+            needs.follow_nodes(node);
+        }
+        needs
+    }
+
+    fn provide(self) -> Self {
+        self.grants.announce(&format!("pillion-{}", self.service));
+        self.grants.reply_to(USUAL_INBOX);
+        self.grants.reply_to(&inbox(MONITOR, None));
+        self
+    }
+
+    pub fn resources<K: Kind>(&mut self, selector: &Selector) {
+        let filter = selector.filter(K::NAME);
+        self.grants.inspect(Stream::Desired);
+        self.grants.watch(Stream::Desired, &filter, Consumer::Named(&names::feed(K::NAME, self.scope)));
+        self.table(Stream::Status, &filter);
+        if !self.is_on_node {
+            self.table(Stream::State, &filter);
+        }
+    }
+
+    /// Only for a cluster's unit: a node keeps its own on disk.
+    pub fn ledger(&mut self, name: &str) {
+        self.table(Stream::State, &format!("{name}.{}.>", self.scope));
+    }
+
+    pub fn follow_nodes(&mut self, node: &str) {
+        let consumer = names::facts(self.service, self.scope);
+        self.grants.inspect(Stream::Status);
+        self.grants.watch(Stream::Status, &format!("{}.{node}.{AGENT}", Node::NAME), Consumer::Named(&consumer));
+    }
+
+    /// For [`crate::Host::is_present`], on any node.
+    pub fn ask_presence(&mut self, service: &str) {
+        self.grants.call(&names::presence(service, "*"));
+    }
+
+    fn table(&mut self, stream: Stream, filter: &str) {
+        self.grants.inspect(stream);
+        self.grants.watch(stream, filter, Consumer::Named(&names::table(self.service, self.scope, filter)));
+        self.grants.read(stream, filter);
+        self.grants.write(stream, filter);
+    }
+}

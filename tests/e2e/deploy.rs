@@ -1,0 +1,152 @@
+//! The files in `deploy/` that need none of pillion's images.
+
+use std::collections::BTreeSet;
+
+use pillion_local::provision::{ENVOY, NOMAD, PROMTOOL};
+use pillion_local::{Port, Process, command};
+use pillion_stack::docker::{docker, import};
+use pillion_tests::subjects::{Csi, Form};
+use pillion_tests::{FakeAds, Subject, World, assert_has, http, pillion, program, run, skip_unless, until};
+use serde_json::{Value, json};
+
+use crate::repository;
+
+#[tokio::test]
+async fn nomad_validates_the_jobs() {
+    if skip_unless(NOMAD.find().is_ok(), "Nomad, or micromamba") {
+        return;
+    }
+    let (world, [api, rpc, serf]) = (World::new().await, [(); 3].map(|()| Port::reserve().unwrap()));
+    // A server alone: a client would probe for clouds.
+    let config = json!({
+        "data_dir": world.path("nomad"), "bind_addr": "127.0.0.1", "disable_update_check": true,
+        "advertise": {"http": "127.0.0.1", "rpc": "127.0.0.1", "serf": "127.0.0.1"},
+        "ports": {"http": api.number, "rpc": rpc.number, "serf": serf.number},
+        "server": {"enabled": true, "bootstrap_expect": 1},
+        "consul": {"address": world.agent.address(), "auto_advertise": false, "server_auto_join": false},
+    });
+    world.write("nomad.json", config.to_string());
+    let mut agent = command(program(&NOMAD));
+    agent.args(["agent", "-config"]).arg(world.path("nomad.json"));
+    let (mut agent, url) =
+        (Process::start("nomad", agent, world.directory()).unwrap(), format!("http://{}", api.address()));
+    let leader = async || http(reqwest::Method::GET, &format!("{url}/v1/status/leader"), "", String::new()).await;
+    agent.wait_until(async || leader().await.is_ok_and(|(_, leader)| leader.contains("127."))).await.unwrap();
+
+    for (job, groups) in [("cluster", 3), ("node", 2)] {
+        for (variables, groups) in [(&[][..], groups), (&["-var", "csi_plugin=disk"], groups + 1)] {
+            let nomad = async |verb: &[&str]| {
+                let mut nomad = command(program(&NOMAD));
+                nomad.arg("job").args(verb).args(variables).arg(repository(&format!("deploy/nomad/{job}.nomad.hcl")));
+                nomad.env("NOMAD_ADDR", &url);
+                run(nomad, b"").await.exits(0)
+            };
+            assert_eq!(nomad(&["validate"]).await.out.trim(), "Job validation successful");
+            assert_eq!(nomad(&["run", "-output"]).await.json()["Job"]["TaskGroups"].as_array().unwrap().len(), groups);
+        }
+    }
+}
+
+#[tokio::test]
+async fn promtool_passes_the_rules_and_the_dashboards_queries() {
+    let world = World::new().await;
+    let dashboard: Value = serde_json::from_str(&read("grafana/dashboard.json")).unwrap();
+    let targets = dashboard["panels"].as_array().unwrap().iter().flat_map(|panel| panel["targets"].as_array().unwrap());
+    let rules: Vec<_> =
+        targets.zip(0..).map(|(target, n)| json!({"record": format!("panel{n}"), "expr": target["expr"]})).collect();
+    world.write("panels.json", json!({"groups": [{"name": "panels", "rules": rules}]}).to_string());
+    for (verb, file) in [
+        ("check", repository("deploy/prometheus/alerts.yaml")),
+        ("test", repository("deploy/prometheus/alerts.test.yaml")),
+        ("check", world.path("panels.json")),
+    ] {
+        let mut promtool = command(program(&PROMTOOL));
+        promtool.args([verb, "rules"]).arg(file);
+        assert_has(run(promtool, b"").await.exits(0).out, "SUCCESS");
+    }
+}
+
+fn read(file: &str) -> String {
+    std::fs::read_to_string(repository("deploy").join(file)).unwrap()
+}
+
+#[tokio::test]
+async fn every_metric_in_the_rules_and_the_dashboard_is_served() {
+    let mut world = World::new().await;
+    let csi = Csi::start(&mut world).await;
+    world.bus.apply_until(Csi::KEY, &Csi::spec(Form::First), "ready").await;
+    // One that nothing serves, and one with a warning.
+    world.bus.apply("image.nowhere.envoy", &json!({})).await;
+    world.agent.start().await.unwrap();
+    let listener = json!({"port": 8443, "protocol": "http", "services": [{"name": "web", "hosts": ["web.test"]}]});
+    world.bus.apply("ingress.dc1.edge", &json!({"entry": {"listeners": [listener]}, "manage_protocols": true})).await;
+    let mut others = Vec::new();
+    for name in ["ingress", "node", "monitor"] {
+        others.push(world.service(name, &[name]).up().await);
+    }
+    let text = read("prometheus/alerts.yaml") + &read("grafana/dashboard.json");
+    let words = text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
+    let mut missing: BTreeSet<_> = words.filter(|word| word.starts_with("pillion_")).collect();
+    assert!(missing.len() > 10);
+    pillion_tests::eventually("every metric", async || {
+        for service in csi.services.iter().chain(&others) {
+            let (_, served) = service.get("/metrics").await.unwrap();
+            missing.retain(|name| !served.lines().any(|line| line.split(['{', ' ']).next() == Some(name)));
+        }
+        if missing.is_empty() { Ok(()) } else { Err(missing.clone()) }
+    })
+    .await;
+}
+
+/// Removes the container of this name.
+pub(crate) struct Container(pub(crate) String);
+
+impl Drop for Container {
+    fn drop(&mut self) {
+        let _ = std::process::Command::new("docker").args(["rm", "--force", &self.0]).output();
+    }
+}
+
+#[tokio::test]
+async fn the_sidecar_recipe_starts_envoy_from_two_statuses() {
+    if skip_unless(docker(&["info"]).await.is_ok() && command("jq").arg("-V").output().is_ok(), "Docker and jq") {
+        return;
+    }
+    import("pillion-test-envoy:v1.36.0", "envoy", || ENVOY.find()).await.unwrap();
+    let world = World::with_acls().await;
+    let token =
+        world.token("web", r#"service_prefix "" { policy = "write" } agent_prefix "" { policy = "read" }"#).await;
+    let _services =
+        futures::join!(world.service("resolver", &["resolver"]).up(), world.service("bootstrap", &["bootstrap"]).up());
+    let (ads, admin) =
+        (FakeAds::start(&world.path("ads.sock"), None).await, [(); 2].map(|()| Port::reserve().unwrap()));
+    let name = format!("web{}", admin[0].number);
+    let (key, _container) = (format!("proxy.n1.{name}"), Container(format!("{name}-sidecar")));
+    let proxy = |id: &str, admin: &Port| {
+        let service = json!({"name": id, "port": 80, "connect": {"sidecar_service": {"check": {"ttl": "1h"}}}});
+        json!({"services": [service], "token": "web", "xds": "v3", "xds_address": ads.address, "admin_bind": admin.address()})
+    };
+    std::fs::create_dir(world.path("bin")).unwrap();
+    std::os::unix::fs::symlink(pillion().get_program(), world.path("bin/pillion")).unwrap();
+    let recipe = async || {
+        let mut recipe = std::process::Command::new(repository("deploy/sidecar"));
+        recipe.args(["n1", "envoy", &name, "--network", "host", "--pull", "never"]).env("NATS_URL", world.nats.url());
+        recipe.env("PATH", format!("{}:{}", world.path("bin").display(), std::env::var("PATH").unwrap()));
+        run(recipe, b"").await
+    };
+
+    let image = json!({"platform": "linux/amd64", "versions": ["1.36.0"], "verify": "off", "image": "pillion-test-envoy:v${NOMAD_envoy_version}"});
+    world.bus.apply_until("image.n1.envoy", &image, "ready").await;
+    world.bus.apply_until(&key, &json!({"services": "web"}), "rejected").await;
+    assert_has(recipe().await.exits(1).err, "is rejected: spec.services");
+    for (id, admin) in ["first", "second"].into_iter().zip(&admin) {
+        world.bus.apply_until(&key, &proxy(id, admin), "ready").await;
+        assert_has(recipe().await.exits(0).out, "started");
+        let id = format!("{id}-sidecar-proxy");
+        until("Envoy's stream", async || ads.token_of_envoy(&id).is_some()).await;
+        assert_eq!(ads.token_of_envoy(&id).as_deref(), token["SecretID"].as_str());
+        assert_has(recipe().await.exits(0).out, "is up to date");
+    }
+    let inspected = docker(&["inspect", &format!("{name}-sidecar")]).await.unwrap();
+    assert!(!inspected.contains(token["SecretID"].as_str().unwrap()));
+}

@@ -1,0 +1,181 @@
+//! `deploy/compose.yaml`, with the credentials, directories and images that it needs.
+#![doc(hidden)]
+
+mod consul;
+mod credentials;
+pub mod docker;
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, ensure};
+use pillion_local::provision::{CONSUL, NATS_NEWEST};
+use pillion_runtime::mounts;
+use rustix::mount::{MountPropagationFlags, mount_bind, mount_change};
+use tokio::process::Command;
+
+use credentials::{Credentials, Rights, open_directory};
+use docker::{docker, output_of};
+
+const PATIENCE: Duration = Duration::from_secs(120);
+
+/// Each user's name, and the arguments of `pillion permissions` for it.
+pub const USERS: [(&str, &str); 10] = [
+    ("resolver", "resolver"),
+    ("ingress", "ingress --datacenter dc1 --manage-protocols"),
+    ("csi-controller", "csi-controller --plugin dir"),
+    ("monitor", "monitor"),
+    ("node", "node --node dev"),
+    ("bootstrap", "bootstrap --node dev"),
+    ("csi-node", "csi-node --node dev --plugin dir"),
+    ("subscriber", "subscriber"),
+    ("publisher", "publisher"),
+    ("admin", "admin"),
+];
+
+#[derive(Clone)]
+pub struct Stack {
+    pub project: String,
+    /// Absolute, and with no links in it.
+    pub directory: PathBuf,
+    /// The compose file, then any that add to it.
+    pub files: Vec<PathBuf>,
+    pub tag: String,
+    pub nats_ports: [u16; 3],
+    pub consul_port: u16,
+    /// As in [`USERS`]. One with no arguments may do anything.
+    pub users: Vec<(&'static str, &'static str)>,
+}
+
+impl Stack {
+    pub fn compose(&self) -> std::process::Command {
+        let mut command = docker::compose();
+        command
+            .args(["--project-name", &self.project])
+            .env("PILLION_STACK", &self.directory)
+            .env("PILLION_TAG", &self.tag);
+        for file in &self.files {
+            command.arg("--file").arg(file);
+        }
+        let ports = self.nats_ports.into_iter().chain([self.consul_port]).map(|port| port.to_string());
+        command.envs(["NATS_PORT_1", "NATS_PORT_2", "NATS_PORT_3", "CONSUL_PORT"].into_iter().zip(ports));
+        command
+    }
+
+    async fn run(&self, arguments: &str) -> anyhow::Result<String> {
+        output_of(Command::from(self.compose()).args(arguments.split(' ')), b"").await
+    }
+
+    /// The variables with which the command line, on the host, is `user`.
+    pub fn variables(&self, user: &str) -> [(&'static str, String); 3] {
+        let file = |name| self.credentials(user).join(name).display().to_string();
+        let urls = self.nats_ports.map(|port| format!("tls://127.0.0.1:{port}")).join(",");
+        [("NATS_URL", urls), ("NATS_CA", file("ca.pem")), ("NATS_NKEY", file("nats.nk"))]
+    }
+
+    pub fn credentials(&self, user: &str) -> PathBuf {
+        self.directory.join("credentials").join(user)
+    }
+
+    /// Returns once every service is ready. `say` is told of each stage.
+    pub async fn up(&self, say: impl Fn(&str)) -> anyhow::Result<()> {
+        say("making credentials");
+        let cli = format!("pillion-cli:{}", self.tag);
+        docker(&["image", "inspect", &cli]).await.with_context(|| format!("there is no {cli}; run `just images`"))?;
+        self.make_directories()?;
+        let rights = async |&(name, role): &(&'static str, &str)| {
+            let words = format!("run --rm --network none {cli} permissions {role} --output json");
+            let printed =
+                if role.is_empty() { "null".into() } else { docker(&Vec::from_iter(words.split(' '))).await? };
+            anyhow::Ok((name, serde_json::from_str::<Option<Rights>>(&printed)?))
+        };
+        let users = futures::future::try_join_all(self.users.iter().map(rights)).await?;
+        let credentials = Credentials(self.directory.join("credentials"));
+        credentials.for_nats(&users)?;
+        let consul = consul::Admin { port: self.consul_port, token: credentials.for_consul()? };
+
+        say("starting NATS and Consul");
+        docker::import("pillion-stack-nats", "nats-server", || NATS_NEWEST.find()).await?;
+        docker::import("pillion-stack-consul", "consul", || CONSUL.find()).await?;
+        let was_running = !self.run("ps -q nats-1").await?.is_empty();
+        self.run("up -d nats-1 nats-2 nats-3 consul").await?;
+        if was_running {
+            // So that they read the users again. Compose's own `kill` would also keep them from ever restarting.
+            for (_, id) in self.containers().await?.iter().filter(|(service, _)| service.starts_with("nats-")) {
+                docker(&["exec", id, "nats-server", "--signal", "reload=1"]).await?;
+            }
+        }
+        for (user, rights) in users.iter().filter_map(|(user, rights)| Some((user, rights.as_ref()?))) {
+            if !rights.consul.is_empty() {
+                let secret = credentials.consul_token(user)?;
+                persist("Consul", async || consul.grant(user, &secret, &rights.consul).await).await?;
+            }
+        }
+        persist("`pillion setup`", async || self.run("run --rm -T admin setup --replicas 3").await.map(drop)).await?;
+
+        say("starting the services");
+        self.run("up -d").await?;
+        persist("the services", async || self.check_health().await).await
+    }
+
+    fn make_directories(&self) -> anyhow::Result<()> {
+        open_directory(&self.directory, 0o700)?;
+        for (name, mode) in [("credentials", 0o755), ("secrets", 0o755), ("volumes", 0o755), ("proxies", 0o755)] {
+            open_directory(&self.directory.join(name), mode)?;
+        }
+        let no_right = "the stack needs root, to share the CSI plugin's mounts with the host";
+        std::os::unix::fs::chown(self.directory.join("proxies"), Some(65532), Some(65532)).context(no_right)?;
+        let volumes = self.directory.join("volumes");
+        if !mounts::under(&volumes)?.contains(&volumes) {
+            mount_bind(&volumes, &volumes).context(no_right)?;
+            // First out of its parent's group, or every mount in it would show twice.
+            mount_change(&volumes, MountPropagationFlags::PRIVATE)?;
+        }
+        Ok(mount_change(&volumes, MountPropagationFlags::SHARED)?)
+    }
+
+    /// Each service's name, and its container's id.
+    pub async fn containers(&self) -> anyhow::Result<Vec<(String, String)>> {
+        let filter = format!("label=com.docker.compose.project={}", self.project);
+        let format = r#"{{.Label "com.docker.compose.service"}} {{.ID}}"#;
+        let lines = docker(&["ps", "--all", "--filter", &filter, "--format", format]).await?;
+        Ok(lines.lines().filter_map(|line| line.split_once(' ')).map(|(name, id)| (name.into(), id.into())).collect())
+    }
+
+    pub async fn check_health(&self) -> anyhow::Result<()> {
+        let format = r#"{{.Name}} {{.State.Status}}{{with index .State "Health"}} {{.Status}}{{end}}"#;
+        let ids = self.containers().await?.into_iter().map(|(_, id)| id);
+        let states =
+            docker(&Vec::from_iter(["inspect", "--format", format].map(String::from).into_iter().chain(ids))).await?;
+        let unwell: Vec<_> =
+            states.lines().filter(|line| !line.ends_with(" running") && !line.ends_with(" running healthy")).collect();
+        ensure!(unwell.is_empty(), "{}; see `just compose logs`", unwell.join(", "));
+        Ok(())
+    }
+
+    /// Removes the containers, and all that they stored.
+    pub fn down(&self) -> anyhow::Result<()> {
+        let ended = self.compose().args(["down", "--volumes", "--remove-orphans", "--timeout", "3"]).output()?;
+        ensure!(ended.status.success(), "compose failed: {}", String::from_utf8_lossy(&ended.stderr).trim());
+        let remove = |path: &Path| {
+            mounts::detach_all(path)
+                .and_then(|()| pillion_runtime::files::ignore_missing(std::fs::remove_dir_all(path)))
+        };
+        // By name, since the directory may have been given with other things in it.
+        for path in ["volumes", "proxies", "secrets", "credentials"].map(|name| self.directory.join(name)) {
+            remove(&path).with_context(|| format!("cannot remove {}", path.display()))?;
+        }
+        let _ = std::fs::remove_dir(&self.directory);
+        Ok(())
+    }
+}
+
+async fn persist(what: &str, mut attempt: impl AsyncFnMut() -> anyhow::Result<()>) -> anyhow::Result<()> {
+    let began = Instant::now();
+    loop {
+        match attempt().await {
+            Err(_) if began.elapsed() < PATIENCE => tokio::time::sleep(Duration::from_millis(500)).await,
+            ended => return ended.with_context(|| format!("gave up waiting for {what}")),
+        }
+    }
+}
