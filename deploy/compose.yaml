@@ -40,7 +40,7 @@ x-ingress: &ingress
   command: [--datacenter, dc1]
   environment: *environment
   volumes: ["${PILLION_STACK}/credentials/ingress:/run/credentials:ro"]
-  mem_limit: ${INGRESS_MEMORY:-48m}
+  mem_limit: ${INGRESS_MEMORY:-80m}
   cpus: ${INGRESS_CPUS:-0.25}
 
 x-csi-controller: &csi-controller
@@ -100,7 +100,7 @@ services:
     command: [serve, monitor]
     environment: *environment
     volumes: ["${PILLION_STACK}/credentials/monitor:/run/credentials:ro"]
-    mem_limit: ${MONITOR_MEMORY:-96m}
+    mem_limit: ${MONITOR_MEMORY:-64m}
     cpus: ${MONITOR_CPUS:-0.25}
 
   # For the node. On a real one, the agent also takes the host's network and its root: see the Nomad job.

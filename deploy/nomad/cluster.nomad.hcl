@@ -43,7 +43,7 @@ variable "csi_socket" {
 variable "memory" {
   description = "In MiB"
   type        = map(number)
-  default     = { resolver = 64, ingress = 48, csi-controller = 32, monitor = 96 }
+  default     = { resolver = 64, ingress = 80, csi-controller = 32, monitor = 64 }
 }
 
 variable "cpu" {

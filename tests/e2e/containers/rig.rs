@@ -57,7 +57,9 @@ impl Rig {
             .ping_interval(Duration::from_secs(1))
             .reconnect_delay_callback(|_| Duration::from_millis(100));
         Self {
-            bus: Client(options.connect(&stack.variables("test")[0].1).await.unwrap()),
+            bus: Client(
+                options.connect(stack.nats_ports.map(|port| format!("tls://127.0.0.1:{port}")).to_vec()).await.unwrap(),
+            ),
             consul: ConsulApi {
                 address: ([127, 0, 0, 1], stack.consul_port).into(),
                 token: read("consul", "consul-token"),

@@ -50,7 +50,8 @@ async fn the_example_becomes_ready_on_least_permissions_and_no_secret_shows() {
     let token = rig.consul.put("acl/token", &json!({"ServiceIdentities": [{"ServiceName": "api"}]})).await;
     let mut secrets = vec![token["SecretID"].as_str().unwrap().to_owned()];
     secrets.extend(["0a0b0c0d-dead-4bee-8f00-0123456789ab", "the-storage-password"].map(String::from));
-    for (name, secret) in ["api", "unknown", "storage"].iter().zip(&secrets) {
+    let storage = json!({"password": secrets[2]}).to_string();
+    for (name, secret) in [("api", &secrets[0]), ("unknown", &secrets[1]), ("storage", &storage)] {
         std::fs::write(rig.stack.directory.join("secrets").join(name), secret).unwrap();
     }
     let proxy =
@@ -58,8 +59,7 @@ async fn the_example_becomes_ready_on_least_permissions_and_no_secret_shows() {
     rig.bus.apply_until("proxy.dev.api", &proxy("unknown"), "TokenNotFound").await;
     let status = rig.bus.apply_until("proxy.dev.api", &proxy("api"), "ready").await;
     assert_has(std::fs::read_to_string(pillion_tests::path_in(&status)).unwrap(), &secrets[0]);
-    let volume =
-        json!({"external_id": "locked", "access_mode": "single-node-writer", "secrets": {"password": "storage"}});
+    let volume = json!({"external_id": "locked", "access_mode": "single-node-writer", "secret": "storage"});
     rig.bus.apply_until("volume.dir.locked", &volume, "ready").await;
     rig.bus.apply_until("claim.dev.dir.locked", &json!({"volume": "locked"}), "ready").await;
     rig.cli("publisher", &["delete", "--wait", "-f", example.to_str().unwrap()]).await.exits(0);
