@@ -39,10 +39,11 @@ impl Apply {
     pub(crate) async fn run(self, nats: &NatsArgs) -> anyhow::Result<()> {
         let mut resources = self.declared.load()?;
         let bus = Bus::connect(nats, "pillion").await?;
-        if !self.force {
-            self.declared.compare(&bus, &mut resources).await?;
-        }
-        self.sending.run(&bus, &resources).await
+        let fleet = if self.force { None } else { Some(self.declared.compare(&bus, &mut resources).await?) };
+        let sent = self.sending.run(&bus, &resources).await;
+        // The process ends here, and does so sooner if these are not freed piece by piece.
+        std::mem::forget((resources, fleet));
+        sent
     }
 }
 

@@ -6,7 +6,8 @@ use std::{fs, io};
 
 use pillion_files::File;
 use pillion_runtime::WrongCall;
-use pillion_schemas::{Change, Desired, Invalid, Key, decode, kinds};
+use pillion_schemas::kinds::Checked;
+use pillion_schemas::{Change, Desired, Invalid, Key, Warning, decode, kinds};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -110,7 +111,7 @@ pub(crate) fn load(
     }
     match (total, resources.is_empty()) {
         (0, false) => {
-            resources.sort_by_key(|resource| rank(&resource.key));
+            resources.sort_by_cached_key(|resource| rank(&resource.key));
             Ok(resources)
         }
         (0, true) => Err(WrongCall(
@@ -148,7 +149,11 @@ impl Loader {
             let children = children(path).map_err(|error| format!("{}: {error}", path.display()));
             children.map(|children| children.iter().for_each(|child| self.visit_child(child)))
         } else {
-            File::open(path).map(|file| self.add_file(&file))
+            File::open(path).map(|file| {
+                self.add_file(&file);
+                // The command is short-lived, and freeing a large file's tree takes a tenth of its time.
+                std::mem::forget(file);
+            })
         };
         if let Err(problem) = visited {
             self.complain(|| problem);
@@ -168,40 +173,43 @@ impl Loader {
     }
 
     fn add_file(&mut self, file: &File) {
-        for item in file.items() {
-            let added = match self.entries.wrap(item.value, &self.selector) {
-                Some(wrapped) => wrapped
-                    .and_then(|resource| self.add_resource(&file.path, &resource))
-                    .map_err(|e| e.out_of("spec.entry")),
-                None => self.add_resource(&file.path, item.value),
-            };
-            if let Err(invalid) = added {
+        let (entries, selector) = (self.entries.clone(), self.selector.clone());
+        let checked = file.checked(|item| match entries.wrap(item, &selector) {
+            Some(wrapped) => wrapped.and_then(|resource| check(&resource)).map_err(|e| e.out_of("spec.entry")),
+            None => check(item),
+        });
+        for (item, checked) in checked {
+            if let Err(invalid) = checked.and_then(|checked| self.add_resource(&file.path, checked)) {
                 self.complain(|| item.place(&invalid));
             }
         }
     }
 
-    fn add_resource(&mut self, path: &Path, item: &Value) -> Result<(), Invalid> {
-        #[derive(Deserialize)]
-        struct Address {
-            kind: String,
-            scope: String,
-            name: String,
+    fn add_resource(&mut self, path: &Path, (resource, warnings): (Resource, Vec<Warning>)) -> Result<(), Invalid> {
+        for warning in warnings {
+            note(format_args!("{}: warning: {}: {}", words(&resource.key), warning.reason, warning.message));
         }
-        let Address { kind, scope, name } = decode::typed(item)?;
-        let validate = kinds::find(&kind).map_err(|e| e.within("kind"))?.validate;
-        let (key, body) = (Key::new(&kind, &scope, &name)?, item.to_string());
-        // From the very bytes that will be sent, so that the service's limits apply.
-        let checked = validate(&key, &decode::tree(body.as_bytes())?)?;
-        for warning in checked.warnings {
-            note(format_args!("{}: warning: {}: {}", words(&key), warning.reason, warning.message));
+        if let Some(first) = self.origins.insert(resource.key.clone(), path.into()) {
+            return Err(Invalid::new(format!("{} is already declared in {}", words(&resource.key), first.display())));
         }
-        if let Some(first) = self.origins.insert(key.clone(), path.into()) {
-            return Err(Invalid::new(format!("{} is already declared in {}", words(&key), first.display())));
-        }
-        self.resources.push(Resource { key, body, desired: checked.desired, over: Over::Anything });
+        self.resources.push(resource);
         Ok(())
     }
+}
+
+fn check(item: &Value) -> Result<(Resource, Vec<Warning>), Invalid> {
+    #[derive(Deserialize)]
+    struct Address {
+        kind: String,
+        scope: String,
+        name: String,
+    }
+    let Address { kind, scope, name } = decode::typed(item)?;
+    let validate = kinds::find(&kind).map_err(|e| e.within("kind"))?.validate;
+    let (key, body) = (Key::new(&kind, &scope, &name)?, serde_json::to_string(item).unwrap_or_default());
+    decode::check_limits(body.as_bytes(), item)?;
+    let Checked { desired, warnings } = validate(&key, item)?;
+    Ok((Resource { key, body, desired, over: Over::Anything }, warnings))
 }
 
 /// What a directory holds that is worth visiting, in order.

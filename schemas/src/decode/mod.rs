@@ -75,6 +75,18 @@ pub fn tree(body: &[u8]) -> Result<Value, Invalid> {
     }
 }
 
+/// Refuses a message that is still at hand as a tree, if [`tree`] would refuse its bytes.
+pub fn check_limits(body: &[u8], value: &Value) -> Result<(), Invalid> {
+    fn depth(value: &Value) -> usize {
+        match value {
+            Value::Array(items) => 1 + items.iter().map(depth).max().unwrap_or(0),
+            Value::Object(map) => 1 + map.values().map(depth).max().unwrap_or(0),
+            _ => 0,
+        }
+    }
+    if body.len() <= MAX_BYTES && depth(value) <= MAX_DEPTH { Ok(()) } else { tree(body).map(drop) }
+}
+
 fn json(body: &[u8]) -> Result<Value, Invalid> {
     let mut reader = serde_json::Deserializer::from_slice(body);
     let value = tree::Level::TOP.deserialize(&mut reader).and_then(|value| reader.end().map(|()| value));

@@ -3,6 +3,7 @@
 
 mod hcl;
 mod lines;
+mod parallel;
 mod parse;
 
 use std::io::{self, Read};
@@ -52,6 +53,14 @@ impl File {
             let items = whole.as_array().map_or(std::slice::from_ref(whole), Vec::as_slice).iter().enumerate();
             items.map(move |(at, value)| Item { value, file: self, document, position: whole.is_array().then_some(at) })
         })
+    }
+
+    /// Each item with what `check` says of it. A large file's items are checked on several cores.
+    pub fn checked<R: Send>(&self, check: impl Fn(&Value) -> R + Sync) -> impl Iterator<Item = (Item<'_>, R)> {
+        let values: Vec<_> = self.items().map(|item| item.value).collect();
+        let shares: Vec<_> = values.chunks(values.len() / parallel::shares(values.len(), 200) + 1).collect();
+        let results = parallel::each(&shares, |share| Vec::from_iter(share.iter().copied().map(&check)));
+        self.items().zip(results.into_iter().flatten())
     }
 }
 

@@ -5,6 +5,8 @@ use pillion_schemas::text::one_line;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use crate::parallel;
+
 /// UTF-8, or the UTF-16 that Windows tools write.
 pub(super) fn text(bytes: &[u8]) -> Result<String, String> {
     let utf16 = |unit: fn([u8; 2]) -> u16| {
@@ -37,9 +39,28 @@ pub(super) fn documents(text: &str, extension: &str) -> Result<Vec<Value>, Strin
         Ok(trees) => trees,
         Err(error) if matches!(extension, "json" | "hcl") => return Err(format!("bad JSON: {error}")),
         Err(_) if !matches!(extension, "yaml" | "yml") && crate::hcl::starts_like_it(text) => return hcl(),
-        Err(_) => yaml(text).map_err(|error| format!("bad YAML: {}", one_line(&error.to_string(), 300)))?,
+        Err(_) => yaml_in_shares(text, parallel::shares(text.len(), 20_000))
+            .map_err(|error| format!("bad YAML: {}", one_line(&error.to_string(), 300)))?,
     };
     Ok(trees.into_iter().map(|Tree(value)| value).filter(|value| !value.is_null()).collect())
+}
+
+/// A line of `---` starts a document wherever it stands, and documents share nothing, so the text can be cut there.
+fn yaml_in_shares(text: &str, count: usize) -> Result<Vec<Tree>, serde_saphyr::Error> {
+    let (mut shares, mut rest) = (Vec::new(), text);
+    for left in (2..=count).rev() {
+        let from = rest.floor_char_boundary(rest.len() / left);
+        let mut marks = rest[from..].match_indices("\n---").map(|(at, _)| from + at + 1);
+        let Some(cut) = marks.find(|at| rest[at + 3..].starts_with(['\r', '\n'])) else { break };
+        shares.push(&rest[..cut]);
+        rest = &rest[cut..];
+    }
+    shares.push(rest);
+    match parallel::each(&shares, |share| yaml(share)).into_iter().collect::<Result<Vec<Vec<Tree>>, _>>() {
+        // Again as a whole, for the true line, or for a directive that was cut from its document.
+        Err(_) if shares.len() > 1 => yaml(text),
+        parsed => Ok(parsed?.into_iter().flatten().collect()),
+    }
 }
 
 pub(super) fn yaml<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, serde_saphyr::Error> {
@@ -54,4 +75,31 @@ pub(super) fn yaml<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, serde_saph
         budget: serde_saphyr::budget! { max_documents: most, max_events: most, max_nodes: most },
     };
     serde_saphyr::from_str_multiple_with_options(text, options)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn shares_give_what_the_whole_gives() {
+        let pieces = [
+            "---\na: &x é\nb: *x\n",
+            "---\r\nc: |\r\n  ---\r\n",
+            "---\n",
+            "---\nd: |+\n  text\n\n",
+            "...\n%YAML 1.2\n---\ne: 1\n",
+            "----: 1\n",
+            "---\nf: *x\n",
+            "---\ng: \"open\n",
+        ];
+        let read = |text: &str, count| match yaml_in_shares(text, count) {
+            Ok(trees) => Ok(Vec::from_iter(trees.into_iter().map(|Tree(value)| value))),
+            Err(error) => Err(error.to_string()),
+        };
+        for choice in 0..pieces.len().pow(3) {
+            let text = [choice % 8, choice / 8 % 8, choice / 64].map(|index| pieces[index]).concat();
+            assert_eq!([read(&text, 2), read(&text, 9)], [read(&text, 1), read(&text, 1)], "{text}");
+        }
+    }
 }
