@@ -1,9 +1,10 @@
 //! Volumes after a node's death or reboot, a loss of NATS's data, and another program. The plugin is a fake.
 
 use std::fs;
+use std::time::Duration;
 
 use pillion_runtime::mounts;
-use pillion_tests::fake_csi::{Call, Twist};
+use pillion_tests::fake_csi::{Abilities, Call, Twist};
 use pillion_tests::{Fault, Storage, assert_has, path_in, until};
 use serde_json::{Value, json};
 use tonic::Code;
@@ -237,6 +238,22 @@ async fn when_nats_and_the_controller_are_lost_together_nodes_report_what_they_h
     assert!(path_in(&s.world.bus.status_where(ON_B, |status| status["state"] == "ready").await).exists());
     s.world.bus.delete_and_wait(ON_B).await;
     s.assert_clean();
+}
+
+#[tokio::test]
+async fn a_node_that_misses_the_roll_call_is_asked_before_its_claim_is_called_deleted() {
+    let Some(mut s) = Storage::with(Abilities::default(), &["a"], "1h").await else { return };
+    s.declare("v", "single-node-writer").await;
+    s.publish(ON_A, "v").await;
+    s.controller.kill();
+    s.world.empty_nats().await;
+    s.nodes["a"].service.ready().await;
+    s.nodes["a"].to_nats.set(Fault::Delay(Duration::from_millis(500)));
+    s.controller.start();
+    s.controller.ready().await;
+
+    s.world.bus.delete_and_wait(ON_A).await;
+    assert!(s.plugin.state().attached.is_empty());
 }
 
 #[tokio::test]

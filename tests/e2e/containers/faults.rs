@@ -8,9 +8,11 @@ use std::time::Duration;
 use fastrand::Rng;
 use pillion_stack::docker::{docker, output_of};
 use pillion_tests::eventually;
+use serde_json::Value;
 use tokio::process::Command;
 use tokio::sync::Mutex;
 
+use super::publisher::{NODES, VOLUMES};
 use super::rig::Rig;
 
 const SERVERS: [&str; 3] = ["nats-1", "nats-2", "nats-3"];
@@ -90,6 +92,8 @@ impl<'a> Striker<'a> {
                 self.between(["kill", "start"], &[service, other], outage()).await;
             }
             Fault::LoseData => {
+                // Controllers may be lost meanwhile. If a holder is away as well, the manual promises nothing.
+                let _holders = (self.locks["csi-node"].lock().await, self.locks["csi-node-2"].lock().await);
                 let wipe = async {
                     for server in SERVERS {
                         std::fs::remove_dir_all(self.rig.disk(server).join("jetstream")).unwrap();
@@ -103,8 +107,25 @@ impl<'a> Striker<'a> {
                     if setup.code == Some(0) { Ok(()) } else { Err(setup) }
                 })
                 .await;
+                self.until_the_holders_are_asked().await;
             }
             Fault::RestartAllInTurn => unreachable!("it has no one target"),
+        }
+    }
+
+    async fn until_the_holders_are_asked(&self) {
+        for node in NODES {
+            eventually("a claim that has got somewhere", async || {
+                let mut seen = Vec::new();
+                for volume in VOLUMES {
+                    seen.extend(self.rig.bus.status(&format!("claim.{node}.dir.{volume}")).await);
+                }
+                let is_settled = |status: &Value| {
+                    status["state"] == "ready" || status["state"] == "deleted" || status["reason"] == "VolumeInUse"
+                };
+                if seen.iter().any(is_settled) { Ok(()) } else { Err(seen) }
+            })
+            .await;
         }
     }
 

@@ -139,7 +139,8 @@ impl Drop for Remover {
             eprintln!("the containers' logs are in {}", file.display());
         }
         let _ = self.stack.compose().arg("unpause").output();
-        if let Err(error) = self.stack.down() {
+        // A `docker start` that was under way can still bring a container back.
+        if let Err(error) = self.stack.down().or_else(|_| self.stack.down()) {
             eprintln!("{error:#}");
         }
     }

@@ -64,6 +64,9 @@ impl Reconciler for Claims {
     async fn observe(&self, goal: &Goal<ClaimSpec>, waker: &Waker) -> Result<Option<Seen>, Fault> {
         let (controller, node) = (&self.0, goal.key.scope.as_str());
         controller.memory.is_complete().await?;
+        if controller.nodes.is_unasked(node) {
+            self.ask_before_calling_it_released(goal).await?;
+        }
         let Some(name) = self.volume_of(goal)? else { return Ok(None) };
         // Before looking, so that no change can slip in unseen.
         controller.on_volume.add(&name, waker);
@@ -124,6 +127,16 @@ impl Claims {
             }
         }
         Ok(goal.last_spec().map(|spec| spec.volume.to_string()))
+    }
+
+    /// A node that missed the roll call may hold what the records have lost. If it is silent, they are all there is.
+    async fn ask_before_calling_it_released(&self, goal: &Goal<ClaimSpec>) -> Result<(), Fault> {
+        let holds = self.volume_of(goal)?.map(|name| self.0.holds.get(&name)).transpose()?.flatten();
+        let is_wanted = goal.wanted().is_some_and(|spec| spec.want == Want::Published);
+        if !is_wanted && holds.is_none_or(|holds| holds.of(&goal.key).is_none()) {
+            let _ = self.0.sweep_if_due(goal.key.scope.as_str()).await;
+        }
+        Ok(())
     }
 
     async fn look(&self, goal: &Goal<ClaimSpec>, name: &str) -> Result<Seen, Fault> {

@@ -54,6 +54,11 @@ impl Nodes {
         }
     }
 
+    /// Whether nobody has tried to sweep it since this term began, or since it came back.
+    pub(super) fn is_unasked(&self, node: &str) -> bool {
+        matches!(self.standings.lock().get(node), None | Some(Standing::Due(_)))
+    }
+
     pub(super) fn check_session(&self, node: &str, session: u64) -> Result<(), Fault> {
         if matches!(self.standings.lock().get(node), Some(Standing::Swept(swept)) if *swept == session) {
             return Ok(());
