@@ -85,7 +85,7 @@ compose *ARGUMENTS:
 [private]
 stack *ARGUMENTS:
     @cargo build --quiet -p pillion-stack
-    @$([[ $EUID == 0 ]] || echo sudo --preserve-env) {{ target }}/debug/pillion-stack "$@"
+    @$([[ $EUID == 0 ]] || echo sudo --preserve-env --set-home) env "PATH=$PATH" {{ target }}/debug/pillion-stack "$@"
 
 # Run the benchmarks, or some of: latency, idle, scale, images, bootstrap, reasons, init, csi, ingress, fleet, failover, limits
 bench *NAMES: build

@@ -47,8 +47,8 @@ x-csi-controller: &csi-controller
   <<: *confined
   image: pillion-csi:${PILLION_TAG:-latest}
   command: [controller, --plugin, "dir=unix:///run/csi/dev.sock"]
-  # The group of the plugin's socket.
-  group_add: ["0"]
+  # It must be able to write to the plugin's socket. Most plugins allow only 0:0.
+  user: "${CSI_CONTROLLER_USER:-65532:0}"
   environment: *environment
   volumes:
     - ${PILLION_STACK}/credentials/csi-controller:/run/credentials:ro

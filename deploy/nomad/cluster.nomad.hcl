@@ -25,6 +25,11 @@ variable "config_dir" {
   default     = "/etc/pillion"
 }
 
+variable "node_class" {
+  description = "The class of the clients that hold these services' credentials; with none, any client"
+  default     = ""
+}
+
 variable "consul_datacenter" {
   description = "The federation's primary datacenter"
   default     = "dc1"
@@ -38,6 +43,11 @@ variable "csi_plugin" {
 variable "csi_socket" {
   description = "Its socket on the host"
   default     = "/run/csi/csi.sock"
+}
+
+variable "csi_user" {
+  description = "Who may write to that socket; most plugins allow only 0:0"
+  default     = "65532:0"
 }
 
 variable "memory" {
@@ -83,6 +93,15 @@ job "pillion" {
     auto_revert  = true
   }
 
+  dynamic "constraint" {
+    for_each = compact([var.node_class])
+
+    content {
+      attribute = "$${node.class}"
+      value     = constraint.value
+    }
+  }
+
   spread {
     attribute = "${node.unique.id}"
   }
@@ -118,6 +137,7 @@ job "pillion" {
 
       task "service" {
         driver = "docker"
+        user   = group.key == "csi-controller" ? var.csi_user : "65532:65532"
 
         config {
           image           = "${var.image_prefix}${group.value.image}:${var.tag}"
@@ -128,8 +148,6 @@ job "pillion" {
             "${var.config_dir}/credentials/${group.key}:/run/credentials:ro",
             "${var.config_dir}/secrets:/run/secrets:ro",
           ])
-          # The group of a plugin's socket.
-          group_add = group.key == "csi-controller" ? ["0"] : []
         }
 
         env = local.environment

@@ -31,8 +31,8 @@ variable "state_dir" {
 }
 
 variable "node_name" {
-  description = "Lower-case letters, digits, - and _"
-  default     = "$${node.unique.name}"
+  description = "Such as $${meta.pillion_node}; by default, the host name's first label in lower case"
+  default     = ""
 }
 
 variable "csi_plugin" {
@@ -66,7 +66,6 @@ locals {
     CONSUL_HTTP_TOKEN_FILE = "/run/credentials/consul-token"
     PILLION_SECRETS_DIR    = "/run/secrets"
     PILLION_HTTP           = "$${NOMAD_ADDR_http}"
-    PILLION_NODE           = var.node_name
     PILLION_STATE_DIR      = var.state_dir
   }
 
@@ -130,7 +129,7 @@ job "pillion-node" {
           ])
         }
 
-        env = local.environment
+        env = merge(local.environment, { for name in compact([var.node_name]) : "PILLION_NODE" => name })
 
         resources {
           memory = var.memory[group.key]

@@ -33,8 +33,8 @@ async fn nomad_validates_the_jobs() {
     let leader = async || http(reqwest::Method::GET, &format!("{url}/v1/status/leader"), "", String::new()).await;
     agent.wait_until(async || leader().await.is_ok_and(|(_, leader)| leader.contains("127."))).await.unwrap();
 
-    for (job, groups) in [("cluster", 3), ("node", 2)] {
-        for (variables, groups) in [(&[][..], groups), (&["-var", "csi_plugin=disk"], groups + 1)] {
+    for (job, groups, option) in [("cluster", 3, "node_class=chosen"), ("node", 2, "node_name=chosen")] {
+        for (variables, groups) in [(&[][..], groups), (&["-var", "csi_plugin=disk", "-var", option], groups + 1)] {
             let nomad = async |verb: &[&str]| {
                 let mut nomad = command(program(&NOMAD));
                 nomad.arg("job").args(verb).args(variables).arg(repository(&format!("deploy/nomad/{job}.nomad.hcl")));
@@ -42,7 +42,9 @@ async fn nomad_validates_the_jobs() {
                 run(nomad, b"").await.exits(0)
             };
             assert_eq!(nomad(&["validate"]).await.out.trim(), "Job validation successful");
-            assert_eq!(nomad(&["run", "-output"]).await.json()["Job"]["TaskGroups"].as_array().unwrap().len(), groups);
+            let parsed = nomad(&["run", "-output"]).await.json();
+            assert_eq!(parsed["Job"]["TaskGroups"].as_array().unwrap().len(), groups);
+            assert_eq!(parsed.to_string().contains("chosen"), !variables.is_empty());
         }
     }
 }
@@ -147,6 +149,11 @@ async fn the_sidecar_recipe_starts_envoy_from_two_statuses() {
         assert_eq!(ads.token_of_envoy(&id).as_deref(), token["SecretID"].as_str());
         assert_has(recipe().await.exits(0).out, "is up to date");
     }
+    let mut missing = image.clone();
+    missing["versions"] = json!(["1.35.0"]);
+    world.bus.apply_until("image.n1.envoy", &missing, "ready").await;
+    assert_has(recipe().await.err, "No such image");
     let inspected = docker(&["inspect", &format!("{name}-sidecar")]).await.unwrap();
+    assert_has(&inspected, r#""Running": true"#);
     assert!(!inspected.contains(token["SecretID"].as_str().unwrap()));
 }

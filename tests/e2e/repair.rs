@@ -41,6 +41,26 @@ async fn a_removed_service_or_file_changed_tags_and_a_restarted_agent_are_repair
 }
 
 #[tokio::test]
+async fn a_registration_that_the_agent_brings_back_is_removed_again() {
+    let world = World::with_consul().await;
+    let _bootstrap = runner(&world).up().await;
+    let named = |name: &str| json!({"services": [{"name": name, "port": 80}]});
+    world.bus.apply_until(KEY, &named("old"), "ready").await;
+    let meta = world.consul.get("agent/service/old").await["Meta"].take();
+    let bring_back =
+        async |name: &str| world.consul.put("agent/service/register", &json!({"Name": name, "Meta": meta})).await;
+
+    world.bus.apply_until(KEY, &named("new"), "ready").await;
+    bring_back("old").await;
+    until("only the new name", async || world.consul.service_ids().await == ["new"]).await;
+
+    world.bus.delete_and_wait(KEY).await;
+    world.consul.put("agent/service/register", &json!({"Name": "old"})).await;
+    bring_back("new").await;
+    until("only the other program's", async || world.consul.service_ids().await == ["old"]).await;
+}
+
+#[tokio::test]
 async fn a_rotated_token_or_ca_and_changed_proxy_defaults_reach_the_file() {
     let mut world = World::new().await;
     let _tls = world.serve_https();

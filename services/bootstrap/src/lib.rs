@@ -1,6 +1,7 @@
 //! `pillion-bootstrap`: serves `proxy` for one node, or does the same once, with no NATS.
 #![doc(hidden)]
 
+mod aftermath;
 pub mod doctor;
 mod envoy;
 mod link;
@@ -54,7 +55,7 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
             Some(given) => std::path::absolute(given)?,
             None => args.node.directory_of(NAME)?.join("proxies"),
         };
-        let patrol = Arc::<patrol::Patrol>::default();
+        let (patrol, aftermath) = (Arc::<patrol::Patrol>::default(), Arc::<aftermath::Aftermath>::default());
         let runner = runner::Runner {
             consul,
             secrets: host.secrets.clone(),
@@ -63,6 +64,7 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
             grpc: args.grpc,
             environment: envoy::environment().into(),
             patrol: patrol.clone(),
+            aftermath: aftermath.clone(),
         };
 
         let mut unit = host.node_unit(&args.node)?;
@@ -72,6 +74,7 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
         tokio::select! {
             ended = unit.run() => ended,
             never = patrol.run() => match never {},
+            never = aftermath.run(&patrol) => match never {},
         }
     })
 }

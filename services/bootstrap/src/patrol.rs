@@ -79,6 +79,15 @@ impl Patrol {
         self.0.lock().get(key).is_some_and(|post| post.settled)
     }
 
+    /// Has the proxy look for everything with its mark. Returns whether there is such a proxy.
+    pub(crate) fn unsettle(&self, key: &Key) -> bool {
+        let mut posts = self.0.lock();
+        let Some(post) = posts.get_mut(key) else { return false };
+        post.settled = false;
+        post.waker.wake();
+        true
+    }
+
     pub(crate) fn forget(&self, key: &Key) {
         self.0.lock().remove(key);
     }

@@ -9,7 +9,7 @@ use pillion_consul::Registration;
 use pillion_runtime::{Goal, Plan, sha256};
 use pillion_schemas::kinds::proxy::{ProxyResult, ProxySpec, Service};
 use pillion_schemas::text::quote;
-use pillion_schemas::{Fault, Reason, SecretName, Warning};
+use pillion_schemas::{Fault, Key, Reason, SecretName, Warning};
 use secrecy::{ExposeSecret, SecretString};
 
 use crate::envoy::{self, Environment};
@@ -35,6 +35,7 @@ pub(crate) struct Seen {
 pub(crate) enum Step {
     Register(Box<Service>),
     Deregister {
+        key: Key,
         id: String,
         name: String,
         secret: Option<SecretName>,
@@ -68,6 +69,7 @@ pub(crate) fn plan(goal: &Goal<ProxySpec>, seen: &Seen) -> Result<Plan<Step, Pro
     };
     // These come last, so that a renamed service is never missing from the catalog, or without its bootstrap.
     let deregister = |found: &Registration| Step::Deregister {
+        key: goal.key.clone(),
         id: found.id.clone(),
         name: found.name.clone(),
         secret: found.meta(SECRET).and_then(|name| name.parse().ok()),

@@ -10,6 +10,7 @@ use pillion_schemas::kinds::proxy::{Proxy, ProxyResult, ProxySpec, Service};
 use pillion_schemas::{Fault, Key, Reason, SecretName};
 use secrecy::SecretString;
 
+use crate::aftermath::{Aftermath, Removed};
 use crate::envoy::Environment;
 use crate::link::{self, GrpcArgs};
 use crate::output::{self, Owner};
@@ -24,6 +25,7 @@ pub(crate) struct Runner {
     pub(crate) grpc: GrpcArgs,
     pub(crate) environment: Arc<Environment>,
     pub(crate) patrol: Arc<Patrol>,
+    pub(crate) aftermath: Arc<Aftermath>,
 }
 
 impl Runner {
@@ -125,6 +127,7 @@ impl Reconciler for Runner {
     }
 
     async fn let_go(&self, goal: &Goal<ProxySpec>) -> Result<(), Fault> {
+        self.aftermath.forget(&goal.key).await;
         self.patrol.forget(&goal.key);
         if goal.stale.is_empty() {
             return Ok(());
@@ -141,7 +144,10 @@ impl Reconciler for Runner {
         let (key, owner) = (&goal.key, self.owner);
         let path = self.output_dir.join(key.name.as_str()).join("envoy-bootstrap.json");
         match goal.wanted() {
-            Some(spec) => self.patrol.watch_files(key, waker, self.inputs(spec).chain([path.clone()]).collect()).await,
+            Some(spec) => {
+                self.patrol.watch_files(key, waker, self.inputs(spec).chain([path.clone()]).collect()).await;
+                self.aftermath.stand_back(key).await;
+            }
             None => self.patrol.forget(key),
         }
         let token = self.token(goal).await?;
@@ -175,10 +181,13 @@ impl Reconciler for Runner {
         let owner = self.owner;
         match step {
             Step::Register(service) => consul.register(&service).await,
-            Step::Deregister { id, name, secret } => {
-                let (id, name) = (&id, &name);
-                self.by_any_token(consul, secret.as_ref(), |consul| async move { consul.deregister(id, name).await })
-                    .await
+            Step::Deregister { key, id, name, secret } => {
+                let service = (&id, &name);
+                let remove =
+                    |consul: Consul| async move { consul.deregister(service.0, service.1).await.map(|()| consul) };
+                let consul = self.by_any_token(consul, secret.as_ref(), remove).await?;
+                self.aftermath.follow(Removed { key, id, name, consul });
+                Ok(())
             }
             Step::WriteFile(text) => {
                 files::attempt("write", &seen.path, move |path| output::write(path, text.as_bytes(), owner)).await

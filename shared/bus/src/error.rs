@@ -20,7 +20,7 @@ pub enum Error {
     NotSetUp,
     #[error("nothing on NATS answers; run `pillion setup`, and check that JetStream is on")]
     NoResponders,
-    #[error("pillion's streams do not exist yet; run `pillion setup`, or start a service")]
+    #[error("pillion's streams do not exist yet; run `pillion setup`")]
     NoStream,
     #[error("someone else wrote first")]
     Conflict,

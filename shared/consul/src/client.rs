@@ -292,9 +292,10 @@ impl Consul {
             return diagnosis::not_consul(&address.shown);
         }
         let breakdown = Breakdown::of(error, Some(tls));
+        let host = address.base.host_str().unwrap_or_default().trim_matches(['[', ']']);
+        let connect = || TcpStream::connect((host, address.base.port_or_known_default().unwrap_or_default()));
         let again = async {
-            let host = address.base.host_str().unwrap_or_default().trim_matches(['[', ']']);
-            let socket = TcpStream::connect((host, address.base.port_or_known_default().unwrap_or_default())).await?;
+            let socket = connect().await?;
             let name = ServerName::try_from(host.to_owned()).map_err(std::io::Error::other)?;
             transport::secure(socket, tls, name, "http/1.1").await
         };
@@ -302,6 +303,10 @@ impl Consul {
             && let Some(fault) = transport::listen_for_refusal(again, tls).await
         {
             return fault;
+        }
+        let is_plain_tcp = address.socket.is_none() && address.base.scheme() == "http";
+        if matches!(breakdown, Breakdown::HungUp) && is_plain_tcp && transport::speaks_first(connect()).await {
+            return diagnosis::not_consul(&address.shown);
         }
         diagnosis::breakdown(&address.shown, breakdown)
     }

@@ -99,3 +99,10 @@ pub(crate) async fn listen_for_refusal(
         _ => None,
     }
 }
+
+/// A gRPC server greets at once. If that arrives before the request is sent, it shows only as a lost connection.
+pub(crate) async fn speaks_first(connection: impl Future<Output = io::Result<impl Socket>>) -> bool {
+    let heard = tokio::time::timeout(Duration::from_millis(200), async { connection.await?.read_u8().await }).await;
+    // Consul itself may start with an `HTTP/1.1 429`.
+    matches!(heard, Ok(Ok(first)) if first != b'H')
+}

@@ -44,10 +44,15 @@ fn respond(host: &Host, path: &str) -> Response<Full<Bytes>> {
     let (status, content_type, body) = match path {
         "/metrics" => (StatusCode::OK, METRICS, host.metrics.render()),
         "/healthz" => (StatusCode::OK, TEXT, "ok\n".into()),
-        "/readyz" => match host.bus.trouble().or_else(|| host.health.problem()) {
-            None => (StatusCode::OK, TEXT, "ok\n".into()),
-            Some(problem) => (StatusCode::SERVICE_UNAVAILABLE, TEXT, problem + "\n"),
-        },
+        "/readyz" => {
+            let mut problems = Vec::from_iter([host.bus.trouble(), host.health.problem()].into_iter().flatten());
+            problems.dedup();
+            if problems.is_empty() {
+                (StatusCode::OK, TEXT, "ok\n".into())
+            } else {
+                (StatusCode::SERVICE_UNAVAILABLE, TEXT, problems.join("\n") + "\n")
+            }
+        }
         _ => (StatusCode::NOT_FOUND, TEXT, "try /metrics, /healthz or /readyz\n".into()),
     };
     let mut response = Response::new(Full::from(body));

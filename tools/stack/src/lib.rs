@@ -5,7 +5,7 @@ mod consul;
 mod credentials;
 pub mod docker;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
@@ -118,8 +118,17 @@ impl Stack {
         persist("the services", async || self.check_health().await).await
     }
 
+    /// Says that the directory is ours to close to others, and to remove.
+    fn mark(&self) -> PathBuf {
+        self.directory.join(".pillion-stack")
+    }
+
     fn make_directories(&self) -> anyhow::Result<()> {
+        let is_empty = std::fs::read_dir(&self.directory).map_or(true, |mut entries| entries.next().is_none());
+        let shown = self.directory.display();
+        ensure!(is_empty || self.mark().exists(), "{shown} holds other things; set PILLION_STACK to a new directory");
         open_directory(&self.directory, 0o700)?;
+        std::fs::write(self.mark(), "")?;
         for (name, mode) in [("credentials", 0o755), ("secrets", 0o755), ("volumes", 0o755), ("proxies", 0o755)] {
             open_directory(&self.directory.join(name), mode)?;
         }
@@ -157,14 +166,16 @@ impl Stack {
     pub fn down(&self) -> anyhow::Result<()> {
         let ended = self.compose().args(["down", "--volumes", "--remove-orphans", "--timeout", "3"]).output()?;
         ensure!(ended.status.success(), "compose failed: {}", String::from_utf8_lossy(&ended.stderr).trim());
-        let remove = |path: &Path| {
-            mounts::detach_all(path)
-                .and_then(|()| pillion_runtime::files::ignore_missing(std::fs::remove_dir_all(path)))
-        };
-        // By name, since the directory may have been given with other things in it.
-        for path in ["volumes", "proxies", "secrets", "credentials"].map(|name| self.directory.join(name)) {
-            remove(&path).with_context(|| format!("cannot remove {}", path.display()))?;
+        if !self.mark().exists() {
+            return Ok(());
         }
+        // By name, since the directory may be a mount point, or have had other things put in it.
+        for path in ["volumes", "proxies", "secrets", "credentials"].map(|name| self.directory.join(name)) {
+            mounts::detach_all(&path)
+                .and_then(|()| pillion_runtime::files::ignore_missing(std::fs::remove_dir_all(&path)))
+                .with_context(|| format!("cannot remove {}", path.display()))?;
+        }
+        std::fs::remove_file(self.mark())?;
         let _ = std::fs::remove_dir(&self.directory);
         Ok(())
     }
