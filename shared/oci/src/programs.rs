@@ -66,10 +66,11 @@ pub(crate) fn judge(
             break;
         }
     }
-    match &envoy {
-        Some(envoy) if let Some(why) = fault(envoy) => return bad(why),
-        None if named.is_some() || command.is_empty() => return bad("it has no `envoy` on its PATH".into()),
-        _ => {}
+    if let Some(why) = envoy.as_ref().and_then(fault) {
+        return bad(why);
+    }
+    if envoy.is_none() && (named.is_some() || command.is_empty()) {
+        return bad("it has no `envoy` on its PATH".into());
     }
 
     // The entry point, and the launchers that the command or the entry script names.

@@ -159,9 +159,12 @@ impl Registry {
                 request = request.header(AUTHORIZATION, sensitive(login)?);
             }
             let response = self.send(host, request).await?;
+            if let Some(next) = redirect(&url, &response) {
+                url = next;
+                continue;
+            }
             match response.status() {
                 status if status.is_success() => return Ok(response),
-                _ if let Some(next) = redirect(&url, &response) => url = next,
                 // A token may grant nothing, so a second 401 is the answer.
                 StatusCode::UNAUTHORIZED if at_home && !logged_in => {
                     let challenge = response
