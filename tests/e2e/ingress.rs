@@ -172,6 +172,18 @@ async fn no_leader_is_reconciling_and_an_old_consul_is_named() {
 }
 
 #[tokio::test]
+async fn every_read_of_an_entry_is_consistent() {
+    let world = World::with_consul().await;
+    let mut ingress = world.service("ingress", &["ingress"]).up().await;
+    world.bus.apply_until(KEY, &Ingress::spec(Form::First), "ready").await;
+    world.bus.delete_and_wait(KEY).await;
+    ingress.stop().await;
+    let counts = || ["GET /v1/config/", "&consistent="].map(|text| world.to_consul.count(text));
+    until("as many of each", async || matches!(counts(), [reads, consistent] if reads > 0 && reads == consistent))
+        .await;
+}
+
+#[tokio::test]
 async fn a_writer_in_a_secondary_datacenter_writes_each_spec_once() {
     let (mut primary, mut secondary) = futures::join!(World::new(), World::new());
     let wan = [(); 2].map(|()| Port::reserve().unwrap());

@@ -52,6 +52,11 @@ impl ConfigEntry {
     }
 }
 
+/// Without `consistent`, a leader that has just started answers from however much of its log it has replayed.
+fn read<'a>(path: &'a [&'a str], primary: &str) -> Call<'a> {
+    Call::new(Method::GET, path).query("dc", primary).query("consistent", "")
+}
+
 /// Each call names the primary datacenter, since that is where writes go and a secondary's copy lags.
 impl Consul {
     /// With the index that the answer is current to. Names are compared without regard to case.
@@ -62,14 +67,14 @@ impl Consul {
         name: &str,
     ) -> Result<(Option<ConfigEntry>, u64), Fault> {
         let path = ["config", kind, name];
-        let call = Call::new(Method::GET, &path).needs(Permission::ReadService(name.into())).query("dc", primary);
+        let call = read(&path, primary).needs(Permission::ReadService(name.into()));
         self.json_or_absent(call, "Config entry not found").await
     }
 
     /// With an index above 0 as `after`, it waits up to a minute for a change.
     pub async fn config_entries(&self, primary: &str, kind: &str, after: u64) -> Result<Listing, Fault> {
         let path = ["config", kind];
-        let call = Call::new(Method::GET, &path).needs(Permission::ReadServices).query("dc", primary);
+        let call = read(&path, primary).needs(Permission::ReadServices);
         let answer =
             self.send(if after > 0 { call.after(after, Duration::from_secs(60)) } else { call }, |_| false).await?;
         Ok(Listing { entries: self.parse(&answer)?, index: answer.index, is_filtered: answer.is_filtered })

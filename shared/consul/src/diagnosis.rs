@@ -36,6 +36,7 @@ pub(crate) fn no_leader(at: &str, body: &str) -> Option<Fault> {
     let signs = [
         ("No cluster leader", "no leader"),
         ("leadership lost", "no leader"),
+        ("Not ready to serve consistent reads", "a leader that is still starting"),
         ("No known Consul servers", "no servers"),
         ("rpc error getting client", "no server that answers"),
     ];
@@ -127,6 +128,7 @@ mod tests {
     fn the_words_decide_and_not_the_status() {
         let cases = [
             (500, "rpc error making call: No cluster leader", Reason::ConsulNoLeader, Passing),
+            (500, "Not ready to serve consistent reads", Reason::ConsulNoLeader, Passing),
             (500, "rpc error getting client: failed to get conn", Reason::ConsulNoLeader, Passing),
             (500, "rpc error making call: port 80 declared on two listeners", Reason::ConsulRefused, Stalled),
             (429, "Your IP is issuing too many concurrent connections", Reason::ConsulOverloaded, Passing),
