@@ -95,7 +95,10 @@ async fn the_world_follows_the_specs_through_every_fault() {
         // Docker counts only the restarts that nobody asked for, and forgets them at one that somebody did.
         let (log, container) = (rig.log(service).await, rig.inspect(service).await);
         assert!(container["RestartCount"] == 0 && !log.contains("panicked"), "{service} ended by itself");
-        let denial = log.lines().find(|line| line.contains("Violation") && !line.contains("STREAM.CREATE"));
+        // Until `pillion setup` is through, each service tries to make every stream, also those that it never uses.
+        let making = ["STREAM.CREATE", "STREAM.INFO.KV_pillion_state", "STREAM.INFO.KV_pillion_leases"];
+        let denial =
+            log.lines().find(|line| line.contains("Violation") && !making.iter().any(|call| line.contains(call)));
         assert_eq!(denial, None, "{service}");
     }
     let messages: usize = resources.iter().map(|resource| resource.history.borrow().is_spec.len()).sum();
