@@ -2,6 +2,7 @@
 #![doc(hidden)]
 
 mod apply;
+mod audit;
 mod changes;
 mod confirm;
 mod delete;
@@ -69,6 +70,8 @@ enum Command {
     Validate(files::Validate),
     /// Explain a reason code or a kind
     Explain(explain::Explain),
+    /// Find what is broken in a Nomad and Consul cluster, with no NATS; it only reads
+    Audit(audit::Audit),
     /// Check a Consul agent, a token and certificates step by step, with no NATS
     Doctor(doctor::Doctor),
     /// Check images in a registry, with no NATS
@@ -86,7 +89,7 @@ enum Command {
     Gc(gc::Gc),
     /// Create pillion's stream and buckets in NATS
     Setup(setup::Setup),
-    /// Print the least NATS permissions and Consul policy for a role
+    /// Print the least NATS permissions and ACL policies for a role
     Permissions(permissions::Permissions),
     /// Run a service
     #[command(subcommand)]
@@ -108,6 +111,8 @@ enum Service {
     Csi(pillion_csi::Args),
     /// Report this node's facts and metrics
     Node(pillion_node::Args),
+    /// Pin verified Envoy images on the nodes of an unmodified Nomad
+    Nomad(pillion_nomad::Args),
     /// Give Prometheus what is stuck or about to expire, in the whole fleet
     Monitor(monitor::Args),
     /// A CSI plugin whose volumes are directories, for trying pillion
@@ -122,6 +127,7 @@ pub fn main() -> ExitCode {
         Command::Serve(Service::Ingress(args)) => pillion_ingress::run(&nats, args),
         Command::Serve(Service::Csi(args)) => pillion_csi::run(&nats, args),
         Command::Serve(Service::Node(args)) => pillion_node::run(&nats, args),
+        Command::Serve(Service::Nomad(args)) => pillion_nomad::run(&nats, args),
         Command::Serve(Service::CsiDir(args)) => pillion_csi_dir::run(args),
         Command::Serve(Service::Monitor(args)) => monitor::run(&nats, &args),
         Command::Services(services) => finish(services.run(&nats)),
@@ -134,6 +140,7 @@ pub fn main() -> ExitCode {
         Command::Validate(validate) => finish(async { validate.run() }),
         Command::Explain(explain) => finish(async { explain.run() }),
         Command::Image(image::Image::Check(check)) => finish(check.run()),
+        Command::Audit(audit) => finish(audit.run()),
         Command::Doctor(doctor) => finish(doctor.run()),
         Command::Volume(volume::Volume::Detach(detach)) => finish(detach.run(&nats)),
         Command::Diff(diff) => finish(diff.run(&nats)),

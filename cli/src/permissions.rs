@@ -1,4 +1,4 @@
-//! `permissions`: the least that each role needs of NATS and of Consul.
+//! `permissions`: the least that each role needs of NATS, Consul and Nomad.
 
 use std::collections::BTreeSet;
 
@@ -11,7 +11,7 @@ use serde_json::json;
 
 use crate::output;
 
-#[derive(Clone, Copy, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Role {
     /// pillion-resolver
     Resolver,
@@ -25,6 +25,10 @@ enum Role {
     Bootstrap,
     /// pillion-node, on --node
     Node,
+    /// pillion-nomad, for --cluster
+    Nomad,
+    /// pillion audit, which needs no NATS
+    Audit,
     /// pillion serve monitor
     Monitor,
     /// Reads everything and changes nothing: get, watch, diff, export, services
@@ -37,12 +41,14 @@ enum Role {
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Format {
-    /// Both parts, with headings
+    /// Every part, with headings
     Text,
     /// A user's `permissions`, for nats-server's configuration
     Nats,
-    /// The rules of a policy
+    /// The rules of a Consul policy
     Consul,
+    /// The rules of a Nomad policy
+    Nomad,
     Json,
 }
 
@@ -69,6 +75,12 @@ pub(crate) struct Permissions {
     /// Let ingress write service-defaults, for `manage_protocols`
     #[arg(long, env = "PILLION_MANAGE_PROTOCOLS")]
     manage_protocols: bool,
+    /// What pillion-nomad's --cluster is
+    #[arg(long, env = "PILLION_CLUSTER", value_name = "NAME", default_value = "main")]
+    cluster: Token,
+    /// Let pillion-nomad pin and undo
+    #[arg(long, env = "PILLION_PIN")]
+    pin: bool,
     /// What is printed
     #[arg(short = 'o', long = "output", value_name = "FORMAT", default_value = "text")]
     format: Format,
@@ -93,11 +105,24 @@ impl Permissions {
             list(&grants.subscribe)
         );
         let consul = if policy.is_empty() { "# No token is needed." } else { &policy };
+        let nomad = self.of_nomad().join("\n");
+        // A user whose lists are empty may do anything.
+        let needs_nats = !grants.publish.is_empty();
+        let parts = [
+            needs_nats.then(|| format!("# NATS: in the user's entry\n{nats}")),
+            Some(format!("# Consul: the token's policy\n{consul}")),
+            (!nomad.is_empty()).then(|| format!("# Nomad: the token's policy\n{nomad}")),
+        ];
         output::print(match self.format {
-            Format::Text => format!("# NATS: in the user's entry\n{nats}\n\n# Consul: the token's policy\n{consul}"),
+            Format::Text => Vec::from_iter(parts.into_iter().flatten()).join("\n\n"),
+            Format::Nats if !needs_nats => return Err(WrongCall("an audit needs no NATS user".into()).into()),
+            Format::Nomad if nomad.is_empty() => "# No token is needed.".into(),
+            Format::Nomad => nomad,
             Format::Nats => nats,
             Format::Consul => consul.into(),
-            Format::Json => serde_json::to_string_pretty(&json!({"nats": grants, "consul": policy}))?,
+            Format::Json => serde_json::to_string_pretty(
+                &json!({"nats": needs_nats.then_some(grants), "consul": policy, "nomad": nomad}),
+            )?,
         })
     }
 
@@ -120,10 +145,12 @@ impl Permissions {
             }
             Role::Bootstrap => pillion_bootstrap::needs(grants, node()?),
             Role::Node => pillion_node::needs(grants, node()?),
+            Role::Nomad => pillion_nomad::needs(grants, &self.cluster),
+            Role::Audit => {}
             Role::Monitor => survey(grants, &inbox(MONITOR, None)),
             Role::Subscriber => {
                 survey(grants, USUAL_INBOX);
-                grants.hear_statuses();
+                grants.hear_statuses(">");
                 grants.inspect(Stream::Desired);
                 grants.read(Stream::Desired, ">");
                 grants.read(Stream::Status, ">");
@@ -141,10 +168,23 @@ impl Permissions {
         Ok(())
     }
 
+    fn of_nomad(&self) -> Vec<String> {
+        use pillion_nomad_api::Permission::{ReadAgent, ReadNodes, WriteNodes};
+        let [bridges, audits] = [Role::Nomad, Role::Audit].map(|role| self.roles.contains(&role));
+        let nodes = (bridges || audits).then_some(if bridges && self.pin { WriteNodes } else { ReadNodes });
+        let mut rules = Vec::from_iter(nodes.map(|permission| permission.rule()));
+        if audits {
+            let capabilities = json!(["list-jobs", "read-job", "read-fs", "csi-list-volume", "csi-read-volume"]);
+            rules.extend([ReadAgent.rule(), format!(r#"namespace "*" {{ capabilities = {capabilities} }}"#)]);
+        }
+        rules
+    }
+
     fn of_consul(&self, role: Role) -> Vec<Permission> {
         use Permission::{ReadAgent, ReadNodes, ReadServices, WriteMesh, WriteService, WriteServices};
         match role {
-            Role::Resolver | Role::Node => vec![ReadAgent],
+            Role::Resolver | Role::Node | Role::Nomad => vec![ReadAgent],
+            Role::Audit => vec![ReadAgent, ReadServices],
             Role::Ingress => {
                 vec![ReadAgent, WriteMesh, if self.manage_protocols { WriteServices } else { ReadServices }]
             }

@@ -14,6 +14,7 @@ pub enum Area {
     Images,
     Ingress,
     Volumes,
+    Nomad,
 }
 
 macro_rules! reasons {
@@ -161,6 +162,24 @@ reasons! {
             => "Release it with a claim's `existing`, or detach it with the storage's own tools",
         DetachAssumed: "A warning: the plugin never confirmed the detach, and `assume_detached` let the claim go"
             => "Check in the storage's own tools that the volume is detached, then delete the claim",
+    }
+    Nomad {
+        NomadUnreachable: "Nomad's agent does not answer, or cannot reach its servers or the node"
+            => "Start the agent, or correct `NOMAD_ADDR`",
+        NomadDenied: "Nomad's ACLs deny the request: the token is missing, unknown or too weak"
+            => "Set `NOMAD_TOKEN` to one with the policy that `pillion permissions ROLE -o nomad` prints",
+        NomadRefused: "Nomad refused the request; the message carries its words"
+            => "See the log of Nomad's agent",
+        EnvoyUnsupported: "From `audit`: a job or a node names an Envoy that the node's Consul does not support"
+            => "Name a version that the message lists, or use `${NOMAD_envoy_version}` in the image's name",
+        BootstrapFailed: "From `audit`: Nomad could not make a proxy's bootstrap, for a cause that has no code of its own"
+            => "Run `pillion doctor` on that node, with the Consul settings of Nomad's client",
+        EntryUndeclared: "From `audit`: neither a job nor pillion declares this ingress entry. Nomad never deletes one"
+            => "Delete it with `consul config delete`, or declare it: `pillion export --from consul` prints it as a resource",
+        EntryDiffers: "From `audit`: the ingress entry is missing, or is not what its job declares. Nomad writes it only on a submit"
+            => "Submit the job again, or change the job to match the entry",
+        ClaimStuck: "From `audit`: an allocation has ended, and still holds its volume in Nomad"
+            => "Bring back the volume's plugin and node, then run `nomad system gc`",
     }
 }
 

@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 
 use pillion_local::provision::{ENVOY, NOMAD, PROMTOOL};
-use pillion_local::{Port, Process, command};
+use pillion_local::{Port, command};
 use pillion_stack::docker::{docker, import};
 use pillion_tests::subjects::{Csi, Form};
-use pillion_tests::{FakeAds, Subject, World, assert_has, http, pillion, program, run, skip_unless, until};
+use pillion_tests::{FakeAds, NomadAgent, Subject, World, assert_has, http, pillion, program, run, skip_unless, until};
 use serde_json::{Value, json};
 
 use crate::repository;
@@ -16,25 +16,19 @@ async fn nomad_validates_the_jobs() {
     if skip_unless(NOMAD.find().is_ok(), "Nomad, or micromamba") {
         return;
     }
-    let (world, [api, rpc, serf]) = (World::new().await, [(); 3].map(|()| Port::reserve().unwrap()));
-    // A server alone: a client would probe for clouds.
-    let config = json!({
-        "data_dir": world.path("nomad"), "bind_addr": "127.0.0.1", "disable_update_check": true,
-        "advertise": {"http": "127.0.0.1", "rpc": "127.0.0.1", "serf": "127.0.0.1"},
-        "ports": {"http": api.number, "rpc": rpc.number, "serf": serf.number},
-        "server": {"enabled": true, "bootstrap_expect": 1},
-        "consul": {"address": world.agent.address(), "auto_advertise": false, "server_auto_join": false},
-    });
-    world.write("nomad.json", config.to_string());
-    let mut agent = command(program(&NOMAD));
-    agent.args(["agent", "-config"]).arg(world.path("nomad.json"));
-    let (mut agent, url) =
-        (Process::start("nomad", agent, world.directory()).unwrap(), format!("http://{}", api.address()));
+    let world = World::new().await;
+    let mut server = NomadAgent::new(&world, "server").await;
+    (server.config["client"]["enabled"], server.config["acl"]["enabled"]) = (false.into(), false.into());
+    let (url, agent) = (format!("http://{}", server.address()), server.launch());
     let leader = async || http(reqwest::Method::GET, &format!("{url}/v1/status/leader"), "", String::new()).await;
     agent.wait_until(async || leader().await.is_ok_and(|(_, leader)| leader.contains("127."))).await.unwrap();
 
-    for (job, groups, option) in [("cluster", 3, "node_class=chosen"), ("node", 2, "node_name=chosen")] {
-        for (variables, groups) in [(&[][..], groups), (&["-var", "csi_plugin=disk", "-var", option], groups + 1)] {
+    for (job, sizes, [first, second]) in [
+        ("cluster", [3, 4], ["csi_plugin=disk", "node_class=chosen"]),
+        ("node", [2, 3], ["csi_plugin=disk", "node_name=chosen"]),
+        ("bridge", [1, 1], ["pin=true", r#"only=["node.class=chosen"]"#]),
+    ] {
+        for (variables, groups) in [&[][..], &["-var", first, "-var", second]].into_iter().zip(sizes) {
             let nomad = async |verb: &[&str]| {
                 let mut nomad = command(program(&NOMAD));
                 nomad.arg("job").args(verb).args(variables).arg(repository(&format!("deploy/nomad/{job}.nomad.hcl")));

@@ -18,6 +18,7 @@ mod ingress;
 mod layers;
 mod logins;
 mod node;
+mod nomad;
 mod once;
 mod outside;
 mod pager;

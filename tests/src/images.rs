@@ -98,6 +98,23 @@ impl Image {
         Self { config, ..Self::of(platform, layers.map(Layer::gzip)) }
     }
 
+    /// One that Docker can run on this machine. Its `envoy` is the shell, which waits for SIGTERM whatever the arguments.
+    pub fn idler(platform: &str) -> Self {
+        let linked = std::process::Command::new("ldd").args(["/bin/sh", "/bin/sleep"]).output().unwrap().stdout;
+        let linked = String::from_utf8(linked).unwrap();
+        let libraries = linked.split_whitespace().filter(|word| word.starts_with('/') && !word.ends_with(':'));
+        let files = std::collections::BTreeMap::from_iter(
+            libraries
+                .map(|path| (&path[1..], path))
+                .chain([("usr/bin/envoy", "/bin/sh"), ("usr/bin/sleep", "/bin/sleep")]),
+        );
+        let layer = files
+            .into_iter()
+            .fold(Layer::default(), |layer, (path, from)| layer.file(path, std::fs::read(from).unwrap()));
+        let config = json!({"Entrypoint": ["envoy", "-c", "trap exit TERM; sleep 3600 & wait"]});
+        Self { config, ..Self::of(platform, [layer.plain()]) }
+    }
+
     pub fn label(&self) -> Value {
         ["os", "architecture", "variant"].into_iter().zip(self.platform.split('/')).collect()
     }

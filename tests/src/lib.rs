@@ -13,6 +13,7 @@ pub mod fake_csi;
 mod fake_http;
 pub mod images;
 mod jwt;
+mod nomad;
 mod proxy;
 pub mod registry;
 mod service;
@@ -32,6 +33,7 @@ pub use consul::{ConsulApi, http};
 pub use fake_ads::FakeAds;
 pub use fake_http::FakeHttp;
 pub use jwt::JwtIssuer;
+pub use nomad::NomadAgent;
 pub use proxy::{Fault, FaultProxy};
 pub use registry::Registry;
 pub use service::{Run, Service, fake_program, pillion, run};
@@ -43,12 +45,20 @@ pub use world::{World, program, skip_unless, skipped, usual_nats};
 pub const PATIENCE: Duration = Duration::from_secs(60);
 
 /// Waits until `look` gives `Ok`. A timeout shows the last error.
-pub async fn eventually<T, E: Debug>(what: &str, mut look: impl AsyncFnMut() -> Result<T, E>) -> T {
+pub async fn eventually<T, E: Debug>(what: &str, look: impl AsyncFnMut() -> Result<T, E>) -> T {
+    eventually_within(PATIENCE, what, look).await
+}
+
+async fn eventually_within<T, E: Debug>(
+    patience: Duration,
+    what: &str,
+    mut look: impl AsyncFnMut() -> Result<T, E>,
+) -> T {
     let began = Instant::now();
     loop {
         match look().await {
             Ok(found) => return found,
-            Err(last) if began.elapsed() > PATIENCE => panic!("timed out waiting for {what}; last saw {last:#?}"),
+            Err(last) if began.elapsed() > patience => panic!("timed out waiting for {what}; last saw {last:#?}"),
             Err(_) => tokio::time::sleep(Duration::from_millis(10)).await,
         }
     }

@@ -126,6 +126,9 @@ impl Registry {
         }
         let mut config = image.label();
         config["config"] = image.config.clone();
+        // Docker checks these, which are right only for layers that are not compressed.
+        config["rootfs"] =
+            json!({"type": "layers", "diff_ids": Vec::from_iter(image.layers.iter().map(|layer| digest(layer)))});
         let config = self
             .blob(
                 repository,

@@ -7,10 +7,11 @@ use pillion_local::Signal;
 use crate::{Client, Run, World, pillion, run, until};
 
 /// Each user's name, and the arguments of `pillion permissions` for it.
-const USERS: [(&str, &str); 10] = [
+const USERS: [(&str, &str); 11] = [
     ("resolver", "resolver"),
     ("ingress", "ingress --datacenter dc1"),
     ("csi-controller", "csi-controller --plugin dir"),
+    ("nomad", "nomad"),
     ("monitor", "monitor"),
     ("node", "node --node n1"),
     ("bootstrap", "bootstrap --node n1"),

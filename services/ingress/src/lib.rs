@@ -4,6 +4,7 @@
 mod compare;
 mod entries;
 pub mod export;
+pub mod foreign;
 mod look;
 mod memo;
 mod mirror;

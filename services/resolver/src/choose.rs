@@ -9,7 +9,7 @@ use pillion_schemas::kinds::image::{ImageResult, Skipped, Version};
 use pillion_schemas::text::{LINE_LIMIT, one_line};
 use pillion_schemas::{Code, Fault, Reason, Warning};
 
-use crate::question::{Question, unusable, version_in};
+use crate::question::{Question, unusable};
 
 /// Newer patches to try for one version, from the registry's list.
 const MOST_PATCHES: usize = 8;
@@ -171,7 +171,7 @@ impl Chooser<'_> {
 
     fn answer(&self, image: Reference, version: Option<&Version>, verified: bool, skipped: Vec<Skipped>) -> Answer {
         let Question { source, consul_version, warnings, .. } = self.question;
-        let version = version.cloned().or_else(|| version_in(&image));
+        let version = version.cloned().or_else(|| Version::in_tag(&image));
         let result = ImageResult {
             image: image.to_string(),
             version,

@@ -1,9 +1,9 @@
 //! From a spec and a node's facts to the images worth trying. No I/O.
 
 use pillion_consul::is_older;
+use pillion_schemas::kinds::Platform;
 use pillion_schemas::kinds::image::{ImageSpec, Role, Source, Template, Verify, Version};
 use pillion_schemas::kinds::node::{ConsulFacts, NodeResult};
-use pillion_schemas::kinds::{Platform, Reference};
 use pillion_schemas::{Fault, Invalid, Reason, Warning};
 
 const DEFAULT: &str = "docker.io/envoyproxy/envoy:v${NOMAD_envoy_version}";
@@ -123,14 +123,9 @@ fn supported_by(agent: &ConsulFacts) -> Result<Supported, Fault> {
     if is_older(&agent.version, [1, 8, 4]) { Ok(Supported::Legacy) } else { Err(no_versions()) }
 }
 
-/// The version in a tag such as `v1.22.2` or `distroless-v1.22.2`.
-pub(crate) fn version_in(image: &Reference) -> Option<Version> {
-    image.tag.as_ref()?.split(['-', '_']).find_map(|word| word.parse().ok())
-}
-
 /// Consul supports an Envoy by its minor version.
 fn unsupported(pinned: &Template, list: &[Version]) -> Option<Warning> {
-    let version = version_in(&pinned.as_str().parse().ok()?)?;
+    let version = Version::in_tag(&pinned.as_str().parse().ok()?)?;
     let listed = list.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
     let known = list.is_empty() || list.iter().any(|other| other.same_minor(&version));
     (!known).then(|| {

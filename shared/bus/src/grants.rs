@@ -59,8 +59,8 @@ impl Grants {
         self.publish.insert(format!("$JS.API.STREAM.MSG.GET.{}", Stream::Desired.name()));
     }
 
-    pub fn hear_statuses(&mut self) {
-        self.subscribe.insert(format!("{STATUS}>"));
+    pub fn hear_statuses(&mut self, filter: &str) {
+        self.subscribe.insert(format!("{STATUS}{filter}"));
     }
 
     /// For `call`, `tell`, `nudge` and `gather`.

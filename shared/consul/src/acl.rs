@@ -5,12 +5,13 @@ use std::time::SystemTime;
 
 use pillion_schemas::text::quote;
 use pillion_schemas::{Fault, Reason, Timestamp, Warning};
+use pillion_tls::expiry;
 use reqwest::{Method, StatusCode};
 use secrecy::{ExposeSecret, SecretString};
 use serde::{Deserialize, Deserializer};
 
 use crate::client::{Answer, Call, redacted};
-use crate::{Consul, diagnosis, expiry};
+use crate::{Consul, diagnosis};
 
 #[derive(Clone, Debug, Deserialize)]
 pub struct TokenFacts {

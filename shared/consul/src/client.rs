@@ -6,18 +6,17 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use pillion_schemas::{Fault, Reason};
+use pillion_tls::transport::{self, Breakdown};
+use pillion_tls::{Tls, secret_variable};
 use reqwest::header::HeaderValue;
 use reqwest::{Method, StatusCode};
-use rustls::pki_types::ServerName;
 use secrecy::{ExposeSecret, SecretString};
 use serde::de::DeserializeOwned;
 use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
 
 use crate::permission::Permission;
-use crate::settings::{Address, secret_variable};
-use crate::tls::Tls;
-use crate::transport::{self, Breakdown};
+use crate::settings::Address;
 use crate::{Certificate, ConsulArgs, Identity, diagnosis};
 
 /// A cluster with no leader holds a call for 7 s before it says so.
@@ -125,7 +124,7 @@ impl Consul {
         let address = Address::parse(&args.http_addr, args.http_ssl.unwrap_or(false))?;
         let shared = Shared {
             pool: Mutex::default(),
-            tls: Tls::for_http(&args, &address.shown)?,
+            tls: Tls::for_http(args.tls(), &address.shown)?,
             args,
             address,
             token: secret_variable("CONSUL_HTTP_TOKEN"),
@@ -134,6 +133,11 @@ impl Consul {
             streams: Semaphore::new(MAX_STREAMS),
         };
         Ok(Self { shared: Arc::new(shared), token: Token::OfTheSettings })
+    }
+
+    /// Another agent, with the same token and TLS settings.
+    pub fn at(&self, address: &str) -> Result<Self, String> {
+        Self::new(&ConsulArgs { http_addr: address.into(), ..self.shared.args.clone() })
     }
 
     /// The same agent and connections, with this token and no other.
@@ -293,19 +297,17 @@ impl Consul {
         }
         let breakdown = Breakdown::of(error, Some(tls));
         let host = address.base.host_str().unwrap_or_default().trim_matches(['[', ']']);
-        let connect = || TcpStream::connect((host, address.base.port_or_known_default().unwrap_or_default()));
-        let again = async {
-            let socket = connect().await?;
-            let name = ServerName::try_from(host.to_owned()).map_err(std::io::Error::other)?;
-            transport::secure(socket, tls, name, "http/1.1").await
-        };
+        let port = address.base.port_or_known_default().unwrap_or_default();
         if matches!(breakdown, Breakdown::HungUp)
-            && let Some(fault) = transport::listen_for_refusal(again, tls).await
+            && let Some(fault) = transport::listen_for_refusal(transport::dial(host, port, tls), tls).await
         {
             return fault;
         }
         let is_plain_tcp = address.socket.is_none() && address.base.scheme() == "http";
-        if matches!(breakdown, Breakdown::HungUp) && is_plain_tcp && transport::speaks_first(connect()).await {
+        if matches!(breakdown, Breakdown::HungUp)
+            && is_plain_tcp
+            && transport::speaks_first(TcpStream::connect((host, port))).await
+        {
             return diagnosis::not_consul(&address.shown);
         }
         diagnosis::breakdown(&address.shown, breakdown)

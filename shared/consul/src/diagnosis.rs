@@ -4,10 +4,10 @@
 //! are both 500. So this, unlike the rest of pillion, has to match on words.
 
 use pillion_schemas::{Fault, Reason};
+use pillion_tls::transport::Breakdown;
 use reqwest::StatusCode;
 
 use crate::permission::Permission;
-use crate::transport::Breakdown;
 
 pub(crate) fn unreachable(at: &str, cause: impl std::fmt::Display) -> Fault {
     Fault::passing(Reason::ConsulUnreachable, format!("no answer from Consul at {at}: {cause}"))

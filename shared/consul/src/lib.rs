@@ -6,26 +6,21 @@
 
 mod acl;
 mod agent;
-mod certificate;
 mod client;
 mod config;
 mod connect;
 mod diagnosis;
-mod expiry;
 mod permission;
 mod services;
 mod settings;
-mod tls;
-mod transport;
 mod xds;
 
 pub use acl::TokenFacts;
 pub use agent::{Agent, AgentCache, GrpcPort, is_older};
-pub use certificate::Certificate;
 pub use client::Consul;
 pub use config::{ConfigEntry, Listing};
 pub use permission::Permission;
+pub use pillion_tls::{Certificate, GrpcTls, Identity, optional_path};
 pub use services::{ProxyDetails, Registration};
-pub use settings::{ConsulArgs, optional_path};
-pub use tls::{GrpcTls, Identity};
+pub use settings::ConsulArgs;
 pub use xds::{Admission, Knock};

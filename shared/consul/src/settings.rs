@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
+use pillion_tls::{Product, Settings, boolean, optional_path};
 use reqwest::Url;
-use secrecy::SecretString;
 
 /// The token itself (`CONSUL_HTTP_TOKEN`) and `CONSUL_HTTP_AUTH` have no flag, since other users can see arguments.
 #[derive(Clone, clap::Args)]
@@ -44,25 +44,8 @@ pub struct ConsulArgs {
     pub(crate) tls_server_name: Option<String>,
 }
 
-/// Unlike clap's own parser, this lets a variable be empty, which Consul takes as unset.
-pub fn optional_path(text: &str) -> Result<PathBuf, std::convert::Infallible> {
-    Ok(text.into())
-}
-
-fn boolean(text: &str) -> Result<bool, &'static str> {
-    match text.to_ascii_lowercase().as_str() {
-        "1" | "t" | "true" => Ok(true),
-        "" | "0" | "f" | "false" => Ok(false),
-        _ => Err("expected true or false"),
-    }
-}
-
 fn boolean_or_true(text: &str) -> Result<bool, &'static str> {
     if text.is_empty() { Ok(true) } else { boolean(text) }
-}
-
-pub(crate) fn secret_variable(name: &str) -> Option<SecretString> {
-    std::env::var(name).ok().filter(|value| !value.trim().is_empty()).map(|value| value.trim().into())
 }
 
 #[derive(Debug, PartialEq)]
@@ -99,8 +82,13 @@ impl ConsulArgs {
         {
             path.take_if(|path| path.as_os_str().is_empty());
         }
-        self.tls_server_name.take_if(|name| name.is_empty());
         self
+    }
+
+    pub(crate) fn tls(&self) -> Settings {
+        let Self { ca_file, ca_path, client_cert, client_key, tls_server_name: server_name, .. } = self.clone();
+        let verify = self.http_ssl_verify.unwrap_or(true);
+        Settings { product: Product::Consul, verify, ca_file, ca_path, client_cert, client_key, server_name }
     }
 }
 

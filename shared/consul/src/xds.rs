@@ -9,6 +9,8 @@ use bytes::{BufMut, Bytes, BytesMut};
 use http::{HeaderMap, Request};
 use pillion_schemas::kinds::proxy::{Xds, XdsAddress};
 use pillion_schemas::{Fault, Reason};
+use pillion_tls::Tls;
+use pillion_tls::transport::{self, Breakdown, Socket};
 use prost::Message;
 use rustls::pki_types::ServerName;
 use secrecy::SecretString;
@@ -17,8 +19,6 @@ use tokio::time::timeout;
 
 use crate::client::{redacted, token_header};
 use crate::permission::Permission;
-use crate::tls::Tls;
-use crate::transport::{self, Breakdown, Socket};
 use crate::{Certificate, Consul, GrpcTls, diagnosis};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);

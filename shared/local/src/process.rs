@@ -20,7 +20,7 @@ const START_TIMEOUT: Duration = Duration::from_secs(60);
 pub fn command(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
     for (name, _) in std::env::vars_os() {
-        if ["NATS_", "CONSUL_", "PILLION_", "CSI_", "AWS_", "DOCKER_", "REGISTRY_"]
+        if ["NATS_", "CONSUL_", "NOMAD_", "PILLION_", "CSI_", "AWS_", "DOCKER_", "REGISTRY_"]
             .iter()
             .any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
         {

@@ -12,7 +12,7 @@ use tokio::sync::{Semaphore, mpsc};
 use crate::cache::Cache;
 use crate::layer::{self, Listing, MAX_INFLATED, MAX_WEIGHT};
 use crate::manifest::{Configuration, Descriptor, Label, Manifest, offered};
-use crate::programs::judge;
+use crate::programs::{Judge, judge_entry_point, judge_envoy};
 use crate::registry::Registry;
 use crate::rootfs::{Rootfs, Unsettled};
 use crate::{Error, Finding, RegistryArgs, Verdict};
@@ -41,6 +41,7 @@ impl Verdicts for () {
 
 pub struct Inspector<V> {
     registry: Registry,
+    judge: Judge,
     verdicts: V,
     /// By verdict's name or layer's digest, so that of many who ask, one downloads.
     locks: Locks,
@@ -56,10 +57,18 @@ fn tag_name(image: &Reference, platform: &Platform) -> String {
     format!("tag.{}", pillion_runtime::sha256(format!("{image} {platform}").as_bytes()))
 }
 
+impl Inspector<()> {
+    /// For images that hold no Envoy, such as a pause image.
+    pub fn of_entry_points(args: RegistryArgs) -> Self {
+        Self { judge: judge_entry_point, ..Self::new(args, ()) }
+    }
+}
+
 impl<V: Verdicts> Inspector<V> {
     pub fn new(args: RegistryArgs, verdicts: V) -> Self {
         Self {
             registry: Registry::new(args),
+            judge: judge_envoy,
             verdicts,
             locks: Locks::default(),
             downloads: Semaphore::new(LAYERS_AT_ONCE),
@@ -155,7 +164,7 @@ impl<V: Verdicts> Inspector<V> {
         }
         let (launch, mut unread, mut read) = (launch.unwrap_or_default(), layers.iter().rev(), Vec::new());
         loop {
-            match judge(&Rootfs::new(&read, unread.len() == 0), &launch, &node.architecture) {
+            match (self.judge)(&Rootfs::new(&read, unread.len() == 0), &launch, &node.architecture) {
                 Ok(verdict) => return verdict,
                 Err(Unsettled::TooTangled) => {
                     return Err(Error::costly("its links and PATH take too many steps to follow"));

@@ -37,14 +37,8 @@ fn base_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
 
-/// Judges Envoy, and what starts it. It asks for more layers only while those could change the verdict.
-pub(crate) fn judge(
-    rootfs: &Rootfs<'_>,
-    launch: &Launch,
-    architecture: &str,
-) -> Result<Result<Verdict, Error>, Unsettled> {
-    let bad = |why: String| Ok(Ok(Verdict::Bad(why)));
-    let fault = |(path, file): &(String, File)| match *file {
+fn cannot_run((path, file): &(String, File), architecture: &str) -> Option<String> {
+    match *file {
         // Unlike 32-bit ARM on arm64, this works on every amd64 processor.
         File::Elf("386") if architecture == "amd64" => None,
         File::Elf(found) if found != architecture => {
@@ -52,7 +46,43 @@ pub(crate) fn judge(
         }
         File::NotExecutable => Some(format!("{path} is not executable")),
         _ => None,
+    }
+}
+
+fn not_elf(path: &str) -> Error {
+    Error::costly(format!("{path} is not an ELF program, so its architecture cannot be read"))
+}
+
+/// It asks for more layers only while those could change the verdict.
+pub(crate) type Judge = fn(&Rootfs<'_>, &Launch, &str) -> Result<Result<Verdict, Error>, Unsettled>;
+
+/// Judges the one program that the engine starts.
+pub(crate) fn judge_entry_point(
+    rootfs: &Rootfs<'_>,
+    launch: &Launch,
+    architecture: &str,
+) -> Result<Result<Verdict, Error>, Unsettled> {
+    let Some(first) = launch.entrypoint.iter().chain(&launch.cmd).flatten().next() else {
+        return Ok(Ok(Verdict::Bad("it has no entry point".into())));
     };
+    let Some(entry) = launch.find(rootfs, first)? else {
+        return Ok(Ok(Verdict::Bad(format!("its entry point {first} is not in the image"))));
+    };
+    Ok(match (cannot_run(&entry, architecture), entry.1) {
+        (Some(why), _) => Ok(Verdict::Bad(why)),
+        (None, File::Elf(_)) => Ok(Verdict::Good),
+        (None, _) => Err(not_elf(&entry.0)),
+    })
+}
+
+/// Judges Envoy, and what starts it.
+pub(crate) fn judge_envoy(
+    rootfs: &Rootfs<'_>,
+    launch: &Launch,
+    architecture: &str,
+) -> Result<Result<Verdict, Error>, Unsettled> {
+    let bad = |why: String| Ok(Ok(Verdict::Bad(why)));
+    let fault = |program: &(String, File)| cannot_run(program, architecture);
 
     let command: Vec<&str> = launch.entrypoint.iter().chain(&launch.cmd).flatten().map(String::as_str).collect();
     // In the shell form, the whole command line is one argument.
@@ -110,9 +140,7 @@ pub(crate) fn judge(
         .find(|(_, file)| *file == File::Other)
         .or(Some(&envoy).filter(|(_, file)| !matches!(file, File::Elf(_))));
     Ok(match unreadable {
-        Some((path, _)) => {
-            Err(Error::costly(format!("{path} is not an ELF program, so its architecture cannot be read")))
-        }
+        Some((path, _)) => Err(not_elf(path)),
         None => Ok(Verdict::Good),
     })
 }

@@ -81,6 +81,11 @@ impl Host {
         }
     }
 
+    /// For a service that has no reconciler to count them.
+    pub fn count_pass(&self, kind: &'static str, took: Duration) {
+        self.metrics.pass(kind, took);
+    }
+
     pub(crate) async fn stop(&self) {
         let leases = std::mem::take(&mut *self.leases.lock());
         let released = futures::future::join_all(leases.iter().map(Lease::release));

@@ -8,8 +8,8 @@ use pillion_csi_spec::identity_server::{Identity, IdentityServer};
 use pillion_csi_spec::node_server::{Node, NodeServer};
 use pillion_csi_spec::{
     Attach, Attached, CONTROLLER_SERVICE, Capabilities, Detach, Entry, LIST_VOLUMES_PUBLISHED_NODES, Listing, NodeInfo,
-    Nothing, PUBLISH_READONLY, PUBLISH_UNPUBLISH_VOLUME, Page, Publish, Readiness, STAGE_UNSTAGE_VOLUME, Stage, Undo,
-    VolumeInfo, VolumeStatus,
+    Nothing, PUBLISH_READONLY, PUBLISH_UNPUBLISH_VOLUME, Page, PluginInfo, Publish, Readiness, STAGE_UNSTAGE_VOLUME,
+    Stage, Undo, VolumeInfo, VolumeStatus,
 };
 use tokio_stream::wrappers::UnixListenerStream;
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -63,6 +63,10 @@ fn listed_if(able: bool, numbers: &[i32]) -> Reply<Capabilities> {
 
 #[tonic::async_trait]
 impl Identity for Endpoint {
+    async fn get_plugin_info(&self, _: Request<Nothing>) -> Reply<PluginInfo> {
+        Ok(PluginInfo { name: "fake.pillion".into(), vendor_version: "0".into() }.into())
+    }
+
     async fn get_plugin_capabilities(&self, _: Request<Nothing>) -> Reply<Capabilities> {
         listed_if(self.plugin.0.abilities.has_controller, &[CONTROLLER_SERVICE])
     }

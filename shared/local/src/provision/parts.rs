@@ -45,6 +45,14 @@ pub const NOMAD: Part = Part {
     sources: &[Source::Conda { name: "nomad", specs: &["nomad=1.6.3"], path: "bin/nomad" }],
 };
 
+/// A directory for Nomad's `cni_path`.
+pub const CNI_PLUGINS: Part = Part {
+    what: "a directory with the reference CNI plugins",
+    variable: "PILLION_CNI_PLUGINS",
+    on_path: None,
+    sources: &[Source::Debian { suite: "bookworm", package: "containernetworking-plugins", path: "usr/lib/cni" }],
+};
+
 pub const REGISTRY: Part = Part {
     what: "docker-registry",
     variable: "PILLION_REGISTRY",

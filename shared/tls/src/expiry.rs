@@ -7,7 +7,7 @@ use pillion_schemas::Timestamp;
 const HOUR: Duration = Duration::from_secs(3600);
 
 /// The last tenth of its life, so that what is renewed by itself every few days raises no alarm.
-pub(crate) fn is_near(start: Timestamp, end: Timestamp, now: Timestamp) -> bool {
+pub fn is_near(start: Timestamp, end: Timestamp, now: Timestamp) -> bool {
     end.after(now) <= (end.after(start) / 10).clamp(HOUR, 14 * 24 * HOUR)
 }
 

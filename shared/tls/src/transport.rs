@@ -13,11 +13,11 @@ use tokio_rustls::TlsConnector;
 
 use crate::tls::Tls;
 
-pub(crate) trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
+pub trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
 
-pub(crate) enum Breakdown {
+pub enum Breakdown {
     /// TLS has said all there is to say.
     Named(Fault),
     /// The server does not speak TLS.
@@ -28,7 +28,7 @@ pub(crate) enum Breakdown {
 }
 
 /// The causes of `error`. An `io::Error` hides what it wraps from `source`.
-pub(crate) fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
+pub fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
     std::iter::successors(Some(error), |&error| match error.downcast_ref::<io::Error>() {
         Some(error) => error.get_ref().map(|inner| inner as _),
         None => error.source(),
@@ -36,7 +36,7 @@ pub(crate) fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item
 }
 
 impl Breakdown {
-    pub(crate) fn of(error: &(dyn Error + 'static), tls: Option<&Tls>) -> Self {
+    pub fn of(error: &(dyn Error + 'static), tls: Option<&Tls>) -> Self {
         use AlertDescription::{
             BadCertificate, CertificateExpired, CertificateRequired, CertificateUnknown, UnknownCA,
         };
@@ -73,7 +73,7 @@ impl Breakdown {
     }
 }
 
-pub(crate) async fn secure(
+pub async fn secure(
     socket: impl Socket + 'static,
     tls: &Arc<Tls>,
     name: ServerName<'static>,
@@ -84,9 +84,15 @@ pub(crate) async fn secure(
     Ok(Box::new(TlsConnector::from(Arc::new(config)).connect(name, socket).await?))
 }
 
+/// A new connection to an HTTPS API.
+pub async fn dial(host: &str, port: u16, tls: &Arc<Tls>) -> io::Result<Box<dyn Socket>> {
+    let socket = tokio::net::TcpStream::connect((host, port)).await?;
+    secure(socket, tls, ServerName::try_from(host.to_owned()).map_err(io::Error::other)?, "http/1.1").await
+}
+
 /// With TLS 1.3 a server refuses a client's certificate after the handshake, and a request that
 /// crosses its alert is met with a reset. So this connects once more, and only listens.
-pub(crate) async fn listen_for_refusal(
+pub async fn listen_for_refusal(
     connection: impl Future<Output = io::Result<Box<dyn Socket>>>,
     tls: &Tls,
 ) -> Option<Fault> {
@@ -101,7 +107,7 @@ pub(crate) async fn listen_for_refusal(
 }
 
 /// A gRPC server greets at once. If that arrives before the request is sent, it shows only as a lost connection.
-pub(crate) async fn speaks_first(connection: impl Future<Output = io::Result<impl Socket>>) -> bool {
+pub async fn speaks_first(connection: impl Future<Output = io::Result<impl Socket>>) -> bool {
     let heard = tokio::time::timeout(Duration::from_millis(200), async { connection.await?.read_u8().await }).await;
     // Consul itself may start with an `HTTP/1.1 429`.
     matches!(heard, Ok(Ok(first)) if first != b'H')

@@ -22,7 +22,7 @@ use rustls::{
 };
 use secrecy::{ExposeSecret, SecretString};
 
-use crate::{Certificate, ConsulArgs};
+use crate::{Certificate, Product, Settings};
 
 const CLIENT: &str = "the client certificate";
 
@@ -57,7 +57,8 @@ enum Check {
 }
 
 #[derive(Debug)]
-pub(crate) struct Tls {
+pub struct Tls {
+    product: Product,
     provider: Arc<CryptoProvider>,
     source: Source,
     check: Check,
@@ -70,7 +71,7 @@ pub(crate) struct Tls {
 }
 
 fn unusable(what: impl std::fmt::Display, cause: impl std::fmt::Display) -> Fault {
-    Fault::stalled(Reason::FileError, format!("cannot use {what} for TLS to Consul: {cause}"))
+    Fault::stalled(Reason::FileError, format!("cannot use {what} for TLS: {cause}"))
         .with_hint("Check that the file exists, is readable and holds PEM")
 }
 
@@ -85,27 +86,30 @@ fn certificates(what: impl std::fmt::Display, pem: &str) -> Result<Vec<Certifica
 }
 
 impl Tls {
-    pub(crate) fn for_http(args: &ConsulArgs, at: &str) -> Result<Arc<Self>, String> {
-        let identity = match (&args.client_cert, &args.client_key) {
-            (Some(cert), Some(key)) => Some((cert.clone(), key.clone())),
-            (None, None) => None,
-            _ => return Err("CONSUL_CLIENT_CERT and CONSUL_CLIENT_KEY go together".into()),
-        };
-        let name = args.tls_server_name.clone().map(ServerName::try_from).transpose();
-        let name = name.map_err(|_| "CONSUL_TLS_SERVER_NAME must be a host name or an IP address")?;
-        let check = if args.http_ssl_verify.unwrap_or(true) { Check::SignatureAndName(name) } else { Check::Nothing };
-        Ok(Self::new(
-            Source::Files { ca_file: args.ca_file.clone(), ca_path: args.ca_path.clone(), identity },
-            check,
-            at,
-        ))
+    /// The error is a mistake in the settings. No file is read yet.
+    pub fn for_http(settings: Settings, at: &str) -> Result<Arc<Self>, String> {
+        let Settings { product, verify, ca_file, ca_path, client_cert, client_key, server_name } = settings;
+        let [ca_file, ca_path, client_cert, client_key] =
+            [ca_file, ca_path, client_cert, client_key].map(|path| path.filter(|path| !path.as_os_str().is_empty()));
+        if client_cert.is_some() != client_key.is_some() {
+            return Err(format!(
+                "{} and {} go together",
+                product.variable("CLIENT_CERT"),
+                product.variable("CLIENT_KEY")
+            ));
+        }
+        let name = server_name.filter(|name| !name.is_empty()).map(ServerName::try_from).transpose();
+        let name =
+            name.map_err(|_| format!("{} must be a host name or an IP address", product.variable("TLS_SERVER_NAME")))?;
+        let check = if verify { Check::SignatureAndName(name) } else { Check::Nothing };
+        Ok(Self::new(product, Source::Files { ca_file, ca_path, identity: client_cert.zip(client_key) }, check, at))
     }
 
-    pub(crate) fn like_envoy(given: &GrpcTls, at: &str) -> Arc<Self> {
-        Self::new(Source::Given(given.clone()), Check::Signature, at)
+    pub fn like_envoy(given: &GrpcTls, at: &str) -> Arc<Self> {
+        Self::new(Product::Consul, Source::Given(given.clone()), Check::Signature, at)
     }
 
-    fn new(source: Source, check: Check, at: &str) -> Arc<Self> {
+    fn new(product: Product, source: Source, check: Check, at: &str) -> Arc<Self> {
         #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but keeps the build small and portable")]
         let mut provider = rustls::crypto::ring::default_provider();
         if matches!(source, Source::Given(_)) {
@@ -114,10 +118,10 @@ impl Tls {
             provider.kx_groups.retain(|group| matches!(group.name(), NamedGroup::X25519 | NamedGroup::secp256r1));
         }
         let provider = Arc::new(provider);
-        Arc::new(Self { provider, source, check, at: at.into(), shown: Mutex::default(), asked: false.into() })
+        Arc::new(Self { product, provider, source, check, at: at.into(), shown: Mutex::default(), asked: false.into() })
     }
 
-    pub(crate) fn config(self: &Arc<Self>) -> Result<ClientConfig, Error> {
+    pub fn config(self: &Arc<Self>) -> Result<ClientConfig, Error> {
         let builder =
             ClientConfig::builder_with_provider(self.provider.clone()).with_safe_default_protocol_versions()?;
         let mut config =
@@ -127,7 +131,7 @@ impl Tls {
         Ok(config)
     }
 
-    pub(crate) fn identity(&self) -> Result<Option<Identity>, Fault> {
+    pub fn identity(&self) -> Result<Option<Identity>, Fault> {
         match &self.source {
             Source::Given(given) => Ok(given.identity.clone()),
             Source::Files { identity: None, .. } => Ok(None),
@@ -138,7 +142,7 @@ impl Tls {
     }
 
     /// Those that the last handshake rested on.
-    pub(crate) fn certificates(&self) -> Vec<Certificate> {
+    pub fn certificates(&self) -> Vec<Certificate> {
         let Some(server) = self.shown.lock().clone() else { return Vec::new() };
         let ca = match &self.source {
             Source::Given(given) => Some(given.ca.clone()),
@@ -164,16 +168,19 @@ impl Tls {
 
     /// Why the server, having asked for a client certificate, turned ours down.
     pub(crate) fn turned_down(&self) -> Fault {
-        let required =
-            |problem| Fault::stalled(Reason::ClientCertificateRequired, format!("Consul at {} {problem}", self.at));
+        let [certificate, key] = ["CLIENT_CERT", "CLIENT_KEY"].map(|name| self.product.variable(name));
+        let required = |problem| {
+            Fault::stalled(Reason::ClientCertificateRequired, format!("{} at {} {problem}", self.product, self.at))
+        };
         let Some(ours) = self.client_certificate() else {
-            return required("wants a client certificate, and none was given".into());
+            return required("wants a client certificate, and none was given".into())
+                .with_hint(format!("Set `{certificate}` and `{key}`"));
         };
         let refused = required(format!("does not accept {}, signed by {}", ours.named(), quote(&ours.issuer)));
         let fault = ours.check_dates(SystemTime::now().into()).err().unwrap_or(refused);
-        fault.with_hint(
-            "Put a current certificate from the agent's CA in `CONSUL_CLIENT_CERT`, and its key in `CONSUL_CLIENT_KEY`",
-        )
+        fault.with_hint(format!(
+            "Put a current certificate from the agent's CA in `{certificate}`, and its key in `{key}`"
+        ))
     }
 
     fn client_certificate(&self) -> Option<Certificate> {
@@ -182,10 +189,11 @@ impl Tls {
 
     fn client_key(&self) -> Result<Option<CertifiedKey>, Fault> {
         let Some(Identity { certificate, key }) = self.identity()? else { return Ok(None) };
+        let [of_certificate, of_key] = ["CLIENT_CERT", "CLIENT_KEY"].map(|name| self.product.variable(name));
         let key = PrivateKeyDer::from_pem_slice(key.expose_secret().as_bytes());
-        let key = key.map_err(|_| unusable("CONSUL_CLIENT_KEY", "no private key can be read from it"))?;
-        let pair = CertifiedKey::from_der(certificates("CONSUL_CLIENT_CERT", &certificate)?, key, &self.provider);
-        pair.map(Some).map_err(|_| unusable("CONSUL_CLIENT_KEY", "it is not the key of CONSUL_CLIENT_CERT"))
+        let key = key.map_err(|_| unusable(&of_key, "no private key can be read from it"))?;
+        let pair = CertifiedKey::from_der(certificates(&of_certificate, &certificate)?, key, &self.provider);
+        pair.map(Some).map_err(|_| unusable(&of_key, format!("it is not the key of {of_certificate}")))
     }
 
     fn roots(&self) -> Result<RootCertStore, Fault> {
@@ -211,7 +219,7 @@ impl Tls {
     ) -> Result<(), Fault> {
         // Checked here because `resolve`, below, has no way to say why it has no certificate.
         self.client_key()?;
-        let role = format!("Consul's certificate at {}", self.at);
+        let role = format!("{}'s certificate at {}", self.product, self.at);
         let shown = Certificate::read(&role, leaf);
         self.shown.lock().clone_from(&shown);
         if matches!(self.check, Check::Nothing) {
@@ -223,13 +231,16 @@ impl Tls {
                 Source::Given(_) => {
                     fault.with_hint("Point `CONSUL_GRPC_CACERT` at the CA that signed the gRPC port's certificate")
                 }
-                Source::Files { .. } => fault,
+                Source::Files { .. } => fault.with_hint(format!(
+                    "Point `{}` at the CA that signed the agent's certificate",
+                    self.product.variable("CACERT")
+                )),
             }
         };
         let (Some(shown), Ok(parsed)) = (shown, ParsedCertificate::try_from(leaf)) else {
             return Err(untrusted(format!("{role} cannot be read")));
         };
-        shown.check_dates(SystemTime::now().into())?;
+        self.check_dates(&shown)?;
         let algorithms = self.provider.signature_verification_algorithms.all;
         match verify_server_cert_signed_by_trust_anchor(&parsed, &self.roots()?, chain, now, algorithms) {
             Ok(()) => {}
@@ -241,10 +252,11 @@ impl Tls {
                 )));
             }
             Err(error) => {
-                for above in chain.iter().filter_map(|der| Certificate::read("the CA behind Consul's certificate", der))
-                {
-                    above.check_dates(SystemTime::now().into())?;
-                }
+                let behind = format!("the CA behind {}'s certificate", self.product);
+                chain
+                    .iter()
+                    .filter_map(|der| Certificate::read(&behind, der))
+                    .try_for_each(|above| self.check_dates(&above))?;
                 return Err(untrusted(format!("{} cannot be trusted: {error}", shown.named())));
             }
         }
@@ -253,7 +265,19 @@ impl Tls {
         verify_server_name(&parsed, name).map_err(|_| {
             let names = Some(shown.names.join(", ")).filter(|names| !names.is_empty()).unwrap_or("no host".into());
             let problem = format!("{} does not name {}; it names {names}", shown.named(), name.to_str());
+            let variable = self.product.variable("TLS_SERVER_NAME");
             Fault::stalled(Reason::CertificateNameMismatch, problem)
+                .with_hint(format!("Use a name that the certificate holds, or set `{variable}`"))
+        })
+    }
+
+    fn check_dates(&self, certificate: &Certificate) -> Result<(), Fault> {
+        let now = SystemTime::now().into();
+        certificate.check_dates(now).map_err(|fault| match self.product {
+            Product::Nomad if now > certificate.not_after => {
+                fault.with_hint("Renew the agent's certificate, then send the agent SIGHUP")
+            }
+            _ => fault,
         })
     }
 }

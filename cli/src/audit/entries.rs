@@ -1,0 +1,159 @@
+//! Consul's ingress-gateway entries, beside the jobs that declare them.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use pillion_consul::{ConfigEntry, Consul};
+use pillion_ingress::foreign::{self, Difference, Mismatch};
+use pillion_schemas::kinds::ingress::ENTRY_KIND;
+use pillion_schemas::text::quote;
+use pillion_schemas::{Fault, Reason};
+
+use super::report::Check::Ingress;
+use super::report::{Report, word};
+use super::survey::Survey;
+
+/// All that is known under one name. Consul takes names that differ in case for the same.
+#[derive(Default)]
+struct Gateway {
+    stored: Option<ConfigEntry>,
+    /// By the job's subject.
+    declared: BTreeMap<String, ConfigEntry>,
+    stopped_jobs: BTreeSet<String>,
+}
+
+struct Stored {
+    gateways: Vec<ConfigEntry>,
+    defaults: Vec<ConfigEntry>,
+    global: Option<ConfigEntry>,
+    /// Why some may be missing from those.
+    hidden: Option<Fault>,
+}
+
+async fn read(consul: &Consul) -> Result<Stored, Fault> {
+    // With no name, the agent answers for its own datacenter, whose copy is at most a little behind.
+    let primary = consul.agent().await.map(|agent| agent.primary_datacenter).unwrap_or_default();
+    let (gateways, defaults) = (
+        consul.config_entries(&primary, ENTRY_KIND, 0).await?,
+        consul.config_entries(&primary, "service-defaults", 0).await?,
+    );
+    let (global, _) = consul.config_entry(&primary, "proxy-defaults", "global").await?;
+    // A listing leaves out what the token may not read, and before 1.11 does not say so. Only a rule for all services allows any name.
+    let denied = match consul.config_entry(&primary, "service-defaults", "any-service-at-all").await {
+        Ok(_) => false,
+        Err(fault) if matches!(fault.reason, Reason::TokenDenied | Reason::TokenMissing) => true,
+        Err(fault) => return Err(fault),
+    };
+    let hidden = (denied || gateways.is_filtered || defaults.is_filtered).then(|| {
+        Fault::stalled(
+            Reason::TokenDenied,
+            "Consul's token lacks service:read on some services, so their entries are hidden from it",
+        )
+        .with_hint(format!(
+            "Set `CONSUL_HTTP_TOKEN` to one whose policy has: `{}`",
+            pillion_consul::Permission::ReadServices.rule()
+        ))
+    });
+    Ok(Stored { gateways: gateways.entries, defaults: defaults.entries, global, hidden })
+}
+
+pub(super) async fn check(survey: &Survey, consul: &Consul, report: &mut Report) {
+    let stored = report.unless_failed(&[Ingress], "all entries", read(consul).await);
+    if let Some(fault) = stored.as_ref().and_then(|stored| stored.hidden.as_ref()) {
+        report.could_not(Ingress, "other entries, and all protocols", fault);
+    }
+    let whole = stored.as_ref().filter(|stored| stored.hidden.is_none());
+    for gateway in gateways(survey, stored.as_ref()).into_values() {
+        let Some(name) = gateway.stored.iter().chain(gateway.declared.values()).next().map(|entry| &entry.name) else {
+            continue;
+        };
+        let subject = format!("entry {name}");
+        match (gateway.judge(whole.is_some()), &survey.unseen_jobs) {
+            (Some(fault), Some(unseen)) if fault.reason == Reason::EntryUndeclared => {
+                report.could_not(Ingress, &subject, unseen)
+            }
+            (Some(fault), _) => report.found(Ingress, &subject, &fault),
+            (None, _) => {}
+        }
+        let Some(Stored { defaults, global, .. }) = whole else { continue };
+        for entry in gateway.stored.iter().chain(gateway.declared.values()) {
+            for Mismatch { service, listener_speaks, service_speaks } in
+                foreign::mismatches(entry, defaults, global.as_ref())
+            {
+                let service = quote(&service);
+                let fault = Fault::stalled(Reason::ProtocolMismatch, format!("a listener for {service} speaks {listener_speaks}, and that service {service_speaks}, so Consul refuses the entry"))
+                    .with_hint(format!("Set `Protocol = \"{listener_speaks}\"` in the service-defaults of {service}, or change the listener's protocol"));
+                report.found(Ingress, &subject, &fault);
+            }
+        }
+    }
+}
+
+fn gateways(survey: &Survey, stored: Option<&Stored>) -> BTreeMap<String, Gateway> {
+    let mut all = BTreeMap::<_, Gateway>::new();
+    for entry in stored.iter().flat_map(|stored| &stored.gateways) {
+        all.entry(entry.name.to_lowercase()).or_default().stored = Some(entry.clone());
+    }
+    for (region, job) in survey.regions.iter().flat_map(|region| region.jobs.iter().map(move |job| (region, job))) {
+        for (name, fields) in job.ingress_entries() {
+            let gateway = all.entry(name.to_lowercase()).or_default();
+            if job.stop {
+                gateway.stopped_jobs.insert(region.job_subject(job));
+            } else {
+                let entry = ConfigEntry {
+                    kind: ENTRY_KIND.into(),
+                    name: name.into(),
+                    meta: None,
+                    modify_index: 0,
+                    create_index: 0,
+                    fields: fields.clone(),
+                };
+                gateway.declared.insert(region.job_subject(job), entry);
+            }
+        }
+    }
+    all
+}
+
+impl Gateway {
+    /// With `sees_all`, an entry that was not listed is not there.
+    fn judge(&self, sees_all: bool) -> Option<Fault> {
+        let owner = self.stored.as_ref().and_then(foreign::owner).map(|owner| format!("the pillion {}", quote(owner)));
+        let writers = Vec::from_iter(self.declared.keys().cloned().chain(owner));
+        if writers.len() > 1 {
+            let fault = Fault::stalled(
+                Reason::Conflict,
+                format!("{} declare it, and the last to write wins", writers.join(" and ")),
+            );
+            return Some(
+                fault.with_hint("Give each gateway a service name of its own, or declare it in one place only"),
+            );
+        }
+        match (&self.stored, self.declared.first_key_value()) {
+            (Some(stored), None) if writers.is_empty() => {
+                let history =
+                    self.stopped_jobs.first().map_or(String::new(), |job| format!("; {job} did, and is stopped"));
+                let fault =
+                    Fault::stalled(Reason::EntryUndeclared, format!("neither a job nor pillion declares it{history}"));
+                Some(fault.with_hint(format!(
+                    "If it is left over, run `consul config delete -kind {ENTRY_KIND} -name {}`. To keep it, apply what `pillion export --from consul` prints",
+                    word(&stored.name)
+                )))
+            }
+            (None, Some((job, _))) if sees_all => Some(
+                Fault::stalled(Reason::EntryDiffers, format!("{job} declares it, and Consul does not have it"))
+                    .with_hint("Submit the job again"),
+            ),
+            (Some(stored), Some((job, declared))) => {
+                let shown =
+                    |value: &serde_json::Value| if value.is_null() { "unset".into() } else { value.to_string() };
+                let field =
+                    |Difference { path, before, after }| format!("{path} is {}, not {}", shown(&before), shown(&after));
+                let fields = Vec::from_iter(foreign::differences(stored, declared).into_iter().map(field));
+                (!fields.is_empty()).then(|| {
+                    Fault::stalled(Reason::EntryDiffers, format!("it differs from {job}: {}", fields.join("; ")))
+                })
+            }
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,175 @@
+//! The Envoy that each node, and each job that names its own, would get from Nomad.
+
+use std::collections::BTreeMap;
+
+use pillion_nomad::versions::Versions;
+use pillion_nomad_api::{Node, image_key};
+use pillion_oci::RegistryArgs;
+use pillion_schemas::kinds::Platform;
+use pillion_schemas::kinds::image::{ImageResult, ImageSpec, Role, Template, Verify, Version};
+use pillion_schemas::{Fault, Invalid, Reason};
+
+use super::report::Check::EnvoyImages;
+use super::report::Report;
+use super::survey::{Region, Survey};
+use super::{each, placement};
+
+/// Who names an image.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Origin {
+    Node,
+    Job,
+}
+
+/// All that decides which image starts, and whether it works.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Case {
+    template: Template,
+    platform: Platform,
+    /// Empty if they are not known, which only a template without the variable allows.
+    supported: Vec<Version>,
+    origin: Origin,
+}
+
+pub(super) async fn check(survey: &Survey, versions: &Versions, registries: RegistryArgs, report: &mut Report) {
+    let mut cases = BTreeMap::<Case, Vec<String>>::new();
+    for region in &survey.regions {
+        let nodes = Vec::from_iter(region.nodes.iter().filter(|node| node.runs_proxies()));
+        for (node, supported) in nodes.iter().zip(each(&nodes, |node| versions.of(node)).await) {
+            let supported = report
+                .unless_failed(&[EnvoyImages], &region.subject("node", &node.name), supported)
+                .unwrap_or_default();
+            for (origin, subject, image) in images_on(region, node, report) {
+                let read = |text: String| Ok::<_, Invalid>((text.trim().parse::<Template>()?, node.platform()?));
+                // Nomad fills in the task's image, and then the result once more.
+                let image = node.interpolate(&node.interpolate(&image));
+                let has_other_variables = image.replace("${NOMAD_envoy_version}", "").contains('$');
+                match read(image) {
+                    Ok((template, _)) if template.has_variable() && supported.is_empty() => {}
+                    Ok((template, platform)) => {
+                        cases
+                            .entry(Case { template, platform, supported: supported.clone(), origin })
+                            .or_default()
+                            .push(subject);
+                    }
+                    Err(invalid) => {
+                        let fault = |reason| Fault::stalled(reason, format!("the image's name: {invalid}"));
+                        match has_other_variables {
+                            true => report.could_not(
+                                EnvoyImages,
+                                &subject,
+                                &fault(Reason::Unsupported).with_hint("Check the image with `pillion image check`"),
+                            ),
+                            false => report.found(EnvoyImages, &subject, &fault(Reason::ImageNotFound)),
+                        }
+                    }
+                }
+            }
+        }
+    }
+    // One call, so that cases which share an image share its download.
+    let specs = Vec::from_iter(cases.keys().flat_map(Case::questions));
+    let answers = pillion_resolver::check(registries, &specs).await;
+    for ((case, subjects), [given, best]) in cases.iter().zip(answers.as_chunks().0) {
+        for subject in subjects {
+            case.unsupported().iter().for_each(|fault| report.found(EnvoyImages, subject, fault));
+            match given {
+                Ok(_) => {}
+                Err(fault) if fault.reason == Reason::RegistryUnreachable => {
+                    report.could_not(EnvoyImages, subject, fault)
+                }
+                Err(fault) => report.found(EnvoyImages, subject, &case.broken(fault, best.as_ref().ok())),
+            }
+        }
+    }
+}
+
+/// A job's own image wins over the node's meta, which wins over Nomad's default.
+fn images_on(region: &Region, node: &Node, report: &mut Report) -> Vec<(Origin, String, String)> {
+    let (keys, subject, mut all) =
+        ([Role::Sidecar, Role::Gateway].map(image_key), region.subject("node", &node.name), Vec::new());
+    for key in keys {
+        match node.meta.get(key) {
+            Some(image) => all.push((Origin::Node, subject.clone(), image.clone())),
+            None => {
+                let fault = Fault::stalled(
+                    Reason::ImageNotFound,
+                    format!("the meta `{key}` is unset, so the node's proxies get no image"),
+                );
+                report.found(
+                    EnvoyImages,
+                    &subject,
+                    &fault.with_hint(format!("Set it with `nomad node meta apply {key}=IMAGE`")),
+                );
+            }
+        }
+    }
+    for job in region.jobs.iter().filter(|job| !job.stop) {
+        for group in &job.task_groups {
+            let own = group.tasks.iter().filter_map(|task| task.envoy_image());
+            let own = own.filter(|image| keys.iter().all(|key| *image != format!("${{meta.{key}}}")));
+            let was_placed = || {
+                region.allocations.iter().any(|one| {
+                    (&one.node_id, &one.namespace, &one.job_id, &one.task_group)
+                        == (&node.id, &job.namespace, &job.id, &group.name)
+                })
+            };
+            let here = own.filter(|_| placement::may_run(job, group, node).unwrap_or_else(was_placed));
+            all.extend(here.map(|image| (Origin::Job, region.job_subject(job), image.into())));
+        }
+    }
+    all
+}
+
+impl Case {
+    /// Nomad takes the first version, and looks no further.
+    fn given(&self) -> Template {
+        let filled = self.supported.first().and_then(|version| self.template.fill(version).parse().ok());
+        filled.unwrap_or_else(|| self.template.clone())
+    }
+
+    /// Whether that image runs, and which one would.
+    fn questions(&self) -> [ImageSpec; 2] {
+        let versions = Some(self.supported.clone()).filter(|list| !list.is_empty());
+        [self.given(), self.template.clone()].map(|image| ImageSpec {
+            image: Some(image),
+            platform: Some(self.platform.clone()),
+            versions: versions.clone(),
+            verify: Verify::Require,
+            ..ImageSpec::default()
+        })
+    }
+
+    fn place(&self) -> &'static str {
+        match self.origin {
+            Origin::Node => "the node's meta `connect.sidecar_image` or `connect.gateway_image`",
+            Origin::Job => "the job's `sidecar_task`",
+        }
+    }
+
+    fn unsupported(&self) -> Option<Fault> {
+        let version = Version::in_tag(&self.template.as_str().parse().ok()?)?;
+        let listed = Vec::from_iter(self.supported.iter().map(ToString::to_string)).join(", ");
+        (!self.supported.is_empty() && !self.supported.iter().any(|other| other.same_minor(&version))).then(|| {
+            Fault::stalled(
+                Reason::EnvoyUnsupported,
+                format!("{} is Envoy {version}, and Consul supports {listed}", self.template),
+            )
+            .with_hint(format!(
+                "In {}, put `${{NOMAD_envoy_version}}` or one of those in place of the version",
+                self.place()
+            ))
+        })
+    }
+
+    fn broken(&self, fault: &Fault, best: Option<&ImageResult>) -> Fault {
+        let hint = match (best.map(|best| best.image.split('@').next().unwrap_or_default()), self.origin) {
+            (Some(good), Origin::Node) => {
+                format!("{good} runs there: let `pillion-nomad --pin` pin it, or put it in {}", self.place())
+            }
+            (Some(good), Origin::Job) => format!("{good} runs there: put it in {}", self.place()),
+            (None, _) => format!("{}. It is named in {}", fault.hint(), self.place()),
+        };
+        Fault::stalled(fault.reason, format!("on {}, {}", self.platform, fault.message())).with_hint(hint)
+    }
+}

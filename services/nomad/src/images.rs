@@ -1,0 +1,139 @@
+//! The `image` resources that stand for one cluster's nodes, published like any other client's.
+
+use std::collections::BTreeMap;
+
+use pillion_bus::{Bus, Consumer, Error, Grants, Stream};
+use pillion_nomad_api::Node;
+use pillion_schemas::kinds::image::{Image, ImageSpec, Role};
+use pillion_schemas::text::one_line;
+use pillion_schemas::{Change, Code, Desired, Fault, Key, Kind, Reason, State, Status, Token};
+use serde_json::json;
+
+use crate::NAME;
+use crate::plan::Answer;
+
+pub(crate) struct Images {
+    pub(crate) bus: Bus,
+    pub(crate) cluster: Token,
+}
+
+/// What NATS holds of them, by key.
+#[derive(Default)]
+pub(crate) struct Published {
+    messages: BTreeMap<String, Message>,
+    statuses: BTreeMap<String, Status>,
+}
+
+struct Message {
+    generation: u64,
+    /// With none, it is invalid.
+    change: Option<Change<ImageSpec>>,
+}
+
+fn filter(cluster: &Token) -> String {
+    format!("{}.*.{NAME}.{cluster}.>", Image::NAME)
+}
+
+fn consumer(cluster: &Token) -> String {
+    format!("{NAME}_{cluster}_{}", Image::NAME)
+}
+
+pub(crate) fn needs(grants: &mut Grants, cluster: &Token) {
+    for stream in [Stream::Desired, Stream::Status] {
+        grants.inspect(stream);
+        grants.watch(stream, &filter(cluster), Consumer::Named(&consumer(cluster)));
+    }
+    grants.write(Stream::Desired, &filter(cluster));
+    grants.hear_statuses(&filter(cluster));
+}
+
+impl Images {
+    /// The scope is what `pillion-node` would call the machine. Nomad's names need not be unique, so the id is in the name.
+    fn key(&self, node: &Node, role: Role) -> String {
+        let label = node.name.split('.').next().unwrap_or_default().to_lowercase();
+        let scope = if label.parse::<Token>().is_ok() { &label } else { &node.id };
+        format!("{}.{scope}.{NAME}.{}.{}.{}", Image::NAME, self.cluster, node.id, role_name(role))
+    }
+
+    /// Hears of every status that changes from now on.
+    pub(crate) async fn changes(&self) -> Result<impl futures::Stream + use<>, Error> {
+        self.bus.status_changes(&filter(&self.cluster)).await
+    }
+
+    pub(crate) async fn read(&self) -> Result<Published, Error> {
+        let (filter, consumer, mut all) = (filter(&self.cluster), consumer(&self.cluster), Published::default());
+        for stream in [Stream::Status, Stream::Desired] {
+            self.bus.ensure(stream).await?;
+            self.bus
+                .replay(stream, &filter, Consumer::Named(&consumer), |stored| {
+                    let body = stored.body.unwrap_or_default();
+                    if stream == Stream::Status {
+                        all.statuses.extend(serde_json::from_slice(&body).ok().map(|status| (stored.key, status)));
+                    } else {
+                        let desired = stored.key.parse().and_then(|key| Desired::decode::<Image>(&key, &body));
+                        let change = desired.ok().map(|desired| desired.change);
+                        all.messages.insert(stored.key, Message { generation: stored.revision, change });
+                    }
+                })
+                .await?;
+        }
+        Ok(all)
+    }
+
+    /// Publishes the spec unless it is there already.
+    pub(crate) async fn ask(&self, published: &Published, node: &Node, spec: ImageSpec) -> Result<Answer, Error> {
+        let key = self.key(node, spec.role);
+        if let Err(invalid) = key.parse::<Key>() {
+            return Ok(Answer::Failed(Fault::stalled(Reason::InvalidMessage, invalid.to_string())));
+        }
+        let labels = json!({"nomad-cluster": self.cluster, "nomad-node": one_line(&node.name, 256)});
+        let (body, last) = (json!({"spec": spec, "labels": labels}).to_string(), published.messages.get(&key));
+        match last {
+            Some(last) if last.change == Some(Change::Apply(spec)) => {
+                let status = published.statuses.get(&key).filter(|status| status.generation == last.generation);
+                Ok(status.map_or(Answer::Awaited, answer_in))
+            }
+            _ => {
+                let expected = last.map_or(0, |last| last.generation);
+                self.bus.write(Stream::Desired, &key, body.into(), Some(expected)).await.map(|_| Answer::Awaited)
+            }
+        }
+    }
+
+    /// Deletes those of nodes that Nomad has forgotten, and those under a node's former name. `node_with` gives `None`
+    /// for an id that Nomad does not list, and `Some(None)` for a node that could not be read.
+    pub(crate) async fn tidy<'a>(
+        &self,
+        published: &Published,
+        node_with: impl Fn(&str) -> Option<Option<&'a Node>>,
+    ) -> Result<(), Error> {
+        for (key, last) in published.messages.iter().filter(|(_, last)| matches!(last.change, Some(Change::Apply(_)))) {
+            let is_current = |node| crate::ROLES.iter().any(|role| self.key(node, *role) == *key);
+            if !key.rsplit('.').nth(1).and_then(&node_with).is_some_and(|node| node.is_none_or(is_current)) {
+                self.bus.write(Stream::Desired, key, r#"{"deleted":true}"#.into(), Some(last.generation)).await?;
+            }
+        }
+        Ok(())
+    }
+}
+
+pub(crate) fn role_name(role: Role) -> &'static str {
+    match role {
+        Role::Sidecar => "sidecar",
+        Role::Gateway => "gateway",
+    }
+}
+
+fn answer_in(status: &Status) -> Answer {
+    let reason = match (&status.reason, status.state) {
+        // Only here: in any other state, `result` is the answer to an earlier question.
+        (_, State::Ready) => {
+            return serde_json::from_value(status.result.clone().into()).map_or(Answer::Awaited, Answer::Given);
+        }
+        (None, _) => return Answer::Awaited,
+        (Some(Code::Known(reason)), _) => *reason,
+        (Some(Code::Newer(_)), _) => Reason::Unsupported,
+    };
+    let fault = Fault::stalled(reason, status.message.as_deref().unwrap_or_default());
+    Answer::Failed(fault.with_hint(status.hint.as_deref().unwrap_or(reason.fix())))
+}

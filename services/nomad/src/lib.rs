@@ -1,0 +1,80 @@
+//! `pillion-nomad`: puts the resolver to work for an unmodified Nomad.
+#![doc(hidden)]
+
+mod bridge;
+mod filter;
+mod images;
+mod plan;
+mod report;
+mod setting;
+mod undo;
+pub mod versions;
+
+use std::process::ExitCode;
+use std::rc::Rc;
+
+use pillion_bus::{Grants, NatsArgs};
+use pillion_consul::ConsulArgs;
+use pillion_nomad_api::{Nomad, NomadArgs};
+use pillion_runtime::{Needs, Selector, ServiceArgs, WrongCall};
+use pillion_schemas::Token;
+use pillion_schemas::kinds::image::Role;
+
+const NAME: &str = "nomad";
+const ROLES: [Role; 2] = [Role::Sidecar, Role::Gateway];
+/// How many nodes are dealt with at a time.
+const AT_ONCE: usize = 16;
+
+#[derive(clap::Args)]
+#[command(args_conflicts_with_subcommands = true)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Option<Command>,
+    /// Write each verified image into its node's meta. Without this, nothing in Nomad is changed
+    #[arg(long, env = "PILLION_PIN")]
+    pin: bool,
+    #[command(flatten)]
+    filter: filter::Filter,
+    /// Tells this Nomad region from others that share the same NATS
+    #[arg(long, env = "PILLION_CLUSTER", value_name = "NAME", default_value = "main")]
+    cluster: Token,
+    #[command(flatten)]
+    versions: versions::VersionArgs,
+    #[command(flatten)]
+    service: ServiceArgs,
+    #[command(flatten)]
+    nomad: NomadArgs,
+    #[command(flatten)]
+    consul: ConsulArgs,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Give each pinned node its own image back, with no NATS. Stop pinning first
+    Undo(undo::Undo),
+}
+
+pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
+    if let Some(Command::Undo(undo)) = args.command {
+        return undo.run();
+    }
+    pillion_runtime::run(NAME, None, nats, &args.service, async |host| {
+        let bridge = Rc::new(bridge::Bridge {
+            nomad: Nomad::new(&args.nomad).map_err(WrongCall)?,
+            versions: versions::Versions::new(&args.consul, args.versions).map_err(WrongCall)?,
+            images: images::Images { bus: host.bus.clone(), cluster: args.cluster.clone() },
+            may_pin: args.pin.then_some(args.filter),
+            report: report::Report::default(),
+            host: host.clone(),
+        });
+        host.export(bridge.report.clone());
+        let mut unit = host.cluster_unit(args.cluster.as_str());
+        unit.provide(NAME, &Selector::Scope(args.cluster));
+        unit.chore(move || bridge.clone().attend());
+        unit.run().await
+    })
+}
+
+pub fn needs(grants: &mut Grants, cluster: &Token) {
+    images::needs(Needs::cluster_unit(grants, NAME, cluster.as_str()).grants, cluster);
+}

@@ -1,0 +1,173 @@
+//! Whose value a node's image meta holds. No I/O.
+//!
+//! What a pin replaced is recorded in the node's meta too, by the same write. So it needs no other store, and no
+//! crash can part the two.
+
+use std::collections::BTreeMap;
+
+use pillion_nomad_api::{NodeMeta, image_key};
+use pillion_schemas::kinds::image::{Role, Version};
+use pillion_schemas::{Fault, Reason};
+use serde::{Deserialize, Serialize};
+
+const FORMAT: u32 = 1;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Record {
+    format: u32,
+    /// While the key still holds this, nobody else has set it.
+    wrote: String,
+    /// What the operator had set through the API. With none, the agent's configuration counts.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    replaced: Option<String>,
+    /// With none, `wrote` is the operator's own value, given back.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pin: Option<Pin>,
+}
+
+/// How a pinned image was chosen.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Pin {
+    pub(crate) template: String,
+    pub(crate) version: Option<Version>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Setting {
+    role: Role,
+    /// What new proxies get.
+    pub(crate) effective: String,
+    /// What they would get, had pillion never written.
+    pub(crate) own: String,
+    pub(crate) pin: Option<Pin>,
+    replaced: Option<String>,
+}
+
+pub(crate) type Write = BTreeMap<String, String>;
+
+pub(crate) fn record_key(role: Role) -> String {
+    image_key(role).replace("connect.", "pillion.")
+}
+
+impl Setting {
+    pub(crate) fn read(meta: &NodeMeta, role: Role) -> Result<Self, Fault> {
+        let (key, record_key) = (image_key(role), record_key(role));
+        let readable = |text: &String| {
+            serde_json::from_str::<Record>(text).ok().filter(|record| record.format == FORMAT).ok_or_else(|| {
+                Fault::stalled(
+                    Reason::StateUnavailable,
+                    format!("the meta `{record_key}` is damaged, or from a newer pillion"),
+                )
+                .with_hint(format!(
+                    "Upgrade, or set `{key}` yourself and run `nomad node meta apply -unset {record_key}`"
+                ))
+            })
+        };
+        let record = meta.dynamic.get(&record_key).and_then(Option::as_ref).map(readable).transpose()?;
+        let (configured, dynamic) = (meta.configured.get(key), meta.dynamic.get(key));
+        let unset = || {
+            Fault::stalled(
+                Reason::ImageNotFound,
+                format!("the meta `{key}` is unset, so the node's proxies get no image"),
+            )
+            .with_hint(format!("Set it with `nomad node meta apply {key}=IMAGE`"))
+        };
+        let effective = dynamic.map_or(configured, Option::as_ref).ok_or_else(unset)?.clone();
+        let (replaced, pin) = match record.filter(|record| dynamic.is_some() && record.wrote == effective) {
+            Some(Record { replaced, pin, .. }) => (replaced, pin),
+            None => (Some(effective.clone()).filter(|value| Some(value) != configured), None),
+        };
+        let own = replaced.as_ref().or(configured).ok_or_else(unset)?.clone();
+        Ok(Self { role, effective, own, pin, replaced })
+    }
+
+    /// Nothing, if the node has it already.
+    pub(crate) fn pinning(&self, image: &str, pin: Pin) -> Option<Write> {
+        (self.effective != image || self.pin.as_ref() != Some(&pin)).then(|| self.write(image, Some(pin)))
+    }
+
+    /// Nomad cannot drop an override, and a null would take the configured value with it. So that value is written.
+    pub(crate) fn restoring(&self) -> Option<Write> {
+        (self.effective != self.own).then(|| self.write(&self.own, None))
+    }
+
+    fn write(&self, value: &str, pin: Option<Pin>) -> Write {
+        let record = Record { format: FORMAT, wrote: value.into(), replaced: self.replaced.clone(), pin };
+        [(image_key(self.role).into(), value.into()), (record_key(self.role), serde_json::json!(record).to_string())]
+            .into()
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use super::*;
+
+    const KEY: &str = "connect.sidecar_image";
+
+    /// A node's meta, changed as Nomad changes it.
+    pub(crate) struct Meta(pub(crate) NodeMeta);
+
+    impl Meta {
+        pub(crate) fn configured(value: &str) -> Self {
+            let mut meta = Self(NodeMeta::default());
+            meta.configure(value);
+            meta
+        }
+
+        pub(crate) fn configure(&mut self, value: &str) {
+            self.0.configured.insert(KEY.into(), value.into());
+        }
+
+        pub(crate) fn apply(&mut self, write: Option<Write>) {
+            self.0.dynamic.extend(write.into_iter().flatten().map(|(key, value)| (key, Some(value))));
+        }
+
+        pub(crate) fn setting(&self) -> Setting {
+            Setting::read(&self.0, Role::Sidecar).unwrap()
+        }
+
+        fn pin(&mut self, image: &str) {
+            self.apply(self.setting().pinning(image, Pin { template: self.setting().own, version: None }));
+        }
+
+        fn undo(&mut self) -> String {
+            self.apply(self.setting().restoring());
+            self.setting().effective
+        }
+    }
+
+    #[test]
+    fn the_operators_value_outlives_any_number_of_pins() {
+        let mut meta = Meta::configured("file");
+        assert_eq!(meta.setting().restoring(), None);
+        meta.pin("one");
+        meta.pin("two");
+        meta.configure("edited");
+        assert_eq!(meta.undo(), "edited");
+        // What was given back is still known to be ours, so it does not hide the file for ever.
+        meta.configure("edited again");
+        assert_eq!(meta.undo(), "edited again");
+
+        meta.pin("three");
+        meta.apply(Some([(KEY.into(), "by hand".into())].into()));
+        assert_eq!((meta.setting().pin, meta.setting().restoring()), (None, None));
+        meta.pin("four");
+        assert_eq!(meta.undo(), "by hand");
+    }
+
+    #[test]
+    fn the_first_format_is_read_and_a_newer_one_or_a_null_is_left_alone() {
+        let with = |value: Option<&str>, record: &str| {
+            let mut meta = Meta::configured("file").0;
+            meta.dynamic
+                .extend([(KEY.into(), value.map(Into::into)), ("pillion.sidecar_image".into(), Some(record.into()))]);
+            Setting::read(&meta, Role::Sidecar)
+        };
+        let first =
+            r#"{"format":1,"wrote":"e:1","replaced":"own","pin":{"template":"own","version":"1.14.5"},"later":0}"#;
+        let setting = with(Some("e:1"), first).unwrap();
+        assert_eq!((setting.own.as_str(), setting.pin.unwrap().version), ("own", "1.14.5".parse().ok()));
+        assert_eq!(with(None, first).unwrap_err().reason, Reason::ImageNotFound);
+        assert_eq!(with(Some("e:1"), r#"{"format":2,"wrote":"e:1"}"#).unwrap_err().reason, Reason::StateUnavailable);
+    }
+}

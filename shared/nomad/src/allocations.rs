@@ -1,0 +1,91 @@
+//! Allocations, and the files in their directories.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use pillion_schemas::Fault;
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+
+use crate::client::Call;
+use crate::{Nomad, or_default};
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Allocation {
+    #[serde(rename = "ID")]
+    pub id: String,
+    /// `<job>.<group>[<index>]`, which its replacement has too.
+    pub name: String,
+    pub namespace: String,
+    #[serde(rename = "NodeID")]
+    pub node_id: String,
+    pub node_name: String,
+    #[serde(rename = "JobID")]
+    pub job_id: String,
+    pub job_type: String,
+    pub task_group: String,
+    pub desired_status: String,
+    pub next_allocation: String,
+    pub client_status: String,
+    pub create_index: u64,
+    modify_time: u64,
+    #[serde(deserialize_with = "or_default")]
+    pub task_states: BTreeMap<String, TaskState>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct TaskState {
+    #[serde(deserialize_with = "or_default")]
+    events: Vec<Event>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct Event {
+    r#type: String,
+    display_message: String,
+}
+
+impl Allocation {
+    pub fn has_ended(&self) -> bool {
+        matches!(self.client_status.as_str(), "complete" | "failed" | "lost")
+    }
+
+    pub fn changed_at(&self) -> SystemTime {
+        UNIX_EPOCH + Duration::from_nanos(self.modify_time)
+    }
+}
+
+impl TaskState {
+    /// What each event since the task last started says, newest first.
+    pub fn since_last_start(&self) -> impl Iterator<Item = &str> {
+        self.events
+            .iter()
+            .rev()
+            .take_while(|event| event.r#type != "Started")
+            .map(|event| event.display_message.as_str())
+    }
+
+    pub fn has_started(&self) -> bool {
+        self.events.iter().any(|event| event.r#type == "Started")
+    }
+}
+
+impl Nomad {
+    pub async fn allocations(&self, namespace: &str) -> Result<Vec<Allocation>, Fault> {
+        self.json(Call::get_in(&["allocations"], "read-job", namespace)).await
+    }
+
+    /// The first 4 KiB of a file in the allocation's directory, if it is there.
+    pub async fn start_of_file(&self, allocation: &Allocation, path: &str) -> Result<Option<String>, Fault> {
+        let [stat, read] = ["stat", "readat"].map(|verb| ["client", "fs", verb, allocation.id.as_str()]);
+        let call = |segments| Call::get_in(segments, "read-fs", &allocation.namespace).query("path", path);
+        // A read answers 200 even when it fails, with the error as the file's text.
+        if self.json_or_absent::<IgnoredAny>(call(&stat), "no such file").await?.is_none() {
+            return Ok(None);
+        }
+        Ok(Some(self.send(call(&read).query("offset", 0).query("limit", 4096), |_| false).await?.body))
+    }
+}

@@ -1,0 +1,190 @@
+//! Client nodes, their variables and their meta.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use pillion_schemas::kinds::Platform;
+use pillion_schemas::kinds::image::Role;
+use pillion_schemas::{Fault, Invalid};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::client::Call;
+use crate::{Nomad, Permission, or_default};
+
+/// The meta that names a node's Envoy image.
+pub fn image_key(role: Role) -> &'static str {
+    match role {
+        Role::Sidecar => "connect.sidecar_image",
+        Role::Gateway => "connect.gateway_image",
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct NodeStub {
+    #[serde(rename = "ID")]
+    pub id: String,
+    pub name: String,
+    pub status: String,
+    pub modify_index: u64,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Node {
+    #[serde(rename = "ID")]
+    pub id: String,
+    pub name: String,
+    pub datacenter: String,
+    pub node_class: String,
+    pub node_pool: String,
+    #[serde(rename = "HTTPAddr")]
+    pub(crate) http_address: String,
+    #[serde(rename = "TLSEnabled")]
+    pub(crate) has_tls: bool,
+    #[serde(deserialize_with = "or_default")]
+    pub attributes: BTreeMap<String, String>,
+    /// As the servers have it, which is some seconds behind the node.
+    #[serde(deserialize_with = "or_default")]
+    pub meta: BTreeMap<String, String>,
+}
+
+impl NodeStub {
+    pub fn is_ready(&self) -> bool {
+        self.status == "ready"
+    }
+}
+
+impl Node {
+    pub fn attribute(&self, name: &str) -> Option<&str> {
+        self.attributes.get(name).map(String::as_str)
+    }
+
+    /// Whether the scheduler could put one of Nomad's own Envoys here.
+    pub fn runs_proxies(&self) -> bool {
+        self.attribute("kernel.name") == Some("linux")
+            && self.attribute("consul.grpc").and_then(|port| port.parse::<u16>().ok()).is_some_and(|port| port > 0)
+            && (self.attribute("driver.docker").is_some() || self.attribute("driver.podman").is_some())
+    }
+
+    pub fn platform(&self) -> Result<Platform, Invalid> {
+        let variant = match (self.attribute("cpu.arch"), self.attribute("kernel.arch").unwrap_or_default()) {
+            (Some("arm"), machine) if machine.starts_with("armv6") => "/v6",
+            (Some("arm"), _) => "/v7",
+            _ => "",
+        };
+        let [system, processor] = ["kernel.name", "cpu.arch"].map(|name| self.attribute(name).unwrap_or_default());
+        format!("{system}/{processor}{variant}").parse()
+    }
+
+    /// One of the variables that a job can use, such as `attr.cpu.arch`.
+    pub fn variable(&self, name: &str) -> Option<&str> {
+        match name.split_once('.')? {
+            ("attr", key) => self.attribute(key),
+            ("meta", key) => self.meta.get(key).map(String::as_str),
+            ("node", "unique.id") => Some(&self.id),
+            ("node", "unique.name") => Some(&self.name),
+            ("node", "datacenter") => Some(&self.datacenter),
+            ("node", "class") => Some(&self.node_class),
+            ("node", "pool") => Some(&self.node_pool),
+            _ => None,
+        }
+    }
+
+    /// Fills in this node's variables, once. Others stay as they are.
+    pub fn interpolate(&self, text: &str) -> String {
+        let mut parts = text.split("${");
+        let first = parts.next().unwrap_or_default().to_owned();
+        parts.fold(first, |done, part| {
+            match part.split_once('}').and_then(|(name, rest)| Some((self.variable(name)?, rest))) {
+                Some((value, rest)) => done + value + rest,
+                None => done + "${" + part,
+            }
+        })
+    }
+}
+
+/// As the node itself has it.
+#[derive(Clone, Debug, Default, Deserialize)]
+pub struct NodeMeta {
+    /// Set through the API. A null hides the configured value too.
+    #[serde(rename = "Dynamic", deserialize_with = "or_default")]
+    pub dynamic: BTreeMap<String, Option<String>>,
+    /// From the agent's configuration, and Nomad's defaults.
+    #[serde(rename = "Static", deserialize_with = "or_default")]
+    pub configured: BTreeMap<String, String>,
+}
+
+pub struct AgentSettings {
+    /// If the agent is a client.
+    pub node_id: Option<String>,
+    /// The Docker driver's pause image, unless it is the default.
+    pub infra_image: Option<String>,
+}
+
+impl Nomad {
+    /// With an index above 0 as `after`, it waits up to a minute for a change. Also gives the index.
+    pub async fn nodes(&self, after: u64) -> Result<(Vec<NodeStub>, u64), Fault> {
+        let call = Call::get(&["nodes"], Permission::ReadNodes);
+        let answer =
+            self.send(if after > 0 { call.after(after, Duration::from_secs(60)) } else { call }, |_| false).await?;
+        Ok((self.parse(&answer)?, answer.index))
+    }
+
+    pub async fn node(&self, id: &str) -> Result<Option<Node>, Fault> {
+        self.json_or_absent(Call::get(&["node", id], Permission::ReadNodes), "node not found").await
+    }
+
+    pub async fn node_meta(&self, id: &str) -> Result<NodeMeta, Fault> {
+        self.json(Call::get(&["client", "metadata"], Permission::ReadNodes).query("node_id", id)).await
+    }
+
+    /// Sets these keys together, and leaves the others. It takes no null, since that would remove a default too.
+    pub async fn set_node_meta(&self, id: &str, meta: &BTreeMap<String, String>) -> Result<NodeMeta, Fault> {
+        let body = json!({"NodeID": id, "Meta": meta});
+        self.json(Call::post(&["client", "metadata"], Permission::WriteNodes, &body).query("node_id", id)).await
+    }
+
+    /// Of the very agent that this client talks to: servers do not forward the call.
+    pub async fn agent_settings(&self) -> Result<AgentSettings, Fault> {
+        // A plugin's configuration has no fixed shape.
+        let agent: Value = self.json(Call::get(&["agent", "self"], Permission::ReadAgent)).await?;
+        let mut plugins = agent["config"]["Plugins"].as_array().into_iter().flatten();
+        let image = plugins
+            .find(|plugin| plugin["Name"] == "docker")
+            .and_then(|docker| docker["Config"]["infra_image"].as_str());
+        Ok(AgentSettings {
+            node_id: agent["stats"]["client"]["node_id"].as_str().map(Into::into),
+            infra_image: image.map(Into::into),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn node(attributes: Value) -> Node {
+        serde_json::from_value(json!({"Name": "pi4", "Attributes": attributes, "Meta": {"hub": "${attr.cpu.arch}"}}))
+            .unwrap()
+    }
+
+    #[test]
+    fn only_the_nodes_own_variables_are_filled_and_only_once() {
+        let filled = node(json!({"cpu.arch": "arm64"}))
+            .interpolate("${meta.hub}/${attr.cpu.arch}:${NOMAD_envoy_version}-${node.unique.name}${");
+        assert_eq!(filled, "${attr.cpu.arch}/arm64:${NOMAD_envoy_version}-pi4${");
+    }
+
+    #[test]
+    fn a_32_bit_arm_gets_its_variant() {
+        for (processor, machine, platform) in
+            [("arm", "armv6l", "arm/v6"), ("arm", "aarch64", "arm/v7"), ("arm64", "aarch64", "arm64")]
+        {
+            let node = node(json!({"kernel.name": "linux", "cpu.arch": processor, "kernel.arch": machine}));
+            assert_eq!(node.platform().unwrap().as_str(), format!("linux/{platform}"));
+        }
+        assert!(node(json!(null)).platform().is_err());
+    }
+}

@@ -1,0 +1,222 @@
+//! Each kind of finding, planted.
+
+use pillion_tests::fake_csi::{Abilities, FakeCsi, Twist};
+use pillion_tests::{NomadAgent, Registry, World, assert_has};
+use serde_json::json;
+
+use super::*;
+
+#[tokio::test]
+async fn a_healthy_cluster_has_no_finding_and_each_planted_image_and_entry_is_found() {
+    if NomadAgent::is_lacking() {
+        return;
+    }
+    let world = World::with_acls().await;
+    let registry = Registry::start(&world).await;
+    for name in
+        [format!("{ENVOY}:v{FIRST}"), format!("{ENVOY}:v{SECOND}"), format!("own:v{SECOND}"), "own:v1.9.0".into()]
+    {
+        push_good(&registry, &name).await;
+    }
+    let mut nomad = agent_with_images(&world, &registry, "pc").await;
+    nomad.start().await;
+    let token = nomad.token_for(&world, "audit").await;
+    world.token("audit", &world.cli(&["permissions", "audit", "-o", "consul"], "").await.exits(0).out).await;
+    let audit = async |arguments| {
+        let mut command = audit_command(&world, &nomad, &registry, &token, arguments);
+        command.env("CONSUL_HTTP_TOKEN_FILE", world.path("secrets/audit"));
+        run(command, b"").await
+    };
+    let defaults = async |name: &str, protocol: &str| {
+        world.consul.put("config", &json!({"Kind": "service-defaults", "Name": name, "Protocol": protocol})).await
+    };
+    let write_entry = async |name: &str, port, meta: Value| {
+        let entry =
+            json!({"Kind": "ingress-gateway", "Name": name, "Meta": meta, "Listeners": [listener(port, "tcp", "db")]});
+        world.consul.put("config", &entry).await
+    };
+    let own = |tag: &str| format!("{}/own:v{tag}", registry.host());
+
+    defaults("menu", "http").await;
+    nomad.post("namespace/shop", &json!({"Name": "shop"})).await;
+    let mut front = gateway("front/door", "front", 0, &listener(8080, "http", "menu"), Some(&own(SECOND)));
+    front["Namespace"] = "shop".into();
+    nomad.submit(&front).await;
+    nomad.submit(&gateway("edge", "edge", 1, &listener(5432, "tcp", "db"), None)).await;
+    nomad.allocation("edge", "running").await;
+    write_entry("ours", 5432, json!({"pillion-owner": "pillion"})).await;
+    let healthy = audit("").await.exits(0);
+    assert_eq!(
+        (healthy.out.as_str(), healthy.err.as_str()),
+        ("", "0 findings, 0 unchecked; saw 1 node, 2 jobs and 1 allocation\n")
+    );
+
+    // The first node's images break. The second has Nomad's defaults, and a Docker Hub that is as broken.
+    registry.push(&format!("{ENVOY}:v{FIRST}"), &[mislabelled()]).await;
+    registry.push(&format!("google_containers/pause-{HERE}:3.1"), &[mislabelled()]).await;
+    registry.push("own:v1.14.0", &[mislabelled()]).await;
+    let mut plain = nomad.client(&world, "plain").await;
+    plain.config["plugin"]["docker"]["config"].as_object_mut().unwrap().remove("infra_image");
+    // The third names good images of its own, which win over the defaults.
+    let mut spared = nomad.client(&world, "spared").await;
+    spared.config["plugin"] = nomad.config["plugin"].clone();
+    spared.config["client"]["meta"] =
+        json!({"connect.sidecar_image": own(SECOND), "connect.gateway_image": own(SECOND)});
+    futures::join!(plain.start(), spared.start());
+
+    let tcp = listener(5432, "tcp", "db");
+    nomad.submit(&gateway("old", "old", 0, &tcp, Some(&own("1.9.0")))).await;
+    nomad.submit(&gateway("foreign", "foreign", 0, &tcp, Some(&own("1.14.0")))).await;
+    let mut elsewhere = gateway("elsewhere", "elsewhere", 0, &tcp, Some(&own("1.14.0")));
+    elsewhere["Constraints"] = json!([{"LTarget": "${attr.cpu.arch}", "Operand": "=", "RTarget": ELSEWHERE}]);
+    nomad.submit(&elsewhere).await;
+    for (id, name) in
+        [("twin-a", "twin"), ("twin-b", "twin"), ("stopped", "stopped"), ("purged", "purged"), ("rival", "rival")]
+    {
+        nomad.submit(&gateway(id, name, 0, &tcp, None)).await;
+    }
+    nomad.delete("job/stopped").await;
+    nomad.delete("job/purged?purge=true").await;
+    write_entry("rival", 5432, json!({"pillion-owner": "pillion"})).await;
+    write_entry("edge", 5433, json!({})).await;
+    world.consul.delete("config/ingress-gateway/front").await;
+    defaults("menu", "grpc").await;
+
+    let report = audit("-o json").await.exits(1).json();
+    assert_eq!(report["unchecked"], json!([]));
+    let expected = "
+        envoy-images WrongArchitecture node pc
+        envoy-images WrongArchitecture node plain
+        envoy-images WrongArchitecture job default/foreign
+        envoy-images EnvoyUnsupported job default/old
+        pause-images WrongArchitecture node plain
+        ingress Conflict entry twin
+        ingress Conflict entry rival
+        ingress EntryUndeclared entry stopped
+        ingress EntryUndeclared entry purged
+        ingress EntryDiffers entry edge
+        ingress EntryDiffers entry front
+        ingress ProtocolMismatch entry front";
+    assert_eq!(outline(&report["findings"]), lines(expected));
+    for (subject, words) in [
+        ("node pc", format!("v{FIRST}: /usr/bin/envoy is built for {ELSEWHERE}")),
+        ("node pc", format!("| {}/{ENVOY}:v{SECOND} runs there", registry.host())),
+        ("node plain", "Set `infra_image`".into()),
+        ("job default/old", format!("is Envoy 1.9.0, and Consul supports {FIRST}, {SECOND}")),
+        ("entry twin", "job default/twin-a and job default/twin-b declare it".into()),
+        ("entry stopped", "job default/stopped did, and is stopped".into()),
+        ("entry purged", "consul config delete -kind ingress-gateway -name purged".into()),
+        ("entry edge", "Listeners[0].Port is 5433, not 5432".into()),
+        ("entry front", "job shop/front/door declares it, and Consul does not have it".into()),
+        ("entry front", "a listener for `menu` speaks http, and that service grpc".into()),
+    ] {
+        assert_has(words_on(&report["findings"], subject), &words);
+    }
+    let table = audit("--skip ingress").await.exits(1);
+    assert_has(&table.out, "FOUND   envoy-images  node pc, node plain\n");
+    assert!(!table.out.contains("entry") && table.err.contains("ingress skipped"), "{table:?}");
+
+    // It asked the other nodes' own agents too, and changed nothing anywhere.
+    assert!(plain.proxy.count("GET /v1/agent/self") > 0);
+    assert_eq!([&nomad, &plain, &spared].map(NomadAgent::writes), [0; 3]);
+    assert_eq!(world.to_consul.count(" /v1/"), world.to_consul.count("GET /v1/"));
+    assert_eq!(registry.proxy.count(" /v2/"), registry.proxy.count("GET /v2/") + registry.proxy.count("HEAD /v2/"));
+}
+
+#[tokio::test]
+async fn exit_status_1_is_traced_to_an_expired_certificate() {
+    if NomadAgent::is_lacking() {
+        return;
+    }
+    let mut world = World::new().await;
+    let (ca, https) = world.serve_https();
+    world.agent.start().await.unwrap();
+    let registry = Registry::start(&world).await;
+    let image = push_good(&registry, &format!("{ENVOY}:v{FIRST}")).await;
+    let mut nomad = agent_with_images(&world, &registry, "pc").await;
+    let consul = &mut nomad.config["consul"];
+    (consul["address"], consul["ssl"], consul["ca_file"]) =
+        (json!(https.address()), json!(true), json!(world.path("ca.pem")));
+    nomad.start().await;
+
+    // The job is taken while the certificate is good, and placed once it is not.
+    nomad.set_eligibility("ineligible").await;
+    nomad.submit(&gateway("edge", "edge", 1, &listener(5432, "tcp", "db"), Some(&image))).await;
+    ca.issue(&world.path("agent"), "127.0.0.1", 2020);
+    world.consul.put("agent/reload", &json!({})).await;
+    nomad.set_eligibility("eligible").await;
+    let failed = nomad.allocation("edge", "failed").await;
+    assert_has(&failed, "exit status 1");
+    assert!(!failed.to_string().contains("certificate"));
+
+    let token = nomad.token_for(&world, "audit").await;
+    let report = audit(&world, &nomad, &registry, &token, "-o json").await.exits(1).json();
+    let subject = format!("allocation {} of default/edge.main[0] on pc", &failed["ID"].as_str().unwrap()[..8]);
+    assert_eq!(outline(&report["findings"]), lines(&format!("bootstraps CertificateExpired {subject}")));
+    assert_has(words_on(&report["findings"], &subject), "is after 2020-01-01T00:00:00Z | Renew Consul's certificate");
+
+    let without_files =
+        nomad.token(r#"node { policy = "read" } agent { policy = "read" } namespace "*" { policy = "read" }"#).await;
+    let report = audit(&world, &nomad, &registry, &without_files, "-o json").await.exits(1).json();
+    assert_eq!(outline(&report["findings"]), lines(&format!("bootstraps BootstrapFailed {subject}")));
+    assert_has(words_on(&report["unchecked"], &subject), "lacks read-fs in the namespace `default`");
+
+    nomad.delete("job/edge").await;
+    audit(&world, &nomad, &registry, &token, "--skip ingress").await.exits(0);
+    assert_eq!(nomad.writes(), 0);
+}
+
+#[tokio::test]
+async fn a_volume_that_an_ended_allocation_holds_is_found_until_nomad_lets_it_go() {
+    if NomadAgent::is_lacking() {
+        return;
+    }
+    let world = World::with_consul().await;
+    let registry = Registry::start(&world).await;
+    let image = push_good(&registry, &format!("{ENVOY}:v{FIRST}")).await;
+    let mut nomad = agent_with_images(&world, &registry, "pc").await;
+    nomad.start().await;
+
+    // A fake plugin, which can be made to fail. Nomad's task for it only links to its socket.
+    let plugin = FakeCsi::new(&world.path("data"), Abilities { mounts: false, ..Abilities::default() });
+    let _socket = plugin.serve(&world.path("csi.sock"), "pc");
+    let script =
+        format!("ln -s {} \"$(echo $CSI_ENDPOINT | cut -c8-)\"; exec sleep 3600", world.path("csi.sock").display());
+    let settings = json!({"ID": "disk", "Type": "monolith", "MountDir": world.path("csi"), "StagePublishBaseDir": world.path("csi")});
+    let task = json!({"Name": "plugin", "Driver": "raw_exec", "Config": {"command": "/bin/sh", "args": ["-c", script]}, "CSIPluginConfig": settings});
+    // The volume is registered before the plugin runs, which spares the fake a call to validate it.
+    nomad.set_eligibility("ineligible").await;
+    nomad.submit(&NomadAgent::job("plugin", json!({"Tasks": [task]}))).await;
+    let mode = json!({"AccessMode": "single-node-writer", "AttachmentMode": "file-system"});
+    let volume =
+        json!({"ID": "db", "Name": "db", "ExternalID": "db", "PluginID": "disk", "RequestedCapabilities": [mode]});
+    nomad.call(reqwest::Method::PUT, "volume/csi/db", &json!({"Volumes": [volume]})).await.unwrap();
+    nomad.set_eligibility("eligible").await;
+    nomad.until("plugin/csi/disk", |plugin| plugin["NodesHealthy"] == 1 && plugin["ControllersHealthy"] == 1).await;
+    let wanted = json!({"Name": "data", "Type": "csi", "Source": "db", "AccessMode": "single-node-writer", "AttachmentMode": "file-system"});
+    let task = json!({"Name": "app", "Driver": "docker", "Config": {"image": image, "network_mode": "none"}});
+    nomad.submit(&NomadAgent::job("app", json!({"Volumes": {"data": wanted}, "Tasks": [task]}))).await;
+    nomad.allocation("app", "running").await;
+
+    let token = nomad.token_for(&world, "audit").await;
+    let audit = async |arguments| audit(&world, &nomad, &registry, &token, arguments).await;
+    audit("--grace 0s").await.exits(0);
+    plugin.set_fate(|call| (call.name == "detach").then_some(Twist::Answer(tonic::Code::Internal)));
+    nomad.delete("job/app").await;
+    let ended = nomad.allocation("app", "complete").await;
+    audit("--grace 1h").await.exits(0);
+    let report = audit("--grace 0s -o json").await.exits(1).json();
+    assert_eq!(outline(&report["findings"]), lines("volumes ClaimStuck volume default/db"));
+    let words = words_on(&report["findings"], "db");
+    assert_has(
+        &words,
+        &format!("held by the allocation {}, which is complete, on pc", &ended["ID"].as_str().unwrap()[..8]),
+    );
+    assert_has(&words, "then run `nomad system gc`");
+
+    plugin.set_fate(|_| None);
+    nomad.call(reqwest::Method::PUT, "system/gc", &Value::Null).await.unwrap();
+    nomad.until("volume/csi/db", |volume| volume["WriteAllocs"].as_object().is_none_or(|held| held.is_empty())).await;
+    audit("--grace 0s").await.exits(0);
+    assert_eq!(nomad.writes(), 0);
+}
