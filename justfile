@@ -87,7 +87,7 @@ stack *ARGUMENTS:
     @cargo build --quiet -p pillion-stack
     @$([[ $EUID == 0 ]] || echo sudo --preserve-env --set-home) env "PATH=$PATH" {{ target }}/debug/pillion-stack "$@"
 
-# Run the benchmarks, or some of: latency, idle, scale, images, bootstrap, reasons, init, csi, ingress, fleet, failover, limits
+# Run the benchmarks, or some of: latency, idle, scale, images, bootstrap, reasons, init, csi, ingress, fleet, failover, limits, nomad
 bench *NAMES: build
     cargo build --profile bench-driver -p pillion-tests --bins
     PILLION_BENCH_PROGRAMS={{ target }}/{{ triple }}/release {{ target }}/bench-driver/pillion-bench {{ NAMES }}

@@ -9,6 +9,7 @@ tests:
       - {series: pillion_fleet_read_timestamp_seconds, values: 0+60x20 1200x20}
       - {series: 'up{job="pillion", instance="pi4:9460"}', values: 1x5 0x35}
       - {series: 'pillion_csi_unexplained{plugin="disk", what="mount"}', values: 1x40}
+      - {series: 'pillion_nomad_images{state="failed"}', values: 0x5 1x35}
     alert_rule_test:
       - {eval_time: 9m, alertname: PillionResourcesStuck}
       - eval_time: 12m
@@ -44,3 +45,11 @@ tests:
             exp_annotations:
               summary: The plugin disk has a mount that no claim explains
               action: pillion get volume disk
+      - {eval_time: 15m, alertname: PillionNomadImageFailed}
+      - eval_time: 25m
+        alertname: PillionNomadImageFailed
+        exp_alerts:
+          - exp_labels: {severity: ticket}
+            exp_annotations:
+              summary: A Nomad node has no Envoy image that is known to run
+              action: See pillion-nomad's log, or run pillion audit

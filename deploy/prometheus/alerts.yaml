@@ -39,3 +39,11 @@ groups:
         annotations:
           summary: "The plugin {{ $labels.plugin }} has a {{ $labels.what }} that no claim explains"
           action: "pillion get volume {{ $labels.plugin }}"
+
+      - alert: PillionNomadImageFailed
+        expr: max(pillion_nomad_images{state="failed"}) > 0
+        for: 15m
+        labels: {severity: ticket}
+        annotations:
+          summary: A Nomad node has no Envoy image that is known to run
+          action: See pillion-nomad's log, or run pillion audit

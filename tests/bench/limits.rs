@@ -17,7 +17,7 @@ fn default_of(variable: &str) -> f64 {
     rest.split(['m', '}']).next().unwrap().parse().unwrap()
 }
 
-fn cpu_seconds(process: &Process) -> f64 {
+pub(crate) fn cpu_seconds(process: &Process) -> f64 {
     let stat = std::fs::read_to_string(format!("/proc/{}/stat", process.id())).unwrap();
     let ticks: f64 = stat.split(' ').skip(13).take(2).map(|field| field.parse::<f64>().unwrap()).sum();
     ticks / rustix::param::clock_ticks_per_second() as f64

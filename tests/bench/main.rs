@@ -12,6 +12,7 @@ mod init;
 mod latency;
 mod limits;
 mod memory;
+mod nomad;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -78,6 +79,9 @@ async fn main() -> ExitCode {
     }
     if chosen("limits") {
         limits::run(&mut report).await;
+    }
+    if chosen("nomad") {
+        nomad::run(&mut report).await;
     }
     if report.short { ExitCode::FAILURE } else { ExitCode::SUCCESS }
 }

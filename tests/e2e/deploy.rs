@@ -80,13 +80,15 @@ async fn every_metric_in_the_rules_and_the_dashboard_is_served() {
     for name in ["ingress", "node", "monitor"] {
         others.push(world.service(name, &[name]).up().await);
     }
+    others.push(world.service("nomad", &["nomad", "--nomad-addr", "127.0.0.1:1"]));
+    others.last_mut().unwrap().start();
     let text = read("prometheus/alerts.yaml") + &read("grafana/dashboard.json");
     let words = text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
     let mut missing: BTreeSet<_> = words.filter(|word| word.starts_with("pillion_")).collect();
     assert!(missing.len() > 10);
     pillion_tests::eventually("every metric", async || {
         for service in csi.services.iter().chain(&others) {
-            let (_, served) = service.get("/metrics").await.unwrap();
+            let (_, served) = service.get("/metrics").await.unwrap_or_default();
             missing.retain(|name| !served.lines().any(|line| line.split(['{', ' ']).next() == Some(name)));
         }
         if missing.is_empty() { Ok(()) } else { Err(missing.clone()) }
