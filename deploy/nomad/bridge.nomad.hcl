@@ -21,7 +21,7 @@ variable "consul_address" {
 }
 
 variable "config_dir" {
-  description = "On the host: credentials/nomad/, with a nomad-token beside the usual files"
+  description = "On the host: credentials/nomad/"
   default     = "/etc/pillion"
 }
 
@@ -114,8 +114,12 @@ job "pillion-nomad" {
         PILLION_PIN            = var.pin
 
         # The client's own socket for tasks, which needs no TLS files.
-        NOMAD_ADDR       = "unix://${NOMAD_SECRETS_DIR}/api.sock"
-        NOMAD_TOKEN_FILE = "/run/credentials/nomad-token"
+        NOMAD_ADDR = "unix://${NOMAD_SECRETS_DIR}/api.sock"
+      }
+
+      # That socket wants a token even where ACLs are off. With ACLs, bind a policy to this job.
+      identity {
+        env = true
       }
 
       resources {

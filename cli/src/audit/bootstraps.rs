@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use pillion_nomad_api::Allocation;
+use pillion_nomad_api::{Allocation, Job};
 use pillion_schemas::{Fault, Reason};
 
 use super::each;
@@ -14,11 +14,9 @@ const LOG: &str = "alloc/logs/envoy_bootstrap.stderr.0";
 
 pub(super) async fn check(survey: &Survey, report: &mut Report) {
     for region in &survey.regions {
-        let is_stopped = |failed: &Allocation| {
-            region.jobs.iter().any(|job| job.stop && (&job.namespace, &job.id) == (&failed.namespace, &failed.job_id))
-        };
-        let failures =
-            Vec::from_iter(failures(&region.allocations).into_iter().filter(|(failed, _)| !is_stopped(failed)));
+        let failures = Vec::from_iter(
+            failures(&region.allocations).into_iter().filter(|(failed, _)| is_wanted(failed, &region.jobs)),
+        );
         for ((failed, event), log) in
             failures.iter().zip(each(&failures, |(failed, _)| region.nomad.start_of_file(failed, LOG)).await)
         {
@@ -44,25 +42,31 @@ pub(super) async fn check(survey: &Survey, report: &mut Report) {
     }
 }
 
-/// For each place in a job, the last allocation whose bootstrap failed, with that event, unless a proxy has started there since.
+/// Whether its job still has its place. Nomad goes on wanting a failed allocation to run after that has gone.
+fn is_wanted(failed: &Allocation, jobs: &[Job]) -> bool {
+    let Some(job) = jobs.iter().find(|job| (&job.namespace, &job.id) == (&failed.namespace, &failed.job_id)) else {
+        return true;
+    };
+    let index = failed.name.rsplit('[').next().and_then(|end| end.trim_end_matches(']').parse().ok()).unwrap_or(0);
+    !job.stop && job.task_groups.iter().any(|group| group.name == failed.task_group && index < group.count)
+}
+
+/// For each proxy in a job, the last allocation where its bootstrap failed, with that event, unless it has started since.
 fn failures(allocations: &[Allocation]) -> Vec<(&Allocation, &str)> {
     let (mut oldest_first, mut places) = (Vec::from_iter(allocations), BTreeMap::new());
     oldest_first.sort_by_key(|allocation| allocation.create_index);
     for allocation in oldest_first {
         // A system job has the same name on every node.
-        let place = (
-            &allocation.namespace,
-            &allocation.name,
-            allocation.job_type.starts_with("sys").then_some(&allocation.node_id),
-        );
-        let mut events = allocation.task_states.values().flat_map(|task| task.since_last_start());
-        let was_scaled_away = allocation.desired_status != "run" && allocation.next_allocation.is_empty();
-        match events.find(|event| event.contains("envoy_bootstrap")) {
-            Some(event) if !was_scaled_away => drop(places.insert(place, (allocation, event))),
-            // One that is still pending may be in the minute for which Nomad retries in silence.
-            None if allocation.task_states.is_empty()
-                || !allocation.task_states.values().all(|task| task.has_started()) => {}
-            _ => drop(places.remove(&place)),
+        let node = allocation.job_type.starts_with("sys").then_some(&allocation.node_id);
+        let was_given_up = allocation.desired_status != "run" && allocation.next_allocation.is_empty();
+        for (name, task) in &allocation.task_states {
+            let place = (&allocation.namespace, &allocation.name, node, name);
+            match task.since_last_start().find(|event| event.contains("envoy_bootstrap")) {
+                Some(event) if !was_given_up => drop(places.insert(place, (allocation, event))),
+                // It may be in the minute for which Nomad retries in silence.
+                None if !task.has_started() => {}
+                _ => drop(places.remove(&place)),
+            }
         }
     }
     places.into_values().collect()
@@ -190,12 +194,24 @@ mod tests {
     fn a_failure_counts_until_a_proxy_has_started_in_its_place() {
         let (failed, started) = (json!({"DisplayMessage": EVENT}), json!({"Type": "Started"}));
         let reported = |lives: &[&[&serde_json::Value]]| {
-            let allocation = |(events, index)| json!({"ID": format!("{index}"), "CreateIndex": index, "DesiredStatus": "run", "TaskStates": {"proxy": {"Events": events}}});
+            let allocation = |(events, index)| json!({"ID": format!("{index}"), "CreateIndex": index, "DesiredStatus": "run", "TaskStates": {"proxy": {"Events": events}, "poststop": {}}});
             let all: Vec<Allocation> = serde_json::from_value(lives.iter().zip(0..).map(allocation).collect()).unwrap();
             String::from_iter(failures(&all).iter().map(|(failed, _)| failed.id.as_str()))
         };
         assert_eq!(reported(&[&[&failed], &[&failed], &[]]), "1");
         assert_eq!(reported(&[&[&started, &failed]]), "0");
         assert_eq!(reported(&[&[&failed, &started]]) + &reported(&[&[&failed], &[&started]]), "");
+    }
+
+    #[test]
+    fn a_place_that_the_job_has_given_up_does_not_count() {
+        let failed = serde_json::from_value(json!({"Name": "web.main[1]", "TaskGroup": "main"})).unwrap();
+        let wanted = |name: &str, count: u8| {
+            is_wanted(
+                &failed,
+                &[serde_json::from_value(json!({"TaskGroups": [{"Name": name, "Count": count}]})).unwrap()],
+            )
+        };
+        assert_eq!([wanted("main", 2), wanted("main", 1), wanted("renamed", 2)], [true, false, false]);
     }
 }

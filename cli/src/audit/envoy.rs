@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use pillion_nomad::versions::Versions;
-use pillion_nomad_api::{Node, image_key};
+use pillion_nomad_api::{Group, Job, Node, image_key};
 use pillion_oci::RegistryArgs;
 use pillion_schemas::kinds::Platform;
 use pillion_schemas::kinds::image::{ImageResult, ImageSpec, Role, Template, Verify, Version};
@@ -35,6 +35,7 @@ pub(super) async fn check(survey: &Survey, versions: &Versions, registries: Regi
     let mut cases = BTreeMap::<Case, Vec<String>>::new();
     for region in &survey.regions {
         let nodes = Vec::from_iter(region.nodes.iter().filter(|node| node.runs_proxies()));
+        note_what_is_left_out(region, &nodes, report);
         for (node, supported) in nodes.iter().zip(each(&nodes, |node| versions.of(node)).await) {
             let supported = report
                 .unless_failed(&[EnvoyImages], &region.subject("node", &node.name), supported)
@@ -104,21 +105,66 @@ fn images_on(region: &Region, node: &Node, report: &mut Report) -> Vec<(Origin, 
             }
         }
     }
-    for job in region.jobs.iter().filter(|job| !job.stop) {
-        for group in &job.task_groups {
-            let own = group.tasks.iter().filter_map(|task| task.envoy_image());
-            let own = own.filter(|image| keys.iter().all(|key| *image != format!("${{meta.{key}}}")));
-            let was_placed = || {
-                region.allocations.iter().any(|one| {
-                    (&one.node_id, &one.namespace, &one.job_id, &one.task_group)
-                        == (&node.id, &job.namespace, &job.id, &group.name)
-                })
-            };
-            let here = own.filter(|_| placement::may_run(job, group, node).unwrap_or_else(was_placed));
-            all.extend(here.map(|image| (Origin::Job, region.job_subject(job), image.into())));
+    for (job, group, image) in own_images(region) {
+        if runs_on(region, job, group, node) == Some(true) {
+            all.push((Origin::Job, region.job_subject(job), image.into()));
         }
     }
     all
+}
+
+/// Those that jobs name in place of the node's.
+fn own_images(region: &Region) -> impl Iterator<Item = (&Job, &Group, &str)> {
+    let groups = region
+        .jobs
+        .iter()
+        .filter(|job| !job.stop)
+        .flat_map(|job| job.task_groups.iter().map(move |group| (job, group)));
+    let images = groups
+        .flat_map(|(job, group)| group.tasks.iter().filter_map(move |task| Some((job, group, task.envoy_image()?))));
+    images.filter(|(.., image)| {
+        [Role::Sidecar, Role::Gateway].iter().all(|role| *image != format!("${{meta.{}}}", image_key(*role)))
+    })
+}
+
+/// `None` if neither its constraints nor its allocations tell.
+fn runs_on(region: &Region, job: &Job, group: &Group, node: &Node) -> Option<bool> {
+    let place = (&node.id, &job.namespace, &job.id, &group.name);
+    let was_placed =
+        || region.allocations.iter().any(|one| (&one.node_id, &one.namespace, &one.job_id, &one.task_group) == place);
+    placement::may_run(job, group, node).or_else(|| was_placed().then_some(true))
+}
+
+/// Nodes that run no proxies, and jobs whose image is judged on no node.
+fn note_what_is_left_out(region: &Region, nodes: &[&Node], report: &mut Report) {
+    for node in region.nodes.iter().filter(|node| !node.runs_proxies()) {
+        report.leave_out(region.subject("node", &node.name));
+    }
+    if nodes.is_empty() && !region.nodes.is_empty() {
+        let fault = Fault::stalled(
+            Reason::GrpcDisabled,
+            "Nomad sees no node that has Linux, Docker or podman, and a Consul with gRPC",
+        );
+        report.could_not(
+            EnvoyImages,
+            &region.subject("all", "nodes"),
+            &fault.with_hint("Check `consul.grpc` in `nomad node status -verbose NODE`"),
+        );
+    }
+    for (job, group, image) in own_images(region) {
+        let verdicts = Vec::from_iter(nodes.iter().map(|node| runs_on(region, job, group, node)));
+        if verdicts.contains(&None) && !verdicts.contains(&Some(true)) {
+            let fault = Fault::stalled(
+                Reason::Unsupported,
+                format!("it has no allocation, and its constraints do not show where {image} would run"),
+            );
+            report.could_not(
+                EnvoyImages,
+                &region.job_subject(job),
+                &fault.with_hint("Check the image with `pillion image check`"),
+            );
+        }
+    }
 }
 
 impl Case {

@@ -31,8 +31,8 @@ pub(crate) struct Audit {
     /// Leave out these checks
     #[arg(long, env = "PILLION_SKIP", value_name = "CHECK", value_delimiter = ',')]
     skip: Vec<Check>,
-    /// Exit with 0 if there is no finding, even when something could not be checked
-    #[arg(long, env = "PILLION_ALLOW_UNCHECKED")]
+    /// Exit with 0 if there is no finding, even when something could not be checked; Nomad must answer
+    #[arg(long, env = "PILLION_ALLOW_UNCHECKED", value_parser = pillion_consul::boolean)]
     allow_unchecked: bool,
     /// How long a volume may stay with an allocation that has ended
     #[arg(long, env = "PILLION_GRACE", value_name = "DURATION", default_value = "2m", value_parser = humantime::parse_duration)]
@@ -65,7 +65,14 @@ impl Audit {
             envoy::check(&survey, &versions, self.registries.clone(), &mut report).await;
         }
         if report.covers(Check::PauseImages) {
-            pause::check(&survey, &nomad, self.pause_image.as_deref(), self.registries, &mut report).await;
+            pause::check(
+                &survey,
+                &nomad,
+                self.pause_image.as_deref().filter(|image| !image.is_empty()),
+                self.registries,
+                &mut report,
+            )
+            .await;
         }
         if report.covers(Check::Bootstraps) {
             bootstraps::check(&survey, &mut report).await;
@@ -77,7 +84,7 @@ impl Audit {
             volumes::check(&survey, self.grace, &mut report).await;
         }
         let printed = report.print(self.output.format, &survey);
-        if report.passes(self.allow_unchecked) { printed } else { Err(Findings.into()) }
+        if report.passes(self.allow_unchecked && !survey.regions.is_empty()) { printed } else { Err(Findings.into()) }
     }
 }
 

@@ -25,9 +25,10 @@ fn holds(Constraint { left, operator, right }: &Constraint, node: &Node) -> Opti
         "is_set" => Some(left_value.is_some()),
         "is_not_set" => Some(left_value.is_none()),
         "distinct_hosts" | "distinct_property" => Some(true),
-        // Those that Nomad adds to every proxy, which any node that runs proxies is taken to meet.
-        _ if matches!(left.as_str(), "${attr.consul.version}" | "${attr.consul.grpc}")
-            || left.starts_with("${attr.plugins.cni.") =>
+        // Those that Nomad adds by itself, which any node that runs proxies is taken to meet.
+        _ if ["consul.", "vault.", "plugins.cni.", "os.signals"]
+            .iter()
+            .any(|name| left.starts_with(&format!("${{attr.{name}"))) =>
         {
             Some(true)
         }

@@ -43,6 +43,8 @@ pub(super) struct Report {
     skipped: Vec<Check>,
     findings: Items,
     unchecked: Items,
+    /// Nodes on which Nomad would place no proxy.
+    left_out: BTreeSet<String>,
 }
 
 fn add(items: &mut Items, check: Check, subject: &str, fault: &Fault) {
@@ -54,7 +56,7 @@ fn add(items: &mut Items, check: Check, subject: &str, fault: &Fault) {
 
 impl Report {
     pub(super) fn without(skipped: Vec<Check>) -> Self {
-        Self { skipped, findings: Items::new(), unchecked: Items::new() }
+        Self { skipped, findings: Items::new(), unchecked: Items::new(), left_out: BTreeSet::new() }
     }
 
     pub(super) fn covers(&self, check: Check) -> bool {
@@ -76,6 +78,10 @@ impl Report {
         }
     }
 
+    pub(super) fn leave_out(&mut self, subject: String) {
+        self.left_out.insert(one_line(&subject, 300));
+    }
+
     pub(super) fn passes(&self, allow_unchecked: bool) -> bool {
         self.findings.is_empty() && (allow_unchecked || self.unchecked.is_empty())
     }
@@ -89,6 +95,7 @@ impl Report {
                     "findings": Vec::from_iter(self.findings.values()),
                     "unchecked": Vec::from_iter(self.unchecked.values()),
                     "skipped": self.skipped,
+                    "without_proxies": self.left_out,
                     "seen": {"nodes": nodes, "jobs": jobs, "allocations": allocations},
                 })
             )),
@@ -96,6 +103,12 @@ impl Report {
             Format::Text => output::print(self.table()),
         };
         let skipped = self.skipped.iter().map(|check| format!(", {} skipped", name(*check))).collect::<String>();
+        if let Some(first) = self.left_out.first() {
+            note(format_args!(
+                "{} can run no proxy, such as {first}; those have no Envoy image to check",
+                count(self.left_out.len(), "node")
+            ));
+        }
         note(format_args!(
             "{}, {} unchecked{skipped}; saw {}, {} and {}",
             count(self.findings.len(), "finding"),

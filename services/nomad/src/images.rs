@@ -1,6 +1,7 @@
 //! The `image` resources that stand for one cluster's nodes, published like any other client's.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use pillion_bus::{Bus, Consumer, Error, Grants, Stream};
 use pillion_nomad_api::Node;
@@ -11,6 +12,9 @@ use serde_json::json;
 
 use crate::NAME;
 use crate::plan::Answer;
+
+/// Longer than a standby resolver takes to get the lease.
+const PATIENCE: Duration = Duration::from_secs(30);
 
 pub(crate) struct Images {
     pub(crate) bus: Bus,
@@ -26,6 +30,7 @@ pub(crate) struct Published {
 
 struct Message {
     generation: u64,
+    is_overdue: bool,
     /// With none, it is invalid.
     change: Option<Change<ImageSpec>>,
 }
@@ -71,8 +76,9 @@ impl Images {
                         all.statuses.extend(serde_json::from_slice(&body).ok().map(|status| (stored.key, status)));
                     } else {
                         let desired = stored.key.parse().and_then(|key| Desired::decode::<Image>(&key, &body));
+                        let is_overdue = stored.at.and_then(|at| at.elapsed().ok()).is_some_and(|age| age > PATIENCE);
                         let change = desired.ok().map(|desired| desired.change);
-                        all.messages.insert(stored.key, Message { generation: stored.revision, change });
+                        all.messages.insert(stored.key, Message { generation: stored.revision, is_overdue, change });
                     }
                 })
                 .await?;
@@ -91,7 +97,14 @@ impl Images {
         match last {
             Some(last) if last.change == Some(Change::Apply(spec)) => {
                 let status = published.statuses.get(&key).filter(|status| status.generation == last.generation);
-                Ok(status.map_or(Answer::Awaited, answer_in))
+                let silence = || {
+                    Fault::stalled(Reason::NotServed, "the resolver does not answer")
+                        .with_hint("Run `pillion serve resolver`")
+                };
+                Ok(status.map_or_else(
+                    || if last.is_overdue { Answer::Failed(silence()) } else { Answer::Awaited },
+                    answer_in,
+                ))
             }
             _ => {
                 let expected = last.map_or(0, |last| last.generation);

@@ -72,11 +72,16 @@ impl Setting {
             )
             .with_hint(format!("Set it with `nomad node meta apply {key}=IMAGE`"))
         };
-        let effective = dynamic.map_or(configured, Option::as_ref).ok_or_else(unset)?.clone();
-        let (replaced, pin) = match record.filter(|record| dynamic.is_some() && record.wrote == effective) {
-            Some(Record { replaced, pin, .. }) => (replaced, pin),
-            None => (Some(effective.clone()).filter(|value| Some(value) != configured), None),
+        let effective = dynamic.map_or(configured, Option::as_ref);
+        let (replaced, pin) = match (record, effective) {
+            // Unsetting a pin by hand takes the configured value with it, which is never what was meant.
+            (Some(Record { replaced, .. }), None) => (replaced, None),
+            (Some(Record { replaced, pin, wrote, .. }), Some(value)) if dynamic.is_some() && wrote == *value => {
+                (replaced, pin)
+            }
+            (_, value) => (Some(value.ok_or_else(unset)?).filter(|value| Some(*value) != configured).cloned(), None),
         };
+        let effective = effective.cloned().unwrap_or_default();
         let own = replaced.as_ref().or(configured).ok_or_else(unset)?.clone();
         Ok(Self { role, effective, own, pin, replaced })
     }
@@ -156,7 +161,7 @@ pub(crate) mod tests {
     }
 
     #[test]
-    fn the_first_format_is_read_and_a_newer_one_or_a_null_is_left_alone() {
+    fn the_first_format_is_read_and_a_newer_one_is_left_alone() {
         let with = |value: Option<&str>, record: &str| {
             let mut meta = Meta::configured("file").0;
             meta.dynamic
@@ -167,7 +172,7 @@ pub(crate) mod tests {
             r#"{"format":1,"wrote":"e:1","replaced":"own","pin":{"template":"own","version":"1.14.5"},"later":0}"#;
         let setting = with(Some("e:1"), first).unwrap();
         assert_eq!((setting.own.as_str(), setting.pin.unwrap().version), ("own", "1.14.5".parse().ok()));
-        assert_eq!(with(None, first).unwrap_err().reason, Reason::ImageNotFound);
+        assert_eq!(with(None, first).unwrap().restoring().unwrap()[KEY], "own");
         assert_eq!(with(Some("e:1"), r#"{"format":2,"wrote":"e:1"}"#).unwrap_err().reason, Reason::StateUnavailable);
     }
 }

@@ -41,30 +41,35 @@ impl Undo {
             restored.inspect_err(|fault| tracing::error!(node = stub.name, hint = fault.hint(), "{fault}")).ok()
         };
         let counts: Vec<_> = futures::stream::iter(stubs.iter().map(restore)).buffer_unordered(AT_ONCE).collect().await;
-        tracing::info!(images = counts.iter().flatten().sum::<usize>(), "given back");
-        let failed = counts.iter().filter(|count| count.is_none()).count();
+        let (failed, chosen) =
+            (counts.iter().filter(|count| count.is_none()).count(), counts.iter().flatten().flatten());
+        tracing::info!(nodes = chosen.clone().count(), images = chosen.clone().sum::<usize>(), "given back");
         ensure!(failed == 0, "{failed} of the nodes could not be restored; run it again once that is mended");
+        ensure!(chosen.count() > 0 || stubs.is_empty(), "no node matches --only");
         Ok(())
     }
 
-    /// Returns how many images it gave back.
-    async fn restore(&self, nomad: &Nomad, stub: &NodeStub) -> Result<usize, Fault> {
-        let Some(node) = nomad.node(&stub.id).await?.filter(|node| self.filter.takes(node)) else { return Ok(0) };
+    /// Returns how many images it gave back, if the filter takes the node.
+    async fn restore(&self, nomad: &Nomad, stub: &NodeStub) -> Result<Option<usize>, Fault> {
+        let Some(node) = nomad.node(&stub.id).await?.filter(|node| self.filter.takes(node)) else { return Ok(None) };
         // A node that is up is asked even so: the servers hear of a pin only some seconds later.
         let may_be_pinned = ROLES.iter().any(|role| node.meta.contains_key(&record_key(*role)));
-        let (meta, mut count) = match nomad.node_meta(&node.id).await {
-            Ok(meta) => (meta, 0),
-            Err(_) if !may_be_pinned && (!stub.is_ready() || !node.runs_proxies()) => return Ok(0),
-            Err(fault) => return Err(fault),
+        let meta = match nomad.node_meta(&node.id).await {
+            Err(_) if !may_be_pinned && (!stub.is_ready() || !node.runs_proxies()) => return Ok(Some(0)),
+            read => read?,
         };
-        for role in ROLES.into_iter().filter(|role| meta.dynamic.contains_key(&record_key(*role))) {
+        let restore = async |role| {
             let setting = Setting::read(&meta, role)?;
-            if let Some(write) = setting.restoring() {
-                nomad.set_node_meta(&node.id, &write).await?;
-                tracing::info!(node = node.name, role = role_name(role), image = setting.own, "restored");
-                count += 1;
-            }
+            let Some(write) = setting.restoring() else { return Ok(0) };
+            nomad.set_node_meta(&node.id, &write).await?;
+            tracing::info!(node = node.name, role = role_name(role), image = setting.own, "restored");
+            Ok(1)
+        };
+        // One that fails does not keep the other pinned.
+        let mut counts = Vec::new();
+        for role in ROLES.into_iter().filter(|role| meta.dynamic.contains_key(&record_key(*role))) {
+            counts.push(restore(role).await);
         }
-        Ok(count)
+        counts.into_iter().sum::<Result<_, _>>().map(Some)
     }
 }

@@ -14,7 +14,7 @@ use pillion_schemas::{Fault, Invalid, Reason};
 
 #[derive(clap::Args)]
 pub struct VersionArgs {
-    /// Where a node's Consul answers, for nodes whose Consul is of another version than that at CONSUL_HTTP_ADDR. It takes a job's variables, as in 'https://${attr.unique.network.ip-address}:8501'
+    /// Where a node's Consul answers, for nodes whose Consul is of another version than that at CONSUL_HTTP_ADDR. It takes a job's variables, as in 'https://{attr.unique.network.ip-address}:8501'
     #[arg(long, env = "PILLION_NODE_CONSUL_ADDR", value_name = "ADDR")]
     node_consul_addr: Option<String>,
     /// The Envoy versions that a version of Consul lists, newest first, as in 1.8.7=1.14.5,1.13.6. It can be repeated
@@ -44,7 +44,11 @@ impl Versions {
         Ok(Self {
             own_agent: AgentCache::new(consul.clone()),
             consul,
-            node_address: args.node_consul_addr.filter(|address| !address.is_empty()),
+            // The `$` can be left out, or in a job Nomad would fill in the variables of the node that runs this.
+            node_address: args
+                .node_consul_addr
+                .filter(|address| !address.is_empty())
+                .map(|address| address.replace("${", "{").replace('{', "${")),
             known: Mutex::new(args.envoy_versions.into_iter().collect()),
         })
     }

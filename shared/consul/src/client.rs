@@ -17,7 +17,7 @@ use tokio::sync::Semaphore;
 
 use crate::permission::Permission;
 use crate::settings::Address;
-use crate::{Certificate, ConsulArgs, Identity, diagnosis};
+use crate::{Certificate, ConsulArgs, Endpoint, Identity, diagnosis};
 
 /// A cluster with no leader holds a call for 7 s before it says so.
 const TIMEOUT: Duration = Duration::from_secs(15);
@@ -170,6 +170,16 @@ impl Consul {
         &self.shared.args
     }
 
+    pub fn endpoint(&self) -> Endpoint {
+        let Address { base, socket, .. } = &self.shared.address;
+        Endpoint {
+            socket: socket.clone(),
+            host: base.host_str().unwrap_or_default().trim_matches(['[', ']']).into(),
+            port: base.port_or_known_default().unwrap_or_default(),
+            tls: (base.scheme() == "https").then(|| self.shared.args.tls()),
+        }
+    }
+
     /// The HTTP API's address, for messages.
     pub fn address(&self) -> &str {
         &self.shared.address.shown
@@ -296,10 +306,9 @@ impl Consul {
             return diagnosis::not_consul(&address.shown);
         }
         let breakdown = Breakdown::of(error, Some(tls));
-        let host = address.base.host_str().unwrap_or_default().trim_matches(['[', ']']);
-        let port = address.base.port_or_known_default().unwrap_or_default();
+        let Endpoint { host, port, .. } = self.endpoint();
         if matches!(breakdown, Breakdown::HungUp)
-            && let Some(fault) = transport::listen_for_refusal(transport::dial(host, port, tls), tls).await
+            && let Some(fault) = transport::listen_for_refusal(transport::dial(&host, port, tls), tls).await
         {
             return fault;
         }

@@ -43,6 +43,14 @@ pub struct ProxyDetails {
     pub config: Option<Map<String, Value>>,
 }
 
+#[derive(Clone, Copy, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Health {
+    Passing,
+    Warning,
+    Critical,
+}
+
 impl Registration {
     pub fn meta(&self, key: &str) -> Option<&str> {
         self.meta.as_ref()?.get(key).map(String::as_str)
@@ -102,6 +110,13 @@ impl Consul {
         let names = service.names().map(|(_, name)| name).chain(service.destination().map(Into::into));
         let call = names.fold(call, |call, name| call.needs(Permission::WriteService(name)));
         self.send(call.json(&as_the_api_takes_it(&serde_json::json!(service), ""))?, |_| false).await.map(drop)
+    }
+
+    /// Of a TTL check on the service called `name`.
+    pub async fn update_check(&self, id: &str, name: &str, health: Health, output: &str) -> Result<(), Fault> {
+        let path = ["agent", "check", "update", id];
+        let call = Call::new(Method::PUT, &path).needs(Permission::WriteService(name.into()));
+        self.send(call.json(&serde_json::json!({"Status": health, "Output": output}))?, |_| false).await.map(drop)
     }
 
     /// Removes the service and its sidecar. One that is already gone is no error.

@@ -75,6 +75,29 @@ impl Address {
     }
 }
 
+/// The agent's HTTP API, for handing on to another program.
+#[derive(Clone, Default)]
+pub struct Endpoint {
+    /// With one, the host and the port mean nothing.
+    pub socket: Option<PathBuf>,
+    /// With no brackets.
+    pub host: String,
+    pub port: u16,
+    /// If it speaks HTTPS.
+    pub tls: Option<Settings>,
+}
+
+impl Endpoint {
+    /// `HOST:PORT`.
+    pub fn authority(&self) -> String {
+        if self.host.contains(':') {
+            format!("[{}]:{}", self.host, self.port)
+        } else {
+            format!("{}:{}", self.host, self.port)
+        }
+    }
+}
+
 impl ConsulArgs {
     pub(crate) fn without_empty_values(mut self) -> Self {
         for path in
@@ -82,6 +105,7 @@ impl ConsulArgs {
         {
             path.take_if(|path| path.as_os_str().is_empty());
         }
+        self.tls_server_name.take_if(|name| name.is_empty());
         self
     }
 

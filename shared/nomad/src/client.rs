@@ -209,7 +209,8 @@ impl Nomad {
             return Err(diagnosis::refusal(&self.agent.at, answer.status, &words));
         }
         // Most calls deny an unknown token in the same words as a weak one.
-        if token.is_some()
+        // A workload identity, which has dots, is no ACL token and cannot be looked up.
+        if token.as_ref().is_some_and(|token| !token.expose_secret().contains('.'))
             && let Ok(own) = self.exchange(Call::get(&["acl", "token", "self"], None), token.as_ref()).await
             && diagnosis::is_unknown_token(own.status, &own.body)
         {

@@ -24,7 +24,7 @@ fn is_malformed_token(words: &str) -> bool {
 }
 
 pub(crate) fn is_denial(status: StatusCode, words: &str) -> bool {
-    status == StatusCode::FORBIDDEN || is_malformed_token(words)
+    matches!(status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) || is_malformed_token(words)
 }
 
 /// From the answer to reading the token itself.

@@ -36,6 +36,7 @@ pub struct Job {
 #[serde(default, rename_all = "PascalCase")]
 pub struct Group {
     pub name: String,
+    pub count: u64,
     #[serde(deserialize_with = "or_default")]
     pub constraints: Vec<Constraint>,
     #[serde(deserialize_with = "or_default")]

@@ -64,7 +64,13 @@ async fn what_could_not_be_checked_is_listed_with_the_permission_that_it_takes()
     registry.proxy.set(Fault::Cut);
     let expected = "envoy-images RegistryUnreachable node pc\npause-images RegistryUnreachable node pc";
     assert_eq!(outline(&gaps(&whole, of_consul, "-o json").await), lines(expected));
+    registry.proxy.set(Fault::None);
+    let mut job = gateway("vague", "vague", 0, &listener(5432, "tcp", "db"), Some("own:v1.9.0"));
+    job["Constraints"] = json!([{"LTarget": "${attr.cpu.arch}", "Operand": "regexp", "RTarget": "64"}]);
+    nomad.submit(&job).await;
+    assert_eq!(outline(&gaps(&whole, of_consul, "-o json").await), lines("envoy-images Unsupported job default/vague"));
     nomad.proxy.set(Fault::Cut);
+    audit(&whole, of_consul, "--allow-unchecked").await.exits(1);
     let unchecked = outline(&gaps(&whole, of_consul, "-o json").await);
     assert_eq!(unchecked.iter().filter(|line| line.ends_with("NomadUnreachable Nomad")).count(), 5, "{unchecked:?}");
 }

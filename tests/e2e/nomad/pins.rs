@@ -116,6 +116,27 @@ async fn a_connect_job_gets_the_good_image_after_a_pin_and_undo_restores_the_tem
     assert_eq!((nomad.writes(), nomad.proxy.count(":null"), world.violations()), (writes, 0, vec![]));
 }
 
+/// With no token but its own identity, through the client's socket, as the job file has it.
+async fn undo_as_a_task(world: &World, nomad: &NomadAgent) {
+    let rules = world.cli(&["permissions", "nomad", "--pin", "-o", "nomad"], "").await.exits(0).out;
+    nomad
+        .post(
+            "acl/policy/undo",
+            &json!({"Name": "undo", "Rules": rules, "JobACL": {"Namespace": "default", "JobID": "undo"}}),
+        )
+        .await;
+    let config = json!({"command": pillion().get_program().to_str(), "args": ["serve", "nomad", "undo"]});
+    let env = json!({"NOMAD_ADDR": "unix://${NOMAD_SECRETS_DIR}/api.sock"});
+    let mut job = NomadAgent::job(
+        "undo",
+        json!({"Tasks": [{"Name": "undo", "Driver": "raw_exec", "Config": config, "Env": env, "Identity": {"Env": true}}]}),
+    );
+    (job["Type"], job["Constraints"]) =
+        ("batch".into(), json!([{"LTarget": "${node.unique.id}", "Operand": "=", "RTarget": nomad.id}]));
+    nomad.submit(&job).await;
+    nomad.allocation("undo", "complete").await;
+}
+
 async fn stop(mut service: Service) {
     service.stop().await;
 }
@@ -156,7 +177,7 @@ async fn pins_follow_each_nodes_own_consul_and_template_within_the_filter() {
     // From here on, its own agent is no help.
     world.to_consul.set(Fault::Cut);
     let token = nomad.token_for(&world, "nomad --pin").await;
-    let pinner = weak.with("NOMAD_TOKEN", &token).with("PILLION_NODE_CONSUL_ADDR", "${meta.consul}").up().await;
+    let pinner = weak.with("NOMAD_TOKEN", &token).with("PILLION_NODE_CONSUL_ADDR", "{meta.consul}").up().await;
     until_meta(&canary, SIDECAR, &older).await;
 
     consul.program.clone_from(&world.agent.program);
@@ -188,7 +209,11 @@ async fn pins_follow_each_nodes_own_consul_and_template_within_the_filter() {
     stop(pinner).await;
     run(bridge(&world, &nomad, &token, "undo --only node.unique.name=outside").command(), b"").await.exits(0);
     assert_eq!(canary.meta().await["Meta"][SIDECAR], good);
-    run(bridge(&world, &nomad, &token, "undo").command(), b"").await.exits(0);
+    assert_has(
+        run(bridge(&world, &nomad, &token, "undo --only node.class=canry").command(), b"").await.exits(1).err,
+        "no node matches",
+    );
+    undo_as_a_task(&world, &nomad).await;
     assert_eq!(canary.meta().await["Meta"][SIDECAR], default);
 
     canary.stop();
