@@ -3,7 +3,7 @@ set shell := ["bash", "-euo", "pipefail", "-c"]
 triple := `rustc --print host-tuple`
 target := absolute_path(env("CARGO_TARGET_DIR", "target"))
 arm64 := target / "aarch64-unknown-linux-gnu/release"
-programs := "pillion pillion-resolver pillion-bootstrap pillion-ingress pillion-csi pillion-node pillion-nomad pillion-csi-dir pillion-health"
+programs := "pillion pillion-resolver pillion-bootstrap pillion-ingress pillion-csi pillion-node pillion-nomad pillion-workload pillion-csi-dir pillion-health"
 
 # List the recipes
 default:
@@ -24,6 +24,10 @@ test-newest-nats:
 # Run 1,000 seeded claims and releases under faults; it needs root
 csi-storm CYCLES="1000" SEED="1":
     PILLION_STORM_CYCLES={{ CYCLES }} PILLION_STORM_SEED={{ SEED }} cargo test --workspace --test e2e storm:: -- --nocapture
+
+# Kill the workload runner at every one of its steps in turn; it needs root
+workload-kills:
+    PILLION_KILL_STRIDE=1 cargo test --workspace --test e2e after_a_kill_at_any_step_a_deletion -- --nocapture
 
 # Run the tests that need the images, with a short round of faults, on debug builds; it needs root
 test-containers:
@@ -87,7 +91,7 @@ stack *ARGUMENTS:
     @cargo build --quiet -p pillion-stack
     @$([[ $EUID == 0 ]] || echo sudo --preserve-env --set-home) env "PATH=$PATH" {{ target }}/debug/pillion-stack "$@"
 
-# Run the benchmarks, or some of: latency, idle, scale, images, bootstrap, reasons, init, csi, ingress, fleet, failover, limits, nomad
+# Run the benchmarks, or some of: latency, idle, scale, images, bootstrap, reasons, init, csi, ingress, fleet, failover, limits, nomad, workloads
 bench *NAMES: build
     cargo build --profile bench-driver -p pillion-tests --bins
     PILLION_BENCH_PROGRAMS={{ target }}/{{ triple }}/release {{ target }}/bench-driver/pillion-bench {{ NAMES }}

@@ -107,6 +107,8 @@ services:
   node:
     <<: *confined
     image: pillion-node:${PILLION_TAG:-latest}
+    # Where workloads' ports are mapped, on the host.
+    command: [--host-network, default=127.0.0.1]
     environment: *environment
     volumes: ["${PILLION_STACK}/credentials/node:/run/credentials:ro", "node:/var/lib/pillion"]
     mem_limit: ${NODE_MEMORY:-24m}
@@ -144,6 +146,32 @@ services:
       - csi-node:/var/lib/pillion
     mem_limit: ${CSI_NODE_MEMORY:-24m}
     cpus: ${CSI_NODE_CPUS:-0.25}
+
+  # Only with COMPOSE_PROFILES=workload: whoever may publish can then run containers on this machine.
+  workload:
+    <<: *confined
+    profiles: [workload]
+    image: pillion-workload:${PILLION_TAG:-latest}
+    command: [--driver, docker, --volume-root, "${PILLION_STACK}/volumes"]
+    user: "0:0"
+    # To read the bootstraps, and to remove what tasks have written.
+    cap_add: [DAC_OVERRIDE, FOWNER]
+    environment:
+      <<: *environment
+      PILLION_STATE_DIR: ${PILLION_STACK}/groups
+      PILLION_RESOLV_CONF: /etc/resolv.conf.host
+    volumes:
+      - ${PILLION_STACK}/credentials/workload:/run/credentials:ro
+      - ${PILLION_STACK}/secrets:/run/secrets:ro
+      - /var/run/docker.sock:/var/run/docker.sock
+      # At the host's own paths, which is where Docker looks for them.
+      - ${PILLION_STACK}/groups:${PILLION_STACK}/groups
+      - ${PILLION_STACK}/proxies:${PILLION_STACK}/proxies:ro
+      - ${PILLION_STACK}/volumes:${PILLION_STACK}/volumes:ro,rslave
+      # The host's resolver, in place of the one that Docker gives this container.
+      - /etc/resolv.conf:/etc/resolv.conf.host:ro
+    mem_limit: ${WORKLOAD_MEMORY:-32m}
+    cpus: ${WORKLOAD_CPUS:-0.25}
 
   # Put your own plugin here.
   csi-plugin:

@@ -5,6 +5,7 @@ use pillion_bus::{Bus, NatsArgs};
 use pillion_consul::{Consul, ConsulArgs};
 use pillion_runtime::WrongCall;
 use pillion_schemas::kinds::ingress::{ENTRY_KIND, Ingress};
+use pillion_schemas::kinds::workload::PART_OF;
 use pillion_schemas::{Fault, Key, Kind, State, Token, decode, kinds};
 use serde::Serialize;
 use serde_json::Value;
@@ -82,7 +83,9 @@ impl Export {
         }
         let (mut resources, mut missing) = (Vec::new(), 0);
         for (key, entry) in fleet.in_order() {
-            if entry.is_over() || !self.selection.labels.matches(&entry.labels()) {
+            // A runner publishes its parts again by itself. From a file, one could come back with no workload to end it.
+            let labels = entry.labels();
+            if entry.is_over() || labels.contains_key(PART_OF) || !self.selection.labels.matches(&labels) {
                 continue;
             }
             let why = match (&entry.message, entry.desired()) {

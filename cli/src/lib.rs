@@ -111,6 +111,8 @@ enum Service {
     Csi(pillion_csi::Args),
     /// Report this node's facts and metrics
     Node(pillion_node::Args),
+    /// Run task groups in the mesh
+    Workload(pillion_workload::Args),
     /// Pin verified Envoy images on the nodes of an unmodified Nomad
     Nomad(pillion_nomad::Args),
     /// Give Prometheus what is stuck or about to expire, in the whole fleet
@@ -120,6 +122,9 @@ enum Service {
 }
 
 pub fn main() -> ExitCode {
+    if let Some(code) = pillion_workload::run_as_shim() {
+        return code;
+    }
     let Program { command, nats } = pillion_bootstrap::parse_arguments(&["serve", "bootstrap"]);
     match command {
         Command::Serve(Service::Resolver(args)) => pillion_resolver::run(&nats, args),
@@ -127,6 +132,7 @@ pub fn main() -> ExitCode {
         Command::Serve(Service::Ingress(args)) => pillion_ingress::run(&nats, args),
         Command::Serve(Service::Csi(args)) => pillion_csi::run(&nats, args),
         Command::Serve(Service::Node(args)) => pillion_node::run(&nats, args),
+        Command::Serve(Service::Workload(args)) => pillion_workload::run(&nats, args),
         Command::Serve(Service::Nomad(args)) => pillion_nomad::run(&nats, args),
         Command::Serve(Service::CsiDir(args)) => pillion_csi_dir::run(args),
         Command::Serve(Service::Monitor(args)) => monitor::run(&nats, &args),

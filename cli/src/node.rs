@@ -1,6 +1,6 @@
 //! `node drain`, `node undrain` and `node forget`.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
 use pillion_bus::{Bus, NatsArgs};
@@ -8,7 +8,8 @@ use pillion_schemas::kinds::claim::Claim;
 use pillion_schemas::kinds::image::Image;
 use pillion_schemas::kinds::node::{self, AGENT, NodeSpec};
 use pillion_schemas::kinds::volume::Volume;
-use pillion_schemas::{Change, Desired, Key, Kind, Labels, State, Token, decode, kinds};
+use pillion_schemas::kinds::workload::Workload;
+use pillion_schemas::{Change, Code, Desired, Key, Kind, Labels, Reason, State, Status, Token, decode, kinds};
 use serde_json::json;
 
 use crate::confirm::Confirm;
@@ -21,7 +22,7 @@ use crate::{gc, read, services};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Node {
-    /// Mark a node as draining, and change nothing else in its spec
+    /// Mark a node as draining, and change nothing else in its spec; --wait also waits for its workloads to stop
     Drain(Drain),
     /// Take that mark away
     Undrain(Drain),
@@ -79,7 +80,30 @@ impl Drain {
         };
         let over = if spec.drain == drain && entry.message.is_some() { Over::Itself } else { Over::Only };
         let change = Change::Apply(json!(NodeSpec { drain, ..spec }));
-        self.sending.run(bus, &[Resource::new(key, Desired { change, labels }, over(entry.generation()))]).await
+        self.sending.run(bus, &[Resource::new(key, Desired { change, labels }, over(entry.generation()))]).await?;
+        match self.sending.patience().filter(|_| drain) {
+            Some(patience) => self.until_its_groups_stop(bus, patience).await,
+            None => Ok(()),
+        }
+    }
+
+    async fn until_its_groups_stop(&self, bus: &Bus, patience: Duration) -> anyhow::Result<()> {
+        let (began, drained) = (Instant::now(), Some(Code::Known(Reason::NodeDraining)));
+        let has_stopped = |status: &Status| {
+            status.state == State::Deleted
+                || *status.enforced.as_ref().map_or(&status.reason, |enforced| &enforced.reason) == drained
+        };
+        loop {
+            let fleet = Fleet::read(bus, &format!("{}.{}.>", Workload::NAME, self.name)).await?;
+            // One that was never accepted runs nothing.
+            let mut accepted = fleet
+                .entries()
+                .filter_map(Entry::status)
+                .filter(|status| status.state != State::Rejected || status.enforced.is_some());
+            let Some(left) = accepted.find(|status| !has_stopped(status)) else { return Ok(()) };
+            ensure!(began.elapsed() < patience, "timed out waiting for its groups to stop: {}", output::line(left));
+            tokio::time::sleep(Duration::from_millis(500)).await;
+        }
     }
 }
 

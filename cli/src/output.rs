@@ -108,6 +108,10 @@ fn detail(status: &Status) -> String {
         (Some(reason), Some(message)) => format!("{reason}: {message}"),
         _ if status.state != State::Ready => String::new(),
         _ if status.result.get("status").is_some_and(|word| word == "draining") => "draining".into(),
+        _ if status.result.contains_key("tasks") => {
+            let tasks = status.result["tasks"].as_object().into_iter().flatten();
+            format!("tasks: {}", Vec::from_iter(tasks.map(|(name, _)| name.as_str())).join(", "))
+        }
         _ if !holders(status).is_empty() => return holders(status).iter().map(holding).collect::<Vec<_>>().join("; "),
         _ => match HEADLINES.iter().find_map(|field| status.result.get_key_value(*field)) {
             Some((_, Value::String(text))) => text.clone(),

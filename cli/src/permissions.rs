@@ -25,6 +25,8 @@ enum Role {
     Bootstrap,
     /// pillion-node, on --node
     Node,
+    /// pillion-workload, on --node
+    Workload,
     /// pillion-nomad, for --cluster
     Nomad,
     /// pillion audit, which needs no NATS
@@ -69,7 +71,7 @@ pub(crate) struct Permissions {
     /// A CSI plugin's id. It can be repeated
     #[arg(long, value_name = "ID", value_delimiter = ',')]
     plugin: Vec<Token>,
-    /// Let bootstrap register only this service and its sidecar. It can be repeated [default: any service]
+    /// Limit bootstrap and workload to this service and its sidecar. It can be repeated [default: any service]
     #[arg(long, value_name = "NAME")]
     service: Vec<ConsulName>,
     /// Let ingress write service-defaults, for `manage_protocols`
@@ -79,7 +81,7 @@ pub(crate) struct Permissions {
     #[arg(long, env = "PILLION_CLUSTER", value_name = "NAME", default_value = "main")]
     cluster: Token,
     /// Let pillion-nomad pin and undo
-    #[arg(long, env = "PILLION_PIN")]
+    #[arg(long, env = "PILLION_PIN", value_parser = pillion_consul::boolean)]
     pin: bool,
     /// What is printed
     #[arg(short = 'o', long = "output", value_name = "FORMAT", default_value = "text")]
@@ -145,6 +147,7 @@ impl Permissions {
             }
             Role::Bootstrap => pillion_bootstrap::needs(grants, node()?),
             Role::Node => pillion_node::needs(grants, node()?),
+            Role::Workload => pillion_workload::needs(grants, node()?),
             Role::Nomad => pillion_nomad::needs(grants, &self.cluster),
             Role::Audit => {}
             Role::Monitor => survey(grants, &inbox(MONITOR, None)),
@@ -184,6 +187,11 @@ impl Permissions {
         use Permission::{ReadAgent, ReadNodes, ReadServices, WriteMesh, WriteService, WriteServices};
         match role {
             Role::Resolver | Role::Node | Role::Nomad => vec![ReadAgent],
+            // To report the script checks of services that name no token.
+            Role::Workload if self.service.is_empty() => vec![ReadAgent, WriteServices],
+            Role::Workload => {
+                self.service.iter().map(|name| WriteService(name.to_string())).chain([ReadAgent]).collect()
+            }
             Role::Audit => vec![ReadAgent, ReadServices],
             Role::Ingress => {
                 vec![ReadAgent, WriteMesh, if self.manage_protocols { WriteServices } else { ReadServices }]

@@ -38,6 +38,11 @@ pub(crate) struct Sending {
 }
 
 impl Sending {
+    /// How long it waits, if it does.
+    pub(crate) fn patience(&self) -> Option<Duration> {
+        self.timeout.or(self.wait.then_some(crate::wait::DEFAULT_TIMEOUT))
+    }
+
     pub(crate) async fn run(&self, bus: &Bus, resources: &[Resource]) -> anyhow::Result<()> {
         if self.wait || self.timeout.is_some() {
             let mut wait = Wait::send(bus, resources).await?;

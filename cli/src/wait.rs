@@ -15,7 +15,7 @@ use crate::files::Resource;
 use crate::output::{self, count, note, words};
 use crate::services::nobody_serves;
 
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
+pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
 /// Long enough for a service that is just starting; short enough for a misspelt scope.
 const UNSERVED_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long services get to answer a ping, and the pause between looks at the bucket.

@@ -14,6 +14,7 @@ pub enum Area {
     Images,
     Ingress,
     Volumes,
+    Workloads,
     Nomad,
 }
 
@@ -162,6 +163,24 @@ reasons! {
             => "Release it with a claim's `existing`, or detach it with the storage's own tools",
         DetachAssumed: "A warning: the plugin never confirmed the detach, and `assume_detached` let the claim go"
             => "Check in the storage's own tools that the volume is detached, then delete the claim",
+    }
+    Workloads {
+        PartPending: "The group waits for one of its images, proxies or claims, or for its own next step"
+            => "See its parts with `pillion get -l pillion-workload=NAME`",
+        DriverDisabled: "A task names a driver that the node's runner does not have switched on"
+            => "Start the runner with that `--driver`, or use another node",
+        DriverError: "Docker or runc does not answer, or cannot start or stop a task; the message carries its words"
+            => "Correct the task as the message says. It is tried again",
+        TaskFailed: "A task has ended. It is started again after a pause, which doubles"
+            => "On the node, run `pillion serve workload logs WORKLOAD TASK`",
+        OutOfMemory: "A task reached its memory limit, and the kernel killed it"
+            => "Raise the task's `resources.memory`; a proxy's is in its `sidecar_task`",
+        NetworkError: "The group's ports or its network cannot be set up or torn down"
+            => "Check the runner's `--cni-path` and `--cni-config-dir`, and that it runs as root on the host",
+        NodeDraining: "The node is draining, so the group is deregistered and stopped, and its volumes are released"
+            => "Declare the workload on another node and delete this one, or run `pillion node undrain`",
+        NodeIneligible: "The node takes no new work, so the group is not started"
+            => "Declare the workload on another node, or set `eligible: true` in the node's spec",
     }
     Nomad {
         NomadUnreachable: "Nomad's agent does not answer, or cannot reach its servers or the node"

@@ -12,7 +12,7 @@ const COMPOSE: &str = include_str!("../../deploy/compose.yaml");
 /// The CPU limit must let a service take on the whole load within one resync.
 const SECONDS: f64 = 60.0;
 
-fn default_of(variable: &str) -> f64 {
+pub(crate) fn default_of(variable: &str) -> f64 {
     let (_, rest) = COMPOSE.split_once(&format!("${{{variable}:-")).unwrap();
     rest.split(['m', '}']).next().unwrap().parse().unwrap()
 }

@@ -13,6 +13,7 @@ mod latency;
 mod limits;
 mod memory;
 mod nomad;
+mod workloads;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -82,6 +83,9 @@ async fn main() -> ExitCode {
     }
     if chosen("nomad") {
         nomad::run(&mut report).await;
+    }
+    if chosen("workloads") {
+        workloads::run(&mut report).await;
     }
     if report.short { ExitCode::FAILURE } else { ExitCode::SUCCESS }
 }

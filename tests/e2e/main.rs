@@ -34,6 +34,7 @@ mod runtime;
 mod storm;
 mod v3;
 mod volumes;
+mod workloads;
 
 use std::path::{Path, PathBuf};
 

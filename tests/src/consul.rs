@@ -35,6 +35,10 @@ impl ConsulApi {
         self.call(Method::PUT, path, body.to_string()).await
     }
 
+    pub async fn post(&self, path: &str, body: &Value) -> Value {
+        self.call(Method::POST, path, body.to_string()).await
+    }
+
     pub async fn delete(&self, path: &str) {
         self.call(Method::DELETE, path, String::new()).await;
     }

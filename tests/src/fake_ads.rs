@@ -43,6 +43,11 @@ impl FakeAds {
         Self { address, streams, _server: AbortOnDropHandle::new(server) }
     }
 
+    /// Whether a real Envoy has opened a stream with this token.
+    pub fn has_envoy_with(&self, token: &str) -> bool {
+        self.streams.lock().iter().any(|(given, message)| given == token && message.contains("envoy.filters."))
+    }
+
     /// The token of the stream that a real Envoy has opened for this proxy.
     pub fn token_of_envoy(&self, proxy_id: &str) -> Option<String> {
         // Only Envoy lists its extensions.

@@ -1,6 +1,9 @@
 //! Container images, built in memory.
 
+use std::collections::BTreeMap;
 use std::io::Write;
+use std::path::Path;
+use std::process::Command;
 
 use serde_json::{Value, json};
 use tar::{EntryType, Header};
@@ -40,6 +43,16 @@ impl Layer {
         let contents = contents.as_ref();
         self.0.append_data(&mut Self::header(EntryType::Regular, contents.len() as u64), path, contents).unwrap();
         self
+    }
+
+    /// Programs of this machine's, each with its path in the image, and the libraries that they load.
+    pub fn programs(self, programs: &[(&str, &Path)]) -> Self {
+        let linked = Command::new("ldd").args(programs.iter().map(|(_, original)| original)).output().unwrap().stdout;
+        let linked = String::from_utf8(linked).unwrap();
+        let libraries = linked.split_whitespace().filter(|word| word.starts_with('/') && !word.ends_with(':'));
+        let files =
+            BTreeMap::from_iter(libraries.map(|path| (&path[1..], path.as_ref())).chain(programs.iter().copied()));
+        files.into_iter().fold(self, |layer, (path, from)| layer.file(path, std::fs::read(from).unwrap()))
     }
 
     pub fn link(mut self, kind: EntryType, path: &str, target: &str) -> Self {
@@ -100,17 +113,8 @@ impl Image {
 
     /// One that Docker can run on this machine. Its `envoy` is the shell, which waits for SIGTERM whatever the arguments.
     pub fn idler(platform: &str) -> Self {
-        let linked = std::process::Command::new("ldd").args(["/bin/sh", "/bin/sleep"]).output().unwrap().stdout;
-        let linked = String::from_utf8(linked).unwrap();
-        let libraries = linked.split_whitespace().filter(|word| word.starts_with('/') && !word.ends_with(':'));
-        let files = std::collections::BTreeMap::from_iter(
-            libraries
-                .map(|path| (&path[1..], path))
-                .chain([("usr/bin/envoy", "/bin/sh"), ("usr/bin/sleep", "/bin/sleep")]),
-        );
-        let layer = files
-            .into_iter()
-            .fold(Layer::default(), |layer, (path, from)| layer.file(path, std::fs::read(from).unwrap()));
+        let layer = Layer::default()
+            .programs(&[("usr/bin/envoy", "/bin/sh".as_ref()), ("usr/bin/sleep", "/bin/sleep".as_ref())]);
         let config = json!({"Entrypoint": ["envoy", "-c", "trap exit TERM; sleep 3600 & wait"]});
         Self { config, ..Self::of(platform, [layer.plain()]) }
     }

@@ -7,7 +7,7 @@ use pillion_local::Signal;
 use crate::{Client, Run, World, pillion, run, until};
 
 /// Each user's name, and the arguments of `pillion permissions` for it.
-const USERS: [(&str, &str); 11] = [
+const USERS: [(&str, &str); 12] = [
     ("resolver", "resolver"),
     ("ingress", "ingress --datacenter dc1"),
     ("csi-controller", "csi-controller --plugin dir"),
@@ -16,6 +16,7 @@ const USERS: [(&str, &str); 11] = [
     ("node", "node --node n1"),
     ("bootstrap", "bootstrap --node n1"),
     ("csi-node", "csi-node --node n1 --plugin dir"),
+    ("workload", "workload --node n1"),
     ("subscriber", "subscriber"),
     ("publisher", "publisher"),
     ("admin", "admin"),

@@ -9,6 +9,7 @@ mod platform;
 pub mod proxy;
 mod reference;
 pub mod volume;
+pub mod workload;
 
 use std::fmt::Debug;
 
@@ -104,6 +105,7 @@ pub const ALL: &[AnyKind] = &[
     any::<ingress::Ingress>(),
     any::<volume::Volume>(),
     any::<claim::Claim>(),
+    any::<workload::Workload>(),
 ];
 
 pub fn find(name: &str) -> Result<&'static AnyKind, Invalid> {

@@ -18,7 +18,7 @@ const HELPER_TIMEOUT: Duration = Duration::from_secs(20);
 /// What Docker files its own registry under.
 const HUB_KEY: &str = "https://index.docker.io/v1/";
 
-pub(crate) enum Credentials {
+pub enum Credentials {
     /// A whole `Authorization` value.
     Basic(SecretString),
     /// An OAuth refresh token.
@@ -49,7 +49,7 @@ struct Stored {
 }
 
 /// Read at each login, so that rotating them needs no restart.
-pub(crate) async fn credentials(directory: Option<&Path>, image: &Reference) -> Result<Option<Credentials>, Error> {
+pub async fn credentials(directory: Option<&Path>, image: &Reference) -> Result<Option<Credentials>, Error> {
     let host = image.host.as_str();
     let in_home = || std::env::var_os("HOME").map(|home| PathBuf::from(home).join(".docker"));
     let Some(path) = directory.map(Into::into).or_else(in_home).map(|directory| directory.join("config.json")) else {

@@ -20,6 +20,7 @@ use std::time::Duration;
 use pillion_schemas::kinds::Digest;
 use serde::{Deserialize, Serialize};
 
+pub use auth::{Credentials, credentials};
 pub use inspect::{Inspector, Verdicts};
 pub use settings::RegistryArgs;
 

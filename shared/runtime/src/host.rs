@@ -10,6 +10,7 @@ use pillion_bus::{Bus, NatsArgs};
 use pillion_schemas::Token;
 use pillion_schemas::kinds::node::NodeResult;
 use tokio::net::TcpListener;
+use tokio::sync::watch;
 
 use crate::metrics::Metrics;
 use crate::unit::Lease;
@@ -25,6 +26,7 @@ pub struct Host {
     pub(crate) metrics: Arc<Metrics>,
     pub(crate) health: Arc<Health>,
     pub(crate) leases: Arc<Mutex<Vec<Lease>>>,
+    pub(crate) own_node: watch::Sender<Option<Arc<NodeResult>>>,
     pub bus: Bus,
     pub secrets: Secrets,
 }
@@ -45,6 +47,7 @@ impl Host {
             metrics: Arc::default(),
             health: Arc::default(),
             leases: Arc::default(),
+            own_node: watch::Sender::default(),
             bus: Bus::connect_eventually(nats, &format!("pillion-{name}"), &inbox).await?,
             secrets: Secrets::new(args.secrets_dir.clone()),
         };
@@ -60,6 +63,11 @@ impl Host {
     /// Adds metrics of the service's own, which are read at each scrape.
     pub fn export(&self, collector: impl prometheus_client::collector::Collector + Clone) {
         self.metrics.export(collector);
+    }
+
+    /// For a node's other services: what its agent last reported, once that has been heard.
+    pub fn own_node(&self) -> watch::Receiver<Option<Arc<NodeResult>>> {
+        self.own_node.subscribe()
     }
 
     /// For the node's agent, which knows the facts first-hand.

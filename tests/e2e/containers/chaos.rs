@@ -15,6 +15,7 @@ use super::publisher::{Resource, resources};
 use super::rig::Rig;
 use super::{judge, observer};
 use crate::setting;
+use crate::workloads::images;
 
 const ROUND: usize = 16;
 const AT_ONCE: usize = 4;
@@ -41,6 +42,7 @@ async fn converge(rig: &Rig, resources: &[Resource], losses: usize) -> Duration 
 #[ignore = "it needs root, Docker and the images: just chaos"]
 async fn the_world_follows_the_specs_through_every_fault() {
     let (count, seed) = (setting("PILLION_CHAOS_FAULTS", 48) as usize, setting("PILLION_CHAOS_SEED", 1));
+    images::build(images::TOOLS).await;
     let (rig, resources, mut rng) = (Rig::start(true).await, resources(), Rng::with_seed(seed));
     let faults: Vec<_> = std::iter::repeat_with(|| deck(&mut rng)).flatten().take(count).collect();
     let (striker, is_busy, looks) = (Striker::new(&rig), Cell::new(false), Cell::new(0));

@@ -36,9 +36,16 @@ pub(super) enum Fault {
 pub(super) fn deck(rng: &mut Rng) -> Vec<(Fault, Duration)> {
     let mut faults = vec![Fault::LoseQuorum, Fault::LoseData, Fault::RestartAllInTurn];
     let cluster = ["resolver-1", "resolver-2", "ingress-1", "ingress-2", "csi-controller-1", "csi-controller-2"];
-    for target in
-        cluster.into_iter().chain(["monitor", "node", "bootstrap", "csi-node", "csi-node-2", "consul", LEADER])
-    {
+    for target in cluster.into_iter().chain([
+        "monitor",
+        "node",
+        "bootstrap",
+        "csi-node",
+        "csi-node-2",
+        "workload",
+        "consul",
+        LEADER,
+    ]) {
         faults.extend([Fault::Kill, Fault::Freeze, Fault::Partition].map(|fault| fault(target)));
     }
     faults.extend([Fault::Kill("csi-plugin"), Fault::Freeze("csi-plugin-2")]);

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use pillion_stack::docker::docker;
 use pillion_tests::http;
 use serde_json::Value;
 
@@ -50,6 +51,21 @@ async fn look(rig: &Rig, resource: &Resource) -> Result<Vec<Sight>, String> {
             let entries = consul(rig, "config/ingress-gateway?consistent").await?;
             let entry = entries.as_array().into_iter().flatten().find(|entry| entry["Name"] == name);
             vec![entry.map_or(Sight::Absent, |entry| marked(&entry["Listeners"][0]["Port"]))]
+        }
+        Kind::Workload => {
+            let services = consul(rig, "agent/services").await?;
+            let service = services.as_object().into_iter().flatten().find(|(_, service)| service["Service"] == name);
+            let mount = format!("volume={}/groups/workload/groups/{name}/alloc", rig.stack.directory.display());
+            let commands = docker(&["ps", "--no-trunc", "--filter", &mount, "--format", "{{.Command}}"])
+                .await
+                .map_err(|error| error.to_string())?;
+            // A task that is being replaced is away for a moment, so only one that runs is a trace.
+            let tasks = commands
+                .lines()
+                .map(|command| marked(&command.trim_matches('"').rsplit(' ').next().unwrap().parse().unwrap()));
+            std::iter::once(service.map_or(Sight::Absent, |(_, service)| marked(&service["Port"])))
+                .chain(tasks)
+                .collect()
         }
         Kind::Claim => {
             // The table is read in pieces, so one read can miss a line while others come and go.
@@ -111,6 +127,7 @@ pub(super) async fn has_converged(rig: &Rig, resource: &Resource, losses: usize)
             history.is_spec[stored.0]
                 && writers(rig, resource.name).iter().filter(|node| **node != resource.scope).count() == 1
         }
+        Kind::Workload if sights.len() != 1 + usize::from(history.is_spec[stored.0]) => false,
         _ => is_finished && sights.iter().all(|sight| history.is_met_by(*sight)),
     };
     if is_right && status["generation"] == receipt.generation {

@@ -10,6 +10,7 @@ use pillion_tests::Client;
 use serde_json::{Value, json};
 
 use super::judge::History;
+use crate::workloads::images::TOOLS;
 
 /// A serial shows in the world as this much more, as a port.
 pub(super) const PORTS: usize = 10_000;
@@ -24,6 +25,7 @@ pub(super) enum Kind {
     Ingress,
     Volume,
     Claim,
+    Workload,
 }
 
 pub(super) struct Resource {
@@ -58,6 +60,7 @@ pub(super) fn resources() -> Vec<Resource> {
     add(Kind::Ingress, "ingress.*.", "dc1", &["g0", "g1", "g2"]);
     add(Kind::Volume, "volume.*.", "dir", &VOLUMES);
     NODES.into_iter().for_each(|node| add(Kind::Claim, "claim.*.dir.", node, &VOLUMES));
+    add(Kind::Workload, "workload.*.", "dev", &["w0"]);
     all
 }
 
@@ -86,6 +89,10 @@ impl Resource {
             }
             Kind::Volume => json!({"external_id": name, "access_mode": "single-node-writer"}),
             Kind::Claim => json!({"volume": name}),
+            Kind::Workload => {
+                let config = json!({"image": TOOLS, "command": "busybox", "args": ["sleep", port.to_string()]});
+                json!({"services": [{"name": name, "port": port}], "tasks": [{"name": "app", "driver": "docker", "config": config, "kill_timeout": "0s"}]})
+            }
         };
         json!({"spec": spec, "labels": {"serial": mark}})
     }

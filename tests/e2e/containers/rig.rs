@@ -34,7 +34,7 @@ struct Remover {
 }
 
 impl Rig {
-    /// With `for_faults`, it has a second CSI node, `n2`, and small disks.
+    /// With `for_faults`, it has the workload runner, a second CSI node, `n2`, and small disks.
     pub(super) async fn start(for_faults: bool) -> Self {
         let (scratch, ports) = (Scratch::new("pillion-stack-").unwrap(), [(); 4].map(|()| Port::reserve().unwrap()));
         let mut stack = Stack {
@@ -42,6 +42,7 @@ impl Rig {
             directory: scratch.path().join("stack"),
             files: vec![repository("deploy/compose.yaml"), scratch.path().join("more.json")],
             tag: super::tag(),
+            runs_workloads: for_faults,
             nats_ports: [0, 1, 2].map(|index| ports[index].number),
             consul_port: ports[3].number,
             users: USERS.into_iter().chain([("test", "")]).collect(),

@@ -15,11 +15,11 @@ use crate::repository;
 #[tokio::test]
 #[ignore = "it needs Docker and the images: just test-containers"]
 async fn each_image_has_labels_a_health_check_and_no_more_rights_than_it_needs() {
-    for name in ["resolver", "bootstrap", "ingress", "csi", "node", "nomad", "cli", "csi-dir"] {
+    for name in ["resolver", "bootstrap", "ingress", "csi", "node", "nomad", "workload", "cli", "csi-dir"] {
         let image = format!("pillion-{name}:{}", super::tag());
         let config = docker(&["image", "inspect", "--format", "{{json .Config}}", &image]).await.unwrap();
         let config: Value = serde_json::from_str(&config).unwrap();
-        assert_eq!(config["User"], if name == "csi-dir" { "0:0" } else { "65532:65532" });
+        assert_eq!(config["User"], if ["csi-dir", "workload"].contains(&name) { "0:0" } else { "65532:65532" });
         assert_eq!(config["Healthcheck"]["Test"], json!(["CMD", "pillion-health"]));
         assert_eq!(config["Labels"]["org.opencontainers.image.version"], env!("CARGO_PKG_VERSION"));
         let version = docker(&["run", "--rm", "--network", "none", &image, "--version"]).await.unwrap();

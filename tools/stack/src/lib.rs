@@ -17,10 +17,11 @@ use tokio::process::Command;
 use credentials::{Credentials, Rights, open_directory};
 use docker::{docker, output_of};
 
+const DIRECTORIES: [&str; 5] = ["groups", "volumes", "proxies", "secrets", "credentials"];
 const PATIENCE: Duration = Duration::from_secs(120);
 
 /// Each user's name, and the arguments of `pillion permissions` for it.
-pub const USERS: [(&str, &str); 10] = [
+pub const USERS: [(&str, &str); 11] = [
     ("resolver", "resolver"),
     ("ingress", "ingress --datacenter dc1 --manage-protocols"),
     ("csi-controller", "csi-controller --plugin dir"),
@@ -28,6 +29,7 @@ pub const USERS: [(&str, &str); 10] = [
     ("node", "node --node dev"),
     ("bootstrap", "bootstrap --node dev"),
     ("csi-node", "csi-node --node dev --plugin dir"),
+    ("workload", "workload --node dev"),
     ("subscriber", "subscriber"),
     ("publisher", "publisher"),
     ("admin", "admin"),
@@ -41,6 +43,8 @@ pub struct Stack {
     /// The compose file, then any that add to it.
     pub files: Vec<PathBuf>,
     pub tag: String,
+    /// Whether to run the workload runner, whatever `COMPOSE_PROFILES` says.
+    pub runs_workloads: bool,
     pub nats_ports: [u16; 3],
     pub consul_port: u16,
     /// As in [`USERS`]. One with no arguments may do anything.
@@ -54,6 +58,7 @@ impl Stack {
             .args(["--project-name", &self.project])
             .env("PILLION_STACK", &self.directory)
             .env("PILLION_TAG", &self.tag);
+        command.envs(self.runs_workloads.then_some(("COMPOSE_PROFILES", "workload")));
         for file in &self.files {
             command.arg("--file").arg(file);
         }
@@ -129,8 +134,8 @@ impl Stack {
         ensure!(is_empty || self.mark().exists(), "{shown} holds other things; set PILLION_STACK to a new directory");
         open_directory(&self.directory, 0o700)?;
         std::fs::write(self.mark(), "")?;
-        for (name, mode) in [("credentials", 0o755), ("secrets", 0o755), ("volumes", 0o755), ("proxies", 0o755)] {
-            open_directory(&self.directory.join(name), mode)?;
+        for name in DIRECTORIES {
+            open_directory(&self.directory.join(name), 0o755)?;
         }
         let no_right = "the stack needs root, to share the CSI plugin's mounts with the host";
         std::os::unix::fs::chown(self.directory.join("proxies"), Some(65532), Some(65532)).context(no_right)?;
@@ -162,15 +167,39 @@ impl Stack {
         Ok(())
     }
 
+    /// They outlive the runner, and are known by the directories that they have mounted.
+    fn remove_tasks(&self) -> anyhow::Result<()> {
+        let docker = |arguments: &[&str]| std::process::Command::new("docker").args(arguments).output();
+        let listed = docker(&[
+            "ps",
+            "--all",
+            "--no-trunc",
+            "--filter",
+            "label=pillion.group",
+            "--format",
+            "{{.ID}} {{.Mounts}}",
+        ])?;
+        let ours = format!("{}/groups/", self.directory.display());
+        for line in String::from_utf8_lossy(&listed.stdout).lines().filter(|line| line.contains(&ours)) {
+            docker(&["rm", "--force", line.split(' ').next().unwrap_or_default()])?;
+        }
+        Ok(())
+    }
+
     /// Removes the containers, and all that they stored.
     pub fn down(&self) -> anyhow::Result<()> {
-        let ended = self.compose().args(["down", "--volumes", "--remove-orphans", "--timeout", "3"]).output()?;
+        let ended = self
+            .compose()
+            .env("COMPOSE_PROFILES", "workload")
+            .args(["down", "--volumes", "--remove-orphans", "--timeout", "3"])
+            .output()?;
         ensure!(ended.status.success(), "compose failed: {}", String::from_utf8_lossy(&ended.stderr).trim());
         if !self.mark().exists() {
             return Ok(());
         }
+        self.remove_tasks()?;
         // By name, since the directory may be a mount point, or have had other things put in it.
-        for path in ["volumes", "proxies", "secrets", "credentials"].map(|name| self.directory.join(name)) {
+        for path in DIRECTORIES.map(|name| self.directory.join(name)) {
             mounts::detach_all(&path)
                 .and_then(|()| pillion_runtime::files::ignore_missing(std::fs::remove_dir_all(&path)))
                 .with_context(|| format!("cannot remove {}", path.display()))?;

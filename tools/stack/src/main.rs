@@ -50,6 +50,7 @@ async fn main() -> anyhow::Result<()> {
         directory: directory.canonicalize().or_else(|_| std::path::absolute(&directory))?,
         files: vec![Path::new(env!("CARGO_MANIFEST_DIR")).join("../../deploy/compose.yaml")],
         tag,
+        runs_workloads: false,
         nats_ports: [0, 1, 2].map(|more| nats_port + more),
         consul_port,
         users: USERS.into(),

@@ -53,6 +53,13 @@ pub const CNI_PLUGINS: Part = Part {
     sources: &[Source::Debian { suite: "bookworm", package: "containernetworking-plugins", path: "usr/lib/cni" }],
 };
 
+pub const BUSYBOX: Part = Part {
+    what: "a static busybox",
+    variable: "PILLION_BUSYBOX",
+    on_path: None,
+    sources: &[Source::Debian { suite: "bookworm", package: "busybox-static", path: "bin/busybox" }],
+};
+
 pub const REGISTRY: Part = Part {
     what: "docker-registry",
     variable: "PILLION_REGISTRY",

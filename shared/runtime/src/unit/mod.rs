@@ -86,7 +86,11 @@ impl Host {
             Unit::new(self, node.as_str(), Home::Directory(directory.into()), Tenure::unlimited(), Arc::default());
         metrics.label(node.as_str(), None);
         if self.name != Node::NAME {
-            unit.follow_nodes(node.as_str(), move |node, facts| metrics.label(node, facts.as_ref()));
+            let own_node = self.own_node.clone();
+            unit.follow_nodes(node.as_str(), move |node, facts| {
+                metrics.label(node, facts.as_ref());
+                own_node.send_replace(facts.map(Arc::new));
+            });
         }
         Ok(unit)
     }

@@ -1,0 +1,208 @@
+//! The `exec` driver: a program of the host's, isolated by runc.
+//!
+//! Each task has a [shim](super::shim), which holds a lock for as long as the task lives. So the state of a task is read
+//! from its bundle, with no process id to go stale.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::Duration;
+
+use pillion_runtime::files;
+use pillion_schemas::kinds::workload::Driver;
+use pillion_schemas::{Fault, Reason};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
+use tokio::net::unix::pipe;
+use tokio::process::Command;
+
+use super::shim::{self, EXIT, LOGS};
+use super::{Instance, Ran, State, Tail, bundle, kill_inside};
+use crate::group::Group;
+use crate::launch::Launch;
+use crate::settings::ExecArgs;
+
+/// It holds the launch's signature.
+const LOCK: &str = "lock";
+const TIMEOUT: Duration = Duration::from_secs(60);
+
+pub(super) struct Runc {
+    pub(super) settings: ExecArgs,
+    /// Where runc keeps its state.
+    pub(super) root: PathBuf,
+}
+
+fn bundle_of(group: &Group, task: &str) -> PathBuf {
+    group.task_directory(task).join("bundle")
+}
+
+fn failed(what: impl std::fmt::Display) -> Fault {
+    Fault::stalled(Reason::DriverError, what.to_string())
+}
+
+fn instance(bundle: &Path) -> io::Result<Option<Instance>> {
+    let lock = match File::open(bundle.join(LOCK)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        opened => opened?,
+    };
+    let state = match lock.try_lock_shared() {
+        Err(TryLockError::WouldBlock) => State::Running(None),
+        Err(TryLockError::Error(error)) => return Err(error),
+        // Let go of by name: a child that is being forked just now has the descriptor too.
+        Ok(()) => lock.unlock().map(|()| {
+            State::Ended(
+                fs::read(bundle.join(EXIT))
+                    .ok()
+                    .and_then(|exit| serde_json::from_slice(&exit).ok())
+                    .unwrap_or_default(),
+            )
+        })?,
+    };
+    Ok(Some(Instance { driver: Driver::Exec, signature: io::read_to_string(lock)?, state }))
+}
+
+pub(super) async fn list(group: &Group) -> Result<BTreeMap<String, Instance>, Fault> {
+    let read = |tasks: &Path| {
+        let entries = if tasks.try_exists()? { fs::read_dir(tasks)?.collect::<io::Result<_>>()? } else { Vec::new() };
+        let found = |entry: fs::DirEntry| {
+            instance(&entry.path().join("bundle"))
+                .map(|found| Some((entry.file_name().display().to_string(), found?)))
+                .transpose()
+        };
+        entries.into_iter().filter_map(found).collect()
+    };
+    files::attempt("read", &group.task_directory(""), read).await
+}
+
+pub(super) async fn wait(group: &Group, task: &str, pause: Duration) {
+    let bundle = bundle_of(group, task);
+    while instance(&bundle).map_or(true, |found| found.is_some_and(|found| matches!(found.state, State::Running(_)))) {
+        tokio::time::sleep(pause).await;
+    }
+}
+
+/// `None` unless it has run under this driver, and no other has started it since.
+pub(crate) fn logs(group: &Group, task: &str) -> io::Result<Option<Vec<u8>>> {
+    let bundle = bundle_of(group, task);
+    Ok(bundle
+        .try_exists()?
+        .then(|| LOGS.iter().rev().flat_map(|name| fs::read(bundle.join(name)).unwrap_or_default()).collect()))
+}
+
+impl Runc {
+    fn command(&self) -> Command {
+        let mut command = Command::new(&self.settings.runc);
+        command.arg("--root").arg(&self.root).stdin(Stdio::null()).kill_on_drop(true);
+        command
+    }
+
+    async fn run(&self, arguments: &[&str]) -> Result<(), Fault> {
+        let output = tokio::time::timeout(TIMEOUT, self.command().args(arguments).output())
+            .await
+            .map_err(|_| failed("runc does not end"))?;
+        let output = output.map_err(|error| {
+            failed(format_args!("cannot run {}: {error}", self.settings.runc.display()))
+                .with_hint("Install runc, or set the runner's `--runc`")
+        })?;
+        if output.status.success() { Ok(()) } else { Err(failed(String::from_utf8_lossy(&output.stderr))) }
+    }
+
+    pub(super) async fn start(&self, group: &Group, launch: &Launch) -> Result<(), Fault> {
+        let (bundle, name) = (bundle_of(group, &launch.task), group.container(&launch.task));
+        // A task whose shim was killed still runs.
+        self.run(&["delete", "--force", &name]).await?;
+        let (group, launch, more_paths) = (group.clone(), launch.clone(), self.settings.exec_path.clone());
+        let prepare = move |bundle: &Path| {
+            bundle::write(bundle, &group, &launch, &more_paths)?;
+            files::ignore_missing(fs::remove_file(bundle.join(EXIT)))?;
+            files::replace(&bundle.join(LOCK), launch.signature().as_bytes())?;
+            let lock = File::open(bundle.join(LOCK))?;
+            lock.lock().map(|()| lock)
+        };
+        // Taken here and handed over as its standard input, so that there is no moment at which the task seems to have ended.
+        let lock = files::attempt("prepare", &bundle, prepare).await?;
+        let mut command = Command::new("/proc/self/exe");
+        command.arg0(shim::NAME).arg(&self.settings.runc).arg(&self.root).arg(&bundle).arg(&name);
+        command
+            .env_clear()
+            .envs(std::env::var_os("PATH").map(|path| ("PATH", path)))
+            .stdin(lock)
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null());
+        let mut shim =
+            command.spawn().map_err(|error| failed(format_args!("cannot start the task's shim: {error}")))?;
+        drop(command);
+        let answer = async { BufReader::new(shim.stdout.take()?).lines().next_line().await.ok()? };
+        match tokio::time::timeout(TIMEOUT, answer).await.ok().flatten() {
+            Some(line) if line == shim::STARTED => Ok(()),
+            why => {
+                let _ = tokio::time::timeout(TIMEOUT, shim.wait()).await;
+                Err(failed(why.as_deref().unwrap_or("the task's shim does not answer")))
+            }
+        }
+    }
+
+    pub(super) async fn remove(&self, group: &Group, task: &str, patience: Duration) -> Result<(), Fault> {
+        let (bundle, name) = (bundle_of(group, task), group.container(task));
+        if !bundle.exists() {
+            return Ok(());
+        }
+        let ended =
+            async |within| tokio::time::timeout(within, wait(group, task, Duration::from_millis(20))).await.is_ok();
+        if self.run(&["kill", &name, "TERM"]).await.is_ok() {
+            ended(patience).await;
+        }
+        self.run(&["delete", "--force", &name]).await?;
+        if !ended(Duration::from_secs(10)).await {
+            return Err(Fault::awaited(
+                Reason::DriverError,
+                format!("the task `{task}` was sent SIGKILL, and has not ended"),
+            ));
+        }
+        // Its mounts were in a namespace of its own, so there is nothing here to delete through.
+        files::attempt("remove", &bundle, |bundle| fs::remove_dir_all(bundle)).await
+    }
+
+    pub(super) async fn run_inside(
+        &self,
+        group: &Group,
+        task: &str,
+        arguments: &[String],
+        timeout: Duration,
+    ) -> Result<Ran, Fault> {
+        let (name, mut tail) = (group.container(task), Tail::default());
+        let pid_file = bundle_of(group, task).join(format!("check-{:016x}.pid", fastrand::u64(..)));
+        let run = async {
+            let (reader, writer) = io::pipe()?;
+            let mut command = self.command();
+            command
+                .arg("exec")
+                .arg("--pid-file")
+                .arg(&pid_file)
+                .arg(&name)
+                .args(arguments)
+                .stdout(writer.try_clone()?)
+                .stderr(writer);
+            let (mut child, mut reader, mut chunk) =
+                (command.spawn()?, pipe::Receiver::from_owned_fd(reader.into())?, [0; 1024]);
+            drop(command);
+            let finish = async {
+                while let count @ 1.. = reader.read(&mut chunk).await? {
+                    tail.push(&chunk[..count]);
+                }
+                child.wait().await
+            };
+            let ended = tokio::time::timeout(timeout, finish).await.ok().transpose()?;
+            if ended.is_none() {
+                kill_inside(fs::read_to_string(&pid_file).unwrap_or_default().trim().parse().unwrap_or(0), &name);
+                // It reaps the command. Were it killed first, the task could not end until the host's init had.
+                let _ = tokio::time::timeout(Duration::from_secs(1), child.wait()).await;
+            }
+            io::Result::Ok(ended.map(|status| status.code().unwrap_or(255).into()))
+        };
+        let code = run.await;
+        let _ = fs::remove_file(pid_file);
+        Ok(Ran { code: code.map_err(|error| failed(format_args!("cannot run runc: {error}")))?, output: tail })
+    }
+}

@@ -1,0 +1,50 @@
+//! `logs`: a task's output. It is read on the node, since it may hold what must not cross the bus.
+
+use std::io::{ErrorKind, Write};
+use std::process::ExitCode;
+
+use anyhow::{anyhow, ensure};
+use pillion_runtime::{LogArgs, NodeArgs};
+use pillion_schemas::Name;
+
+use crate::drivers::{Engine, exec_logs};
+use crate::group::Home;
+use crate::settings::DockerArgs;
+
+#[derive(clap::Args)]
+pub(crate) struct Logs {
+    workload: Name,
+    task: Name,
+    #[command(flatten)]
+    node: NodeArgs,
+    #[command(flatten)]
+    docker: DockerArgs,
+    #[command(flatten)]
+    log: LogArgs,
+}
+
+impl Logs {
+    pub(crate) fn run(self) -> ExitCode {
+        pillion_runtime::run_until_signal(&self.log, async |stop| {
+            tokio::select! {
+                ended = self.print() => ended,
+                () = stop => Ok(()),
+            }
+        })
+    }
+
+    async fn print(&self) -> anyhow::Result<()> {
+        let (group, task) = (Home::open(&self.node)?.group(&self.workload), self.task.as_str());
+        let tasks = std::fs::read_dir(group.task_directory(""))
+            .map_err(|_| anyhow!("the workload `{}` has no task on this node; check --state-dir", group.name))?;
+        let tasks = Vec::from_iter(tasks.flatten().map(|entry| entry.file_name().display().to_string()));
+        ensure!(tasks.iter().any(|known| known == task), "it has no task `{task}`; it has {}", tasks.join(", "));
+        let output = match exec_logs(&group, task)? {
+            Some(output) => output,
+            None => Engine::new(self.docker.clone()).logs(&group.container(task)).await?,
+        };
+        std::io::stdout()
+            .write_all(&output)
+            .or_else(|error| if error.kind() == ErrorKind::BrokenPipe { Ok(()) } else { Err(error.into()) })
+    }
+}

@@ -1,0 +1,154 @@
+//! Reading all that a plan needs.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use pillion_consul::Endpoint;
+use pillion_runtime::{Goal, Waker, files, mounts};
+use pillion_schemas::kinds::proxy::XdsAddress;
+use pillion_schemas::kinds::workload::{Driver, WorkloadSpec};
+use pillion_schemas::{Fault, Reason};
+
+use crate::dns::HostDns;
+use crate::drivers::{HOLDER, Instance, State};
+use crate::duties::Duty;
+use crate::group::Group;
+use crate::inputs::{Input, Sources};
+use crate::launch::members;
+use crate::memory::{Memory, Standing, Time};
+use crate::parts::Reading;
+use crate::runner::Runner;
+
+pub(crate) struct Seen {
+    pub(crate) now: Time,
+    pub(crate) group: Group,
+    pub(crate) memory: Memory,
+    pub(crate) node: Option<Standing>,
+    /// Those that are switched on.
+    pub(crate) drivers: Vec<Driver>,
+    pub(crate) consul: Endpoint,
+    /// Only if a proxy reaches it through the socket.
+    pub(crate) grpc: Option<Result<XdsAddress, Fault>>,
+    /// By task.
+    pub(crate) instances: BTreeMap<String, Instance>,
+    pub(crate) has_namespace: bool,
+    pub(crate) has_files: bool,
+    /// The mount points under `--volume-root`.
+    pub(crate) mounted: BTreeSet<PathBuf>,
+    pub(crate) parts: BTreeMap<String, Result<Reading, Fault>>,
+    /// With their tasks' names.
+    pub(crate) outdated: Vec<(String, Input)>,
+    /// By task, why a file cannot be given to it.
+    pub(crate) lacking: BTreeMap<String, Fault>,
+    pub(crate) duties: BTreeSet<Duty>,
+}
+
+impl Seen {
+    pub(crate) fn is_running(&self, task: &str) -> bool {
+        self.instances.get(task).is_some_and(|instance| matches!(instance.state, State::Running(_)))
+    }
+
+    pub(crate) fn has_traces_of_a_network(&self) -> bool {
+        self.memory.network.is_some() || self.has_namespace || self.instances.contains_key(HOLDER)
+    }
+}
+
+impl Runner {
+    pub(crate) async fn look(&self, goal: &Goal<WorkloadSpec>, waker: &Waker) -> Result<Seen, Fault> {
+        let group = self.home.group(&goal.key.name);
+        let memory = self.memories.settled(group.name.as_str()).await?.unwrap_or_default();
+        let members = goal.last_spec().map(members).unwrap_or_default();
+        let on_record = memory
+            .tasks
+            .values()
+            .map(|task| task.driver)
+            .chain(memory.network.iter().filter(|network| network.has_holder).map(|_| Driver::Docker));
+        let in_use = members
+            .iter()
+            .map(|member| member.settings.driver)
+            .filter(|driver| self.settings.driver.contains(driver))
+            .chain(on_record);
+        let instances = self.drivers.list(&group, &BTreeSet::from_iter(in_use)).await?;
+        let parts =
+            futures::future::join_all(memory.parts.keys().map(async |key| (key.clone(), self.parts.read(key).await)))
+                .await;
+
+        let (directory, root) = (group.directory.clone(), self.settings.volume_root.clone().unwrap_or_default());
+        let on_disk = move |_: &_| Ok((directory.try_exists()?, root.canonicalize().unwrap_or(root), mounts::table()?));
+        let (has_files, root, table) = files::attempt("read", &group.directory, on_disk).await?;
+        let mut seen = Seen {
+            now: Time::now(),
+            node: self.node().await?,
+            drivers: self.settings.driver.clone(),
+            consul: self.consul.endpoint(),
+            grpc: None,
+            has_namespace: table.iter().any(|mount| mount.point == group.namespace()),
+            mounted: table.into_iter().map(|mount| mount.point).filter(|point| point.starts_with(&root)).collect(),
+            parts: parts.into_iter().collect(),
+            outdated: Vec::new(),
+            lacking: BTreeMap::new(),
+            duties: self.duties.of(&group, waker),
+            group,
+            memory,
+            instances,
+            has_files,
+        };
+        if let Some(spec) = goal.wanted() {
+            if spec.network.is_isolated() && members.iter().any(|member| member.proxy_of.is_some()) {
+                seen.grpc = Some(self.grpc().await);
+            }
+            let (host, of_cni) = (
+                HostDns::read(&self.settings).await,
+                seen.memory.network.as_ref().map(|network| network.dns.clone()).unwrap_or_default(),
+            );
+            let sources =
+                Sources { group: &seen.group, memory: &seen.memory, secrets: &self.secrets, consul: &seen.consul };
+            for member in &members {
+                let (outdated, fault) =
+                    sources.outdated(member, host.render(&[&spec.network.dns, &of_cni], member.is_isolated)).await;
+                seen.outdated.extend(outdated.into_iter().map(|input| (member.name.clone(), input)));
+                seen.lacking.extend(fault.map(|fault| (member.name.clone(), fault)));
+            }
+        }
+        if goal.wanted().is_none() && seen.memory == Memory::default() && seen.duties.is_empty() {
+            self.duties.forget(&seen.group);
+        }
+        self.figures.note(&seen, goal.wanted().map(|_| &members[..]));
+        Ok(seen)
+    }
+
+    /// What the node's agent last said, also from before a restart.
+    async fn node(&self) -> Result<Option<Standing>, Fault> {
+        const NAME: &str = "node";
+        let _alone = self.one_at_a_time.lock(NAME).await;
+        let (stored, heard) = (self.standing.settled(NAME).await?, self.facts.borrow().as_deref().map(Standing::from));
+        if heard.is_some() && heard != stored {
+            self.standing.put(NAME, heard.as_ref()).await?;
+        }
+        Ok(heard.or(stored))
+    }
+
+    async fn grpc(&self) -> Result<XdsAddress, Fault> {
+        let Some(given) = &self.settings.grpc_addr else {
+            let agent = self.agent.get().await?;
+            let tcp = agent.grpc.first().map(|port| XdsAddress::Tcp { address: port.address, tls: port.tls });
+            return agent
+                .grpc_socket
+                .clone()
+                .map(XdsAddress::Unix)
+                .or(tcp)
+                .ok_or_else(|| Fault::stalled(Reason::GrpcDisabled, "the agent's gRPC port is off"));
+        };
+        if let Ok(address) = given.parse() {
+            return Ok(address);
+        }
+        let (scheme, name) = given.split_once("://").unwrap_or(("http", given));
+        let found = tokio::time::timeout(Duration::from_secs(5), tokio::net::lookup_host(name)).await;
+        let address: Option<SocketAddr> = found.ok().and_then(|found| found.ok()?.min());
+        let unknown =
+            || Fault::awaited(Reason::GrpcUnreachable, "`CONSUL_GRPC_ADDR` is no address, and does not resolve");
+        Ok(XdsAddress::Tcp { address: address.ok_or_else(unknown)?, tls: scheme == "https" })
+    }
+}

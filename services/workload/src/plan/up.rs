@@ -1,0 +1,191 @@
+//! Bringing a group up, and keeping it so.
+
+use std::collections::BTreeMap;
+
+use pillion_schemas::kinds::workload::{CheckType, Driver, Service, Task, TaskResult, WorkloadResult, WorkloadSpec};
+use pillion_schemas::{Fault, Reason};
+use serde_json::json;
+
+use super::{Draft, Step, WantedParts};
+use crate::drivers::{HOLDER, State};
+use crate::duties::{Duty, Script, Target};
+use crate::launch::{GRPC_SOCKET, HTTP_SOCKET, Launch, Member, interpolate, members};
+use crate::memory::{Memory, Standing};
+use crate::network::Wanted;
+use crate::observe::Seen;
+use crate::ports;
+use crate::registration::Place;
+
+impl Draft<'_> {
+    pub(super) fn up(&mut self, spec: &WorkloadSpec, node: &Standing) -> Result<WorkloadResult, Fault> {
+        let (seen, members) = (self.seen, members(spec));
+        if let Some(off) =
+            members.iter().map(|member| member.settings.driver).find(|driver| !seen.drivers.contains(driver))
+        {
+            return Err(Fault::stalled(Reason::DriverDisabled, format!("the driver `{off}` is not switched on"))
+                .with_hint(format!("Start the runner with `--driver {off}`")));
+        }
+        (self.memory.is_admitted, self.memory.stopping_since, self.memory.deregistered_at) = (true, None, None);
+        let mut result = WorkloadResult {
+            id: seen.group.id.clone(),
+            address: None,
+            ports: seen.memory.ports.clone(),
+            tasks: BTreeMap::new(),
+        };
+
+        let requests = ports::requests(spec, node)?;
+        if !ports::are_met(&requests, &seen.memory.ports) {
+            self.duties.clone_from(&seen.duties);
+            self.steps.push(Step::Reserve(requests));
+            return Ok(result);
+        }
+        let has_holder = members.iter().any(|member| member.settings.driver == Driver::Docker);
+        if !self.has_network(
+            spec.network.is_isolated().then(|| Wanted::new(&spec.network.mode, has_holder, &seen.memory.ports)),
+        ) {
+            return Ok(result);
+        }
+        result.address = seen.memory.network.as_ref().and_then(|network| network.address);
+        let host = ports::addresses(node, "default").ok().map(|all| all[0]);
+        let place =
+            Place { group: &seen.group, spec, ports: &seen.memory.ports, host, alloc: result.address, driver: None };
+
+        for (task, input) in &seen.outdated {
+            self.steps.push(Step::Write(task.clone(), input.clone()));
+        }
+        let wanted = wanted_parts(seen, &place, &members);
+        let launches = Vec::from_iter(
+            members.iter().map(|member| (member, member.launch(&place, &seen.memory, node, &seen.consul))),
+        );
+        self.run_tasks(spec, &launches, &wanted);
+        self.tend(&place, &members);
+        self.want_parts(&wanted);
+        self.follow_parts(|_| true);
+        self.faults.extend(seen.grpc.clone().and_then(Result::err));
+        if let Some(key) = wanted.iter().find_map(|(key, spec)| spec.is_none().then_some(key)) {
+            self.faults.push(Fault::passing(Reason::PartPending, format!("{key} cannot be published yet")));
+        }
+        result.tasks = launches
+            .iter()
+            .filter_map(|(member, launch)| Some((member.name.clone(), outcome(&seen.memory, launch.as_ref()?)?)))
+            .collect();
+        Ok(result)
+    }
+
+    /// If it has not, this plans the next step towards it. A namespace cannot be changed under its tasks.
+    fn has_network(&mut self, wanted: Option<Wanted>) -> bool {
+        let seen = self.seen;
+        let is_whole = |wanted: &Wanted| {
+            let holder_runs =
+                seen.instances.get(HOLDER).is_some_and(|holder| matches!(holder.state, State::Running(_)));
+            let is_made = seen
+                .memory
+                .network
+                .as_ref()
+                .is_some_and(|made| made.signature == wanted.signature && made.address.is_some());
+            is_made && seen.has_namespace && (holder_runs || !wanted.has_holder)
+        };
+        match wanted {
+            Some(wanted) if is_whole(&wanted) => return true,
+            _ if seen.has_traces_of_a_network() => {
+                if !self.retire(|_| true) {
+                    self.steps.push(Step::Disconnect);
+                }
+            }
+            Some(wanted) => self.steps.push(Step::Connect(wanted)),
+            None => return true,
+        }
+        false
+    }
+
+    /// The sockets, the script checks, and a watch on the container that holds the network.
+    fn tend(&mut self, place: &Place<'_>, members: &[Member<'_>]) {
+        let seen = self.seen;
+        if let Some(Ok(grpc)) = &seen.grpc {
+            self.duties.insert(Duty::Relay { socket: GRPC_SOCKET, target: grpc.into() });
+        } else if seen.grpc.is_some() {
+            // An agent that cannot be asked just now is no reason to cut the proxies off.
+            self.duties.extend(
+                seen.duties.iter().filter(|duty| matches!(duty, Duty::Relay { socket: GRPC_SOCKET, .. })).cloned(),
+            );
+        }
+        if members.iter().any(|member| member.has_http_socket(&seen.consul)) {
+            self.duties.insert(Duty::Relay { socket: HTTP_SOCKET, target: Target::from(&seen.consul) });
+        }
+        self.duties.extend(seen.instances.get(HOLDER).map(|holder| Duty::Watch {
+            task: HOLDER.into(),
+            driver: holder.driver,
+            since: Default::default(),
+        }));
+
+        let is_registered = |service: &Service| {
+            seen.memory.parts.get(&seen.group.part("proxy", &service.name)).is_some_and(|part| part.result.is_some())
+        };
+        for (owner, service) in place.spec.all_services().filter(|(_, service)| is_registered(service)) {
+            for (index, check) in
+                service.checks.iter().enumerate().filter(|(_, check)| check.r#type == CheckType::Script)
+            {
+                let member = members
+                    .iter()
+                    .find(|member| check.task(service, owner).is_some_and(|task| task.as_str() == member.name));
+                let Some((member, attempt)) =
+                    member.and_then(|member| Some((member, seen.memory.tasks.get(&member.name)?)))
+                else {
+                    continue;
+                };
+                let env = member.environment(place, &seen.consul);
+                self.duties.insert(Duty::Script(Script {
+                    check: seen.group.check_id(&service.name, index),
+                    service: service.name.to_string(),
+                    token: service.token.clone(),
+                    task: member.name.clone(),
+                    driver: attempt.driver,
+                    command: check.command.iter().chain(&check.args).map(|text| interpolate(text, &env)).collect(),
+                    interval: check.interval.0,
+                    timeout: check.timeout.0,
+                    running_since: seen.is_running(&member.name).then_some(attempt.started_at),
+                }));
+            }
+        }
+    }
+}
+
+fn wanted_parts(seen: &Seen, place: &Place<'_>, members: &[Member<'_>]) -> WantedParts {
+    let (group, spec) = (&seen.group, place.spec);
+    let claims = spec
+        .volumes
+        .values()
+        .map(|volume| (group.claim(volume), Some(json!({"volume": volume.volume, "read_only": volume.read_only}))));
+    let mut wanted = WantedParts::from_iter(claims);
+    // A group that waits for a volume is not advertised.
+    let has_volumes = wanted.keys().all(|claim| seen.memory.result(claim, "path").is_some());
+    let grpc = seen.grpc.as_ref().and_then(|grpc| grpc.as_ref().ok());
+    for (owner, service) in spec.all_services() {
+        let running = |task: &Task| match seen.instances.get(task.name.as_str())?.state {
+            State::Running(address) => Some(address),
+            _ => None,
+        };
+        let proxy =
+            owner.map_or(Some(None), running).and_then(|driver| Place { driver, ..*place }.proxy(service, grpc));
+        wanted.insert(group.part("proxy", &service.name), proxy.filter(|_| has_volumes));
+    }
+    for member in members.iter().filter(|member| member.settings.driver == Driver::Docker) {
+        if let Some(service) = member.proxy_of {
+            let role = if service.connect.gateway.is_some() { "gateway" } else { "sidecar" };
+            wanted.insert(
+                group.part("image", &service.name),
+                Some(json!({"role": role, "image": member.settings.config.image})),
+            );
+        }
+    }
+    wanted
+}
+
+fn outcome(memory: &Memory, launch: &Launch) -> Option<TaskResult> {
+    let attempt = memory.tasks.get(&launch.task)?;
+    Some(TaskResult {
+        restarts: attempt.restarts,
+        last_failure: attempt.last_failure.as_ref().map(ToString::to_string),
+        image: launch.image.clone(),
+    })
+}

@@ -1,0 +1,180 @@
+//! Sidecars, gateways and native tasks.
+
+use pillion_tests::{FakeAds, World, assert_has, eventually, until};
+use serde_json::{Value, json};
+
+use super::images::{self, REAL_ENVOY, WRAPPER};
+use super::site::{Site, is_lacking, output};
+use super::{mapped, task};
+use crate::repository;
+
+/// The Consul that can be had cannot drive the Envoy that can, so the sidecars are Consul's own proxy.
+#[tokio::test]
+async fn in_the_example_a_request_crosses_mtls_until_an_intention_denies_it() {
+    if is_lacking() {
+        return;
+    }
+    let mut world = World::new().await;
+    let site = Site::new(&world, "dev").await;
+    // That proxy needs the HTTP API, which Envoy does not.
+    world.agent.config["addresses"]["http"] = format!("127.0.0.1 {}", site.address(1)).into();
+    world.agent.start().await.unwrap();
+    images::build(WRAPPER).await;
+    let (_services, _resolver) = futures::join!(site.start(&world), world.service("resolver", &["resolver"]).up());
+    world.bus.apply_until("node.dev.agent", &json!({"meta": {"connect.sidecar_image": WRAPPER}}), "ready").await;
+
+    let example = pillion_files::File::open(&repository("examples/mesh/groups.yaml")).unwrap();
+    let mut groups = Vec::from_iter(example.items().map(|item| item.value.clone()));
+    for group in &mut groups {
+        group["spec"]["tasks"][0]["config"]["image"] = images::TOOLS.into();
+        group["spec"]["shutdown_delay"] = "0s".into();
+        let agent = format!("{}:{}", site.address(1), world.agent.address().port());
+        group["spec"]["services"][0]["connect"]["sidecar_task"] =
+            json!({"env": {"CONSUL_HTTP_ADDR": agent}, "resources": {"memory": 96}});
+    }
+    let file = json!(groups).to_string();
+    world.cli(&["apply", "-f", "-", "--wait"], &file).await.exits(0);
+    site.until_it_says(&world, "visitor", "client", "soup").await;
+
+    let menu = world.bus.status("workload.dev.menu").await.unwrap();
+    let sidecar = format!("pillion-{}-connect-proxy-menu", menu["result"]["id"].as_str().unwrap());
+    assert_eq!(
+        output(&format!("docker inspect --format {{{{.HostConfig.Memory}}}} {sidecar}")).trim(),
+        (96 << 20).to_string()
+    );
+    assert!(
+        !super::fetch(&mapped(&menu, "connect-proxy-menu")).await.is_ok_and(|page| page == "soup"),
+        "it answers without TLS"
+    );
+    let intention = world
+        .consul
+        .post("connect/intentions", &json!({"SourceName": "visitor", "DestinationName": "menu", "Action": "deny"}))
+        .await;
+    site.until_it_says(&world, "visitor", "client", "refused").await;
+    world.consul.delete(&format!("connect/intentions/{}", intention["ID"].as_str().unwrap())).await;
+    site.until_it_says(&world, "visitor", "client", "soup").await;
+
+    assert!(!world.cli(&["export"], "").await.exits(0).out.contains("kind: proxy"));
+    world.cli(&["delete", "-f", "-", "--wait"], &file).await.exits(0);
+}
+
+#[tokio::test]
+async fn a_real_envoy_reaches_the_xds_server_as_a_sidecar_and_as_a_gateway() {
+    if is_lacking() {
+        return;
+    }
+    let world = World::with_acls().await;
+    let mut site = Site::new(&world, "n1").await;
+    site.state.push("so/deep/that/the/path/of/a/socket/in/it/is/far/over/what/the/kernel/takes");
+    images::build(REAL_ENVOY).await;
+    let rules = r#"service_prefix "" { policy = "write" }"#;
+    let token = world.token("mesh", rules).await["SecretID"].take();
+    // A fake, since no Consul that speaks v3 can be had.
+    let ads = FakeAds::start(&world.path("ads.sock"), None).await;
+    let (services, _resolver) = futures::join!(
+        site.start_with(&world, |service| service.with("CONSUL_GRPC_ADDR", ads.address)),
+        world.service("resolver", &["resolver"]).up()
+    );
+
+    let group = |mode: &str, mut connect: Value, tasks: Value| {
+        connect["sidecar_task"] = json!({"config": {"image": REAL_ENVOY}});
+        let service = json!({"name": "web", "port": "web", "token": "mesh", "connect": connect});
+        json!({"network": {"mode": mode, "ports": {"web": {}}}, "services": [service], "tasks": tasks, "shutdown_delay": "0s"})
+    };
+    let gateway = json!({"gateway": {"ingress": {}}});
+    let mut statuses = Vec::new();
+    for (name, spec, suffix) in [
+        (
+            "sidecar",
+            group("bridge", json!({"sidecar_service": {}}), json!([task("app", "exec", "date +%s%N; exec sleep 1h")])),
+            "-sidecar-proxy",
+        ),
+        ("bridged", group("bridge", gateway.clone(), json!([])), ""),
+        ("on-host", group("host", gateway, json!([])), ""),
+    ] {
+        let status = world.bus.apply_until(&format!("workload.n1.{name}"), &spec, "ready").await;
+        let proxy = format!("_pillion-{}-web{suffix}", status["result"]["id"].as_str().unwrap());
+        until(name, async || ads.token_of_envoy(&proxy).as_deref() == token.as_str()).await;
+        statuses.push(status);
+    }
+    assert!(site.state.join("workload/groups/sidecar/sockets/consul_grpc.sock").as_os_str().len() > 130);
+    assert!(!site.state.join("workload/groups/sidecar/sockets/consul_http.sock").exists());
+    let admin = format!("http://127.0.0.2:{}/server_info", statuses[2]["result"]["ports"]["web"]["port"]);
+    assert_has(
+        pillion_tests::http(reqwest::Method::GET, &admin, "", String::new()).await.unwrap().1,
+        r#""concurrency": 1"#,
+    );
+
+    // A new token makes a new bootstrap, which restarts the sidecar and nothing else.
+    let inspect = || {
+        output(&format!("docker inspect pillion-{}-connect-proxy-web", statuses[0]["result"]["id"].as_str().unwrap()))
+    };
+    let (before, app) = (inspect(), site.logs(&world, "sidecar", "app").await.exits(0).out);
+    let newer = world.token("mesh", &format!("{rules}\n")).await["SecretID"].take();
+    until("the new token at the xDS server", async || ads.has_envoy_with(newer.as_str().unwrap())).await;
+    until("a new sidecar", async || inspect().contains(r#""Running": true"#) && inspect()[..80] != before[..80]).await;
+    assert_eq!(site.logs(&world, "sidecar", "app").await.out, app);
+    assert!(![before, services.runner.log()].iter().any(|text| text.contains(token.as_str().unwrap())));
+
+    // A part's failure is the workload's, with its reason and its hint.
+    std::fs::remove_file(world.path("secrets/mesh")).unwrap();
+    let stalled = world.bus.status_where("workload.n1.sidecar", |status| status["reason"] == "SecretMissing").await;
+    assert_has(&stalled["message"], "its proxy: the secret `mesh` cannot be read");
+    assert_has(&stalled["hint"], "--secrets-dir");
+    assert_has(inspect(), r#""Running": true"#);
+    world.write("secrets/mesh", newer.as_str().unwrap());
+    world.cli(&["delete", "workload", "n1", "--all", "--wait"], "").await.exits(0);
+}
+
+#[tokio::test]
+async fn a_native_task_fetches_its_leaf_through_the_socket_or_in_the_hosts_network() {
+    if is_lacking() {
+        return;
+    }
+    let mut world = World::new().await;
+    let (_ca, https) = world.serve_https();
+    world.agent.config["verify_incoming_https"] = true.into();
+    world.start_with_acls().await;
+    let token = world.token("api", r#"service "api" { policy = "write" }"#).await["SecretID"].take();
+    images::build(WRAPPER).await;
+    let site = Site::new(&world, "n1").await;
+    let _services = site
+        .start_with(&world, |service| {
+            let files = [
+                ("CONSUL_CACERT", "ca.pem"),
+                ("CONSUL_CLIENT_CERT", "client.pem"),
+                ("CONSUL_CLIENT_KEY", "client.key"),
+            ];
+            let service = service.with("CONSUL_HTTP_ADDR", format!("https://{}", https.address()));
+            files
+                .into_iter()
+                .fold(service, |service, (variable, file)| service.with(variable, world.path(file).display()))
+        })
+        .await;
+    // Consul's own proxy is such a task. It logs the identity in the leaf that it has fetched.
+    let script = |consul: &str| {
+        format!("echo $CONSUL_HTTP_ADDR $CONSUL_HTTP_SSL_VERIFY; exec {consul} connect proxy -service api")
+    };
+    let mut boxed = task("app", "docker", "");
+    boxed["config"] = json!({"image": WRAPPER, "entrypoint": ["sh", "-c", script("consul")]});
+    let mut bare = task("app", "exec", &script(world.agent.program.to_str().unwrap()));
+    bare["env"] = json!({"CONSUL_HTTP_SSL_VERIFY": "1"});
+    for (mode, task, variables) in [
+        ("bridge", boxed, "unix:///alloc/tmp/consul_http.sock true".into()),
+        ("host", bare, format!("{} 1", https.address())),
+    ] {
+        let spec = json!({"network": {"mode": mode}, "services": [{"name": "api", "token": "api", "connect": {"native": true}}], "tasks": [task]});
+        let status = world.bus.apply_until(&format!("workload.n1.{mode}"), &spec, "ready").await;
+        site.until_it_says(&world, mode, "app", "/dc/dc1/svc/api").await;
+        assert_has(site.logs(&world, mode, "app").await.out, &format!("{variables}\n"));
+        assert!(
+            !output(&format!("docker inspect pillion-{}-app", status["result"]["id"].as_str().unwrap()))
+                .contains(token.as_str().unwrap())
+        );
+        eventually("a native service", async || {
+            world.consul.get("health/connect/api").await[0].as_object().map(drop).ok_or("none")
+        })
+        .await;
+        world.bus.delete_and_wait(&format!("workload.n1.{mode}")).await;
+    }
+}
