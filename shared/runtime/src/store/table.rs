@@ -5,6 +5,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
@@ -17,6 +18,8 @@ use crate::metrics::Metrics;
 use crate::{Tenure, boundary};
 
 const WRITES_IN_FLIGHT: usize = 64;
+/// How long a listing that has gone back is put down to a server that is catching up. After that, NATS has lost the writes.
+const CATCHING_UP: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
 pub(crate) enum Home {
@@ -52,6 +55,7 @@ pub(crate) struct Table {
     rows: Mutex<HashMap<Arc<str>, Row>>,
     /// The life of the bucket that the rows came from. Writers share it; loading takes it alone.
     loaded_from: RwLock<Option<u64>>,
+    behind_since: Mutex<Option<Instant>>,
 }
 
 impl Table {
@@ -69,6 +73,7 @@ impl Table {
             metrics,
             rows: Mutex::new(rows.collect()),
             loaded_from: RwLock::default(),
+            behind_since: Mutex::default(),
         }))
     }
 
@@ -165,6 +170,18 @@ impl Table {
         if bus.incarnation(*stream).await?.id != incarnation {
             return Err(Error::WatchBroken("the bucket was made anew"));
         }
+
+        // A server that has just restarted lists what it has applied so far. Taking that would forget a finished
+        // deletion, and the same server could then deliver the spec from before it as new.
+        let has_gone_back =
+            |(key, row): (&Arc<str>, &Row)| fresh.get(key).is_some_and(|listed| listed.revision < row.revision);
+        if *loaded_from == Some(incarnation)
+            && self.rows.lock().iter().any(has_gone_back)
+            && self.behind_since.lock().get_or_insert_with(Instant::now).elapsed() < CATCHING_UP
+        {
+            return Err(Error::WatchBroken("a NATS server is behind"));
+        }
+        *self.behind_since.lock() = None;
 
         // A record that was removed leaves a marker, so one with none was lost. A status with none
         // may have been tidied away, and if it is still needed its next pass writes it.
