@@ -154,8 +154,9 @@ services:
     image: pillion-workload:${PILLION_TAG:-latest}
     command: [--driver, docker, --volume-root, "${PILLION_STACK}/volumes"]
     user: "0:0"
-    # To read the bootstraps, and to remove what tasks have written.
-    cap_add: [DAC_OVERRIDE, FOWNER]
+    # To read the bootstraps, to remove what tasks have written, and to end a script check that hangs.
+    cap_add: [DAC_OVERRIDE, FOWNER, KILL]
+    pid: host
     environment:
       <<: *environment
       PILLION_STATE_DIR: ${PILLION_STACK}/groups
@@ -170,6 +171,7 @@ services:
       - ${PILLION_STACK}/volumes:${PILLION_STACK}/volumes:ro,rslave
       # The host's resolver, in place of the one that Docker gives this container.
       - /etc/resolv.conf:/etc/resolv.conf.host:ro
+      - /run/systemd/resolve:/run/systemd/resolve:ro
     mem_limit: ${WORKLOAD_MEMORY:-32m}
     cpus: ${WORKLOAD_CPUS:-0.25}
 

@@ -6,6 +6,7 @@ use anyhow::{bail, ensure};
 use pillion_bus::{Bus, NatsArgs};
 use pillion_runtime::WrongCall;
 use pillion_schemas::kinds::volume::Volume;
+use pillion_schemas::kinds::workload::{PART_OF, Workload};
 use pillion_schemas::{Change, Key, Kind};
 
 use crate::entry_files::EntryArgs;
@@ -57,6 +58,12 @@ impl Delete {
             fleet.read_messages(&bus, &filter).await?;
         }
         keys = if keys.is_empty() { self.selected(&fleet)? } else { deletable(&declared, &fleet)? };
+        for (part, workload) in parts_in_use(&bus, &fleet, &keys).await? {
+            let problem = format!("{} is a part of {}, and goes with that", words(&part), words(&workload));
+            ensure!(self.selection.key().is_none(), "{problem}; delete the workload, or drain its node");
+            note(problem);
+            keys.retain(|key| *key != part);
+        }
         if self.withdraw {
             return withdraw(&bus, &fleet, &keys).await;
         }
@@ -84,6 +91,18 @@ impl Delete {
         }
         Ok(all.into_iter().map(|(key, _)| key).collect())
     }
+}
+
+/// Those of `keys` that a workload still has, each with that workload. To take a claim away could make a second writer.
+pub(crate) async fn parts_in_use(bus: &Bus, fleet: &Fleet, keys: &[Key]) -> anyhow::Result<Vec<(Key, Key)>> {
+    let owner = |key: &Key| Key::new(Workload::NAME, key.scope.as_str(), fleet.get(key)?.labels().get(PART_OF)?).ok();
+    let (mut parts, mut owners) =
+        (Vec::from_iter(keys.iter().filter_map(|key| Some((key.clone(), owner(key)?)))), Fleet::default());
+    for filter in fleet::filters(parts.iter().map(|(_, workload)| workload)) {
+        owners.read_statuses(bus, &filter).await?;
+    }
+    parts.retain(|(_, workload)| owners.get(workload).is_some_and(|entry| !entry.is_over()));
+    Ok(parts)
 }
 
 /// A name that NATS does not know still gets its tombstone: after a loss of data, its service finds what it made.

@@ -10,7 +10,9 @@ use pillion_schemas::{Change, Desired, Key, Kind, Name, Token, kinds};
 use serde_json::json;
 
 use crate::confirm::Confirm;
+use crate::delete::parts_in_use;
 use crate::files::Resource;
+use crate::fleet::Fleet;
 use crate::output::{self, Output, words};
 use crate::read;
 use crate::send::Over;
@@ -57,6 +59,16 @@ impl Detach {
             !claims.is_empty(),
             "no claim on `{node}` holds `{volume}` or asks for it; `pillion get volume` shows the holders"
         );
+        if !self.node_is_off {
+            let (fleet, keys) = (Fleet::read(&bus, &self.filter()).await?, Vec::from_iter(claims.keys().cloned()));
+            if let Some((claim, workload)) = parts_in_use(&bus, &fleet, &keys).await?.first() {
+                bail!(
+                    "{} is a part of {}, whose tasks may be writing; delete the workload, or drain its node",
+                    words(claim),
+                    words(workload)
+                );
+            }
+        }
         if self.node_is_off {
             let warning = format!(
                 "If `{node}` is still running, it may go on writing beside the next node, which corrupts `{volume}`."

@@ -32,6 +32,11 @@ async fn read(path: &Path) -> Result<Vec<u8>, Fault> {
     files::attempt("read", path, |path| fs::read(path)).await
 }
 
+fn names_in(directory: &Path) -> io::Result<Vec<String>> {
+    let entries = directory.try_exists()?.then(|| fs::read_dir(directory)).transpose()?;
+    entries.into_iter().flatten().map(|entry| Ok(entry?.file_name().display().to_string())).collect()
+}
+
 impl Sources<'_> {
     /// Those of the task's files that differ from what they should be, and why any other cannot be had.
     pub(crate) async fn outdated(&self, member: &Member<'_>, resolver: String) -> (Vec<Input>, Option<Fault>) {
@@ -45,6 +50,30 @@ impl Sources<'_> {
             }
         }
         (outdated, fault)
+    }
+
+    /// The directories of tasks that have left the group, and the secrets that a task is no longer given.
+    pub(crate) async fn unwanted(
+        &self,
+        members: &[Member<'_>],
+        exists: impl Fn(&str) -> bool,
+    ) -> Result<Vec<PathBuf>, Fault> {
+        let (mut all, list) = (Vec::new(), async |path: &Path| files::attempt("read", path, names_in).await);
+        for task in list(&self.group.task_directory("")).await? {
+            let directory = self.group.task_directory(&task);
+            let Some(member) = members.iter().find(|member| member.name == task) else {
+                all.extend((!self.memory.tasks.contains_key(&task) && !exists(&task)).then_some(directory));
+                continue;
+            };
+            let is_given = |name: &String| match (name.as_str(), member.native_of) {
+                (BOOTSTRAP, _) => member.proxy_of.is_some(),
+                (TOKEN, Some(service)) => service.token.is_some(),
+                (_, native) => native.is_some() && tls_files(self.consul).any(|(_, given, _)| given == name),
+            };
+            let secrets = directory.join("secrets");
+            all.extend(list(&secrets).await?.iter().filter(|name| !is_given(name)).map(|name| secrets.join(name)));
+        }
+        Ok(all)
     }
 
     async fn add_secrets(&self, member: &Member<'_>, directory: &Path, all: &mut Vec<Input>) -> Result<(), Fault> {
@@ -87,7 +116,7 @@ impl Input {
     pub(crate) fn write(&self, group: &Group, task: &str) -> io::Result<()> {
         let (own, shared) = (group.task_directory(task), group.directory.join("alloc"));
         for (directory, mode) in
-            [(shared, 0o1777), (group.sockets(), 0o755), (own.join("local"), 0o1777), (own.join("secrets"), 0o755)]
+            [(shared, 0o1777), (group.sockets(), 0o755), (own.join("local"), 0o777), (own.join("secrets"), 0o755)]
         {
             fs::create_dir_all(&directory)?;
             fs::set_permissions(directory, Permissions::from_mode(mode))?;

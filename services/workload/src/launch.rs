@@ -8,6 +8,7 @@ use pillion_consul::Endpoint;
 use pillion_schemas::kinds::workload::{
     Config, Driver, Mapping, NetworkMode, Resources, Service, SidecarTask, Task, VolumeMount, WorkloadSpec,
 };
+use pillion_schemas::{Fault, Reason};
 use serde::Serialize;
 
 use crate::group::short_hash;
@@ -59,6 +60,16 @@ pub(crate) fn members(spec: &WorkloadSpec) -> Vec<Member<'_>> {
         }
     });
     proxies.chain(own).collect()
+}
+
+pub(crate) fn check_drivers(spec: &WorkloadSpec, switched_on: &[Driver]) -> Result<(), Fault> {
+    members(spec).iter().map(|member| member.settings.driver).find(|driver| !switched_on.contains(driver)).map_or(
+        Ok(()),
+        |off| {
+            Err(Fault::stalled(Reason::DriverDisabled, format!("the driver `{off}` is not switched on"))
+                .with_hint(format!("Start the runner with `--driver {off}`")))
+        },
+    )
 }
 
 /// Its hash tells whether a running task is still the one that is wanted. So a field that is added must be left out

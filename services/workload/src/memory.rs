@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use pillion_schemas::Fault;
 use pillion_schemas::kinds::node::{NodeResult, NodeState};
-use pillion_schemas::kinds::workload::{Dns, Driver, Mapping};
+use pillion_schemas::kinds::workload::{Dns, Driver, Mapping, WorkloadSpec};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -31,6 +31,8 @@ impl Time {
 pub(crate) struct Memory {
     /// It was started while the node was eligible, so it is not new work.
     pub(crate) is_admitted: bool,
+    /// What it last ran as. That stays in force while a newer spec cannot be had.
+    pub(crate) spec: Option<WorkloadSpec>,
     pub(crate) ports: BTreeMap<String, Mapping>,
     pub(crate) network: Option<Attachment>,
     /// By key.
@@ -50,7 +52,8 @@ pub(crate) struct Attachment {
     /// As it was, since the file may be gone when it has to be undone.
     pub(crate) configuration: Value,
     pub(crate) ports: Vec<Mapping>,
-    /// Of the last plugin that has answered.
+    /// How many plugins have answered, and the last one's result.
+    pub(crate) added: usize,
     pub(crate) result: Option<Value>,
     /// Set once all have.
     pub(crate) address: Option<IpAddr>,

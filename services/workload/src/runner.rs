@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, io};
@@ -10,19 +11,19 @@ use pillion_consul::{AgentCache, Consul};
 use pillion_runtime::{Goal, Ledger, Locks, Plan, Reconciler, Secrets, Waker, files, mounts};
 use pillion_schemas::kinds::node::NodeResult;
 use pillion_schemas::kinds::workload::{Workload, WorkloadResult, WorkloadSpec};
-use pillion_schemas::{Change, Fault, Invalid, Key};
+use pillion_schemas::{Change, Fault, Invalid, Key, Reason};
 use tokio::sync::watch;
 
 use crate::drivers::Drivers;
 use crate::duties::Duties;
-use crate::group::Home;
+use crate::group::{Group, Home};
 use crate::launch::Launch;
 use crate::memory::{Memory, Standing, Time};
 use crate::metrics::Figures;
 use crate::observe::Seen;
 use crate::parts::Parts;
 use crate::plan::{Step, failure, plan};
-use crate::ports::{self, Requests};
+use crate::ports::{self, Ports, Requests};
 use crate::settings::Settings;
 
 pub(crate) struct Runner {
@@ -69,6 +70,11 @@ impl Reconciler for Runner {
         let group = seen.group.clone();
         match step {
             Step::Remember(memory) => self.remember(seen, |stored| *stored = *memory).await,
+            Step::Admit => {
+                self.remember(seen, |memory| memory.is_admitted = true).await?;
+                self.duties.wake(&group);
+                Err(Fault::passing(Reason::PartPending, "the group is starting"))
+            }
             Step::Reserve(requests) => self.reserve(seen, &requests).await,
             Step::Connect(wanted) => self.connect(seen, wanted).await,
             Step::Disconnect => self.disconnect(seen).await,
@@ -90,11 +96,8 @@ impl Reconciler for Runner {
                 tokio::time::sleep(span).await;
                 Ok(())
             }
+            Step::Discard(path) => files::attempt("remove", &path, remove).await,
             Step::RemoveFiles => {
-                let remove = |directory: &std::path::Path| match mounts::under(directory)?.first() {
-                    Some(point) => Err(io::Error::other(format!("something is mounted on {}", point.display()))),
-                    None => files::ignore_missing(fs::remove_dir_all(directory)),
-                };
                 files::attempt("remove", &group.directory, remove).await?;
                 self.remember(seen, |memory| *memory = Memory::default()).await
             }
@@ -110,21 +113,26 @@ impl Runner {
             .await
     }
 
-    async fn reserve(&self, seen: &mut Seen, requests: &Requests) -> Result<(), Fault> {
-        let (_alone, mut taken) = (self.one_at_a_time.lock("ports").await, BTreeMap::new());
-        for other in self.memories.names().into_iter().filter(|name| name != seen.group.name.as_str()) {
+    pub(crate) fn choose_ports(&self, group: &Group, memory: &Memory, requests: &Requests) -> Result<Ports, Fault> {
+        let mut taken = BTreeMap::new();
+        for other in self.memories.names().into_iter().filter(|name| name != group.name.as_str()) {
             // A group's network maps its old ports until it is torn down.
             let Memory { ports, network, .. } = self.memories.get(&other)?.unwrap_or_default();
             let all = ports.into_values().chain(network.into_iter().flat_map(|network| network.ports));
             taken.extend(all.map(|port| (SocketAddr::new(port.ip, port.port), other.clone())));
         }
-        let ports = ports::allot(
+        ports::allot(
             requests,
-            &seen.memory.ports,
+            &memory.ports,
             &taken,
             (self.settings.dynamic_ports.clone(), fastrand::usize(..)),
             ports::is_free,
-        )?;
+        )
+    }
+
+    async fn reserve(&self, seen: &mut Seen, requests: &Requests) -> Result<(), Fault> {
+        let _alone = self.one_at_a_time.lock("ports").await;
+        let ports = self.choose_ports(&seen.group, &seen.memory, requests)?;
         self.remember(seen, |memory| memory.ports = ports).await
     }
 
@@ -157,5 +165,13 @@ impl Runner {
         };
         futures::future::join_all(tasks.iter().map(stop)).await.into_iter().collect::<Result<(), _>>()?;
         self.remember(seen, |memory| memory.tasks.retain(|task, _| !tasks.contains(task))).await
+    }
+}
+
+/// Never through a mount: what is behind it may be a volume.
+fn remove(path: &Path) -> io::Result<()> {
+    match mounts::under(path)?.first() {
+        Some(point) => Err(io::Error::other(format!("something is mounted on {}", point.display()))),
+        None => files::ignore_missing(if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }),
     }
 }

@@ -107,9 +107,7 @@ async fn tasks_outlive_the_runner_and_nats_and_only_what_has_changed_is_restarte
     world.cli_as("admin", "setup").await.exits(0);
     let site = Site::new(&world, "n1").await;
     let mut services = site.start_with(&world, |service| service.with("PILLION_RESYNC", "300ms")).await;
-    let counted = |name, driver| {
-        task(name, driver, "echo >> /local/starts; until rm /local/stop 2>/dev/null; do sleep 0.1; done")
-    };
+    let counted = |name, driver| task(name, driver, "echo >> /local/starts; exec sleep 1h");
     let mut spec = json!({
         "network": {"mode": "bridge", "ports": {"web": {}}}, "services": [{"name": "shop", "port": "web"}], "restart_delay": "100ms",
         "tasks": [counted("boxed", "docker"), counted("bare", "exec"), server("web", "exec", "web")],
@@ -154,7 +152,7 @@ async fn tasks_outlive_the_runner_and_nats_and_only_what_has_changed_is_restarte
     services.runner.kill();
     world.to_nats.set(Fault::Cut);
     output(&format!("docker kill pillion-{id}-boxed pillion-{id}-_network"));
-    std::fs::write(site.local("shop", "bare", "stop"), "").unwrap();
+    output(&format!("runc --root {}/workload/runc kill pillion-{id}-bare KILL", site.state.display()));
     services.runner.start();
     until("both to restart", async || starts() == [2, 3]).await;
     eventually("the same port", async || fetch(&mapped(&first, "web")).await).await;

@@ -1,5 +1,6 @@
 //! The workload runner, on real Docker, runc, CNI plugins and Consul.
 
+mod changes;
 mod checks;
 pub(crate) mod images;
 mod life;

@@ -173,20 +173,20 @@ async fn names_resolve_behind_a_stub_in_both_networks_and_follow_the_host() {
     };
     set_host(&stubs[0], 1);
     let _services = site.start(&world).await;
-    let asker =
-        task("asker", "exec", "while sleep 0.2; do /usr/bin/getent ahostsv4 db | grep STREAM | tr -s ' '; done");
-    let mut first = Vec::new();
+    let asker = task(
+        "asker",
+        "exec",
+        "echo >> /local/starts; while sleep 0.2; do /usr/bin/getent ahostsv4 db | grep STREAM | tr -s ' '; done",
+    );
     for (name, network, answer) in [
         ("host", json!({}), 53),
         ("bridged", json!({"mode": "bridge"}), 1),
         ("own", json!({"mode": "bridge", "dns": {"servers": [site.address(1)], "searches": ["own.test"]}}), 1),
     ] {
-        first.push(
-            world
-                .bus
-                .apply_until(&format!("workload.n1.{name}"), &json!({"network": network, "tasks": [asker]}), "ready")
-                .await,
-        );
+        world
+            .bus
+            .apply_until(&format!("workload.n1.{name}"), &json!({"network": network, "tasks": [asker]}), "ready")
+            .await;
         site.until_it_says(
             &world,
             name,
@@ -199,7 +199,7 @@ async fn names_resolve_behind_a_stub_in_both_networks_and_follow_the_host() {
     for (name, answer) in [("host", "192.0.2.54 "), ("bridged", "192.0.2.2 "), ("own", "192.0.2.1 ")] {
         site.until_it_says(&world, name, "asker", answer).await;
         let key = format!("workload.n1.{name}");
-        assert!(first.contains(&world.bus.status(&key).await.unwrap()), "it was restarted");
+        assert_eq!(std::fs::read(site.local(name, "asker", "starts")).unwrap(), b"\n", "it was restarted");
         world.bus.delete_and_wait(&key).await;
     }
 }

@@ -52,6 +52,16 @@ async fn a_group_stops_in_order_and_starts_on_another_node_with_its_data() {
     assert_has(&waiting["message"], "its claim: ");
     assert_eq!(world.consul.service_ids().await.len(), 1, "a group that waits for its volume is advertised");
 
+    let claim = world.cli(&["get", "claim", "n1", "-o", "json"], "").await.json()[0]["name"].take();
+    assert_has(
+        world.cli(&["delete", "claim", "n1", claim.as_str().unwrap()], "").await.exits(1).err,
+        "is a part of workload n1 shop",
+    );
+    assert_has(
+        world.cli(&["volume", "detach", "dir", "db", "n1"], "").await.exits(1).err,
+        "is a part of workload n1 shop",
+    );
+
     let (began, generation) = (std::time::Instant::now(), world.bus.delete("workload.n1.shop").await);
     until("SIGTERM", async || one.local("shop", "app", "stopping").exists()).await;
     assert!(began.elapsed().as_secs() >= 1 && world.consul.service_ids().await.is_empty());

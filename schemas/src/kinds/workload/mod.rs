@@ -42,6 +42,8 @@ impl Kind for Workload {
         })?;
         Invalid::unless(spec.task_names().next().is_some(), || "it needs `tasks`, or a service with a gateway".into())?;
         spec.network.check().map_err(|e| e.within("network"))?;
+        // Two claims on one volume could wait for each other. A mount can be read-only by itself.
+        no_repeats("volume", spec.volumes.values().map(|one| format!("{}.{}", one.plugin, one.volume)))?;
         no_repeats("task", spec.task_names())?;
         no_repeats("service", spec.all_services().map(|(_, service)| service.name.to_string()))?;
         for (index, service) in spec.services.iter().enumerate() {

@@ -54,6 +54,10 @@ fn what_could_never_work_is_rejected_at_once() {
     for (patch, words) in [
         (service(json!({"address_mode": "driver"})), "services[0].address_mode: `driver` is for a task's own"),
         (service(json!({"port": "zz"})), "services[0].port: unknown port label `zz`; the group has admin-ui, web"),
+        (
+            json!({"volumes": {"again": {"plugin": "disk", "volume": "shop-db", "read_only": true}}}),
+            "the volume `disk.shop-db` is used twice",
+        ),
         (service(json!({"port": 0})), "a number from 1 to 65535"),
         (json!({"network": {"mode": "host"}}), "`alloc` needs `network.mode`"),
         (own_service("alloc"), "`alloc` is for the group's"),

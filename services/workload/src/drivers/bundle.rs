@@ -70,7 +70,10 @@ pub(super) fn write(bundle: &Path, group: &Group, launch: &Launch, more_paths: &
             None => mounts.push(bind(&path.to_string_lossy(), &path.to_string_lossy(), true)),
         }
     }
-    mounts.extend(launch.mounts.iter().map(|mount| bind(&mount.source, &mount.target, mount.read_only)));
+    // A mount inside another has to come after it.
+    let mut own = Vec::from_iter(&launch.mounts);
+    own.sort_by_key(|mount| Path::new(&mount.target));
+    mounts.extend(own.iter().map(|mount| bind(&mount.source, &mount.target, mount.read_only)));
     files::replace(&bundle.join("config.json"), configuration(group, launch, mounts).to_string().as_bytes())
 }
 

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use pillion_consul::Consul;
 use pillion_runtime::{Secrets, Waker};
 use pillion_schemas::kinds::workload::Driver;
-use pillion_schemas::{Fault, Name};
+use pillion_schemas::{Fault, Name, Warning};
 use tokio_util::task::AbortOnDropHandle;
 
 pub(crate) use relay::Target;
@@ -45,8 +45,11 @@ pub(crate) enum Duty {
 #[derive(Default)]
 struct Roster {
     waker: Option<Waker>,
-    running: BTreeMap<Duty, AbortOnDropHandle<()>>,
+    running: BTreeMap<Duty, (AbortOnDropHandle<()>, Trouble)>,
 }
+
+/// What keeps a duty from being done just now.
+type Trouble = Arc<Mutex<Option<Fault>>>;
 
 pub(crate) struct Duties {
     drivers: Arc<Drivers>,
@@ -65,8 +68,24 @@ impl Duties {
         let mut rosters = self.rosters.lock();
         let roster = rosters.entry(group.name.clone()).or_default();
         roster.waker = Some(waker.clone());
-        roster.running.retain(|_, job| !job.is_finished());
+        roster.running.retain(|_, (job, _)| !job.is_finished());
         roster.running.keys().cloned().collect()
+    }
+
+    pub(crate) fn warnings(&self, group: &Group) -> Vec<Warning> {
+        let rosters = self.rosters.lock();
+        let troubles = rosters
+            .get(&group.name)
+            .into_iter()
+            .flat_map(|roster| roster.running.values())
+            .filter_map(|(_, trouble)| trouble.lock().clone());
+        troubles
+            .map(|fault| Warning::new(fault.reason, format!("a script check cannot be reported: {}", fault.message())))
+            .collect()
+    }
+
+    pub(crate) fn wake(&self, group: &Group) {
+        self.rosters.lock().get(&group.name).and_then(|roster| roster.waker.as_ref()).inspect(|waker| waker.wake());
     }
 
     /// For a group that is gone.
@@ -83,10 +102,17 @@ impl Duties {
                 continue;
             }
             let (group, waker, drivers) = (group.clone(), waker.clone(), self.drivers.clone());
+            let trouble = Trouble::default();
             let job = match duty.clone() {
                 Duty::Relay { socket, target } => tokio::spawn(relay::serve(relay::listen(&group, socket)?, target)),
                 Duty::Script(script) => {
-                    tokio::spawn(script.repeat(group, drivers, self.consul.clone(), self.secrets.clone()))
+                    let last = trouble.clone();
+                    let tell = move |now: Option<Fault>| {
+                        if std::mem::replace(&mut *last.lock(), now.clone()) != now {
+                            waker.wake();
+                        }
+                    };
+                    tokio::spawn(script.repeat(group, drivers, self.consul.clone(), self.secrets.clone(), tell))
                 }
                 Duty::Watch { task, driver, .. } => tokio::spawn(async move {
                     // A watch that fails at once must not turn into a busy loop of passes.
@@ -99,7 +125,7 @@ impl Duties {
                     waker.wake();
                 }),
             };
-            running.insert(duty, AbortOnDropHandle::new(job));
+            running.insert(duty, (AbortOnDropHandle::new(job), trouble));
         }
         Ok(())
     }

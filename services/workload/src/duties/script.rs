@@ -29,16 +29,21 @@ pub(crate) struct Script {
 }
 
 impl Script {
-    /// From start to start, and never two at once.
-    pub(super) async fn repeat(self, group: Group, drivers: Arc<Drivers>, consul: Consul, secrets: Secrets) {
-        let (mut turns, mut last_trouble) = (tokio::time::interval(self.interval), None);
+    /// From start to start, and never two at once. `tell` hears whether each result reached Consul.
+    pub(super) async fn repeat(
+        self,
+        group: Group,
+        drivers: Arc<Drivers>,
+        consul: Consul,
+        secrets: Secrets,
+        tell: impl Fn(Option<Fault>),
+    ) {
+        let mut turns = tokio::time::interval(self.interval);
         turns.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             turns.tick().await;
             let (health, output) = match self.running_since {
-                Some(_) => {
-                    self.judge(drivers.run_inside(&group, &self.task, self.driver, &self.command, self.timeout).await)
-                }
+                Some(_) => self.run(group.clone(), drivers.clone()).await,
                 None => (Health::Critical, format!("the task `{}` is not running", self.task)),
             };
             let report = async || {
@@ -53,11 +58,15 @@ impl Script {
                 tokio::time::sleep(Duration::from_secs(1)).await;
                 trouble = report().await.err();
             }
-            if let Some(fault) = trouble.as_ref().filter(|_| trouble != last_trouble) {
-                tracing::warn!(check = self.check, hint = fault.hint(), "cannot report a check: {fault}");
-            }
-            last_trouble = trouble;
+            tell(trouble);
         }
+    }
+
+    /// In a task of its own, so that a script is still killed at its timeout when this duty has been replaced.
+    async fn run(&self, group: Group, drivers: Arc<Drivers>) -> (Health, String) {
+        let Self { task, driver, command, timeout, .. } = self.clone();
+        let ran = tokio::spawn(async move { drivers.run_inside(&group, &task, driver, &command, timeout).await }).await;
+        ran.map_or_else(|error| (Health::Critical, error.to_string()), |ran| self.judge(ran))
     }
 
     fn judge(&self, ran: Result<Ran, Fault>) -> (Health, String) {

@@ -7,12 +7,13 @@ use std::{fs, io};
 
 use nix::sched::{CloneFlags, unshare};
 use pillion_runtime::{boundary, files, mounts};
-use pillion_schemas::kinds::workload::{Driver, Mapping, Mode};
+use pillion_schemas::kinds::workload::{Driver, Mapping, Mode, WorkloadSpec};
 use pillion_schemas::{Fault, Reason};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::drivers::HOLDER;
-use crate::group::short_hash;
+use crate::group::{Group, short_hash};
+use crate::launch::members;
 use crate::memory::Attachment;
 use crate::observe::Seen;
 use crate::ports::Ports;
@@ -28,13 +29,29 @@ pub(crate) struct Wanted {
 }
 
 impl Wanted {
-    pub(crate) fn new(mode: &Mode, has_holder: bool, ports: &Ports) -> Self {
-        let ports = Vec::from_iter(ports.values().copied());
-        Self { signature: short_hash(&(mode, has_holder, &ports)), has_holder, mode: mode.clone(), ports }
+    /// `None` in the host's network.
+    pub(crate) fn of(spec: &WorkloadSpec, ports: &Ports) -> Option<Self> {
+        let has_holder = members(spec).iter().any(|member| member.settings.driver == Driver::Docker);
+        let (mode, ports) = (spec.network.mode.clone(), Vec::from_iter(ports.values().copied()));
+        spec.network.is_isolated().then(|| Self {
+            signature: short_hash(&(&mode, has_holder, &ports)),
+            has_holder,
+            mode,
+            ports,
+        })
     }
 }
 
 impl Runner {
+    pub(crate) async fn network_configuration(&self, group: &Group, mode: &Mode) -> Result<Value, Fault> {
+        let cni = Cni { settings: &self.settings.network, group };
+        let configuration = match mode {
+            Mode::Cni(name) => cni.named(name).await?,
+            _ => cni.bridge(&self.home.path.join("addresses")),
+        };
+        cni.find_plugins(&configuration).map(|()| configuration)
+    }
+
     /// If this is cut short, all of it is torn down before the next try: a plugin need not take the same ADD twice.
     pub(crate) async fn connect(
         &self,
@@ -43,11 +60,7 @@ impl Runner {
     ) -> Result<(), Fault> {
         let group = seen.group.clone();
         let cni = Cni { settings: &self.settings.network, group: &group };
-        let configuration = match &mode {
-            Mode::Cni(name) => cni.named(name).await?,
-            _ => cni.bridge(&self.home.path.join("addresses")),
-        };
-        cni.find_plugins(&configuration)?;
+        let configuration = self.network_configuration(&group, &mode).await?;
         let mut attachment = Attachment { signature, has_holder, configuration, ports, ..Attachment::default() };
         self.remember(seen, |memory| memory.network = Some(attachment.clone())).await?;
         let holder = if has_holder { Some(self.drivers.engine.hold_network(&group).await?) } else { None };
@@ -69,6 +82,7 @@ impl Runner {
         for plugin in cni::plugins(&attachment.configuration.clone()) {
             boundary("before a CNI plugin");
             attachment.result = Some(cni.call("ADD", plugin, &attachment).await?);
+            attachment.added += 1;
             self.remember(seen, |memory| memory.network = Some(attachment.clone())).await?;
         }
         if mode == Mode::Bridge {
@@ -87,8 +101,12 @@ impl Runner {
                 .await?;
             let (cni, _alone) =
                 (Cni { settings: &self.settings.network, group: &group }, self.one_at_a_time.lock("cni").await);
-            for plugin in cni::plugins(&attachment.configuration).iter().rev() {
-                cni.call("DEL", plugin, &attachment).await?;
+            for (index, plugin) in cni::plugins(&attachment.configuration).iter().enumerate().rev() {
+                match cni.call("DEL", plugin, &attachment).await {
+                    // What made its ADD fail, such as a mistake in the configuration, will make this fail for ever.
+                    Err(fault) if index >= attachment.added => tracing::warn!("{fault}; it had not finished its ADD"),
+                    undone => drop(undone?),
+                }
                 boundary("after a CNI plugin");
             }
         }

@@ -17,30 +17,38 @@ impl Draft<'_> {
     /// With no `excuse`, the group is deleted, and its files go too.
     pub(super) fn down(mut self, spec: Option<&WorkloadSpec>, excuse: Option<Fault>) -> Outcome {
         let seen = self.seen;
-        self.memory.is_admitted = false;
-        let has_tasks =
-            seen.memory.tasks.keys().chain(seen.instances.keys()).any(|task| task != crate::drivers::HOLDER);
-        if has_tasks {
-            // Proxies keep their way to Consul for as long as they run.
-            self.duties.extend(seen.duties.iter().filter(|duty| matches!(duty, Duty::Relay { .. })).cloned());
-            self.stop_tasks(spec);
+        (self.memory.is_admitted, self.memory.spec) = (false, None);
+        if seen.has_tasks() {
+            self.wind_down(spec);
         } else {
             (self.memory.stopping_since, self.memory.deregistered_at) = (None, None);
+            // Before the network, so that no trouble with that keeps a volume from its next user.
+            self.want_parts(&WantedParts::new());
+            self.follow_parts(|_| true);
             if seen.has_traces_of_a_network() {
                 self.steps.push(Step::Disconnect);
             } else {
                 self.memory.ports.clear();
             }
         }
-        let kept = seen.memory.parts.keys().filter(|key| has_tasks && !key.starts_with("proxy."));
-        self.want_parts(&WantedParts::from_iter(kept.map(|key| (key.clone(), None))));
-        // A part that is kept for a moment longer has nothing to say about the stop.
-        self.follow_parts(|part| part.spec.is_none());
         self.conclude(|| match excuse {
             Some(excuse) => Err(excuse),
             None if seen.has_files || seen.memory != Memory::default() => Ok(Plan::Do(vec![Step::RemoveFiles])),
             None => Ok(Plan::Gone),
         })
+    }
+
+    /// Deregisters the services, and then stops every task. The other parts stay.
+    pub(super) fn wind_down(&mut self, spec: Option<&WorkloadSpec>) {
+        let seen = self.seen;
+        // Proxies keep their way to Consul for as long as they run.
+        self.duties.extend(seen.duties.iter().filter(|duty| matches!(duty, Duty::Relay { .. })).cloned());
+        self.stop_tasks(spec);
+        self.want_parts(
+            &seen.memory.parts.keys().filter(|key| !key.starts_with("proxy.")).map(|key| (key.clone(), None)).collect(),
+        );
+        // A part that is kept for a moment longer has nothing to say about the stop.
+        self.follow_parts(|part| part.spec.is_none());
     }
 
     fn stop_tasks(&mut self, spec: Option<&WorkloadSpec>) {

@@ -8,6 +8,7 @@ mod up;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use pillion_runtime::{Goal, Plan};
@@ -28,6 +29,8 @@ use crate::ports::Requests;
 
 pub(crate) enum Step {
     Remember(Box<Memory>),
+    /// Ends the pass, so that the status says `reconciling` before anything starts.
+    Admit,
     Reserve(Requests),
     Connect(Wanted),
     Disconnect,
@@ -40,6 +43,8 @@ pub(crate) enum Step {
     /// A part, with the generation to expect.
     Send(String, u64),
     Wait(Duration),
+    /// A secret or a task's directory that is no longer wanted.
+    Discard(PathBuf),
     RemoveFiles,
 }
 
@@ -47,6 +52,8 @@ impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Remember(_) => f.write_str("update the record"),
+            Self::Admit => f.write_str("admit the group"),
+            Self::Discard(path) => write!(f, "remove {}", path.display()),
             Self::Reserve(_) => f.write_str("reserve ports"),
             Self::Connect(_) => f.write_str("set up the network"),
             Self::Disconnect => f.write_str("tear down the network"),
@@ -80,9 +87,17 @@ pub(crate) fn plan(goal: &Goal<WorkloadSpec>, seen: &Seen) -> Outcome {
         }
         (spec, Some(node)) if !node.is_eligible && !seen.memory.is_admitted => draft
             .down(spec, stopped(Reason::NodeIneligible, "the group is not started, because its node is ineligible")),
-        (Some(spec), Some(node)) => {
+        (Some(_), Some(_)) if !seen.memory.is_admitted => Ok(Plan::Do(vec![Step::Admit])),
+        (Some(wanted), Some(node)) => {
+            let spec = match &seen.obstacle {
+                None => wanted,
+                Some(obstacle) => {
+                    draft.faults.push(obstacle.clone());
+                    seen.memory.spec.as_ref().filter(|running| *running != wanted).ok_or_else(|| obstacle.clone())?
+                }
+            };
             let result = draft.up(spec, node)?;
-            draft.conclude(|| Ok(Plan::Ready(result, Vec::new())))
+            draft.conclude(|| Ok(Plan::Ready(result, seen.warnings.clone())))
         }
     }
 }

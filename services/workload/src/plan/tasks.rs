@@ -70,15 +70,23 @@ impl Draft<'_> {
         parts: &WantedParts,
     ) {
         let seen = self.seen;
+        let has_lost_a_volume = |attempt: &Attempt| attempt.volumes.values().any(|path| !seen.mounted.contains(path));
+        // It still writes through its own mount, while the volume may be on its way to another writer.
+        self.memory
+            .tasks
+            .values_mut()
+            .filter(|attempt| has_lost_a_volume(attempt))
+            .for_each(|attempt| attempt.kill_timeout = Duration::ZERO);
         let is_over = |task: &str| {
             let (Some((_, launch)), Some(attempt)) =
                 (launches.iter().find(|(member, _)| member.name == task), seen.memory.tasks.get(task))
             else {
                 return true;
             };
-            let has_lost_a_volume =
-                attempt.volumes.iter().any(|(claim, path)| !parts.contains_key(claim) || !seen.mounted.contains(path));
-            has_lost_a_volume || launch.as_ref().is_some_and(|launch| launch.signature() != attempt.signature)
+            let is_unwanted = |claim| !parts.contains_key(claim);
+            has_lost_a_volume(attempt)
+                || attempt.volumes.keys().any(is_unwanted)
+                || launch.as_ref().is_some_and(|launch| launch.signature() != attempt.signature)
         };
         let is_retiring = self.retire(is_over);
         let proxies_run = launches.iter().all(|(member, _)| member.proxy_of.is_none() || seen.is_running(&member.name));
@@ -123,7 +131,10 @@ impl Draft<'_> {
 
     /// After a reboot, a claim's old status still says `ready`. Only the mount table shows that the controller has acted since.
     fn unmounted(&self, launch: &Launch) -> Option<Fault> {
-        let path = launch.volumes.values().find(|path| !self.seen.mounted.contains(*path))?;
+        let path = launch
+            .volumes
+            .values()
+            .find(|path| !self.seen.mounted.contains(*path) || !path.starts_with(&self.seen.volume_root))?;
         let fault = Fault::awaited(
             Reason::PartPending,
             format!("{} is not a mount under the runner's `--volume-root`", path.display()),

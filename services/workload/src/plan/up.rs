@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use pillion_schemas::kinds::workload::{CheckType, Driver, Service, Task, TaskResult, WorkloadResult, WorkloadSpec};
+use pillion_schemas::kinds::workload::{CheckType, Driver, Service, TaskResult, WorkloadResult, WorkloadSpec};
 use pillion_schemas::{Fault, Reason};
 use serde_json::json;
 
@@ -19,13 +19,8 @@ use crate::registration::Place;
 impl Draft<'_> {
     pub(super) fn up(&mut self, spec: &WorkloadSpec, node: &Standing) -> Result<WorkloadResult, Fault> {
         let (seen, members) = (self.seen, members(spec));
-        if let Some(off) =
-            members.iter().map(|member| member.settings.driver).find(|driver| !seen.drivers.contains(driver))
-        {
-            return Err(Fault::stalled(Reason::DriverDisabled, format!("the driver `{off}` is not switched on"))
-                .with_hint(format!("Start the runner with `--driver {off}`")));
-        }
-        (self.memory.is_admitted, self.memory.stopping_since, self.memory.deregistered_at) = (true, None, None);
+        crate::launch::check_drivers(spec, &seen.drivers)?;
+        self.memory.spec = Some(spec.clone());
         let mut result = WorkloadResult {
             id: seen.group.id.clone(),
             address: None,
@@ -39,12 +34,10 @@ impl Draft<'_> {
             self.steps.push(Step::Reserve(requests));
             return Ok(result);
         }
-        let has_holder = members.iter().any(|member| member.settings.driver == Driver::Docker);
-        if !self.has_network(
-            spec.network.is_isolated().then(|| Wanted::new(&spec.network.mode, has_holder, &seen.memory.ports)),
-        ) {
+        if !self.has_network(spec, Wanted::of(spec, &seen.memory.ports)) {
             return Ok(result);
         }
+        (self.memory.stopping_since, self.memory.deregistered_at) = (None, None);
         result.address = seen.memory.network.as_ref().and_then(|network| network.address);
         let host = ports::addresses(node, "default").ok().map(|all| all[0]);
         let place =
@@ -53,6 +46,7 @@ impl Draft<'_> {
         for (task, input) in &seen.outdated {
             self.steps.push(Step::Write(task.clone(), input.clone()));
         }
+        self.steps.extend(seen.unwanted.iter().cloned().map(Step::Discard));
         let wanted = wanted_parts(seen, &place, &members);
         let launches = Vec::from_iter(
             members.iter().map(|member| (member, member.launch(&place, &seen.memory, node, &seen.consul))),
@@ -73,27 +67,20 @@ impl Draft<'_> {
     }
 
     /// If it has not, this plans the next step towards it. A namespace cannot be changed under its tasks.
-    fn has_network(&mut self, wanted: Option<Wanted>) -> bool {
-        let seen = self.seen;
-        let is_whole = |wanted: &Wanted| {
-            let holder_runs =
-                seen.instances.get(HOLDER).is_some_and(|holder| matches!(holder.state, State::Running(_)));
-            let is_made = seen
-                .memory
-                .network
-                .as_ref()
-                .is_some_and(|made| made.signature == wanted.signature && made.address.is_some());
-            is_made && seen.has_namespace && (holder_runs || !wanted.has_holder)
-        };
+    fn has_network(&mut self, spec: &WorkloadSpec, wanted: Option<Wanted>) -> bool {
+        let (seen, made) = (self.seen, self.seen.memory.network.as_ref());
+        let is_whole = made.is_some_and(|made| {
+            made.address.is_some() && seen.has_namespace && (seen.is_running(HOLDER) || !made.has_holder)
+        });
+        let is_as_wanted = made.map(|made| &made.signature) == wanted.as_ref().map(|wanted| &wanted.signature);
+        let is_broken = seen.has_traces_of_a_network() && !is_whole;
         match wanted {
-            Some(wanted) if is_whole(&wanted) => return true,
-            _ if seen.has_traces_of_a_network() => {
-                if !self.retire(|_| true) {
-                    self.steps.push(Step::Disconnect);
-                }
-            }
-            Some(wanted) => self.steps.push(Step::Connect(wanted)),
-            None => return true,
+            _ if is_as_wanted && !is_broken => return true,
+            // Nobody can reach these tasks any more, so there is nothing to wait for.
+            _ if is_broken && seen.has_tasks() => _ = self.retire(|_| true),
+            _ if seen.has_tasks() => self.wind_down(Some(spec)),
+            Some(wanted) if !seen.has_traces_of_a_network() => self.steps.push(Step::Connect(wanted)),
+            _ => self.steps.push(Step::Disconnect),
         }
         false
     }
@@ -161,12 +148,13 @@ fn wanted_parts(seen: &Seen, place: &Place<'_>, members: &[Member<'_>]) -> Wante
     let has_volumes = wanted.keys().all(|claim| seen.memory.result(claim, "path").is_some());
     let grpc = seen.grpc.as_ref().and_then(|grpc| grpc.as_ref().ok());
     for (owner, service) in spec.all_services() {
-        let running = |task: &Task| match seen.instances.get(task.name.as_str())?.state {
-            State::Running(address) => Some(address),
-            _ => None,
+        let driver = match owner.map(|task| seen.instances.get(task.name.as_str()).map(|instance| instance.state)) {
+            None => None,
+            Some(Some(State::Running(address))) => address,
+            // Its address may be given to another container.
+            Some(_) => continue,
         };
-        let proxy =
-            owner.map_or(Some(None), running).and_then(|driver| Place { driver, ..*place }.proxy(service, grpc));
+        let proxy = Place { driver, ..*place }.proxy(service, grpc);
         wanted.insert(group.part("proxy", &service.name), proxy.filter(|_| has_volumes));
     }
     for member in members.iter().filter(|member| member.settings.driver == Driver::Docker) {
