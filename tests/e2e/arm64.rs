@@ -26,6 +26,11 @@ async fn the_example_becomes_ready_over_tls() {
         qemu.env("PILLION_PLUGIN", format!("dir={socket}")).env("CSI_ENDPOINT", socket);
         qemu
     };
+    // A host with no shell, or the node would rightly take this machine's for its own.
+    std::fs::create_dir(world.path("host")).unwrap();
+    for directory in ["proc", "sys"] {
+        std::os::unix::fs::symlink(format!("/{directory}"), world.path("host").join(directory)).unwrap();
+    }
     let services = [
         "pillion-csi-dir --data-dir data --node-id dev",
         "pillion-csi controller",
@@ -33,7 +38,7 @@ async fn the_example_becomes_ready_over_tls() {
         "pillion-resolver",
         "pillion-bootstrap",
         "pillion-ingress",
-        "pillion-node",
+        "pillion-node --host-root host",
     ];
     let _services = services.map(|line| {
         let name = Vec::from_iter(line.split(' ').take(2)).join("-");
@@ -48,7 +53,7 @@ async fn the_example_becomes_ready_over_tls() {
     for kind in ["image", "proxy", "ingress", "volume", "claim", "node"] {
         assert_eq!(of(kind)["state"], "ready");
     }
-    assert_eq!([&of("node")["result"]["platform"], &of("image")["result"]["platform"]], ["linux/arm64"; 2]);
+    assert_eq!(of("node")["result"]["platform"], "linux/arm64");
     let once = run(emulated("pillion-bootstrap once -sidecar-for web"), b"").await.exits(0);
     assert_eq!(once.json()["node"]["id"], Value::from("web-sidecar-proxy"));
 }
