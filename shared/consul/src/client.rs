@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use pillion_schemas::{Fault, Reason};
 use pillion_tls::transport::{self, Breakdown};
-use pillion_tls::{Tls, secret_variable};
+use pillion_tls::{Tls, secret_in, secret_variable};
 use reqwest::header::HeaderValue;
 use reqwest::{Method, StatusCode};
 use secrecy::{ExposeSecret, SecretString};
@@ -151,11 +151,7 @@ impl Consul {
             (Token::Chosen(token), _) => Ok(token.clone()),
             (_, None) => Ok(self.shared.token.clone()),
             (_, Some(path)) => match tokio::fs::read_to_string(path).await {
-                Ok(text) => {
-                    let token = Some(text.trim_start_matches('\u{feff}').trim()).filter(|text| !text.is_empty());
-                    // As for Consul's own command, an empty file is none.
-                    Ok(token.map(Into::into).or_else(|| self.shared.token.clone()))
-                }
+                Ok(text) => Ok(secret_in(&text).or_else(|| self.shared.token.clone())),
                 Err(error) => {
                     Err(Fault::stalled(Reason::SecretMissing, format!("cannot read Consul's token file: {error}"))
                         .with_hint(

@@ -7,7 +7,7 @@ use std::time::Duration;
 use pillion_schemas::text::quote;
 use pillion_schemas::{Fault, Reason};
 use pillion_tls::transport::{self, Breakdown};
-use pillion_tls::{Tls, secret_variable};
+use pillion_tls::{Tls, secret_in, secret_variable};
 use reqwest::header::HeaderValue;
 use reqwest::{Method, StatusCode, Url};
 use secrecy::{ExposeSecret, SecretString};
@@ -174,8 +174,7 @@ impl Nomad {
             Fault::stalled(Reason::SecretMissing, format!("cannot read Nomad's token file: {error}"))
                 .with_hint("Create the file that `NOMAD_TOKEN_FILE` names, readable by this user")
         })?;
-        let token = Some(text.trim_start_matches('\u{feff}').trim()).filter(|text| !text.is_empty());
-        Ok(token.map(Into::into).or_else(|| secret_variable("NOMAD_TOKEN")))
+        Ok(secret_in(&text).or_else(|| secret_variable("NOMAD_TOKEN")))
     }
 
     pub(crate) async fn json<T: DeserializeOwned>(&self, call: Call<'_>) -> Result<T, Fault> {

@@ -8,5 +8,5 @@ mod tls;
 pub mod transport;
 
 pub use certificate::Certificate;
-pub use settings::{Product, Settings, boolean, optional_path, secret_variable};
+pub use settings::{Product, Settings, boolean, optional_path, secret_in, secret_variable};
 pub use tls::{GrpcTls, Identity, Tls};

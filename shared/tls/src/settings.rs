@@ -54,3 +54,8 @@ pub fn boolean(text: &str) -> Result<bool, &'static str> {
 pub fn secret_variable(name: &str) -> Option<SecretString> {
     std::env::var(name).ok().filter(|value| !value.trim().is_empty()).map(|value| value.trim().into())
 }
+
+/// What a token file holds. As for Consul's own command, an empty file is none.
+pub fn secret_in(text: &str) -> Option<SecretString> {
+    Some(text.trim_start_matches('\u{feff}').trim()).filter(|text| !text.is_empty()).map(Into::into)
+}
