@@ -31,6 +31,7 @@ use pillion_schemas::kinds::workload::Workload;
 pub use drivers::run_as_shim;
 
 const NAME: &str = "workload";
+const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 #[derive(clap::Args)]
 #[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use pillion_runtime::files;
 use serde_json::{Value, json};
 
+use crate::SYSTEM_PATH;
 use crate::group::Group;
 use crate::launch::{Launch, Net};
 
@@ -81,7 +82,7 @@ fn configuration(group: &Group, launch: &Launch, mounts: Vec<Value>) -> Value {
     let mut ids = launch.user.iter().flat_map(|user| user.split(':')).filter_map(|id| id.parse::<u32>().ok());
     let user = ids.next().unwrap_or(65534);
     let mut env = launch.env.clone();
-    env.entry("PATH".into()).or_insert("/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin".into());
+    env.entry("PATH".into()).or_insert(SYSTEM_PATH.into());
     env.entry("HOME".into()).or_insert("/local".into());
     let mut namespaces = Vec::from(["pid", "ipc", "uts", "mount"].map(|kind| json!({"type": kind})));
     namespaces.extend(

@@ -16,6 +16,7 @@ use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
+use crate::SYSTEM_PATH;
 use crate::group::Group;
 use crate::memory::Attachment;
 use crate::settings::NetworkArgs;
@@ -182,8 +183,6 @@ impl Cni<'_> {
         }
     }
 }
-
-const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 #[derive(Default, Deserialize)]
 #[serde(default)]

@@ -110,10 +110,11 @@ impl Draft<'_> {
                     driver: launch.driver,
                     signature: launch.signature(),
                     is_proxy: member.proxy_of.is_some(),
+                    kill_timeout: launch.kill_timeout,
                     volumes: launch.volumes.clone(),
                     ..Attempt::default()
                 };
-                self.memory.tasks.insert(member.name.clone(), Attempt { kill_timeout: launch.kill_timeout, ..attempt });
+                self.memory.tasks.insert(member.name.clone(), attempt);
             } else if self.keep_running(spec, launch) && obstacle.is_none() {
                 self.steps.push(Step::Start(launch.clone().into()));
             }
