@@ -7,7 +7,7 @@ use pillion_schemas::{Fault, Reason};
 
 use super::each;
 use super::report::Check::Bootstraps;
-use super::report::{Report, word};
+use super::report::{Report, short, word};
 use super::survey::Survey;
 
 const LOG: &str = "alloc/logs/envoy_bootstrap.stderr.0";
@@ -20,7 +20,7 @@ pub(super) async fn check(survey: &Survey, report: &mut Report) {
         for ((failed, event), log) in
             failures.iter().zip(each(&failures, |(failed, _)| region.nomad.start_of_file(failed, LOG)).await)
         {
-            let short = String::from_iter(failed.id.chars().take(8));
+            let short = short(&failed.id);
             let subject = region.subject(
                 "allocation",
                 format_args!("{short} of {}/{} on {}", failed.namespace, failed.name, failed.node_name),

@@ -150,3 +150,8 @@ pub(super) fn word(text: &str) -> String {
         format!("'{}'", text.replace('\'', r"'\''"))
     }
 }
+
+/// An id as the `nomad` command shows it.
+pub(super) fn short(id: &str) -> String {
+    id.chars().take(8).collect()
+}

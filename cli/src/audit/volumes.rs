@@ -8,7 +8,7 @@ use pillion_schemas::{Fault, Reason};
 
 use super::each;
 use super::report::Check::Volumes;
-use super::report::{Report, word};
+use super::report::{Report, short, word};
 use super::survey::Survey;
 
 pub(super) async fn check(survey: &Survey, grace: Duration, report: &mut Report) {
@@ -36,7 +36,6 @@ pub(super) async fn check(survey: &Survey, grace: Duration, report: &mut Report)
 }
 
 fn stuck(volume: &Volume, id: &str, holder: Option<&Allocation>) -> Fault {
-    let short = |id: &str| String::from_iter(id.chars().take(8));
     let fate = holder.map_or("which Nomad has forgotten".into(), |holder| {
         format!("which is {}, on {}", holder.client_status, holder.node_name)
     });
