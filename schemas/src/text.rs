@@ -37,6 +37,16 @@ pub fn unknown(what: &str, given: &str, known: &[&str]) -> String {
     format!("unknown {what} {}; {offer}", quote(given))
 }
 
+/// Fills in each `${NAME}` that `value_of` knows, once. Others stay as they are.
+pub fn fill_in<'a>(text: &str, value_of: impl Fn(&str) -> Option<&'a str>) -> String {
+    let mut parts = text.split("${");
+    let first = parts.next().unwrap_or_default().to_owned();
+    parts.fold(first, |done, part| match part.split_once('}').and_then(|(name, rest)| Some((value_of(name)?, rest))) {
+        Some((value, rest)) => done + value + rest,
+        None => done + "${" + part,
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

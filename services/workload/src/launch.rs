@@ -8,6 +8,7 @@ use pillion_consul::Endpoint;
 use pillion_schemas::kinds::workload::{
     Config, Driver, Mapping, NetworkMode, Resources, Service, SidecarTask, Task, VolumeMount, WorkloadSpec,
 };
+use pillion_schemas::text::fill_in;
 use pillion_schemas::{Fault, Reason};
 use serde::Serialize;
 
@@ -292,11 +293,5 @@ fn variable(name: &str) -> String {
 
 /// Fills in `${NAME}`. What is not in `env` is left for the task's own shell.
 pub(crate) fn interpolate(text: &str, env: &BTreeMap<String, String>) -> String {
-    let mut parts = text.split("${");
-    let first = parts.next().unwrap_or_default().to_owned();
-    let value_of = |name: &str| env.get(name).or_else(|| env.get(&name.replace('-', "_")));
-    parts.fold(first, |done, part| match part.split_once('}').and_then(|(name, rest)| Some((value_of(name)?, rest))) {
-        Some((value, rest)) => done + value + rest,
-        None => done + "${" + part,
-    })
+    fill_in(text, |name| env.get(name).or_else(|| env.get(&name.replace('-', "_"))).map(String::as_str))
 }

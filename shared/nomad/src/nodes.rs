@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use pillion_schemas::kinds::Platform;
 use pillion_schemas::kinds::image::Role;
+use pillion_schemas::text::fill_in;
 use pillion_schemas::{Fault, Invalid};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -94,14 +95,7 @@ impl Node {
 
     /// Fills in this node's variables, once. Others stay as they are.
     pub fn interpolate(&self, text: &str) -> String {
-        let mut parts = text.split("${");
-        let first = parts.next().unwrap_or_default().to_owned();
-        parts.fold(first, |done, part| {
-            match part.split_once('}').and_then(|(name, rest)| Some((self.variable(name)?, rest))) {
-                Some((value, rest)) => done + value + rest,
-                None => done + "${" + part,
-            }
-        })
+        fill_in(text, |name| self.variable(name))
     }
 }
 
