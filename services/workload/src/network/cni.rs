@@ -121,7 +121,8 @@ impl Cni<'_> {
                 .env_clear()
                 .env("PATH", SYSTEM_PATH)
                 .env("CNI_COMMAND", verb)
-                .env("CNI_CONTAINERID", &self.group.id)
+                // A name may start with these, and plugins refuse an id that does. Its hash keeps it unique.
+                .env("CNI_CONTAINERID", self.group.id.trim_start_matches(['_', '-']))
                 .env("CNI_IFNAME", "eth0");
             command.env("CNI_NETNS", if is_there { namespace.as_os_str() } else { "".as_ref() });
             command.env("CNI_PATH", std::env::join_paths(&self.settings.cni_path).unwrap_or_default());
