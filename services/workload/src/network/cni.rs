@@ -104,6 +104,10 @@ impl Cni<'_> {
         attachment.result.iter().for_each(|result| input["prevResult"] = result.clone());
         if plugin["capabilities"]["portMappings"] == true {
             let both = attachment.ports.iter().flat_map(|port| ["tcp", "udp"].map(|protocol| json!({"hostIP": port.ip, "hostPort": port.port, "containerPort": port.to, "protocol": protocol})));
+            // Indexing anything else would panic, and again at each start, since the configuration is on record.
+            if !input["runtimeConfig"].is_object() {
+                input["runtimeConfig"] = json!({});
+            }
             input["runtimeConfig"]["portMappings"] = both.collect();
         }
         let (mut command, namespace) = (Command::new(self.program(plugin)?), self.group.namespace());
