@@ -1,8 +1,9 @@
 //! What a group's things are called, and where they are. Running groups depend on these names, so they must not change.
 
-use std::fs::DirBuilder;
+use std::fs::{self, DirBuilder};
+use std::io;
 use std::os::unix::fs::DirBuilderExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use pillion_runtime::{NodeArgs, sha256};
@@ -54,6 +55,12 @@ pub(crate) fn short_hash(value: &impl serde::Serialize) -> String {
     sha256(serde_json::json!(value).to_string().as_bytes())[..10].into()
 }
 
+/// A directory that is missing holds none.
+pub(crate) fn names_in(directory: &Path) -> io::Result<Vec<String>> {
+    let entries = directory.try_exists()?.then(|| fs::read_dir(directory)).transpose()?;
+    entries.into_iter().flatten().map(|entry| Ok(entry?.file_name().display().to_string())).collect()
+}
+
 impl Group {
     /// Of an `image` or a `proxy`.
     pub(crate) fn part(&self, kind: &str, service: &Label) -> String {
@@ -78,8 +85,12 @@ impl Group {
         format!("pillion-{}-{task}", self.id)
     }
 
+    pub(crate) fn tasks_directory(&self) -> PathBuf {
+        self.directory.join("tasks")
+    }
+
     pub(crate) fn task_directory(&self, task: &str) -> PathBuf {
-        self.directory.join("tasks").join(task)
+        self.tasks_directory().join(task)
     }
 
     /// Not under the shared directory, where a task could put a link in a socket's place.

@@ -10,7 +10,7 @@ use pillion_runtime::{Secrets, files, sha256};
 use pillion_schemas::{Fault, Reason};
 use secrecy::ExposeSecret;
 
-use crate::group::Group;
+use crate::group::{Group, names_in};
 use crate::launch::{BOOTSTRAP, Member, TOKEN, tls_files};
 use crate::memory::Memory;
 
@@ -30,11 +30,6 @@ pub(crate) struct Sources<'a> {
 
 async fn read(path: &Path) -> Result<Vec<u8>, Fault> {
     files::attempt("read", path, |path| fs::read(path)).await
-}
-
-fn names_in(directory: &Path) -> io::Result<Vec<String>> {
-    let entries = directory.try_exists()?.then(|| fs::read_dir(directory)).transpose()?;
-    entries.into_iter().flatten().map(|entry| Ok(entry?.file_name().display().to_string())).collect()
 }
 
 impl Sources<'_> {
@@ -59,7 +54,7 @@ impl Sources<'_> {
         exists: impl Fn(&str) -> bool,
     ) -> Result<Vec<PathBuf>, Fault> {
         let (mut all, list) = (Vec::new(), async |path: &Path| files::attempt("read", path, names_in).await);
-        for task in list(&self.group.task_directory("")).await? {
+        for task in list(&self.group.tasks_directory()).await? {
             let directory = self.group.task_directory(&task);
             let Some(member) = members.iter().find(|member| member.name == task) else {
                 all.extend((!self.memory.tasks.contains_key(&task) && !exists(&task)).then_some(directory));

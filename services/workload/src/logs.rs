@@ -3,12 +3,12 @@
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
-use anyhow::{anyhow, ensure};
+use anyhow::{Context, ensure};
 use pillion_runtime::{LogArgs, NodeArgs};
 use pillion_schemas::Name;
 
 use crate::drivers::{Engine, exec_logs};
-use crate::group::Home;
+use crate::group::{Home, names_in};
 use crate::settings::DockerArgs;
 
 #[derive(clap::Args)]
@@ -35,9 +35,9 @@ impl Logs {
 
     async fn print(&self) -> anyhow::Result<()> {
         let (group, task) = (Home::open(&self.node)?.group(&self.workload), self.task.as_str());
-        let tasks = std::fs::read_dir(group.task_directory(""))
-            .map_err(|_| anyhow!("the workload `{}` has no task on this node; check --state-dir", group.name))?;
-        let tasks = Vec::from_iter(tasks.flatten().map(|entry| entry.file_name().display().to_string()));
+        let directory = group.tasks_directory();
+        let tasks = names_in(&directory).with_context(|| format!("cannot read {}", directory.display()))?;
+        ensure!(!tasks.is_empty(), "the workload `{}` has no task on this node; check --state-dir", group.name);
         ensure!(tasks.iter().any(|known| known == task), "it has no task `{task}`; it has {}", tasks.join(", "));
         let output = match exec_logs(&group, task)? {
             Some(output) => output,

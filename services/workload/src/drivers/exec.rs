@@ -19,7 +19,7 @@ use tokio::process::Command;
 
 use super::shim::{self, EXIT, LOGS};
 use super::{Instance, Ran, State, Tail, bundle, kill_inside};
-use crate::group::Group;
+use crate::group::{Group, names_in};
 use crate::launch::Launch;
 use crate::settings::ExecArgs;
 
@@ -63,16 +63,15 @@ fn instance(bundle: &Path) -> io::Result<Option<Instance>> {
 }
 
 pub(super) async fn list(group: &Group) -> Result<BTreeMap<String, Instance>, Fault> {
-    let read = |tasks: &Path| {
-        let entries = if tasks.try_exists()? { fs::read_dir(tasks)?.collect::<io::Result<_>>()? } else { Vec::new() };
-        let found = |entry: fs::DirEntry| {
-            instance(&entry.path().join("bundle"))
-                .map(|found| Some((entry.file_name().display().to_string(), found?)))
-                .transpose()
-        };
-        entries.into_iter().filter_map(found).collect()
+    let owned = group.clone();
+    let read = move |tasks: &Path| {
+        let mut all = BTreeMap::new();
+        for task in names_in(tasks)? {
+            all.extend(instance(&bundle_of(&owned, &task))?.map(|found| (task, found)));
+        }
+        Ok(all)
     };
-    files::attempt("read", &group.task_directory(""), read).await
+    files::attempt("read", &group.tasks_directory(), read).await
 }
 
 pub(super) async fn wait(group: &Group, task: &str, pause: Duration) {
