@@ -29,13 +29,17 @@ pub(crate) struct Group {
 }
 
 impl Home {
+    pub(crate) fn create(args: &NodeArgs) -> anyhow::Result<Self> {
+        let groups = args.directory_of(NAME)?.join("groups");
+        // What is below has to be open to the tasks' users. This keeps the host's users out.
+        let made = DirBuilder::new().recursive(true).mode(0o700).create(&groups);
+        made.with_context(|| format!("cannot use {} (--state-dir)", groups.display()))?;
+        Self::open(args)
+    }
+
     pub(crate) fn open(args: &NodeArgs) -> anyhow::Result<Self> {
         let path = args.directory_of(NAME)?;
-        // What is below has to be open to the tasks' users. This keeps the host's users out.
-        let made = DirBuilder::new().recursive(true).mode(0o700).create(path.join("groups"));
-        let path = made
-            .and_then(|()| path.canonicalize())
-            .with_context(|| format!("cannot use {} (--state-dir)", path.display()))?;
+        let path = path.canonicalize().with_context(|| format!("cannot use {} (--state-dir)", path.display()))?;
         Ok(Self { node: args.name()?, path })
     }
 

@@ -61,7 +61,7 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
     pillion_runtime::run(NAME, Some(&args.node), nats, &args.service, async |host| {
         let consul = Consul::new(&args.consul).map_err(WrongCall)?;
         let (mut unit, node) = (host.node_unit(&args.node)?, args.node.name()?);
-        let (home, settings) = (group::Home::open(&args.node)?, Arc::new(args.settings.completed(&args.node)?));
+        let (home, settings) = (group::Home::create(&args.node)?, Arc::new(args.settings.completed(&args.node)?));
         let drivers = Arc::new(drivers::Drivers::new(&settings, &home));
         let (groups, figures) =
             (unit.resources::<Workload>(&Selector::Scope(node.clone()))?, metrics::Figures::default());
