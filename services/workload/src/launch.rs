@@ -63,14 +63,16 @@ pub(crate) fn members(spec: &WorkloadSpec) -> Vec<Member<'_>> {
     proxies.chain(own).collect()
 }
 
+/// Of the [`members`], in their order.
+pub(crate) fn drivers(spec: &WorkloadSpec) -> impl Iterator<Item = Driver> {
+    let proxies = spec.services.iter().filter(|service| service.proxy_name().is_some());
+    proxies.map(|service| service.connect.sidecar_task.driver).chain(spec.tasks.iter().map(|task| task.driver))
+}
+
 pub(crate) fn check_drivers(spec: &WorkloadSpec, switched_on: &[Driver]) -> Result<(), Fault> {
-    members(spec).iter().map(|member| member.settings.driver).find(|driver| !switched_on.contains(driver)).map_or(
-        Ok(()),
-        |off| {
-            Err(Fault::stalled(Reason::DriverDisabled, format!("the driver `{off}` is not switched on"))
-                .with_hint(format!("Start the runner with `--driver {off}`")))
-        },
-    )
+    let Some(off) = drivers(spec).find(|driver| !switched_on.contains(driver)) else { return Ok(()) };
+    Err(Fault::stalled(Reason::DriverDisabled, format!("the driver `{off}` is not switched on"))
+        .with_hint(format!("Start the runner with `--driver {off}`")))
 }
 
 /// Its hash tells whether a running task is still the one that is wanted. So a field that is added must be left out

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use crate::drivers::HOLDER;
 use crate::group::{Group, short_hash};
-use crate::launch::members;
+use crate::launch::drivers;
 use crate::memory::Attachment;
 use crate::observe::Seen;
 use crate::ports::Ports;
@@ -31,7 +31,7 @@ pub(crate) struct Wanted {
 impl Wanted {
     /// `None` in the host's network.
     pub(crate) fn of(spec: &WorkloadSpec, ports: &Ports) -> Option<Self> {
-        let has_holder = members(spec).iter().any(|member| member.settings.driver == Driver::Docker);
+        let has_holder = drivers(spec).any(|driver| driver == Driver::Docker);
         let (mode, ports) = (spec.network.mode.clone(), Vec::from_iter(ports.values().copied()));
         spec.network.is_isolated().then(|| Self {
             signature: short_hash(&(&mode, has_holder, &ports)),
