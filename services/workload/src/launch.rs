@@ -21,6 +21,7 @@ pub(crate) const GRPC_SOCKET: &str = "/alloc/tmp/consul_grpc.sock";
 pub(crate) const HTTP_SOCKET: &str = "/alloc/tmp/consul_http.sock";
 pub(crate) const BOOTSTRAP: &str = "envoy_bootstrap.json";
 pub(crate) const TOKEN: &str = "consul_token";
+pub(crate) const KILL_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A task of the spec's, or one that is injected for a service.
 pub(crate) struct Member<'a> {
@@ -187,7 +188,7 @@ impl Member<'_> {
             command: filled(&mut config.command.iter().chain(args.iter().flatten())),
             user: user.clone(),
             network: self.network(place, config),
-            kill_timeout: kill_timeout.map_or(Duration::from_secs(5), |span| span.0),
+            kill_timeout: kill_timeout.map_or(KILL_TIMEOUT, |span| span.0),
             image,
             env,
             cpu,

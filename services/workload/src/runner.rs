@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 use std::{fs, io};
 
 use pillion_consul::{AgentCache, Consul};
@@ -17,7 +16,7 @@ use tokio::sync::watch;
 use crate::drivers::Drivers;
 use crate::duties::Duties;
 use crate::group::{Group, Home};
-use crate::launch::Launch;
+use crate::launch::{KILL_TIMEOUT, Launch};
 use crate::memory::{Memory, Standing, Time};
 use crate::metrics::Figures;
 use crate::observe::Seen;
@@ -159,7 +158,7 @@ impl Runner {
                     &seen.group,
                     task,
                     driver.unwrap_or_default(),
-                    attempt.map_or(Duration::from_secs(5), |attempt| attempt.kill_timeout),
+                    attempt.map_or(KILL_TIMEOUT, |attempt| attempt.kill_timeout),
                 )
                 .await
         };
