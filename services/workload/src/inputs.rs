@@ -10,8 +10,9 @@ use pillion_runtime::{Secrets, files, sha256};
 use pillion_schemas::{Fault, Reason};
 use secrecy::ExposeSecret;
 
+use crate::environment::tls_files;
 use crate::group::{Group, names_in};
-use crate::launch::{BOOTSTRAP, Member, TOKEN, tls_files};
+use crate::launch::{BOOTSTRAP, Member, TOKEN};
 use crate::memory::Memory;
 
 /// It may hold a secret.

@@ -4,6 +4,7 @@
 mod dns;
 mod drivers;
 mod duties;
+mod environment;
 mod group;
 mod inputs;
 mod launch;
