@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use pillion_nomad::versions::Versions;
-use pillion_nomad_api::{Group, Job, Node, image_key};
+use pillion_nomad_api::{Group, Job, Node, image_key, image_unset};
 use pillion_oci::RegistryArgs;
 use pillion_schemas::kinds::Platform;
 use pillion_schemas::kinds::image::{ImageResult, ImageSpec, Role, Template, Verify, Version};
@@ -87,22 +87,11 @@ pub(super) async fn check(survey: &Survey, versions: &Versions, registries: Regi
 
 /// A job's own image wins over the node's meta, which wins over Nomad's default.
 fn images_on(region: &Region, node: &Node, report: &mut Report) -> Vec<(Origin, String, String)> {
-    let (keys, subject, mut all) =
-        ([Role::Sidecar, Role::Gateway].map(image_key), region.subject("node", &node.name), Vec::new());
-    for key in keys {
-        match node.meta.get(key) {
+    let (subject, mut all) = (region.subject("node", &node.name), Vec::new());
+    for role in [Role::Sidecar, Role::Gateway] {
+        match node.meta.get(image_key(role)) {
             Some(image) => all.push((Origin::Node, subject.clone(), image.clone())),
-            None => {
-                let fault = Fault::stalled(
-                    Reason::ImageNotFound,
-                    format!("the meta `{key}` is unset, so the node's proxies get no image"),
-                );
-                report.found(
-                    EnvoyImages,
-                    &subject,
-                    &fault.with_hint(format!("Set it with `nomad node meta apply {key}=IMAGE`")),
-                );
-            }
+            None => report.found(EnvoyImages, &subject, &image_unset(role)),
         }
     }
     for (job, group, image) in own_images(region) {

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use pillion_nomad_api::{NodeMeta, image_key};
+use pillion_nomad_api::{NodeMeta, image_key, image_unset};
 use pillion_schemas::kinds::image::{Role, Version};
 use pillion_schemas::{Fault, Reason};
 use serde::{Deserialize, Serialize};
@@ -65,13 +65,7 @@ impl Setting {
         };
         let record = meta.dynamic.get(&record_key).and_then(Option::as_ref).map(readable).transpose()?;
         let (configured, dynamic) = (meta.configured.get(key), meta.dynamic.get(key));
-        let unset = || {
-            Fault::stalled(
-                Reason::ImageNotFound,
-                format!("the meta `{key}` is unset, so the node's proxies get no image"),
-            )
-            .with_hint(format!("Set it with `nomad node meta apply {key}=IMAGE`"))
-        };
+        let unset = || image_unset(role);
         let effective = dynamic.map_or(configured, Option::as_ref);
         let (replaced, pin) = match (record, effective) {
             // Unsetting a pin by hand takes the configured value with it, which is never what was meant.

@@ -15,7 +15,7 @@ mod volumes;
 pub use allocations::{Allocation, TaskState};
 pub use client::{Nomad, Permission, Regions};
 pub use jobs::{Constraint, Group, Job, JobStub, Task};
-pub use nodes::{AgentSettings, Node, NodeMeta, NodeStub, image_key};
+pub use nodes::{AgentSettings, Node, NodeMeta, NodeStub, image_key, image_unset};
 pub use settings::NomadArgs;
 pub use volumes::Volume;
 

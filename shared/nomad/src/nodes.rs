@@ -6,7 +6,7 @@ use std::time::Duration;
 use pillion_schemas::kinds::Platform;
 use pillion_schemas::kinds::image::Role;
 use pillion_schemas::text::fill_in;
-use pillion_schemas::{Fault, Invalid};
+use pillion_schemas::{Fault, Invalid, Reason};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -19,6 +19,13 @@ pub fn image_key(role: Role) -> &'static str {
         Role::Sidecar => "connect.sidecar_image",
         Role::Gateway => "connect.gateway_image",
     }
+}
+
+/// For a node that lacks the [`image_key`].
+pub fn image_unset(role: Role) -> Fault {
+    let key = image_key(role);
+    Fault::stalled(Reason::ImageNotFound, format!("the meta `{key}` is unset, so the node's proxies get no image"))
+        .with_hint(format!("Set it with `nomad node meta apply {key}=IMAGE`"))
 }
 
 #[derive(Clone, Debug, Deserialize)]
