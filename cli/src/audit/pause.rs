@@ -23,7 +23,7 @@ pub(super) async fn check(
     report: &mut Report,
 ) {
     // It may be reached through a tunnel, and so at no address that it advertises.
-    let near = if given.is_none() && survey.sizes()[0] > 0 { nomad.agent_settings().await.ok() } else { None };
+    let near = if given.is_none() && survey.sizes().nodes > 0 { nomad.agent_settings().await.ok() } else { None };
     let mut cases = BTreeMap::<_, Vec<_>>::new();
     for region in &survey.regions {
         let has_one =

@@ -8,7 +8,7 @@ use pillion_schemas::{Fault, Reason};
 use serde::Serialize;
 use serde_json::json;
 
-use super::survey::Survey;
+use super::survey::{Sizes, Survey};
 use crate::output::{self, Format, count, note};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum, Serialize)]
@@ -87,7 +87,7 @@ impl Report {
     }
 
     pub(super) fn print(&self, format: Format, survey: &Survey) -> anyhow::Result<()> {
-        let [nodes, jobs, allocations] = survey.sizes();
+        let Sizes { nodes, jobs, allocations } = survey.sizes();
         let printed = match format {
             Format::Json => output::print(format_args!(
                 "{:#}",

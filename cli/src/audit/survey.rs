@@ -27,6 +27,12 @@ pub(super) struct Region {
     pub(super) allocations: Vec<Allocation>,
 }
 
+pub(super) struct Sizes {
+    pub(super) nodes: usize,
+    pub(super) jobs: usize,
+    pub(super) allocations: usize,
+}
+
 impl Survey {
     pub(super) async fn take(nomad: &Nomad, namespace: Option<String>, report: &mut Report) -> Self {
         let regions = match nomad.regions().await {
@@ -82,10 +88,13 @@ impl Survey {
         survey
     }
 
-    /// How many nodes, jobs and allocations it has.
-    pub(super) fn sizes(&self) -> [usize; 3] {
+    pub(super) fn sizes(&self) -> Sizes {
         let sum = |size: fn(&Region) -> usize| self.regions.iter().map(size).sum();
-        [sum(|region| region.nodes.len()), sum(|region| region.jobs.len()), sum(|region| region.allocations.len())]
+        Sizes {
+            nodes: sum(|region| region.nodes.len()),
+            jobs: sum(|region| region.jobs.len()),
+            allocations: sum(|region| region.allocations.len()),
+        }
     }
 }
 
