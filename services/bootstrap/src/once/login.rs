@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use pillion_consul::Consul;
 use pillion_runtime::{Secrets, files};
 use pillion_schemas::{Fault, Reason};
+use pillion_tls::secret_in;
 use secrecy::{ExposeSecret, SecretString};
 
 use super::definitions::Definitions;
@@ -48,8 +49,7 @@ fn pair(text: &str) -> Result<(String, String), &'static str> {
 }
 
 fn read_secret(path: &Path) -> std::io::Result<Option<SecretString>> {
-    let text = std::fs::read_to_string(path)?;
-    Ok(Some(text.trim_start_matches('\u{feff}').trim()).filter(|text| !text.is_empty()).map(Into::into))
+    std::fs::read_to_string(path).map(|text| secret_in(&text))
 }
 
 pub(super) struct Session<'a> {
