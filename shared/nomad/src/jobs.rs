@@ -48,7 +48,6 @@ pub struct Group {
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 pub struct Task {
-    pub name: String,
     kind: String,
     #[serde(deserialize_with = "or_default")]
     pub constraints: Vec<Constraint>,

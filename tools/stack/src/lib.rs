@@ -156,7 +156,7 @@ impl Stack {
         Ok(lines.lines().filter_map(|line| line.split_once(' ')).map(|(name, id)| (name.into(), id.into())).collect())
     }
 
-    pub async fn check_health(&self) -> anyhow::Result<()> {
+    async fn check_health(&self) -> anyhow::Result<()> {
         let format = r#"{{.Name}} {{.State.Status}}{{with index .State "Health"}} {{.Status}}{{end}}"#;
         let ids = self.containers().await?.into_iter().map(|(_, id)| id);
         let states =
