@@ -27,21 +27,42 @@ impl Waker {
 
 /// Resources, by the topic that they wait on.
 #[derive(Default)]
-pub struct Waiters(Mutex<HashMap<String, HashMap<Arc<str>, Waker>>>);
+pub struct Waiters(Mutex<HashMap<Box<str>, Waiting>>);
+
+/// Most topics concern one resource, and a map for each would take several times the room.
+enum Waiting {
+    One(Waker),
+    Many(Box<ById>),
+}
+
+type ById = HashMap<Arc<str>, Arc<Agenda>>;
 
 impl Waiters {
     /// Call this before looking at the thing, or a change in between is missed.
     pub fn add(&self, topic: &str, waker: &Waker) {
-        self.0.lock().entry(topic.into()).or_default().insert(waker.id.clone(), waker.clone());
+        let mut topics = self.0.lock();
+        let Some(waiting) = topics.get_mut(topic) else {
+            topics.insert(topic.into(), Waiting::One(waker.clone()));
+            return;
+        };
+        match waiting {
+            Waiting::One(first) if first.id == waker.id => {}
+            Waiting::One(first) => {
+                let both = [first.clone(), waker.clone()].map(|Waker { id, agenda }| (id, agenda));
+                *waiting = Waiting::Many(Box::new(both.into()));
+            }
+            Waiting::Many(all) => drop(all.insert(waker.id.clone(), waker.agenda.clone())),
+        }
     }
 
     pub fn remove(&self, topic: &str, waker: &Waker) {
         let mut topics = self.0.lock();
-        if let Some(waiting) = topics.get_mut(topic) {
-            waiting.remove(&waker.id);
-            if waiting.is_empty() {
-                topics.remove(topic);
-            }
+        let was_last = topics.get_mut(topic).is_some_and(|waiting| match waiting {
+            Waiting::One(only) => only.id == waker.id,
+            Waiting::Many(all) => all.remove(&waker.id).is_some() && all.is_empty(),
+        });
+        if was_last {
+            topics.remove(topic);
         }
     }
 
@@ -52,6 +73,10 @@ impl Waiters {
     /// Wakes all who wait on `topic`, and forgets them.
     pub fn wake(&self, topic: &str) {
         let waiting = self.0.lock().remove(topic);
-        waiting.iter().flat_map(HashMap::values).for_each(Waker::wake);
+        match waiting {
+            Some(Waiting::One(only)) => only.wake(),
+            Some(Waiting::Many(all)) => all.iter().for_each(|(id, agenda)| agenda.wake(id)),
+            None => {}
+        }
     }
 }

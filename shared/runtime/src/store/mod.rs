@@ -3,6 +3,7 @@
 mod directory;
 mod format;
 mod ledger;
+mod rows;
 mod table;
 
 use pillion_schemas::{Fault, Reason};

@@ -3,16 +3,16 @@
 //! The mirror is why a converged pass needs no read, and what is written back when NATS comes
 //! back empty. Values stay encoded, which is several times smaller than decoded.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
 use parking_lot::Mutex;
-use pillion_bus::{Bus, Consumer, Error, Stored, Stream};
+use pillion_bus::{Bus, Consumer, Error, Stream};
 use tokio::sync::{Notify, RwLock};
 
+use super::rows::{ByKey, Row, Rows};
 use super::{StateDir, StoreError};
 use crate::metrics::Metrics;
 use crate::{Tenure, boundary};
@@ -32,27 +32,12 @@ pub(crate) enum Home {
     Directory(Arc<StateDir>),
 }
 
-#[derive(Clone, Default)]
-struct Row {
-    /// 0 while the bucket has nothing under the key.
-    revision: u64,
-    value: Option<Arc<[u8]>>,
-    /// A write has been sent and not answered, so the store may hold something else, now or later.
-    in_doubt: bool,
-}
-
-impl From<&Stored> for Row {
-    fn from(stored: &Stored) -> Self {
-        Self { revision: stored.revision, value: stored.body.as_deref().map(Arc::from), in_doubt: false }
-    }
-}
-
 pub(crate) struct Table {
     home: Home,
     pub(crate) filter: String,
     tenure: Tenure,
     metrics: Arc<Metrics>,
-    rows: Mutex<HashMap<Arc<str>, Row>>,
+    rows: Mutex<Rows>,
     /// The life of the bucket that the rows came from. Writers share it; loading takes it alone.
     loaded_from: RwLock<Option<u64>>,
     behind_since: Mutex<Option<Instant>>,
@@ -65,45 +50,51 @@ impl Table {
             Home::Bucket { .. } => Vec::new(),
         };
         let rows =
-            files.into_iter().map(|(key, value)| (key.into(), Row { value: Some(value.into()), ..Row::default() }));
+            files.into_iter().map(|(key, value)| (key.into(), Row::unstored(Some(value.into()))));
         Ok(Arc::new(Self {
             home,
             filter,
             tenure,
             metrics,
-            rows: Mutex::new(rows.collect()),
+            rows: Mutex::new(Rows::new(rows.collect())),
             loaded_from: RwLock::default(),
             behind_since: Mutex::default(),
         }))
     }
 
     pub(crate) fn get(&self, key: &str) -> Option<Arc<[u8]>> {
-        self.rows.lock().get(key)?.value.clone()
+        self.rows.lock().by_key.get(key)?.value.clone()
     }
 
     pub(super) fn in_doubt(&self, key: &str) -> bool {
-        self.rows.lock().get(key).is_some_and(|row| row.in_doubt)
+        self.rows.lock().by_key.get(key).is_some_and(|row| row.in_doubt)
     }
 
     pub(super) fn revision(&self, key: &str) -> u64 {
-        self.rows.lock().get(key).map_or(0, |row| row.revision)
+        self.rows.lock().by_key.get(key).map_or(0, |row| row.revision)
     }
 
     pub(crate) fn keys(&self) -> Vec<Arc<str>> {
-        self.rows.lock().iter().filter(|(_, row)| row.value.is_some()).map(|(key, _)| key.clone()).collect()
+        self.rows.lock().by_key.iter().filter(|(_, row)| row.value.is_some()).map(|(key, _)| key.clone()).collect()
+    }
+
+    /// Forgets the names that were over at the last call already, and returns how many. NATS keeps them.
+    pub(crate) fn retire(&self) -> usize {
+        self.rows.lock().retire()
     }
 
     /// Writes or removes a value, if the row is as this table last saw it. An unchanged value costs nothing.
     pub(crate) async fn put(&self, key: &Arc<str>, value: Option<&[u8]>) -> Result<(), StoreError> {
-        let row = self.rows.lock().get(key).cloned().unwrap_or_default();
+        let known = self.rows.lock().by_key.get(key).cloned();
+        let row = known.clone().unwrap_or_default();
         let unchanged = row.value.as_deref() == value && !row.in_doubt;
-        // Marked before the write, since the pass may be dropped during it. An answer replaces the row.
-        let begin = || self.rows.lock().entry(key.clone()).or_default().in_doubt = true;
-        let (store, revision) = match &self.home {
+        let store = match &self.home {
             Home::Directory(_) if unchanged => return Ok(()),
             Home::Directory(directory) => {
-                begin();
-                ("state", directory.store(key, value).await.map(|()| 0)?)
+                self.begin(key);
+                directory.store(key, value).await?;
+                self.set(key, value.map(|value| Row::unstored(Some(value.into()))));
+                "state"
             }
             Home::Bucket { bus, stream, doubt } => {
                 let _loaded =
@@ -111,43 +102,82 @@ impl Table {
                 if unchanged && (row.revision != 0 || value.is_none()) {
                     return Ok(());
                 }
-                if !self.tenure.holds() {
-                    return Err(StoreError::Deposed);
-                }
-                begin();
-                let written = match value {
-                    Some(value) => bus.write(*stream, key, Bytes::copy_from_slice(value), Some(row.revision)).await,
-                    None => bus.erase(*stream, key, row.revision).await,
-                };
-                match written {
-                    Ok(revision) => (if *stream == Stream::Status { "status" } else { "state" }, revision),
-                    Err(Error::Conflict) => {
-                        let found = bus.read(*stream, key).await?;
-                        if found.is_none() {
-                            doubt.notify_one();
-                        }
-                        // With not even a delete marker, the bucket has lost the key; the value is still ours to keep.
-                        let mut found = found.as_ref().map_or(Row { revision: 0, ..row.clone() }, Row::from);
-                        // A read that has not moved on is stale, and settles nothing.
-                        found.in_doubt = found.revision <= row.revision;
-                        self.rows.lock().insert(key.clone(), found);
-                        return Err(StoreError::Changed);
-                    }
-                    Err(error) => {
-                        doubt.notify_one();
-                        return Err(error.into());
-                    }
-                }
+                // Boxed, since most passes write nothing and should not carry its state.
+                Box::pin(self.write((bus, *stream, doubt), key, known, value)).await?;
+                if *stream == Stream::Status { "status" } else { "state" }
             }
         };
-        if value.is_none() && revision == 0 {
-            self.rows.lock().remove(key);
-        } else {
-            self.rows.lock().insert(key.clone(), Row { revision, value: value.map(Arc::from), in_doubt: false });
-        }
         self.metrics.write(store);
         boundary(store);
         Ok(())
+    }
+
+    /// Called before a write, since the pass may be dropped during it. An answer replaces the row.
+    fn begin(&self, key: &Arc<str>) {
+        self.rows.lock().by_key.entry(key.clone()).or_default().in_doubt = true;
+    }
+
+    fn set(&self, key: &Arc<str>, row: Option<Row>) {
+        let rows = &mut self.rows.lock().by_key;
+        match row {
+            Some(row) => rows.insert(key.clone(), row),
+            None => rows.remove(key),
+        };
+    }
+
+    async fn write(
+        &self,
+        (bus, stream, doubt): (&Bus, Stream, &Notify),
+        key: &Arc<str>,
+        mut known: Option<Row>,
+        value: Option<&[u8]>,
+    ) -> Result<(), StoreError> {
+        loop {
+            if !self.tenure.holds() {
+                return Err(StoreError::Deposed);
+            }
+            self.begin(key);
+            let expected = known.as_ref().map_or(0, |row| row.revision);
+            let written = match value {
+                Some(value) => bus.write(stream, key, Bytes::copy_from_slice(value), Some(expected)).await,
+                None => bus.erase(stream, key, expected).await,
+            };
+            let found = match written {
+                Ok(revision) => {
+                    self.set(key, Some(Row::stored(stream, revision, value)));
+                    return Ok(());
+                }
+                Err(Error::Conflict) => bus.read(stream, key).await?,
+                Err(error) => {
+                    doubt.notify_one();
+                    return Err(error.into());
+                }
+            };
+            let found = found.map(|found| Row::stored(stream, found.revision, found.body.as_deref()));
+            let is_retired = known.is_none() && found.as_ref().is_some_and(|found| self.rows.lock().is_old_news(found));
+            let row = match found {
+                // The name is used again, and the plan was right to take it for free.
+                Some(marker) if is_retired && marker.value.is_none() => {
+                    self.set(key, Some(marker.clone()));
+                    known = Some(marker);
+                    continue;
+                }
+                // One that is not spent is a stale read.
+                Some(found) if is_retired => found.is_spent().then_some(found),
+                found => {
+                    // With not even a delete marker, the bucket has lost the key; the value is still ours to keep.
+                    let mut row = found.unwrap_or_else(|| {
+                        doubt.notify_one();
+                        Row::unstored(known.and_then(|row| row.value))
+                    });
+                    // A read that has not moved on is stale, and settles nothing.
+                    row.in_doubt = row.revision <= expected;
+                    Some(row)
+                }
+            };
+            self.set(key, row);
+            return Err(StoreError::Changed);
+        }
     }
 
     /// Reads the bucket anew, through the consumer `name`, and writes back what it has lost.
@@ -157,12 +187,12 @@ impl Table {
         let incarnation = bus.ensure(*stream).await?.id;
 
         // Only a whole listing replaces the rows. Equal values are shared, so two copies are never held.
-        let mut fresh = HashMap::new();
+        let mut fresh = ByKey::new();
         bus.replay(*stream, &self.filter, Consumer::Named(name), |stored| {
-            match self.rows.lock().get_key_value(stored.key.as_str()).filter(|(_, row)| row.revision == stored.revision)
-            {
+            let rows = &self.rows.lock().by_key;
+            match rows.get_key_value(stored.key.as_str()).filter(|(_, row)| row.revision == stored.revision) {
                 Some((key, row)) => fresh.insert(key.clone(), row.clone()),
-                None => fresh.insert(stored.key.as_str().into(), Row::from(&stored)),
+                None => fresh.insert(stored.key.as_str().into(), Row::stored(*stream, stored.revision, stored.body.as_deref())),
             };
         })
         .await?;
@@ -173,10 +203,8 @@ impl Table {
 
         // A server that has just restarted lists what it has applied so far. Taking that would forget a finished
         // deletion, and the same server could then deliver the spec from before it as new.
-        let has_gone_back =
-            |(key, row): (&Arc<str>, &Row)| fresh.get(key).is_some_and(|listed| listed.revision < row.revision);
         if *loaded_from == Some(incarnation)
-            && self.rows.lock().iter().any(has_gone_back)
+            && self.rows.lock().is_ahead_of(&fresh)
             && self.behind_since.lock().get_or_insert_with(Instant::now).elapsed() < CATCHING_UP
         {
             return Err(Error::WatchBroken("a NATS server is behind"));
@@ -189,11 +217,11 @@ impl Table {
         let mut lost = Vec::new();
         {
             let mut rows = self.rows.lock();
-            for (key, row) in std::mem::replace(&mut *rows, fresh) {
+            for (key, row) in std::mem::replace(&mut *rows, Rows::new(fresh)).by_key {
                 if let Some(value) =
-                    row.value.filter(|_| !rows.contains_key(&key) && (row.revision == 0 || restore_all))
+                    row.value.filter(|_| !rows.by_key.contains_key(&key) && (row.revision == 0 || restore_all))
                 {
-                    rows.insert(key.clone(), Row { value: Some(value.clone()), ..Row::default() });
+                    rows.by_key.insert(key.clone(), Row::unstored(Some(value.clone())));
                     lost.push((key, value));
                 }
             }
@@ -203,7 +231,7 @@ impl Table {
         }
         let write_back = |(key, value): (Arc<str>, Arc<[u8]>)| async move {
             let revision = bus.write(*stream, &key, Bytes::copy_from_slice(&value), Some(0)).await?;
-            self.rows.lock().insert(key, Row { revision, value: Some(value), in_doubt: false });
+            self.set(&key, Some(Row::stored(*stream, revision, Some(&value))));
             Ok(())
         };
         futures::stream::iter(lost).map(Ok).try_for_each_concurrent(WRITES_IN_FLIGHT, write_back).await
@@ -222,6 +250,6 @@ impl Table {
     /// Drops rows that another replica is now changing.
     pub(crate) async fn forget(&self) {
         *self.loaded_from.write().await = None;
-        *self.rows.lock() = HashMap::new();
+        *self.rows.lock() = Rows::default();
     }
 }

@@ -26,6 +26,9 @@ use crate::{Host, Ledger, NodeArgs, Reconciler, Resources, names};
 
 /// How often the buckets are checked for having been made anew, when nothing suggests it.
 const CHECK_BUCKETS: Duration = Duration::from_secs(30);
+/// A name that is over stays in memory for one or two resyncs, and no less than this: a server that
+/// is catching up may still deliver the spec from before its tombstone.
+const SHORTEST_MEMORY: Duration = Duration::from_secs(5);
 
 /// Which resources of a kind a unit serves.
 #[derive(Clone)]
@@ -245,7 +248,7 @@ impl Unit {
 
     /// Passes on new messages until a watch breaks or a bucket is replaced.
     async fn follow(&self, watches: Vec<Watch>) -> Result<Infallible, Error> {
-        let mut tasks: Vec<LocalBoxFuture<'_, Result<Infallible, Error>>> = vec![Box::pin(self.check_buckets())];
+        let mut tasks: Vec<LocalBoxFuture<'_, Result<Infallible, Error>>> = vec![Box::pin(self.check_buckets()), Box::pin(self.retire_names())];
         for (feed, mut watch) in self.feeds.iter().zip(watches) {
             tasks.push(Box::pin(async move {
                 loop {
@@ -268,6 +271,16 @@ impl Unit {
                 }
             }
             tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+    }
+
+    async fn retire_names(&self) -> Result<Infallible, Error> {
+        loop {
+            tokio::time::sleep(self.host.resync.max(SHORTEST_MEMORY)).await;
+            let count: usize = self.tables.iter().map(|table| table.retire()).sum();
+            if count > 0 {
+                tracing::debug!(count, "forgot names that are over");
+            }
         }
     }
 
