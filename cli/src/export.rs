@@ -145,7 +145,7 @@ impl Export {
                 .primary_datacenter
                 .parse()?,
         };
-        let listing = consul.config_entries(datacenter.as_str(), ENTRY_KIND, 0).await.map_err(explained)?;
+        let listing = consul.config_entries(datacenter.as_str(), ENTRY_KIND).await.map_err(explained)?;
         let has_acls = !matches!(consul.token_facts().await, Ok(None));
         let caveat = match (listing.is_filtered, has_acls) {
             (true, _) => "; there are more, which the token may not read",

@@ -33,8 +33,8 @@ async fn read(consul: &Consul) -> Result<Stored, Fault> {
     // With no name, the agent answers for its own datacenter, whose copy is at most a little behind.
     let primary = consul.agent().await.map(|agent| agent.primary_datacenter).unwrap_or_default();
     let (gateways, defaults) = (
-        consul.config_entries(&primary, ENTRY_KIND, 0).await?,
-        consul.config_entries(&primary, "service-defaults", 0).await?,
+        consul.config_entries(&primary, ENTRY_KIND).await?,
+        consul.config_entries(&primary, "service-defaults").await?,
     );
     let (global, _) = consul.config_entry(&primary, "proxy-defaults", "global").await?;
     // A listing leaves out what the token may not read, and before 1.11 does not say so. Only a rule for all services allows any name.

@@ -13,7 +13,7 @@ use crate::pace::Fight;
 const COOLING: Duration = Duration::from_secs(600);
 
 /// The planner's part.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq)]
 pub(crate) struct Lessons {
     /// Services whose new protocol Consul has turned down only because of a listener.
     pub(crate) blocked: BTreeSet<String>,
@@ -35,6 +35,11 @@ pub(crate) struct Memo {
 }
 
 impl Memo {
+    /// Whether a new one would do as well.
+    pub(crate) fn is_blank(&self) -> bool {
+        self.lessons == Lessons::default() && self.refused_at.is_none() && self.fight == Fight::default()
+    }
+
     /// Starts anew for a new message, but for the duty to put services back.
     pub(crate) fn renew(&mut self, generation: u64, index: u64, now: Instant) {
         if generation != self.generation {

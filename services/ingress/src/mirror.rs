@@ -8,7 +8,7 @@ use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use pillion_consul::{ConfigEntry, Consul, Listing};
+use pillion_consul::{ConfigEntry, Consul, Listing, PackedEntry};
 use pillion_runtime::{Waiters, Waker};
 use pillion_schemas::kinds::ingress::ENTRY_KIND;
 use pillion_schemas::{Fault, Token};
@@ -22,7 +22,7 @@ const PAUSE: Duration = Duration::from_millis(200);
 enum Read {
     /// A write may have landed, or may yet.
     InDoubt,
-    At(u64, Option<ConfigEntry>),
+    At(u64, Option<Box<ConfigEntry>>),
 }
 
 /// By name, in lower case.
@@ -30,7 +30,7 @@ enum Read {
 struct Shelf {
     /// `None` while the query fails, and so nothing here can be trusted.
     index: Option<u64>,
-    listed: HashMap<String, ConfigEntry>,
+    listed: HashMap<Box<str>, PackedEntry>,
     read: HashMap<String, Read>,
 }
 
@@ -67,23 +67,23 @@ impl Mirror {
     /// The entry or its absence, if either is known.
     pub(crate) fn known(&self, kind: &str, name: &str) -> Option<Option<ConfigEntry>> {
         let name = name.to_lowercase();
-        self.shelf(kind, |shelf| match (shelf.read.get(&name), shelf.listed.get(&name), shelf.index?) {
+        self.shelf(kind, |shelf| match (shelf.read.get(&name), shelf.listed.get(&*name), shelf.index?) {
             (Some(Read::InDoubt), ..) => None,
-            (Some(Read::At(at, entry)), _, index) if *at > index => Some(entry.clone()),
+            (Some(Read::At(at, entry)), _, index) if *at > index => Some(entry.as_deref().cloned()),
             (Some(Read::At(_, None)), None, _) => Some(None),
-            (_, listed, _) => listed.cloned().map(Some),
+            (_, listed, _) => listed?.unpack().map(Some),
         })
     }
 
     pub(crate) async fn read(&self, kind: &str, name: &str) -> Result<Option<ConfigEntry>, Fault> {
         let (entry, index) = self.consul.config_entry(self.primary.as_str(), kind, name).await?;
-        self.shelf(kind, |shelf| shelf.read.insert(name.to_lowercase(), Read::At(index, entry.clone())));
+        self.shelf(kind, |shelf| shelf.read.insert(name.to_lowercase(), Read::At(index, entry.clone().map(Box::new))));
         Ok(entry)
     }
 
     /// Those that the token may read, as they are now.
     pub(crate) async fn list(&self, kind: &str) -> Result<Vec<ConfigEntry>, Fault> {
-        Ok(self.consul.config_entries(self.primary.as_str(), kind, 0).await?.entries)
+        Ok(self.consul.config_entries(self.primary.as_str(), kind).await?.entries)
     }
 
     pub(crate) async fn check(&self, entry: &ConfigEntry) -> Result<(), Fault> {
@@ -114,7 +114,7 @@ impl Mirror {
         self.stop_waking(kind, name, waker);
         let name = name.to_lowercase();
         self.shelf(kind, |shelf| {
-            if !shelf.listed.contains_key(&name) && matches!(shelf.read.get(&name), Some(Read::At(_, None))) {
+            if !shelf.listed.contains_key(&*name) && matches!(shelf.read.get(&name), Some(Read::At(_, None))) {
                 shelf.read.remove(&name);
             }
         });
@@ -137,7 +137,7 @@ impl Mirror {
         let mut may_block = false;
         loop {
             let (began, blocks) = (Instant::now(), std::mem::take(&mut may_block));
-            match self.consul.config_entries(self.primary.as_str(), kind, if blocks { index } else { 0 }).await {
+            match self.consul.follow_config(self.primary.as_str(), kind, if blocks { index } else { 0 }).await {
                 Ok(listing) => {
                     // After a restore, or a dev agent's restart, indexes begin again.
                     if listing.index < index || failures > 1 {
@@ -168,24 +168,27 @@ impl Mirror {
         }
     }
 
-    fn take(&self, kind: &str, Listing { entries, index, .. }: Listing) {
-        let new: HashMap<_, _> = entries.into_iter().map(|entry| (entry.name.to_lowercase(), entry)).collect();
-        let changed = self.shelf(kind, |shelf| {
-            let old = std::mem::replace(&mut shelf.listed, new);
-            let mut changed: Vec<_> = old.keys().filter(|name| !shelf.listed.contains_key(*name)).cloned().collect();
-            changed.extend(
-                shelf.listed.iter().filter(|(name, entry)| old.get(*name) != Some(entry)).map(|(name, _)| name.clone()),
-            );
+    fn take(&self, kind: &str, Listing { entries, index, .. }: Listing<PackedEntry>) {
+        let mut changed = Vec::new();
+        self.shelf(kind, |shelf| {
+            let mut old = std::mem::replace(&mut shelf.listed, HashMap::with_capacity(entries.len()));
+            for (name, entry) in entries.into_iter().filter_map(|entry| Some((entry.name()?.to_lowercase(), entry))) {
+                if old.remove(&*name).as_ref() != Some(&entry) {
+                    changed.push(name.clone());
+                }
+                shelf.listed.insert(name.into(), entry);
+            }
+            changed.extend(old.into_keys().map(String::from));
             shelf.read.retain(|name, read| match read {
                 Read::At(at, entry) if *at <= index => {
+                    let is_listed = shelf.listed.contains_key(name.as_str());
                     // Made and removed between two lists.
-                    changed.extend((entry.is_some() && !shelf.listed.contains_key(name)).then(|| name.clone()));
-                    entry.is_none() && !shelf.listed.contains_key(name)
+                    changed.extend((entry.is_some() && !is_listed).then(|| name.clone()));
+                    entry.is_none() && !is_listed
                 }
                 _ => true,
             });
             shelf.index = Some(index);
-            changed
         });
         changed.iter().for_each(|name| self.waiters.wake(&topic(kind, name)));
     }

@@ -30,7 +30,7 @@ impl RateLimit {
 }
 
 /// The writes for one generation of a resource. Any but an entry's first is a repair.
-#[derive(Default)]
+#[derive(Default, PartialEq)]
 pub(crate) struct Fight {
     written: Vec<String>,
     repairs: u32,

@@ -1,6 +1,7 @@
 //! Which protocol each resource wants for each service, so that those which share one act together.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 use pillion_schemas::Key;
@@ -8,7 +9,7 @@ use pillion_schemas::kinds::ingress::{IngressSpec, Protocol};
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Want {
-    pub(crate) resource: Key,
+    pub(crate) resource: Arc<Key>,
     pub(crate) protocol: Protocol,
     pub(crate) manages: bool,
     /// Nothing but the other gateways keeps it from changing its protocols.
@@ -24,10 +25,14 @@ pub(crate) fn protocols(spec: &IngressSpec) -> BTreeMap<String, (&str, Protocol)
 #[derive(Default)]
 pub(crate) struct Wants(Mutex<Tables>);
 
+/// One resource's wants, each with its service.
+type Stated = [(Arc<str>, Want)];
+
 #[derive(Default)]
 struct Tables {
-    by_service: HashMap<String, BTreeMap<Key, Want>>,
-    by_resource: HashMap<Key, Vec<(String, Want)>>,
+    /// In the order of their resources. Nearly always there is one, for which a tree would take a whole node.
+    by_service: HashMap<Arc<str>, Vec<Want>>,
+    by_resource: HashMap<Arc<Key>, Box<Stated>>,
     /// The services whose protocols each poised resource is about to change.
     moving: HashMap<Key, Vec<String>>,
 }
@@ -40,41 +45,44 @@ impl Wants {
     /// Returns the other resources that this may be news to.
     pub(crate) fn set(&self, key: &Key, spec: Option<&IngressSpec>, is_poised: Option<bool>) -> Vec<Key> {
         let Tables { by_service, by_resource, .. } = &mut *self.0.lock();
-        let old = by_resource.remove(key).unwrap_or_default();
-        let wants = |is_poised| -> Vec<_> {
+        let (key, old) = by_resource.remove_entry(key).unwrap_or_else(|| (key.clone().into(), Box::default()));
+        let wants = |is_poised| -> Box<Stated> {
             let of = |spec: &IngressSpec| {
                 let want =
                     |protocol| Want { resource: key.clone(), protocol, manages: spec.manage_protocols, is_poised };
-                protocols(spec).into_iter().map(|(service, (_, protocol))| (service, want(protocol))).collect()
+                protocols(spec).into_iter().map(|(service, (_, protocol))| (service.into(), want(protocol))).collect()
             };
-            spec.map_or(Vec::new(), of)
+            spec.map(of).unwrap_or_default()
         };
         // Unless it is said, it stays poised for as long as it wants the same.
         let new = wants(is_poised.unwrap_or_else(|| !old.is_empty() && wants(true) == old));
         let mut concerned = Vec::new();
-        if new != old {
+        let is_news = new != old;
+        if is_news {
             for (service, _) in &old {
-                by_service.entry(service.clone()).or_default().remove(key);
+                by_service.entry(service.clone()).or_default().retain(|want| want.resource != key);
             }
             for (service, want) in old.iter().chain(&new) {
-                let others = by_service.get(service).into_iter().flat_map(BTreeMap::values);
+                let others = by_service.get(service).into_iter().flatten();
                 // Those that agree care only while they wait to move together.
                 let cares = |other: &&Want| {
                     (other.manages || want.manages) && (other.protocol != want.protocol || other.is_poised)
                 };
-                concerned.extend(others.filter(cares).map(|other| other.resource.clone()));
+                concerned.extend(others.filter(cares).map(|other| Key::clone(&other.resource)));
             }
             for (service, want) in &new {
-                by_service.entry(service.clone()).or_default().insert(key.clone(), want.clone());
+                let all = by_service.entry(service.clone()).or_insert_with(|| Vec::with_capacity(1));
+                all.insert(all.partition_point(|other| other.resource < key), want.clone());
             }
             for (service, _) in &old {
-                if by_service.get(service).is_some_and(BTreeMap::is_empty) {
+                if by_service.get(service).is_some_and(Vec::is_empty) {
                     by_service.remove(service);
                 }
             }
         }
         if !new.is_empty() {
-            by_resource.insert(key.clone(), new);
+            // The old names are the ones that the other table shares.
+            by_resource.insert(key, if is_news { new } else { old });
         }
         concerned
     }
@@ -94,13 +102,13 @@ impl Wants {
         let (mut reached, mut open): (BTreeSet<_>, Vec<_>) = (services.iter().collect(), services.iter().collect());
         while let Some(service) = open.pop() {
             for want in
-                tables.by_service.get(service).into_iter().flat_map(BTreeMap::values).filter(|want| want.manages)
+                tables.by_service.get(service.as_str()).into_iter().flatten().filter(|want| want.manages)
             {
                 if !want.is_poised && !services.contains(service) {
                     return true;
                 }
                 open.extend(
-                    tables.moving.get(&want.resource).into_iter().flatten().filter(|next| reached.insert(*next)),
+                    tables.moving.get(&*want.resource).into_iter().flatten().filter(|next| reached.insert(*next)),
                 );
             }
         }
@@ -110,7 +118,7 @@ impl Wants {
     /// Those of other resources than `key`'s that `matter`.
     pub(crate) fn of_others(&self, key: &Key, service: &str, matter: impl Fn(&Want) -> bool) -> Vec<Want> {
         let tables = self.0.lock();
-        let all = tables.by_service.get(service).into_iter().flat_map(BTreeMap::values);
-        all.filter(|want| want.resource != *key && matter(want)).cloned().collect()
+        let all = tables.by_service.get(service).into_iter().flatten();
+        all.filter(|want| *want.resource != *key && matter(want)).cloned().collect()
     }
 }

@@ -9,7 +9,7 @@ use pillion_bus::Bus;
 use pillion_consul::ConfigEntry;
 use pillion_runtime::{Goal, Ledger, Plan, Reconciler, Resources, Waker};
 use pillion_schemas::kinds::ingress::{ENTRY_KIND, Ingress, IngressResult, IngressSpec};
-use pillion_schemas::{Fault, Key, Reason, Token};
+use pillion_schemas::{Fault, Key, Name, Reason, Token};
 use tokio::time::Instant;
 
 use crate::entries::{DEFAULTS, PROXY_DEFAULTS};
@@ -28,7 +28,8 @@ pub(crate) struct Writer {
     pub(crate) mirror: Mirror,
     pub(crate) owner: Token,
     pub(crate) wants: Wants,
-    pub(crate) memos: Mutex<HashMap<Key, Memo>>,
+    /// By the resource's name.
+    pub(crate) memos: Mutex<HashMap<Name, Box<Memo>>>,
     pub(crate) limit: RateLimit,
 }
 
@@ -50,7 +51,7 @@ impl Writer {
     }
 
     fn memo<T>(&self, key: &Key, work: impl FnOnce(&mut Memo) -> T) -> T {
-        work(self.memos.lock().entry(key.clone()).or_default())
+        work(self.memos.lock().entry(key.name.clone()).or_default())
     }
 
     fn announce(&self, key: &Key, spec: Option<&IngressSpec>, is_poised: Option<bool>) {
@@ -72,7 +73,8 @@ impl Writer {
     async fn see(&self, goal: &Goal<IngressSpec>, source: Source) -> Result<Seen, Fault> {
         let (lessons, is_contested) =
             self.memo(&goal.key, |memo| (memo.lessons.clone(), memo.fight.is_on(Instant::now())));
-        Ok(Seen { is_contested, ..self.look(goal, source, lessons).await? })
+        // Boxed, so that the thousands that may wait for the rate limit do not each carry its requests.
+        Ok(Seen { is_contested, ..Box::pin(self.look(goal, source, lessons)).await? })
     }
 
     /// From the mirror if that shows nothing to do, and otherwise from Consul.
@@ -90,7 +92,7 @@ impl Writer {
     }
 
     /// Waits until the steps may be taken. That is done here, so that the read and the lease are fresh when they are.
-    async fn pace(&self, goal: &Goal<IngressSpec>, seen: Seen, steps: &[Step]) -> Result<Seen, Fault> {
+    async fn pace(&self, goal: &Goal<IngressSpec>, seen: Seen, steps: Vec<Step>) -> Result<Seen, Fault> {
         let now = Instant::now();
         // A service that is off its gateway waits for nothing.
         let is_urgent = seen.lessons.before.is_some();
@@ -104,6 +106,7 @@ impl Writer {
         if is_urgent || wait.is_zero() {
             return Ok(seen);
         }
+        drop((seen, steps));
         tokio::time::sleep(wait).await;
         self.see(goal, Source::Consul).await
     }
@@ -116,17 +119,23 @@ impl Writer {
 
     fn tidy(&self, goal: &Goal<IngressSpec>, waker: &Waker) {
         for identity in &goal.stale {
-            if let Duty::Entry(name) = Duty::of(identity) {
-                self.mirror.forget(ENTRY_KIND, name, waker);
+            match Duty::of(identity) {
+                Duty::Entry(name) => self.mirror.forget(ENTRY_KIND, name, waker),
+                Duty::Defaults(service) => self.mirror.forget(DEFAULTS, service, waker),
             }
         }
-        let Some(last) = goal.last_spec().filter(|_| goal.wanted().is_none()) else {
-            return self.memo(&goal.key, |memo| {
-                memo.lessons = Lessons { needed: std::mem::take(&mut memo.lessons.needed), ..Lessons::default() }
-            });
-        };
-        wants::protocols(last).keys().for_each(|service| self.mirror.forget(DEFAULTS, service, waker));
-        self.mirror.stop_waking(PROXY_DEFAULTS, "global", waker);
+        // Consul itself refuses defaults that would break a gateway, so they matter only to one that writes them.
+        if let Some(spec) = goal.last_spec().filter(|_| goal.wanted().is_none_or(|spec| !spec.manage_protocols)) {
+            wants::protocols(spec).keys().for_each(|service| self.mirror.forget(DEFAULTS, service, waker));
+            self.mirror.stop_waking(PROXY_DEFAULTS, "global", waker);
+        }
+        let is_blank = self.memo(&goal.key, |memo| {
+            memo.lessons = Lessons { needed: std::mem::take(&mut memo.lessons.needed), ..Lessons::default() };
+            memo.is_blank()
+        });
+        if is_blank || goal.wanted().is_none() {
+            self.memos.lock().remove(&goal.key.name);
+        }
     }
 
     /// A lost race needs no report: the next round reads what won.
@@ -203,13 +212,13 @@ impl Reconciler for Passes {
     async fn let_go(&self, goal: &Goal<IngressSpec>) -> Result<(), Fault> {
         self.0.announce(&goal.key, None, None);
         self.0.announce_moving(&goal.key, Vec::new());
-        for entry in handed_back(&goal.key, &self.0.look(goal, Source::Consul, Lessons::default()).await?) {
+        for entry in handed_back(&goal.key, &Box::pin(self.0.look(goal, Source::Consul, Lessons::default())).await?) {
             tokio::time::sleep(self.0.limit.book(1, Instant::now())).await;
-            if !self.0.mirror.write(&entry).await? {
+            if !Box::pin(self.0.mirror.write(&entry)).await? {
                 return Err(Fault::passing(Reason::Contested, "the entry changed while its marks were being removed"));
             }
         }
-        self.0.memos.lock().remove(&goal.key);
+        self.0.memos.lock().remove(&goal.key.name);
         self.0.owned.put(goal.key.name.as_str(), None).await
     }
 
@@ -222,7 +231,7 @@ impl Reconciler for Passes {
 
         let mut seen = writer.see_enough(goal).await?;
         if let Ok(Plan::Do(steps)) = plan(goal, &seen) {
-            seen = writer.pace(goal, seen, &steps).await?;
+            seen = writer.pace(goal, seen, steps).await?;
         }
         let poised = spec.filter(|spec| protocols::is_poised(key, spec, &seen));
         writer.announce(key, spec, Some(poised.is_some()));
@@ -230,11 +239,7 @@ impl Reconciler for Passes {
         writer.remember_ownership(key, &seen).await?;
         match plan(goal, &seen) {
             Ok(Plan::Do(_)) => {}
-            Ok(Plan::Ready(..)) => writer.tidy(goal, waker),
-            Ok(Plan::Gone) => {
-                writer.tidy(goal, waker);
-                writer.memos.lock().remove(key);
-            }
+            Ok(Plan::Ready(..) | Plan::Gone) => writer.tidy(goal, waker),
             // It may be waiting for another gateway to let go.
             Err(_) => seen
                 .gateways
@@ -250,6 +255,6 @@ impl Reconciler for Passes {
     }
 
     async fn apply(&self, (key, seen): &mut Self::Seen, step: Step) -> Result<(), Fault> {
-        self.0.carry_out(key, seen, step).await
+        Box::pin(self.0.carry_out(key, seen, step)).await
     }
 }

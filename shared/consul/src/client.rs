@@ -282,12 +282,18 @@ impl Consul {
         let exchange = async {
             // Blocking queries are few, and must not wait behind a burst of the writes that they report.
             let _slot = if call.blocks_for.is_zero() { Some(requests.acquire().await) } else { None };
-            let response = request.send().await?;
+            let mut response = request.send().await?;
             let (status, from) = (response.status(), response.remote_addr().map(|address| address.ip()));
             let header = |name| response.headers().get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
             let index = header("X-Consul-Index").parse().unwrap_or(0);
             let is_filtered = header("X-Consul-Results-Filtered-By-ACLs") == "true";
-            Ok::<_, reqwest::Error>(Answer { status, from, index, is_filtered, body: response.text().await? })
+            // Piece by piece, so that a long list is never in memory twice.
+            let mut body = Vec::new();
+            while let Some(piece) = response.chunk().await? {
+                body.extend_from_slice(&piece);
+            }
+            let body = String::from_utf8(body).unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into());
+            Ok::<_, reqwest::Error>(Answer { status, from, index, is_filtered, body })
         };
         match tokio::time::timeout(TIMEOUT + call.blocks_for, exchange).await {
             Ok(Ok(answer)) => Ok(answer),

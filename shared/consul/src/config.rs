@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use pillion_schemas::Fault;
 use reqwest::Method;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
 use crate::Consul;
@@ -34,9 +36,34 @@ impl ConfigEntry {
     }
 }
 
+/// An entry as Consul sent it, in a tenth of the room that it takes when parsed.
+#[derive(Deserialize)]
+pub struct PackedEntry(Box<RawValue>);
+
+impl PackedEntry {
+    pub fn name(&self) -> Option<String> {
+        #[derive(Deserialize)]
+        #[serde(rename_all = "PascalCase")]
+        struct Head {
+            name: String,
+        }
+        serde_json::from_str::<Head>(self.0.get()).ok().map(|head| head.name)
+    }
+
+    pub fn unpack(&self) -> Option<ConfigEntry> {
+        serde_json::from_str(self.0.get()).ok()
+    }
+}
+
+impl PartialEq for PackedEntry {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.get() == other.0.get()
+    }
+}
+
 /// The entries of one kind that the token may read: what is missing from it may still exist.
-pub struct Listing {
-    pub entries: Vec<ConfigEntry>,
+pub struct Listing<Entry = ConfigEntry> {
+    pub entries: Vec<Entry>,
     pub index: u64,
     /// Whether some are known to be missing.
     pub is_filtered: bool,
@@ -71,8 +98,16 @@ impl Consul {
         self.json_or_absent(call, "Config entry not found").await
     }
 
+    pub async fn config_entries(&self, primary: &str, kind: &str) -> Result<Listing, Fault> {
+        self.list_config(primary, kind, 0).await
+    }
+
     /// With an index above 0 as `after`, it waits up to a minute for a change.
-    pub async fn config_entries(&self, primary: &str, kind: &str, after: u64) -> Result<Listing, Fault> {
+    pub async fn follow_config(&self, primary: &str, kind: &str, after: u64) -> Result<Listing<PackedEntry>, Fault> {
+        self.list_config(primary, kind, after).await
+    }
+
+    async fn list_config<E: DeserializeOwned>(&self, primary: &str, kind: &str, after: u64) -> Result<Listing<E>, Fault> {
         let path = ["config", kind];
         let call = read(&path, primary).needs(Permission::ReadServices);
         let answer =

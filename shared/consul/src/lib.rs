@@ -18,7 +18,7 @@ mod xds;
 pub use acl::TokenFacts;
 pub use agent::{Agent, AgentCache, GrpcPort, is_older};
 pub use client::Consul;
-pub use config::{ConfigEntry, Listing};
+pub use config::{ConfigEntry, Listing, PackedEntry};
 pub use permission::Permission;
 pub use pillion_tls::{Certificate, GrpcTls, Identity, boolean, optional_path};
 pub use services::{Health, ProxyDetails, Registration};
