@@ -41,7 +41,7 @@ impl Controller {
 
     fn explained(&self) -> BTreeSet<Attachment> {
         let mut all = BTreeSet::new();
-        for (_, holds) in self.all_holds() {
+        for (_, holds) in self.holds.all() {
             let nodes = holds.nodes.values().filter_map(|stay| stay.machine.node_id.as_ref());
             all.extend(nodes.map(|node| (holds.volume.id.clone(), node.into())));
         }

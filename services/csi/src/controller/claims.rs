@@ -110,7 +110,8 @@ impl Reconciler for Claims {
 
     async fn apply(&self, seen: &mut Option<Seen>, step: Step) -> Result<(), Fault> {
         let Some(seen) = seen else { return Ok(()) };
-        self.0.carry_out(&seen.turn, step).await
+        // Boxed, since most passes take no step and should not carry its calls.
+        Box::pin(self.0.carry_out(&seen.turn, step)).await
     }
 }
 

@@ -1,6 +1,7 @@
 //! The controller of one plugin: its volumes, their claims, and the record of holds between them.
 
 mod attachments;
+mod book;
 mod caller;
 mod claims;
 mod memory;
@@ -16,7 +17,6 @@ use pillion_schemas::kinds::claim::Claim;
 use pillion_schemas::kinds::volume::Volume;
 use pillion_schemas::{Fault, Key, Kind, Reason, Token};
 
-use crate::machine::Holds;
 use crate::plugin::Plugin;
 pub(crate) use notices::Boards;
 
@@ -29,7 +29,7 @@ struct Controller {
     caller: caller::Caller,
     volumes: Arc<Resources<Volume>>,
     claims: Arc<Resources<Claim>>,
-    holds: Ledger<Holds>,
+    holds: book::Book,
     /// Held from reading a volume's record until the call that was planned from it has ended.
     locks: Locks,
     receipts: Ledger<steps::Receipt>,
@@ -56,15 +56,6 @@ impl Controller {
         let live = self.volumes.live(&self.volume_key(name)?)?;
         Ok(live.filter(|live| live.held.contains(&live.spec.external_id)).map(|live| live.spec.into()))
     }
-
-    /// Every record that can be read, by name.
-    fn all_holds(&self) -> Vec<(String, Holds)> {
-        self.holds
-            .names()
-            .into_iter()
-            .filter_map(|name| self.holds.get(&name).ok()?.map(|holds| (name, holds)))
-            .collect()
-    }
 }
 
 pub(crate) async fn serve(host: &Host, plugin: Plugin, boards: Boards) -> anyhow::Result<()> {
@@ -74,7 +65,7 @@ pub(crate) async fn serve(host: &Host, plugin: Plugin, boards: Boards) -> anyhow
         caller: caller::Caller::new(plugin, host.clone()),
         volumes: unit.resources(&Selector::Scope(id.clone()))?,
         claims: unit.resources(&Selector::NamePrefix(id.clone()))?,
-        holds: unit.ledger("holds")?,
+        holds: book::Book::new(unit.ledger("holds")?),
         locks: Locks::default(),
         receipts: unit.ledger("receipt")?,
         written_off: unit.ledger("written-off")?,

@@ -1,6 +1,6 @@
 //! Comparing the records with what the nodes hold: at each resync, and whenever a node is back.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap};
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -71,11 +71,9 @@ impl Nodes {
     }
 }
 
-/// For each node, the records that have it, with their revisions.
-type Index = HashMap<String, BTreeMap<String, u64>>;
-
 impl Controller {
     pub(super) async fn sweep_for_ever(self: Arc<Self>, period: Duration) -> Infallible {
+        self.holds.reindex();
         self.nodes.standings.lock().clear();
         self.notices.clear();
         let nodes = async {
@@ -126,10 +124,9 @@ impl Controller {
         let unasked = |error| Fault::passing(Reason::StateUnavailable, format!("cannot call the roll: {error}"));
         let nodes: Vec<Token> =
             self.caller.host.bus.gather(&roll_call_address(&self.plugin), QUIET).await.map_err(unasked)?;
-        let index = &self.index();
         let sweeps = futures::stream::iter(&nodes).map(async |node| {
             let _alone = self.nodes.locks.lock(node.as_str()).await;
-            self.sweep(node.as_str(), index).await
+            self.sweep(node.as_str()).await
         });
         // A node that answers the roll and then nothing more is one that cannot be reached.
         let swept: Vec<_> = sweeps.buffer_unordered(NODES_AT_ONCE).collect().await;
@@ -154,16 +151,6 @@ impl Controller {
             && holds.all().all(names_it))
     }
 
-    fn index(&self) -> Index {
-        let mut index = Index::new();
-        for (name, holds) in self.all_holds() {
-            for node in holds.nodes.into_keys() {
-                index.entry(node).or_default().insert(name.clone(), self.holds.revision(&name));
-            }
-        }
-        index
-    }
-
     /// Those who ask at the same time share one sweep, and its failure.
     pub(super) async fn sweep_if_due(&self, node: &str) -> Result<(), Fault> {
         let asked = Instant::now();
@@ -173,12 +160,13 @@ impl Controller {
             Some(Standing::Failed(at, fault)) if *at >= asked => return Err(fault.clone()),
             _ => {}
         }
-        self.sweep(node, &self.index()).await
+        // Boxed, so that a claim's pass does not carry its state.
+        Box::pin(self.sweep(node)).await
     }
 
-    async fn sweep(&self, node: &str, index: &Index) -> Result<(), Fault> {
+    async fn sweep(&self, node: &str) -> Result<(), Fault> {
         let began = Instant::now();
-        let swept = self.review_node(node, index).await;
+        let swept = self.review_node(node).await;
         let mut standings = self.nodes.standings.lock();
         // If it has come back again meanwhile, it is still due.
         if !matches!(standings.get(node), Some(Standing::Due(since)) if *since > began) {
@@ -189,9 +177,10 @@ impl Controller {
     }
 
     /// Gives the node's session.
-    async fn review_node(&self, node: &str, index: &Index) -> Result<u64, Fault> {
+    async fn review_node(&self, node: &str) -> Result<u64, Fault> {
+        // The records come first, so that one which changes while the node answers is seen to have.
+        let known = self.holds.on_node(node);
         let (memory, survey) = (self.memory.since().await?, self.caller.survey(node).await?);
-        let known = index.get(node).cloned().unwrap_or_default();
         let mut volumes = Vec::new();
         for report in &survey.reports {
             volumes.push((self.name_for(node, report)?, Some(report)));
@@ -285,7 +274,7 @@ impl Controller {
     /// A claim finishes its own release. These are the ones that a node reported, and that have no claim.
     async fn finish_releases(&self) -> Result<(), Fault> {
         let mut orphans = Vec::new();
-        for (name, holds) in self.all_holds() {
+        for (name, holds) in self.holds.all() {
             for (node, claim, _) in holds.all().filter(|(_, _, hold)| hold.releasing) {
                 let claim = key(Claim::NAME, node, claim)?;
                 orphans.extend(self.claims.newest(&claim)?.is_none().then(|| (name.clone(), claim)));

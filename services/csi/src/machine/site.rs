@@ -37,7 +37,7 @@ pub(crate) struct Order {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Site {
-    /// The highest obeyed. It is kept for good: a stale order may come at any time.
+    /// The highest obeyed. A stale order may come at any time, so it is kept for good, or [folded](Site::fold).
     pub(crate) fence: u64,
     /// From the last order, with its outcome. It is what the node reports if the controller's record is lost.
     pub(crate) tenancy: Option<Tenancy>,
@@ -99,6 +99,16 @@ impl Tenancy {
 }
 
 impl Site {
+    /// Of the sites that hold nothing, all but the newest `keep`, and one fence to stand for them all.
+    ///
+    /// It also refuses another volume's first order if that is older, and the controller then sends a new one.
+    pub(crate) fn fold(mut sites: Vec<(String, Self)>, keep: usize) -> Option<(u64, Vec<String>)> {
+        sites.retain(|(_, site)| site.tenancy.is_none());
+        sites.sort_by_key(|(_, site)| site.fence);
+        sites.truncate(sites.len().saturating_sub(keep));
+        Some((sites.last()?.1.fence, sites.into_iter().map(|(name, _)| name).collect()))
+    }
+
     pub(crate) fn admit(&self, order: &Order, boot: &str) -> Admission {
         let node = &order.tenancy.node;
         match &order.task {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
 use pillion_runtime::{Ledger, Locks, boundary};
@@ -12,6 +12,9 @@ use tokio::sync::watch;
 use super::work::Worker;
 use crate::calls::{Effect, Outcome, PROGRESS, Reply, short_hash};
 use crate::machine::{Admission, Direction, Layer, Machine, Order, Site};
+
+/// How many volumes that have left keep a fence of their own, at least. A node may see any number come and go.
+const REMEMBERED: usize = 64;
 
 type Pending = watch::Receiver<Reply>;
 
@@ -27,17 +30,43 @@ pub(super) struct Desk {
     locks: Locks,
     /// Each volume's newest order, so that asking again joins it instead of repeating it.
     latest: Mutex<HashMap<String, (u64, Pending)>>,
+    departures: AtomicUsize,
 }
 
 impl Desk {
     pub(super) fn new(worker: Worker, machine: Machine, sites: Arc<Ledger<Site>>) -> Self {
-        let (newer, locks, latest) = Default::default();
-        Self { worker, machine, session: u64::from(fastrand::u32(..)).into(), sites, newer, locks, latest }
+        let (newer, locks, latest, departures) = Default::default();
+        Self { worker, machine, session: u64::from(fastrand::u32(..)).into(), sites, newer, locks, latest, departures }
     }
 
     fn site(&self, name: &str) -> Result<Site, Fault> {
         let newer = self.newer.lock().get(name).cloned();
-        newer.map_or_else(|| Ok(self.sites.get(name)?.unwrap_or_default()), Ok)
+        match newer.map_or_else(|| self.sites.get(name), |site| Ok(Some(site)))? {
+            Some(site) => Ok(site),
+            None => Ok(self.sites.get(&self.floor())?.unwrap_or_default()),
+        }
+    }
+
+    /// The name of the site that stands for every volume without one.
+    fn floor(&self) -> String {
+        format!("{}.others", self.worker.plugin.id)
+    }
+
+    async fn forget_the_oldest(&self) -> Result<(), Fault> {
+        let floor = self.floor();
+        let _alone = self.locks.lock(&floor).await;
+        let Some((fence, names)) = Site::fold(self.sites()?, REMEMBERED) else { return Ok(()) };
+        let fence = fence.max(self.site(&floor)?.fence);
+        self.store(&floor, &Site { fence, ..Site::default() }).await?;
+        for name in names.iter().filter(|name| **name != floor) {
+            let _turn = self.locks.lock(name).await;
+            if self.site(name).is_ok_and(|site| site.tenancy.is_none() && site.fence <= fence) {
+                self.sites.put(name, None).await?;
+                self.newer.lock().remove(name);
+                self.latest.lock().remove(name);
+            }
+        }
+        Ok(())
     }
 
     /// This plugin's, by name.
@@ -71,6 +100,12 @@ impl Desk {
             call.reply(&reply).await;
         };
         futures::join!(work, report);
+        if order.tenancy.node.claims.is_empty()
+            && self.departures.fetch_add(1, Ordering::Relaxed) % REMEMBERED == REMEMBERED - 1
+            && let Err(fault) = Box::pin(self.forget_the_oldest()).await
+        {
+            tracing::warn!(%fault, "cannot forget the volumes that have left");
+        }
     }
 
     fn join_or_start(&self, name: &str, fence: u64) -> (Pending, Option<watch::Sender<Reply>>) {
