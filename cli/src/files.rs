@@ -35,6 +35,9 @@ impl Files {
 }
 
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  pillion validate -f web.yaml
+  pillion validate -f . -o json")]
 pub(crate) struct Validate {
     #[command(flatten)]
     output: output::Output,
@@ -114,9 +117,14 @@ pub(crate) fn load(
             resources.sort_by_cached_key(|resource| rank(&resource.key));
             Ok(resources)
         }
-        (0, true) => Err(WrongCall(
-            "no resources were found; a directory is searched for .yaml, .yml, .json and .hcl files".into(),
-        )),
+        (0, true) => {
+            let why = match paths.iter().any(|path| path.is_dir()) {
+                true => "a directory is searched for .yaml, .yml, .json and .hcl files",
+                false => "it is empty, or holds only comments",
+            };
+            let places = Vec::from_iter(paths.iter().map(|path| path.to_string_lossy())).join(", ");
+            Err(WrongCall(format!("no resources were found in {places}; {why}")))
+        }
         (1, _) => Err(WrongCall(problems.concat())),
         _ => Err(WrongCall(format!("{}:\n  {}", count(total, "problem"), problems.join("\n  ")))),
     }

@@ -15,8 +15,18 @@ pub fn one_line(text: &str, limit: usize) -> String {
 }
 
 /// Quotes a user's text, short enough to leave room for the rest of the message.
+///
+/// What cannot be seen is spelt out, since it is often the very mistake.
 pub fn quote(text: &str) -> String {
-    format!("`{}`", one_line(text, 80))
+    let inside = text.len() - text.trim_start().len()..text.trim_end().len();
+    let shown = text.char_indices().take(100).map(|(at, c)| match c {
+        ' ' if inside.contains(&at) => c.to_string(),
+        ' ' => c.escape_unicode().to_string(),
+        '\u{200b}' | '\u{feff}' => c.escape_default().to_string(),
+        _ if c.is_whitespace() || c.is_control() => c.escape_default().to_string(),
+        _ => c.to_string(),
+    });
+    format!("`{}`", one_line(&String::from_iter(shown), 80))
 }
 
 /// The candidate that `given` most likely is a slip for.
@@ -55,6 +65,11 @@ mod tests {
     fn long_text_is_cut_between_characters() {
         assert_eq!(one_line("a\n\tb\x1b[0m", 300), "a b [0m");
         assert_eq!(one_line("ééééé", 8), "éé...");
+    }
+
+    #[test]
+    fn a_quote_shows_what_cannot_be_seen() {
+        assert_eq!(quote(" a b\u{a0}é\0\t"), r"`\u{20}a b\u{a0}é\u{0}\t`");
     }
 
     #[test]

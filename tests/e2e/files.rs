@@ -1,6 +1,6 @@
 //! Resource files as people save them.
 
-use pillion_tests::{Run, assert_has, pillion, run};
+use pillion_tests::{Run, World, assert_has, pillion, run};
 use serde_json::json;
 
 async fn validate(input: impl AsRef<[u8]>) -> Run {
@@ -32,6 +32,32 @@ async fn every_way_of_saving_a_file_gives_the_same_resource() {
 }
 
 #[tokio::test]
+async fn a_quoted_port_and_a_protocol_in_capitals_change_nothing() {
+    let world = World::new().await;
+    let gateway = |port, protocol| {
+        format!(
+            "{{kind: ingress, scope: dc1, name: e, spec: {{entry: {{listeners: [{{port: {port}, protocol: {protocol}, services: [{{name: a}}]}}]}}}}}}"
+        )
+    };
+    world.cli(&["apply", "-f", "-"], &gateway("80", "http")).await.exits(0);
+    for port in ["'80'", "080"] {
+        assert_has(world.cli(&["apply", "-f", "-"], &gateway(port, "HTTP")).await.exits(0).out, "unchanged");
+    }
+}
+
+#[tokio::test]
+async fn one_bad_file_in_a_directory_keeps_the_others_from_being_sent() {
+    let world = World::new().await;
+    world.cli(&["setup"], "").await.exits(0);
+    std::fs::create_dir(world.path("files")).unwrap();
+    world.write("files/a.yaml", CLEAN);
+    world.write("files/z.yaml", CLEAN.replace("  ", "\t"));
+    let said = world.cli(&["apply", "-f", "files"], "").await.exits(2).err;
+    ["files/z.yaml", "line 5", "tab"].iter().for_each(|words| assert_has(&said, words));
+    assert_eq!(world.bus.stream("PILLION_DESIRED").await["state"]["messages"], 0);
+}
+
+#[tokio::test]
 async fn every_problem_is_given_with_its_line() {
     let ingress = "kind: ingress\nscope: dc1\nname: e\nspec:\n  entry:\n    listeners:\n      - port: 1\n        services: [{name: a}]\n      - port: 2\n";
     let files = format!("{CLEAN}---\n---\n{}---\n{ingress}---\n{CLEAN}", CLEAN.replace("read_only", "readonly"));
@@ -50,10 +76,17 @@ async fn broken_and_hostile_files_are_refused_with_a_cause() {
         (b"kind: [image\n".into(), "line"),
         (b"kind: image\nname: caf\xe9\n".into(), "line 2 is not UTF-8"),
         (b"kind: image\nkind: proxy\n".into(), "kind"),
+        (b"kind: image\nscope: !env NODE\n".into(), "line 2"),
+        (b"kind: image\nscope: {{ node }}\n".into(), "line 2 has a template that was not filled in"),
+        ("kind:\u{a0}image\nscope: a\n".into(), "line 1 has a no-break space"),
+        (b"{kind: image, scope: 'a ', name: b, spec: {}}".into(), r"`a\u{20}` must be"),
         (b"just words".into(), "expected a map, found text"),
         (b"{kind: imag, scope: a, name: b, spec: {}}".into(), "did you mean `image`?"),
         (b"{kind: image, scope: a, name: b, spec: {versions: [1.20]}}".into(), "put numbers in quotes"),
         ("[".repeat(10_000).into(), "bad YAML"),
+        (format!("a: {}{}", "[".repeat(40), "]".repeat(40)).into(), "nested deeper than 32 levels"),
+        (CLEAN.replace("db", &"b".repeat(300_000)).into(), "over the limit of 256 KiB"),
+        (vec![b' '; 65 << 20], "over the limit of 64 MiB"),
         (format!("a0: &a0 x\n{bomb}").into(), "bad YAML"),
     ] {
         assert_has(validate(input).await.exits(2).err, cause);
@@ -65,4 +98,11 @@ async fn a_file_may_hold_thousands_of_resources() {
     let many: String =
         (0..3000).map(|index| format!("---\n{}", CLEAN.replace("dir.a", &format!("dir.a{index}")))).collect();
     assert_eq!(validate(many).await.exits(0).json().as_array().unwrap().len(), 3000);
+}
+
+#[tokio::test]
+async fn one_anchor_may_serve_every_resource_in_a_list() {
+    let rest: String = (0..500).map(|index| format!("- {{<<: *base, name: n{index}}}\n")).collect();
+    let list = format!("- &base {{kind: image, scope: a, name: first, spec: {{}}}}\n{rest}");
+    assert_eq!(validate(list).await.exits(0).json().as_array().unwrap().len(), 501);
 }

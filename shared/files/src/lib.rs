@@ -5,6 +5,7 @@ mod hcl;
 mod lines;
 mod parallel;
 mod parse;
+mod plain;
 
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};

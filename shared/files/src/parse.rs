@@ -5,7 +5,7 @@ use pillion_schemas::text::one_line;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::parallel;
+use crate::{parallel, plain};
 
 /// UTF-8, or the UTF-16 that Windows tools write.
 pub(super) fn text(bytes: &[u8]) -> Result<String, String> {
@@ -39,10 +39,22 @@ pub(super) fn documents(text: &str, extension: &str) -> Result<Vec<Value>, Strin
         Ok(trees) => trees,
         Err(error) if matches!(extension, "json" | "hcl") => return Err(format!("bad JSON: {error}")),
         Err(_) if !matches!(extension, "yaml" | "yml") && crate::hcl::starts_like_it(text) => return hcl(),
-        Err(_) => yaml_in_shares(text, parallel::shares(text.len(), 20_000))
-            .map_err(|error| format!("bad YAML: {}", one_line(&error.to_string(), 300)))?,
+        Err(_) => yaml_in_shares(text, parallel::shares(text.len(), 20_000)).map_err(|error| explain(&error, text))?,
     };
     Ok(trees.into_iter().map(|Tree(value)| value).filter(|value| !value.is_null()).collect())
+}
+
+/// The parser's words, and the usual cause where those would not lead to it.
+fn explain(error: &serde_saphyr::Error, text: &str) -> String {
+    let number = error.location().map_or(0, |location| location.line() as usize);
+    let mut near = text.lines().enumerate().take(number).skip(number.saturating_sub(2));
+    let cause = near.find_map(|(index, line)| match line {
+        _ if line.contains('\u{a0}') => Some(format!("; line {} has a no-break space", index + 1)),
+        _ if line.contains("{{") => Some(format!("; line {} has a template that was not filled in", index + 1)),
+        _ => None,
+    });
+    let said = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
+    format!("bad YAML: {}{}", one_line(&said, 300), cause.unwrap_or_default())
 }
 
 /// A line of `---` starts a document wherever it stands, and documents share nothing, so the text can be cut there.
@@ -56,7 +68,8 @@ fn yaml_in_shares(text: &str, count: usize) -> Result<Vec<Tree>, serde_saphyr::E
         rest = &rest[cut..];
     }
     shares.push(rest);
-    match parallel::each(&shares, |share| yaml(share)).into_iter().collect::<Result<Vec<Vec<Tree>>, _>>() {
+    let read = |share: &&str| plain::documents(share).map_or_else(|| yaml(share), Ok);
+    match parallel::each(&shares, read).into_iter().collect::<Result<Vec<Vec<Tree>>, _>>() {
         // Again as a whole, for the true line, or for a directive that was cut from its document.
         Err(_) if shares.len() > 1 => yaml(text),
         parsed => Ok(parsed?.into_iter().flatten().collect()),
@@ -72,7 +85,20 @@ pub(super) fn yaml<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, serde_saph
         strict_booleans: true,
         // A quoted line could hold a secret.
         with_snippet: false,
-        budget: serde_saphyr::budget! { max_documents: most, max_events: most, max_nodes: most },
+        // Or `007` would be a fraction.
+        leading_zero_numbers_as_strings: true,
+        // Or another tool's `!env HOST` would be read as the text `HOST`.
+        reject_unsupported_tags: true,
+        budget: serde_saphyr::budget! {
+            max_documents: most,
+            max_events: most,
+            max_nodes: most,
+            max_aliases: most,
+            max_anchors: most,
+            max_merge_keys: most,
+            // One anchor may well serve every resource in a list.
+            enforce_alias_anchor_ratio: false,
+        },
     };
     serde_saphyr::from_str_multiple_with_options(text, options)
 }
@@ -94,7 +120,9 @@ mod tests {
             "---\ng: \"open\n",
         ];
         let read = |text: &str, count| match yaml_in_shares(text, count) {
-            Ok(trees) => Ok(Vec::from_iter(trees.into_iter().map(|Tree(value)| value))),
+            Ok(trees) => {
+                Ok(Vec::from_iter(trees.into_iter().map(|Tree(value)| value).filter(|value| !value.is_null())))
+            }
             Err(error) => Err(error.to_string()),
         };
         for choice in 0..pieces.len().pow(3) {
