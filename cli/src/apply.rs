@@ -13,6 +13,9 @@ use crate::labels::Selector;
 use crate::send::Sending;
 
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  pillion apply -f web.yaml --wait
+  pillion apply -f . --prune -l repo=shop --timeout 2m")]
 pub(crate) struct Apply {
     /// Send every resource, changed or not, without reading what is stored
     #[arg(long, conflicts_with_all = ["prune", "pairs"])]

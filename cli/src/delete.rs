@@ -19,6 +19,10 @@ use crate::send::Sending;
 use crate::{gc, read, services};
 
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  pillion delete -f web.yaml --wait
+  pillion delete ingress dc1 edge --orphan
+  pillion delete image pi4 --all")]
 pub(crate) struct Delete {
     #[command(flatten)]
     selection: Selection,

@@ -19,7 +19,11 @@ const PLUGIN: &str = "dir";
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "It serves the node `dev`, the datacenter `dc1` and the plugin `dir`. Nothing is kept when it ends."
+    after_help = "It serves the node `dev`, the datacenter `dc1` and the plugin `dir`. Nothing is kept when it ends.
+
+Examples:
+  pillion dev
+  pillion dev examples/quickstart --once"
 )]
 pub(crate) struct Dev {
     /// A file or directory of resources to apply

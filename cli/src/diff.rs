@@ -9,6 +9,7 @@ use pillion_schemas::{Change, Key, Kind};
 use serde_json::{Value, json};
 
 use crate::apply::Declared;
+use crate::colour;
 use crate::fields;
 use crate::files::{Resource, body_of};
 use crate::fleet::{Entry, Fleet};
@@ -18,6 +19,9 @@ use crate::output::{self, Findings, Format, Output, note, words};
 const MOST_BESIDE: usize = 2000;
 
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  pillion diff -f web.yaml
+  pillion diff -f . --prune -l repo=shop")]
 pub(crate) struct Diff {
     #[command(flatten)]
     output: Output,
@@ -55,9 +59,9 @@ impl<'a> Finding<'a> {
 fn field_line(Difference { path, before, after }: &Difference) -> String {
     let path = one_line(path, 300);
     match (before, after) {
-        (Value::Null, _) => format!("+ {path}: {after}"),
-        (_, Value::Null) => format!("- {path}: {before}"),
-        _ => format!("~ {path}: {before} -> {after}"),
+        (Value::Null, _) => colour::result(colour::GOOD, format_args!("+ {path}: {after}")),
+        (_, Value::Null) => colour::result(colour::BAD, format_args!("- {path}: {before}")),
+        _ => colour::result(colour::UNSETTLED, format_args!("~ {path}: {before} -> {after}")),
     }
 }
 

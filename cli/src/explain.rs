@@ -8,6 +8,9 @@ use pillion_schemas::{Reason, text};
 use crate::output::{print, table};
 
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  pillion explain TokenDenied
+  pillion explain proxy")]
 pub(crate) struct Explain {
     /// A reason code, such as TokenDenied, or a kind, such as proxy. With none, all are listed
     topic: Option<String>,

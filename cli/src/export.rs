@@ -29,6 +29,9 @@ enum Syntax {
 }
 
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  pillion export > fleet.yaml
+  pillion export --from consul > gateways.yaml")]
 pub(crate) struct Export {
     #[command(flatten)]
     selection: Selection,

@@ -11,6 +11,9 @@ use crate::fleet::{Entry, Fleet};
 use crate::output::{self, Format, Output, count, note, words};
 
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  pillion gc --dry-run
+  pillion gc --older-than 7d")]
 pub(crate) struct Gc {
     /// Keep deletions that finished less than this long ago
     #[arg(long, env = "PILLION_OLDER_THAN", value_name = "DURATION", value_parser = humantime::parse_duration, default_value = "24h")]

@@ -4,6 +4,8 @@
 mod apply;
 mod audit;
 mod changes;
+mod colour;
+mod completions;
 mod confirm;
 mod delete;
 mod dev;
@@ -59,6 +61,7 @@ enum Command {
     /// Show statuses
     Get(read::Get),
     /// Show statuses, then each change
+    #[command(after_help = "Examples:\n  pillion watch claim\n  pillion watch -l repo=shop -o json")]
     Watch(read::Query),
     /// Delete resources, and clean up what they made
     Delete(delete::Delete),
@@ -96,6 +99,8 @@ enum Command {
     Serve(Service),
     /// Run NATS, Consul, a CSI plugin and every service on this machine
     Dev(dev::Dev),
+    /// Print a script that completes commands and flags in a shell
+    Completions(completions::Completions),
 }
 
 #[derive(clap::Subcommand)]
@@ -153,6 +158,7 @@ pub fn main() -> ExitCode {
         Command::Export(export) => finish(export.run(&nats)),
         Command::Setup(setup) => finish(setup.run(&nats)),
         Command::Permissions(permissions) => finish(async { permissions.run() }),
+        Command::Completions(completions) => finish(async { completions.run() }),
         Command::Dev(dev) => finish(dev.run()),
     }
 }
@@ -164,8 +170,41 @@ fn finish(command: impl Future<Output = anyhow::Result<()>>) -> ExitCode {
         Err(error) if error.is::<output::PipeClosed>() => ExitCode::SUCCESS,
         Err(error) if error.is::<output::Findings>() => ExitCode::FAILURE,
         Err(error) => {
-            output::note(format_args!("error: {error:#}"));
+            output::note(format_args!("{} {error:#}", colour::note(colour::BAD.bold(), "error:")));
             ExitCode::from(WrongCall::exit_code_for(&error))
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    /// The words of an example, as `pillion` takes them.
+    fn arguments(line: &str) -> Option<Vec<String>> {
+        let line = line.strip_prefix("  ")?.split(" > ").next()?.replace("pillion-", "pillion serve ");
+        let line = line.replace(" -sidecar-for", " --sidecar-for");
+        Some(line.split(' ').skip_while(|word| word.contains('=')).map(String::from).collect())
+    }
+
+    fn check_examples(command: &clap::Command, path: &[&str]) {
+        let path = [path, &[command.get_name()]].concat();
+        command.get_subcommands().for_each(|inner| check_examples(inner, &path));
+        if !command.is_subcommand_required_set() {
+            let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+            let examples: Vec<_> = help.lines().filter_map(arguments).collect();
+            assert!(!examples.is_empty(), "{path:?} has no example");
+            for words in examples {
+                assert_eq!(words[..path.len()], path);
+                Program::try_parse_from(&words).unwrap_or_else(|error| panic!("{words:?}: {error}"));
+            }
+        }
+    }
+
+    #[test]
+    fn every_command_has_examples_that_parse() {
+        check_examples(&Program::command(), &[]);
     }
 }

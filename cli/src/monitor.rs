@@ -19,6 +19,8 @@ use crate::fleet::Fleet;
 use crate::stuck::{self, Trouble};
 
 #[derive(clap::Args)]
+#[command(after_help = "Example:
+  pillion serve monitor --http 127.0.0.1:9100")]
 pub(crate) struct Args {
     #[command(flatten)]
     service: ServiceArgs,

@@ -23,8 +23,10 @@ use crate::{gc, read, services};
 #[derive(clap::Subcommand)]
 pub(crate) enum Node {
     /// Mark a node as draining, and change nothing else in its spec; --wait also waits for its workloads to stop
+    #[command(after_help = "Example:\n  pillion node drain pi4 --wait")]
     Drain(Drain),
     /// Take that mark away
+    #[command(after_help = "Example:\n  pillion node undrain pi4")]
     Undrain(Drain),
     /// Retire a dead node's resources and statuses
     Forget(Forget),
@@ -39,6 +41,8 @@ pub(crate) struct Drain {
 }
 
 #[derive(clap::Args)]
+#[command(after_help = "Example:
+  pillion node forget pi4")]
 pub(crate) struct Forget {
     /// The node's name
     name: Token,

@@ -4,10 +4,13 @@ use std::fmt::Display;
 use std::io::{ErrorKind, Write};
 use std::time::{Duration, SystemTime};
 
+use anstyle::Style;
 use pillion_schemas::kinds::volume::Holder;
 use pillion_schemas::text::one_line;
 use pillion_schemas::{State, Status, Timestamp};
 use serde_json::Value;
+
+use crate::colour;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub(crate) enum Format {
@@ -54,13 +57,19 @@ pub(crate) fn words(key: impl Display) -> String {
 }
 
 pub(crate) fn table<const N: usize>(rows: &[[String; N]]) -> String {
+    painted_table(rows, |_, _| Style::new())
+}
+
+/// `style` takes a row's number and a column's.
+fn painted_table<const N: usize>(rows: &[[String; N]], style: impl Fn(usize, usize) -> Style) -> String {
     let widths: [usize; N] =
         std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
-    let line = |row: &[String; N]| {
-        let cells: Vec<_> = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+    let line = |(number, row): (usize, &[String; N])| {
+        let cell = |column| colour::result(style(number, column), format_args!("{:1$}", row[column], widths[column]));
+        let cells: [String; N] = std::array::from_fn(cell);
         cells.join("  ").trim_end().to_owned()
     };
-    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+    rows.iter().enumerate().map(line).collect::<Vec<_>>().join("\n")
 }
 
 pub(crate) fn statuses(statuses: &[&Status], format: Format) -> anyhow::Result<()> {
@@ -76,7 +85,10 @@ pub(crate) fn statuses(statuses: &[&Status], format: Format) -> anyhow::Result<(
         let [kind, scope, name] = [&status.kind, &status.scope, &status.name].map(|text| one_line(text, 128));
         rows.push([kind, scope, name, status.state.to_string(), age(now.after(status.since)), detail(status)]);
     }
-    print(table(&rows))?;
+    print(painted_table(&rows, |row, column| match (row, rows[0][column].as_str()) {
+        (1.., "STATE") => colour::of(statuses[row - 1].state),
+        _ => Style::new(),
+    }))?;
     for status in statuses {
         let warnings =
             status.warnings.iter().map(|warning| format!("warning: {}: {}", warning.reason, warning.message));

@@ -21,6 +21,10 @@ pub(crate) struct Query {
 }
 
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  pillion get
+  pillion get proxy pi4 web -o json
+  pillion get --stuck 10m")]
 pub(crate) struct Get {
     /// List only what has not been ready for this long, or whose service has stopped; exit 1 if there is any
     #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]

@@ -15,6 +15,8 @@ use crate::output::{self, Format, Output, note};
 pub(crate) const PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
+#[command(after_help = "Example:
+  pillion services -o json")]
 pub(crate) struct Services {
     #[command(flatten)]
     output: Output,

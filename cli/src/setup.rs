@@ -6,6 +6,8 @@ use pillion_bus::{Bus, NatsArgs, Stream};
 use crate::output;
 
 #[derive(clap::Args)]
+#[command(after_help = "Example:
+  pillion setup --replicas 3")]
 pub(crate) struct Setup {
     /// Copies of each stream, in a NATS cluster [default: 1, or what they have]
     #[arg(long, env = "PILLION_REPLICAS", value_name = "N", value_parser = clap::value_parser!(u8).range(1..=5))]

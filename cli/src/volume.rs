@@ -25,6 +25,9 @@ pub(crate) enum Volume {
 }
 
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  pillion volume detach disk shop-db pi4
+  pillion volume detach disk shop-db pi4 --node-is-off")]
 pub(crate) struct Detach {
     /// The plugin's id
     plugin: Token,

@@ -27,6 +27,8 @@ const NAME: &str = "bootstrap";
 
 #[derive(clap::Args)]
 #[command(args_conflicts_with_subcommands = true)]
+#[command(after_help = "Example:
+  pillion-bootstrap --node pi4 --output-dir /run/envoy --secrets-dir /etc/pillion/secrets")]
 pub struct Args {
     #[command(subcommand)]
     command: Option<once::Command>,

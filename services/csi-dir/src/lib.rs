@@ -20,6 +20,8 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio_stream::wrappers::UnixListenerStream;
 
 #[derive(clap::Args)]
+#[command(after_help = "Example:
+  pillion-csi-dir --endpoint unix:///run/csi.sock --data-dir /srv/volumes")]
 pub struct Args {
     /// The socket to listen on
     #[arg(long, env = "CSI_ENDPOINT", value_name = "unix:///PATH", value_parser = pillion_csi_spec::socket_path)]

@@ -31,6 +31,7 @@ pub struct Args {
 #[derive(clap::Subcommand)]
 enum Role {
     /// Decide who holds each volume, and attach and detach it. Run one or more for each plugin
+    #[command(after_help = "Example:\n  pillion-csi controller --plugin disk=unix:///run/csi.sock")]
     Controller {
         #[command(flatten)]
         plugins: Plugins,
@@ -38,6 +39,7 @@ enum Role {
         service: ServiceArgs,
     },
     /// Stage and publish volumes on this node, as the controller says
+    #[command(after_help = "Example:\n  pillion-csi node --node pi4 --plugin disk=unix:///run/csi.sock")]
     Node {
         #[command(flatten)]
         plugins: Plugins,

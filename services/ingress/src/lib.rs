@@ -29,6 +29,8 @@ const NAME: &str = "ingress";
 const OWNED: &str = "entry";
 
 #[derive(clap::Args)]
+#[command(after_help = "Example:
+  pillion-ingress --datacenter dc1 --http 127.0.0.1:9100")]
 pub struct Args {
     /// The federation's primary datacenter, which is the scope served [default: ask the agent]
     #[arg(long, env = "PILLION_DATACENTER", value_name = "NAME")]

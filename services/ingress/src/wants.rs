@@ -101,9 +101,7 @@ impl Wants {
         let tables = self.0.lock();
         let (mut reached, mut open): (BTreeSet<_>, Vec<_>) = (services.iter().collect(), services.iter().collect());
         while let Some(service) = open.pop() {
-            for want in
-                tables.by_service.get(service.as_str()).into_iter().flatten().filter(|want| want.manages)
-            {
+            for want in tables.by_service.get(service.as_str()).into_iter().flatten().filter(|want| want.manages) {
                 if !want.is_poised && !services.contains(service) {
                     return true;
                 }

@@ -21,6 +21,8 @@ use pillion_schemas::{Key, Kind, Token};
 use host::{HostNetwork, Machine};
 
 #[derive(clap::Args)]
+#[command(after_help = "Example:
+  pillion-node --node pi4 --meta rack=r1 --host-network default=10.0.0.0/8")]
 pub struct Args {
     /// Meta of this node. Repeat it, or separate several with commas
     #[arg(long, env = "PILLION_META", value_name = "KEY=VALUE", value_parser = pairs)]

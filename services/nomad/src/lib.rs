@@ -27,6 +27,8 @@ const AT_ONCE: usize = 16;
 
 #[derive(clap::Args)]
 #[command(args_conflicts_with_subcommands = true)]
+#[command(after_help = "Example:
+  pillion-nomad --pin --nomad-addr http://10.0.0.1:4646")]
 pub struct Args {
     #[command(subcommand)]
     command: Option<Command>,

@@ -14,6 +14,8 @@ use crate::setting::{Setting, record_key};
 use crate::{AT_ONCE, ROLES};
 
 #[derive(clap::Args)]
+#[command(after_help = "Example:
+  pillion-nomad undo")]
 pub(crate) struct Undo {
     #[command(flatten)]
     filter: Filter,

@@ -26,6 +26,8 @@ const SCOPE: &str = "all";
 const VERDICTS: &str = "verdict";
 
 #[derive(clap::Args)]
+#[command(after_help = "Example:
+  pillion-resolver --nats nats://10.0.0.1:4222 --http 127.0.0.1:9100")]
 pub struct Args {
     /// How long a tag is trusted before the registry is asked again, with a HEAD
     #[arg(long, env = "PILLION_RECHECK", value_name = "DURATION", default_value = "5m", value_parser = pillion_runtime::period)]

@@ -36,6 +36,8 @@ const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sb
 
 #[derive(clap::Args)]
 #[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
+#[command(after_help = "Example:
+  pillion-workload --node pi4 --driver docker")]
 pub struct Args {
     #[command(subcommand)]
     command: Option<Command>,

@@ -12,6 +12,8 @@ use crate::group::{Home, names_in};
 use crate::settings::DockerArgs;
 
 #[derive(clap::Args)]
+#[command(after_help = "Example:
+  pillion-workload logs shop web")]
 pub(crate) struct Logs {
     workload: Name,
     task: Name,

@@ -14,6 +14,9 @@ use super::{Failure, persist};
 
 #[derive(clap::Args)]
 #[command(args_override_self = true)]
+#[command(after_help = "Examples:
+  pillion-bootstrap deregister service.hcl
+  pillion-bootstrap deregister --id web")]
 pub(crate) struct Deregister {
     /// The files that `once` registered
     #[arg(value_name = "FILE", required_unless_present_any = ["id", "definition"])]

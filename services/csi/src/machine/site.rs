@@ -131,3 +131,15 @@ impl Site {
         self.mounted.retain(|path| order.tenancy.paths().any(|(_, kept, _)| kept == path));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_fold_takes_the_oldest_and_keeps_their_highest_fence() {
+        let sites = || Vec::from([7, 3, 9, 5].map(|fence| (format!("s{fence}"), Site { fence, ..Site::default() })));
+        assert_eq!(Site::fold(sites(), 2), Some((5, vec!["s3".into(), "s5".into()])));
+        assert_eq!(Site::fold(sites(), 4), None);
+    }
+}
