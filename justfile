@@ -91,10 +91,14 @@ stack *ARGUMENTS:
     @cargo build --quiet -p pillion-stack
     @$([[ $EUID == 0 ]] || echo sudo --preserve-env --set-home) env "PATH=$PATH" {{ target }}/debug/pillion-stack "$@"
 
-# Run the benchmarks, or some of: latency, idle, scale, images, bootstrap, reasons, init, csi, ingress, fleet, failover, limits, nomad, workloads
+# Run the benchmarks, or some of: latency, scale, idle, churn, images, bootstrap, reasons, init, csi, ingress, fleet, failover, limits, nomad, workloads
 bench *NAMES: build
     cargo build --profile bench-driver -p pillion-tests --bins
     PILLION_BENCH_PROGRAMS={{ target }}/{{ triple }}/release {{ target }}/bench-driver/pillion-bench {{ NAMES }}
+
+# Draw docs/plots from the figures that `just bench` saved; it needs matplotlib
+plots:
+    python3 tests/bench/plot.py {{ target }}/{{ triple }}/release/figures docs/plots
 
 # Install from Git and from packaged crates, and run the quickstart outside the checkout
 check-install *FLAGS:

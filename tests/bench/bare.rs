@@ -28,12 +28,14 @@ pub(crate) async fn consume(client: Client) {
 }
 
 /// Receives the last message of every subject, and looks at none.
-pub(crate) async fn replay(client: Client, stream: &str) {
+pub(crate) async fn replay(client: &Client, stream: &str) {
     let inbox = client.0.new_inbox();
     let deliveries = client.0.subscribe(inbox.clone()).await.unwrap();
     let config = Config {
         deliver_subject: Some(inbox),
-        filter_subject: if stream == "PILLION_DESIRED" { "pillion.desired.>" } else { "$KV.pillion_status.>" }.into(),
+        filter_subject: stream
+            .strip_prefix("KV_")
+            .map_or("pillion.desired.>".into(), |bucket| format!("$KV.{bucket}.>")),
         deliver_policy: DeliverPolicy::LastPerSubject,
         ack_policy: AckPolicy::None,
         memory_storage: true,

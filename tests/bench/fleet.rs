@@ -1,12 +1,8 @@
 //! `get`, and an `apply` with nothing to change, beside a program that only replays the same stream.
 
-use std::process::Stdio;
-use std::time::Instant;
-
-use pillion_local::command;
 use pillion_tests::{World, until};
 
-use crate::{Report, built, median, serving};
+use crate::{Report, median, serving, timed};
 
 const RESOURCES: usize = 10_000;
 
@@ -16,15 +12,6 @@ fn resource(index: usize) -> String {
         "---\nkind: image\nscope: node-{scope}\nname: envoy-{name}\nlabels:\n  repo: shop\n\
          spec:\n  platform: linux/arm64\n  versions: [1.30.0, 1.29.7]\n  verify: 'off'\n"
     )
-}
-
-/// From its start to its end, in ms.
-fn timed(world: &World, program: &str, arguments: &[&str]) -> f64 {
-    let mut command = command(built(program));
-    command.args(arguments).env("NATS_URL", world.nats.url()).current_dir(world.directory()).stdout(Stdio::null());
-    let began = Instant::now();
-    assert!(command.status().unwrap().success());
-    began.elapsed().as_secs_f64() * 1000.0
 }
 
 pub(crate) async fn run(report: &mut Report) {
@@ -45,9 +32,12 @@ pub(crate) async fn run(report: &mut Report) {
         let turn = |_| (timed(&world, "pillion", arguments), timed(&world, "pillion-bench", &["replay", stream]));
         let (ours, bare) = (0..11).map(turn).unzip();
         let (ours, bare) = (median(ours), median(bare));
-        report.figure(&format!("10,000 resources: {what}"), ours, "ms", None);
-        report.figure("10,000 resources: a bare replay", bare, "ms", None);
-        report.figure(&format!("10,000 resources: {what}, ratio"), ours / bare, "x", Some(3.0));
+        report.figure(
+            &format!("10,000 resources, {what}: {ours:.0} ms, bare {bare:.0} ms"),
+            ours / bare,
+            "x",
+            Some(3.0),
+        );
     }
     assert_eq!(world.bus.stream("PILLION_DESIRED").await["state"]["last_seq"], sent, "an apply sent something");
 }

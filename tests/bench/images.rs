@@ -10,7 +10,7 @@ use pillion_tests::registry::digest;
 use pillion_tests::{Registry, World, program, run};
 use serde_json::json;
 
-use crate::memory::proc_figure;
+use crate::usage::proc_figure;
 use crate::{Report, serving};
 
 const ROUNDS: usize = 5;

@@ -34,10 +34,13 @@ pub(crate) async fn run(report: &mut Report) {
         }
 
         let version = world.bus.0.server_info().version;
+        for (name, times) in ["bare", "pillion"].into_iter().zip(&mut times) {
+            times[WARM_UP..].sort_by(f64::total_cmp);
+            let points = (1..100).map(|percent| (percent as f64, times[WARM_UP + SAMPLES * percent / 100]));
+            report.curve(["percentile", &format!("ms, on NATS {version}")], name, points);
+        }
         for (percent, limit) in [(50, 2.0), (99, 4.0)] {
-            let [bare, ours] = times
-                .each_mut()
-                .map(|times| *times[WARM_UP..].select_nth_unstable_by(SAMPLES * percent / 100, f64::total_cmp).1);
+            let [bare, ours] = times.each_ref().map(|times| times[WARM_UP + SAMPLES * percent / 100]);
             let what = format!("publish to status, NATS {version}, p{percent}: {ours:.2} ms, bare {bare:.2} ms");
             report.figure(&what, ours / bare, "x", Some(limit));
         }

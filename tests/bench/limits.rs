@@ -1,11 +1,10 @@
 //! What each container needs under load, beside the limits that `deploy/compose.yaml` gives it by default.
 
 use futures::StreamExt;
-use pillion_local::Process;
 use pillion_tests::{World, until};
 use serde_json::{Value, json};
 
-use crate::memory::proc_figure;
+use crate::usage::{cpu_seconds, peak_mib};
 use crate::{Report, launch, launch_plugin, serving};
 
 const COMPOSE: &str = include_str!("../../deploy/compose.yaml");
@@ -15,12 +14,6 @@ const SECONDS: f64 = 60.0;
 pub(crate) fn default_of(variable: &str) -> f64 {
     let (_, rest) = COMPOSE.split_once(&format!("${{{variable}:-")).unwrap();
     rest.split(['m', '}']).next().unwrap().parse().unwrap()
-}
-
-pub(crate) fn cpu_seconds(process: &Process) -> f64 {
-    let stat = std::fs::read_to_string(format!("/proc/{}/stat", process.id())).unwrap();
-    let ticks: f64 = stat.split(' ').skip(13).take(2).map(|field| field.parse::<f64>().unwrap()).sum();
-    ticks / rustix::param::clock_ticks_per_second() as f64
 }
 
 fn load() -> impl Iterator<Item = (String, Value)> {
@@ -70,7 +63,7 @@ pub(crate) async fn run(report: &mut Report) {
     tokio::time::sleep(std::time::Duration::from_secs_f64(SECONDS)).await;
 
     for (name, process) in &services {
-        let (peak, limit) = (proc_figure(process, "status", "VmHWM") / 1024.0, default_of(&format!("{name}_MEMORY")));
+        let (peak, limit) = (peak_mib(process), default_of(&format!("{name}_MEMORY")));
         report.figure(
             &format!("{name}_MEMORY is {limit} MiB; half again of the peak, {peak:.1}"),
             peak * 1.5,

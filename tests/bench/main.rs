@@ -5,24 +5,51 @@ mod bootstrap;
 mod cgroup;
 mod csi;
 mod failover;
+mod fake_nodes;
 mod fleet;
 mod images;
 mod ingress;
 mod init;
 mod latency;
 mod limits;
-mod memory;
 mod nomad;
+mod report;
+mod scale;
+mod steady;
+mod usage;
 mod workloads;
 
 use std::path::PathBuf;
-use std::process::ExitCode;
+use std::process::{ExitCode, Stdio};
 use std::time::Instant;
 
 use futures::StreamExt;
+use futures::future::LocalBoxFuture;
 use pillion_local::{Process, command};
 use pillion_tests::{Client, World, until};
 use serde_json::Value;
+
+use report::Report;
+
+type Benchmark = fn(&mut Report) -> LocalBoxFuture<'_, ()>;
+
+const BENCHMARKS: &[(&str, Benchmark)] = &[
+    ("latency", |report| Box::pin(latency::run(report))),
+    ("scale", |report| Box::pin(scale::run(report))),
+    ("idle", |report| Box::pin(steady::idle(report))),
+    ("churn", |report| Box::pin(steady::churn(report))),
+    ("images", |report| Box::pin(images::run_all(report))),
+    ("bootstrap", |report| Box::pin(bootstrap::beside_consul(report))),
+    ("reasons", |report| Box::pin(bootstrap::reasons(report))),
+    ("init", |report| Box::pin(init::run(report))),
+    ("csi", |report| Box::pin(csi::run(report))),
+    ("ingress", |report| Box::pin(ingress::run(report))),
+    ("fleet", |report| Box::pin(fleet::run(report))),
+    ("failover", |report| Box::pin(failover::run(report))),
+    ("limits", |report| Box::pin(limits::run(report))),
+    ("nomad", |report| Box::pin(nomad::run(report))),
+    ("workloads", |report| Box::pin(workloads::run(report))),
+];
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
@@ -32,10 +59,11 @@ async fn main() -> ExitCode {
     {
         bare::consume(Client::connect(url).await).await;
     }
-    if let [role, stream] = &arguments[..]
+    if let [role, streams @ ..] = &arguments[..]
         && role == "replay"
     {
-        bare::replay(Client::connect(&std::env::var("NATS_URL").unwrap()).await, stream).await;
+        let client = Client::connect(&std::env::var("NATS_URL").unwrap()).await;
+        futures::future::join_all(streams.iter().map(|stream| bare::replay(&client, stream))).await;
         return ExitCode::SUCCESS;
     }
     if let [role, program, arguments @ ..] = &arguments[..]
@@ -43,74 +71,25 @@ async fn main() -> ExitCode {
     {
         return bootstrap::measure(program, arguments);
     }
-    let chosen = |name: &str| arguments.is_empty() || arguments.iter().any(|given| given == name);
-    let mut report = Report::default();
-    if chosen("latency") {
-        latency::run(&mut report).await;
+    let names = Vec::from_iter(BENCHMARKS.iter().map(|(name, _)| *name));
+    if let Some(unknown) = arguments.iter().find(|given| !names.contains(&given.as_str())) {
+        eprintln!("there is no benchmark `{unknown}`; there are: {}", names.join(", "));
+        return ExitCode::from(2);
     }
-    if chosen("idle") {
-        memory::idle(&mut report).await;
+    let mut short = Vec::new();
+    for (name, run) in BENCHMARKS {
+        if arguments.is_empty() || arguments.iter().any(|given| given == name) {
+            let mut report = Report::default();
+            run(&mut report).await;
+            report.save(&built("figures").join(name).with_extension("json"));
+            short.extend(report.short.then_some(*name));
+        }
     }
-    if chosen("scale") {
-        memory::scale(&mut report).await;
+    if short.is_empty() {
+        return ExitCode::SUCCESS;
     }
-    if chosen("images") {
-        images::run_all(&mut report).await;
-    }
-    if chosen("bootstrap") {
-        bootstrap::beside_consul(&mut report).await;
-    }
-    if chosen("reasons") {
-        bootstrap::reasons(&mut report).await;
-    }
-    if chosen("init") {
-        init::run(&mut report).await;
-    }
-    if chosen("csi") {
-        csi::run(&mut report).await;
-    }
-    if chosen("ingress") {
-        ingress::run(&mut report).await;
-    }
-    if chosen("fleet") {
-        fleet::run(&mut report).await;
-    }
-    if chosen("failover") {
-        failover::run(&mut report).await;
-    }
-    if chosen("limits") {
-        limits::run(&mut report).await;
-    }
-    if chosen("nomad") {
-        nomad::run(&mut report).await;
-    }
-    if chosen("workloads") {
-        workloads::run(&mut report).await;
-    }
-    if report.short { ExitCode::FAILURE } else { ExitCode::SUCCESS }
-}
-
-#[derive(Default)]
-struct Report {
-    short: bool,
-}
-
-impl Report {
-    /// Prints a figure, and whether it is within its limit, if it has one.
-    fn figure(&mut self, what: &str, value: f64, unit: &str, limit: Option<f64>) {
-        self.judge(what, value, unit, limit.map(|limit| (value <= limit, format!("at most {limit}"))));
-    }
-
-    /// For a figure that has to reach `least`.
-    fn gain(&mut self, what: &str, value: f64, unit: &str, least: f64) {
-        self.judge(what, value, unit, Some((value >= least, format!("at least {least}"))));
-    }
-
-    fn judge(&mut self, what: &str, value: f64, unit: &str, limit: Option<(bool, String)>) {
-        self.short |= limit.as_ref().is_some_and(|(holds, _)| !holds);
-        let verdict = limit.map(|(holds, limit)| format!("{} ({limit})", if holds { "ok" } else { "SHORT" }));
-        println!("{what:<72} {value:>8.2} {unit:<4} {}", verdict.unwrap_or_default());
-    }
+    eprintln!("a figure falls short in: {}", short.join(", "));
+    ExitCode::FAILURE
 }
 
 /// A release build, or the benchmark itself.
@@ -151,6 +130,15 @@ async fn serving(world: &World, program: &str, arguments: &[&str]) -> Process {
     let process = launch(world, program, arguments);
     until(program, async || process.log().contains("serving")).await;
     process
+}
+
+/// From its start to its end, in ms.
+fn timed(world: &World, program: &str, arguments: &[&str]) -> f64 {
+    let mut command = command(built(program));
+    command.args(arguments).env("NATS_URL", world.nats.url()).current_dir(world.directory()).stdout(Stdio::null());
+    let began = Instant::now();
+    assert!(command.status().unwrap().success());
+    began.elapsed().as_secs_f64() * 1000.0
 }
 
 /// Sends a message, and gives the time in ms until a subscriber has its status in this state.

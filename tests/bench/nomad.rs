@@ -8,8 +8,7 @@ use parking_lot::Mutex;
 use pillion_tests::{FakeHttp, Registry, World, run as run_to_end, until};
 use serde_json::{Value, json};
 
-use crate::limits::cpu_seconds;
-use crate::memory::proc_figure;
+use crate::usage::{cpu_seconds, peak_mib};
 use crate::{Report, built, launch, serving};
 
 const NODES: usize = 1000;
@@ -79,7 +78,7 @@ pub(crate) async fn run(report: &mut Report) {
         .split("variable \"memory\"")
         .nth(1)
         .and_then(|block| block.split_whitespace().find_map(|word| word.parse().ok()));
-    let peak = proc_figure(&bridge, "status", "VmHWM") / 1024.0;
+    let peak = peak_mib(&bridge);
     report.figure(&format!("1,000 Nomad nodes: half again of the peak, {peak:.1}"), peak * 1.5, "MiB", default);
     report.figure("1,000 Nomad nodes: CPU time", cpu_seconds(&bridge), "s", Some(15.0));
 }

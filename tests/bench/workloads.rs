@@ -6,8 +6,8 @@ use futures::future::join_all;
 use pillion_tests::World;
 use serde_json::json;
 
-use crate::limits::{cpu_seconds, default_of};
-use crate::memory::proc_figure;
+use crate::limits::default_of;
+use crate::usage::{cpu_seconds, peak_mib};
 use crate::{Report, serving};
 
 const GROUPS: usize = 100;
@@ -19,7 +19,6 @@ pub(crate) async fn run(report: &mut Report) {
         serving(&world, "pillion-bootstrap", &[]).await,
     );
     let runner = serving(&world, "pillion-workload", &["--driver", "exec"]).await;
-    report.figure("idle memory, pillion-workload", proc_figure(&runner, "status", "VmRSS") / 1024.0, "MiB", Some(12.0));
     let task =
         json!({"name": "app", "driver": "exec", "config": {"command": "sleep", "args": ["1h"]}, "kill_timeout": "0s"});
     let spec =
@@ -31,7 +30,7 @@ pub(crate) async fn run(report: &mut Report) {
     }
     report.figure("100 groups: sent and ready", began.elapsed().as_secs_f64(), "s", None);
     tokio::time::sleep(Duration::from_secs(60)).await;
-    let (peak, cpu) = (proc_figure(&runner, "status", "VmHWM") / 1024.0, cpu_seconds(&runner));
+    let (peak, cpu) = (peak_mib(&runner), cpu_seconds(&runner));
     join_all(keys.iter().map(|key| world.bus.delete_and_wait(key))).await;
     report.figure(
         &format!("100 groups: half again of the peak, {peak:.1}"),
