@@ -1,9 +1,9 @@
 //! Programs that share no code with pillion.
 
-use pillion_local::command;
 use pillion_local::provision::{NATS_NEWEST, NATS_OLDEST, PYTHON, PYTHON_LIBRARIES};
+use pillion_local::{Process, command};
 use pillion_tests::subjects::{Bootstrap, Csi, Form, Ingress, Resolver};
-use pillion_tests::{Run, Subject, World, program, run};
+use pillion_tests::{Run, Subject, World, eventually, program, run};
 use serde_json::json;
 
 use crate::repository;
@@ -25,6 +25,29 @@ async fn the_readmes_python_client_works_on_both_versions_of_nats() {
         let _resolver = world.service("resolver", &["resolver"]).up().await;
         assert_eq!(python(&world, script, "").await.out, shown);
     }
+}
+
+#[tokio::test]
+async fn the_example_pager_reports_what_was_wrong_before_it_started_and_each_change_since() {
+    let mut world = World::new().await;
+    let _resolver = world.service("resolver", &["resolver"]).up().await;
+    let (good, bad) = (json!({"versions": ["1.30.1"], "verify": "off"}), json!({"rol": "gateway"}));
+    world.bus.apply_until("image.n1.old", &bad, "rejected").await;
+    let mut python = command(program(&PYTHON));
+    python.arg(repository("examples/pager.py")).env("PYTHONPATH", program(&PYTHON_LIBRARIES));
+    python.env("NATS_URL", format!("nats://{}", world.to_nats.address));
+    let pager = Process::start("pager", python, world.directory()).unwrap();
+    let says = async |words| {
+        eventually(words, async || if pager.log().contains(words) { Ok(()) } else { Err(pager.log()) }).await
+    };
+    says("PAGE image n1 old: InvalidMessage: spec.rol: unknown field").await;
+
+    world.restart_nats().await;
+    world.bus.apply_until("image.n1.old", &good, "ready").await;
+    says("RESOLVED image n1 old").await;
+    world.bus.apply("image.n1.new", &bad).await;
+    says("PAGE image n1 new").await;
+    assert_eq!(pager.log().matches("PAGE").count(), 2);
 }
 
 #[tokio::test]

@@ -248,3 +248,18 @@ async fn services_answer_discovery_with_kind_and_scope() {
     assert!(pong["metadata"].as_object_mut().unwrap().remove("instance").unwrap().is_string());
     assert_eq!(json!([pong["name"], pong["metadata"]]), json!(["pillion-bootstrap", {"kind": "proxy", "scope": "n1"}]));
 }
+
+#[tokio::test]
+async fn a_deleted_name_is_forgotten_and_can_still_be_used_again() {
+    let world = World::new().await;
+    let resolver = world.service("resolver", &["resolver", "--log-level", "debug"]).up().await;
+    world.bus.apply_until("image.n1.a", &image(), "ready").await;
+    let deleted = world.bus.delete_and_wait("image.n1.a").await;
+    until("the name to be forgotten", async || resolver.log().contains("forgot names that are over")).await;
+    assert_eq!(world.bus.status("image.n1.a").await, Ok(deleted));
+
+    let heard = world.bus.listen().await;
+    world.bus.apply_until("image.n1.a", &image(), "ready").await;
+    world.bus.delete_and_wait("image.n1.a").await;
+    assert_eq!(heard.count(|status| status["reason"].is_string()), 0, "{:?}", heard.all());
+}

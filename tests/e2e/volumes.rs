@@ -3,8 +3,9 @@
 use std::fs;
 use std::io::Write;
 
+use futures::StreamExt;
 use pillion_runtime::mounts;
-use pillion_tests::fake_csi::{Gate, Twist};
+use pillion_tests::fake_csi::{Abilities, Gate, Twist};
 use pillion_tests::{Fault, Storage, assert_has, path_in, until};
 use serde_json::json;
 use tonic::Code;
@@ -216,5 +217,22 @@ async fn a_node_service_that_starts_before_its_plugin_touches_nothing_and_then_r
     s.world.bus.status_where(ON_A, |status| status["message"].to_string().contains("controller.sock")).await;
     s.controller_socket = Some(s.plugin.serve(&s.world.path("controller.sock"), "controller"));
     s.world.bus.reaches(ON_A, generation, "deleted").await;
+    s.assert_clean();
+}
+
+#[tokio::test]
+async fn a_node_keeps_few_records_of_volumes_that_have_left_and_takes_them_back() {
+    let abilities = Abilities { mounts: false, attaches: false, stages: false, ..Abilities::default() };
+    let s = Storage::with(abilities, &["a"], "1m").await.unwrap();
+    let come_and_go = async |index: usize| {
+        let (volume, claim) = (format!("v{index}"), format!("claim.a.disk.c{index}"));
+        s.declare(&volume, "single-node-writer").await;
+        s.publish(&claim, &volume).await;
+        s.world.bus.delete_and_wait(&claim).await;
+    };
+    futures::stream::iter(0..200).for_each_concurrent(8, come_and_go).await;
+    let records = || fs::read_dir(s.world.path("a.state/csi-node/records")).unwrap().count();
+    until("the oldest records to go", async || records() < 140).await;
+    come_and_go(0).await;
     s.assert_clean();
 }

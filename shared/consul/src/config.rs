@@ -107,7 +107,12 @@ impl Consul {
         self.list_config(primary, kind, after).await
     }
 
-    async fn list_config<E: DeserializeOwned>(&self, primary: &str, kind: &str, after: u64) -> Result<Listing<E>, Fault> {
+    async fn list_config<E: DeserializeOwned>(
+        &self,
+        primary: &str,
+        kind: &str,
+        after: u64,
+    ) -> Result<Listing<E>, Fault> {
         let path = ["config", kind];
         let call = read(&path, primary).needs(Permission::ReadServices);
         let answer =

@@ -49,8 +49,7 @@ impl Table {
             Home::Directory(directory) => directory.load(filter.trim_end_matches('>'))?,
             Home::Bucket { .. } => Vec::new(),
         };
-        let rows =
-            files.into_iter().map(|(key, value)| (key.into(), Row::unstored(Some(value.into()))));
+        let rows = files.into_iter().map(|(key, value)| (key.into(), Row::unstored(Some(value.into()))));
         Ok(Arc::new(Self {
             home,
             filter,
@@ -192,7 +191,8 @@ impl Table {
             let rows = &self.rows.lock().by_key;
             match rows.get_key_value(stored.key.as_str()).filter(|(_, row)| row.revision == stored.revision) {
                 Some((key, row)) => fresh.insert(key.clone(), row.clone()),
-                None => fresh.insert(stored.key.as_str().into(), Row::stored(*stream, stored.revision, stored.body.as_deref())),
+                None => fresh
+                    .insert(stored.key.as_str().into(), Row::stored(*stream, stored.revision, stored.body.as_deref())),
             };
         })
         .await?;

@@ -248,7 +248,8 @@ impl Unit {
 
     /// Passes on new messages until a watch breaks or a bucket is replaced.
     async fn follow(&self, watches: Vec<Watch>) -> Result<Infallible, Error> {
-        let mut tasks: Vec<LocalBoxFuture<'_, Result<Infallible, Error>>> = vec![Box::pin(self.check_buckets()), Box::pin(self.retire_names())];
+        let mut tasks: Vec<LocalBoxFuture<'_, Result<Infallible, Error>>> =
+            vec![Box::pin(self.check_buckets()), Box::pin(self.retire_names())];
         for (feed, mut watch) in self.feeds.iter().zip(watches) {
             tasks.push(Box::pin(async move {
                 loop {
