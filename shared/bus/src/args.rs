@@ -39,7 +39,7 @@ pub struct NatsArgs {
     #[arg(long, env = "NATS_CERT", value_name = "FILE", global = true, requires = "tlskey")]
     tlscert: Option<PathBuf>,
     /// The client certificate's key
-    #[arg(long, env = "NATS_KEY", value_name = "FILE", global = true, requires = "tlscert")]
+    #[arg(long, env = "NATS_KEY", value_name = "FILE", global = true, requires = "tlscert", hide_env_values = true)]
     tlskey: Option<PathBuf>,
     /// CA that signed the server's certificate
     #[arg(long, env = "NATS_CA", value_name = "FILE", global = true)]
@@ -98,5 +98,19 @@ impl NatsArgs {
             options = options.add_client_certificate(cert.clone(), key.clone()).require_tls(true);
         }
         Ok(options)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Args;
+
+    use super::*;
+
+    #[test]
+    fn help_shows_no_variable_that_could_hold_a_secret() {
+        let command = NatsArgs::augment_args(clap::Command::new("test"));
+        let shown = command.get_arguments().filter(|flag| !flag.is_hide_env_values_set());
+        assert_eq!(Vec::from_iter(shown.filter_map(clap::Arg::get_long)), ["tlscert", "tlsca"]);
     }
 }

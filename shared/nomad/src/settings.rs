@@ -31,7 +31,7 @@ pub struct NomadArgs {
     #[arg(long, env = "NOMAD_CLIENT_CERT", value_name = "FILE", value_parser = optional_path)]
     nomad_client_cert: Option<PathBuf>,
     /// The client certificate's key
-    #[arg(long, env = "NOMAD_CLIENT_KEY", value_name = "FILE", value_parser = optional_path)]
+    #[arg(long, env = "NOMAD_CLIENT_KEY", value_name = "FILE", hide_env_values = true, value_parser = optional_path)]
     nomad_client_key: Option<PathBuf>,
     /// The name to expect in the agent's certificate
     #[arg(long, env = "NOMAD_TLS_SERVER_NAME", value_name = "NAME")]
@@ -68,5 +68,22 @@ impl NomadArgs {
             return Err("NOMAD_ADDR must hold no credentials; put them in NOMAD_HTTP_AUTH".into());
         }
         Ok((url, socket))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Args;
+
+    use super::*;
+
+    #[test]
+    fn help_shows_no_variable_that_could_hold_a_secret() {
+        let command = NomadArgs::augment_args(clap::Command::new("test"));
+        let hidden = command.get_arguments().filter(|flag| flag.is_hide_env_values_set());
+        assert_eq!(
+            Vec::from_iter(hidden.filter_map(clap::Arg::get_long)),
+            ["nomad-addr", "nomad-token-file", "nomad-client-key"]
+        );
     }
 }
