@@ -8,7 +8,6 @@ use async_nats::jetstream::ErrorCode;
 use async_nats::jetstream::publish::PublishAck;
 use async_nats::jetstream::stream::{Config, DiscardPolicy, Republish};
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 
 use crate::{Bus, Error};
 
@@ -193,9 +192,7 @@ impl Bus {
             Err(_) if self.finished_config(stream).await?.is_some() => return Ok(false),
             stored => stored?,
         };
-        let delete = serde_json::json!({"seq": filler.sequence, "no_erase": true}).to_string();
-        let subject = format!("$JS.API.STREAM.MSG.DELETE.{}", stream.name());
-        match self.jetstream::<IgnoredAny>(subject, Request::new().payload(delete.into())).await {
+        match self.remove(stream, filler.sequence).await {
             // Another creator's filler has replaced ours, which does as well.
             Ok(_) | Err(Error::Refused(_)) => {}
             Err(error) => return Err(error),
