@@ -114,7 +114,7 @@ pub struct Incarnation {
     /// Its first sequence. The creation time would not do: 2.10 changes it on a restart.
     pub id: u64,
     pub max_age: Duration,
-    pub replicas: usize,
+    replicas: usize,
 }
 
 #[derive(Deserialize)]

@@ -45,14 +45,14 @@ pub struct Node {
     pub id: String,
     pub name: String,
     pub datacenter: String,
-    pub node_class: String,
+    node_class: String,
     pub node_pool: String,
     #[serde(rename = "HTTPAddr")]
     pub(crate) http_address: String,
     #[serde(rename = "TLSEnabled")]
     pub(crate) has_tls: bool,
     #[serde(deserialize_with = "or_default")]
-    pub attributes: BTreeMap<String, String>,
+    attributes: BTreeMap<String, String>,
     /// As the servers have it, which is some seconds behind the node.
     #[serde(deserialize_with = "or_default")]
     pub meta: BTreeMap<String, String>,
