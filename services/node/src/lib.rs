@@ -73,7 +73,7 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
 
         let (name, mut unit) = (args.node.name()?, host.node_unit(&args.node)?);
         let agent = agent::Agent {
-            key: Key::new("node", name.as_str(), AGENT)?,
+            key: Key::new(Node::NAME, name.as_str(), AGENT)?,
             settings: plan::Settings {
                 meta,
                 class: args.node_class.filter(|class| !class.is_empty()),

@@ -154,6 +154,7 @@ impl Runner {
         let ports = if ports::are_met(&requests, &memory.ports) {
             memory.ports.clone()
         } else {
+            // Only a trial, so that a port in use stops nothing. The step that reserves them chooses anew, under a lock.
             self.choose_ports(group, memory, &requests)?
         };
         let made = memory.network.as_ref().map(|made| &made.signature);

@@ -126,10 +126,9 @@ impl<'a> Session<'a> {
     /// Destroys the login's token, then its sink.
     pub(super) async fn log_out(&mut self) -> Result<(), Fault> {
         if self.login.is_none() {
-            self.args
-                .token_sink_file
-                .iter()
-                .for_each(|_| super::note("the sink holds no token, so none is logged out"));
+            if self.args.token_sink_file.is_some() {
+                super::note("the sink holds no token, so none is logged out");
+            }
             return Ok(());
         }
         self.consul.with_token(self.login.clone()).logout().await?;
