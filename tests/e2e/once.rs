@@ -206,3 +206,17 @@ async fn a_wrong_call_names_its_cause_with_no_usage_text_and_registers_nothing()
     }
     assert_eq!(world.consul.service_ids().await, [""; 0]);
 }
+
+#[tokio::test]
+async fn a_key_that_is_given_in_place_of_its_path_is_not_repeated() {
+    let mut world = World::new().await;
+    let (_ca, port) = world.serve_https();
+    world.agent.start().await.unwrap();
+    let key = std::fs::read_to_string(world.path("client.key")).unwrap();
+    let mut once = world.hook("once --proxy-id p --timeout 1s");
+    once.env("CONSUL_HTTP_ADDR", format!("https://{}", port.address())).env("CONSUL_CACERT", "ca.pem");
+    once.env("CONSUL_CLIENT_CERT", "client.pem").env("CONSUL_CLIENT_KEY", &key);
+    let said = pillion_tests::run(once, b"").await.err;
+    assert_has(&said, "CONSUL_CLIENT_KEY");
+    assert!(!said.contains(&key.lines().nth(1).unwrap()[..30]), "{said}");
+}

@@ -129,12 +129,16 @@ impl Plugin {
             let message = format!("the plugin `{}` at {} {problem}", self.id, self.socket.display());
             return Err(effect.of(Fault::passing(Reason::PluginUnreachable, message)));
         }
-        let words = secrets
-            .values()
-            .filter(|value| !value.is_empty())
-            .fold(status.message().to_owned(), |words, value| words.replace(value, "<secret>"));
+        let words = redact(status.message(), secrets.values());
         Err(answered(status.code(), format!("{name}: {:?}: {words}", status.code())))
     }
+}
+
+/// The longest goes first, or a user name that starts a password would leave the rest of it.
+fn redact<'a>(words: &str, secrets: impl IntoIterator<Item = &'a String>) -> String {
+    let mut secrets = Vec::from_iter(secrets.into_iter().filter(|secret| !secret.is_empty()));
+    secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
+    secrets.into_iter().fold(words.to_owned(), |words, secret| words.replace(secret, "<secret>"))
 }
 
 fn answered(code: Code, message: String) -> Failure {
@@ -190,5 +194,16 @@ impl Volume {
             Fault::stalled(Reason::SecretMissing, format!("the secret `{name}` is not a JSON object of strings"))
                 .with_hint(r#"Write the file as {"key": "value"}"#)
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_secret_that_holds_another_is_hidden_whole() {
+        let secrets = ["admin", "", "admin-Xy9"].map(String::from);
+        assert_eq!(redact("admin:admin-Xy9 is refused", &secrets), "<secret>:<secret> is refused");
     }
 }

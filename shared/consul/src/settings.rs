@@ -37,7 +37,7 @@ pub struct ConsulArgs {
     #[arg(long, env = "CONSUL_CLIENT_CERT", value_name = "FILE", value_parser = optional_path)]
     pub client_cert: Option<PathBuf>,
     /// The client certificate's key
-    #[arg(long, env = "CONSUL_CLIENT_KEY", value_name = "FILE", value_parser = optional_path)]
+    #[arg(long, env = "CONSUL_CLIENT_KEY", value_name = "FILE", hide_env_values = true, value_parser = optional_path)]
     pub client_key: Option<PathBuf>,
     /// The name to expect in the agent's certificate
     #[arg(long, env = "CONSUL_TLS_SERVER_NAME", value_name = "NAME")]

@@ -136,7 +136,11 @@ impl Tls {
             Source::Given(given) => Ok(given.identity.clone()),
             Source::Files { identity: None, .. } => Ok(None),
             Source::Files { identity: Some((certificate, key)), .. } => {
-                Ok(Some(Identity { certificate: read(certificate)?, key: read(key)?.into() }))
+                // The path is left out, in case the key itself was given in its place.
+                let unread =
+                    |error| unusable(format!("the file that {} names", self.product.variable("CLIENT_KEY")), error);
+                let (certificate, key) = (read(certificate)?, std::fs::read_to_string(key).map_err(unread)?);
+                Ok(Some(Identity { certificate, key: key.into() }))
             }
         }
     }
