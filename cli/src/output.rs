@@ -65,7 +65,9 @@ fn painted_table<const N: usize>(rows: &[[String; N]], style: impl Fn(usize, usi
     let widths: [usize; N] =
         std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
     let line = |(number, row): (usize, &[String; N])| {
-        let cell = |column| colour::result(style(number, column), format_args!("{:1$}", row[column], widths[column]));
+        // Not `{:width$}`, which panics on a width over 65,535.
+        let padding = |column: usize| " ".repeat(widths[column] - row[column].chars().count());
+        let cell = |column| colour::result(style(number, column), &row[column]) + &padding(column);
         let cells: [String; N] = std::array::from_fn(cell);
         cells.join("  ").trim_end().to_owned()
     };
@@ -144,5 +146,16 @@ fn age(age: Duration) -> String {
         seconds @ ..7200 => format!("{}m", seconds / 60),
         seconds @ ..172_800 => format!("{}h", seconds / 3600),
         seconds => format!("{}d", seconds / 86_400),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cell_may_be_of_any_width() {
+        let rows = [["é".repeat(70_000), "a".into()], ["b".into(), "c".into()]];
+        assert!(table(&rows).ends_with(&format!("é  a\nb{}c", " ".repeat(70_001))));
     }
 }
