@@ -10,7 +10,7 @@ use crate::output::note;
 #[derive(clap::Args)]
 pub(crate) struct Confirm {
     /// Do not ask for confirmation
-    #[arg(short, long, env = "PILLION_YES")]
+    #[arg(short, long, env = "PILLION_YES", value_parser = pillion_consul::boolean)]
     yes: bool,
 }
 

@@ -29,7 +29,7 @@ pub(crate) struct Dev {
     /// A file or directory of resources to apply
     path: Option<PathBuf>,
     /// Stop once everything is ready; exit 1 if something is not
-    #[arg(long, env = "PILLION_ONCE")]
+    #[arg(long, env = "PILLION_ONCE", value_parser = pillion_consul::boolean)]
     once: bool,
 }
 

@@ -15,10 +15,10 @@ pub(crate) struct EntryArgs {
     #[arg(long, env = "PILLION_DATACENTER", value_name = "NAME")]
     datacenter: Option<Token>,
     /// Take over entries that exist
-    #[arg(long, env = "PILLION_ADOPT")]
+    #[arg(long, env = "PILLION_ADOPT", value_parser = pillion_consul::boolean)]
     adopt: bool,
     /// Write the service-defaults that their listeners need
-    #[arg(long, env = "PILLION_MANAGE_PROTOCOLS")]
+    #[arg(long, env = "PILLION_MANAGE_PROTOCOLS", value_parser = pillion_consul::boolean)]
     manage_protocols: bool,
 }
 

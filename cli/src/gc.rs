@@ -19,7 +19,7 @@ pub(crate) struct Gc {
     #[arg(long, env = "PILLION_OLDER_THAN", value_name = "DURATION", value_parser = humantime::parse_duration, default_value = "24h")]
     older_than: Duration,
     /// Only list them
-    #[arg(long, env = "PILLION_DRY_RUN")]
+    #[arg(long, env = "PILLION_DRY_RUN", value_parser = pillion_consul::boolean)]
     dry_run: bool,
     #[command(flatten)]
     output: Output,

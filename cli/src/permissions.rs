@@ -75,7 +75,7 @@ pub(crate) struct Permissions {
     #[arg(long, value_name = "NAME")]
     service: Vec<ConsulName>,
     /// Let ingress write service-defaults, for `manage_protocols`
-    #[arg(long, env = "PILLION_MANAGE_PROTOCOLS")]
+    #[arg(long, env = "PILLION_MANAGE_PROTOCOLS", value_parser = pillion_consul::boolean)]
     manage_protocols: bool,
     /// What pillion-nomad's --cluster is
     #[arg(long, env = "PILLION_CLUSTER", value_name = "NAME", default_value = "main")]

@@ -28,7 +28,7 @@ pub(crate) enum Over {
 #[derive(clap::Args)]
 pub(crate) struct Sending {
     /// Wait until every resource is ready or deleted; stop early if one is stalled or rejected
-    #[arg(long, env = "PILLION_WAIT")]
+    #[arg(long, env = "PILLION_WAIT", value_parser = pillion_consul::boolean)]
     wait: bool,
     /// How long to wait; implies --wait [default: 5m, or 10s for a scope that no service serves]
     #[arg(long, env = "PILLION_TIMEOUT", value_name = "DURATION", value_parser = humantime::parse_duration)]

@@ -33,7 +33,7 @@ pub struct Args {
     #[arg(long, env = "PILLION_NODE_ID", value_name = "ID", default_value = "local")]
     node_id: String,
     /// Use symbolic links even where bind mounts are allowed. A link cannot be made read-only
-    #[arg(long, env = "PILLION_LINKS")]
+    #[arg(long, env = "PILLION_LINKS", value_parser = clap::builder::BoolishValueParser::new())]
     links: bool,
     /// On SIGTERM, detach every mount under this directory
     #[arg(long, env = "PILLION_UNMOUNT_ON_EXIT", value_name = "DIR")]

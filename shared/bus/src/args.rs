@@ -66,10 +66,12 @@ impl NatsArgs {
         let mut options = ConnectOptions::new();
         let in_url = servers.iter().find(|server| server.has_user_pass());
         let decoded = |text: &str| percent_encoding::percent_decode_str(text).decode_utf8_lossy().into_owned();
-        let user = self.user.clone().or_else(|| in_url?.username().map(decoded));
+        // A compose file or a job leaves a variable empty, where it means none.
+        let set = |text: &Option<String>| text.clone().filter(|text| !text.is_empty());
+        let user = set(&self.user).or_else(|| in_url?.username().map(decoded));
         let in_file = self.password_file.as_ref().map(|path| read("--password-file", path)).transpose()?;
         let in_file = in_file.map(|text| text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).into());
-        let password = in_file.or_else(|| self.password.clone()).or_else(|| in_url?.password().map(decoded));
+        let password = in_file.or_else(|| set(&self.password)).or_else(|| in_url?.password().map(decoded));
         match (user, password) {
             (Some(user), Some(password)) => options = options.user_and_password(user, password),
             (Some(token), None) => options = options.token(token),
