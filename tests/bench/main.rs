@@ -60,10 +60,10 @@ async fn main() -> ExitCode {
         bare::consume(Client::connect(url).await).await;
     }
     if let [role, streams @ ..] = &arguments[..]
-        && role == "replay"
+        && (role == "replay" || role == "paced-replay")
     {
         let client = Client::connect(&std::env::var("NATS_URL").unwrap()).await;
-        futures::future::join_all(streams.iter().map(|stream| bare::replay(&client, stream))).await;
+        futures::future::join_all(streams.iter().map(|stream| bare::replay(&client, stream, role != "replay"))).await;
         return ExitCode::SUCCESS;
     }
     if let [role, program, arguments @ ..] = &arguments[..]

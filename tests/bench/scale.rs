@@ -16,7 +16,7 @@ use crate::{Report, fake_nodes, image, launch, median, serving};
 
 const SCOPES: usize = 1000;
 const TURNS: usize = 5;
-const REPLAY: [&str; 4] = ["replay", "PILLION_DESIRED", "KV_pillion_state", "KV_pillion_status"];
+const REPLAY: [&str; 4] = ["paced-replay", "PILLION_DESIRED", "KV_pillion_state", "KV_pillion_status"];
 
 type Message = (String, Vec<u8>);
 
