@@ -1,4 +1,6 @@
-//! Making text from outside fit into a one-line message.
+//! Reading text from outside, and making it fit into a one-line message.
+
+use std::time::Duration;
 
 /// The most bytes in a status's `message` or `hint`.
 pub const LINE_LIMIT: usize = 300;
@@ -57,6 +59,14 @@ pub fn fill_in<'a>(text: &str, value_of: impl Fn(&str) -> Option<&'a str>) -> St
     })
 }
 
+/// Reads a duration such as `1m 30s`. `humantime` alone panics if the terms add up to exactly 2^64 seconds.
+pub fn duration(text: &str) -> Option<Duration> {
+    let mut terms = text.trim_end().as_bytes().chunk_by(|a, b| !a.is_ascii_alphabetic() || b.is_ascii_alphabetic());
+    let parse = |text: &str| humantime::parse_duration(text).ok();
+    terms.try_fold(Duration::ZERO, |sum, term| sum.checked_add(parse(str::from_utf8(term).ok()?)?))?;
+    parse(text)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -70,6 +80,12 @@ mod tests {
     #[test]
     fn a_quote_shows_what_cannot_be_seen() {
         assert_eq!(quote(" a b\u{a0}é\0\t"), r"`\u{20}a b\u{a0}é\u{0}\t`");
+    }
+
+    #[test]
+    fn a_duration_may_have_many_terms() {
+        assert_eq!(duration(" 1m1.5 s 2µs "), Some(Duration::from_micros(61_500_002)));
+        assert_eq!([duration("0"), duration(""), duration("1m30")], [Some(Duration::ZERO), None, None]);
     }
 
     #[test]

@@ -17,7 +17,7 @@ pub use task::{Config, Driver, NetworkMode, Resources, SidecarTask, Task, Volume
 
 use super::{Kind, is_default};
 use crate::key::checked_string;
-use crate::text::quote;
+use crate::text::{duration, quote};
 use crate::{Invalid, Key, Name, Token};
 
 pub struct Workload;
@@ -147,7 +147,7 @@ impl TryFrom<String> for Span {
     type Error = Invalid;
 
     fn try_from(text: String) -> Result<Self, Invalid> {
-        let span = humantime::parse_duration(&text).ok().filter(|span| *span <= Duration::from_secs(24 * 3600));
+        let span = duration(&text).filter(|span| *span <= Duration::from_secs(24 * 3600));
         span.map(Self).ok_or_else(|| Invalid::new("expected a duration such as `30s`, of at most a day"))
     }
 }

@@ -65,6 +65,8 @@ fn what_could_never_work_is_rejected_at_once() {
         (service(json!({"task": null})), "checks[0]: a group's script check needs a `task`"),
         (check(json!({"task": "ap"})), "unknown task `ap`; the group has app, connect-proxy-shop"),
         (check(json!({"interval": "500ms"})), "at least `1s`"),
+        (json!({"restart_delay": "18446744073709551615s 1000000000ns"}), "restart_delay: expected a duration"),
+        (json!({"restart_delay": "18446744073709551615.5s500ms"}), "restart_delay: expected a duration"),
         (check(json!({"command": null})), "needs a `command`"),
         (check(json!({"type": "tcp", "command": null})), "cannot have a tcp check"),
         (check(json!({"type": "grpc", "command": null, "address_mode": "auto"})), "is `host`, `driver` or `alloc`"),
