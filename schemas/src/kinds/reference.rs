@@ -97,8 +97,14 @@ impl FromStr for Reference {
         Invalid::unless(tag.is_none_or(valid_tag), || {
             "a tag is up to 128 letters, digits, `_`, `.` and `-`, and starts with neither of the last two".into()
         })?;
+        let path =
+            if host == Self::DOCKER_HUB && !path.contains('/') { format!("library/{path}") } else { path.into() };
+        // So that it can be read again with any tag and digest.
+        Invalid::unless(host.len() + 1 + path.len() <= 255, || {
+            "an image's host and path are at most 255 bytes".into()
+        })?;
         Ok(Self {
-            path: if host == Self::DOCKER_HUB && !path.contains('/') { format!("library/{path}") } else { path.into() },
+            path,
             host,
             tag: tag.or(digest.is_none().then_some("latest")).map(Into::into),
             digest: digest.map(str::parse).transpose()?,
@@ -131,6 +137,14 @@ mod tests {
         ] {
             assert_eq!(short.parse::<Reference>().unwrap().to_string(), full);
         }
+    }
+
+    #[test]
+    fn the_longest_name_can_be_read_again_once_it_is_pinned() {
+        let longest = (1..600).rev().find_map(|length| "a".repeat(length).parse::<Reference>().ok()).unwrap();
+        let digest = format!("sha256:{}", "a".repeat(64)).parse().ok();
+        let pinned = Reference { tag: Some("t".repeat(128)), digest, ..longest };
+        assert_eq!(pinned.to_string().parse(), Ok(pinned));
     }
 
     #[test]
