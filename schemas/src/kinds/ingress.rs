@@ -223,13 +223,12 @@ impl Listener {
 
     fn hosts_without_a_port(&self) -> impl Iterator<Item = Warning> {
         let hosts = self.services.iter().flat_map(|route| &route.hosts).filter(|_| !matches!(self.port, 80 | 443));
-        hosts.clone().filter(|host| *host != "*" && !host.contains(':')).filter_map(move |host| {
+        let known = BTreeSet::from_iter(hosts.clone().map(String::as_str));
+        hosts.filter(|host| !host.contains(':')).filter_map(move |host| {
             let full = format!("{host}:{}", self.port);
             let message =
                 format!("clients may send {} to the listener on port {}, which `hosts` lacks", quote(&full), self.port);
-            hosts
-                .clone()
-                .all(|known| *known != full && known != "*")
+            (!known.contains(full.as_str()) && !known.contains("*"))
                 .then(|| Warning::new(Reason::HostWithoutPort, message))
         })
     }

@@ -1,3 +1,5 @@
+use std::time::Instant;
+
 use pillion_schemas::kinds::image::{Image, Role};
 use pillion_schemas::kinds::ingress::Ingress;
 use pillion_schemas::kinds::proxy::Proxy;
@@ -84,6 +86,28 @@ fn nesting_stops_at_32_levels_in_both_formats() {
         refuses("image.n.a", encode(nested(33)), "nested deeper than 32 levels");
     }
     refuses("image.n.a", [&b"\x81\xa1a"[..], &[0x91; 200_000]].concat(), "nested deeper than 32 levels");
+}
+
+#[test]
+fn a_message_full_of_short_items_does_not_hold_up_its_service() {
+    let hosts = Vec::from_iter((0..36_000).map(|n| format!("{n:x}")).chain(["*".into()]));
+    let listener = json!({"port": 1, "protocol": "http", "services": [{"name": "a", "hosts": hosts}]});
+    let ports = serde_json::Map::from_iter((0..128).map(|n| (format!("p{n:-<62}"), json!({}))));
+    let task = json!({"name": "t", "driver": "exec", "config": {"command": "c", "args": vec![""; 80_000]}});
+    for (kind, spec) in [
+        ("ingress", json!({"entry": {"listeners": [listener]}})),
+        ("workload", json!({"network": {"ports": ports}, "tasks": [task]})),
+    ] {
+        let body = json!({"spec": spec}).to_string();
+        // Against the time to read it, and in up to three tries, since the machine may be slow or busy.
+        let is_quick = |_| {
+            let start = Instant::now();
+            let (tree, reading) = (decode::tree(body.as_bytes()).unwrap(), start.elapsed());
+            (kinds::find(kind).unwrap().validate)(&Key::new(kind, "n", "a").unwrap(), &tree).unwrap();
+            start.elapsed() < reading * 50
+        };
+        assert!((0..3).any(is_quick), "{kind}");
+    }
 }
 
 #[test]

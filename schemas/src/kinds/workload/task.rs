@@ -1,5 +1,6 @@
 //! A group's tasks.
 
+use std::cell::LazyCell;
 use std::collections::BTreeMap;
 use std::fmt;
 
@@ -222,9 +223,9 @@ pub(super) fn check_text(text: &str, group: &WorkloadSpec) -> Result<(), Invalid
     let mut labels =
         text.split("${NOMAD_PORT_").skip(1).filter_map(|rest| rest.split_once('}')).map(|(label, _)| label);
     let sidecars = group.services.iter().filter_map(Service::proxy_name);
-    let all = Vec::from_iter(
-        group.network.ports.keys().map(ToString::to_string).chain(sidecars).map(|label| label.replace('-', "_")),
-    );
+    let all = group.network.ports.keys().map(ToString::to_string).chain(sidecars).map(|label| label.replace('-', "_"));
+    // Most texts name no port, and a message can hold 80,000 of them.
+    let all = LazyCell::new(|| Vec::from_iter(all));
     labels.try_for_each(|label| match label.contains(':') {
         // The shell's own `${NAME:-default}`.
         true => Ok(()),
