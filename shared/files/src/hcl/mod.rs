@@ -67,15 +67,16 @@ fn value(node: &Node, free: bool) -> Result<Value, syntax::Error> {
         if is(&LISTS) && new.is_object() {
             new = Value::Array(vec![new]);
         }
+        // `into` would go over a list's items again for each block that joins it.
         let joined = match (map.remove(key), new) {
             (None, new) => new,
             (Some(Value::Array(mut items)), Value::Array(more)) if is(&LISTS) => {
                 items.extend(more);
-                items.into()
+                Value::Array(items)
             }
             (Some(Value::Array(mut items)), new) if is(&REPEATABLE) => {
                 items.push(new);
-                items.into()
+                Value::Array(items)
             }
             (Some(first), new) if is(&REPEATABLE) => vec![first, new].into(),
             // As `tagged_addresses "lan" {}` and `tagged_addresses "wan" {}` do.
@@ -141,6 +142,18 @@ mod tests {
         ] {
             assert_eq!(parse(text).unwrap_err(), format!("bad HCL on {error}"));
         }
+    }
+
+    #[test]
+    fn a_block_may_be_repeated_very_often() {
+        let text = "check {} checks {}\n".repeat(20_000);
+        // Against the time to read them, and in up to three tries, since the machine may be slow or busy.
+        assert!((0..3).any(|_| {
+            let start = std::time::Instant::now();
+            let (top, reading) = (Reader::new(&text).file().unwrap(), start.elapsed());
+            assert_eq!(value(&top, false).unwrap()["checks"].as_array().unwrap().len(), 20_000);
+            start.elapsed() < reading * 20
+        }));
     }
 
     proptest! {
