@@ -150,7 +150,14 @@ fn list_tar(tar: impl Read) -> io::Result<Listing> {
         if entry.size() > total.get() {
             return Err(too_large());
         }
-        allowance.set(entry.size() + MAX_HEADERS);
+        // A sparse file's holes are not in the tar, so its size would leave the next entry's headers too much.
+        let stored = match entry.header().entry_type() {
+            // PAX records may override the header's size, and do not belong with this type.
+            EntryType::GNUSparse if entry.pax_extensions()?.is_some() => 0,
+            EntryType::GNUSparse => entry.header().entry_size()?,
+            _ => entry.size(),
+        };
+        allowance.set(stored + MAX_HEADERS);
         let path = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
         let target = String::from_utf8_lossy(&entry.link_name_bytes().unwrap_or_default()).into_owned();
         let node = match entry.header().entry_type() {
@@ -189,4 +196,38 @@ fn classify(file: &mut impl Read) -> io::Result<File> {
     let text = String::from_utf8_lossy(&head);
     let words = || text.split(|c: char| !c.is_ascii_alphanumeric() && c != '-');
     Ok(File::Script(LAUNCHERS.map(|name| words().any(|word| word == name))))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A sparse file of 1 GiB, and then a file with a name of `name` bytes. With `pax`, its header overstates its data.
+    fn after_a_hole(name: usize, pax: bool) -> io::Result<Listing> {
+        let (whole, data) = (1 << 30, if pax { 0 } else { 2 << 20 });
+        let mut tar = tar::Builder::new(Vec::new());
+        tar.append_pax_extensions(pax.then_some(("size", &b"0"[..])))?;
+        let mut header = tar::Header::new_gnu();
+        header.set_entry_type(EntryType::GNUSparse);
+        header.set_mode(0o644);
+        header.set_size(if pax { whole } else { data });
+        let gnu = header.as_gnu_mut().unwrap();
+        gnu.set_real_size(whole);
+        gnu.sparse[0].set_offset(whole - data);
+        gnu.sparse[0].set_length(data);
+        tar.append_data(&mut header, "hole", io::repeat(1).take(data))?;
+        let mut header = tar::Header::new_gnu();
+        header.set_mode(0o644);
+        header.set_size(0);
+        tar.append_data(&mut header, "a".repeat(name), io::empty())?;
+        list(&tar.into_inner()?[..])
+    }
+
+    #[test]
+    fn a_hole_makes_no_room_for_a_long_name() {
+        for pax in [false, true] {
+            assert!(after_a_hole(1, pax).unwrap().get(&["a"]).is_some());
+            assert_eq!(after_a_hole(2 << 20, pax).err().unwrap().to_string(), too_large().to_string());
+        }
+    }
 }
