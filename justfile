@@ -41,6 +41,10 @@ chaos FAULTS="528" SEED="1": (images "chaos")
 model FAULTS="2":
     PILLION_MODEL_FAULTS={{ FAULTS }} cargo test --profile bench-driver -p pillion-csi --lib model:: -- --nocapture
 
+# Fuzz each parser, or some of: message, file, hcl, name, layer, image, certificate, setting, host
+fuzz SECONDS="60" *TARGETS:
+    fuzz/run {{ SECONDS }} {{ TARGETS }}
+
 # Run what CI runs
 ci:
     .ci/run
