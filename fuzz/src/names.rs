@@ -7,7 +7,7 @@ use pillion_schemas::kinds::image::{Template, Version};
 use pillion_schemas::kinds::proxy::{Bind, XdsAddress};
 use pillion_schemas::kinds::workload::{Label, Mode, PortRef, Span};
 use pillion_schemas::kinds::{ConsulName, Digest, Platform, Reference};
-use pillion_schemas::{Code, Invalid, Key, SecretName, Timestamp, decode, text};
+use pillion_schemas::{Invalid, Key, SecretName, Timestamp, decode, text};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::json;
@@ -26,7 +26,6 @@ pub fn name(bytes: &[u8]) {
     }
     let fields = [
         field::<Bind>,
-        field::<Code>,
         field::<ConsulName>,
         field::<Digest>,
         field::<Label>,
