@@ -7,7 +7,7 @@ use pillion_schemas::kinds::{self, claim, image, ingress, node, proxy, volume, w
 use pillion_schemas::{Change, Desired, Invalid, Key, Kind, decode};
 use serde_json::{Value, json};
 
-use crate::assert_one_line;
+use crate::{assert_one_line, parse, plain};
 
 /// JSON or MessagePack, as a message for every kind.
 pub fn message(body: &[u8]) {
@@ -55,6 +55,14 @@ pub fn file(name: &str, bytes: &[u8]) {
         let invalid = validate(item.value).err().unwrap_or_else(|| at_last_field(item.value));
         assert_one_line(item.place(&invalid));
     }
+}
+
+/// What the quick reader takes, the full one reads the same.
+pub fn yaml(bytes: &[u8]) {
+    let Ok(text) = parse::text(bytes) else { return };
+    let Some(quick) = plain::documents(&text) else { return };
+    let values = |trees: Vec<decode::Tree>| Vec::from_iter(trees.into_iter().map(|t| t.0).filter(|v| !v.is_null()));
+    assert_eq!(Ok(values(quick)), parse::yaml(&text).map(values).map_err(|error| error.to_string()), "{text:?}");
 }
 
 fn validate(item: &Value) -> Result<(), Invalid> {

@@ -20,10 +20,14 @@ borrow! {
     certificate = "../../shared/tls/src/certificate.rs",
     envoy_settings = "../../services/bootstrap/src/envoy/settings.rs",
     expiry = "../../shared/tls/src/expiry.rs",
+    hcl = "../../shared/files/src/hcl/mod.rs",
     layer = "../../shared/oci/src/layer.rs",
     manifest = "../../shared/oci/src/manifest.rs",
     mounts = "../../shared/runtime/src/mounts.rs",
     networks = "../../services/node/src/host/networks.rs",
+    parallel = "../../shared/files/src/parallel.rs",
+    parse = "../../shared/files/src/parse.rs",
+    plain = "../../shared/files/src/plain.rs",
     programs = "../../shared/oci/src/programs.rs",
     rootfs = "../../shared/oci/src/rootfs.rs",
 }
@@ -37,13 +41,14 @@ static TARGET: LazyLock<fn(&[u8])> = LazyLock::new(|| match std::env::var("FUZZ_
     Ok("message") => documents::message,
     Ok("file") => |bytes| documents::file("f", bytes),
     Ok("hcl") => |bytes| documents::file("f.hcl", bytes),
+    Ok("yaml") => documents::yaml,
     Ok("name") => names::name,
     Ok("layer") => images::layer,
     Ok("image") => images::image,
     Ok("certificate") => surroundings::certificate,
     Ok("setting") => surroundings::setting,
     Ok("host") => surroundings::host,
-    _ => panic!("set FUZZ_TARGET to message, file, hcl, name, layer, image, certificate, setting or host"),
+    _ => panic!("set FUZZ_TARGET to message, file, hcl, yaml, name, layer, image, certificate, setting or host"),
 });
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| TARGET(bytes));
