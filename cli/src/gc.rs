@@ -16,7 +16,7 @@ use crate::output::{self, Format, Output, count, note, words};
   pillion gc --older-than 7d")]
 pub(crate) struct Gc {
     /// Keep deletions that finished less than this long ago
-    #[arg(long, env = "PILLION_OLDER_THAN", value_name = "DURATION", value_parser = humantime::parse_duration, default_value = "24h")]
+    #[arg(long, env = "PILLION_OLDER_THAN", value_name = "DURATION", value_parser = pillion_runtime::span, default_value = "24h")]
     older_than: Duration,
     /// Only list them
     #[arg(long, env = "PILLION_DRY_RUN", value_parser = pillion_consul::boolean)]

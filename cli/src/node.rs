@@ -49,7 +49,7 @@ pub(crate) struct Forget {
     #[command(flatten)]
     confirm: Confirm,
     /// How long to wait for the resolver and the CSI controllers to let go
-    #[arg(long, env = "PILLION_TIMEOUT", value_name = "DURATION", value_parser = humantime::parse_duration, default_value = "1m")]
+    #[arg(long, env = "PILLION_TIMEOUT", value_name = "DURATION", value_parser = pillion_runtime::span, default_value = "1m")]
     timeout: Duration,
     #[command(flatten)]
     output: Output,

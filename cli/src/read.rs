@@ -27,7 +27,7 @@ pub(crate) struct Query {
   pillion get --stuck 10m")]
 pub(crate) struct Get {
     /// List only what has not been ready for this long, or whose service has stopped; exit 1 if there is any
-    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "DURATION", value_parser = pillion_runtime::span)]
     stuck: Option<Duration>,
     #[command(flatten)]
     query: Query,

@@ -31,7 +31,7 @@ pub(crate) struct Sending {
     #[arg(long, env = "PILLION_WAIT", value_parser = pillion_consul::boolean)]
     wait: bool,
     /// How long to wait; implies --wait [default: 5m, or 10s for a scope that no service serves]
-    #[arg(long, env = "PILLION_TIMEOUT", value_name = "DURATION", value_parser = humantime::parse_duration)]
+    #[arg(long, env = "PILLION_TIMEOUT", value_name = "DURATION", value_parser = pillion_runtime::span)]
     timeout: Option<Duration>,
     #[command(flatten)]
     output: Output,

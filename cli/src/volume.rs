@@ -44,7 +44,7 @@ pub(crate) struct Detach {
     #[command(flatten)]
     confirm: Confirm,
     /// How long to wait [default: 5m]
-    #[arg(long, env = "PILLION_TIMEOUT", value_name = "DURATION", value_parser = humantime::parse_duration)]
+    #[arg(long, env = "PILLION_TIMEOUT", value_name = "DURATION", value_parser = pillion_runtime::span)]
     timeout: Option<Duration>,
     #[command(flatten)]
     output: Output,

@@ -68,3 +68,14 @@ async fn bash_completes_commands_and_flags() {
         COMP_WORDS=(pillion serve csi-dir --da) COMP_CWORD=3; _pillion pillion --da csi-dir; echo "${COMPREPLY[@]}""#;
     assert_eq!(run(shell(&world, script), b"").await.exits(0).out, "validate\n--prune\n--data-dir\n");
 }
+
+#[tokio::test]
+async fn a_duration_that_no_clock_can_hold_is_a_wrong_call() {
+    for flag in [["gc", "--older-than"], ["get", "--stuck"], ["apply", "--timeout"]] {
+        for (value, cause) in [("18446744073709551615s 1000000000ns", "with its unit"), ("999years", "at most")] {
+            let mut command = pillion();
+            command.args(flag).arg(value);
+            assert_has(run(command, b"").await.exits(2).err, cause);
+        }
+    }
+}

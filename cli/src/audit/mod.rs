@@ -35,7 +35,7 @@ pub(crate) struct Audit {
     #[arg(long, env = "PILLION_ALLOW_UNCHECKED", value_parser = pillion_consul::boolean)]
     allow_unchecked: bool,
     /// How long a volume may stay with an allocation that has ended
-    #[arg(long, env = "PILLION_GRACE", value_name = "DURATION", default_value = "2m", value_parser = humantime::parse_duration)]
+    #[arg(long, env = "PILLION_GRACE", value_name = "DURATION", default_value = "2m", value_parser = pillion_runtime::span)]
     grace: Duration,
     /// The nodes' `infra_image`, so that their agents need not be asked. It takes a job's variables; `default` is Nomad's own
     #[arg(long, env = "PILLION_PAUSE_IMAGE", value_name = "IMAGE")]

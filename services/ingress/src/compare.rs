@@ -85,7 +85,7 @@ fn plain(identity: &str, value: &Value) -> Option<String> {
         "enabled" if matches!(text.as_str(), "1" | "t" | "T" | "True" | "TRUE") => "true".into(),
         // Given as `10s`, and read back in nanoseconds.
         "interval" | "baseejectiontime" => {
-            humantime::parse_duration(&text).map_or(text, |time| time.as_nanos().to_string())
+            pillion_schemas::text::duration(&text).map_or(text, |time| time.as_nanos().to_string())
         }
         _ => text,
     })

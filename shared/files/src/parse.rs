@@ -68,18 +68,27 @@ fn yaml_in_shares(text: &str, count: usize) -> Result<Vec<Tree>, serde_saphyr::E
         rest = &rest[cut..];
     }
     shares.push(rest);
-    let read = |share: &&str| plain::documents(share).map_or_else(|| yaml(share), Ok);
+    let allowed = aliased_at_most(text) / shares.len();
+    let read = |share: &&str| plain::documents(share).map_or_else(|| yaml_within(share, allowed), Ok);
     match parallel::each(&shares, read).into_iter().collect::<Result<Vec<Vec<Tree>>, _>>() {
-        // Again as a whole, for the true line, or for a directive that was cut from its document.
+        // Again as a whole, for the true line, the whole allowance, or a directive that was cut from its document.
         Err(_) if shares.len() > 1 => yaml(text),
         parsed => Ok(parsed?.into_iter().flatten().collect()),
     }
 }
 
+/// How many events aliases may add to those that are written out.
+fn aliased_at_most(text: &str) -> usize {
+    (text.len() * 4 + 100_000).min(1_000_000)
+}
+
 pub(super) fn yaml<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, serde_saphyr::Error> {
-    // The parser's own limits suit one small document. These let through what the limit on a file's
-    // size does, while aliases still cannot blow it up.
-    let most = text.len() * 4 + 100_000;
+    yaml_within(text, aliased_at_most(text))
+}
+
+fn yaml_within<T: DeserializeOwned>(text: &str, aliased: usize) -> Result<Vec<T>, serde_saphyr::Error> {
+    // The parser's own limits suit one small document. These let through all that is written out.
+    let most = plain::count_events(text) + aliased;
     let options = serde_saphyr::options! {
         // Or a service called `no` would be a boolean.
         strict_booleans: true,
@@ -106,6 +115,14 @@ pub(super) fn yaml<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, serde_saph
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn padding_buys_aliases_no_more_room() {
+        let document = format!("---\na: &a [{}]\nb: [{}]\n", "1,".repeat(1000), "*a,".repeat(300));
+        let padded = |count| format!("#{}\n{}", "x".repeat(400_000), document.repeat(count));
+        assert_eq!(documents(&padded(1), "yaml").unwrap().len(), 1);
+        assert!(documents(&padded(4), "yaml").is_err());
+    }
 
     #[test]
     fn shares_give_what_the_whole_gives() {

@@ -20,6 +20,12 @@ pub(crate) fn documents(text: &str) -> Option<Vec<Tree>> {
     }
 }
 
+/// Up to the end, or to the first error.
+pub(crate) fn count_events(text: &str) -> usize {
+    let mut events = Parser::new_from_str(text);
+    std::iter::from_fn(|| next(&mut events)).take_while(|event| !matches!(event, Event::StreamEnd { .. })).count()
+}
+
 fn next<'a>(events: &mut Events<'a>) -> Option<Event<'a>> {
     Some(events.next_event()?.ok()?.0)
 }

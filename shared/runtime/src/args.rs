@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use pillion_schemas::Token;
+use pillion_schemas::text::duration;
 use tracing::level_filters::LevelFilter;
 
 use crate::WrongCall;
@@ -87,9 +88,15 @@ fn listen_address(text: &str) -> Result<SocketAddr, String> {
     full.parse().map_err(|_| "expected IP:PORT or :PORT".into())
 }
 
+/// Reads a flag that gives a length of time. The limit keeps every sum with a clock's time in range.
+pub fn span(text: &str) -> Result<Duration, String> {
+    let span = duration(text).ok_or("expected a duration with its unit, such as 30s, 5m or 1h 30m")?;
+    if span <= Duration::from_hours(24 * 366 * 10) { Ok(span) } else { Err("expected 10 years at most".into()) }
+}
+
 /// Reads a flag that says how often to do something.
 pub fn period(text: &str) -> Result<Duration, String> {
-    let period = humantime::parse_duration(text).map_err(|e| e.to_string())?;
+    let period = span(text)?;
     let allowed = Duration::from_millis(100)..=Duration::from_secs(24 * 3600);
     if allowed.contains(&period) { Ok(period) } else { Err("expected 100ms to 24h".into()) }
 }

@@ -23,7 +23,7 @@ mod store;
 mod unit;
 mod waiters;
 
-pub use args::{LogArgs, NodeArgs, ServiceArgs, period};
+pub use args::{LogArgs, NodeArgs, ServiceArgs, period, span};
 pub use boundary::{boundary, on_boundary};
 pub use engine::{Live, Resources};
 pub use host::Host;

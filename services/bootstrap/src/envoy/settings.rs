@@ -1,9 +1,10 @@
 //! The keys of `Proxy.Config` that are meant for the bootstrap, rather than for Consul's xDS server.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
 use pillion_schemas::kinds::proxy::{Bind, Xds};
+use pillion_schemas::text::duration;
 use pillion_schemas::{Fault, Reason};
 use serde_json::{Map, Value};
 
@@ -126,10 +127,13 @@ fn tags(value: &Value) -> Result<Vec<(String, String)>, String> {
             .filter(|tag| !tag.is_empty() && !tag.starts_with('='))
             .ok_or("expected a list of NAME=VALUE")?;
         let (name, value) = tag.split_once('=').unwrap_or((tag, "1"));
-        // Envoy refuses a name that comes twice.
-        all.retain(|(known, _)| *known != name.to_lowercase());
         all.push((name.to_lowercase(), value.into()));
     }
+    // Envoy refuses a name that comes twice, so the last one stands.
+    let mut seen = BTreeSet::new();
+    all.reverse();
+    all.retain(|(name, _)| seen.insert(name.clone()));
+    all.reverse();
     Ok(all)
 }
 
@@ -153,7 +157,7 @@ fn object(value: &Value) -> Result<Option<Value>, String> {
 fn interval(text: &str) -> Result<String, String> {
     let plain = text.strip_suffix('s').filter(|number| number.bytes().all(|b| b.is_ascii_digit() || b == b'.'));
     let seconds = plain.and_then(|number| number.parse().ok());
-    let seconds = seconds.or_else(|| Some(humantime::parse_duration(text).ok()?.as_secs_f64()));
+    let seconds = seconds.or_else(|| Some(duration(text)?.as_secs_f64()));
     let seconds = seconds.filter(|seconds| (0.001..300.0).contains(seconds));
     seconds
         .map(|seconds| format!("{}s", (seconds * 1e6).round() / 1e6))
@@ -193,6 +197,7 @@ mod tests {
             ("envoy_tracing_json", json!("{}, {}")),
             ("envoy_telemetry_collector_bind_socket_dir", json!("/hush".repeat(15))),
             ("envoy_stats_flush_interval", json!("1h")),
+            ("envoy_stats_flush_interval", json!("18446744073709551615s 1000000000ns")),
         ] {
             let fault = read(key, value).unwrap_err();
             assert_eq!(fault.reason, Reason::InvalidProxyConfig);

@@ -28,7 +28,7 @@ pub(crate) struct Deregister {
     #[arg(long, env = "PILLION_SERVICE_ID", value_name = "ID")]
     id: Vec<ConsulName>,
     /// How long to go on trying; 0 tries once
-    #[arg(long, env = "PILLION_TIMEOUT", value_name = "DURATION", default_value = "20s", value_parser = humantime::parse_duration)]
+    #[arg(long, env = "PILLION_TIMEOUT", value_name = "DURATION", default_value = "20s", value_parser = pillion_runtime::span)]
     timeout: Duration,
     #[command(flatten)]
     login: LoginArgs,
