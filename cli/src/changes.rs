@@ -47,7 +47,7 @@ pub(crate) fn compare(resources: &mut [Resource], fleet: &Fleet, selector: &Sele
 /// A message that its service refused is judged anew only when it is sent anew.
 fn is_stored(resource: &Resource, entry: &Entry) -> bool {
     let is_same = entry.message.as_ref().is_some_and(|message| message.body == resource.body.as_bytes())
-        || entry.desired().is_some_and(|stored| stored.as_ref() == Ok(&resource.desired));
+        || entry.desired().is_some_and(|stored| stored.is_ok() && stored == resource.meaning());
     is_same && !entry.is_in(State::Rejected)
 }
 

@@ -5,7 +5,7 @@ use pillion_bus::{Bus, Error, NatsArgs};
 use pillion_ingress::preview::{self, Difference, Preview};
 use pillion_schemas::kinds::ingress::Ingress;
 use pillion_schemas::text::one_line;
-use pillion_schemas::{Change, Key, Kind};
+use pillion_schemas::{Change, Desired, Key, Kind};
 use serde_json::{Value, json};
 
 use crate::apply::Declared;
@@ -48,8 +48,10 @@ impl<'a> Finding<'a> {
             (Change::Apply(_), None) => "create",
             (Change::Apply(_), Some(_)) => "update",
         };
-        let fields = match resource.desired.change {
-            Change::Apply(_) => fields::differences(&before.unwrap_or_default(), &body_of(&resource.desired)),
+        let fields = match resource.meaning() {
+            Ok(after @ Desired { change: Change::Apply(_), .. }) => {
+                fields::differences(&before.unwrap_or_default(), &body_of(&after))
+            }
             _ => Vec::new(),
         };
         Self { key: &resource.key, action, fields, consul }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use pillion_files::File;
+use pillion_files::{File, Item};
 use pillion_runtime::WrongCall;
 use pillion_schemas::kinds::Checked;
 use pillion_schemas::{Change, Desired, Invalid, Key, Warning, decode, kinds};
@@ -61,14 +61,19 @@ impl Validate {
 pub(crate) struct Resource {
     pub(crate) key: Key,
     pub(crate) body: String,
-    /// What the body says.
-    pub(crate) desired: Desired<Value>,
+    /// What the body says, less the spec: holding that for 10,000 resources is slow, and it is seldom needed.
+    pub(crate) desired: Desired<()>,
     pub(crate) over: Over,
 }
 
 impl Resource {
     pub(crate) fn new(key: Key, desired: Desired<Value>, over: Over) -> Self {
-        Self { key, body: body_of(&desired).to_string(), desired, over }
+        Self { key, body: body_of(&desired).to_string(), desired: without_spec(desired), over }
+    }
+
+    /// All that the body says, as its service will read it.
+    pub(crate) fn meaning(&self) -> Result<Desired<Value>, Invalid> {
+        meaning(&self.key, self.body.as_bytes())
     }
 
     /// A tombstone for what was read. It keeps the labels, so that selectors find it even if no service ever answers.
@@ -80,6 +85,19 @@ impl Resource {
     pub(crate) fn is_stored(&self) -> bool {
         matches!(self.over, Over::Itself(_))
     }
+}
+
+pub(crate) fn meaning(key: &Key, body: &[u8]) -> Result<Desired<Value>, Invalid> {
+    Ok((kinds::find(key.kind.as_str())?.validate)(key, &decode::tree(body)?)?.desired)
+}
+
+fn without_spec(Desired { change, labels }: Desired<Value>) -> Desired<()> {
+    let change = match change {
+        Change::Apply(_) => Change::Apply(()),
+        Change::Delete => Change::Delete,
+        Change::Orphan => Change::Orphan,
+    };
+    Desired { change, labels }
 }
 
 pub(crate) fn body_of(Desired { change, labels }: &Desired<Value>) -> Value {
@@ -157,11 +175,7 @@ impl Loader {
             let children = children(path).map_err(|error| format!("{}: {error}", path.display()));
             children.map(|children| children.iter().for_each(|child| self.visit_child(child)))
         } else {
-            File::open(path).map(|file| {
-                self.add_file(&file);
-                // The command is short-lived, and freeing a large file's tree takes a tenth of its time.
-                std::mem::forget(file);
-            })
+            self.add_file(path)
         };
         if let Err(problem) = visited {
             self.complain(|| problem);
@@ -180,17 +194,17 @@ impl Loader {
         }
     }
 
-    fn add_file(&mut self, file: &File) {
-        let (entries, selector) = (self.entries.clone(), self.selector.clone());
-        let checked = file.checked(|item| match entries.wrap(item, &selector) {
+    fn add_file(&mut self, path: &Path) -> Result<(), String> {
+        let mut file = File::open_with(path, |item| match self.entries.wrap(&item, &self.selector) {
             Some(wrapped) => wrapped.and_then(|resource| check(&resource)).map_err(|e| e.out_of("spec.entry")),
-            None => check(item),
-        });
-        for (item, checked) in checked {
-            if let Err(invalid) = checked.and_then(|checked| self.add_resource(&file.path, checked)) {
-                self.complain(|| item.place(&invalid));
+            None => check(&item),
+        })?;
+        for Item { value: checked, origin } in file.drain() {
+            if let Err(invalid) = checked.and_then(|checked| self.add_resource(origin.path, checked)) {
+                self.complain(|| origin.place(&invalid));
             }
         }
+        Ok(())
     }
 
     fn add_resource(&mut self, path: &Path, (resource, warnings): (Resource, Vec<Warning>)) -> Result<(), Invalid> {
@@ -217,7 +231,7 @@ fn check(item: &Value) -> Result<(Resource, Vec<Warning>), Invalid> {
     let (key, body) = (Key::new(&kind, &scope, &name)?, serde_json::to_string(item).unwrap_or_default());
     decode::check_limits(body.as_bytes(), item)?;
     let Checked { desired, warnings } = validate(&key, item)?;
-    Ok((Resource { key, body, desired, over: Over::Anything }, warnings))
+    Ok((Resource { key, body, desired: without_spec(desired), over: Over::Anything }, warnings))
 }
 
 /// What a directory holds that is worth visiting, in order.

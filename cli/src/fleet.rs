@@ -5,9 +5,10 @@ use std::time::SystemTime;
 
 use pillion_bus::{Bus, Consumer, Error, Stored, Stream};
 use pillion_schemas::kinds::node::Node;
-use pillion_schemas::{Change, Desired, Invalid, Key, Kind, Labels, State, Status, Timestamp, decode, kinds};
+use pillion_schemas::{Change, Desired, Invalid, Key, Kind, Labels, State, Status, Timestamp};
 use serde_json::Value;
 
+use crate::files::meaning;
 use crate::read::status_in;
 
 pub(crate) struct Message {
@@ -51,11 +52,7 @@ impl Entry {
 
     /// The last message, as its service reads it.
     pub(crate) fn desired(&self) -> Option<Result<Desired<Value>, Invalid>> {
-        let read = |body| {
-            let key: Key = self.key.parse()?;
-            Ok((kinds::find(key.kind.as_str())?.validate)(&key, &decode::tree(body)?)?.desired)
-        };
-        self.message.as_ref().map(|message| read(&message.body))
+        self.message.as_ref().map(|message| meaning(&self.key.parse()?, &message.body))
     }
 
     pub(crate) fn change(&self) -> Option<Change<Value>> {

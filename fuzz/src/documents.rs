@@ -53,14 +53,15 @@ pub fn file(name: &str, bytes: &[u8]) {
     // Placing a problem parses the file again.
     for item in file.items().take(2) {
         let invalid = validate(item.value).err().unwrap_or_else(|| at_last_field(item.value));
-        assert_one_line(item.place(&invalid));
+        assert_one_line(item.origin.place(&invalid));
     }
 }
 
 /// What the quick reader takes, the full one reads the same.
 pub fn yaml(bytes: &[u8]) {
     let Ok(text) = parse::text(bytes) else { return };
-    let Some(quick) = plain::documents(&text) else { return };
+    let mut quick = Vec::new();
+    let Some(()) = plain::read(&text, &mut |value| quick.push(decode::Tree(value))) else { return };
     let values = |trees: Vec<decode::Tree>| Vec::from_iter(trees.into_iter().map(|t| t.0).filter(|v| !v.is_null()));
     assert_eq!(Ok(values(quick)), parse::yaml(&text).map(values).map_err(|error| error.to_string()), "{text:?}");
 }

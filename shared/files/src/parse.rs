@@ -1,8 +1,10 @@
 //! From a file's bytes to its documents.
 
+use std::fmt;
+
 use pillion_schemas::decode::Tree;
 use pillion_schemas::text::one_line;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, Deserializer, SeqAccess, Visitor};
 use serde_json::Value;
 
 use crate::{parallel, plain};
@@ -28,20 +30,63 @@ pub(super) fn text(bytes: &[u8]) -> Result<String, String> {
     Ok(text.trim_start_matches('\u{feff}').into())
 }
 
+#[derive(Debug, PartialEq)]
+pub(super) enum Document<T> {
+    One(T),
+    List(Vec<T>),
+}
+
+/// What is kept of an item. Keeping every tree of a large file would cost more than reading it.
+pub(super) type Keep<'a, T> = &'a (dyn Fn(Value) -> T + Sync);
+
 /// Empty documents are left out.
-pub(super) fn documents(text: &str, extension: &str) -> Result<Vec<Value>, String> {
-    let hcl = || crate::hcl::parse(text).map(|document| document.into_iter().collect());
+fn document<T>(value: Value, keep: Keep<'_, T>) -> Option<Document<T>> {
+    match value {
+        Value::Null => None,
+        Value::Array(items) => Some(Document::List(items.into_iter().map(keep).collect())),
+        item => Some(Document::One(keep(item))),
+    }
+}
+
+pub(super) fn documents<T: Send>(text: &str, extension: &str, keep: Keep<'_, T>) -> Result<Vec<Document<T>>, String> {
+    let hcl = || crate::hcl::parse(text).map(|value| Vec::from_iter(value.and_then(|value| document(value, keep))));
     if extension == "hcl" && !text.trim_start().starts_with('{') {
         return hcl();
     }
     // JSON first: not quite all of it is YAML.
-    let trees = match serde_json::Deserializer::from_str(text).into_iter::<Tree>().collect::<Result<Vec<_>, _>>() {
-        Ok(trees) => trees,
-        Err(error) if matches!(extension, "json" | "hcl") => return Err(format!("bad JSON: {error}")),
-        Err(_) if !matches!(extension, "yaml" | "yml") && crate::hcl::starts_like_it(text) => return hcl(),
-        Err(_) => yaml_in_shares(text, parallel::shares(text.len(), 20_000)).map_err(|error| explain(&error, text))?,
-    };
-    Ok(trees.into_iter().map(|Tree(value)| value).filter(|value| !value.is_null()).collect())
+    match json(text, keep) {
+        Ok(documents) => Ok(documents),
+        Err(error) if matches!(extension, "json" | "hcl") => Err(format!("bad JSON: {error}")),
+        Err(_) if !matches!(extension, "yaml" | "yml") && crate::hcl::starts_like_it(text) => hcl(),
+        Err(_) => {
+            yaml_in_shares(text, parallel::shares(text.len(), 20_000), keep).map_err(|error| explain(&error, text))
+        }
+    }
+}
+
+fn json<T>(text: &str, keep: Keep<'_, T>) -> serde_json::Result<Vec<Document<T>>> {
+    struct List<'a, T>(Keep<'a, T>);
+
+    impl<'de, T> Visitor<'de> for List<'_, T> {
+        type Value = Vec<T>;
+
+        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.write_str("a list")
+        }
+
+        fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Vec<T>, A::Error> {
+            std::iter::from_fn(|| items.next_element().transpose()).map(|item| item.map(|Tree(v)| self.0(v))).collect()
+        }
+    }
+
+    let (mut reader, mut documents) = (serde_json::Deserializer::from_str(text), Vec::new());
+    if text.trim_start().starts_with('[') {
+        documents.push(Document::List(reader.deserialize_seq(List(keep))?));
+    }
+    for tree in reader.into_iter::<Tree>() {
+        documents.extend(document(tree?.0, keep));
+    }
+    Ok(documents)
 }
 
 /// The parser's words, and the usual cause where those would not lead to it.
@@ -58,7 +103,11 @@ fn explain(error: &serde_saphyr::Error, text: &str) -> String {
 }
 
 /// A line of `---` starts a document wherever it stands, and documents share nothing, so the text can be cut there.
-fn yaml_in_shares(text: &str, count: usize) -> Result<Vec<Tree>, serde_saphyr::Error> {
+fn yaml_in_shares<T: Send>(
+    text: &str,
+    count: usize,
+    keep: Keep<'_, T>,
+) -> Result<Vec<Document<T>>, serde_saphyr::Error> {
     let (mut shares, mut rest) = (Vec::new(), text);
     for left in (2..=count).rev() {
         let from = rest.floor_char_boundary(rest.len() / left);
@@ -69,10 +118,17 @@ fn yaml_in_shares(text: &str, count: usize) -> Result<Vec<Tree>, serde_saphyr::E
     }
     shares.push(rest);
     let allowed = aliased_at_most(text) / shares.len();
-    let read = |share: &&str| plain::documents(share).map_or_else(|| yaml_within(share, allowed), Ok);
-    match parallel::each(&shares, read).into_iter().collect::<Result<Vec<Vec<Tree>>, _>>() {
+    let kept = |trees: Vec<Tree>| Vec::from_iter(trees.into_iter().filter_map(|Tree(value)| document(value, keep)));
+    let read = |share: &&str| {
+        let mut documents = Vec::new();
+        match plain::read(share, &mut |value| documents.extend(document(value, keep))) {
+            Some(()) => Ok(documents),
+            None => yaml_within(share, allowed).map(kept),
+        }
+    };
+    match parallel::each(&shares, read).into_iter().collect::<Result<Vec<_>, _>>() {
         // Again as a whole, for the true line, the whole allowance, or a directive that was cut from its document.
-        Err(_) if shares.len() > 1 => yaml(text),
+        Err(_) if shares.len() > 1 => yaml(text).map(kept),
         parsed => Ok(parsed?.into_iter().flatten().collect()),
     }
 }
@@ -117,11 +173,19 @@ mod tests {
     use super::*;
 
     #[test]
+    fn json_may_go_on_after_a_list() {
+        let read = |text| documents(text, "json", &|item| item.to_string());
+        let expected = [Document::List(vec!["1".into(), "{}".into()]), Document::One("2".to_owned())];
+        assert_eq!(read(" [1, {}]\nnull 2").unwrap(), expected);
+        assert_eq!(read("[1]\n]").unwrap_err(), "bad JSON: expected value at line 2 column 1");
+    }
+
+    #[test]
     fn padding_buys_aliases_no_more_room() {
         let document = format!("---\na: &a [{}]\nb: [{}]\n", "1,".repeat(1000), "*a,".repeat(300));
         let padded = |count| format!("#{}\n{}", "x".repeat(400_000), document.repeat(count));
-        assert_eq!(documents(&padded(1), "yaml").unwrap().len(), 1);
-        assert!(documents(&padded(4), "yaml").is_err());
+        assert_eq!(documents(&padded(1), "yaml", &drop).unwrap().len(), 1);
+        assert!(documents(&padded(4), "yaml", &drop).is_err());
     }
 
     #[test]
@@ -136,12 +200,7 @@ mod tests {
             "---\nf: *x\n",
             "---\ng: \"open\n",
         ];
-        let read = |text: &str, count| match yaml_in_shares(text, count) {
-            Ok(trees) => {
-                Ok(Vec::from_iter(trees.into_iter().map(|Tree(value)| value).filter(|value| !value.is_null())))
-            }
-            Err(error) => Err(error.to_string()),
-        };
+        let read = |text: &str, count| yaml_in_shares(text, count, &|item| item).map_err(|error| error.to_string());
         for choice in 0..pieces.len().pow(3) {
             let text = [choice % 8, choice / 8 % 8, choice / 64].map(|index| pieces[index]).concat();
             assert_eq!([read(&text, 2), read(&text, 9)], [read(&text, 1), read(&text, 1)], "{text}");

@@ -2,20 +2,20 @@
 //!
 //! Whatever needs judgement (an alias, a tag, an odd number, any error) is left to the full reader.
 
-use pillion_schemas::decode::{MAX_DEPTH, Tree};
+use pillion_schemas::decode::MAX_DEPTH;
 use serde_json::{Map, Value};
 use serde_saphyr::granit_parser::{Event, Parser, StrInput};
 
 type Events<'a> = Parser<'a, StrInput<'a>>;
 
-/// `None` if the full reader has to be asked.
-pub(crate) fn documents(text: &str) -> Option<Vec<Tree>> {
-    let (mut events, mut documents) = (Parser::new_from_str(text), Vec::new());
+/// Hands each document to `take`. `None` if the full reader has to be asked instead.
+pub(crate) fn read(text: &str, take: &mut dyn FnMut(Value)) -> Option<()> {
+    let mut events = Parser::new_from_str(text);
     loop {
         match next(&mut events)? {
-            Event::StreamEnd { .. } => return Some(documents),
+            Event::StreamEnd { .. } => return Some(()),
             Event::StreamStart { .. } | Event::DocumentStart { version: None, .. } | Event::DocumentEnd { .. } => {}
-            first => documents.push(Tree(node(first, &mut events, MAX_DEPTH)?)),
+            first => take(node(first, &mut events, MAX_DEPTH)?),
         }
     }
 }
@@ -81,10 +81,16 @@ fn unquoted(text: &str) -> Option<Value> {
 
 #[cfg(test)]
 mod tests {
+    use pillion_schemas::decode::Tree;
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
     use super::*;
+
+    fn documents(text: &str) -> Option<Vec<Tree>> {
+        let mut trees = Vec::new();
+        read(text, &mut |value| trees.push(Tree(value))).map(|()| trees)
+    }
 
     fn values(trees: Vec<Tree>) -> Vec<Value> {
         trees.into_iter().map(|Tree(value)| value).filter(|value| !value.is_null()).collect()

@@ -27,7 +27,7 @@ impl Definitions {
             let file = file.map_err(WrongCall)?;
             let before = (all.spec.services.len(), all.has_resource);
             for item in file.items() {
-                all.add(item.value).map_err(|invalid| WrongCall(item.place(&invalid)))?;
+                all.add(item.value).map_err(|invalid| WrongCall(item.origin.place(&invalid)))?;
             }
             if before == (all.spec.services.len(), all.has_resource) {
                 return Err(WrongCall(format!(
