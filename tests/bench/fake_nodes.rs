@@ -43,12 +43,14 @@ pub(crate) async fn serve(bus: Client, count: usize) {
     let mut nodes: HashMap<_, _> = (0..count).map(|index| (format!("node-{index}"), Node::default())).collect();
     let mut calls = bus.0.subscribe("pillion.rpc.csi.disk.>").await.unwrap();
     while let Some(call) = calls.next().await {
+        // A nudge wants no answer.
+        let Some(reply) = &call.reply else { continue };
         let answers = match call.subject.rsplit('.').next().unwrap() {
             "roll-call" => nodes.keys().map(|name| packed(&json!(name))).collect(),
             name => vec![nodes.get_mut(name).unwrap().answer(name, rmp_serde::from_slice(&call.payload).unwrap())],
         };
         for answer in answers {
-            bus.0.publish(call.reply.clone().unwrap(), answer.into()).await.unwrap();
+            bus.0.publish(reply.clone(), answer.into()).await.unwrap();
         }
     }
 }

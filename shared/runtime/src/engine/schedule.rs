@@ -1,9 +1,10 @@
 //! When each resource gets its next pass. Time is an input; there is no I/O.
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
+use foldhash::HashMap;
 use pillion_schemas::State;
 use tokio::time::Instant;
 
@@ -40,6 +41,8 @@ enum Place {
 }
 
 struct Slot {
+    /// Tells timers of one instant apart, more cheaply than names would.
+    number: u64,
     place: Place,
     failures: u32,
     failing_since: Option<Instant>,
@@ -52,7 +55,8 @@ struct Slot {
 pub(super) struct Schedule {
     slots: HashMap<Arc<str>, Slot>,
     queue: VecDeque<Arc<str>>,
-    timers: BTreeSet<(Instant, Arc<str>)>,
+    timers: BTreeMap<(Instant, u64), Arc<str>>,
+    slots_made: u64,
 }
 
 impl Schedule {
@@ -86,7 +90,7 @@ impl Schedule {
     pub(super) fn due(&self, lane: Lane, now: Instant) -> Option<Instant> {
         match lane {
             Lane::Woken => self.queue.front().map(|_| now),
-            Lane::Timed => self.timers.first().map(|(due, _)| *due),
+            Lane::Timed => self.timers.first_key_value().map(|((due, _), _)| *due),
         }
     }
 
@@ -94,7 +98,7 @@ impl Schedule {
     pub(super) fn start(&mut self, lane: Lane, now: Instant) -> Option<(Arc<str>, Duration)> {
         let id = match lane {
             Lane::Woken => self.queue.pop_front()?,
-            Lane::Timed => self.timers.first().filter(|(due, _)| *due <= now)?.1.clone(),
+            Lane::Timed => self.timers.first_key_value().filter(|((due, _), _)| *due <= now)?.1.clone(),
         };
         self.place(&id, Place::Running { again: false });
         let failing_for = self.slots.get(&id)?.failing_since.map_or(Duration::ZERO, |since| now - since);
@@ -141,19 +145,16 @@ impl Schedule {
     }
 
     fn place(&mut self, id: &Arc<str>, place: Place) {
-        let slot = self.slots.entry(id.clone()).or_insert(Slot {
-            place: Place::Queued,
-            failures: 0,
-            failing_since: None,
-            state: None,
-            hurried: false,
+        let slot = self.slots.entry(id.clone()).or_insert_with(|| {
+            self.slots_made += 1;
+            Slot { number: self.slots_made, place: Place::Queued, failures: 0, failing_since: None, state: None, hurried: false }
         });
         if let Place::Until(due) = std::mem::replace(&mut slot.place, place) {
-            self.timers.remove(&(due, id.clone()));
+            self.timers.remove(&(due, slot.number));
         }
         match place {
             Place::Queued => self.queue.push_back(id.clone()),
-            Place::Until(due) => drop(self.timers.insert((due, id.clone()))),
+            Place::Until(due) => drop(self.timers.insert((due, slot.number), id.clone())),
             Place::Running { .. } => {}
         }
     }

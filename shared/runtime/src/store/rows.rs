@@ -3,9 +3,9 @@
 //! A deleted resource leaves a `deleted` status and a delete marker in NATS. Names that never come
 //! back would fill a service's memory with those, so they are retired: dropped here, and left there.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
+use foldhash::HashMap;
 use pillion_bus::Stream;
 use pillion_schemas::State;
 use serde::Deserialize;

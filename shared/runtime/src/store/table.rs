@@ -186,7 +186,7 @@ impl Table {
         let incarnation = bus.ensure(*stream).await?.id;
 
         // Only a whole listing replaces the rows. Equal values are shared, so two copies are never held.
-        let mut fresh = ByKey::new();
+        let mut fresh = ByKey::default();
         bus.replay(*stream, &self.filter, Consumer::Named(name), |stored| {
             let rows = &self.rows.lock().by_key;
             match rows.get_key_value(stored.key.as_str()).filter(|(_, row)| row.revision == stored.revision) {
