@@ -62,7 +62,9 @@ async fn main() -> ExitCode {
     if let [role, streams @ ..] = &arguments[..]
         && (role == "replay" || role == "paced-replay")
     {
-        let client = Client::connect(&std::env::var("NATS_URL").unwrap()).await;
+        // As in the services: with less room, the client drops what flow control lets through.
+        let options = async_nats::ConnectOptions::new().subscription_capacity(1 << 20);
+        let client = Client(options.connect(std::env::var("NATS_URL").unwrap()).await.unwrap());
         futures::future::join_all(streams.iter().map(|stream| bare::replay(&client, stream, role != "replay"))).await;
         return ExitCode::SUCCESS;
     }

@@ -240,8 +240,9 @@ struct Position {
 impl Position {
     fn parse(reply: &str) -> Option<Self> {
         // The long form has a domain and an account before the stream's name.
-        let before = if reply.split('.').count() == 9 { 5 } else { 7 };
-        let mut numbers = reply.split('.').skip(before).map(|token| token.parse().ok());
+        let before = if reply.bytes().filter(|byte| *byte == b'.').count() == 8 { 5 } else { 7 };
+        let tokens = reply.as_bytes().split(|byte| *byte == b'.').skip(before);
+        let mut numbers = tokens.map(|token| str::from_utf8(token).ok()?.parse().ok());
         Some(Self {
             stream: numbers.next()??,
             consumer: numbers.next()??,

@@ -1,6 +1,6 @@
 //! Every volume's record of holds, which can also be found by node without reading them all.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 
 use parking_lot::Mutex;
 use pillion_runtime::Ledger;
@@ -12,8 +12,11 @@ use crate::machine::Holds;
 pub(super) struct Book {
     ledger: Ledger<Holds>,
     /// For each node, the records that may have it. A name goes in before the write, which may land unanswered.
-    by_node: Mutex<HashMap<String, BTreeSet<Box<str>>>>,
+    by_node: Mutex<HashMap<String, BTreeMap<Box<str>, SeenAt>>>,
 }
+
+/// A revision of the record that is known to have the node, so that it need not be decoded again.
+type SeenAt = Option<u64>;
 
 impl Book {
     pub(super) fn new(ledger: Ledger<Holds>) -> Self {
@@ -23,13 +26,13 @@ impl Book {
     /// Call this whenever the records have been loaded.
     pub(super) fn reindex(&self) {
         self.by_node.lock().clear();
-        self.all().for_each(|(name, holds)| self.index(&name, &holds));
+        self.all().for_each(|(name, holds)| self.index(&name, &holds, Some(self.revision(&name))));
     }
 
-    fn index(&self, name: &str, holds: &Holds) {
+    fn index(&self, name: &str, holds: &Holds, seen_at: SeenAt) {
         let mut by_node = self.by_node.lock();
         for node in holds.nodes.keys() {
-            by_node.entry(node.clone()).or_default().insert(name.into());
+            by_node.entry(node.clone()).or_default().insert(name.into(), seen_at);
         }
     }
 
@@ -42,9 +45,12 @@ impl Book {
     pub(super) fn on_node(&self, node: &str) -> BTreeMap<String, u64> {
         let (mut by_node, mut found) = (self.by_node.lock(), BTreeMap::new());
         let Some(names) = by_node.get_mut(node) else { return found };
-        names.retain(|name| {
-            let has_it = self.get(name).is_ok_and(|holds| holds.is_some_and(|holds| holds.nodes.contains_key(node)));
-            found.extend(has_it.then(|| (name.to_string(), self.revision(name))));
+        names.retain(|name, seen_at| {
+            let revision = self.revision(name);
+            let has_it = (revision != 0 && *seen_at == Some(revision))
+                || self.get(name).is_ok_and(|holds| holds.is_some_and(|holds| holds.nodes.contains_key(node)));
+            *seen_at = has_it.then_some(revision);
+            found.extend(has_it.then(|| (name.to_string(), revision)));
             has_it || self.in_doubt(name)
         });
         if names.is_empty() {
@@ -63,7 +69,7 @@ impl Book {
 
     /// See [`Ledger::settled`]. It may turn up another replica's write.
     pub(super) async fn settled(&self, name: &str) -> Result<Option<Holds>, Fault> {
-        Ok(self.ledger.settled(name).await?.inspect(|holds| self.index(name, holds)))
+        Ok(self.ledger.settled(name).await?.inspect(|holds| self.index(name, holds, Some(self.revision(name)))))
     }
 
     pub(super) fn in_doubt(&self, name: &str) -> bool {
@@ -75,7 +81,7 @@ impl Book {
     }
 
     pub(super) async fn put(&self, name: &str, holds: Option<&Holds>) -> Result<(), Fault> {
-        holds.inspect(|holds| self.index(name, holds));
+        holds.inspect(|holds| self.index(name, holds, None));
         self.ledger.put(name, holds).await
     }
 }

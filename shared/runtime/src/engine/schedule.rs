@@ -147,7 +147,14 @@ impl Schedule {
     fn place(&mut self, id: &Arc<str>, place: Place) {
         let slot = self.slots.entry(id.clone()).or_insert_with(|| {
             self.slots_made += 1;
-            Slot { number: self.slots_made, place: Place::Queued, failures: 0, failing_since: None, state: None, hurried: false }
+            Slot {
+                number: self.slots_made,
+                place: Place::Queued,
+                failures: 0,
+                failing_since: None,
+                state: None,
+                hurried: false,
+            }
         });
         if let Place::Until(due) = std::mem::replace(&mut slot.place, place) {
             self.timers.remove(&(due, slot.number));

@@ -73,8 +73,17 @@ impl Table {
         self.rows.lock().by_key.get(key).map_or(0, |row| row.revision)
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.rows.lock().by_key.is_empty()
+    }
+
+    /// In the order of their writes, which is also their order in memory, so going through them all is quicker.
     pub(crate) fn keys(&self) -> Vec<Arc<str>> {
-        self.rows.lock().by_key.iter().filter(|(_, row)| row.value.is_some()).map(|(key, _)| key.clone()).collect()
+        let rows = self.rows.lock();
+        let present = rows.by_key.iter().filter(|(_, row)| row.value.is_some());
+        let mut keys = Vec::from_iter(present.map(|(key, row)| (row.revision, key)));
+        keys.sort_unstable_by_key(|(revision, _)| *revision);
+        keys.into_iter().map(|(_, key)| key.clone()).collect()
     }
 
     /// Forgets the names that were over at the last call already, and returns how many. NATS keeps them.

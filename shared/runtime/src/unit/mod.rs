@@ -222,8 +222,14 @@ impl Unit {
     }
 
     async fn load_tables(&self) -> Result<(), Error> {
+        let load =
+            async |table: &Arc<Table>| table.load(&names::table(self.host.name, &self.scope, &table.filter)).await;
+        // Order matters only if something may be written back: a record has to be there before its status.
+        if self.tables.iter().all(|table| table.is_empty()) {
+            return futures::future::join_all(self.tables.iter().map(load)).await.into_iter().collect();
+        }
         for table in &self.tables {
-            table.load(&names::table(self.host.name, &self.scope, &table.filter)).await?;
+            load(table).await?;
         }
         Ok(())
     }
