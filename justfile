@@ -60,7 +60,7 @@ ec2-table *FLAGS:
 
 # Build static release binaries, of these packages or of all, into target/<triple>/release
 build *PACKAGES=programs:
-    RUSTFLAGS="-C target-feature=+crt-static" cargo build --release --target {{ triple }} {{ prepend("--package=", PACKAGES) }}
+    RUSTFLAGS="-C target-feature=+crt-static -C force-unwind-tables=no" cargo build --release --target {{ triple }} {{ prepend("--package=", PACKAGES) }}
 
 # Build the images, as pillion-<service>:TAG, and check their sizes
 images TAG="latest": build

@@ -65,7 +65,7 @@ impl Stack {
             registry.push(&format!("{name}:v1.14.5"), &[Image::idler(platform)]).await;
         }
         nomad.start().await;
-        world.write("nomad.token", nomad.token_for(&world, "nomad").await);
+        world.write("nomad.token", nomad.token_for(&world, "nomad --pin").await);
         let (address, token) = (nomad.address().to_string(), world.path("nomad.token").display().to_string());
 
         let (plugin, flag) = launch_plugin(&world);

@@ -38,6 +38,11 @@ impl Report<'_> {
         };
         let reborn = previous.is_some_and(deleted) && !matches!(self.accepted, None | Some((_, _, Outcome::Gone)));
         let earlier = previous.filter(|_| !reborn);
+        let labels = self.accepted.map(|(_, labels, _)| labels).or(earlier.map(|status| &status.labels));
+        let result = match self.accepted {
+            Some((_, _, Outcome::Ready(result, _))) => Some(result),
+            _ => earlier.filter(|_| !self.new_life).map(|status| &status.result),
+        };
         let mut status = Status {
             format: Status::FORMAT,
             kind: kind.into(),
@@ -51,19 +56,17 @@ impl Report<'_> {
             hint: None,
             docs: None,
             enforced: None,
-            labels: earlier.map(|status| status.labels.clone()).unwrap_or_default(),
+            labels: labels.cloned().unwrap_or_default(),
             warnings: Vec::new(),
-            result: earlier.filter(|_| !self.new_life).map(|status| status.result.clone()).unwrap_or_default(),
+            result: result.cloned().unwrap_or_default(),
         };
 
-        if let Some((generation, labels, outcome)) = self.accepted {
-            (status.generation, status.labels) = (generation, labels.clone());
+        if let Some((generation, _, outcome)) = self.accepted {
+            status.generation = generation;
             match outcome {
                 Outcome::Working => {}
                 Outcome::Gone => status.state = State::Deleted,
-                Outcome::Ready(result, warnings) => {
-                    (status.state, status.result, status.warnings) = (State::Ready, result.clone(), warnings.clone());
-                }
+                Outcome::Ready(_, warnings) => (status.state, status.warnings) = (State::Ready, warnings.clone()),
                 Outcome::Failed(fault, failing_for) => {
                     let state =
                         state_of(fault, *failing_for, earlier.map(in_force).filter(|e| e.generation == generation));
