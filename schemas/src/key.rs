@@ -69,7 +69,7 @@ checked_string!(
     |text| {
         Invalid::unless(text.len() <= 128 && text.split('.').all(is_token), || {
             format!(
-                "{} must be at most 128 bytes: parts of 1 to 63 letters, digits, `_` and `-`, joined by dots",
+                "{} must be at most 128 bytes: parts of 1 to 63 of A-Z, a-z, 0-9, `_` and `-`, joined by dots",
                 quote(text)
             )
         })

@@ -46,6 +46,19 @@ async fn a_quoted_port_and_a_protocol_in_capitals_change_nothing() {
 }
 
 #[tokio::test]
+async fn quoted_ports_deep_in_a_service_reach_consul_as_numbers() {
+    let world = World::with_consul().await;
+    let _runner = world.service("bootstrap", &["bootstrap"]).up().await;
+    let upstream = json!({"destination_name": "db", "local_bind_port": "5432"});
+    let proxy = json!({"local_service_port": "81", "upstreams": [upstream], "config": {"port": "7"}});
+    let service = json!({"name": "web", "port": "80", "connect": {"sidecar_service": {"proxy": proxy}}});
+    world.bus.apply_until("proxy.n1.web", &json!({"services": [service]}), "ready").await;
+    let proxy = &world.consul.get("agent/service/web-sidecar-proxy").await["Proxy"];
+    let ports = [&proxy["LocalServicePort"], &proxy["Upstreams"][0]["LocalBindPort"], &proxy["Config"]["port"]];
+    assert_eq!(json!(ports), json!([81, 5432, "7"]));
+}
+
+#[tokio::test]
 async fn one_bad_file_in_a_directory_keeps_the_others_from_being_sent() {
     let world = World::new().await;
     world.cli(&["setup"], "").await.exits(0);

@@ -45,6 +45,29 @@ pub(super) fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Defaul
     Option::deserialize(reader).map(Option::unwrap_or_default)
 }
 
+/// Templates put ports in quotes, which Consul takes from its own files but not through its API.
+pub(super) fn with_bare_ports<'de, D: Deserializer<'de>>(reader: D) -> Result<Rest, D::Error> {
+    fn unquote(fields: &mut Rest) {
+        for (key, value) in fields {
+            match (fold_key(key).as_str(), value) {
+                // The keys in these are the user's own.
+                ("config" | "meta" | "header", _) => {}
+                ("port" | "localbindport" | "localserviceport" | "listenerport" | "localpathport", value) => {
+                    if let Some(port) = value.as_str().and_then(|text| text.parse::<u16>().ok()) {
+                        *value = port.into();
+                    }
+                }
+                (_, Value::Object(inner)) => unquote(inner),
+                (_, Value::Array(items)) => items.iter_mut().filter_map(Value::as_object_mut).for_each(unquote),
+                _ => {}
+            }
+        }
+    }
+    let mut rest = Rest::deserialize(reader)?;
+    unquote(&mut rest);
+    Ok(rest)
+}
+
 checked_string!(
     /// A name or id in Consul.
     ConsulName,

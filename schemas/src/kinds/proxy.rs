@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::consul_shape::{Rest, check_meta, check_spelling, field, or_default};
+use super::consul_shape::{Rest, check_meta, check_spelling, field, or_default, with_bare_ports};
 use super::{ConsulName, Kind, fold_key, is_default};
 use crate::secret::INLINE_TOKEN;
 use crate::text::quote;
@@ -144,7 +144,7 @@ pub struct Service {
     pub meta: BTreeMap<String, String>,
     #[serde(rename = "Connect", alias = "connect", default, skip_serializing_if = "is_default")]
     pub connect: Option<Connect>,
-    #[serde(flatten)]
+    #[serde(flatten, deserialize_with = "with_bare_ports")]
     pub rest: Rest,
 }
 

@@ -132,7 +132,7 @@ checked_string!(
     |text| {
         let plain = text.bytes().all(|b| b.is_ascii_alphanumeric() || b"_-".contains(&b));
         Invalid::unless(plain && text.len() <= 63 && text.starts_with(|c: char| c.is_ascii_alphabetic()), || {
-            format!("{} must be 1 to 63 letters, digits, `_` and `-`, starting with a letter", quote(text))
+            format!("{} must be 1 to 63 of A-Z, a-z, 0-9, `_` and `-`, starting with a letter", quote(text))
         })
     }
 );
