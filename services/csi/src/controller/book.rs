@@ -32,7 +32,10 @@ impl Book {
     fn index(&self, name: &str, holds: &Holds, seen_at: SeenAt) {
         let mut by_node = self.by_node.lock();
         for node in holds.nodes.keys() {
-            by_node.entry(node.clone()).or_default().insert(name.into(), seen_at);
+            match by_node.get_mut(node).and_then(|names| names.get_mut(name)) {
+                Some(known) => *known = seen_at,
+                None => drop(by_node.entry(node.clone()).or_default().insert(name.into(), seen_at)),
+            }
         }
     }
 

@@ -73,14 +73,15 @@ impl Reconciler for Claims {
         [node, PLUGIN].into_iter().for_each(|topic| controller.on_node.add(topic, waker));
 
         let mut seen = self.look(goal, &name).await?;
-        let is_new = matches!(seen.next(), Ok(Next::Step(Step::Take { .. })));
-        if matches!(seen.next(), Ok(Next::Step(_))) && controller.nodes.is_due(node, is_new) {
+        let mut next = seen.next();
+        let is_new = matches!(next, Ok(Next::Step(Step::Take { .. })));
+        if matches!(next, Ok(Next::Step(_))) && controller.nodes.is_due(node, is_new) {
             // The sweep takes volumes' locks, so this one's is given up meanwhile.
             drop(seen);
             controller.sweep_if_due(node).await.or_else(|fault| if is_new { Err(fault) } else { Ok(()) })?;
             seen = self.look(goal, &self.volume_of(goal)?.unwrap_or(name.clone())).await?;
+            next = seen.next();
         }
-        let next = seen.next();
         if matches!(next, Ok(Next::Published(_) | Next::Released)) {
             controller.on_volume.remove(&name, waker);
             [node, PLUGIN].into_iter().for_each(|topic| controller.on_node.remove(topic, waker));

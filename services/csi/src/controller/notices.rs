@@ -1,5 +1,6 @@
 //! What the sweep has found and left alone: in the log, in a metric, and in volumes' warnings.
 
+use std::cell::LazyCell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -34,11 +35,17 @@ impl Notices {
     /// Replaces those from `source`. Returns whether that is news.
     pub(super) fn post(&self, source: &str, notices: Vec<Notice>) -> bool {
         let mut boards = self.boards.0.lock();
-        let known = boards.entry(self.plugin.clone()).or_default().entry(source.into()).or_default();
+        let board = boards.entry(self.plugin.clone()).or_default();
+        let known = board.remove(source).unwrap_or_default();
         for Notice { warning, .. } in notices.iter().filter(|notice| !known.contains(notice)) {
             tracing::warn!(reason = %warning.reason, "{}", warning.message);
         }
-        std::mem::replace(known, notices) != *known
+        let is_news = notices != known;
+        // Every volume's pass reads the whole board, so a node with nothing to say takes no room on it.
+        if !notices.is_empty() {
+            board.insert(source.into(), notices);
+        }
+        is_news
     }
 
     pub(super) fn clear(&self) {
@@ -46,9 +53,9 @@ impl Notices {
     }
 
     pub(super) fn about(&self, volume_id: &str) -> Vec<Warning> {
-        let (boards, hash) = (self.boards.0.lock(), short_hash(volume_id));
+        let (boards, hash) = (self.boards.0.lock(), LazyCell::new(|| short_hash(volume_id)));
         let all = boards.get(&self.plugin).into_iter().flat_map(Board::values).flatten();
-        all.filter(|notice| notice.volume == hash).map(|notice| notice.warning.clone()).collect()
+        all.filter(|notice| notice.volume == *hash).map(|notice| notice.warning.clone()).collect()
     }
 }
 
