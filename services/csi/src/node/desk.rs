@@ -63,7 +63,8 @@ impl Desk {
             if self.site(name).is_ok_and(|site| site.tenancy.is_none() && site.fence <= fence) {
                 self.sites.put(name, None).await?;
                 self.newer.lock().remove(name);
-                self.latest.lock().remove(name);
+                // A newer order may be waiting for its turn.
+                self.latest.lock().retain(|of, (ordered, _)| of != name || *ordered > fence);
             }
         }
         Ok(())
@@ -100,8 +101,9 @@ impl Desk {
             call.reply(&reply).await;
         };
         futures::join!(work, report);
+        // The first one counts too, or a service that is often restarted would never get to it.
         if order.tenancy.node.claims.is_empty()
-            && self.departures.fetch_add(1, Ordering::Relaxed) % REMEMBERED == REMEMBERED - 1
+            && self.departures.fetch_add(1, Ordering::Relaxed).is_multiple_of(REMEMBERED)
             && let Err(fault) = Box::pin(self.forget_the_oldest()).await
         {
             tracing::warn!(%fault, "cannot forget the volumes that have left");
