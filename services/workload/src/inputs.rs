@@ -80,8 +80,12 @@ impl Sources<'_> {
                     contents: self.secrets.read(name).await?.expose_secret().into(),
                 });
             }
-            for (_, name, original) in tls_files(self.consul) {
-                all.push(Input { path: directory.join(name), contents: read(original).await? });
+            for (variable, name, original) in tls_files(self.consul) {
+                // The path is not shown: it may be the key itself, given by mistake.
+                let contents = tokio::fs::read(original).await.map_err(|error| {
+                    Fault::stalled(Reason::FileError, format!("cannot read the file that {variable} names: {error}"))
+                })?;
+                all.push(Input { path: directory.join(name), contents });
             }
         }
         let Some(part) = member.proxy_of.map(|service| self.group.part("proxy", &service.name)) else { return Ok(()) };
