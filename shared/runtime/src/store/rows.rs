@@ -71,13 +71,14 @@ impl Rows {
     }
 
     /// Drops the rows that were already spent at the last call. Returns how many.
-    pub(super) fn retire(&mut self) -> usize {
+    pub(super) fn retire(&mut self, is_needed: impl Fn(&str) -> bool) -> usize {
         let before = self.by_key.len();
-        self.by_key.retain(|_, row| {
+        self.by_key.retain(|key, row| {
             match row.usage {
                 _ if row.in_doubt => {}
                 Use::Needed => {}
                 Use::Spent => row.usage = Use::Due,
+                Use::Due if is_needed(key) => {}
                 Use::Due => {
                     self.retired_up_to = self.retired_up_to.max(row.revision);
                     return false;
@@ -121,7 +122,7 @@ mod tests {
         let mut rows = Rows::new(statuses(&[("a", 1, Some(READY)), ("b", 2, Some(DELETED)), ("c", 3, None)]));
         rows.by_key.insert("unanswered".into(), Row { in_doubt: true, ..Row::stored(Stream::Status, 4, None) });
         rows.by_key.insert("record".into(), Row::stored(Stream::State, 5, Some(DELETED)));
-        assert_eq!([rows.retire(), rows.retire(), rows.retire()], [0, 2, 0]);
+        assert_eq!(["", "b", "", ""].map(|needed| rows.retire(|key| key == needed)), [0, 1, 1, 0]);
         assert!(["a", "unanswered", "record"].iter().all(|key| rows.by_key.contains_key(*key)));
     }
 
@@ -130,7 +131,7 @@ mod tests {
         let mut rows = Rows::new(statuses(&[("a", 1, Some(READY)), ("b", 5, Some(DELETED))]));
         let lagging = statuses(&[("a", 1, Some(READY)), ("b", 2, Some(READY))]);
         assert!(rows.is_ahead_of(&lagging));
-        assert_eq!(rows.retire() + rows.retire(), 1);
+        assert_eq!(rows.retire(|_| false) + rows.retire(|_| false), 1);
         assert!(rows.is_ahead_of(&lagging));
         for current in [&[("b", 5, Some(DELETED))][..], &[("b", 6, Some(READY))], &[]] {
             assert!(!rows.is_ahead_of(&statuses(current)));

@@ -87,8 +87,8 @@ impl Table {
     }
 
     /// Forgets the names that were over at the last call already, and returns how many. NATS keeps them.
-    pub(crate) fn retire(&self) -> usize {
-        self.rows.lock().retire()
+    pub(crate) fn retire(&self, is_needed: impl Fn(&str) -> bool) -> usize {
+        self.rows.lock().retire(is_needed)
     }
 
     /// Writes or removes a value, if the row is as this table last saw it. An unchanged value costs nothing.
@@ -170,8 +170,11 @@ impl Table {
                     known = Some(marker);
                     continue;
                 }
-                // One that is not spent is a stale read.
-                Some(found) if is_retired => found.is_spent().then_some(found),
+                // One that is not spent is a stale read, or was missing from the listing. The next write tells which.
+                Some(mut found) if is_retired => {
+                    found.in_doubt = !found.is_spent();
+                    found
+                }
                 found => {
                     // With not even a delete marker, the bucket has lost the key; the value is still ours to keep.
                     let mut row = found.unwrap_or_else(|| {
@@ -180,10 +183,10 @@ impl Table {
                     });
                     // A read that has not moved on is stale, and settles nothing.
                     row.in_doubt = row.revision <= expected;
-                    Some(row)
+                    row
                 }
             };
-            self.set(key, row);
+            self.set(key, Some(row));
             return Err(StoreError::Changed);
         }
     }

@@ -284,7 +284,13 @@ impl Unit {
     async fn retire_names(&self) -> Result<Infallible, Error> {
         loop {
             tokio::time::sleep(self.host.resync.max(SHORTEST_MEMORY)).await;
-            let count: usize = self.tables.iter().map(|table| table.retire()).sum();
+            // While its record cannot be removed, only the `deleted` status says that a tombstone is finished.
+            let retire = |table: &Arc<Table>| {
+                table.retire(|key| {
+                    self.tables.iter().any(|other| !Arc::ptr_eq(other, table) && other.get(key).is_some())
+                })
+            };
+            let count: usize = self.tables.iter().map(retire).sum();
             if count > 0 {
                 tracing::debug!(count, "forgot names that are over");
             }
