@@ -138,7 +138,7 @@ pub(crate) fn load(
         (0, true) => {
             let why = match paths.iter().any(|path| path.is_dir()) {
                 true => "a directory is searched for .yaml, .yml, .json and .hcl files",
-                false => "it is empty, or holds only comments",
+                false => "it is empty, or holds only comments or empty lists",
             };
             let places = Vec::from_iter(paths.iter().map(|path| path.to_string_lossy())).join(", ");
             Err(WrongCall(format!("no resources were found in {places}; {why}")))

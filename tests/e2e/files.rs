@@ -59,6 +59,15 @@ async fn quoted_ports_deep_in_a_service_reach_consul_as_numbers() {
 }
 
 #[tokio::test]
+async fn a_problem_in_one_of_several_json_documents_has_its_line() {
+    let claim = |name, field| {
+        format!(r#"{{"kind": "claim", "scope": "n", "name": "dir.{name}",{field}"spec": {{"volume": "v"}}}}"#)
+    };
+    let text = [claim("a", ""), "null".into(), claim("b", "\n\"x\": 1,")].join("\n");
+    assert_has(validate(text).await.exits(2).err, "<stdin>:4: x: unknown field");
+}
+
+#[tokio::test]
 async fn one_bad_file_in_a_directory_keeps_the_others_from_being_sent() {
     let world = World::new().await;
     world.cli(&["setup"], "").await.exits(0);

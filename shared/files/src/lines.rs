@@ -1,9 +1,10 @@
 //! The line on which a field stands. Worked out only when there is an error to place.
 
 use std::fmt;
+use std::ops::Range;
 
 use pillion_schemas::kinds::fold_key;
-use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
+use serde::de::{Deserialize, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_saphyr::Spanned;
 
 /// The line of `path` (such as `spec.services[0].port`) in a document, or of the nearest field above it.
@@ -12,6 +13,11 @@ pub(super) fn find(text: &str, document: usize, path: &str) -> Option<u64> {
     if crate::hcl::starts_like_it(text) {
         return crate::hcl::line_of(text, steps);
     }
+    // One JSON document after another is not YAML, but each alone is.
+    let (lines_before, text, document) = match json_document(text, document) {
+        Some(range) => (text[..range.start].matches('\n').count() as u64, &text[range], 0),
+        None => (0, text, document),
+    };
     let documents: Vec<Spanned<Outline>> = super::parse::yaml(text).ok()?;
     let top = documents.get(document)?;
     let (mut line, mut outline) = (top.referenced.line(), &top.value);
@@ -19,7 +25,18 @@ pub(super) fn find(text: &str, document: usize, path: &str) -> Option<u64> {
         let Some(child) = outline.0.iter().find(|child| fold_key(&child.name) == fold_key(step)) else { break };
         (line, outline) = (child.line, &child.inner);
     }
-    Some(line)
+    Some(lines_before + line)
+}
+
+/// Where a document lies, if the text is JSON. As elsewhere, empty ones do not count.
+fn json_document(text: &str, document: usize) -> Option<Range<usize>> {
+    let mut values = serde_json::Deserializer::from_str(text).into_iter::<Option<IgnoredAny>>();
+    let (mut ranges, mut start) = (Vec::new(), 0);
+    while let Some(value) = values.next() {
+        let range = std::mem::replace(&mut start, values.byte_offset())..values.byte_offset();
+        ranges.extend(value.ok()?.map(|_| range));
+    }
+    ranges.into_iter().nth(document)
 }
 
 /// A value's shape, with a list's items named by their positions.
