@@ -60,7 +60,7 @@ ec2-table *FLAGS:
 
 # Build static release binaries, of these packages or of all, into target/<triple>/release
 build *PACKAGES=programs:
-    RUSTFLAGS="-C target-feature=+crt-static -C force-unwind-tables=no" cargo build --release --target {{ triple }} {{ prepend("--package=", PACKAGES) }}
+    RUSTFLAGS="-C target-feature=+crt-static" deploy/images/release "{{ PACKAGES }}" cargo build --target {{ triple }}
 
 # Build the images, as pillion-<service>:TAG, and check their sizes
 images TAG="latest": build
@@ -69,7 +69,7 @@ images TAG="latest": build
 
 # Build the images for arm64, on amd64
 images-arm64 TAG="arm64":
-    deploy/images/cross --release {{ prepend("--package=", programs) }}
+    deploy/images/release "{{ programs }}" deploy/images/cross
     deploy/images/build {{ arm64 }} {{ TAG }}
     deploy/images/sizes {{ TAG }}
 
