@@ -1,9 +1,5 @@
 use clap::Parser;
 
-/// With 100,000 resources, glibc's allocator takes a fifth of a restart.
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 /// Publishes and unpublishes CSI volumes, retrying until done
 #[derive(Parser)]
 #[command(name = "pillion-csi", version)]
