@@ -5,6 +5,7 @@ use std::fmt::Write;
 use std::net::IpAddr;
 use std::time::Duration;
 
+use pillion_runtime::files;
 use pillion_schemas::kinds::workload::Dns;
 
 use crate::settings::Settings;
@@ -19,11 +20,9 @@ pub(crate) struct HostDns {
 impl HostDns {
     /// A file that is missing names no server, as for the C library.
     pub(crate) async fn read(settings: &Settings) -> Self {
-        let read = async |path| tokio::fs::read_to_string(path).await.unwrap_or_default();
-        Self {
-            own: read(&settings.network.resolv_conf).await,
-            upstream: read(&settings.network.upstream_resolv_conf).await,
-        }
+        let (own, upstream) = (settings.network.resolv_conf.clone(), settings.network.upstream_resolv_conf.clone());
+        let read = |path| std::fs::read_to_string(path).unwrap_or_default();
+        files::blocking(move || Ok(Self { own: read(own), upstream: read(upstream) })).await.unwrap_or_default()
     }
 
     /// Each list comes from the first of `chosen` that has it, or else from the host. No I/O.

@@ -13,11 +13,12 @@ use std::time::Duration;
 use pillion_runtime::files;
 use pillion_schemas::kinds::workload::Driver;
 use pillion_schemas::{Fault, Reason};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::net::unix::pipe;
 use tokio::process::Command;
 
-use super::shim::{self, EXIT, LOGS};
+use super::shim::{self, EXIT, LOGS, PID};
 use super::{Instance, Ran, State, Tail, bundle, kill_inside};
 use crate::group::{Group, names_in};
 use crate::launch::Launch;
@@ -26,6 +27,8 @@ use crate::settings::ExecArgs;
 /// It holds the launch's signature.
 const LOCK: &str = "lock";
 const TIMEOUT: Duration = Duration::from_secs(60);
+/// The id may have gone to another process, or the shim may die and leave its task.
+const TRUST_IN_A_PID: Duration = Duration::from_secs(5);
 
 pub(super) struct Runc {
     pub(super) settings: ExecArgs,
@@ -74,11 +77,33 @@ pub(super) async fn list(group: &Group) -> Result<BTreeMap<String, Instance>, Fa
     files::attempt("read", &group.tasks_directory(), read).await
 }
 
-pub(super) async fn wait(group: &Group, task: &str, pause: Duration) {
+fn may_be_running(bundle: &Path) -> bool {
+    instance(bundle).map_or(true, |found| found.is_some_and(|found| matches!(found.state, State::Running(_))))
+}
+
+async fn wait(group: &Group, task: &str, pause: Duration) {
     let bundle = bundle_of(group, task);
-    while instance(&bundle).map_or(true, |found| found.is_some_and(|found| matches!(found.state, State::Running(_)))) {
+    while may_be_running(&bundle) {
         tokio::time::sleep(pause).await;
     }
+}
+
+/// Like [`wait`], for a task that may run for months. The lock still decides: the process id only says when to look.
+pub(super) async fn watch(group: &Group, task: &str) {
+    let bundle = bundle_of(group, task);
+    while may_be_running(&bundle) {
+        let _ = tokio::time::timeout(TRUST_IN_A_PID, process_end(&bundle.join(PID))).await;
+        // The shim has yet to write down how it ended.
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+}
+
+/// `None`, at once, if the process is gone or cannot be watched.
+async fn process_end(pid_file: &Path) -> Option<()> {
+    let pid = Pid::from_raw(fs::read_to_string(pid_file).ok()?.trim().parse().ok().filter(|pid| *pid > 0)?)?;
+    // It is no pipe, but it is only polled, and `AsyncFd` is unsafe.
+    let process = pipe::Receiver::from_owned_fd_unchecked(pidfd_open(pid, PidfdFlags::empty()).ok()?).ok()?;
+    process.readable().await.ok()
 }
 
 /// `None` unless it has run under this driver, and no other has started it since.

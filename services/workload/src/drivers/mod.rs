@@ -120,7 +120,7 @@ impl Drivers {
     pub(crate) async fn wait(&self, group: &Group, task: &str, driver: Driver) {
         match driver {
             Driver::Docker => self.engine.wait(&group.container(task)).await,
-            Driver::Exec => exec::wait(group, task, Duration::from_millis(200)).await,
+            Driver::Exec => exec::watch(group, task).await,
         }
     }
 

@@ -17,6 +17,7 @@ pub(super) const NAME: &str = "pillion-shim";
 /// Its one line of output, unless that is why the task could not be started.
 pub(super) const STARTED: &str = "started";
 pub(super) const EXIT: &str = "exit.json";
+pub(super) const PID: &str = "task.pid";
 /// The newer first.
 pub(super) const LOGS: [&str; 2] = ["output.log", "output.log.1"];
 
@@ -58,7 +59,7 @@ impl Shim {
         // So that the task becomes our child when runc ends.
         set_child_subreaper(Some(getpid()))?;
         let ((output, writer), [errors, pid_file]) =
-            (io::pipe()?, ["runc.log", "task.pid"].map(|name| self.bundle.join(name)));
+            (io::pipe()?, ["runc.log", PID].map(|name| self.bundle.join(name)));
         // A task that is not root may then open /dev/stdout.
         rustix::fs::fchmod(&writer, rustix::fs::Mode::from_raw_mode(0o666))?;
         let bundle = self.bundle.clone();
