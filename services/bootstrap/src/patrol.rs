@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use pillion_consul::{Consul, Registration};
 use pillion_runtime::{Waker, files};
 use pillion_schemas::Key;
+use tokio::time::{Instant, MissedTickBehavior};
 
 const ROUND: Duration = Duration::from_secs(2);
 const PROXIES_A_ROUND: usize = 8;
@@ -94,16 +95,23 @@ impl Patrol {
 
     pub(crate) async fn run(&self) -> Infallible {
         // Apart, so that an agent which hangs does not hide a rotated token.
+        // But in step: an idle runner spends more on waking up than on looking.
+        let first = Instant::now() + ROUND;
+        let [mut file_rounds, mut service_rounds] = [(); 2].map(|()| {
+            let mut rounds = tokio::time::interval_at(first, ROUND);
+            rounds.set_missed_tick_behavior(MissedTickBehavior::Skip);
+            rounds
+        });
         let files = async {
             loop {
-                tokio::time::sleep(ROUND).await;
+                file_rounds.tick().await;
                 self.check_files().await;
             }
         };
         let services = async {
             let mut last = None;
             loop {
-                tokio::time::sleep(ROUND).await;
+                service_rounds.tick().await;
                 last = self.check_services(last).await;
             }
         };

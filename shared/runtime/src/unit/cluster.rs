@@ -9,7 +9,7 @@ use super::Unit;
 use super::lease::{Bid, Lease};
 
 /// How often a standby looks at the lease. A handover also nudges it.
-const STANDBY_POLL: Duration = Duration::from_millis(500);
+const STANDBY_POLL: Duration = Duration::from_secs(1);
 
 impl Unit {
     pub(super) async fn run_in_cluster(&self) -> anyhow::Result<()> {
