@@ -78,26 +78,42 @@ pub(crate) fn statuses(statuses: &[&Status], format: Format) -> anyhow::Result<(
     if format == Format::Json {
         return print(serde_json::to_string_pretty(statuses)?);
     }
-    if statuses.is_empty() {
-        return Ok(());
-    }
     let now = Timestamp::from(SystemTime::now());
-    let mut rows = vec![["KIND", "SCOPE", "NAME", "STATE", "SINCE", "DETAIL"].map(String::from)];
-    for status in statuses {
+    rows(statuses.iter().map(|status| Row::of(status, now)).collect())
+}
+
+/// What the table shows of a status.
+pub(crate) struct Row {
+    cells: [String; 6],
+    state: State,
+    notes: Vec<String>,
+}
+
+impl Row {
+    pub(crate) fn of(status: &Status, now: Timestamp) -> Self {
         let [kind, scope, name] = [&status.kind, &status.scope, &status.name].map(|text| one_line(text, 128));
-        rows.push([kind, scope, name, status.state.to_string(), age(now.after(status.since)), detail(status)]);
-    }
-    print(painted_table(&rows, |row, column| match (row, rows[0][column].as_str()) {
-        (1.., "STATE") => colour::of(statuses[row - 1].state),
-        _ => Style::new(),
-    }))?;
-    for status in statuses {
         let warnings =
             status.warnings.iter().map(|warning| format!("warning: {}: {}", warning.reason, warning.message));
-        for advice in status.hint.iter().map(|hint| format!("hint: {hint}")).chain(warnings) {
-            note(format_args!("{}: {}", words(status.key()), one_line(&advice, 400)));
+        let advice = status.hint.iter().map(|hint| format!("hint: {hint}")).chain(warnings);
+        Self {
+            cells: [kind, scope, name, status.state.to_string(), age(now.after(status.since)), detail(status)],
+            state: status.state,
+            notes: advice.map(|advice| format!("{}: {}", words(status.key()), one_line(&advice, 400))).collect(),
         }
     }
+}
+
+pub(crate) fn rows(mut rows: Vec<Row>) -> anyhow::Result<()> {
+    if rows.is_empty() {
+        return Ok(());
+    }
+    let mut cells = vec![["KIND", "SCOPE", "NAME", "STATE", "SINCE", "DETAIL"].map(String::from)];
+    cells.extend(rows.iter_mut().map(|row| std::mem::take(&mut row.cells)));
+    print(painted_table(&cells, |row, column| match (row, cells[0][column].as_str()) {
+        (1.., "STATE") => colour::of(rows[row - 1].state),
+        _ => Style::new(),
+    }))?;
+    rows.iter().flat_map(|row| &row.notes).for_each(note);
     Ok(())
 }
 

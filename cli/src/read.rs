@@ -8,9 +8,11 @@ use pillion_bus::{Bus, Consumer, Error, Event, NatsArgs, Stored, Stream};
 use pillion_schemas::{Status, Timestamp};
 
 use crate::labels::Selector;
-use crate::output::{self, Findings, Format, Output, note, words};
+use crate::output::{self, Findings, Format, Output, Row, note, words};
 use crate::selection::Selection;
 use crate::stuck;
+
+const NOTHING: &str = "no statuses found";
 
 #[derive(clap::Args)]
 pub(crate) struct Query {
@@ -40,9 +42,13 @@ pub(crate) fn status_in(stored: &Stored) -> Option<Status> {
 
 /// The statuses that match `filter`, by key.
 pub(crate) async fn statuses(bus: &Bus, filter: &str) -> Result<BTreeMap<String, Status>, Error> {
+    statuses_as(bus, filter, |status| status).await
+}
+
+async fn statuses_as<T>(bus: &Bus, filter: &str, keep: impl Fn(Status) -> T) -> Result<BTreeMap<String, T>, Error> {
     let mut all = BTreeMap::new();
     bus.replay(Stream::Status, filter, Consumer::Throwaway, |stored| match status_in(&stored) {
-        Some(status) => drop(all.insert(stored.key, status)),
+        Some(status) => drop(all.insert(stored.key, keep(status))),
         None => drop(all.remove(&stored.key)),
     })
     .await?;
@@ -54,6 +60,7 @@ impl Get {
         let bus = Bus::connect(nats, "pillion").await?;
         match self.stuck {
             Some(limit) => self.query.stuck(&bus, limit).await,
+            None if self.query.is_for_a_table() => self.query.table(&bus).await,
             None => self.query.get(&bus).await,
         }
     }
@@ -79,6 +86,21 @@ impl Query {
         printed
     }
 
+    fn is_for_a_table(&self) -> bool {
+        self.output.format == Format::Text && self.selection.key().is_none()
+    }
+
+    /// Keeps only each status's row: holding thousands of whole ones costs more than reading them.
+    async fn table(self, bus: &Bus) -> anyhow::Result<()> {
+        let now = Timestamp::from(SystemTime::now());
+        let row = |status: Status| self.selection.labels.matches(&status.labels).then(|| Row::of(&status, now));
+        let rows = Vec::from_iter(statuses_as(bus, &self.selection.filter(), row).await?.into_values().flatten());
+        if rows.is_empty() {
+            note(NOTHING);
+        }
+        output::rows(rows)
+    }
+
     async fn get(self, bus: &Bus) -> anyhow::Result<()> {
         let mut found = statuses(bus, &self.selection.filter()).await?;
         let is_unknown = found.is_empty();
@@ -93,7 +115,7 @@ impl Query {
             (Some(_), Some(status)) if self.output.format == Format::Json => {
                 return output::print(serde_json::to_string_pretty(status)?);
             }
-            (None, None) => note("no statuses found"),
+            (None, None) => note(NOTHING),
             _ => {}
         }
         output::statuses(&found.values().collect::<Vec<_>>(), self.output.format)
