@@ -144,7 +144,7 @@ services:
       - ${PILLION_STACK}/volumes:${PILLION_STACK}/volumes:rslave
       - csi-sockets:/run/csi:ro
       - csi-node:/var/lib/pillion
-    mem_limit: ${CSI_NODE_MEMORY:-24m}
+    mem_limit: ${CSI_NODE_MEMORY:-32m}
     cpus: ${CSI_NODE_CPUS:-0.25}
 
   # Only with COMPOSE_PROFILES=workload: whoever may publish can then run containers on this machine.
