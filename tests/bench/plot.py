@@ -40,7 +40,7 @@ def bars(items):
     figure, axes = pyplot.subplots(figsize=(9, 0.7 + 0.23 * len(items)), layout="constrained")
     shares = [share(item) * 100 for item in items]
     drawn = axes.barh(range(len(items)), shares, color=["#c44e52" if part > 100 else "#4c72b0" for part in shares])
-    axes.bar_label(drawn, [f"{item['value']:.3g} {item['unit']}" for item in items], padding=3)
+    axes.bar_label(drawn, [f"{round(item['value'], 2):,g} {item['unit']}" for item in items], padding=3)
     axes.set_yticks(range(len(items)), [item["what"] for item in items])
     axes.axvline(100, color="grey", linewidth=0.8, linestyle="--")
     axes.set(xlabel="% of what the limit allows", xlim=(0, max(100, *shares) * 1.2), ylim=(len(items) - 0.4, -0.6))
