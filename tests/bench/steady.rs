@@ -7,7 +7,7 @@ use pillion_tests::images::Image;
 use pillion_tests::{NomadAgent, Registry, World, until};
 use serde_json::{Value, json};
 
-use crate::usage::{cpu_seconds, resident_mib};
+use crate::usage::{anonymous_mib, cpu_seconds, resident_mib};
 use crate::{Report, launch, launch_as, launch_plugin, median, serving, timed};
 
 const MOST_MIB: f64 = 12.0;
@@ -164,20 +164,27 @@ pub(crate) async fn churn(report: &mut Report) {
     while began.elapsed().as_secs_f64() < minutes * 60.0 {
         pace.tick().await;
         stack.round(samples.len()).await;
-        samples.push((began.elapsed().as_secs_f64() / 60.0, stack.each(resident_mib)));
+        samples.push((began.elapsed().as_secs_f64() / 60.0, [resident_mib, anonymous_mib].map(|of| stack.each(of))));
     }
     report.figure(&format!("churn for {minutes} minutes: rounds"), samples.len() as f64, "", None);
     for (index, (name, _)) in stack.services.iter().enumerate() {
-        let points = Vec::from_iter(samples.iter().map(|(minute, all)| (*minute, all[index])));
-        let quarter = |number: usize| {
-            median(points[points.len() * number / 4..][..points.len() / 4].iter().map(|point| point.1).collect())
-        };
-        // The first quarter is the warm-up.
-        let (early, late) = (quarter(1), quarter(3));
+        let [resident, anonymous] =
+            [0, 1].map(|sort| Vec::from_iter(samples.iter().map(|(minute, all)| (*minute, all[sort][index]))));
+        let [early, late] = early_and_late(&resident);
         report.figure(&format!("churn, {name}: from {early:.2} to {late:.2} MiB"), late / early, "x", Some(1.05));
-        let most = points.iter().map(|point| point.1).fold(0.0, f64::max);
+        let [early, late] = early_and_late(&anonymous);
+        report.figure(&format!("churn, {name}: anonymous, from {early:.2} to {late:.2} MiB"), late / early, "x", None);
+        let most = resident.iter().map(|point| point.1).fold(0.0, f64::max);
         report.figure(&format!("churn, {name}: the most"), most, "MiB", Some(MOST_MIB));
-        report.curve(["minutes", "resident MiB"], name, points.into_iter().step_by(10));
+        report.curve(["minutes", "resident MiB"], name, resident.into_iter().step_by(10));
+        report.curve(["minutes", "anonymous MiB"], name, anonymous.into_iter().step_by(10));
     }
     stack.stop().await;
+}
+
+/// The medians of the second quarter and the last. The first is the warm-up.
+fn early_and_late(points: &[(f64, f64)]) -> [f64; 2] {
+    [1, 3].map(|quarter| {
+        median(points[points.len() * quarter / 4..][..points.len() / 4].iter().map(|point| point.1).collect())
+    })
 }

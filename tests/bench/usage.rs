@@ -12,6 +12,11 @@ pub(crate) fn resident_mib(process: &Process) -> f64 {
     proc_figure(process, "status", "VmRSS") / 1024.0
 }
 
+/// Heap and stacks. Unlike pages of code, the kernel cannot drop these and read them back.
+pub(crate) fn anonymous_mib(process: &Process) -> f64 {
+    proc_figure(process, "status", "RssAnon") / 1024.0
+}
+
 pub(crate) fn peak_mib(process: &Process) -> f64 {
     proc_figure(process, "status", "VmHWM") / 1024.0
 }
