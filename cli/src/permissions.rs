@@ -184,7 +184,7 @@ impl Permissions {
     }
 
     fn of_consul(&self, role: Role) -> Vec<Permission> {
-        use Permission::{ReadAgent, ReadNodes, ReadServices, WriteMesh, WriteService, WriteServices};
+        use Permission::{ReadAgent, ReadNodes, ReadServices, WriteOperator, WriteService, WriteServices};
         match role {
             Role::Resolver | Role::Node | Role::Nomad => vec![ReadAgent],
             // To report the script checks of services that name no token.
@@ -194,7 +194,7 @@ impl Permissions {
             }
             Role::Audit => vec![ReadAgent, ReadServices],
             Role::Ingress => {
-                vec![ReadAgent, WriteMesh, if self.manage_protocols { WriteServices } else { ReadServices }]
+                vec![ReadAgent, WriteOperator, if self.manage_protocols { WriteServices } else { ReadServices }]
             }
             // Envoy is given this token, and reads services and nodes to find its upstreams.
             Role::Bootstrap if self.service.is_empty() => vec![ReadAgent, ReadNodes, WriteServices],

@@ -117,6 +117,7 @@ pub(crate) fn trouble(entry: &Entry, served: &Served, now: Timestamp) -> Option<
         since: since.unwrap_or(now),
         message: Some(one_line(&cause, LINE_LIMIT)),
         hint: Some(one_line(&(fix[..1].to_uppercase() + &fix[1..]), LINE_LIMIT)),
+        policy: None,
         docs: Some(format!("pillion explain {reason}")),
         enforced: None,
         labels: entry.labels(),

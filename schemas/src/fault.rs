@@ -13,6 +13,8 @@ pub struct Fault {
     pub severity: Severity,
     message: String,
     hint: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    policy: Option<Box<str>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -41,12 +43,21 @@ impl Fault {
     }
 
     fn new(reason: Reason, severity: Severity, message: &str) -> Self {
-        Self { reason, severity, message: one_line(message, LINE_LIMIT), hint: None }
+        Self { reason, severity, message: one_line(message, LINE_LIMIT), hint: None, policy: None }
     }
 
     /// Replaces the reason's general fix with one for this very case.
     pub fn with_hint(self, hint: impl AsRef<str>) -> Self {
         Self { hint: Some(one_line(hint.as_ref(), LINE_LIMIT)), ..self }
+    }
+
+    /// Adds the Consul ACL rules that would end the fault. Unlike a hint, they are never cut short.
+    pub fn with_policy(self, rules: Option<&str>) -> Self {
+        Self { policy: rules.map(Into::into), ..self }
+    }
+
+    pub fn policy(&self) -> Option<&str> {
+        self.policy.as_deref()
     }
 
     pub fn message(&self) -> &str {

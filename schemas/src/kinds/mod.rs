@@ -8,6 +8,7 @@ pub mod node;
 mod platform;
 pub mod proxy;
 mod reference;
+mod tenancy;
 pub mod volume;
 pub mod workload;
 
@@ -21,6 +22,7 @@ use serde_json::Value;
 pub use consul_shape::{ConsulName, field, fold_key};
 pub use platform::Platform;
 pub use reference::{Digest, Reference};
+pub use tenancy::{Tenancy, TenancyName};
 
 use crate::desired::Envelope;
 use crate::{Change, Desired, Invalid, Key, Warning, text};

@@ -83,7 +83,7 @@ impl Runner {
         let names: &BTreeMap<_, _> = &services.iter().flat_map(Service::names).collect();
         let mut ids = goal.stale.clone();
         if let Some(spec) = goal.wanted() {
-            ids.extend(Self::identities(&goal.key, spec).into_iter().chain(spec.bootstrapped()));
+            ids.extend(self.identities(&goal.key, spec).into_iter().chain(spec.bootstrapped()));
         }
         let by_id = futures::future::join_all(ids.iter().map(async |id| {
             let read = |consul: Consul| async move { consul.service(id, names.get(id).unwrap_or(id)).await };
@@ -122,7 +122,7 @@ impl Reconciler for Runner {
 
     const ROUNDS: usize = 6;
 
-    fn identities(_: &Key, spec: &ProxySpec) -> BTreeSet<String> {
+    fn identities(&self, _: &Key, spec: &ProxySpec) -> BTreeSet<String> {
         spec.services.iter().flat_map(Service::ids).collect()
     }
 

@@ -205,7 +205,7 @@ impl Reconciler for Passes {
     /// A change of protocol under a new name, and its clean-up, with room for lost races.
     const ROUNDS: usize = 9;
 
-    fn identities(key: &Key, spec: &IngressSpec) -> BTreeSet<String> {
+    fn identities(&self, key: &Key, spec: &IngressSpec) -> BTreeSet<String> {
         Duty::all(key, spec)
     }
 

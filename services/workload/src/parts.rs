@@ -133,7 +133,7 @@ pub(crate) fn progress(group: &Name, key: &str, part: &Part, reading: &Reading, 
     };
     let fault = if status.state == State::Reconciling { Fault::passing } else { Fault::stalled };
     let fault = fault(reason, format!("its {kind}: {}", status.message.as_deref().unwrap_or_default()));
-    Progress::Held(fault.with_hint(match reason {
+    Progress::Held(fault.with_policy(status.policy.as_deref()).with_hint(match reason {
         Reason::VolumeInUse => "Stop what holds it. For a workload's claim, delete that workload or drain its node",
         _ => status.hint.as_deref().unwrap_or(reason.fix()),
     }))

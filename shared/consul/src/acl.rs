@@ -52,7 +52,7 @@ impl Consul {
         let call = Call::new(Method::GET, &["acl", "token", "self"]);
         match self.send(call, |answer| acls_are_off(answer) || unknown(answer)).await? {
             answer if acls_are_off(&answer) => Ok(None),
-            answer if unknown(&answer) => Err(diagnosis::denial("ACL not found", true, &[])),
+            answer if unknown(&answer) => Err(diagnosis::denial("ACL not found", true, &[], self.tenancy())),
             answer => self.parse(&answer).map(Some),
         }
     }
@@ -69,7 +69,7 @@ impl Consul {
             secret: String,
         }
         let body = serde_json::json!({"AuthMethod": method, "BearerToken": bearer.expose_secret(), "Meta": meta});
-        let call = Call::new(Method::POST, &["acl", "login"]).json(&body)?;
+        let call = Call::new(Method::POST, &["acl", "login"]).scoped().json(&body)?;
         let answer =
             self.with_token(None).send(call, |answer| matches!(answer.status.as_u16(), 401 | 403 | 500)).await?;
         if answer.status.is_success() {

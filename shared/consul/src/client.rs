@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::{Fault, Reason};
 use pillion_tls::transport::{self, Breakdown};
 use pillion_tls::{Tls, secret_in, secret_variable};
@@ -31,6 +32,7 @@ const POOL_LIFETIME: Duration = Duration::from_secs(30);
 pub struct Consul {
     shared: Arc<Shared>,
     token: Token,
+    tenancy: Tenancy,
 }
 
 #[derive(Clone)]
@@ -60,11 +62,19 @@ pub(crate) struct Call<'a> {
     needs: Vec<Permission>,
     /// How long the server may hold it on purpose.
     blocks_for: Duration,
+    /// Whether it is about objects that are in a namespace and a partition.
+    is_scoped: bool,
 }
 
 impl<'a> Call<'a> {
     pub(crate) fn new(method: Method, path: &'a [&'a str]) -> Self {
-        Self { method, path, query: Vec::new(), body: Vec::new(), needs: Vec::new(), blocks_for: Duration::ZERO }
+        let (query, body, needs) = Default::default();
+        Self { method, path, query, body, needs, blocks_for: Duration::ZERO, is_scoped: false }
+    }
+
+    /// Sends it to the client's namespace and partition, if those are set.
+    pub(crate) fn scoped(self) -> Self {
+        Self { is_scoped: true, ..self }
     }
 
     pub(crate) fn needs(mut self, permission: Permission) -> Self {
@@ -132,7 +142,7 @@ impl Consul {
             requests: Semaphore::new(MAX_REQUESTS),
             streams: Semaphore::new(MAX_STREAMS),
         };
-        Ok(Self { shared: Arc::new(shared), token: Token::OfTheSettings })
+        Ok(Self { shared: Arc::new(shared), token: Token::OfTheSettings, tenancy: Tenancy::default() })
     }
 
     /// Another agent, with the same token and TLS settings.
@@ -142,7 +152,16 @@ impl Consul {
 
     /// The same agent and connections, with this token and no other.
     pub fn with_token(&self, token: Option<SecretString>) -> Self {
-        Self { shared: self.shared.clone(), token: Token::Chosen(token) }
+        Self { token: Token::Chosen(token), ..self.clone() }
+    }
+
+    /// The same agent, connections and token, in this namespace and partition and no other.
+    pub fn within(&self, tenancy: &Tenancy) -> Self {
+        Self { tenancy: tenancy.clone(), ..self.clone() }
+    }
+
+    pub fn tenancy(&self) -> &Tenancy {
+        &self.tenancy
     }
 
     /// The token that a call made now would carry.
@@ -239,7 +258,7 @@ impl Consul {
             }
             _ => None,
         }
-        .unwrap_or_else(|| diagnosis::denial(words, token.is_some(), needs))
+        .unwrap_or_else(|| diagnosis::denial(words, token.is_some(), needs, &self.tenancy))
     }
 
     fn pool(&self) -> Result<reqwest::Client, Fault> {
@@ -262,11 +281,15 @@ impl Consul {
         Ok(pool.insert((Instant::now(), builder.build().map_err(|error| unusable(&error))?)).1.clone())
     }
 
-    async fn exchange(&self, call: Call<'_>, token: Option<&SecretString>) -> Result<Answer, Fault> {
+    async fn exchange(&self, mut call: Call<'_>, token: Option<&SecretString>) -> Result<Answer, Fault> {
         let Shared { address, basic_auth, requests, .. } = &*self.shared;
         let mut url = address.base.clone();
         if let Ok(mut path) = url.path_segments_mut() {
             path.pop_if_empty().push("v1").extend(call.path);
+        }
+        if call.is_scoped {
+            let scope = [("ns", &self.tenancy.namespace), ("partition", &self.tenancy.partition)];
+            call.query.extend(scope.into_iter().filter_map(|(key, name)| Some((key, name.clone()?))));
         }
         if !call.query.is_empty() {
             url.query_pairs_mut().extend_pairs(&call.query);

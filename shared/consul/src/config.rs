@@ -74,7 +74,7 @@ impl ConfigEntry {
         if self.kind == "service-defaults" {
             Permission::WriteService(self.name.clone())
         } else {
-            Permission::WriteMesh
+            Permission::WriteOperator
         }
     }
 }

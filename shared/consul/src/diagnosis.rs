@@ -3,11 +3,12 @@
 //! Consul's errors are plain text with a status that says little: a bad entry and a lost leader
 //! are both 500. So this, unlike the rest of pillion, has to match on words.
 
+use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::{Fault, Reason};
 use pillion_tls::transport::Breakdown;
 use reqwest::StatusCode;
 
-use crate::permission::Permission;
+use crate::permission::{Permission, denied};
 
 pub(crate) fn unreachable(at: &str, cause: impl std::fmt::Display) -> Fault {
     Fault::passing(Reason::ConsulUnreachable, format!("no answer from Consul at {at}: {cause}"))
@@ -19,8 +20,14 @@ pub(crate) fn not_consul(at: &str) -> Fault {
     )
 }
 
-pub(crate) fn rate_limited(at: &str) -> Fault {
-    Fault::passing(Reason::ConsulOverloaded, format!("Consul at {at} is limiting requests"))
+pub(crate) fn rate_limited(at: &str, words: &str) -> Fault {
+    let said = Some(words.trim()).filter(|words| !words.is_empty()).map_or(String::new(), |words| format!(": {words}"));
+    let fault = Fault::passing(Reason::ConsulOverloaded, format!("Consul at {at} is limiting requests{said}"));
+    // An agent's own limit is an `RPC rate limit`. These words are the servers'.
+    if words.starts_with("rate limit exceeded") {
+        return fault.with_hint("It is tried again. If it lasts, raise `limits.request_limits` on the servers");
+    }
+    fault
 }
 
 pub(crate) fn lacks(at: &str, lack: &str) -> Fault {
@@ -43,30 +50,24 @@ pub(crate) fn no_leader(at: &str, body: &str) -> Option<Fault> {
     signs.into_iter().find(|(words, _)| body.contains(words)).map(|(_, lack)| lacks(at, lack))
 }
 
-/// `needs` is all that the call takes. Consul sometimes names the first of them that is lacking.
-pub(crate) fn denial(words: &str, has_token: bool, needs: &[Permission]) -> Fault {
-    let is_named = |need: &Permission| match need {
-        Permission::WriteService(name) => {
-            [format!(" on {name}"), format!(" on \"{name}\"")].iter().any(|end| words.trim_end().ends_with(end))
-        }
-        _ => false,
+/// `needs` is all that the call is known to take. Consul names the first permission that is lacking, or none.
+pub(crate) fn denial(words: &str, has_token: bool, needs: &[Permission], tenancy: &Tenancy) -> Fault {
+    if has_token && words.contains("ACL not found") {
+        return Fault::stalled(
+            Reason::TokenNotFound,
+            "Consul does not know the token: it is mistyped, deleted or expired",
+        );
+    }
+    let suspects = match Permission::named_in(words) {
+        // Those before it were granted, and those after it were not looked at.
+        Some(named) => needs.iter().position(|need| *need == named).map_or(vec![named], |at| needs[at..].to_vec()),
+        None => needs.to_vec(),
     };
-    let lacking = &needs[needs.iter().position(is_named).unwrap_or(0)..];
-    let rules = lacking.iter().map(Permission::rule).collect::<Vec<_>>().join(" ");
-    match (has_token, lacking.first()) {
-        (true, _) if words.contains("ACL not found") => {
-            Fault::stalled(Reason::TokenNotFound, "Consul does not know the token: it is mistyped, deleted or expired")
-        }
-        (true, None) => Fault::stalled(Reason::TokenDenied, "Consul denies the token this request"),
-        (true, Some(first)) => Fault::stalled(Reason::TokenDenied, format!("the token lacks {first}"))
-            .with_hint(format!("Add to the token's policy: `{rules}`")),
-        (false, None) => Fault::stalled(Reason::TokenMissing, "Consul wants a token, and none was given"),
-        (false, Some(first)) => {
-            Fault::stalled(Reason::TokenMissing, format!("Consul wants a token with {first}, and none was given"))
-                .with_hint(format!(
-                    "Give a token (`CONSUL_HTTP_TOKEN_FILE`, or a proxy's `token`) whose policy has: `{rules}`"
-                ))
-        }
+    let suspects = Vec::from_iter(suspects.into_iter().map(|permission| permission.within(tenancy)));
+    match (suspects.is_empty(), has_token) {
+        (false, _) => denied(&suspects[..1], &suspects, has_token),
+        (true, true) => Fault::stalled(Reason::TokenDenied, "Consul denies the token this request"),
+        (true, false) => Fault::stalled(Reason::TokenMissing, "Consul wants a token, and none was given"),
     }
 }
 
@@ -82,7 +83,13 @@ pub(crate) fn refusal(at: &str, status: StatusCode, body: &str) -> Fault {
             Fault::stalled(Reason::SchemeMismatch, format!("Consul at {at} speaks HTTPS, and was sent HTTP"))
                 .with_hint(format!("Set `CONSUL_HTTP_ADDR=https://{at}`"))
         }
-        429 => rate_limited(at),
+        429 => rate_limited(at, &words),
+        500 | 503 if says("rate limit exceeded") => rate_limited(at, &words),
+        400 if says("Consul Enterprise feature") => {
+            Fault::stalled(Reason::Unsupported, format!("Consul answered 400: {words}")).with_hint(
+                "Set no `namespace` or `partition`, nor `CONSUL_NAMESPACE` or `CONSUL_PARTITION`; even `default` is refused",
+            )
+        }
         502..=504 => unreachable(at, status),
         500 if says("rpc error")
             || says("i/o timeout")
@@ -145,8 +152,11 @@ mod tests {
         let needs = ["web", "web-proxy"].map(|name| Permission::WriteService(name.into()));
         for words in ["Missing service:write on web-proxy", "token lacks permission 'service:write' on \"web-proxy\""] {
             let hint = r#"Add to the token's policy: `service "web-proxy" { policy = "write" }`"#;
-            assert_eq!(denial(words, true, &needs).hint(), hint);
+            assert_eq!(denial(words, true, &needs, &Tenancy::default()).hint(), hint);
         }
-        assert_eq!(denial("Permission denied", true, &needs).hint().matches("policy =").count(), 2);
+        assert_eq!(
+            denial("Permission denied", true, &needs, &Tenancy::default()).hint().matches("policy =").count(),
+            2
+        );
     }
 }

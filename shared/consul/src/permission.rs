@@ -2,47 +2,225 @@
 
 use std::fmt;
 
-use pillion_schemas::text::quote;
+use pillion_schemas::kinds::Tenancy;
+use pillion_schemas::text::{LINE_LIMIT, quote};
+use pillion_schemas::{Fault, Reason};
+use serde_json::json;
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Permission {
-    ReadAgent,
-    /// On every service that is to be listed.
-    ReadServices,
-    ReadService(String),
     WriteService(String),
     WriteServices,
+    ReadService(String),
+    /// On every service that is to be listed.
+    ReadServices,
+    ReadNode(String),
     ReadNodes,
-    WriteMesh,
+    ReadAgent,
+    ReadMesh,
+    /// Every version takes it for writing a gateway's entry. From 1.11, the narrower `mesh:write` will do.
+    WriteOperator,
+    /// One that only Consul's own answer has named.
+    Other {
+        resource: String,
+        access: String,
+        name: Option<String>,
+    },
+}
+
+/// What a rule covers, of its kind of resource.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Segment<'a> {
+    /// The resource has no names, as `mesh` has none.
+    None,
+    Named(&'a str),
+    All,
 }
 
 impl Permission {
+    /// Its resource, what it covers of that, and its level of access.
+    pub(crate) fn parts(&self) -> (&str, Segment<'_>, &str) {
+        match self {
+            Self::WriteService(name) => ("service", Segment::Named(name), "write"),
+            Self::WriteServices => ("service", Segment::All, "write"),
+            Self::ReadService(name) => ("service", Segment::Named(name), "read"),
+            Self::ReadServices => ("service", Segment::All, "read"),
+            Self::ReadNode(name) => ("node", Segment::Named(name), "read"),
+            Self::ReadNodes => ("node", Segment::All, "read"),
+            Self::ReadAgent => ("agent", Segment::All, "read"),
+            Self::ReadMesh => ("mesh", Segment::None, "read"),
+            Self::WriteOperator => ("operator", Segment::None, "write"),
+            Self::Other { resource, access, name } => {
+                (resource, name.as_deref().map_or(Segment::None, Segment::Named), access)
+            }
+        }
+    }
+
+    /// The one that a 403 names, in the words of Consul 1.12 and later, or in those that 1.8 has for a registration.
+    pub(crate) fn named_in(words: &str) -> Option<Self> {
+        if let Some((_, name)) = words.split_once("Missing service:write on ") {
+            return Some(Self::WriteService(name.trim_end().into()));
+        }
+        let (permission, rest) = words.split_once("lacks permission '")?.1.split_once('\'')?;
+        let (resource, access) = permission.split_once(':')?;
+        // Consul does not escape the name. Enterprise follows it with the partition and the namespace.
+        let quoted = rest.strip_prefix(" on \"").and_then(|rest| rest.split_once("\" in ").or(rest.rsplit_once('"')));
+        let name = quoted.map(|(name, _)| name.to_owned());
+        let is_word = |text: &str| !text.is_empty() && text.bytes().all(|b| b.is_ascii_lowercase() || b == b'_');
+        Some(match (resource, access, name) {
+            ("service", "write", Some(name)) => Self::WriteService(name),
+            ("service", "read", Some(name)) => Self::ReadService(name),
+            ("service", "write", None) => Self::WriteServices,
+            ("service", "read", None) => Self::ReadServices,
+            ("node", "read", None) => Self::ReadNodes,
+            ("agent", "read", _) => Self::ReadAgent,
+            (_, _, name) if is_word(resource) && is_word(access) => {
+                Self::Other { resource: resource.into(), access: access.into(), name }
+            }
+            _ => return None,
+        })
+    }
+
     pub fn rule(&self) -> String {
         // JSON's escapes are HCL's too.
-        let service = |name: &str, policy| format!(r#"service {} {{ policy = "{policy}" }}"#, serde_json::json!(name));
-        match self {
-            Self::ReadAgent => r#"agent_prefix "" { policy = "read" }"#.into(),
-            Self::ReadServices => r#"service_prefix "" { policy = "read" }"#.into(),
-            Self::ReadService(name) => service(name, "read"),
-            Self::WriteService(name) => service(name, "write"),
-            Self::WriteServices => r#"service_prefix "" { policy = "write" }"#.into(),
-            Self::ReadNodes => r#"node_prefix "" { policy = "read" }"#.into(),
-            // Newer versions ask for mesh:write, which this grants too.
-            Self::WriteMesh => r#"operator = "write""#.into(),
+        match self.parts() {
+            (resource, Segment::None, access) => format!(r#"{resource} = "{access}""#),
+            (resource, Segment::All, access) => format!(r#"{resource}_prefix "" {{ policy = "{access}" }}"#),
+            ("intention", Segment::Named(name), access) => {
+                format!(r#"service {} {{ policy = "read" intentions = "{access}" }}"#, json!(name))
+            }
+            (resource, Segment::Named(name), access) => {
+                format!(r#"{resource} {} {{ policy = "{access}" }}"#, json!(name))
+            }
         }
+    }
+
+    pub fn within(self, tenancy: &Tenancy) -> Need {
+        let mut tenancy = tenancy.clone();
+        match self.parts().0 {
+            "service" | "intention" => {}
+            "operator" => tenancy = Tenancy::default(),
+            _ => tenancy.namespace = None,
+        }
+        Need { permission: self, tenancy }
     }
 }
 
 impl fmt::Display for Permission {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::ReadAgent => f.write_str("agent:read on this node"),
-            Self::ReadServices => f.write_str("service:read"),
-            Self::ReadService(name) => write!(f, "service:read on {}", quote(name)),
-            Self::WriteService(name) => write!(f, "service:write on {}", quote(name)),
-            Self::WriteServices => f.write_str("service:write"),
-            Self::ReadNodes => f.write_str("node:read"),
-            Self::WriteMesh => f.write_str("operator:write (mesh:write on newer versions)"),
+        match (self, self.parts()) {
+            (Self::ReadAgent, _) => f.write_str("agent:read on this node"),
+            (Self::WriteOperator, _) => f.write_str("operator:write (mesh:write on newer versions)"),
+            (_, (resource, Segment::Named(name), access)) => write!(f, "{resource}:{access} on {}", quote(name)),
+            (_, (resource, _, access)) => write!(f, "{resource}:{access}"),
         }
+    }
+}
+
+/// A permission, in the namespace and partition where it is needed.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Need {
+    pub permission: Permission,
+    pub tenancy: Tenancy,
+}
+
+impl Need {
+    pub fn rule(&self) -> String {
+        let blocks = [("namespace", &self.tenancy.namespace), ("partition", &self.tenancy.partition)];
+        let blocks = blocks.into_iter().filter_map(|(block, name)| Some((block, name.as_ref()?)));
+        blocks.fold(self.permission.rule(), |inner, (block, name)| format!("{block} {} {{ {inner} }}", json!(name)))
+    }
+
+    /// Read on every service in place of read on one, as a service identity has it.
+    fn widened(&self) -> Self {
+        match self.permission {
+            Permission::ReadService(_) => Permission::ReadServices.within(&self.tenancy),
+            _ => self.clone(),
+        }
+    }
+}
+
+impl fmt::Display for Need {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}", self.permission, self.tenancy)
+    }
+}
+
+fn joined(items: impl Iterator<Item = String>, separator: &str) -> String {
+    let mut seen = std::collections::BTreeSet::new();
+    Vec::from_iter(items.filter(|item| seen.insert(item.clone()))).join(separator)
+}
+
+/// The fault of a token that is known to lack `lacking`, or of having none. Its hint and policy have the rules for `wanted`.
+pub fn denied(lacking: &[Need], wanted: &[Need], has_token: bool) -> Fault {
+    let words = joined(lacking.iter().map(ToString::to_string), ", ");
+    let (fault, advice) = if has_token {
+        (Fault::stalled(Reason::TokenDenied, format!("the token lacks {words}")), "Add to the token's policy")
+    } else {
+        (
+            Fault::stalled(Reason::TokenMissing, format!("Consul wants a token with {words}, and none was given")),
+            "Give a token (`CONSUL_HTTP_TOKEN_FILE`, or a proxy's `token`) whose policy has",
+        )
+    };
+    // A hint that was cut short could not be pasted.
+    let hints = [
+        format!("{advice}: `{}`", joined(wanted.iter().map(Need::rule), " ")),
+        format!(
+            "{advice}: `{}`, or the narrower rules in `policy`",
+            joined(wanted.iter().map(|need| need.widened().rule()), " ")
+        ),
+    ];
+    let hint = hints.into_iter().find(|hint| hint.len() <= LINE_LIMIT);
+    fault
+        .with_hint(hint.unwrap_or_else(|| format!("{advice} the rules in `policy`, which `pillion get -o json` shows")))
+        .with_policy(Some(&joined(wanted.iter().map(Need::rule), "\n")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_permission_that_consul_names_becomes_a_rule() {
+        for (words, rule) in [
+            ("token with AccessorID 'c7' lacks permission 'mesh:write'", r#"mesh = "write""#),
+            (
+                r#"anonymous token lacks permission 'service:read' on "a"b". The anonymous token is used implicitly"#,
+                r#"service "a\"b" { policy = "read" }"#,
+            ),
+            (
+                r#"lacks permission 'node:write' on "n1" in partition "eu" in namespace "shop""#,
+                r#"node "n1" { policy = "write" }"#,
+            ),
+            ("Permission denied: Missing service:write on web\n", r#"service "web" { policy = "write" }"#),
+        ] {
+            assert_eq!(Permission::named_in(words).unwrap().rule(), rule);
+        }
+        assert_eq!(Permission::named_in("Permission denied"), None);
+    }
+
+    #[test]
+    fn a_rule_is_nested_only_in_the_blocks_that_its_resource_has() {
+        let tenancy = Tenancy::new(Some("eu"), Some("shop"));
+        assert_eq!(
+            Permission::ReadService("api".into()).within(&tenancy).rule(),
+            r#"partition "eu" { namespace "shop" { service "api" { policy = "read" } } }"#
+        );
+        assert_eq!(
+            Permission::ReadNodes.within(&tenancy).rule(),
+            r#"partition "eu" { node_prefix "" { policy = "read" } }"#
+        );
+    }
+
+    #[test]
+    fn a_hint_is_never_cut_short_and_the_policy_is_always_whole() {
+        let many = |permission: fn(String) -> Permission| {
+            let needs = Vec::from_iter((0..40).map(|n| permission(format!("s{n}")).within(&Tenancy::default())));
+            denied(&needs, &needs, true)
+        };
+        let (reads, writes) = (many(Permission::ReadService), many(Permission::WriteService));
+        assert!(reads.hint().contains(r#"`service_prefix "" { policy = "read" }`"#), "{}", reads.hint());
+        assert!(!writes.hint().contains("policy ="), "{}", writes.hint());
+        assert_eq!([reads, writes].map(|fault| fault.policy().unwrap().lines().count()), [40, 40]);
     }
 }

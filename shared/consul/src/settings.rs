@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use pillion_schemas::Invalid;
+use pillion_schemas::kinds::{Tenancy, TenancyName};
 use pillion_tls::{Product, Settings, boolean, optional_path};
 use reqwest::Url;
 
@@ -42,6 +44,32 @@ pub struct ConsulArgs {
     /// The name to expect in the agent's certificate
     #[arg(long, env = "CONSUL_TLS_SERVER_NAME", value_name = "NAME")]
     pub(crate) tls_server_name: Option<String>,
+}
+
+/// Apart from the rest, since only programs that read or write services and entries take them.
+#[derive(Clone, clap::Args)]
+#[command(next_help_heading = "Consul")]
+pub struct TenancyArgs {
+    /// The Consul Enterprise namespace of whatever names none [default: the token's]
+    #[arg(long, env = "CONSUL_NAMESPACE", value_name = "NAME", value_parser = tenancy_name)]
+    namespace: Option<String>,
+    /// The Consul Enterprise admin partition of whatever names none [default: the token's]
+    #[arg(long, env = "CONSUL_PARTITION", value_name = "NAME", value_parser = tenancy_name)]
+    partition: Option<String>,
+}
+
+impl TenancyArgs {
+    pub fn tenancy(&self) -> Tenancy {
+        Tenancy::new(self.partition.as_deref(), self.namespace.as_deref())
+    }
+}
+
+/// Unlike a name in a spec, a variable may be empty.
+pub fn tenancy_name(text: &str) -> Result<String, Invalid> {
+    if !text.is_empty() {
+        text.parse::<TenancyName>()?;
+    }
+    Ok(text.into())
 }
 
 fn boolean_or_true(text: &str) -> Result<bool, &'static str> {

@@ -242,7 +242,7 @@ impl Visit<'_> {
             7 | 16 => {
                 self.consul.denial(&words, self.token.as_ref(), &[Permission::WriteService(service.into())]).await
             }
-            8 => diagnosis::rate_limited(&self.at),
+            8 => diagnosis::rate_limited(&self.at, &words),
             _ => diagnosis::no_leader(&self.at, &words)
                 .unwrap_or_else(|| self.unreachable(format_args!("it ended the stream with status {code}: {words}"))),
         }))

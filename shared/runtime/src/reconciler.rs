@@ -27,7 +27,7 @@ pub trait Reconciler: Send + Sync + 'static {
     ///
     /// The runtime lets one resource at a time hold each, and keeps them on record from before the
     /// first effect until clean-up is seen to be done.
-    fn identities(_key: &Key, _spec: &SpecOf<Self>) -> BTreeSet<String> {
+    fn identities(&self, _key: &Key, _spec: &SpecOf<Self>) -> BTreeSet<String> {
         BTreeSet::new()
     }
 

@@ -35,7 +35,7 @@ impl Reconciler for Volumes {
     type Seen = (Option<Holds>, Vec<Warning>);
     type Step = Infallible;
 
-    fn identities(_: &Key, spec: &VolumeSpec) -> BTreeSet<String> {
+    fn identities(&self, _: &Key, spec: &VolumeSpec) -> BTreeSet<String> {
         [spec.external_id.clone()].into()
     }
 

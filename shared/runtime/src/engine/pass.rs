@@ -122,7 +122,7 @@ impl<R: Reconciler> Engine<R> {
             (_, last) => Want::Gone(last),
         };
         let wanted = match &want {
-            Want::Present(spec) => R::identities(&key, spec),
+            Want::Present(spec) => self.reconciler.identities(&key, spec),
             Want::Gone(_) => BTreeSet::new(),
         };
         let taken = resources.owners.take(waker, &mut record.held, &wanted);

@@ -54,6 +54,7 @@ impl Report<'_> {
             since: now,
             message: None,
             hint: None,
+            policy: None,
             docs: None,
             enforced: None,
             labels: labels.cloned().unwrap_or_default(),
@@ -71,6 +72,7 @@ impl Report<'_> {
                     let state =
                         state_of(fault, *failing_for, earlier.map(in_force).filter(|e| e.generation == generation));
                     explain(&mut status, state, fault.reason, fault.message(), fault.hint());
+                    status.policy = fault.policy().map(Into::into);
                 }
             }
         }
@@ -81,6 +83,7 @@ impl Report<'_> {
                 None => previous.filter(|status| deleted(status)).map(in_force),
             };
             status.generation = rejection.generation;
+            status.policy = None;
             let reason = Reason::InvalidMessage;
             explain(&mut status, State::Rejected, reason, &one_line(&rejection.message, LINE_LIMIT), reason.fix());
         }
