@@ -18,6 +18,7 @@ mod ingress;
 mod layers;
 mod logins;
 mod manual;
+mod mesh;
 mod node;
 mod nomad;
 mod once;
@@ -37,6 +38,7 @@ mod terminal;
 mod v3;
 mod volumes;
 mod workloads;
+mod xds_translator;
 
 use std::path::{Path, PathBuf};
 

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use reqwest::Method;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 /// The status and the body.
 pub async fn http(method: Method, url: &str, token: &str, body: String) -> reqwest::Result<(u16, String)> {
@@ -41,6 +41,34 @@ impl ConsulApi {
 
     pub async fn delete(&self, path: &str) {
         self.call(Method::DELETE, path, String::new()).await;
+    }
+
+    /// Lets one service connect to another, in place of any intention between the two.
+    pub async fn allow(&self, source: &str, destination: &str) {
+        self.set_intention(source, destination, "allow").await;
+    }
+
+    /// Keeps one service from connecting to another, in place of any intention between the two.
+    pub async fn deny(&self, source: &str, destination: &str) {
+        self.set_intention(source, destination, "deny").await;
+    }
+
+    async fn set_intention(&self, source: &str, destination: &str, action: &str) {
+        let intention = json!({"SourceName": source, "DestinationName": destination, "Action": action});
+        let agent = self.get("agent/self").await;
+        let numbers = agent["Config"]["Version"].as_str().unwrap().split('.').take(2);
+        let version: Vec<u64> = numbers.map(|number| number.parse().unwrap()).collect();
+        // Consul 1.9 began to write intentions by name, and deprecated their ids.
+        if version >= vec![1, 9] {
+            self.put(&format!("connect/intentions/exact?source={source}&destination={destination}"), &intention).await;
+            return;
+        }
+        let all = self.get("connect/intentions").await;
+        let is_same = |other: &&Value| other["SourceName"] == source && other["DestinationName"] == destination;
+        match all.as_array().unwrap().iter().find(is_same) {
+            Some(old) => self.put(&format!("connect/intentions/{}", old["ID"].as_str().unwrap()), &intention).await,
+            None => self.post("connect/intentions", &intention).await,
+        };
     }
 
     pub async fn service_ids(&self) -> Vec<String> {

@@ -1,0 +1,124 @@
+//! Rewriting a v2 resource as v3. The two are encoded alike, except for TLS and for the configuration of filters.
+
+use anyhow::bail;
+use prost::Message;
+
+use super::messages::{Any, Filter, Kind, Named, Resource, Struct, TransportSocket, TypedStruct};
+use super::wire::replace_field;
+
+// These are the numbers of fields in Envoy's API.
+const CLUSTER_TLS_CONTEXT: u32 = 11;
+const CLUSTER_TRANSPORT_SOCKET: u32 = 24;
+const LISTENER_FILTER_CHAINS: u32 = 3;
+const CHAIN_TLS_CONTEXT: u32 = 2;
+const CHAIN_FILTERS: u32 = 3;
+const CHAIN_TRANSPORT_SOCKET: u32 = 6;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum ResourceType {
+    Cluster,
+    Endpoints,
+    Listener,
+    Route,
+}
+
+impl ResourceType {
+    pub(super) const ALL: [Self; 4] = [Self::Cluster, Self::Endpoints, Self::Listener, Self::Route];
+
+    pub(super) fn v2_url(self) -> String {
+        type_url(match self {
+            Self::Cluster => "envoy.api.v2.Cluster",
+            Self::Endpoints => "envoy.api.v2.ClusterLoadAssignment",
+            Self::Listener => "envoy.api.v2.Listener",
+            Self::Route => "envoy.api.v2.RouteConfiguration",
+        })
+    }
+
+    pub(super) fn v3_url(self) -> String {
+        type_url(match self {
+            Self::Cluster => "envoy.config.cluster.v3.Cluster",
+            Self::Endpoints => "envoy.config.endpoint.v3.ClusterLoadAssignment",
+            Self::Listener => "envoy.config.listener.v3.Listener",
+            Self::Route => "envoy.config.route.v3.RouteConfiguration",
+        })
+    }
+
+    /// The v3 form of an encoded v2 resource. Its version is the hash of its contents.
+    pub(super) fn upgrade(self, v2: &[u8]) -> anyhow::Result<Resource> {
+        let value = match self {
+            Self::Cluster => upgrade_cluster(v2)?,
+            Self::Listener => replace_field(v2, LISTENER_FILTER_CHAINS, LISTENER_FILTER_CHAINS, upgrade_filter_chain)?,
+            Self::Endpoints | Self::Route => v2.to_vec(),
+        };
+        Ok(Resource {
+            name: Named::decode(v2)?.name,
+            version: pillion_runtime::sha256(&value),
+            resource: Some(Any { type_url: self.v3_url(), value }),
+        })
+    }
+}
+
+fn type_url(name: &str) -> String {
+    format!("type.googleapis.com/{name}")
+}
+
+fn upgrade_cluster(cluster: &[u8]) -> anyhow::Result<Vec<u8>> {
+    replace_field(cluster, CLUSTER_TLS_CONTEXT, CLUSTER_TRANSPORT_SOCKET, |context| {
+        Ok(tls_socket("envoy.extensions.transport_sockets.tls.v3.UpstreamTlsContext", context))
+    })
+}
+
+fn upgrade_filter_chain(chain: &[u8]) -> anyhow::Result<Vec<u8>> {
+    let chain = replace_field(chain, CHAIN_TLS_CONTEXT, CHAIN_TRANSPORT_SOCKET, |context| {
+        Ok(tls_socket("envoy.extensions.transport_sockets.tls.v3.DownstreamTlsContext", context))
+    })?;
+    replace_field(&chain, CHAIN_FILTERS, CHAIN_FILTERS, upgrade_network_filter)
+}
+
+fn tls_socket(context_type: &str, context: &[u8]) -> Vec<u8> {
+    let typed_config = Some(Any { type_url: type_url(context_type), value: context.to_vec() });
+    TransportSocket { name: "envoy.transport_sockets.tls".into(), typed_config }.encode_to_vec()
+}
+
+/// A current Envoy finds a filter by the type of its configuration, and no longer by its name.
+fn upgrade_network_filter(filter: &[u8]) -> anyhow::Result<Vec<u8>> {
+    let Filter { name, config, .. } = Filter::decode(filter)?;
+    let mut config = config.unwrap_or_default();
+    let config_type = match name.as_str() {
+        "envoy.tcp_proxy" => "envoy.extensions.filters.network.tcp_proxy.v3.TcpProxy",
+        "envoy.ext_authz" => "envoy.extensions.filters.network.ext_authz.v3.ExtAuthz",
+        "envoy.http_connection_manager" => {
+            upgrade_connection_manager(&mut config)?;
+            "envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager"
+        }
+        _ => bail!("the network filter `{name}` is not supported"),
+    };
+    let value = TypedStruct { type_url: type_url(config_type), value: Some(config) }.encode_to_vec();
+    let typed_config = Some(Any { type_url: type_url("xds.type.v3.TypedStruct"), value });
+    Ok(Filter { name, config: None, typed_config }.encode_to_vec())
+}
+
+fn upgrade_connection_manager(config: &mut Struct) -> anyhow::Result<()> {
+    // v3 has dropped this field, which only labels spans.
+    if let Some(Kind::Struct(tracing)) = config.get_mut("tracing") {
+        tracing.fields.remove("operation_name");
+    }
+    if let Some(Kind::List(filters)) = config.get_mut("http_filters") {
+        for filter in &mut filters.values {
+            let Some(Kind::Struct(filter)) = &mut filter.kind else { bail!("an HTTP filter is not an object") };
+            upgrade_http_filter(filter)?;
+        }
+    }
+    Ok(())
+}
+
+fn upgrade_http_filter(filter: &mut Struct) -> anyhow::Result<()> {
+    let Some(Kind::String(name)) = filter.get_mut("name") else { bail!("an HTTP filter has no name") };
+    if name != "envoy.router" {
+        bail!("the HTTP filter `{name}` is not supported");
+    }
+    let mut config = Struct::default();
+    config.insert("@type", Kind::String(type_url("envoy.extensions.filters.http.router.v3.Router")));
+    filter.insert("typed_config", Kind::Struct(config));
+    Ok(())
+}
