@@ -1,36 +1,39 @@
 //! Sidecars, gateways and native tasks.
 
-use pillion_tests::{FakeAds, World, assert_has, eventually, until};
+use pillion_tests::{FakeAds, Mesh, World, assert_has, eventually, until};
 use serde_json::{Value, json};
 
-use super::images::{self, REAL_ENVOY, WRAPPER};
+use super::images::{self, REAL_ENVOY, WITH_CONSUL};
 use super::site::{Site, is_lacking, output};
 use super::{mapped, task};
 use crate::repository;
 
-/// The Consul that can be had cannot drive the Envoy that can, so the sidecars are Consul's own proxy.
 #[tokio::test]
 async fn in_the_example_a_request_crosses_mtls_until_an_intention_denies_it() {
     if is_lacking() {
         return;
     }
-    let mut world = World::new().await;
+    let world = World::with_acls().await;
+    let mesh = Mesh::on(&world).await;
     let site = Site::new(&world, "dev").await;
-    // That proxy needs the HTTP API, which Envoy does not.
-    world.agent.config["addresses"]["http"] = format!("127.0.0.1 {}", site.address(1)).into();
-    world.agent.start().await.unwrap();
-    images::build(WRAPPER).await;
-    let (_services, _resolver) = futures::join!(site.start(&world), world.service("resolver", &["resolver"]).up());
-    world.bus.apply_until("node.dev.agent", &json!({"meta": {"connect.sidecar_image": WRAPPER}}), "ready").await;
+    images::build(REAL_ENVOY).await;
+    let reader = world.token("reader", r#"agent_prefix "" { policy = "read" }"#).await;
+    let (_services, _resolver) = futures::join!(
+        site.start_with(&world, |service| service.with("CONSUL_GRPC_ADDR", mesh.grpc_address())),
+        world.service("resolver", &["resolver"]).with("CONSUL_HTTP_TOKEN", reader["SecretID"].as_str().unwrap()).up()
+    );
+    world.bus.apply_until("node.dev.agent", &json!({"meta": {"connect.sidecar_image": REAL_ENVOY}}), "ready").await;
+    world.consul.allow("visitor", "menu").await;
 
     let example = pillion_files::File::open(&repository("examples/mesh/groups.yaml")).unwrap();
     let mut groups = Vec::from_iter(example.items().map(|item| item.value.clone()));
     for group in &mut groups {
         group["spec"]["tasks"][0]["config"]["image"] = images::TOOLS.into();
         group["spec"]["shutdown_delay"] = "0s".into();
-        let agent = format!("{}:{}", site.address(1), world.agent.address().port());
-        group["spec"]["services"][0]["connect"]["sidecar_task"] =
-            json!({"env": {"CONSUL_HTTP_ADDR": agent}, "resources": {"memory": 96}});
+        let service = &mut group["spec"]["services"][0];
+        world.service_identity(service["name"].as_str().unwrap()).await;
+        service["token"] = service["name"].clone();
+        service["connect"]["sidecar_task"] = json!({"resources": {"memory": 96}});
     }
     let file = json!(groups).to_string();
     world.cli(&["apply", "-f", "-", "--wait"], &file).await.exits(0);
@@ -46,12 +49,9 @@ async fn in_the_example_a_request_crosses_mtls_until_an_intention_denies_it() {
         !super::fetch(&mapped(&menu, "connect-proxy-menu")).await.is_ok_and(|page| page == "soup"),
         "it answers without TLS"
     );
-    let intention = world
-        .consul
-        .post("connect/intentions", &json!({"SourceName": "visitor", "DestinationName": "menu", "Action": "deny"}))
-        .await;
+    world.consul.deny("visitor", "menu").await;
     site.until_it_says(&world, "visitor", "client", "refused").await;
-    world.consul.delete(&format!("connect/intentions/{}", intention["ID"].as_str().unwrap())).await;
+    world.consul.allow("visitor", "menu").await;
     site.until_it_says(&world, "visitor", "client", "soup").await;
 
     assert!(!world.cli(&["export"], "").await.exits(0).out.contains("kind: proxy"));
@@ -69,7 +69,7 @@ async fn a_real_envoy_reaches_the_xds_server_as_a_sidecar_and_as_a_gateway() {
     images::build(REAL_ENVOY).await;
     let rules = r#"service_prefix "" { policy = "write" }"#;
     let token = world.token("mesh", rules).await["SecretID"].take();
-    // A fake, since no Consul that speaks v3 can be had.
+    // The fake server shows which token each Envoy comes with.
     let ads = FakeAds::start(&world.path("ads.sock"), None).await;
     let (services, _resolver) = futures::join!(
         site.start_with(&world, |service| service.with("CONSUL_GRPC_ADDR", ads.address)),
@@ -136,7 +136,7 @@ async fn a_native_task_fetches_its_leaf_through_the_socket_or_in_the_hosts_netwo
     world.agent.config["verify_incoming_https"] = true.into();
     world.start_with_acls().await;
     let token = world.token("api", r#"service "api" { policy = "write" }"#).await["SecretID"].take();
-    images::build(WRAPPER).await;
+    images::build(WITH_CONSUL).await;
     let site = Site::new(&world, "n1").await;
     let _services = site
         .start_with(&world, |service| {
@@ -156,7 +156,7 @@ async fn a_native_task_fetches_its_leaf_through_the_socket_or_in_the_hosts_netwo
         format!("echo $CONSUL_HTTP_ADDR $CONSUL_HTTP_SSL_VERIFY; exec {consul} connect proxy -service api")
     };
     let mut boxed = task("app", "docker", "");
-    boxed["config"] = json!({"image": WRAPPER, "entrypoint": ["sh", "-c", script("consul")]});
+    boxed["config"] = json!({"image": WITH_CONSUL, "entrypoint": ["sh", "-c", script("consul")]});
     let mut bare = task("app", "exec", &script(world.agent.program.to_str().unwrap()));
     bare["env"] = json!({"CONSUL_HTTP_SSL_VERIFY": "1"});
     for (mode, task, variables) in [
