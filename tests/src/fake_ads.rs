@@ -1,4 +1,4 @@
-//! A fake xDS v3 server, since no Consul that speaks v3 can be had.
+//! A fake xDS v3 server, which records the token and the first message of each stream.
 
 use std::net::SocketAddr;
 use std::path::Path;

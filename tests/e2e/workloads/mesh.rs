@@ -163,7 +163,9 @@ async fn a_native_task_fetches_its_leaf_through_the_socket_or_in_the_hosts_netwo
         ("bridge", boxed, "unix:///alloc/tmp/consul_http.sock true".into()),
         ("host", bare, format!("{} 1", https.address())),
     ] {
-        let spec = json!({"network": {"mode": mode}, "services": [{"name": "api", "token": "api", "connect": {"native": true}}], "tasks": [task]});
+        // A newer Consul refuses a native service that has no port.
+        let service = json!({"name": "api", "port": "api", "token": "api", "connect": {"native": true}});
+        let spec = json!({"network": {"mode": mode, "ports": {"api": {}}}, "services": [service], "tasks": [task]});
         let status = world.bus.apply_until(&format!("workload.n1.{mode}"), &spec, "ready").await;
         site.until_it_says(&world, mode, "app", "/dc/dc1/svc/api").await;
         assert_has(site.logs(&world, mode, "app").await.out, &format!("{variables}\n"));
