@@ -2,6 +2,7 @@
 
 use anyhow::ensure;
 use pillion_bootstrap::doctor::{self, Verdict};
+use pillion_schemas::rules_beyond;
 
 use crate::output::{self, Format, Output, count};
 
@@ -28,6 +29,8 @@ impl Doctor {
             let reason = finding.reason.as_ref().map_or(String::new(), |reason| format!("{reason}: "));
             rows.push([verdict.into(), finding.check.into(), format!("{reason}{}", finding.message)]);
             rows.extend(finding.hint.as_ref().map(|hint| [String::new(), String::new(), format!("hint: {hint}")]));
+            let rules = finding.hint.iter().flat_map(|hint| rules_beyond(hint, finding.policy.as_deref()));
+            rows.extend(rules.map(|rule| [String::new(), String::new(), format!("policy: {rule}")]));
         }
         let printed = output::print(match self.output.format {
             Format::Text => output::table(&rows),

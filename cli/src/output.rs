@@ -94,7 +94,9 @@ impl Row {
         let [kind, scope, name] = [&status.kind, &status.scope, &status.name].map(|text| one_line(text, 128));
         let warnings =
             status.warnings.iter().map(|warning| format!("warning: {}: {}", warning.reason, warning.message));
-        let advice = status.hint.iter().map(|hint| format!("hint: {hint}")).chain(warnings);
+        let rules = status.hint.iter().flat_map(|hint| pillion_schemas::rules_beyond(hint, status.policy.as_deref()));
+        let hints = status.hint.iter().map(|hint| format!("hint: {hint}"));
+        let advice = hints.chain(rules.map(|rule| format!("policy: {rule}"))).chain(warnings);
         Self {
             cells: [kind, scope, name, status.state.to_string(), age(now.after(status.since)), detail(status)],
             state: status.state,

@@ -69,6 +69,11 @@ impl Fault {
     }
 }
 
+/// The lines of a policy, unless the hint beside it has them all.
+pub fn rules_beyond<'a>(hint: &str, policy: Option<&'a str>) -> std::str::Lines<'a> {
+    policy.filter(|policy| !policy.lines().all(|rule| hint.contains(rule))).unwrap_or_default().lines()
+}
+
 impl fmt::Display for Fault {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}: {}", self.reason, self.message)

@@ -79,14 +79,14 @@ reasons! {
             => "Check the servers with `consul operator raft list-peers`",
         ConsulRefused: "Consul refused the request; the message carries its words"
             => "Change the spec as Consul's answer says",
-        ConsulOverloaded: "The agent is turning requests away, because of a limit on their rate or on connections"
+        ConsulOverloaded: "The agent or its servers are turning requests away, because of a limit on their rate or on connections"
             => "Raise `limits.rpc_rate` or `limits.http_max_conns_per_client` on the agent, or find what floods it",
-        TokenMissing: "Consul's ACLs deny the request, and no token was given"
+        TokenMissing: "Consul's ACLs are on, and no token was given for the request, or for the proxy's Envoy"
             => "Set `CONSUL_HTTP_TOKEN_FILE` for the service, or name a secret in a proxy's `token`",
         TokenNotFound: "Consul does not know the token: it is mistyped, deleted or expired"
             => "Put a valid token in its file; it is read again at each use. An agent remembers an unknown token for 30 s",
-        TokenDenied: "The token is valid, but lacks a permission"
-            => "Add the permission that the message names to the token's policy",
+        TokenDenied: "The token is valid, but lacks a permission. As a warning: it may hide some instances of an upstream"
+            => "Add the permissions that the message names to the token's policy",
         TokenExpiring: "A warning: the token is in the last tenth of its life (at least an hour, at most two weeks)"
             => "Put a new token in its file, then restart Envoy when the proxy's `sha256` changes",
         LoginRefused: "The auth method gave no token for the bearer token"
@@ -113,6 +113,10 @@ reasons! {
             => "Register it, or correct `proxy_id`",
         NotAProxy: "The id belongs to an ordinary service, which has no bootstrap"
             => "Give the id of its sidecar, which is the service's with `-sidecar-proxy` added",
+        PortConflict: "Two listeners of one proxy, or two services on one address, have the same port. As a warning: they may be in different networks"
+            => "Give one of the two that the message names another port",
+        UpstreamNotServed: "Consul gives the proxy no listener, or no endpoints, for an upstream or a gateway's service"
+            => "Give the token that registered the proxy read on that service, on its sidecar and on nodes",
         InvalidProxyConfig: "An `envoy_*` setting in the proxy's `Config`, or in proxy-defaults, cannot go into a bootstrap"
             => "Correct the setting that the message names, in the service's definition or in proxy-defaults",
     }

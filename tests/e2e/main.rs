@@ -28,6 +28,7 @@ mod parity;
 mod permissions;
 mod plugins;
 mod protocols;
+mod proxies;
 mod recovery;
 mod repair;
 mod replicas;

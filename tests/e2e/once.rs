@@ -61,10 +61,7 @@ async fn every_form_of_a_definition_registers_what_consuls_own_command_does() {
 #[tokio::test]
 async fn an_init_container_and_its_stop_hook_need_no_shell_and_can_be_repeated() {
     let world = World::with_acls().await;
-    world.write(
-        "service.hcl",
-        SERVICE.replace("id = \"alive\"", &format!("id = \"alive\", token = \"{}\"", world.consul.token)),
-    );
+    world.write("service.hcl", SERVICE.replace("port = 80", &format!("port = 80, token = \"{}\"", world.consul.token)));
     let init = async || {
         let ran = world.once("service.hcl --output shared/envoy.json --install shared").await.exits(0);
         assert_eq!((ran.out, ran.err), (String::new(), String::new()));

@@ -95,8 +95,8 @@ async fn five_hundred_proxies_share_a_few_connections_and_come_back_with_their_a
     let to_grpc = pillion_tests::FaultProxy::tcp(world.agent.grpc_address()).await;
     let bootstrap = runner(&world).with("CONSUL_GRPC_ADDR", &to_grpc.address).up().await;
     for index in 0..500 {
-        let proxy = json!({"kind": "connect-proxy", "name": "p", "id": format!("p{index}"), "port": 1, "proxy": {"destination_service_name": "web"}});
-        world.bus.apply(&format!("proxy.n1.p{index}"), &json!({"services": [proxy], "xds": "v2"})).await;
+        let proxy = json!({"kind": "connect-proxy", "name": "p", "id": format!("p{index}"), "port": 1 + index, "proxy": {"destination_service_name": "web"}});
+        world.bus.apply(&format!("proxy.n1.p{index}"), &json!({"services": [proxy]})).await;
     }
     eventually("all 500", async || {
         let (_, metrics) = bootstrap.get("/metrics").await.unwrap_or_default();

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use pillion_local::provision::ENVOY;
 use pillion_local::{Port, Process, command};
-use pillion_tests::{FakeAds, FakeHttp, World, assert_has, program, run, skipped};
+use pillion_tests::{FakeAds, FakeAgent, World, assert_has, program, run, skipped};
 use serde_json::{Value, json};
 
 use crate::parity::configs;
@@ -32,10 +32,9 @@ async fn start_envoy(world: &World, ads: &FakeAds, id: &str, flags: &str) -> Pro
 
 async fn register_proxy(world: &World, id: &str, config: &Value) {
     let proxy = json!({"DestinationServiceName": "web", "Config": config});
-    world
-        .consul
-        .put("agent/service/register", &json!({"Kind": "connect-proxy", "Name": id, "Port": 1, "Proxy": proxy}))
-        .await;
+    let port = world.consul.service_ids().await.len() + 1;
+    let service = json!({"Kind": "connect-proxy", "Name": id, "Port": port, "Proxy": proxy});
+    world.consul.put("agent/service/register", &service).await;
 }
 
 #[tokio::test]
@@ -104,13 +103,12 @@ async fn port_tls_and_ca_for_grpc_are_decided_apart_from_those_for_http() {
         let own = json!({"Config": {"Version": "1.21.4", "Datacenter": "dc1"}, "DebugConfig": {"HTTPSPort": https_port}, "xDS": {"Ports": ports}});
         let proxy =
             json!({"ID": "p", "Service": "p", "Kind": "connect-proxy", "Proxy": {"DestinationServiceName": "web"}});
-        let answer = move |request: &str, _: &str| {
-            (200, String::new(), if request.contains("/self") { &own } else { &proxy }.to_string())
-        };
-        let agent = FakeHttp::start(answer).await;
+        let agent = FakeAgent::start(-1, -1).await;
+        agent.answers("agent/self", 200, own);
+        agent.answers("agent/service/p", 200, proxy);
         let flags = format!(
             "-proxy-id p -http-addr {} -ca-file ca.pem -client-cert client.pem -client-key client.key",
-            agent.address
+            agent.http.address
         );
         let cluster = world.once(&flags).await.exits(0).json()["static_resources"]["clusters"][0].take();
         assert_eq!(cluster["transport_socket"].is_object(), has_tls);
@@ -122,7 +120,8 @@ async fn the_files_agree_with_those_of_consul_dataplane() {
     let folder = std::env::var_os("PILLION_ENVOY_REFERENCES").map(PathBuf::from);
     // They are not ours to keep, so even CI may lack them.
     let Some(folder) = folder else { return skipped("PILLION_ENVOY_REFERENCES") };
-    let world = World::with_consul().await;
+    // A fake, since the references were made with no datacenter, which a real catalog always names.
+    let (world, agent) = (World::new().await, FakeAgent::start(-1, -1).await);
     let ads = FakeAds::start(&world.path("ads.sock"), None).await;
     let scrape = "-prometheus-scrape-path /custom/scrape/path -prometheus-backend-port 20100";
     for (name, config, flags) in [
@@ -132,9 +131,12 @@ async fn the_files_agree_with_those_of_consul_dataplane() {
         ("ready-listener", json!({}), "-envoy-ready-bind-port 20000"),
         ("unix-socket-xds-server", json!({}), "-grpc-addr unix:///var/run/xds.sock"),
     ] {
-        register_proxy(&world, "web-proxy", &config).await;
+        let proxy = json!({"DestinationServiceName": "web", "Config": config});
+        let service = json!({"ID": "web-proxy", "Service": "web-proxy", "Kind": "connect-proxy", "Proxy": proxy});
+        agent.answers("catalog/node-services/agentless-node", 200, json!({"Node": {}, "Services": [service]}));
         let common = "-proxy-id web-proxy -node-name agentless-node -omit-deprecated-tags -grpc-addr 127.0.0.1:1234";
-        let mut ours = world.once(&format!("{common} -probe-addr {} {flags}", ads.address)).await.exits(0).json();
+        let fakes = format!("-http-addr {} -probe-addr {}", agent.http.address, ads.address);
+        let mut ours = world.once(&format!("{common} {fakes} {flags}")).await.exits(0).json();
         // consul-dataplane names the cluster after itself, and adds the token on the way.
         let theirs = std::fs::read_to_string(folder.join(format!("{name}.golden")))
             .unwrap()

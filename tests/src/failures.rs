@@ -58,16 +58,15 @@ impl Trial {
         let world = World::with_acls().await;
         world.write("secrets/own", "");
         let token_file = world.path("secrets/own");
-        let _runner =
-            runner(&world, world.consul.address).with("CONSUL_HTTP_TOKEN_FILE", token_file.display()).up().await;
+        let runner = runner(&world, world.consul.address).with("CONSUL_HTTP_TOKEN_FILE", token_file.display());
+        let _runner = runner.with("PILLION_SHARE_TOKEN", true).up().await;
 
         // Each hint is pasted into a policy, as a user would.
-        let mut rules =
-            rules_in(&self.fails(&world, "no token", &web(), "TokenMissing", "service:write on `web`").await);
+        let rules = rules_in(&self.fails(&world, "no token", &web(), "TokenMissing", "service:write on `web`").await);
         world.token("own", r#"service "web" { policy = "write" }"#).await;
         self.fails(&world, "no service:write on the sidecar", &web(), "TokenDenied", "on `web-sidecar-proxy`").await;
-        world.token("own", &rules).await;
-        rules += &rules_in(&self.fails(&world, "no agent:read", &web(), "TokenDenied", "CONSUL_GRPC_ADDR").await);
+        world.token("own", r#"service_prefix "web" { policy = "write" }"#).await;
+        self.fails(&world, "no agent:read", &web(), "TokenDenied", "CONSUL_GRPC_ADDR").await;
         let token = world.token("own", &rules).await;
         self.heals(&world).await;
 

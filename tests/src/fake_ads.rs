@@ -43,6 +43,11 @@ impl FakeAds {
         Self { address, streams, _server: AbortOnDropHandle::new(server) }
     }
 
+    /// The first message of each stream so far, as text.
+    pub fn openings(&self) -> Vec<String> {
+        self.streams.lock().iter().map(|(_, message)| message.clone()).collect()
+    }
+
     /// Whether a real Envoy has opened a stream with this token.
     pub fn has_envoy_with(&self, token: &str) -> bool {
         self.streams.lock().iter().any(|(given, message)| given == token && message.contains("envoy.filters."))

@@ -32,7 +32,7 @@ fn samples() -> [(&'static str, Value); 6] {
         ),
         (
             "proxy",
-            json!({"token": "t", "admin_bind": "localhost:1", "xds_address": "https://[::1]:2", "xds": "v3", "services": [
+            json!({"token": "t", "admin_bind": "localhost:3", "xds_address": "https://[::1]:2", "xds": "v3", "services": [
             {"name": "a", "id": "b", "port": 1, "meta": {"k": "v"}, "tags": ["t"], "connect": {"sidecar_service": {"proxy": {}}}}]}),
         ),
         (

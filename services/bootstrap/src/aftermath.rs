@@ -12,7 +12,7 @@ use pillion_runtime::Locks;
 use pillion_schemas::Key;
 
 use crate::patrol::Patrol;
-use crate::plan::RESOURCE;
+use crate::wanted::RESOURCE;
 
 const PAUSE: Duration = Duration::from_secs(1);
 const LOOKS: u8 = 5;
@@ -22,7 +22,7 @@ pub(crate) struct Removed {
     pub(crate) key: Key,
     pub(crate) id: String,
     pub(crate) name: String,
-    /// With the token that removed it.
+    /// With the token that removed it, in its namespace and partition.
     pub(crate) consul: Consul,
 }
 

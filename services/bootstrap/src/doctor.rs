@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use pillion_consul::{Certificate, Consul, ConsulArgs};
+use pillion_consul::{Certificate, Consul, ConsulArgs, Depth, GrpcArgs, TenancyArgs};
 use pillion_runtime::WrongCall;
 use pillion_schemas::kinds::ConsulName;
 use pillion_schemas::kinds::proxy::ProxySpec;
@@ -11,7 +11,9 @@ use pillion_schemas::{Code, Fault, Reason, Warning};
 use serde::Serialize;
 
 use crate::envoy;
-use crate::link::{self, GrpcArgs};
+use crate::link::{self, Approach};
+use crate::ports::check_listed;
+use crate::readiness::{Candidate, Review};
 
 #[derive(clap::Args)]
 #[group(id = "doctor")]
@@ -24,6 +26,8 @@ pub struct Args {
     service: Option<ConsulName>,
     #[command(flatten)]
     consul: ConsulArgs,
+    #[command(flatten)]
+    tenancy: TenancyArgs,
     #[command(flatten)]
     grpc: GrpcArgs,
 }
@@ -47,6 +51,8 @@ pub struct Finding {
     pub message: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub hint: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub policy: Option<String>,
 }
 
 #[derive(Default)]
@@ -54,12 +60,13 @@ struct Report(Vec<Finding>);
 
 impl Report {
     fn say(&mut self, check: &'static str, verdict: Verdict, message: impl Into<String>) {
-        self.0.push(Finding { check, verdict, reason: None, message: message.into(), hint: None });
+        self.0.push(Finding { check, verdict, reason: None, message: message.into(), hint: None, policy: None });
     }
 
     fn fail(&mut self, check: &'static str, fault: &Fault) {
         let (reason, hint) = (Some(fault.reason.into()), Some(fault.hint().into()));
-        self.0.push(Finding { check, verdict: Verdict::Failed, reason, message: fault.message().into(), hint });
+        let (message, policy) = (fault.message().into(), fault.policy().map(Into::into));
+        self.0.push(Finding { check, verdict: Verdict::Failed, reason, message, hint, policy });
     }
 
     fn judge<T>(
@@ -74,10 +81,10 @@ impl Report {
             .ok()
     }
 
-    fn lasts(&mut self, check: &'static str, warning: Option<Warning>, reason: Reason, otherwise: String) {
-        let Some(Warning { message, .. }) = warning else { return self.say(check, Verdict::Ok, otherwise) };
-        let (reason, hint) = (Some(reason.into()), Some(reason.fix().into()));
-        self.0.push(Finding { check, verdict: Verdict::Warning, reason, message, hint });
+    fn pass(&mut self, check: &'static str, warning: Option<Warning>, otherwise: String) {
+        let Some(Warning { reason, message }) = warning else { return self.say(check, Verdict::Ok, otherwise) };
+        let hint = if let Code::Known(reason) = reason { Some(reason.fix().into()) } else { None };
+        self.0.push(Finding { check, verdict: Verdict::Warning, reason: Some(reason), message, hint, policy: None });
     }
 
     fn certificates(&mut self, all: &[Certificate]) {
@@ -86,7 +93,7 @@ impl Report {
             let warning = found.warning(SystemTime::now().into());
             if !self.0.iter().any(|known| known.message == *warning.as_ref().map_or(&good, |warning| &warning.message))
             {
-                self.lasts("certificate", warning, Reason::CertificateExpiring, good);
+                self.pass("certificate", warning, good);
             }
         }
     }
@@ -95,7 +102,7 @@ impl Report {
 impl Args {
     pub async fn examine(&self) -> Result<Vec<Finding>, WrongCall> {
         let (consul, mut report) = (Consul::new(&self.consul).map_err(WrongCall)?, Report::default());
-        self.steps(&consul, &mut report).await;
+        self.steps(&consul.within(&self.tenancy.tenancy()), &mut report).await;
         let optional = [self.service.as_ref().map(|_| "service"), self.proxy_id.as_ref().map(|_| "proxy")];
         for check in ["leader", "token", "connect", "grpc"].into_iter().chain(optional.into_iter().flatten()) {
             if report.0.iter().all(|finding| finding.check != check) {
@@ -116,7 +123,8 @@ impl Args {
         let connect = report.judge("connect", consul.check_connect().await, |()| "Connect is on".into());
 
         let spec = ProxySpec::default();
-        let port = async { self.grpc.open(consul, &spec, self.grpc.route(consul, &spec).await?, None).await };
+        let approach = |route| Approach { consul, grpc: &self.grpc, spec: &spec, route };
+        let port = async { Ok(approach(self.grpc.route(consul, None).await?).open(Depth::Version).await?.0) };
         let port = report.judge("grpc", port.await, |link| {
             let version =
                 link.route.agent.as_ref().map_or(String::new(), |agent| format!(", from Consul {}", agent.version));
@@ -132,10 +140,22 @@ impl Args {
         let bootstrap = async {
             let found = consul.service(id, id).await?;
             let proxy = link::as_proxy(id, found.as_ref())?;
-            let link = self.grpc.open(consul, &spec, route, Some(proxy)).await?;
-            envoy::render(proxy, &link, None, &envoy::Options::default(), &envoy::environment()).map(drop)
+            let review = Review::new(consul, Vec::new(), Some(proxy)).await?;
+            review.check_rights(false, None)?;
+            let link =
+                review.admit(&approach(route), Candidate { proxy, node_name: None, awaits_resources: true }).await?;
+            // Where its admin interface and `/ready` will listen is not known here, and port 0 meets no other.
+            let unknown = Some(([127, 0, 0, 1], 0).into());
+            let entry_ports = review.entry_ports().into();
+            let options = envoy::Options { admin: unknown, ready: unknown, entry_ports, ..envoy::Options::default() };
+            envoy::render(proxy, &link, None, &options, &envoy::environment())?;
+            Ok(check_listed(consul, proxy).await?.pop().or(review.warning()))
         };
-        report.judge("proxy", bootstrap.await, |()| format!("{} would be given its configuration", quote(id)))
+        match bootstrap.await {
+            Ok(warning) => report.pass("proxy", warning, format!("{} would be given its configuration", quote(id))),
+            Err(fault) => report.fail("proxy", &fault),
+        }
+        Some(())
     }
 }
 
@@ -148,7 +168,7 @@ async fn token(consul: &Consul, report: &mut Report) -> Option<()> {
         Ok(Some(facts)) => {
             let until = facts.expires.map_or("does not expire".into(), |end| format!("is valid until {end}"));
             let good = format!("the token with the accessor {} {until}", facts.accessor);
-            report.lasts("token", facts.warning(SystemTime::now().into()), Reason::TokenExpiring, good);
+            report.pass("token", facts.warning(SystemTime::now().into()), good);
         }
         Err(fault) => {
             report.fail("token", &fault);

@@ -3,20 +3,26 @@
 
 mod aftermath;
 pub mod doctor;
+mod drift;
 mod envoy;
 mod link;
+mod observe;
 mod once;
 mod output;
 mod patrol;
 mod plan;
+mod ports;
+mod readiness;
 mod runner;
+mod survey;
+mod wanted;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 
 use pillion_bus::{Grants, NatsArgs};
-use pillion_consul::{Consul, ConsulArgs};
+use pillion_consul::{Consul, ConsulArgs, GrpcArgs, TenancyArgs};
 use pillion_runtime::{Needs, NodeArgs, Selector, ServiceArgs, WrongCall};
 use pillion_schemas::Token;
 use pillion_schemas::kinds::proxy::Proxy;
@@ -35,6 +41,9 @@ pub struct Args {
     /// Write DIR/<name>/envoy-bootstrap.json [default: <state-dir>/bootstrap/proxies]
     #[arg(long, env = "PILLION_OUTPUT_DIR", value_name = "DIR")]
     output_dir: Option<PathBuf>,
+    /// Write this service's own Consul token into the bootstrap of each proxy that names none
+    #[arg(long, env = "PILLION_SHARE_TOKEN", value_parser = pillion_consul::boolean)]
+    share_token: bool,
     #[command(flatten)]
     output: output::OutputArgs,
     #[command(flatten)]
@@ -44,7 +53,9 @@ pub struct Args {
     #[command(flatten)]
     consul: ConsulArgs,
     #[command(flatten)]
-    grpc: link::GrpcArgs,
+    tenancy: TenancyArgs,
+    #[command(flatten)]
+    grpc: GrpcArgs,
 }
 
 pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
@@ -58,18 +69,22 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
             None => args.node.directory_of(NAME)?.join("proxies"),
         };
         let (patrol, aftermath) = (Arc::<patrol::Patrol>::default(), Arc::<aftermath::Aftermath>::default());
+        let mut unit = host.node_unit(&args.node)?;
         let runner = runner::Runner {
             consul,
+            tenancy: args.tenancy.tenancy(),
+            shares_token: args.share_token,
+            assigned: unit.ledger("assigned")?,
+            claims: Default::default(),
+            choosing_a_port: Default::default(),
             secrets: host.secrets.clone(),
             output_dir,
             owner: args.output.output_owner,
             grpc: args.grpc,
-            environment: envoy::environment().into(),
+            environment: envoy::environment(),
             patrol: patrol.clone(),
             aftermath: aftermath.clone(),
         };
-
-        let mut unit = host.node_unit(&args.node)?;
         let proxies = unit.resources::<Proxy>(&Selector::Scope(args.node.name()?))?;
         unit.reconcile(proxies, runner);
         // Not a duty of the unit, which would wait for NATS.

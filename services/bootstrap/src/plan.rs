@@ -1,55 +1,107 @@
 //! What to register, deregister and write. No I/O.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::path::PathBuf;
-use std::sync::Arc;
 
-use pillion_consul::Registration;
 use pillion_runtime::{Goal, Plan, sha256};
-use pillion_schemas::kinds::proxy::{ProxyResult, ProxySpec, Service};
+use pillion_schemas::kinds::Tenancy;
+use pillion_schemas::kinds::proxy::{ProxyResult, ProxySpec, Registration, Service};
 use pillion_schemas::text::quote;
 use pillion_schemas::{Fault, Key, Reason, SecretName, Warning};
-use secrecy::{ExposeSecret, SecretString};
+use serde::{Deserialize, Serialize};
 
-use crate::envoy::{self, Environment};
-use crate::link::{Link, as_proxy};
+use crate::drift::{drift, maintenance};
+use crate::ports::{Neighbour, Place, check_alone};
+use crate::wanted::{RESOURCE, SECRET, Wanted};
 
-pub(crate) const RESOURCE: &str = "pillion-resource";
-/// The hash of the definition. Consul reads a service back in another shape, so it cannot be compared whole.
-const DEFINITION: &str = "pillion-definition";
-/// The name of the secret that registered it. The token of a later spec may have no right to remove it.
-const SECRET: &str = "pillion-secret";
+/// What Consul chose for one registration, which is kept in the state directory.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Assigned {
+    /// Of a sidecar that names none.
+    port: Option<u16>,
+    /// The [digest](crate::drift::Drift::additions) of what it merged in.
+    additions: Option<String>,
+}
 
+/// By identity.
+pub(crate) type Assignments = BTreeMap<String, Assigned>;
+
+/// Registrations go by their identities, which are their ids with any namespace and partition.
+#[derive(Default)]
 pub(crate) struct Seen {
-    pub(crate) token: Option<SecretString>,
-    /// Of the ids that matter to this resource, those that the agent has.
+    pub(crate) wanted: Vec<Wanted>,
+    /// Of the identities that matter to this resource, those that the agent has.
     pub(crate) registered: BTreeMap<String, Registration>,
+    pub(crate) assigned: Assignments,
+    /// Those that the round before this one registered.
+    pub(crate) just_registered: BTreeSet<String>,
+    /// Where each wanted proxy is or would be, and who else is there.
+    pub(crate) places: BTreeMap<String, (Place, Vec<Neighbour>)>,
+    /// Whether a service could be in one of those places without being listed.
+    pub(crate) may_miss_neighbours: bool,
     pub(crate) path: PathBuf,
     pub(crate) file: Option<Vec<u8>>,
-    /// Tried only once the registrations are right.
-    pub(crate) link: Option<(Link, Vec<Warning>)>,
-    pub(crate) environment: Arc<Environment>,
+    /// Made only once the registrations are right.
+    pub(crate) bootstrap: Option<Bootstrap>,
+}
+
+pub(crate) struct Bootstrap {
+    pub(crate) text: String,
+    /// But for the file's path and hash.
+    pub(crate) result: ProxyResult,
+    pub(crate) warnings: Vec<Warning>,
 }
 
 pub(crate) enum Step {
-    Register(Box<Service>),
-    Deregister {
-        key: Key,
-        id: String,
-        name: String,
-        secret: Option<SecretName>,
+    Register {
+        service: Box<Service>,
+        tenancy: Tenancy,
+        /// What differs, if it is registered already.
+        cause: Option<String>,
     },
+    /// Registering ends a service's maintenance, and a repair must not put it back into rotation.
+    KeepInMaintenance(Target, String),
+    /// Consul keeps a sidecar's port for as long as it is registered.
+    GiveUpPort(Target),
+    Deregister(Target, Option<SecretName>),
+    Remember(Assignments),
     /// It holds the token.
     WriteFile(String),
     RemoveFile,
 }
 
+/// A registration that the agent has.
+#[derive(Clone)]
+pub(crate) struct Target {
+    pub(crate) id: String,
+    pub(crate) name: String,
+    pub(crate) tenancy: Tenancy,
+}
+
+impl Target {
+    fn new(identity: &str, found: &Registration) -> Self {
+        Self { id: found.id.clone(), name: found.name.clone(), tenancy: Tenancy::split(identity).0 }
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}", quote(&self.id), self.tenancy)
+    }
+}
+
 impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Register(service) => write!(f, "register {}", quote(service.id())),
-            Self::Deregister { id, .. } => write!(f, "deregister {}", quote(id)),
+            Self::Register { service, tenancy, cause } => {
+                let cause = cause.as_ref().map_or(String::new(), |cause| format!(", for {cause}"));
+                write!(f, "register {}{tenancy}{cause}", quote(service.id()))
+            }
+            Self::KeepInMaintenance(target, _) => write!(f, "keep {target} in maintenance"),
+            Self::GiveUpPort(target) => write!(f, "take {target} off a port that it shares"),
+            Self::Deregister(target, _) => write!(f, "deregister {target}"),
+            Self::Remember(_) => f.write_str("store what Consul has assigned"),
             Self::WriteFile(_) => f.write_str("write the bootstrap"),
             Self::RemoveFile => f.write_str("remove the bootstrap"),
         }
@@ -57,95 +109,122 @@ impl fmt::Display for Step {
 }
 
 pub(crate) fn plan(goal: &Goal<ProxySpec>, seen: &Seen) -> Result<Plan<Step, ProxyResult>, Fault> {
-    let steps = registrations(goal, seen)?;
+    let (steps, assigned) = (registrations(&goal.key, seen)?, assignments(seen));
     if !steps.is_empty() {
         return Ok(Plan::Do(steps));
     }
-    let reached = match goal.wanted().map(|spec| (spec, spec.bootstrapped())) {
-        Some((spec, Some(id))) => bootstrap(spec, id, seen)?,
+    if assigned != seen.assigned {
+        return Ok(Plan::Do(vec![Step::Remember(assigned)]));
+    }
+    let reached = match goal.wanted().map(ProxySpec::bootstrapped) {
+        Some(Some(_)) => bootstrap(seen)?,
         _ if seen.file.is_some() => Plan::Do(vec![Step::RemoveFile]),
-        Some(_) => Plan::Ready(ProxyResult::default(), Vec::new()),
+        Some(None) => Plan::Ready(ProxyResult::default(), Vec::new()),
         None => Plan::Gone,
     };
     // These come last, so that a renamed service is never missing from the catalog, or without its bootstrap.
-    let deregister = |found: &Registration| Step::Deregister {
-        key: goal.key.clone(),
-        id: found.id.clone(),
-        name: found.name.clone(),
-        secret: found.meta(SECRET).and_then(|name| name.parse().ok()),
+    let deregister = |(identity, found): (&String, &Registration)| {
+        Step::Deregister(Target::new(identity, found), found.meta(SECRET).and_then(|name| name.parse().ok()))
     };
-    let steps: Vec<_> = left_over(goal, seen).map(deregister).collect();
-    Ok(if steps.is_empty() || matches!(reached, Plan::Do(_)) { reached } else { Plan::Do(steps) })
+    let steps: Vec<_> = left_over(&goal.key, seen).map(deregister).collect();
+    match reached {
+        Plan::Ready(..) | Plan::Gone if !steps.is_empty() => Ok(Plan::Do(steps)),
+        Plan::Ready(result, warnings) => {
+            let shared =
+                seen.places.values().flat_map(|(place, others)| others.iter().map(move |other| (place, other)));
+            Ok(Plan::Ready(result, [warnings, check_alone(shared)?].concat()))
+        }
+        other => Ok(other),
+    }
 }
 
-pub(crate) fn left_over<'a>(goal: &'a Goal<ProxySpec>, seen: &'a Seen) -> impl Iterator<Item = &'a Registration> {
-    let wanted: Vec<_> = goal.wanted().iter().flat_map(|spec| &spec.services).flat_map(Service::ids).collect();
-    seen.registered.values().filter(move |found| is_ours(goal, found) && !wanted.contains(&found.id))
+/// A namespace that is not set and one that is may be the same, so only Consul's answers tell what is still wanted.
+pub(crate) fn left_over<'a>(key: &'a Key, seen: &'a Seen) -> impl Iterator<Item = (&'a String, &'a Registration)> {
+    let kept = seen.wanted.iter().flat_map(Wanted::parts).filter_map(|(identity, _)| seen.registered.get(&identity));
+    let kept = Vec::from_iter(kept);
+    seen.registered
+        .iter()
+        .filter(move |(_, found)| is_ours(key, found) && !kept.iter().any(|one| one.is_same_as(found)))
 }
 
-fn is_ours(goal: &Goal<ProxySpec>, found: &Registration) -> bool {
-    found.meta(RESOURCE) == Some(goal.key.name.as_str())
+pub(crate) fn is_ours(key: &Key, found: &Registration) -> bool {
+    found.meta(RESOURCE) == Some(key.name.as_str())
 }
 
-/// An orphan's services that still have our marks. Registering them as they were declared takes those off.
-pub(crate) fn handed_back<'a>(
-    goal: &'a Goal<ProxySpec>,
-    registered: &'a BTreeMap<String, Registration>,
-) -> impl Iterator<Item = &'a Service> {
-    let is_marked = |id: String| registered.get(&id).is_some_and(|found| is_ours(goal, found));
-    goal.last_spec()
-        .into_iter()
-        .flat_map(|spec| &spec.services)
-        .filter(move |service| service.ids().into_iter().any(is_marked))
+/// Whether the agent holds the wanted services just as they are wanted.
+pub(crate) fn is_registered(key: &Key, seen: &Seen) -> bool {
+    registrations(key, seen).is_ok_and(|steps| steps.is_empty())
 }
 
-pub(crate) fn registrations(goal: &Goal<ProxySpec>, seen: &Seen) -> Result<Vec<Step>, Fault> {
-    let services = goal.wanted().map_or(&[][..], |spec| &spec.services);
-    let mut steps = Vec::new();
-    for service in services {
-        let marked = marked(goal, service, seen.token.as_ref());
-        let found = seen.registered.get(service.id());
-        let sidecar = service.sidecar_id().map(|id| seen.registered.get(&id));
+fn registrations(key: &Key, seen: &Seen) -> Result<Vec<Step>, Fault> {
+    let each = seen.wanted.iter().map(|wanted| register(key, wanted, seen)).collect::<Result<Vec<_>, _>>()?;
+    Ok(each.into_iter().flatten().collect())
+}
+
+fn register(key: &Key, wanted: &Wanted, seen: &Seen) -> Result<Vec<Step>, Fault> {
+    let (mut steps, mut after) = (Vec::new(), Vec::new());
+    let (mut service, mut is_needed, mut cause) = (wanted.marked.clone(), false, None);
+    let mut obstacle = None;
+    for (identity, expected) in wanted.parts() {
+        let found = seen.registered.get(&identity);
         // Taking over another program's service would end, at deletion, in removing it.
-        if let Some(foreign) = found.into_iter().chain(sidecar.flatten()).find(|found| !is_ours(goal, found)) {
+        if let Some(foreign) = found.filter(|found| !is_ours(key, found)) {
             return Err(not_ours(foreign));
         }
-        let sidecar_is_right = sidecar
-            .zip(marked.sidecar())
-            .is_none_or(|(found, wanted)| found.is_some_and(|found| matches(found, wanted)));
-        if !(found.is_some_and(|found| matches(found, &marked)) && sidecar_is_right) {
-            steps.push(Step::Register(marked.into()));
+        let difference = found.and_then(|found| difference(&identity, expected, found, seen));
+        is_needed |= found.is_none() || difference.is_some();
+        cause = cause.or(difference);
+        if let Some((found, reason)) = found.zip(found.and_then(maintenance)) {
+            after.push(Step::KeepInMaintenance(Target::new(&identity, found), reason.into()));
+        }
+
+        let Some((place, neighbours)) = seen.places.get(&identity) else { continue };
+        let is_there = found.is_some_and(|found| found.port == place.port);
+        if expected.port != 0 {
+            let rival = neighbours.iter().find(|other| !other.is_leaving && !other.is_twin_of(place));
+            obstacle = obstacle.or(rival.filter(|_| !is_there).map(|rival| rival.fault(place)));
+        } else if let Some(found) = found.filter(|_| is_there && !neighbours.is_empty()) {
+            steps.push(Step::GiveUpPort(Target::new(&identity, found)));
+            is_needed = true;
+        } else if !is_there && neighbours.is_empty() && !seen.may_miss_neighbours {
+            // Whoever has copied the port, such as a firewall, finds the sidecar where it was.
+            service.sidecar_mut().into_iter().for_each(|sidecar| sidecar.port = place.port.try_into().ok());
         }
     }
-    Ok(steps)
-}
-
-/// The definition as it is sent, with our marks on the service and on its sidecar.
-fn marked(goal: &Goal<ProxySpec>, service: &Service, token: Option<&SecretString>) -> Service {
-    // The agent keeps the catalog current with the token that registered the service, so a new one registers again.
-    let token = token.map_or("", ExposeSecret::expose_secret);
-    let definition = sha256(format!("{}{token}", serde_json::json!(service)).as_bytes());
-    let secret = goal.wanted().and_then(|spec| Some((SECRET, spec.token.as_ref()?.as_str())));
-    let marks = [(RESOURCE, goal.key.name.as_str()), (DEFINITION, &definition[..32])].into_iter().chain(secret);
-    let marks = marks.map(|(key, value)| (key.to_owned(), value.to_owned()));
-    let mut marked = service.clone();
-    marked.meta.extend(marks.clone());
-    if let Some(sidecar) = marked.connect.as_mut().and_then(|connect| connect.sidecar_service.as_mut()) {
-        // As in Consul, a sidecar with no Meta of its own takes the service's.
-        if sidecar.meta.is_empty() {
-            sidecar.meta.clone_from(&service.meta);
-        }
-        sidecar.meta.extend(marks);
+    if !is_needed {
+        return Ok(Vec::new());
     }
-    marked
+    obstacle.map_or(Ok(()), Err)?;
+    steps.push(Step::Register { service: service.into(), tenancy: wanted.tenancy.clone(), cause });
+    Ok(steps.into_iter().chain(after).collect())
 }
 
-fn matches(found: &Registration, wanted: &Service) -> bool {
-    wanted.meta.iter().all(|(key, value)| found.meta(key) == Some(value))
-        && wanted.name.as_ref().is_none_or(|name| found.name == name.as_str())
-        && wanted.address.as_ref().is_none_or(|address| address.is_empty() || found.address == *address)
-        && wanted.port.is_none_or(|port| port == 0 || found.port == i64::from(port))
-        && wanted.fixed_tags().is_none_or(|tags| tags.is_empty() || tags.iter().eq(found.tags.iter().flatten()))
+/// Why a service that is registered has to be registered again, if it has.
+fn difference(identity: &str, expected: &Registration, found: &Registration, seen: &Seen) -> Option<String> {
+    let drift = drift(expected, found);
+    let is_consuls_own = drift.additions.is_none()
+        || seen.just_registered.contains(identity)
+        || seen.assigned.get(identity).is_some_and(|assigned| assigned.additions == drift.additions);
+    let changed = drift.changed.map(|field| format!("its {field}"));
+    changed.or_else(|| (!is_consuls_own).then(|| "fields that were added to it".into()))
+}
+
+pub(crate) fn assignments(seen: &Seen) -> Assignments {
+    let assigned = |(identity, expected): (String, &Registration)| {
+        let found = seen.registered.get(&identity)?;
+        let port = Place::of_proxy(found, found.port).filter(|_| expected.port == 0);
+        let port = port.and_then(|place| place.port.try_into().ok());
+        let assigned = Assigned { port, additions: drift(expected, found).additions };
+        (assigned != Assigned::default()).then_some((identity, assigned))
+    };
+    seen.wanted.iter().flat_map(Wanted::parts).filter_map(assigned).collect()
+}
+
+/// The port that a wanted proxy has, or else the one that it had.
+pub(crate) fn port_of(identity: &str, expected: &Registration, seen: &Seen) -> i64 {
+    let held = seen.registered.get(identity).map(|found| found.port);
+    let earlier = seen.assigned.get(identity).and_then(|assigned| assigned.port).map(i64::from);
+    Some(expected.port).filter(|port| *port != 0).or(held).or(earlier).unwrap_or(0)
 }
 
 fn not_ours(found: &Registration) -> Fault {
@@ -154,20 +233,12 @@ fn not_ours(found: &Registration) -> Fault {
         .with_hint("Deregister it, choose another `id`, or give only `proxy_id` to write a bootstrap for it as it is")
 }
 
-fn bootstrap(spec: &ProxySpec, id: String, seen: &Seen) -> Result<Plan<Step, ProxyResult>, Fault> {
-    let proxy = as_proxy(&id, seen.registered.get(&id))?;
+fn bootstrap(seen: &Seen) -> Result<Plan<Step, ProxyResult>, Fault> {
     let untried = || Fault::passing(Reason::GrpcUnreachable, "the gRPC port has not been tried yet");
-    let (link, warnings) = seen.link.as_ref().ok_or_else(untried)?;
-    let text = envoy::render(proxy, link, seen.token.as_ref(), &spec.into(), &seen.environment)?;
+    let Bootstrap { text, result, warnings } = seen.bootstrap.as_ref().ok_or_else(untried)?;
     if seen.file.as_deref() != Some(text.as_bytes()) {
-        return Ok(Plan::Do(vec![Step::WriteFile(text)]));
+        return Ok(Plan::Do(vec![Step::WriteFile(text.clone())]));
     }
-    let result = ProxyResult {
-        proxy_id: Some(id),
-        path: Some(seen.path.display().to_string()),
-        sha256: Some(sha256(text.as_bytes())),
-        xds: Some(link.xds),
-        consul_version: link.route.agent.as_ref().map(|agent| agent.version.clone()),
-    };
-    Ok(Plan::Ready(result, warnings.clone()))
+    let (path, sha256) = (Some(seen.path.display().to_string()), Some(sha256(text.as_bytes())));
+    Ok(Plan::Ready(ProxyResult { path, sha256, ..result.clone() }, warnings.clone()))
 }

@@ -1,40 +1,51 @@
-//! The reads and writes behind a `proxy`.
+//! The passes over a `proxy`: which token they use, and the writes that they make.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
+use std::collections::BTreeSet;
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use pillion_consul::{Consul, Registration};
-use pillion_runtime::{Goal, Plan, Reconciler, Secrets, Waker, files};
+use pillion_consul::{Consul, GrpcArgs};
+use pillion_runtime::{Goal, Ledger, Plan, Reconciler, Secrets, Waker, files};
+use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::kinds::proxy::{Proxy, ProxyResult, ProxySpec, Service};
 use pillion_schemas::{Fault, Key, Reason, SecretName};
 use secrecy::SecretString;
+use tokio::sync::Mutex;
 
 use crate::aftermath::{Aftermath, Removed};
 use crate::envoy::Environment;
-use crate::link::{self, GrpcArgs};
 use crate::output::{self, Owner};
-use crate::patrol::Patrol;
-use crate::plan::{RESOURCE, Seen, Step, left_over, plan, registrations};
+use crate::patrol::{Carried, Patrol};
+use crate::plan::{Assignments, Seen, Step, Target, is_ours, plan};
+use crate::ports::Claims;
+use crate::wanted::tenancy_of;
 
 pub(crate) struct Runner {
     pub(crate) consul: Consul,
+    /// Of whatever names none.
+    pub(crate) tenancy: Tenancy,
+    pub(crate) shares_token: bool,
     pub(crate) secrets: Secrets,
     pub(crate) output_dir: PathBuf,
     pub(crate) owner: Option<Owner>,
     pub(crate) grpc: GrpcArgs,
-    pub(crate) environment: Arc<Environment>,
+    pub(crate) environment: Environment,
+    /// By the resource's name.
+    pub(crate) assigned: Ledger<Assignments>,
+    pub(crate) claims: Claims,
+    /// Consul 1.8 gives one port to all the sidecars that it registers at the same moment.
+    pub(crate) choosing_a_port: Mutex<()>,
     pub(crate) patrol: Arc<Patrol>,
     pub(crate) aftermath: Arc<Aftermath>,
 }
 
 impl Runner {
-    /// The files that the bootstrap is made from.
-    fn inputs(&self, spec: &ProxySpec) -> impl Iterator<Item = PathBuf> {
-        let settings = self.consul.settings();
-        let token = spec.token.as_ref().map_or(settings.token_file.clone(), |name| self.secrets.path(name));
-        let ca = self.grpc.ca(&self.consul).map(Path::to_owned);
-        [token, ca, settings.client_cert.clone(), settings.client_key.clone()].into_iter().flatten()
+    pub(crate) fn identities_of(&self, spec: &ProxySpec) -> BTreeSet<String> {
+        let of_service = |service: &Service| {
+            let tenancy = tenancy_of(service, spec, &self.tenancy);
+            service.ids().map(move |id| tenancy.qualify(&id))
+        };
+        spec.services.iter().flat_map(of_service).collect()
     }
 
     async fn token(&self, goal: &Goal<ProxySpec>) -> Result<Option<SecretString>, Fault> {
@@ -50,7 +61,7 @@ impl Runner {
 
     /// Removing what is ours must not hang on a token that was revoked first, or that belongs to the next
     /// service. So the secret that registered it, and then the service's own token, are tried too.
-    async fn by_any_token<T, F: Future<Output = Result<T, Fault>>>(
+    pub(crate) async fn by_any_token<T, F: Future<Output = Result<T, Fault>>>(
         &self,
         consul: &Consul,
         secret: Option<&SecretName>,
@@ -67,128 +78,95 @@ impl Runner {
         let earlier = futures::future::OptionFuture::from(secret.map(|name| self.secrets.read(name))).await;
         let others = [earlier.and_then(Result::ok), self.consul.token().await.ok().flatten()];
         for token in others.into_iter().flatten() {
-            if let Ok(answer) = call(self.consul.with_token(Some(token))).await {
+            if let Ok(answer) = call(consul.with_token(Some(token))).await {
                 return Ok(answer);
             }
         }
         Err(refusal)
     }
 
-    async fn registered(
-        &self,
-        goal: &Goal<ProxySpec>,
-        consul: &Consul,
-    ) -> Result<BTreeMap<String, Registration>, Fault> {
-        let services = goal.last_spec().map_or(&[][..], |spec| &spec.services);
-        let names: &BTreeMap<_, _> = &services.iter().flat_map(Service::names).collect();
-        let mut ids = goal.stale.clone();
-        if let Some(spec) = goal.wanted() {
-            ids.extend(self.identities(&goal.key, spec).into_iter().chain(spec.bootstrapped()));
-        }
-        let by_id = futures::future::join_all(ids.iter().map(async |id| {
-            let read = |consul: Consul| async move { consul.service(id, names.get(id).unwrap_or(id)).await };
-            if goal.stale.contains(id) {
-                self.by_any_token(consul, None, read).await
-            } else {
-                read(consul.clone()).await
-            }
-        }));
-        // If the record was lost, only the marks in Consul tell what an earlier spec registered. The
-        // agent goes through all its services for them, so this is asked once and not at each resync.
-        let by_mark = async {
-            if self.patrol.has_settled(&goal.key) {
-                return Ok(BTreeMap::new());
-            }
-            let list = |consul: Consul| async move { consul.services_marked(RESOURCE, goal.key.name.as_str()).await };
-            if goal.wanted().is_none() {
-                self.by_any_token(consul, None, list).await
-            } else {
-                list(consul.clone()).await
-            }
-        };
-        let (by_id, by_mark) = futures::join!(by_id, by_mark);
-        let by_id = by_id.into_iter().collect::<Result<Vec<_>, _>>()?;
-        let mut all = by_mark?;
-        all.extend(ids.into_iter().zip(by_id).filter_map(|(id, found)| Some((id, found?))));
-        Ok(all)
+    async fn register(&self, consul: &Consul, service: &Service) -> Result<(), Fault> {
+        let needs_a_port = service.sidecar().is_some_and(|sidecar| sidecar.port.unwrap_or(0) == 0);
+        let _alone = if needs_a_port { Some(self.choosing_a_port.lock().await) } else { None };
+        Ok(consul.register(service).await?)
+    }
+
+    fn forget(&self, key: &Key) {
+        self.patrol.forget(key);
+        self.claims.forget(key);
     }
 }
 
 impl Reconciler for Runner {
     type Kind = Proxy;
     /// With the client that saw it, so that one token serves the reads, the writes and the file.
-    type Seen = (Seen, Consul);
+    type Seen = (Key, Seen, Consul);
     type Step = Step;
 
-    const ROUNDS: usize = 6;
+    const ROUNDS: usize = 8;
 
     fn identities(&self, _: &Key, spec: &ProxySpec) -> BTreeSet<String> {
-        spec.services.iter().flat_map(Service::ids).collect()
+        self.identities_of(spec)
     }
 
+    /// Registering an orphan's services as they were declared takes the marks off.
     async fn let_go(&self, goal: &Goal<ProxySpec>) -> Result<(), Fault> {
         self.aftermath.forget(&goal.key).await;
-        self.patrol.forget(&goal.key);
-        if goal.stale.is_empty() {
-            return Ok(());
+        self.forget(&goal.key);
+        if let Some(spec) = goal.last_spec().filter(|_| !goal.stale.is_empty()) {
+            let consul = self.consul.with_token(self.token(goal).await?);
+            let registered = self.registered(goal, &consul).await?;
+            for service in &spec.services {
+                let tenancy = tenancy_of(service, spec, &self.tenancy);
+                let mut found = service.ids().filter_map(|id| registered.get(&tenancy.qualify(&id)));
+                if found.any(|found| is_ours(&goal.key, found)) {
+                    let register = |consul: Consul| async move { self.register(&consul, service).await };
+                    self.by_any_token(&consul.within(&tenancy), None, register).await?;
+                }
+            }
         }
-        let consul = self.consul.with_token(self.token(goal).await?);
-        let registered = self.registered(goal, &consul).await?;
-        for service in crate::plan::handed_back(goal, &registered).collect::<Vec<_>>() {
-            self.by_any_token(&consul, None, |consul| async move { consul.register(service).await }).await?;
-        }
-        Ok(())
+        self.assigned.put(goal.key.name.as_str(), None).await
     }
 
     async fn observe(&self, goal: &Goal<ProxySpec>, waker: &Waker) -> Result<Self::Seen, Fault> {
-        let (key, owner) = (&goal.key, self.owner);
-        let path = self.output_dir.join(key.name.as_str()).join("envoy-bootstrap.json");
+        let (key, mut carried) = (&goal.key, Carried::default());
         match goal.wanted() {
             Some(spec) => {
-                self.patrol.watch_files(key, waker, self.inputs(spec).chain([path.clone()]).collect()).await;
+                carried = self.patrol.begin(key, waker, self.inputs(spec).chain([self.path(key)]).collect()).await;
                 self.aftermath.stand_back(key).await;
             }
-            None => self.patrol.forget(key),
+            None => self.forget(key),
         }
-        let token = self.token(goal).await?;
-        let consul = self.consul.with_token(token.clone());
-        let file = files::attempt("read", &path, move |path| output::read_with_directory(path, owner));
-        let (registered, file) = futures::join!(self.registered(goal, &consul), file);
-        let environment = self.environment.clone();
-        let mut seen = Seen { token, registered: registered?, path, file: file?, link: None, environment };
-
-        if let Some(spec) = goal.wanted()
-            && registrations(goal, &seen).is_ok_and(|steps| steps.is_empty())
-        {
-            if left_over(goal, &seen).next().is_none() {
-                self.patrol.watch_services(key, &consul, seen.registered.values());
-            }
-            if let Some(id) = spec.bootstrapped() {
-                let proxy = link::as_proxy(&id, seen.registered.get(&id))?;
-                let link = self.grpc.open(&consul, spec, self.grpc.route(&consul, spec).await?, Some(proxy)).await?;
-                let warnings = link::warnings(&consul, &link).await;
-                seen.link = Some((link, warnings));
-            }
-        }
-        Ok((seen, consul))
+        let consul = self.consul.with_token(self.token(goal).await?);
+        // Boxed, so that the many passes that wait for their turn do not each carry its requests.
+        Ok((key.clone(), Box::pin(self.look(goal, waker, &consul, carried)).await?, consul))
     }
 
-    fn plan(goal: &Goal<ProxySpec>, (seen, _): &Self::Seen) -> Result<Plan<Step, ProxyResult>, Fault> {
+    fn plan(goal: &Goal<ProxySpec>, (_, seen, _): &Self::Seen) -> Result<Plan<Step, ProxyResult>, Fault> {
         plan(goal, seen)
     }
 
-    async fn apply(&self, (seen, consul): &mut Self::Seen, step: Step) -> Result<(), Fault> {
+    async fn apply(&self, (key, seen, consul): &mut Self::Seen, step: Step) -> Result<(), Fault> {
         let owner = self.owner;
         match step {
-            Step::Register(service) => consul.register(&service).await,
-            Step::Deregister { key, id, name, secret } => {
+            Step::Register { service, tenancy, .. } => {
+                self.register(&consul.within(&tenancy), &service).await?;
+                self.patrol.registered(key, service.ids().map(|id| tenancy.qualify(&id)));
+                Ok(())
+            }
+            Step::KeepInMaintenance(Target { id, name, tenancy }, reason) => {
+                consul.within(&tenancy).start_maintenance(&id, &name, &reason).await
+            }
+            Step::GiveUpPort(Target { id, name, tenancy }) => consul.within(&tenancy).deregister(&id, &name).await,
+            Step::Deregister(Target { id, name, tenancy }, secret) => {
                 let service = (&id, &name);
                 let remove =
                     |consul: Consul| async move { consul.deregister(service.0, service.1).await.map(|()| consul) };
-                let consul = self.by_any_token(consul, secret.as_ref(), remove).await?;
-                self.aftermath.follow(Removed { key, id, name, consul });
+                let consul = self.by_any_token(&consul.within(&tenancy), secret.as_ref(), remove).await?;
+                self.aftermath.follow(Removed { key: key.clone(), id, name, consul });
                 Ok(())
             }
+            Step::Remember(all) => self.assigned.put(key.name.as_str(), Some(&all).filter(|all| !all.is_empty())).await,
             Step::WriteFile(text) => {
                 files::attempt("write", &seen.path, move |path| output::write(path, text.as_bytes(), owner)).await
             }

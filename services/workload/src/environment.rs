@@ -71,6 +71,9 @@ impl Member<'_> {
         let mut all = vec![("CONSUL_HTTP_ADDR", address)];
         // A file, since variables show in `docker inspect`.
         all.extend(service.token.as_ref().map(|_| ("CONSUL_HTTP_TOKEN_FILE", format!("/secrets/{TOKEN}"))));
+        let tenancy =
+            [("CONSUL_NAMESPACE", &consul.tenancy.namespace), ("CONSUL_PARTITION", &consul.tenancy.partition)];
+        all.extend(tenancy.into_iter().filter_map(|(variable, name)| Some((variable, name.clone()?))));
         if let Some(tls) = &consul.tls {
             all.extend([("CONSUL_HTTP_SSL", "true".into()), ("CONSUL_HTTP_SSL_VERIFY", tls.verify.to_string())]);
             all.push(("CONSUL_TLS_SERVER_NAME", tls.server_name.clone().unwrap_or_else(|| consul.host.clone())));

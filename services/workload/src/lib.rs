@@ -24,7 +24,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use pillion_bus::{Grants, NatsArgs};
-use pillion_consul::{AgentCache, Consul, ConsulArgs};
+use pillion_consul::{AgentCache, Consul, ConsulArgs, TenancyArgs};
 use pillion_runtime::{Needs, NodeArgs, Selector, ServiceArgs, WrongCall};
 use pillion_schemas::Token;
 use pillion_schemas::kinds::workload::Workload;
@@ -49,6 +49,8 @@ pub struct Args {
     service: ServiceArgs,
     #[command(flatten)]
     consul: ConsulArgs,
+    #[command(flatten)]
+    tenancy: TenancyArgs,
 }
 
 #[derive(clap::Subcommand)]
@@ -62,7 +64,7 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
         return logs.run();
     }
     pillion_runtime::run(NAME, Some(&args.node), nats, &args.service, async |host| {
-        let consul = Consul::new(&args.consul).map_err(WrongCall)?;
+        let consul = Consul::new(&args.consul).map_err(WrongCall)?.within(&args.tenancy.tenancy());
         let (mut unit, node) = (host.node_unit(&args.node)?, args.node.name()?);
         let (home, settings) = (group::Home::create(&args.node)?, Arc::new(args.settings.completed(&args.node)?));
         let drivers = Arc::new(drivers::Drivers::new(&settings, &home));

@@ -1,9 +1,7 @@
 //! Reading all that a plan needs.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::time::Duration;
 
 use pillion_consul::Endpoint;
 use pillion_runtime::{Goal, Waker, files, mounts};
@@ -176,24 +174,9 @@ impl Runner {
     }
 
     async fn grpc(&self) -> Result<XdsAddress, Fault> {
-        let Some(given) = &self.settings.grpc_addr else {
-            let agent = self.agent.get().await?;
-            let tcp = agent.grpc.first().map(|port| XdsAddress::Tcp { address: port.address, tls: port.tls });
-            return agent
-                .grpc_socket
-                .clone()
-                .map(XdsAddress::Unix)
-                .or(tcp)
-                .ok_or_else(|| Fault::stalled(Reason::GrpcDisabled, "the agent's gRPC port is off"));
-        };
-        if let Ok(address) = given.parse() {
-            return Ok(address);
+        match self.settings.grpc.given_address().await? {
+            Some(given) => Ok(given),
+            None => self.settings.grpc.address_of(&self.consul, &*self.agent.get().await?),
         }
-        let (scheme, name) = given.split_once("://").unwrap_or(("http", given));
-        let found = tokio::time::timeout(Duration::from_secs(5), tokio::net::lookup_host(name)).await;
-        let address: Option<SocketAddr> = found.ok().and_then(|found| found.ok()?.min());
-        let unknown =
-            || Fault::awaited(Reason::GrpcUnreachable, "`CONSUL_GRPC_ADDR` is no address, and does not resolve");
-        Ok(XdsAddress::Tcp { address: address.ok_or_else(unknown)?, tls: scheme == "https" })
     }
 }

@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use ipnet::Ipv4Net;
+use pillion_consul::GrpcArgs;
 use pillion_runtime::NodeArgs;
 use pillion_schemas::kinds::workload::Driver;
 
@@ -18,9 +19,8 @@ pub(crate) struct Settings {
     /// The --root of this node's CSI service. Nothing outside it is given to a task as a volume [default: as there]
     #[arg(long, env = "PILLION_VOLUME_ROOT", value_name = "DIR")]
     pub(crate) volume_root: Option<PathBuf>,
-    /// Consul's gRPC port, for proxies in a network of their own: HOST:PORT, https://HOST:PORT or unix:///PATH [default: ask the agent]
-    #[arg(long, env = "CONSUL_GRPC_ADDR", value_name = "ADDR")]
-    pub(crate) grpc_addr: Option<String>,
+    #[command(flatten)]
+    pub(crate) grpc: GrpcArgs,
     #[command(flatten)]
     pub(crate) docker: DockerArgs,
     #[command(flatten)]
@@ -91,11 +91,7 @@ impl Settings {
             Some(given) => std::path::absolute(given)?,
             None => node.directory_of("csi-node")?.join("volumes"),
         };
-        Ok(Self {
-            volume_root: Some(volume_root),
-            grpc_addr: self.grpc_addr.filter(|address| !address.is_empty()),
-            ..self
-        })
+        Ok(Self { volume_root: Some(volume_root), ..self })
     }
 }
 

@@ -1,4 +1,4 @@
-//! Tokens: what one says about itself, and getting one through an auth method.
+//! Tokens: what one says about itself, what it may do, and getting one through an auth method.
 
 use std::collections::BTreeMap;
 use std::time::SystemTime;
@@ -11,6 +11,7 @@ use secrecy::{ExposeSecret, SecretString};
 use serde::{Deserialize, Deserializer};
 
 use crate::client::{Answer, Call, redacted};
+use crate::permission::{Need, Segment};
 use crate::{Consul, diagnosis};
 
 #[derive(Clone, Debug, Deserialize)]
@@ -44,6 +45,15 @@ fn acls_are_off(answer: &Answer) -> bool {
     answer.status == StatusCode::UNAUTHORIZED && answer.body.contains("ACL support disabled")
 }
 
+/// Only a rule for the prefix `""` matches an empty name, so that asks about all names.
+fn question(need: &Need) -> serde_json::Value {
+    let (resource, segment, access) = need.permission.parts();
+    let segment = if let Segment::Named(name) = segment { name } else { "" };
+    let scope = [("Namespace", &need.tenancy.namespace), ("Partition", &need.tenancy.partition)];
+    let scope = scope.into_iter().filter_map(|(key, name)| Some((key, name.as_deref()?)));
+    [("Resource", resource), ("Segment", segment), ("Access", access)].into_iter().chain(scope).collect()
+}
+
 impl Consul {
     /// `None` if ACLs are off, and so any token is ignored.
     pub async fn token_facts(&self) -> Result<Option<TokenFacts>, Fault> {
@@ -55,6 +65,30 @@ impl Consul {
             answer if unknown(&answer) => Err(diagnosis::denial("ACL not found", true, &[], self.tenancy())),
             answer => self.parse(&answer).map(Some),
         }
+    }
+
+    /// Those of `needs` that the token lacks. `None` if ACLs are off.
+    pub async fn lacking(&self, needs: &[Need]) -> Result<Option<Vec<Need>>, Fault> {
+        /// Consul refuses more in one call.
+        const MOST: usize = 64;
+        #[derive(Deserialize)]
+        #[serde(rename_all = "PascalCase")]
+        struct Verdict {
+            allow: bool,
+        }
+        let mut lacking = Vec::new();
+        for needs in needs.chunks(MOST) {
+            let questions = Vec::from_iter(needs.iter().map(question));
+            let call = Call::new(Method::POST, &["internal", "acl", "authorize"]).json(&questions)?;
+            let answer = self.send(call, acls_are_off).await?;
+            if acls_are_off(&answer) {
+                return Ok(None);
+            }
+            let verdicts: Vec<Verdict> = self.parse(&answer)?;
+            lacking
+                .extend(needs.iter().zip(verdicts).filter(|(_, verdict)| !verdict.allow).map(|(need, _)| need.clone()));
+        }
+        Ok(Some(lacking))
     }
 
     pub async fn login(

@@ -19,18 +19,18 @@ pub struct Agent {
     pub version: String,
     pub datacenter: String,
     pub primary_datacenter: String,
-    /// The gRPC ports that are on. Envoy should use the first.
-    pub grpc: Vec<GrpcPort>,
+    /// The gRPC ports that are on, the one with TLS first.
+    pub(crate) grpc: Vec<GrpcPort>,
     /// The path of the unix socket that serves gRPC, if no TCP address does.
-    pub grpc_socket: Option<String>,
+    pub(crate) grpc_socket: Option<String>,
     /// Newest first. Empty when gRPC is off, and before 1.7.8 and 1.8.4.
     pub envoy_versions: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct GrpcPort {
-    pub address: SocketAddr,
-    pub tls: bool,
+pub(crate) struct GrpcPort {
+    pub(crate) address: SocketAddr,
+    pub(crate) tls: bool,
 }
 
 impl Agent {

@@ -192,6 +192,7 @@ impl Consul {
             host: base.host_str().unwrap_or_default().trim_matches(['[', ']']).into(),
             port: base.port_or_known_default().unwrap_or_default(),
             tls: (base.scheme() == "https").then(|| self.shared.args.tls()),
+            tenancy: self.tenancy.clone(),
         }
     }
 
@@ -244,21 +245,26 @@ impl Consul {
         }
         let body = redacted(answer.body, token.as_ref());
         Err(match answer.status {
+            StatusCode::FORBIDDEN if body.contains("Endpoint is blocked") => {
+                Fault::stalled(Reason::Unsupported, format!("Consul answered 403: {body}"))
+                    .with_hint("Take the endpoint out of the agent's `http_config.block_endpoints`")
+            }
             StatusCode::FORBIDDEN => self.denial(&body, token.as_ref(), &needs).await,
             status => diagnosis::refusal(self.address(), status, &body),
         })
     }
 
     pub(crate) async fn denial(&self, words: &str, token: Option<&SecretString>, needs: &[Permission]) -> Fault {
-        // An agent that has lost its servers denies good tokens too. Only this call tells the two apart.
-        match self.exchange(Call::new(Method::GET, &["acl", "token", "self"]), token).await {
-            Ok(own) if own.status.is_server_error() || own.status == StatusCode::TOO_MANY_REQUESTS => {
-                Some(diagnosis::refusal(self.address(), own.status, &redacted(own.body, token)))
-                    .filter(|fault| fault.reason != Reason::ConsulRefused)
-            }
-            _ => None,
-        }
-        .unwrap_or_else(|| diagnosis::denial(words, token.is_some(), needs, &self.tenancy))
+        let outage = self.outage(token).await;
+        outage.unwrap_or_else(|| diagnosis::denial(words, token.is_some(), needs, &self.tenancy))
+    }
+
+    /// An agent that has lost its servers denies good tokens too. Only this call tells the two apart.
+    pub async fn outage(&self, token: Option<&SecretString>) -> Option<Fault> {
+        let own = self.exchange(Call::new(Method::GET, &["acl", "token", "self"]), token).await.ok()?;
+        let is_out = own.status.is_server_error() || own.status == StatusCode::TOO_MANY_REQUESTS;
+        let fault = is_out.then(|| diagnosis::refusal(self.address(), own.status, &redacted(own.body, token)))?;
+        (fault.reason != Reason::ConsulRefused).then_some(fault)
     }
 
     fn pool(&self) -> Result<reqwest::Client, Fault> {

@@ -22,7 +22,7 @@ impl Consul {
     /// Has a certificate issued for `service`, or takes it from the agent's cache, and drops it.
     pub async fn check_leaf(&self, service: &str) -> Result<(), Fault> {
         let path = ["agent", "connect", "ca", "leaf", service];
-        let call = Call::new(Method::GET, &path).needs(Permission::WriteService(service.into()));
+        let call = Call::new(Method::GET, &path).scoped().needs(Permission::WriteService(service.into()));
         self.send(call, |_| false).await.map(drop)
     }
 }

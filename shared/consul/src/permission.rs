@@ -14,7 +14,6 @@ pub enum Permission {
     ReadService(String),
     /// On every service that is to be listed.
     ReadServices,
-    ReadNode(String),
     ReadNodes,
     ReadAgent,
     ReadMesh,
@@ -45,7 +44,6 @@ impl Permission {
             Self::WriteServices => ("service", Segment::All, "write"),
             Self::ReadService(name) => ("service", Segment::Named(name), "read"),
             Self::ReadServices => ("service", Segment::All, "read"),
-            Self::ReadNode(name) => ("node", Segment::Named(name), "read"),
             Self::ReadNodes => ("node", Segment::All, "read"),
             Self::ReadAgent => ("agent", Segment::All, "read"),
             Self::ReadMesh => ("mesh", Segment::None, "read"),
@@ -172,7 +170,7 @@ pub fn denied(lacking: &[Need], wanted: &[Need], has_token: bool) -> Fault {
     ];
     let hint = hints.into_iter().find(|hint| hint.len() <= LINE_LIMIT);
     fault
-        .with_hint(hint.unwrap_or_else(|| format!("{advice} the rules in `policy`, which `pillion get -o json` shows")))
+        .with_hint(hint.unwrap_or_else(|| format!("{advice} the rules in `policy`")))
         .with_policy(Some(&joined(wanted.iter().map(Need::rule), "\n")))
 }
 

@@ -113,6 +113,7 @@ pub struct Endpoint {
     pub port: u16,
     /// If it speaks HTTPS.
     pub tls: Option<Settings>,
+    pub tenancy: Tenancy,
 }
 
 impl Endpoint {

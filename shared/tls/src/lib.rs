@@ -3,6 +3,7 @@
 
 mod certificate;
 pub mod expiry;
+pub mod pem;
 mod settings;
 mod tls;
 pub mod transport;

@@ -166,7 +166,7 @@ impl Tls {
         matches!(self.source, Source::Given(_)).then(|| Fault::stalled(Reason::Unsupported, problem).with_hint(hint))
     }
 
-    pub(crate) fn was_asked_for_a_certificate(&self) -> bool {
+    pub fn was_asked_for_a_certificate(&self) -> bool {
         self.asked.load(Ordering::Relaxed)
     }
 

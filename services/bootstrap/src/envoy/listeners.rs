@@ -2,6 +2,7 @@
 
 use std::net::{Ipv6Addr, SocketAddr};
 
+use pillion_schemas::kinds::proxy::{Listener, check_listeners};
 use pillion_schemas::{Fault, Reason};
 use serde_json::{Value, json};
 
@@ -47,25 +48,36 @@ impl Bootstrap<'_> {
         ];
 
         let (mut listeners, mut clusters) = (settings.listeners.clone(), Vec::<Value>::new());
-        let mut bound = vec![self.admin()];
+        let mut bound = vec![Listener::new("the admin interface", self.admin())];
         for (bind, name, matcher, path, (cluster, backend)) in windows {
             let Some(bind) = bind else { continue };
-            let overlaps = |other: &SocketAddr| {
-                other.ip() == bind.ip() || other.ip().is_unspecified() || bind.ip().is_unspecified()
-            };
-            if bound.iter().any(|other| other.port() == bind.port() && bind.port() != 0 && overlaps(other)) {
-                let problem = format!("the listener for {path} and another of Envoy's would both bind {bind}");
-                return Err(Fault::stalled(Reason::InvalidProxyConfig, problem)
-                    .with_hint("Give the admin interface, `/ready`, `envoy_prometheus_bind_addr` and `envoy_stats_bind_addr` a port each"));
-            }
-            bound.push(bind);
+            bound.push(Listener::new(format!("the listener for {path}"), bind));
             let route = json!({"match": matcher, "route": {"cluster": cluster, "prefix_rewrite": path}});
             listeners.push(self.listener(name, bind, route));
             if !settings.clusters.iter().chain(&clusters).any(|known| known["name"] == cluster) {
                 clusters.push(self.cluster(cluster, "5s", "http_protocol_options", &socket(backend)));
             }
         }
+        self.check_ports(bound)?;
         Ok((listeners, clusters))
+    }
+
+    /// `bound` is what the bootstrap itself has Envoy listen on.
+    fn check_ports(&self, mut bound: Vec<Listener>) -> Result<(), Fault> {
+        check_listeners(&bound).map_err(|problem| {
+            Fault::stalled(Reason::InvalidProxyConfig, problem).with_hint(
+                "Give the admin interface, `/ready`, `envoy_prometheus_bind_addr` and `envoy_stats_bind_addr` a port each",
+            )
+        })?;
+        let of_consul = self.proxy.listeners(&self.options.entry_ports);
+        bound.extend(of_consul.map_err(|problem| {
+            Fault::stalled(Reason::InvalidProxyConfig, problem)
+                .with_hint("Correct that address or port in the service's definition")
+        })?);
+        check_listeners(&bound).map_err(|problem| {
+            Fault::stalled(Reason::PortConflict, problem)
+                .with_hint("Give one of them another port. `admin_bind` moves the admin interface, and `ready_bind` moves `/ready`")
+        })
     }
 
     fn listener(&self, name: &str, bind: SocketAddr, route: Value) -> Value {

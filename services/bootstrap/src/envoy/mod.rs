@@ -1,5 +1,6 @@
 //! Envoy's bootstrap file: where its admin interface listens, and how it reaches Consul for the rest.
 
+mod access_log;
 mod listeners;
 mod settings;
 mod sinks;
@@ -7,16 +8,17 @@ mod stats;
 
 use std::net::{Ipv4Addr, SocketAddr};
 
-use pillion_consul::{GrpcTls, Registration};
+use pillion_consul::GrpcTls;
 use pillion_schemas::Fault;
-use pillion_schemas::kinds::proxy::{ProxySpec, Xds, XdsAddress};
+use pillion_schemas::kinds::proxy::{ProxySpec, Registration, Xds, XdsAddress};
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::{Value, json};
 
 use settings::Settings;
 pub(crate) use settings::{Environment, environment};
 
-use crate::link::{Link, service_of};
+use crate::link::Link;
+use crate::readiness::node_metadata;
 
 /// Consul's own configuration refers to the agent's cluster by this name.
 const AGENT: &str = "local_agent";
@@ -28,6 +30,8 @@ pub(crate) struct Options {
     pub(crate) ready: Option<SocketAddr>,
     /// Where an ingress gateway serves `/ready`, if `ready` does not say.
     pub(crate) gateway: Option<SocketAddr>,
+    /// The ports that a gateway's entry has it listen on.
+    pub(crate) entry_ports: Vec<u16>,
     pub(crate) access_log: Option<String>,
     pub(crate) node_name: Option<String>,
     pub(crate) envoy_version: Option<String>,
@@ -60,10 +64,10 @@ pub(crate) fn render(
     options: &Options,
     environment: &Environment,
 ) -> Result<String, Fault> {
-    let config = proxy.proxy.as_ref().and_then(|details| details.config.as_ref());
+    let config = proxy.proxy.as_ref().map(|details| &details.config);
     let settings = Settings::read(config.filter(|_| !options.ignore_proxy_config), link.xds, environment)?;
     let token = token.map_or("", ExposeSecret::expose_secret);
-    let bootstrap = Bootstrap { xds: link.xds, proxy, service: service_of(proxy), link, token, options, settings };
+    let bootstrap = Bootstrap { xds: link.xds, proxy, service: proxy.service(), link, token, options, settings };
     Ok(format!("{:#}\n", bootstrap.document()?))
 }
 
@@ -93,10 +97,6 @@ fn socket(address: SocketAddr) -> Value {
     json!({"socket_address": {"address": address.ip(), "port_value": address.port()}})
 }
 
-fn or_default(name: Option<&str>) -> &str {
-    name.filter(|name| !name.is_empty()).unwrap_or("default")
-}
-
 impl Bootstrap<'_> {
     fn document(&self) -> Result<Value, Fault> {
         let (settings, (listeners, backends)) = (&self.settings, self.listeners()?);
@@ -104,16 +104,19 @@ impl Bootstrap<'_> {
         let clusters: Value = clusters.chain(backends).chain(self.collector_cluster()).collect();
         let stats = || json!({"stats_tags": stats::tags(self), "use_all_default_tags": true});
         let mut document = json!({
-            "admin": {
-                "access_log_path": self.options.access_log.as_deref().unwrap_or("/dev/null"),
-                "address": socket(self.admin()),
-            },
+            "admin": {"address": socket(self.admin())},
             "node": {"cluster": self.service, "id": self.proxy.id, "metadata": self.metadata()},
             "static_resources": {"clusters": clusters},
             "stats_config": settings.stats_config.clone().unwrap_or_else(stats),
             "dynamic_resources": self.dynamic_resources(),
             "layered_runtime": {"layers": [self.runtime_layer()]},
         });
+        match self.access_log()? {
+            Some(log) => document["admin"]["access_log"] = json!([log]),
+            None => {
+                document["admin"]["access_log_path"] = self.options.access_log.as_deref().unwrap_or("/dev/null").into()
+            }
+        }
         if !listeners.is_empty() {
             document["static_resources"]["listeners"] = listeners.into();
         }
@@ -130,25 +133,24 @@ impl Bootstrap<'_> {
     }
 
     fn admin(&self) -> SocketAddr {
-        self.options.admin.unwrap_or(loopback(19000))
+        self.options.admin.unwrap_or(ProxySpec::DEFAULT_ADMIN)
     }
 
     fn namespace(&self) -> &str {
-        or_default(self.proxy.namespace.as_deref())
+        self.proxy.tenancy.namespace.as_deref().unwrap_or("default")
     }
 
     fn partition(&self) -> &str {
-        or_default(self.proxy.partition.as_deref())
+        self.proxy.tenancy.partition.as_deref().unwrap_or("default")
     }
 
     fn metadata(&self) -> Value {
+        if self.xds == Xds::V3 {
+            return json!(node_metadata(self.proxy, self.options.node_name.as_deref()));
+        }
         let newest = || self.link.route.agent.as_ref()?.envoy_versions.first();
-        let fields = match self.xds {
-            Xds::V2 => vec![("envoy_version", self.options.envoy_version.as_ref().or_else(newest).map(String::as_str))],
-            Xds::V3 => vec![("partition", Some(self.partition())), ("node_name", self.options.node_name.as_deref())],
-        };
-        let fields = fields.into_iter().chain([("namespace", Some(self.namespace()))]);
-        fields.filter_map(|(name, value)| Some((name, value?))).collect()
+        let version = self.options.envoy_version.as_ref().or_else(newest).map(|version| ("envoy_version", &**version));
+        version.into_iter().chain([("namespace", self.namespace())]).collect()
     }
 
     /// `protocol` is the name of the options that select one.

@@ -1,6 +1,7 @@
 //! What the files of `once` and `deregister` declare.
 
 use std::path::PathBuf;
+use std::rc::Rc;
 
 use pillion_files::File;
 use pillion_runtime::WrongCall;
@@ -16,7 +17,19 @@ pub(super) struct Definitions {
     pub(super) spec: ProxySpec,
     /// From one of Consul's own files, which may hold it since they never cross the bus.
     pub(super) token: Option<SecretString>,
+    /// The ids of the proxies in whose definitions it stands, and not only in a check.
+    pub(super) token_holders: Vec<String>,
+    /// One for each service.
+    origins: Vec<Origin>,
     has_resource: bool,
+}
+
+/// Where a service was written.
+struct Origin {
+    file: Rc<File>,
+    item: usize,
+    /// Within the item.
+    path: String,
 }
 
 impl Definitions {
@@ -24,10 +37,11 @@ impl Definitions {
         let mut all = Self::default();
         let inline = inline.map(|text| File::new("--definition".as_ref(), text.as_bytes()));
         for file in paths.iter().map(|path| File::open(path)).chain(inline) {
-            let file = file.map_err(WrongCall)?;
+            let file = Rc::new(file.map_err(WrongCall)?);
             let before = (all.spec.services.len(), all.has_resource);
-            for item in file.items() {
-                all.add(item.value).map_err(|invalid| WrongCall(item.origin.place(&invalid)))?;
+            for (index, item) in file.items().enumerate() {
+                let paths = all.add(item.value).map_err(|invalid| WrongCall(item.origin.place(&invalid)))?;
+                all.origins.extend(paths.into_iter().map(|path| Origin { file: file.clone(), item: index, path }));
             }
             if before == (all.spec.services.len(), all.has_resource) {
                 return Err(WrongCall(format!(
@@ -40,33 +54,46 @@ impl Definitions {
         Ok(all)
     }
 
-    fn add(&mut self, item: &Value) -> Result<(), Invalid> {
+    /// The problem of the service at `index`, with its file and line.
+    pub(super) fn place(&self, index: usize, invalid: Invalid) -> WrongCall {
+        let Some(Origin { file, item, path }) = self.origins.get(index) else { return WrongCall(invalid.to_string()) };
+        let invalid = if path.is_empty() { invalid } else { invalid.within(path) };
+        WrongCall(file.items().nth(*item).map_or_else(|| invalid.to_string(), |item| item.origin.place(&invalid)))
+    }
+
+    /// Gives the path of each service that it has added.
+    fn add(&mut self, item: &Value) -> Result<Vec<String>, Invalid> {
         let fields = item.as_object().ok_or_else(|| Invalid::new("expected `service { ... }`, or a resource"))?;
         if fields.contains_key("spec") || fields.contains_key("scope") {
             return self.add_resource(item);
         }
         // The body of a call to Consul's API.
         if field(fields, "name").is_some() {
-            return self.add_service(item);
+            let mut body = item.clone();
+            put_check_first(&mut body);
+            return self.add_service(body).map(|()| vec![String::new()]);
         }
+        let mut paths = Vec::new();
         for (key, value) in fields {
             let is_known = matches!(fold_key(key).as_str(), "service" | "services");
             Invalid::unless(is_known, || unknown("field", key, &["service", "services"])).map_err(|e| e.within(key))?;
-            match value {
-                Value::Array(services) => (0..).zip(services).try_for_each(|(index, service)| {
-                    self.add_service(service).map_err(|e| e.within(format_args!("{key}[{index}]")))
-                })?,
-                service => self.add_service(service).map_err(|e| e.within(key))?,
+            let services = match value {
+                Value::Array(services) => (0..).map(|index| format!("{key}[{index}]")).zip(services).collect(),
+                service => vec![(key.clone(), service)],
+            };
+            for (path, service) in services {
+                self.add_service(service.clone()).map_err(|e| e.within(&path))?;
+                paths.push(path);
             }
         }
-        Ok(())
+        Ok(paths)
     }
 
-    fn add_resource(&mut self, item: &Value) -> Result<(), Invalid> {
+    fn add_resource(&mut self, item: &Value) -> Result<Vec<String>, Invalid> {
         let word = |name: &str, otherwise| item[name].as_str().unwrap_or(otherwise);
         // A file may hold the proxy's image or volumes too, which are not for this program.
         if pillion_schemas::kinds::find(word("kind", Proxy::NAME)).map_err(|e| e.within("kind"))?.name != Proxy::NAME {
-            return Ok(());
+            return Ok(Vec::new());
         }
         let key = Key::new(Proxy::NAME, word("scope", "any"), word("name", "any"))?;
         let Change::Apply(mut spec) = Desired::decode::<Proxy>(&key, item.to_string().as_bytes())?.change else {
@@ -75,42 +102,68 @@ impl Definitions {
         Invalid::unless(!std::mem::replace(&mut self.has_resource, true), || {
             format!("{} is a second proxy resource; give one for each run", quote(key.name.as_str()))
         })?;
+        let paths = (0..spec.services.len()).map(|index| format!("spec.services[{index}]")).collect();
         spec.services.splice(..0, std::mem::take(&mut self.spec.services));
         self.spec = spec;
-        Ok(())
+        Ok(paths)
     }
 
-    fn add_service(&mut self, definition: &Value) -> Result<(), Invalid> {
-        let mut definition = definition.clone();
-        self.adapt(&mut definition)?;
+    fn add_service(&mut self, mut definition: Value) -> Result<(), Invalid> {
+        let has_token = self.adapt(&mut definition)?;
         let service: Service = decode::typed(&definition)?;
         service.check()?;
+        self.token_holders.extend(service.proxy_id().filter(|_| has_token));
         self.spec.services.push(service);
         Ok(())
     }
 
     /// Undoes what Consul's files may have and its API may not: tokens, and blocks written as lists of one.
-    fn adapt(&mut self, value: &mut Value) -> Result<(), Invalid> {
+    /// Says whether there was a token outside the checks.
+    fn adapt(&mut self, value: &mut Value) -> Result<bool, Invalid> {
         const BLOCKS: [&str; 7] = ["connect", "sidecarservice", "proxy", "weights", "meta", "config", "expose"];
         let fields = match value {
-            Value::Array(items) => return items.iter_mut().try_for_each(|item| self.adapt(item)),
+            Value::Array(items) => {
+                return items.iter_mut().try_for_each(|item| self.adapt(item).map(drop)).map(|()| false);
+            }
             Value::Object(fields) => fields,
-            _ => return Ok(()),
+            _ => return Ok(false),
         };
-        let token = fields.keys().find(|key| fold_key(key) == "token").cloned().and_then(|key| fields.remove(&key));
-        if let Some(token) = token.as_ref().and_then(Value::as_str).filter(|token| !token.is_empty()) {
-            let is_the_same = self.token.get_or_insert_with(|| token.into()).expose_secret() == token;
+        let mut has_token = false;
+        let key = fields
+            .iter()
+            .find(|(key, value)| fold_key(key) == "token" && value.is_string())
+            .map(|(key, _)| key.clone());
+        if let Some(Value::String(token)) = key.and_then(|key| fields.remove(&key)).filter(|token| token != "") {
+            let is_the_same = self.token.get_or_insert_with(|| token.as_str().into()).expose_secret() == token;
             Invalid::unless(is_the_same, || "it has several tokens, and one run uses one".into())?;
+            has_token = true;
         }
         for (key, value) in fields.iter_mut().map(|(key, value)| (fold_key(key), value)) {
             if let (true, Some([only])) = (BLOCKS.contains(&key.as_str()), value.as_array_mut().map(Vec::as_mut_slice))
             {
                 *value = only.take();
             }
-            if matches!(key.as_str(), "connect" | "sidecarservice" | "check" | "checks") {
-                self.adapt(value)?;
+            match key.as_str() {
+                "connect" | "sidecarservice" => has_token |= self.adapt(value)?,
+                "check" | "checks" => drop(self.adapt(value)?),
+                _ => {}
             }
         }
-        Ok(())
+        Ok(has_token)
     }
+}
+
+/// Checks with no id are numbered in order. The API counts `Check` before `Checks`, and a file the other way round.
+fn put_check_first(body: &mut Value) {
+    let Some(fields) = body.as_object_mut() else { return };
+    let key_of = |folded: &str| fields.keys().find(|key| fold_key(key) == folded).cloned();
+    if let (Some(one), Some(many)) = (key_of("check"), key_of("checks"))
+        && fields[&one].is_object()
+        && fields[&many].is_array()
+    {
+        let first = fields.remove(&one);
+        fields[&many].as_array_mut().into_iter().zip(first).for_each(|(rest, first)| rest.insert(0, first));
+    }
+    let inner = fields.iter_mut().filter(|(key, _)| matches!(fold_key(key).as_str(), "connect" | "sidecarservice"));
+    inner.for_each(|(_, inner)| put_check_first(inner));
 }

@@ -3,14 +3,16 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use pillion_consul::{Consul, ConsulArgs};
+use pillion_consul::{Consul, ConsulArgs, TenancyArgs};
 use pillion_runtime::WrongCall;
 use pillion_schemas::Reason;
-use pillion_schemas::kinds::ConsulName;
+use pillion_schemas::kinds::{ConsulName, Tenancy};
 
 use super::definitions::Definitions;
 use super::login::{LoginArgs, Session};
+use super::register::check_ownership;
 use super::{Failure, persist};
+use crate::wanted::tenancy_of;
 
 #[derive(clap::Args)]
 #[command(args_override_self = true)]
@@ -34,26 +36,35 @@ pub(crate) struct Deregister {
     login: LoginArgs,
     #[command(flatten)]
     consul: ConsulArgs,
+    #[command(flatten)]
+    tenancy: TenancyArgs,
 }
 
 impl Deregister {
     pub(super) async fn run(self) -> Result<(), Failure> {
         let consul = Consul::new(&self.consul).map_err(WrongCall)?;
         let definitions = Definitions::load(&self.files, self.definition.as_deref())?;
-        let named = self.id.iter().map(|id| (id.to_string(), id.to_string()));
-        let all: Vec<_> =
-            definitions.spec.services.iter().filter_map(|service| service.names().next()).chain(named).collect();
+        let consul = consul.within(&definitions.spec.tenancy().or(&self.tenancy.tenancy()));
+        let of_files = definitions.spec.services.iter().map(|service| Removal {
+            id: service.id(),
+            name: service.name.as_ref().map(ConsulName::as_str),
+            tenancy: tenancy_of(service, &definitions.spec, consul.tenancy()),
+        });
+        let by_id = self.id.iter().map(|id| Removal { id: id.as_str(), name: None, tenancy: consul.tenancy().clone() });
+        let all = Vec::from_iter(of_files.chain(by_id));
         let mut session = Session::new(&self.login, &consul, &definitions, None);
         let attempt = async || {
-            let client = session.client().await?;
-            for (id, name) in &all {
-                match client.deregister(id, name).await {
-                    // An earlier run has logged out. With no token, the agent still says that an id is unknown.
-                    Err(fault) if fault.reason == Reason::TokenNotFound && is_gone(&consul, id, name).await => {}
+            let (client, _) = session.client().await?;
+            // One that is refused must not keep the others in the catalog, or the login alive.
+            let mut refusal = Ok(());
+            for removal in &all {
+                match removal.carry_out(&client.within(&removal.tenancy)).await {
+                    Err(refused @ Failure::Refused(_)) => refusal = Err(refused),
                     done => session.learn_from(done).await?,
                 }
             }
-            session.log_out().await
+            session.log_out().await?;
+            refusal
         };
         let ended = persist(self.timeout, attempt).await;
         if ended.is_err() {
@@ -63,6 +74,28 @@ impl Deregister {
     }
 }
 
-async fn is_gone(consul: &Consul, id: &str, name: &str) -> bool {
-    matches!(consul.with_token(None).service(id, name).await, Ok(None))
+struct Removal<'a> {
+    id: &'a str,
+    /// `None` if only the id was given.
+    name: Option<&'a str>,
+    tenancy: Tenancy,
+}
+
+impl Removal<'_> {
+    async fn carry_out(&self, consul: &Consul) -> Result<(), Failure> {
+        let name = self.name.unwrap_or(self.id);
+        let found = match consul.service(self.id, name).await {
+            // An earlier run has logged out. With no token, the agent still says that an id is unknown.
+            Err(fault) if fault.reason == Reason::TokenNotFound => {
+                match consul.with_token(None).service(self.id, name).await {
+                    Ok(None) => None,
+                    _ => return Err(fault.into()),
+                }
+            }
+            found => found?,
+        };
+        let Some(found) = found else { return Ok(()) };
+        check_ownership(&found, self.name)?;
+        Ok(consul.deregister(self.id, &found.name).await?)
+    }
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::ArgAction::Set;
-use pillion_consul::ConsulArgs;
+use pillion_consul::{ConsulArgs, GrpcArgs, TenancyArgs};
 use pillion_schemas::decode;
 use pillion_schemas::kinds::ConsulName;
 use pillion_schemas::kinds::proxy::{Bind, ProxySpec, Xds, XdsAddress};
@@ -13,7 +13,6 @@ use pillion_schemas::kinds::proxy::{Bind, ProxySpec, Xds, XdsAddress};
 use super::gateway::GatewayArgs;
 use super::login::LoginArgs;
 use crate::envoy::Options;
-use crate::link::GrpcArgs;
 use crate::output::OutputArgs;
 
 #[derive(clap::Args)]
@@ -42,6 +41,9 @@ pub(crate) struct Once {
     /// Or the id of the service whose one sidecar it is
     #[arg(long, env = "CONNECT_SIDECAR_FOR", value_name = "ID", value_parser = name)]
     pub(super) sidecar_for: Option<Optional>,
+    /// Say on standard error what each step has found
+    #[arg(long, env = "PILLION_ENABLE_CONFIG_GEN_LOGGING", value_parser = pillion_consul::boolean, action = Set, num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true", hide_possible_values = true, hide_default_value = true, value_name = "BOOL")]
+    pub(super) enable_config_gen_logging: bool,
     #[command(flatten)]
     pub(super) gateway: GatewayArgs,
     #[command(flatten)]
@@ -50,6 +52,8 @@ pub(crate) struct Once {
     pub(super) login: LoginArgs,
     #[command(flatten)]
     pub(super) consul: ConsulArgs,
+    #[command(flatten)]
+    pub(super) tenancy: TenancyArgs,
     #[command(flatten)]
     pub(super) grpc: GrpcArgs,
 }
@@ -83,7 +87,7 @@ pub(super) struct EnvoyArgs {
     /// Pass scrapes to a program on this port, which merges metrics
     #[arg(long, env = "PILLION_PROMETHEUS_BACKEND_PORT", value_name = "PORT")]
     prometheus_backend_port: Option<u16>,
-    /// The Consul node that the proxy is on, for xDS v3
+    /// The Consul node that the proxy is on; it is then read from the catalog
     #[arg(long, env = "PILLION_NODE_NAME", value_name = "NAME")]
     node_name: Option<String>,
     /// Its version, for xDS v2 [default: the newest that the agent supports]
@@ -113,11 +117,15 @@ impl EnvoyArgs {
         spec.probe_address = self.probe_addr.clone().or(spec.probe_address.take());
     }
 
+    pub(super) fn node_name(&self) -> Option<&str> {
+        self.node_name.as_deref().filter(|name| !name.is_empty())
+    }
+
     pub(super) fn options(&self, spec: &ProxySpec, gateway: Option<SocketAddr>) -> Options {
         Options {
             gateway,
             access_log: self.admin_access_log_path.clone(),
-            node_name: self.node_name.clone(),
+            node_name: self.node_name().map(Into::into),
             envoy_version: self.envoy_version.clone(),
             scrape_path: self.prometheus_scrape_path.clone(),
             prometheus_backend: self.prometheus_backend_port,

@@ -12,7 +12,7 @@ use serde_json::{Map, Value, json};
 #[command(next_help_heading = "Gateways")]
 pub(super) struct GatewayArgs {
     /// Write the bootstrap for a gateway of this kind
-    #[arg(long, env = "PILLION_GATEWAY", value_name = "KIND", value_parser = ["ingress", "mesh", "terminating"])]
+    #[arg(long, env = "PILLION_GATEWAY", value_name = "KIND", value_parser = ["api", "ingress", "mesh", "terminating"])]
     gateway: Option<String>,
     /// The old spelling of --gateway mesh.
     #[arg(long, hide = true, conflicts_with = "gateway")]
@@ -101,7 +101,11 @@ impl GatewayArgs {
             "Name": format!("{kind} listening"), "TCP": checked, "Interval": "10s",
             "DeregisterCriticalServiceAfter": self.deregister_after_critical,
         });
-        let mut rest = Map::from_iter([("TaggedAddresses".into(), tagged.collect()), ("Check".into(), check)]);
+        let mut rest = Map::from_iter([("TaggedAddresses".into(), tagged.collect())]);
+        // An API gateway listens only where its routes are bound, so a check of its own port would never pass.
+        if kind != "api-gateway" {
+            rest.insert("Check".into(), check);
+        }
         if !self.bind_address.is_empty() {
             let binds = self.bind_address.iter().map(|(name, at)| (name, place(&at.ip().to_string(), at.port())));
             let config = json!({"envoy_gateway_no_default_bind": true, "envoy_gateway_bind_addresses": binds.collect::<Value>()});

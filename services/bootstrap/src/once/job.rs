@@ -1,28 +1,34 @@
-//! `once`: register, find the proxy, see that it gets in, and write its bootstrap.
+//! `once`: see that the token will do, register, see that the proxy gets in, and write its bootstrap.
 
+use std::fmt::Display;
 use std::io::Write;
 
-use pillion_consul::{Consul, Registration};
+use futures::FutureExt;
+use pillion_consul::{Consul, Route};
 use pillion_runtime::{WrongCall, files};
-use pillion_schemas::kinds::ConsulName;
-use pillion_schemas::kinds::proxy::{ProxySpec, Service};
+use pillion_schemas::kinds::proxy::Registration;
 use pillion_schemas::text::quote;
 use pillion_schemas::{Fault, Reason};
+use secrecy::SecretString;
 
 use super::definitions::Definitions;
 use super::flags::Once;
-use super::login::Session;
+use super::login::{Session, TokenSource};
+use super::register::{check_room, register, with_its_own_port};
+use super::target::{Target, not_in_catalog};
 use super::{Failure, install, note, persist};
-use crate::{envoy, link, output};
+use crate::link::{self, Approach};
+use crate::ports::check_listed;
+use crate::readiness::{Candidate, Review};
+use crate::wanted::{Wanted, tenancy_of};
+use crate::{envoy, output};
 
-/// How the proxy that gets the bootstrap is known.
-enum Target {
-    Id(String),
-    SidecarOf(String),
-    /// The agent's only gateway of this kind.
-    Gateway(String),
-    /// A gateway of this kind, which the flags define.
-    NewGateway(String),
+/// What stays the same through all attempts.
+struct Job<'a> {
+    flags: &'a Once,
+    definitions: &'a Definitions,
+    /// `None` if there is only something to register.
+    target: Option<Target>,
 }
 
 impl Once {
@@ -36,14 +42,18 @@ impl Once {
         let consul = Consul::new(&self.consul).map_err(WrongCall)?;
         let mut definitions = Definitions::load(&self.files, self.definition.as_deref())?;
         self.envoy.lay_over(&mut definitions.spec);
+        let consul = consul.within(&definitions.spec.tenancy().or(&self.tenancy.tenancy()));
         let target = self.target(&definitions.spec).map_err(WrongCall)?;
+        let job = Job { flags: &self, definitions: &definitions, target };
+        job.check_listeners(&consul)?;
         // First, so that whatever gets registered can be deregistered by the hook.
         if let Some(directory) = &self.install {
             files::attempt("copy this program into", directory, install::copy_self).await?;
         }
         let mut session = Session::new(&self.login, &consul, &definitions, self.owner.output_owner);
         let attempt = async || {
-            let attempt = self.attempt(&session.client().await?, &definitions.spec, target.as_ref()).await;
+            let (client, source) = session.client().await?;
+            let attempt = job.attempt(&client, source).await;
             session.learn_from(attempt).await
         };
         let ended = persist(self.timeout, attempt).await.and_then(|text| {
@@ -55,137 +65,195 @@ impl Once {
         }
         ended
     }
+}
 
-    fn proxy_id(&self) -> Option<&ConsulName> {
-        self.proxy_id.as_ref()?.0.as_ref()
-    }
-
-    fn sidecar_for(&self) -> Option<&ConsulName> {
-        self.sidecar_for.as_ref()?.0.as_ref()
-    }
-
-    /// An id may come from an inherited variable, and must not quietly win over the other flags.
-    fn check_choice(&self, proxy: &Registration) -> Result<(), Fault> {
-        let behind = proxy.proxy.as_ref().map_or("", |details| &details.destination_service_id);
-        let unmet = match (self.gateway.kind(), self.sidecar_for()) {
-            (Some(kind), _) if kind != proxy.kind => format!("of the kind {kind}"),
-            (_, Some(id)) if id.as_str() != behind => format!("a sidecar for {}", quote(id.as_str())),
-            _ => return Ok(()),
-        };
-        Err(Fault::stalled(Reason::Conflict, format!("the proxy {} is not {unmet}", quote(&proxy.id)))
-            .with_hint("Give only one of `--proxy-id` (CONNECT_PROXY_ID), `--sidecar-for` and `--gateway`"))
-    }
-
-    /// `None` if there is only something to register.
-    fn target(&self, spec: &ProxySpec) -> Result<Option<Target>, String> {
-        let (gateway, sidecar_for) = (self.gateway.kind(), self.sidecar_for());
-        if self.gateway.expose_servers && !(self.gateway.register && gateway.as_deref() == Some("mesh-gateway")) {
-            return Err("--expose-servers goes with --gateway mesh and --register".into());
+impl Job<'_> {
+    fn trace(&self, step: impl Display) {
+        if self.flags.enable_config_gen_logging {
+            note(format_args!("debug: {step}"));
         }
-        let in_files: Vec<_> = spec.services.iter().filter_map(Service::proxy_id).collect();
-        Ok(Some(match (gateway, sidecar_for, self.proxy_id()) {
-            (Some(_), Some(_), _) => return Err("give --gateway or --sidecar-for, not both".into()),
-            (Some(kind), ..) if self.gateway.register => Target::NewGateway(kind),
-            _ if self.gateway.register => {
-                return Err("--register goes with --gateway; a FILE is always registered".into());
-            }
-            (_, _, Some(id)) => Target::Id(id.to_string()),
-            (Some(kind), ..) => Target::Gateway(kind),
-            (_, Some(id), _) => Target::SidecarOf(id.to_string()),
-            _ if spec.proxy_id.is_none() && in_files.len() > 1 => {
-                return Err(format!("set --proxy-id to say which proxy gets the bootstrap: {}", in_files.join(", ")));
-            }
-            _ => match spec.bootstrapped() {
-                Some(id) => Target::Id(id),
-                None if spec.services.is_empty() => {
-                    return Err("give a FILE to register, or one of --proxy-id, --sidecar-for and --gateway".into());
-                }
-                None if self.output.is_some() => {
-                    return Err(
-                        "no service has a proxy for --output; add `connect { sidecar_service {} }` to one".into()
-                    );
-                }
-                None => return Ok(None),
-            },
-        }))
+    }
+
+    /// The services of the files, and then any gateway that the flags define. With no `route`, it gets the usual port.
+    fn wanted(&self, consul: &Consul, route: Option<&Route>) -> Result<Vec<Wanted>, WrongCall> {
+        let spec = &self.definitions.spec;
+        let mut services = spec.services.clone();
+        if let Some(Target::NewGateway(kind)) = &self.target {
+            services.push(self.flags.gateway.definition(
+                kind,
+                self.flags.proxy_id(),
+                route.map_or(8443, Route::gateway_port),
+            ));
+        }
+        let wanted = services.into_iter().enumerate().map(|(index, service)| {
+            let tenancy = tenancy_of(&service, spec, consul.tenancy());
+            Wanted::new(service, tenancy).map_err(|invalid| self.definitions.place(index, invalid))
+        });
+        wanted.collect()
+    }
+
+    /// The proxy that gets the bootstrap and its service, if this run registers them.
+    fn own<'a>(&self, wanted: &'a [Wanted]) -> Option<(&'a Wanted, &'a Registration)> {
+        let target = self.target.as_ref()?;
+        let parts = wanted.iter().flat_map(|wanted| wanted.parts().map(move |(_, expected)| (wanted, expected)));
+        let mut matching =
+            parts.filter(|(_, expected)| expected.proxy.is_some() && self.flags.is_target(target, expected));
+        match target {
+            Target::NewGateway(_) => matching.last(),
+            _ => matching.next().filter(|_| matching.next().is_none()),
+        }
+    }
+
+    fn check_listeners(&self, consul: &Consul) -> Result<(), WrongCall> {
+        let wanted = self.wanted(consul, None)?;
+        let id = self.own(&wanted).map(|(_, proxy)| proxy.id.as_str());
+        self.definitions.spec.check_listeners(id).map_err(|invalid| WrongCall(invalid.to_string()))
     }
 
     /// Gives the bootstrap, if it is to be printed.
-    async fn attempt(
+    async fn attempt(&self, consul: &Consul, source: TokenSource) -> Result<Option<String>, Failure> {
+        let Some(target) = &self.target else {
+            let wanted = self.wanted(consul, None)?;
+            return self.register(consul, &wanted, source, async { None }).await.map(|_| None);
+        };
+        // The agent is slow to describe itself, so that goes on beside the rest.
+        let route = self.flags.grpc.route(consul, self.definitions.spec.xds_address.as_ref()).shared();
+        let early_route = if matches!(target, Target::NewGateway(_)) { route.clone().await.ok() } else { None };
+        let wanted = self.wanted(consul, early_route.as_ref())?;
+        let registered = self.register(consul, &wanted, source, route.clone().map(Result::err));
+        let (review, route) = futures::join!(registered, route);
+        let review = review?;
+
+        let own = self.own(&wanted);
+        let consul = &own.map_or(consul.clone(), |(wanted, _)| consul.within(&wanted.tenancy));
+        let (proxy, is_in_catalog) = self.proxy(consul, target, own).await?;
+        self.trace(format_args!("the proxy is {}, of the kind {}", quote(&proxy.id), proxy.kind));
+        // Central configuration can make a proxy transparent, which shows only in what is registered.
+        let mode = |proxy: &Registration| proxy.proxy.as_ref().map(|details| details.mode.clone());
+        let review = match review.filter(|_| own.is_some_and(|(_, expected)| mode(expected) == mode(&proxy))) {
+            Some(review) => review,
+            None => Review::new(consul, Vec::new(), Some(&proxy)).await?,
+        };
+        let token = self.token_for_envoy(consul, source, &review, &proxy).await?;
+        // A server reads for a proxy of the catalog with the token of its stream.
+        review.check_rights(own.is_some() || is_in_catalog, route.as_ref().err())?;
+
+        let approach = Approach { consul, grpc: &self.flags.grpc, spec: &self.definitions.spec, route: route? };
+        let node_name = self.flags.envoy.node_name();
+        let candidate = Candidate { proxy: &proxy, node_name, awaits_resources: own.is_none() };
+        let link = review.admit(&approach, candidate).await?;
+        self.trace(format_args!("{} lets it in, with xDS {}", link.route.address, link.xds));
+
+        let gateway = self.flags.gateway.ready_address(link.route.gateway_port());
+        let entry_ports = review.entry_ports().into();
+        let options = envoy::Options { entry_ports, ..self.flags.envoy.options(&self.definitions.spec, gateway) };
+        let text = envoy::render(&proxy, &link, token.as_ref(), &options, &envoy::environment())?;
+        let mut warnings = link::warnings(consul, &link).await;
+        warnings.extend(review.warning());
+        if !is_in_catalog && own.is_none_or(|(_, expected)| expected.port != 0) {
+            warnings.extend(check_listed(consul, &proxy).await?);
+        }
+        warnings.iter().for_each(|warning| note(format_args!("warning: {}: {}", warning.reason, warning.message)));
+        if self.definitions.token.is_some() && source != TokenSource::Definition {
+            note("warning: the `token` in the definition is not used, since this run was given another");
+        }
+        Ok(self.deliver(text).await?)
+    }
+
+    /// Registers nothing unless the token and the agent allow all of it. `route_fault` is any failure to find the gRPC port.
+    async fn register(
         &self,
         consul: &Consul,
-        spec: &ProxySpec,
-        target: Option<&Target>,
-    ) -> Result<Option<String>, Fault> {
-        let register = async {
-            for service in &spec.services {
-                consul.register(service).await?;
-            }
-            Ok::<_, Fault>(())
-        };
-        let Some(target) = target else { return register.await.map(|()| None) };
-        // A refused registration is the cause of whatever follows it, so it is the failure to report.
-        let (registered, route) = futures::join!(register, self.grpc.route(consul, spec));
-        let route = registered.and(route)?;
-        let id = self.find(consul, target, route.gateway_port()).await?;
-        let name = spec.services.iter().flat_map(Service::names).find(|(known, _)| *known == id).map(|(_, name)| name);
-        let found = consul.service(&id, name.as_ref().unwrap_or(&id)).await?;
-        let proxy = link::as_proxy(&id, found.as_ref())?;
-        self.check_choice(proxy)?;
-
-        let options = self.envoy.options(spec, self.gateway.ready_address(route.gateway_port()));
-        let link = self.grpc.open(consul, spec, route, Some(proxy)).await?;
-        let text = envoy::render(proxy, &link, consul.token().await?.as_ref(), &options, &envoy::environment())?;
-        for warning in link::warnings(consul, &link).await {
-            note(format_args!("warning: {}: {}", warning.reason, warning.message));
+        wanted: &[Wanted],
+        source: TokenSource,
+        route_fault: impl Future<Output = Option<Fault>>,
+    ) -> Result<Option<Review>, Failure> {
+        if wanted.is_empty() {
+            return Ok(None);
         }
-        let Some(path) = &self.output else { return Ok(Some(text)) };
-        let owner = self.owner.output_owner;
+        let (own, needs) = (self.own(wanted), wanted.iter().flat_map(Wanted::needs).collect());
+        let home = own.map_or(consul.clone(), |(wanted, _)| consul.within(&wanted.tenancy));
+        let (review, room) =
+            futures::join!(Review::new(&home, needs, own.map(|(_, proxy)| proxy)), check_room(consul, wanted));
+        let review = review?;
+        if review.acls_are_on() {
+            if let Some((_, proxy)) = own {
+                self.token_for_envoy(consul, source, &review, proxy).await?;
+            }
+            review.check_rights(true, route_fault.await.as_ref())?;
+        }
+        room?;
+        register(consul, wanted, self.definitions).await?;
+        self.trace(format_args!(
+            "registered: {}",
+            Vec::from_iter(wanted.iter().map(|one| quote(one.marked.id()))).join(", ")
+        ));
+        Ok(Some(review))
+    }
+
+    /// The proxy as Consul holds it, and whether it is only in the catalog.
+    async fn proxy(
+        &self,
+        consul: &Consul,
+        target: &Target,
+        own: Option<(&Wanted, &Registration)>,
+    ) -> Result<(Registration, bool), Fault> {
+        let (id, name) = match own {
+            Some((_, expected)) => (expected.id.clone(), expected.name.clone()),
+            None => self.flags.find(consul, target).await.map(|id| (id.clone(), id))?,
+        };
+        let found = consul.service(&id, &name).await?;
+        let mut found = match (found, own) {
+            (Some(sidecar), Some((wanted, expected))) if expected.port == 0 => {
+                Some(with_its_own_port(consul, wanted, sidecar).await?)
+            }
+            (found, _) => found,
+        };
+        let mut is_in_catalog = false;
+        if let Some(node) = self.flags.envoy.node_name() {
+            let Some(listed) = consul.catalog_service(node, &id).await? else {
+                return Err(not_in_catalog(consul, node, &id).await);
+            };
+            is_in_catalog =
+                found.as_ref().is_none_or(|local| (&local.address, local.port) != (&listed.address, listed.port));
+            found = Some(listed);
+        }
+        let proxy = link::as_proxy(&id, found.as_ref())?;
+        self.flags.check_choice(proxy)?;
+        Ok((proxy.clone(), is_in_catalog))
+    }
+
+    /// A token that stood beside a check or another service was not meant for this Envoy.
+    async fn token_for_envoy(
+        &self,
+        consul: &Consul,
+        source: TokenSource,
+        review: &Review,
+        proxy: &Registration,
+    ) -> Result<Option<SecretString>, Failure> {
+        if source == TokenSource::Run || self.definitions.token_holders.contains(&proxy.id) {
+            return Ok(consul.token().await?);
+        }
+        if !review.acls_are_on() {
+            return Ok(None);
+        }
+        let problem =
+            format!("the only token given is a check's or another service's, and not that of {}", quote(&proxy.id));
+        let hint =
+            "Give the proxy's token with `--token-file` or `CONSUL_HTTP_TOKEN`, or as the `token` of its own service";
+        Err(Failure::Refused(Fault::stalled(Reason::TokenMissing, problem).with_hint(hint)))
+    }
+
+    /// Gives the bootstrap back if it is to be printed.
+    async fn deliver(&self, text: String) -> Result<Option<String>, Fault> {
+        let Some(path) = &self.flags.output else { return Ok(Some(text)) };
+        let owner = self.flags.owner.output_owner;
         let written = files::attempt("write", path, move |path| match output::read(path, owner)? {
             Some(old) if old == text.as_bytes() => Ok(()),
             _ => output::write(path, text.as_bytes(), owner),
         });
-        written.await.map(|()| None)
-    }
-
-    async fn find(&self, consul: &Consul, target: &Target, usual_port: u16) -> Result<String, Fault> {
-        match target {
-            Target::Id(id) => Ok(id.clone()),
-            Target::NewGateway(kind) => {
-                let gateway = self.gateway.definition(kind, self.proxy_id(), usual_port);
-                consul.register(&gateway).await.map(|()| gateway.id().into())
-            }
-            Target::SidecarOf(id) => {
-                let is_it = |found: &Registration| {
-                    found.proxy.as_ref().is_some_and(|proxy| proxy.destination_service_id == *id)
-                };
-                the_one(consul, &format!("sidecar for {}", quote(id)), &format!("{id}-sidecar-proxy"), is_it).await
-            }
-            Target::Gateway(kind) => {
-                let name = self.gateway.service.as_ref().map(ConsulName::as_str);
-                let is_it = |found: &Registration| found.kind == *kind && name.is_none_or(|name| found.name == name);
-                the_one(consul, kind, name.unwrap_or(kind), is_it).await
-            }
-        }
-    }
-}
-
-async fn the_one(
-    consul: &Consul,
-    what: &str,
-    usual_id: &str,
-    is_it: impl Fn(&Registration) -> bool,
-) -> Result<String, Fault> {
-    let ids: Vec<_> = consul.visible_services().await?.into_values().filter(is_it).map(|found| found.id).collect();
-    match &ids[..] {
-        [id] => Ok(id.clone()),
-        [] => {
-            // A list hides what the token may not read. Asking by id is refused instead.
-            consul.service(usual_id, usual_id).await?;
-            Err(Fault::awaited(Reason::ProxyNotRegistered, format!("the agent has no {what} that this token can read"))
-                .with_hint("Register it, give the token service:read on it, or name it with `--proxy-id`"))
-        }
-        _ => Err(Fault::stalled(Reason::Conflict, format!("the agent has more than one {what}: {}", ids.join(", ")))
-            .with_hint("Name one with `--proxy-id`, or deregister those that are left over")),
+        written.await?;
+        self.trace(format_args!("the bootstrap is in {}", path.display()));
+        Ok(None)
     }
 }

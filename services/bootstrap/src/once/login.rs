@@ -5,10 +5,12 @@ use std::path::{Path, PathBuf};
 
 use pillion_consul::Consul;
 use pillion_runtime::{Secrets, files};
+use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::{Fault, Reason};
 use pillion_tls::secret_in;
 use secrecy::{ExposeSecret, SecretString};
 
+use super::Failure;
 use super::definitions::Definitions;
 use crate::output::{self, Owner};
 
@@ -24,6 +26,9 @@ pub(super) struct LoginArgs {
         requires = "bearer_token_file"
     )]
     auth_method: Option<String>,
+    /// The Consul Enterprise namespace of that method [default: --namespace]
+    #[arg(long, env = "PILLION_AUTH_METHOD_NAMESPACE", value_name = "NAME", value_parser = pillion_consul::tenancy_name)]
+    auth_method_namespace: Option<String>,
     /// File that holds the JWT to log in with
     #[arg(
         long,
@@ -52,6 +57,14 @@ fn read_secret(path: &Path) -> std::io::Result<Option<SecretString>> {
     std::fs::read_to_string(path).map(|text| secret_in(&text))
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum TokenSource {
+    /// It was given for this run, and so for its Envoy too.
+    Run,
+    /// It stood in one of Consul's files, and is only for what it stood beside.
+    Definition,
+}
+
 pub(super) struct Session<'a> {
     args: &'a LoginArgs,
     consul: &'a Consul,
@@ -72,15 +85,17 @@ impl<'a> Session<'a> {
         Self { args, consul, definitions, owner, login: None }
     }
 
-    /// The client for one attempt.
-    pub(super) async fn client(&mut self) -> Result<Consul, Fault> {
-        let token = match (self.logged_in().await?, &self.definitions.spec.token, &self.definitions.token) {
-            (Some(token), ..) => Some(token),
-            (None, Some(name), _) => Some(Secrets::new(self.args.secrets_dir.clone()).read(name).await?),
-            (None, None, Some(inline)) => Some(inline.clone()),
-            (None, None, None) => self.consul.token().await?,
+    /// The client for one attempt. As with Consul's own commands, the program's settings win over a file's `token`.
+    pub(super) async fn client(&mut self) -> Result<(Consul, TokenSource), Fault> {
+        let token = match (self.logged_in().await?, &self.definitions.spec.token) {
+            (Some(token), _) => Some(token),
+            (None, Some(name)) => Some(Secrets::new(self.args.secrets_dir.clone()).read(name).await?),
+            (None, None) => self.consul.token().await?,
         };
-        Ok(self.consul.with_token(token))
+        Ok(match (token, &self.definitions.token) {
+            (None, Some(inline)) => (self.consul.with_token(Some(inline.clone())), TokenSource::Definition),
+            (token, _) => (self.consul.with_token(token), TokenSource::Run),
+        })
     }
 
     async fn logged_in(&mut self) -> Result<Option<SecretString>, Fault> {
@@ -95,7 +110,10 @@ impl<'a> Session<'a> {
             };
             let bearer = read_secret(file).map_err(|error| missing(format!("cannot be read: {error}")))?;
             let bearer = bearer.ok_or_else(|| missing("is empty".into()))?;
-            self.login = Some(self.consul.login(method, &bearer, &self.args.meta.iter().cloned().collect()).await?);
+            let home = Tenancy::new(None, self.args.auth_method_namespace.as_deref()).or(self.consul.tenancy());
+            self.login = Some(
+                self.consul.within(&home).login(method, &bearer, &self.args.meta.iter().cloned().collect()).await?,
+            );
         }
         if let (Some(token), Some(sink), Some(_)) = (&self.login, &self.args.token_sink_file, &self.args.auth_method)
             && read_secret(sink).ok().flatten().is_none_or(|kept| kept.expose_secret() != token.expose_secret())
@@ -140,8 +158,8 @@ impl<'a> Session<'a> {
     }
 
     /// A login's token never gains rights, so after a denial the next attempt logs in anew.
-    pub(super) async fn learn_from<T>(&mut self, attempt: Result<T, Fault>) -> Result<T, Fault> {
-        let is_denied = attempt.as_ref().is_err_and(|fault| fault.reason == Reason::TokenDenied);
+    pub(super) async fn learn_from<T>(&mut self, attempt: Result<T, Failure>) -> Result<T, Failure> {
+        let is_denied = matches!(&attempt, Err(Failure::Fault(fault)) if fault.reason == Reason::TokenDenied);
         if is_denied && self.args.auth_method.is_some() && self.log_out().await.is_ok() {
             self.login = None;
         }

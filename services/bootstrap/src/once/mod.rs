@@ -8,6 +8,8 @@ mod gateway;
 mod install;
 mod job;
 mod login;
+mod register;
+mod target;
 
 use std::fmt::Display;
 use std::io::Write;
@@ -15,7 +17,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use pillion_runtime::WrongCall;
-use pillion_schemas::{Fault, Reason};
+use pillion_schemas::{Fault, Reason, rules_beyond};
 use tokio::time::Instant;
 
 pub use arguments::parse_arguments;
@@ -34,7 +36,10 @@ pub(crate) enum Command {
 
 enum Failure {
     WrongCall(WrongCall),
+    /// It may pass, so it is tried again.
     Fault(Fault),
+    /// Waiting would not end it, or would only wait for another program's service to go.
+    Refused(Fault),
     Other(String),
 }
 
@@ -54,6 +59,11 @@ fn note(text: impl Display) {
     let _ = writeln!(std::io::stderr(), "{text}");
 }
 
+fn explained(fault: &Fault) -> String {
+    let rules = rules_beyond(fault.hint(), fault.policy()).map(|rule| format!("\npolicy: {rule}"));
+    format!("{fault}\nhint: {}{}", fault.hint(), String::from_iter(rules))
+}
+
 impl Command {
     pub(crate) fn run(self) -> ExitCode {
         let work = async {
@@ -71,7 +81,7 @@ impl Command {
         let (code, text) = match ended {
             Ok(()) => return ExitCode::SUCCESS,
             Err(Failure::WrongCall(wrong)) => (2, wrong.0),
-            Err(Failure::Fault(fault)) => (1, format!("{fault}\nhint: {}", fault.hint())),
+            Err(Failure::Fault(fault) | Failure::Refused(fault)) => (1, explained(&fault)),
             Err(Failure::Other(problem)) => (1, problem),
         };
         note(format_args!("error: {text}"));
@@ -80,7 +90,7 @@ impl Command {
 }
 
 /// Tries until `patience` is used up or a signal comes. Each new failure is shown at once.
-async fn persist<T>(patience: Duration, mut attempt: impl AsyncFnMut() -> Result<T, Fault>) -> Result<T, Failure> {
+async fn persist<T>(patience: Duration, mut attempt: impl AsyncFnMut() -> Result<T, Failure>) -> Result<T, Failure> {
     // A container's first process is sent no signal that it does not catch.
     let stop = pillion_runtime::stop_signal().map_err(|error| Failure::Other(error.to_string()))?;
     let (began, mut last) = (Instant::now(), None::<Fault>);
@@ -88,13 +98,13 @@ async fn persist<T>(patience: Duration, mut attempt: impl AsyncFnMut() -> Result
         let mut pause = Duration::from_millis(50);
         loop {
             let fault = match attempt().await {
-                Ok(done) => return Some(done),
-                Err(fault) => fault,
+                Err(Failure::Fault(fault)) => fault,
+                ended => return Some(ended),
             };
             let is_final = began.elapsed() + pause >= patience;
             if !is_final && last.as_ref() != Some(&fault) {
                 let patience = humantime::format_duration(patience);
-                note(format_args!("{fault}\nhint: {}\ntrying again, for {patience} in all", fault.hint()));
+                note(format_args!("{}\ntrying again, for {patience} in all", explained(&fault)));
             }
             last = Some(fault);
             if is_final {
@@ -113,5 +123,5 @@ async fn persist<T>(patience: Duration, mut attempt: impl AsyncFnMut() -> Result
         Some(fault) => fault.into(),
         None if was_stopped => Failure::Other("stopped by a signal".into()),
         None => Fault::passing(Reason::ConsulUnreachable, "Consul did not answer before --timeout was over").into(),
-    })
+    })?
 }

@@ -155,7 +155,14 @@ fn wanted_parts(seen: &Seen, place: &Place<'_>, members: &[Member<'_>]) -> Wante
             // Its address may be given to another container.
             Some(_) => continue,
         };
-        let proxy = Place { driver, ..*place }.proxy(service, grpc);
+        let mut proxy = Place { driver, ..*place }.proxy(service, grpc);
+        for (field, name) in
+            [("namespace", &seen.consul.tenancy.namespace), ("partition", &seen.consul.tenancy.partition)]
+        {
+            if let Some((proxy, name)) = proxy.as_mut().zip(name.as_deref()) {
+                proxy[field] = name.into();
+            }
+        }
         wanted.insert(group.part("proxy", &service.name), proxy.filter(|_| has_volumes));
     }
     for member in members.iter().filter(|member| member.settings.driver == Driver::Docker) {

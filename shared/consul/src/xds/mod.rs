@@ -1,120 +1,78 @@
 //! Opening a proxy's xDS stream as Envoy would, to learn whether Envoy will get in.
 
+mod messages;
+mod stream;
+
+use std::collections::BTreeMap;
 use std::io;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::{BufMut, Bytes, BytesMut};
-use http::{HeaderMap, Request};
+use bytes::Bytes;
+use http::Request;
 use pillion_schemas::kinds::proxy::{Xds, XdsAddress};
 use pillion_schemas::{Fault, Reason};
 use pillion_tls::Tls;
 use pillion_tls::transport::{self, Breakdown, Socket};
-use prost::Message;
 use rustls::pki_types::ServerName;
 use secrecy::SecretString;
 use tokio::net::{TcpStream, UnixStream};
 use tokio::time::timeout;
+
+pub use messages::Resources;
+use messages::Type;
+use stream::Answer;
 
 use crate::client::{redacted, token_header};
 use crate::permission::Permission;
 use crate::{Certificate, Consul, GrpcTls, diagnosis};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-/// Consul answers within milliseconds or not at all. A late answer still counts while the stand-in is asked.
+/// Consul mostly answers within milliseconds or not at all. A late answer still counts while the stand-in is asked.
 const SILENCE: Duration = Duration::from_millis(150);
-/// After this, a sidecar's silence is a failure.
-const SIDECAR_SILENCE: Duration = Duration::from_secs(2);
+/// Consul gathers a proxy's changes for 200 ms before it sends them. What has not come after this is not coming.
+const PATIENCE: Duration = Duration::from_secs(2);
 
 /// All that Envoy will come with.
-pub struct Knock<'a> {
+pub struct XdsProbe<'a> {
     pub address: &'a XdsAddress,
     pub tls: Option<&'a GrpcTls>,
     /// The versions to try, in turn.
     pub versions: &'a [Xds],
-    /// The proxy's id, and the service that it stands for. With none, only the port is tried.
-    pub proxy: Option<(&'a str, &'a str)>,
-    /// Only a gateway's stream may stay silent, until it has an entry.
-    pub is_gateway: bool,
+    pub depth: Depth<'a>,
+}
+
+/// How far a probe goes. From 1.10, Consul logs an error for each stream that its client ends.
+#[derive(Clone, Copy)]
+pub enum Depth<'a> {
+    /// It opens no stream, and takes the first version on trust.
+    Connection,
+    /// It opens a stream for no proxy, to learn the version.
+    Version,
+    Proxy(&'a ProbedProxy<'a>),
+}
+
+pub struct ProbedProxy<'a> {
+    pub id: &'a str,
+    /// The service that it stands for.
+    pub service: &'a str,
+    /// Envoy's node metadata, by which Consul finds the proxy.
+    pub metadata: BTreeMap<&'a str, &'a str>,
+    /// Consul says nothing to a gateway that has no entry yet.
+    pub may_be_silent: bool,
+    /// With none, any configuration will do.
+    pub expected: &'a Resources,
 }
 
 #[derive(Clone, Debug)]
-pub struct Admission {
+pub struct ProbeResult {
     pub xds: Xds,
     /// Those that the connection rested on.
     pub certificates: Vec<Certificate>,
-}
-
-#[derive(Message)]
-struct Node {
-    #[prost(string, tag = "1")]
-    id: String,
-}
-
-#[derive(Message)]
-struct DiscoveryRequest {
-    #[prost(message, optional, tag = "2")]
-    node: Option<Node>,
-    #[prost(string, tag = "4")]
-    type_url: String,
-}
-
-#[derive(Message)]
-struct DeltaDiscoveryRequest {
-    #[prost(message, optional, tag = "1")]
-    node: Option<Node>,
-    #[prost(string, tag = "2")]
-    type_url: String,
-}
-
-/// The method, and the request for clusters that Envoy opens with.
-fn opening(xds: Xds, proxy_id: &str) -> (&'static str, Bytes) {
-    let (node, of) = (Some(Node { id: proxy_id.into() }), |name| format!("type.googleapis.com/envoy.{name}.Cluster"));
-    let (method, message) = match xds {
-        Xds::V2 => (
-            "v2.AggregatedDiscoveryService/StreamAggregatedResources",
-            DiscoveryRequest { node, type_url: of("api.v2") }.encode_to_vec(),
-        ),
-        Xds::V3 => (
-            "v3.AggregatedDiscoveryService/DeltaAggregatedResources",
-            DeltaDiscoveryRequest { node, type_url: of("config.cluster.v3") }.encode_to_vec(),
-        ),
-    };
-    let mut frame = BytesMut::new();
-    frame.put_u8(0);
-    frame.put_u32(message.len() as u32);
-    frame.put_slice(&message);
-    (method, frame.freeze())
-}
-
-enum Answer {
-    Configuration,
-    /// A gRPC status, and its words.
-    Status(u32, String),
-    NotGrpc,
-}
-
-fn status_in(headers: &HeaderMap) -> Option<Answer> {
-    let words = headers.get("grpc-message").map_or(&[][..], |words| words.as_bytes());
-    let words = percent_encoding::percent_decode(words).decode_utf8_lossy().into_owned();
-    Some(Answer::Status(headers.get("grpc-status")?.to_str().ok()?.parse().ok()?, words))
-}
-
-async fn answer(response: h2::client::ResponseFuture) -> Result<Answer, h2::Error> {
-    let (head, mut body) = response.await?.into_parts();
-    if !head.headers.get("content-type").is_some_and(|name| name.as_bytes().starts_with(b"application/grpc")) {
-        return Ok(Answer::NotGrpc);
-    }
-    if let Some(status) = status_in(&head.headers) {
-        return Ok(status);
-    }
-    while let Some(data) = body.data().await {
-        if !data?.is_empty() {
-            return Ok(Answer::Configuration);
-        }
-    }
-    Ok(body.trailers().await?.as_ref().and_then(status_in).unwrap_or(Answer::NotGrpc))
+    pub wants_client_certificate: bool,
+    /// What was expected and did not come.
+    pub missing: Resources,
 }
 
 enum Failure {
@@ -136,7 +94,7 @@ impl From<h2::Error> for Failure {
 /// One visit to the gRPC port.
 struct Visit<'a> {
     consul: &'a Consul,
-    knock: &'a Knock<'a>,
+    probe: &'a XdsProbe<'a>,
     tls: Option<Arc<Tls>>,
     token: Option<SecretString>,
     at: String,
@@ -144,18 +102,21 @@ struct Visit<'a> {
 
 impl Consul {
     /// Succeeds only if Envoy, with this very token, would be given its configuration.
-    pub async fn knock(&self, knock: &Knock<'_>) -> Result<Admission, Fault> {
-        let at = match knock.address {
+    pub async fn probe_xds(&self, probe: &XdsProbe<'_>) -> Result<ProbeResult, Fault> {
+        let at = match probe.address {
             XdsAddress::Tcp { address, .. } => address.to_string(),
             unix => unix.to_string(),
         };
-        let tls = knock.tls.map(|given| Tls::like_envoy(given, &at));
-        let visit = Visit { consul: self, knock, tls, token: self.token().await?, at };
+        let tls = probe.tls.map(|given| Tls::like_envoy(given, &at));
+        let visit = Visit { consul: self, probe, tls, token: self.token().await?, at };
         let _slot = self.stream_slot().await;
         match visit.run().await {
-            Ok(xds) => {
-                Ok(Admission { xds, certificates: visit.tls.iter().flat_map(|tls| tls.certificates()).collect() })
-            }
+            Ok((xds, missing)) => Ok(ProbeResult {
+                xds,
+                certificates: visit.tls.iter().flat_map(|tls| tls.certificates()).collect(),
+                wants_client_certificate: visit.tls.iter().any(|tls| tls.was_asked_for_a_certificate()),
+                missing,
+            }),
             Err(failure) => Err(visit.explain(failure).await),
         }
     }
@@ -163,7 +124,7 @@ impl Consul {
 
 impl Visit<'_> {
     async fn connect(&self) -> io::Result<Box<dyn Socket>> {
-        let socket: Box<dyn Socket> = match self.knock.address {
+        let socket: Box<dyn Socket> = match self.probe.address {
             XdsAddress::Tcp { address, .. } => {
                 let socket = TcpStream::connect(address).await?;
                 socket.set_nodelay(true)?;
@@ -178,7 +139,7 @@ impl Visit<'_> {
         }
     }
 
-    async fn run(&self) -> Result<Xds, Failure> {
+    async fn run(&self) -> Result<(Xds, Resources), Failure> {
         let socket =
             timeout(CONNECT_TIMEOUT, self.connect()).await.map_err(Into::into).flatten().map_err(Failure::Io)?;
         let (sender, mut connection) = h2::client::handshake(socket).await?;
@@ -187,12 +148,12 @@ impl Visit<'_> {
             // Silence on a stream means something only from a server that is known to be listening.
             let pong = timeout(CONNECT_TIMEOUT, pings.ping(h2::Ping::opaque())).await;
             pong.map_err(|elapsed| Failure::Io(elapsed.into()))??;
-            for xds in self.knock.versions {
-                if self.speaks(sender.clone(), *xds).await? {
-                    return Ok(*xds);
+            for xds in self.probe.versions {
+                if let Some(missing) = self.open_stream(sender.clone(), *xds).await? {
+                    return Ok((*xds, missing));
                 }
             }
-            Err(Failure::Named(match self.knock.versions {
+            Err(Failure::Named(match self.probe.versions {
                 [only] => Fault::stalled(
                     Reason::Unsupported,
                     format!("the gRPC port at {} does not speak xDS {only}", self.at),
@@ -211,11 +172,19 @@ impl Visit<'_> {
         talk.await
     }
 
-    /// Whether the server has this version. If it does and keeps the proxy out, that is the error.
-    async fn speaks(&self, sender: h2::client::SendRequest<Bytes>, xds: Xds) -> Result<bool, Failure> {
-        let (method, frame) = opening(xds, self.knock.proxy.map_or("", |(id, _)| id));
+    /// What did not come, or `None` if the server lacks this version. If it keeps the proxy out, that is the error.
+    async fn open_stream(
+        &self,
+        sender: h2::client::SendRequest<Bytes>,
+        xds: Xds,
+    ) -> Result<Option<Resources>, Failure> {
+        let proxy = match self.probe.depth {
+            Depth::Connection => return Ok(Some(Resources::default())),
+            Depth::Version => None,
+            Depth::Proxy(proxy) => Some(proxy),
+        };
         let scheme = if self.tls.is_some() { "https" } else { "http" };
-        let mut request = Request::post(format!("{scheme}://local_agent/envoy.service.discovery.{method}"))
+        let mut request = Request::post(format!("{scheme}://local_agent/{}", messages::method(xds)))
             .header("content-type", "application/grpc")
             .header("te", "trailers");
         if let Some(token) = &self.token {
@@ -223,45 +192,58 @@ impl Visit<'_> {
         }
         let request = request.body(()).map_err(|_| Failure::Garbled)?;
         // The stream stays open, as Envoy's does: Consul takes its end as a goodbye.
-        let (response, mut stream) = sender.ready().await?.send_request(request, false)?;
-        // A server that lacks the method may have closed the stream already, and its answer says so.
-        let _ = stream.send_data(frame, false);
+        let (response, mut requests) = sender.ready().await?.send_request(request, false)?;
+        let mut missing = proxy.map(|proxy| proxy.expected.clone()).unwrap_or_default();
+        let (id, metadata) = proxy.map(|proxy| (proxy.id, proxy.metadata.clone())).unwrap_or_default();
+        let more = if missing.is_empty() { &[][..] } else { &[Type::Endpoint, Type::Listener] };
+        for of in [Type::Cluster].iter().chain(more) {
+            // A server that lacks the method may have closed the stream already, and its answer says so.
+            let _ = requests.send_data(messages::subscription(xds, id, &metadata, *of), false);
+        }
         let answer = tokio::select! {
             biased;
-            answer = answer(response) => answer?,
-            verdict = self.stand_in() => return verdict.map(|()| true).map_err(Failure::Named),
+            answer = stream::first_answer(response) => answer?,
+            verdict = self.stand_in(proxy) => return verdict.map(|()| Some(missing)).map_err(Failure::Named),
         };
-        let (code, words) = match answer {
-            Answer::Configuration => return Ok(true),
-            Answer::NotGrpc => return Err(Failure::Named(self.not_xds())),
-            Answer::Status(12, _) => return Ok(false),
-            Answer::Status(code, words) => (code, redacted(words, self.token.as_ref())),
-        };
-        let Some((_, service)) = self.knock.proxy else { return Ok(true) };
-        Err(Failure::Named(match code {
+        match (answer, proxy) {
+            (Answer::Configuration(body, received), _) => {
+                let rest = stream::wait_for(&mut missing, xds, (body, received), &mut requests);
+                timeout(PATIENCE, rest).await.unwrap_or(Ok(()))?;
+                Ok(Some(missing))
+            }
+            (Answer::NotGrpc, _) => Err(Failure::Named(self.not_xds())),
+            (Answer::Status(12, _), _) => Ok(None),
+            (Answer::Status(..), None) => Ok(Some(missing)),
+            (Answer::Status(code, words), Some(proxy)) => Err(Failure::Named(self.refusal(proxy, code, words).await)),
+        }
+    }
+
+    async fn refusal(&self, proxy: &ProbedProxy<'_>, code: u32, words: String) -> Fault {
+        let words = redacted(words, self.token.as_ref());
+        match code {
             7 | 16 => {
-                self.consul.denial(&words, self.token.as_ref(), &[Permission::WriteService(service.into())]).await
+                self.consul.denial(&words, self.token.as_ref(), &[Permission::WriteService(proxy.service.into())]).await
             }
             8 => diagnosis::rate_limited(&self.at, &words),
             _ => diagnosis::no_leader(&self.at, &words)
                 .unwrap_or_else(|| self.unreachable(format_args!("it ended the stream with status {code}: {words}"))),
-        }))
+        }
     }
 
     /// Consul stays silent with Connect off, with no leader, and for a gateway that has no entry yet.
     /// A leaf certificate takes the same permission as the stream.
-    async fn stand_in(&self) -> Result<(), Fault> {
+    async fn stand_in(&self, proxy: Option<&ProbedProxy<'_>>) -> Result<(), Fault> {
         tokio::time::sleep(SILENCE).await;
-        let Some((_, service)) = self.knock.proxy else { return Ok(()) };
+        let Some(proxy) = proxy else { return Ok(()) };
         self.consul.leader().await?;
         self.consul.check_connect().await?;
-        self.consul.check_leaf(service).await?;
-        if self.knock.is_gateway {
+        self.consul.check_leaf(proxy.service).await?;
+        if proxy.may_be_silent {
             return Ok(());
         }
-        tokio::time::sleep(SIDECAR_SILENCE).await;
+        tokio::time::sleep(PATIENCE).await;
         Err(self.unreachable("the stream stays silent").with_hint(
-            "Check that this port is of the agent that has the proxy, and that the token which registered the proxy has service:write on its service; the agent's log has `proxycfg` errors",
+            "Check that this port is of the agent that has the proxy, and that the token which registered the proxy has service:write on its service and service:read on its upstreams; the agent's log has `proxycfg` errors",
         ))
     }
 
@@ -298,7 +280,7 @@ impl Visit<'_> {
     }
 
     fn mismatch(&self, verb: &str, scheme: &str) -> Fault {
-        let hint = match self.knock.address {
+        let hint = match self.probe.address {
             XdsAddress::Tcp { .. } => format!("Give the gRPC address as `{scheme}{}`", self.at),
             XdsAddress::Unix(_) => "Set `CONSUL_GRPC_CACERT` to the CA that signed its certificate".into(),
         };

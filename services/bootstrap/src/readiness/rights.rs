@@ -1,0 +1,176 @@
+//! Whether a token may see where one destination leads.
+//!
+//! Consul refuses a proxy none of this. Without read on a service, the proxy gets no listener for it. Without read on
+//! an instance's sidecar or node, it gets no endpoint for that instance.
+
+use futures::future::try_join_all;
+use pillion_consul::{Consul, DiscoveryChain, Instances, Need, Permission, Target};
+use pillion_schemas::kinds::Tenancy;
+use pillion_schemas::{Fault, Reason};
+
+use super::destinations::Destination;
+
+/// What a token lacks, of one destination.
+#[derive(Debug, Default)]
+pub(super) struct Reach {
+    /// Without these, requests fail.
+    pub(super) lacking: Vec<Need>,
+    /// Without these, some instances are or may be hidden.
+    pub(super) doubtful: Vec<Need>,
+    pub(super) is_chain_hidden: bool,
+    /// If all its requests go to one service's instances in this datacenter.
+    pub(super) sole_target: Option<SoleTarget>,
+}
+
+#[derive(Debug)]
+pub(super) struct SoleTarget {
+    pub(super) service: String,
+    pub(super) tenancy: Tenancy,
+    pub(super) cluster: String,
+}
+
+/// The rights that reach a service wherever it runs, if its sidecars have their usual name.
+pub(super) fn usual_needs(service: &str, tenancy: &Tenancy) -> [Need; 3] {
+    let sidecar = format!("{service}-sidecar-proxy");
+    [Permission::ReadService(service.into()), Permission::ReadService(sidecar), Permission::ReadNodes]
+        .map(|permission| permission.within(tenancy))
+}
+
+pub(super) async fn reach(consul: &Consul, destination: &Destination) -> Result<Reach, Fault> {
+    let Destination { name, tenancy, datacenter, .. } = destination;
+    let chain = match consul.within(tenancy).discovery_chain(name, datacenter).await {
+        Err(fault) if matches!(fault.reason, Reason::TokenDenied | Reason::TokenMissing) => {
+            let lacking = consul.lacking(&usual_needs(name, tenancy)).await?.unwrap_or_default();
+            return Ok(Reach { lacking, is_chain_hidden: true, ..Reach::default() });
+        }
+        chain => chain?,
+    };
+    let in_catalog = chain.targets.values().filter(|target| !target.external && target.peer.is_empty());
+    let mut reach = Reach::default();
+    for one in try_join_all(in_catalog.map(|target| reach_target(consul, destination, &chain, target))).await? {
+        reach.lacking.extend(one.lacking);
+        reach.doubtful.extend(one.doubtful);
+        reach.sole_target = one.sole_target.filter(|_| chain.targets.len() == 1 && !destination.has_custom_cluster);
+    }
+    Ok(reach)
+}
+
+async fn reach_target(
+    consul: &Consul,
+    destination: &Destination,
+    chain: &DiscoveryChain,
+    target: &Target,
+) -> Result<Reach, Fault> {
+    let [partition, namespace] = [(&target.partition, &chain.partition), (&target.namespace, &chain.namespace)]
+        .map(|(of_target, of_chain)| (of_target != of_chain).then_some(of_target.as_str()));
+    let tenancy = Tenancy::new(partition, namespace).or(&destination.tenancy);
+    let is_remote = !destination.datacenter.is_empty() || target.datacenter != chain.datacenter;
+    if is_remote && matches!(target.mesh_gateway.mode.as_str(), "local" | "remote") {
+        // Its endpoints are mesh gateways, which may have any name.
+        let needs = [Permission::ReadService("mesh-gateway".into()), Permission::ReadNodes];
+        let doubtful = consul.lacking(&needs.map(|permission| permission.within(&Tenancy::default()))).await?;
+        return Ok(Reach { doubtful: doubtful.unwrap_or_default(), ..Reach::default() });
+    }
+
+    let [service, sidecar, nodes] = usual_needs(&target.service, &tenancy);
+    let asked = [service, sidecar, nodes, Permission::ReadServices.within(&tenancy)];
+    let denied = consul.lacking(&asked).await?.unwrap_or_default();
+    // A token that reads everything, as a service identity does, costs the servers no list of instances.
+    let sight = if denied.is_empty() || denied.contains(&asked[0]) {
+        None
+    } else {
+        let datacenter = if is_remote { target.datacenter.as_str() } else { "" };
+        match look(&consul.within(&tenancy), &target.service, datacenter).await {
+            // Another datacenter's trouble is not this proxy's.
+            Err(_) if is_remote => Some(Sight { sees_a_node: true, ..Sight::default() }),
+            sight => Some(sight?),
+        }
+    };
+    let sole_target = (!is_remote && target.service_subset.is_empty()).then(|| SoleTarget {
+        service: target.service.clone(),
+        tenancy,
+        cluster: target.name.clone(),
+    });
+    Ok(Reach { sole_target, ..judge(&asked, denied, sight) })
+}
+
+/// What a token sees of a service that it may read.
+#[derive(Clone, Copy, Default)]
+struct Sight {
+    instances: Instances,
+    /// With no instance in sight: whether the catalog has the service even so.
+    is_registered: bool,
+    /// With no instance in sight: whether the token may read any node at all.
+    sees_a_node: bool,
+}
+
+async fn look(consul: &Consul, service: &str, datacenter: &str) -> Result<Sight, Fault> {
+    let instances = consul.instances(service, datacenter).await?;
+    if instances.visible > 0 || instances.is_filtered {
+        return Ok(Sight { instances, ..Sight::default() });
+    }
+    // Before 1.11, a hidden instance looks just like none.
+    let (names, sees_a_node) = futures::try_join!(consul.service_names(datacenter), consul.sees_any_node(datacenter))?;
+    Ok(Sight { instances, is_registered: names.iter().any(|name| name == service), sees_a_node })
+}
+
+/// `asked` is read on the service, on its usual sidecar, on all nodes and on all services. No I/O.
+fn judge(asked: &[Need; 4], mut denied: Vec<Need>, sight: Option<Sight>) -> Reach {
+    let [_, sidecar, _, all_services] = asked;
+    // Read on every service is asked for only if nothing narrower can be the cause, as for a sidecar with another name.
+    if denied.iter().any(|need| need != all_services) {
+        denied.retain(|need| need != all_services);
+    }
+    let Some(Sight { instances, is_registered, sees_a_node }) = sight else {
+        return Reach { lacking: denied, ..Reach::default() };
+    };
+    let fails = match instances {
+        Instances { healthy: 1.., .. } => false,
+        Instances { is_filtered: true, .. } => true,
+        Instances { visible: 1.., .. } => false,
+        // A service that is absent is no fault, unless it could not be seen when it comes.
+        _ => is_registered || !sees_a_node || denied.contains(sidecar),
+    };
+    match (fails, instances.is_filtered) {
+        (true, _) => Reach { lacking: denied, ..Reach::default() },
+        (false, true) => Reach { doubtful: denied, ..Reach::default() },
+        (false, false) => Reach::default(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// How many needs are lacking and doubtful, for a token that is denied those at these places of `asked`.
+    fn verdict(denied: &[usize], sight: Sight) -> [usize; 2] {
+        let [service, sidecar, nodes] = usual_needs("api", &Tenancy::default());
+        let asked = [service, sidecar, nodes, Permission::ReadServices.within(&Tenancy::default())];
+        let reach = judge(&asked, denied.iter().map(|at| asked[*at].clone()).collect(), Some(sight));
+        [reach.lacking.len(), reach.doubtful.len()]
+    }
+
+    fn seeing(visible: usize, healthy: usize, is_filtered: bool) -> Sight {
+        Sight { instances: Instances { visible, healthy, is_filtered }, ..Sight::default() }
+    }
+
+    #[test]
+    fn a_narrow_token_will_do_while_it_sees_what_there_is() {
+        assert_eq!(verdict(&[2, 3], seeing(1, 1, false)), [0, 0]);
+        assert_eq!(verdict(&[2, 3], seeing(1, 0, false)), [0, 0]);
+        assert_eq!(verdict(&[2, 3], Sight { sees_a_node: true, ..Sight::default() }), [0, 0]);
+    }
+
+    #[test]
+    fn hidden_instances_are_a_fault_unless_a_healthy_one_is_in_sight() {
+        assert_eq!(verdict(&[2, 3], seeing(1, 1, true)), [0, 1]);
+        assert_eq!(verdict(&[2, 3], seeing(1, 0, true)), [1, 0]);
+        assert_eq!(verdict(&[3], Sight { is_registered: true, sees_a_node: true, ..Sight::default() }), [1, 0]);
+    }
+
+    #[test]
+    fn a_token_that_could_never_see_an_instance_is_a_fault_before_there_is_one() {
+        assert_eq!(verdict(&[2, 3], Sight::default()), [1, 0]);
+        assert_eq!(verdict(&[1, 3], Sight { sees_a_node: true, ..Sight::default() }), [1, 0]);
+    }
+}

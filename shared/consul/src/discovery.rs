@@ -1,0 +1,144 @@
+//! What a token sees of the mesh: where an upstream leads, its instances, and a gateway's entries.
+//!
+//! Any server may answer these reads, so they go on through an election and spare the leader.
+
+use std::collections::BTreeMap;
+
+use pillion_schemas::Fault;
+use pillion_schemas::kinds::proxy::Registration;
+use reqwest::Method;
+use serde::Deserialize;
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde_json::{Map, Value};
+
+use crate::Consul;
+use crate::client::Call;
+use crate::permission::Permission;
+use crate::services::any_of;
+
+/// The services that an upstream leads to, through its router, splitter and resolver.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct DiscoveryChain {
+    pub namespace: String,
+    pub partition: String,
+    pub datacenter: String,
+    pub targets: BTreeMap<String, Target>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Target {
+    pub service: String,
+    pub service_subset: String,
+    pub namespace: String,
+    pub partition: String,
+    pub datacenter: String,
+    pub peer: String,
+    /// Its instances are not in the catalog.
+    pub external: bool,
+    pub mesh_gateway: MeshGateway,
+    /// The name of its cluster in Envoy.
+    pub name: String,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct MeshGateway {
+    pub mode: String,
+}
+
+/// The proxies and native instances of a service that the token may see.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Instances {
+    pub visible: usize,
+    /// Of those, how many Envoy would send requests to.
+    pub healthy: usize,
+    /// Whether some are known to be hidden. Consul says so from 1.11.
+    pub is_filtered: bool,
+}
+
+/// An empty `datacenter` is the agent's own.
+fn read<'a>(path: &'a [&'a str], datacenter: &str) -> Call<'a> {
+    let call = Call::new(Method::GET, path).scoped().query("stale", "");
+    if datacenter.is_empty() { call } else { call.query("dc", datacenter) }
+}
+
+impl Consul {
+    /// The chain as it is in `datacenter`, or if that is empty, in the agent's own.
+    pub async fn discovery_chain(&self, service: &str, datacenter: &str) -> Result<DiscoveryChain, Fault> {
+        #[derive(Deserialize)]
+        #[serde(rename_all = "PascalCase")]
+        struct Answer {
+            chain: DiscoveryChain,
+        }
+        let path = ["discovery-chain", service];
+        let call = read(&path, "").needs(Permission::ReadService(service.into()));
+        let call = if datacenter.is_empty() { call } else { call.query("compile-dc", datacenter) };
+        Ok(self.json::<Answer>(call).await?.chain)
+    }
+
+    pub async fn instances(&self, service: &str, datacenter: &str) -> Result<Instances, Fault> {
+        #[derive(Deserialize)]
+        #[serde(rename_all = "PascalCase")]
+        struct Instance {
+            checks: Option<Vec<Check>>,
+        }
+        #[derive(Deserialize)]
+        #[serde(rename_all = "PascalCase")]
+        struct Check {
+            status: String,
+        }
+        let path = ["health", "connect", service];
+        let answer =
+            self.send(read(&path, datacenter).needs(Permission::ReadService(service.into())), |_| false).await?;
+        let all = self.parse::<Option<Vec<Instance>>>(&answer)?.unwrap_or_default();
+        let is_healthy =
+            |instance: &&Instance| instance.checks.iter().flatten().all(|check| check.status != "critical");
+        Ok(Instances {
+            visible: all.len(),
+            healthy: all.iter().filter(is_healthy).count(),
+            is_filtered: answer.is_filtered,
+        })
+    }
+
+    /// The names that the token may read. Unlike instances, they are listed whatever nodes it may read.
+    pub async fn service_names(&self, datacenter: &str) -> Result<Vec<String>, Fault> {
+        let all: BTreeMap<String, IgnoredAny> = self.json(read(&["catalog", "services"], datacenter)).await?;
+        Ok(all.into_keys().collect())
+    }
+
+    pub async fn sees_any_node(&self, datacenter: &str) -> Result<bool, Fault> {
+        let all: Option<Vec<IgnoredAny>> = self.json(read(&["catalog", "nodes"], datacenter)).await?;
+        Ok(all.is_some_and(|all| !all.is_empty()))
+    }
+
+    /// A service of any node, with its central configuration. `None` also if the token may not read it or its node.
+    pub async fn catalog_service(&self, node: &str, id: &str) -> Result<Option<Registration>, Fault> {
+        #[derive(Deserialize)]
+        #[serde(rename_all = "PascalCase")]
+        struct Listing {
+            node: Option<Node>,
+            services: Option<Vec<Map<String, Value>>>,
+        }
+        #[derive(Deserialize)]
+        #[serde(rename_all = "PascalCase")]
+        struct Node {
+            datacenter: Option<String>,
+        }
+        let path = ["catalog", "node-services", node];
+        let call = read(&path, "").query("filter", any_of("ID", [id])).query("merge-central-config", "");
+        let Some(Listing { node: Some(node), services }) = self.json(call).await? else { return Ok(None) };
+        let Some(fields) = services.into_iter().flatten().next() else { return Ok(None) };
+        let mut found = Registration { datacenter: node.datacenter, ..self.registration(fields)? };
+        // The catalog gives every service a `Proxy`.
+        found.proxy.take_if(|_| found.kind.is_empty());
+        Ok(Some(found))
+    }
+
+    /// An entry as this datacenter's proxies are given it. In a federation it may lag behind the primary's.
+    pub async fn local_entry<T: DeserializeOwned>(&self, kind: &str, name: &str) -> Result<Option<T>, Fault> {
+        let path = ["config", kind, name];
+        Ok(self.json_or_absent(read(&path, ""), "Config entry not found").await?.0)
+    }
+}
