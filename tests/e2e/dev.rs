@@ -1,13 +1,16 @@
 //! `pillion dev`, and how it gets its programs.
 
 use std::fs;
+use std::net::Ipv4Addr;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::Command;
 
 use pillion_local::provision::{CONSUL, NATS};
-use pillion_local::{Process, Scratch, Signal};
+use pillion_local::{Port, Process, Scratch, Signal};
 use pillion_tests::{assert_has, eventually, fake_program, pillion, program, run, skip_unless, until};
+use serde_json::Value;
 
 use crate::repository;
 
@@ -77,6 +80,73 @@ async fn it_runs_until_ctrl_c_and_even_sigkill_leaves_no_process_or_mount() {
             Some(left_behind(&scratch)).filter(|left| !left.is_empty()).map_or(Ok(()), Err)
         })
         .await;
+    }
+}
+
+/// The addresses at which a process takes TCP connections or UDP datagrams, in the hexadecimal of `/proc`.
+fn listening_addresses(process: &Path) -> Vec<String> {
+    let descriptors = fs::read_dir(process.join("fd")).unwrap().flatten();
+    let open: Vec<_> = descriptors.filter_map(|entry| fs::read_link(entry.path()).ok()).collect();
+    let mut addresses = Vec::new();
+    for (table, listening) in [("tcp", "0A"), ("tcp6", "0A"), ("udp", "07"), ("udp6", "07")] {
+        for line in fs::read_to_string(process.join("net").join(table)).unwrap_or_default().lines().skip(1) {
+            let columns: Vec<_> = line.split_whitespace().collect();
+            let (address, state, inode) = (columns[1], columns[3], columns[9]);
+            if state == listening && open.contains(&format!("socket:[{inode}]").into()) {
+                addresses.push(address.to_owned());
+            }
+        }
+    }
+    addresses
+}
+
+#[tokio::test]
+async fn its_consul_listens_only_on_reserved_loopback_ports() {
+    let scratch = Scratch::new("pillion-").unwrap();
+    let (consul, id_file) = (scratch.path().join("consul"), scratch.path().join("pid"));
+    // This is the real Consul, behind a script that notes its process id.
+    let script = format!(r#"echo $$ > '{}'; exec '{}' "$@""#, id_file.display(), program(&CONSUL).display());
+    fake_program(&consul, &script).await;
+    let mut command = dev(&scratch);
+    command.env("PILLION_CONSUL", consul);
+    let mut running = Process::start("dev", command, scratch.path()).unwrap();
+    until("it to be up", async || running.log().contains("Ctrl-C")).await;
+
+    let addresses = listening_addresses(&Path::new("/proc").join(fs::read_to_string(id_file).unwrap().trim()));
+    assert!(!addresses.is_empty());
+    let loopback = format!("{:08X}", u32::from_ne_bytes(Ipv4Addr::LOCALHOST.octets()));
+    for address in addresses {
+        let (ip, port) = address.split_once(':').unwrap();
+        let port = u16::from_str_radix(port, 16).unwrap();
+        assert!(ip == loopback && Port::RANGE.contains(&port), "Consul listens on port {port} of {ip}");
+    }
+    running.stop().await;
+}
+
+#[tokio::test]
+async fn it_turns_off_the_fixed_grpc_tls_port_of_a_consul_that_has_one() {
+    for (version, grpc_tls) in [("1.13.9", None), ("1.14.0", Some(-1)), ("1.16.4", Some(-1)), ("2.0.0", Some(-1))] {
+        let scratch = Scratch::new("pillion-").unwrap();
+        let (consul, copy) = (scratch.path().join("fake-consul"), scratch.path().join("config.json"));
+        // This fake Consul claims a version, keeps the configuration that it is given, and fails.
+        let script = format!(
+            r#"[ "$1" = --version ] && {{ echo Consul v{version}; exit; }}
+            while [ "$1" != -config-file ]; do shift; done
+            cp "$2" '{}'; exit 1"#,
+            copy.display()
+        );
+        fake_program(&consul, &script).await;
+        let mut command = dev(&scratch);
+        command.arg("--once").env("PILLION_CONSUL", consul);
+        run(command, b"").await.exits(1);
+
+        let config: Value = serde_json::from_slice(&fs::read(copy).unwrap()).unwrap();
+        assert_eq!(config["ports"].get("grpc_tls"), grpc_tls.map(Value::from).as_ref(), "{version}");
+        for name in ["http", "grpc", "dns", "serf_lan", "serf_wan", "server"] {
+            let port = &config["ports"][name];
+            let is_reserved = port.as_u64().is_some_and(|port| Port::RANGE.contains(&port.try_into().unwrap()));
+            assert!(*port == -1 || is_reserved, "{version} has its {name} port at {port}");
+        }
     }
 }
 

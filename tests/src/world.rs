@@ -92,11 +92,17 @@ impl World {
     pub async fn start_with_acls(&mut self) {
         self.consul.token = "0f0e0d0c-0b0a-4908-8706-050403020100".into();
         self.agent.config["primary_datacenter"] = "dc1".into();
-        let tokens = json!({"master": self.consul.token, "agent": self.consul.token});
+        let management = if self.consul_is_older([1, 11, 0]) { "master" } else { "initial_management" };
+        let tokens = json!({management: self.consul.token, "agent": self.consul.token});
         self.agent.config["acl"] = json!({"enabled": true, "default_policy": "deny", "tokens": tokens});
         self.agent.start().await.unwrap();
         self.until_consul_answers("acl/policies").await;
         self.until_consul_answers("agent/connect/ca/leaf/warm-up").await;
+    }
+
+    /// Whether the agent's program, which `PILLION_CONSUL` can name, is older than `version`.
+    pub fn consul_is_older(&self, version: [u64; 3]) -> bool {
+        self.agent.version().unwrap() < version
     }
 
     /// Another agent, not yet started, that is a client of the first.
@@ -116,8 +122,16 @@ impl World {
         ca.issue(&self.path("agent"), "127.0.0.1", 2100);
         ca.issue(&self.path("client"), "client.test", 2100);
         self.agent.config["ports"]["https"] = port.number.into();
+        if !self.consul_is_older([1, 14, 0]) {
+            // From this version `ports.grpc` is always plain text, so its number moves to the port for TLS.
+            self.agent.config["ports"]["grpc_tls"] = self.agent.grpc_address().port().into();
+            self.agent.config["ports"]["grpc"] = json!(-1);
+        }
+        let has_tls_block = !self.consul_is_older([1, 12, 0]);
         for (setting, file) in [("ca_file", "ca.pem"), ("cert_file", "agent.pem"), ("key_file", "agent.key")] {
-            self.agent.config[setting] = self.path(file).to_str().into();
+            let path = self.path(file);
+            let block = if has_tls_block { &mut self.agent.config["tls"]["defaults"] } else { &mut self.agent.config };
+            block[setting] = path.to_str().into();
         }
         (ca, port)
     }
@@ -152,6 +166,13 @@ impl World {
         let policy = self.consul.put("acl/policy", &policy).await;
         let token = self.consul.put("acl/token", &json!({"Policies": [{"ID": policy["ID"]}]})).await;
         self.write(&format!("secrets/{name}"), format!("{}\n", token["SecretID"].as_str().unwrap()));
+        token
+    }
+
+    /// Makes a Consul token with only the identity of the service `name`, and writes it to the secret `name`.
+    pub async fn service_identity(&self, name: &str) -> Value {
+        let token = self.consul.put("acl/token", &json!({"ServiceIdentities": [{"ServiceName": name}]})).await;
+        self.write(&format!("secrets/{name}"), token["SecretID"].as_str().unwrap());
         token
     }
 

@@ -6,9 +6,6 @@ use std::os::unix::net::{self, UnixDatagram};
 
 use anyhow::Context;
 
-/// Above Consul's range for sidecars, and below the one from which Linux gives ports to outgoing connections.
-const RANGE: std::ops::Range<u16> = 22000..32000;
-
 pub struct Port {
     pub number: u16,
     /// Other pillion processes pass over a port whose name is taken. The kernel frees it at exit.
@@ -16,13 +13,18 @@ pub struct Port {
 }
 
 impl Port {
+    /// Above Consul's range for sidecars, and below the one from which Linux gives ports to outgoing connections.
+    pub const RANGE: std::ops::Range<u16> = 22000..32000;
+
     pub fn reserve() -> anyhow::Result<Self> {
         let attempt = |number| {
             let name = net::SocketAddr::from_abstract_name(format!("pillion-port-{number}")).ok()?;
             let port = Self { number, _reservation: UnixDatagram::bind_addr(&name).ok()? };
             (TcpListener::bind(port.address()).is_ok() && UdpSocket::bind(port.address()).is_ok()).then_some(port)
         };
-        (0..1000).find_map(|_| attempt(fastrand::u16(RANGE))).context("no loopback port from 22000 to 32000 is free")
+        (0..1000)
+            .find_map(|_| attempt(fastrand::u16(Self::RANGE)))
+            .context("no loopback port from 22000 to 32000 is free")
     }
 
     pub fn address(&self) -> SocketAddr {

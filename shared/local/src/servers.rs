@@ -3,11 +3,12 @@
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
+use anyhow::Context;
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use crate::{Port, Process, command};
+use crate::{Port, Process, command, provision};
 
 /// Whether the answer to a GET holds `words`.
 async fn answers(address: SocketAddr, path: &str, words: &str) -> bool {
@@ -122,12 +123,23 @@ impl ConsulAgent {
         self.ports[2].address()
     }
 
+    /// The version that its program says it has.
+    pub fn version(&self) -> anyhow::Result<[u64; 3]> {
+        provision::version_of(&self.program)
+            .with_context(|| format!("`{} --version` does not run, or gives no version", self.program.display()))
+    }
+
     /// Starts it, after killing it if it runs. It is not waited for. With no `data_dir` it is a dev
     /// agent, which remembers nothing.
     pub fn launch(&mut self) -> anyhow::Result<&mut Process> {
         self.process = None;
         let file = self.directory.join(format!("consul-{}.json", self.ports[0].number));
-        std::fs::write(&file, self.config.to_string())?;
+        let mut config = self.config.clone();
+        // From 1.14 a server opens port 8503 unless it is told not to. Older versions refuse the key.
+        if self.version()? >= [1, 14, 0] && config["ports"]["grpc_tls"].is_null() {
+            config["ports"]["grpc_tls"] = json!(-1);
+        }
+        std::fs::write(&file, config.to_string())?;
         let mut agent = command(&self.program);
         agent.arg("agent").args(self.config["data_dir"].is_null().then_some("-dev"));
         agent.arg("-config-file").arg(file).env("CHECKPOINT_DISABLE", "1");

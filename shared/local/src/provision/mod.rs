@@ -68,7 +68,7 @@ fn which(name: &Path) -> impl Iterator<Item = PathBuf> + use<> {
         .filter(|path| path.metadata().is_ok_and(|found| found.is_file() && found.permissions().mode() & 0o111 != 0))
 }
 
-fn version_of(program: &Path) -> Option<[u64; 3]> {
+pub(crate) fn version_of(program: &Path) -> Option<[u64; 3]> {
     let output = crate::command(program).arg("--version").env("CHECKPOINT_DISABLE", "1").output().ok()?;
     first_version(&String::from_utf8_lossy(&[output.stdout, output.stderr].concat()))
 }
