@@ -3,6 +3,7 @@
 use futures::StreamExt;
 use pillion_bus::{Bus, Error, NatsArgs};
 use pillion_ingress::preview::{self, Difference, Preview};
+use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::kinds::ingress::Ingress;
 use pillion_schemas::text::one_line;
 use pillion_schemas::{Change, Desired, Key, Kind};
@@ -73,10 +74,11 @@ impl Finding<'_> {
         lines.extend(self.fields.iter().map(|field| format!("  {}", field_line(field))));
         for write in &self.consul.writes {
             lines.push(format!(
-                "  in Consul, {} {} {}",
+                "  in Consul, {} {} {}{}",
                 format!("{:?}", write.action).to_lowercase(),
                 write.kind,
-                json!(write.name)
+                json!(write.name),
+                Tenancy::new(write.partition.as_deref(), write.namespace.as_deref())
             ));
             lines.extend(write.fields.iter().map(|field| format!("    {}", field_line(field))));
         }

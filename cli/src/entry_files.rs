@@ -1,7 +1,7 @@
 //! Consul's own files for ingress-gateway entries, taken as resources.
 
 use pillion_schemas::kinds::ingress::{ENTRY_KIND, Ingress};
-use pillion_schemas::kinds::{field, fold_key};
+use pillion_schemas::kinds::{Tenancy, field, fold_key};
 use pillion_schemas::text::quote;
 use pillion_schemas::{Invalid, Kind, Token};
 use serde_json::{Value, json};
@@ -48,7 +48,7 @@ impl EntryArgs {
             let mut resource = json!({
                 "kind": Ingress::NAME,
                 "scope": self.datacenter.as_ref().map_or("dc1", Token::as_str),
-                "name": pillion_ingress::export::resource_name(name),
+                "name": pillion_ingress::export::resource_name(name, &Tenancy::of(fields)),
                 "spec": {"entry": entry, "adopt": self.adopt, "manage_protocols": self.manage_protocols},
             });
             selector.pairs.iter().for_each(|(key, value)| resource["labels"][key] = json!(value));

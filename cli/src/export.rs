@@ -2,8 +2,9 @@
 
 use anyhow::{anyhow, bail, ensure};
 use pillion_bus::{Bus, NatsArgs};
-use pillion_consul::{Consul, ConsulArgs};
+use pillion_consul::{Consul, ConsulArgs, TenancyArgs};
 use pillion_runtime::WrongCall;
+use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::kinds::ingress::{ENTRY_KIND, Ingress};
 use pillion_schemas::kinds::workload::PART_OF;
 use pillion_schemas::{Fault, Key, Kind, State, Token, decode, kinds};
@@ -46,6 +47,8 @@ pub(crate) struct Export {
     datacenter: Option<Token>,
     #[command(flatten)]
     consul: ConsulArgs,
+    #[command(flatten)]
+    tenancy: TenancyArgs,
 }
 
 /// In the order in which people write them.
@@ -137,7 +140,7 @@ impl Export {
     }
 
     async fn entries(&self) -> anyhow::Result<Vec<Value>> {
-        let consul = Consul::new(&self.consul).map_err(WrongCall)?;
+        let consul = Consul::new(&self.consul).map_err(WrongCall)?.within(&self.tenancy.tenancy());
         let explained = |fault: Fault| anyhow!("{fault}\nhint: {}", fault.hint());
         let datacenter = match &self.datacenter {
             Some(given) => given.clone(),
@@ -155,7 +158,8 @@ impl Export {
             (false, true) => "; any that the token may not read are left out",
             (false, false) => "",
         };
-        note(format_args!("{} found{caveat}", count(listing.entries.len(), "gateway")));
+        let place = listing.entries.first().map_or(consul.tenancy().clone(), |entry| Tenancy::of(&entry.fields));
+        note(format_args!("{} found{place}{caveat}", count(listing.entries.len(), "gateway")));
         let resources = pillion_ingress::export::resources(&datacenter, listing.entries);
         for resource in &resources {
             let key = Key::new(Ingress::NAME, datacenter.as_str(), resource["name"].as_str().unwrap_or_default())?;

@@ -18,6 +18,7 @@ mod ingress;
 mod layers;
 mod logins;
 mod manual;
+mod namespaces;
 mod node;
 mod nomad;
 mod once;

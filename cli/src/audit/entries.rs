@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use pillion_consul::{ConfigEntry, Consul};
+use pillion_consul::{ConfigEntry, Consul, Listing};
 use pillion_ingress::foreign::{self, Difference, Mismatch};
+use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::kinds::ingress::ENTRY_KIND;
 use pillion_schemas::text::quote;
 use pillion_schemas::{Fault, Reason};
@@ -12,7 +13,7 @@ use super::report::Check::Ingress;
 use super::report::{Report, word};
 use super::survey::Survey;
 
-/// All that is known under one name. Consul takes names that differ in case for the same.
+/// All that is known under one name in one namespace. Consul takes names that differ in case for the same.
 #[derive(Default)]
 struct Gateway {
     stored: Option<ConfigEntry>,
@@ -27,16 +28,41 @@ struct Stored {
     global: Option<ConfigEntry>,
     /// Why some may be missing from those.
     hidden: Option<Fault>,
+    /// Where the entry of a job that names no Consul namespace is taken to be. It is unset on the open-source build.
+    home: Tenancy,
 }
 
-async fn read(consul: &Consul) -> Result<Stored, Fault> {
+async fn read(consul: &Consul, jobs_name_namespaces: bool) -> Result<Stored, Fault> {
     // With no name, the agent answers for its own datacenter, whose copy is at most a little behind.
     let primary = consul.agent().await.map(|agent| agent.primary_datacenter).unwrap_or_default();
-    let (gateways, defaults) = (
-        consul.config_entries(&primary, ENTRY_KIND).await?,
-        consul.config_entries(&primary, "service-defaults").await?,
-    );
-    let (global, _) = consul.config_entry(&primary, "proxy-defaults", "global").await?;
+    let list = async |consul: &Consul| {
+        let gateways = consul.config_entries(&primary, ENTRY_KIND).await?;
+        Ok::<_, Fault>((gateways, consul.config_entries(&primary, "service-defaults").await?))
+    };
+    let first_tenancy = |(gateways, defaults): &(Listing, Listing)| {
+        gateways
+            .entries
+            .iter()
+            .chain(&defaults.entries)
+            .next()
+            .map(|entry| Tenancy::of(&entry.fields))
+            .unwrap_or_default()
+    };
+    let mut lists = list(consul).await?;
+    let (mut home, mut global_tenancy) = (first_tenancy(&lists), Tenancy::default());
+    // Only Consul Enterprise says where an entry is.
+    if jobs_name_namespaces || home.namespace.is_some() {
+        match list(&consul.within(&Tenancy::new(None, Some(Listing::ALL_NAMESPACES)))).await {
+            Err(fault) if Listing::is_enterprise_only(&fault) => {}
+            everywhere => {
+                lists = everywhere?;
+                global_tenancy = Tenancy::new(None, Some("default"));
+                home = home.or(&global_tenancy).or(&first_tenancy(&lists));
+            }
+        }
+    }
+    let (gateways, defaults) = lists;
+    let (global, _) = consul.within(&global_tenancy).config_entry(&primary, "proxy-defaults", "global").await?;
     // A listing leaves out what the token may not read, and before 1.11 does not say so. Only a rule for all services allows any name.
     let denied = match consul.config_entry(&primary, "service-defaults", "any-service-at-all").await {
         Ok(_) => false,
@@ -53,20 +79,21 @@ async fn read(consul: &Consul) -> Result<Stored, Fault> {
             pillion_consul::Permission::ReadServices.rule()
         ))
     });
-    Ok(Stored { gateways: gateways.entries, defaults: defaults.entries, global, hidden })
+    Ok(Stored { gateways: gateways.entries, defaults: defaults.entries, global, hidden, home })
 }
 
 pub(super) async fn check(survey: &Survey, consul: &Consul, report: &mut Report) {
-    let stored = report.unless_failed(&[Ingress], "all entries", read(consul).await);
+    let jobs = survey.regions.iter().flat_map(|region| &region.jobs);
+    let jobs_name_namespaces = jobs.flat_map(|job| job.ingress_entries()).any(|(_, namespace, _)| namespace.is_some());
+    let stored = report.unless_failed(&[Ingress], "all entries", read(consul, jobs_name_namespaces).await);
     if let Some(fault) = stored.as_ref().and_then(|stored| stored.hidden.as_ref()) {
         report.could_not(Ingress, "other entries, and all protocols", fault);
     }
     let whole = stored.as_ref().filter(|stored| stored.hidden.is_none());
     for gateway in gateways(survey, stored.as_ref()).into_values() {
-        let Some(name) = gateway.stored.iter().chain(gateway.declared.values()).next().map(|entry| &entry.name) else {
-            continue;
-        };
-        let subject = format!("entry {name}");
+        let Some(entry) = gateway.stored.iter().chain(gateway.declared.values()).next() else { continue };
+        let prefix = entry.tenancy.namespace.as_ref().map_or(String::new(), |namespace| format!("{namespace}/"));
+        let subject = format!("entry {prefix}{}", entry.name);
         match (gateway.judge(whole.is_some()), &survey.unseen_jobs) {
             (Some(fault), Some(unseen)) if fault.reason == Reason::EntryUndeclared => {
                 report.could_not(Ingress, &subject, unseen)
@@ -76,10 +103,10 @@ pub(super) async fn check(survey: &Survey, consul: &Consul, report: &mut Report)
         }
         let Some(Stored { defaults, global, .. }) = whole else { continue };
         for entry in gateway.stored.iter().chain(gateway.declared.values()) {
-            for Mismatch { service, listener_speaks, service_speaks } in
+            for Mismatch { service, namespace, listener_speaks, service_speaks } in
                 foreign::mismatches(entry, defaults, global.as_ref())
             {
-                let service = quote(&service);
+                let service = format!("{}{}", quote(&service), Tenancy::new(None, namespace.as_deref()));
                 let fault = Fault::stalled(Reason::ProtocolMismatch, format!("a listener for {service} speaks {listener_speaks}, and that service {service_speaks}, so Consul refuses the entry"))
                     .with_hint(format!("Set `Protocol = \"{listener_speaks}\"` in the service-defaults of {service}, or change the listener's protocol"));
                 report.found(Ingress, &subject, &fault);
@@ -91,21 +118,30 @@ pub(super) async fn check(survey: &Survey, consul: &Consul, report: &mut Report)
 fn gateways(survey: &Survey, stored: Option<&Stored>) -> BTreeMap<String, Gateway> {
     let mut all = BTreeMap::<_, Gateway>::new();
     for entry in stored.iter().flat_map(|stored| &stored.gateways) {
-        all.entry(entry.name.to_lowercase()).or_default().stored = Some(entry.clone());
+        all.entry(entry.tenancy.qualify(&entry.name).to_lowercase()).or_default().stored = Some(entry.clone());
     }
     for (region, job) in survey.regions.iter().flat_map(|region| region.jobs.iter().map(move |job| (region, job))) {
-        for (name, fields) in job.ingress_entries() {
-            let gateway = all.entry(name.to_lowercase()).or_default();
+        for (name, namespace, fields) in job.ingress_entries() {
+            let (namespace, partition) = match stored.map(|stored| &stored.home) {
+                Some(Tenancy { namespace: Some(home), partition }) => (namespace.or(Some(home)), partition.as_deref()),
+                Some(_) => (None, None),
+                None => (namespace, None),
+            };
+            let tenancy = Tenancy::new(None, namespace);
+            let gateway = all.entry(tenancy.qualify(name).to_lowercase()).or_default();
             if job.stop {
                 gateway.stopped_jobs.insert(region.job_subject(job));
             } else {
+                let mut fields = fields.clone();
+                fields.extend([("Namespace".into(), namespace.into()), ("Partition".into(), partition.into())]);
                 let entry = ConfigEntry {
                     kind: ENTRY_KIND.into(),
                     name: name.into(),
                     meta: None,
                     modify_index: 0,
                     create_index: 0,
-                    fields: fields.clone(),
+                    tenancy,
+                    fields,
                 };
                 gateway.declared.insert(region.job_subject(job), entry);
             }
@@ -134,8 +170,13 @@ impl Gateway {
                     self.stopped_jobs.first().map_or(String::new(), |job| format!("; {job} did, and is stopped"));
                 let fault =
                     Fault::stalled(Reason::EntryUndeclared, format!("neither a job nor pillion declares it{history}"));
+                let flag = stored
+                    .tenancy
+                    .namespace
+                    .as_ref()
+                    .map_or(String::new(), |name| format!(" --namespace {}", word(name)));
                 Some(fault.with_hint(format!(
-                    "If it is left over, run `consul config delete -kind {ENTRY_KIND} -name {}`. To keep it, apply what `pillion export --from consul` prints",
+                    "If it is left over, run `consul config delete -kind {ENTRY_KIND} -name {}{flag}`. To keep it, apply what `pillion export --from consul{flag}` prints",
                     word(&stored.name)
                 )))
             }

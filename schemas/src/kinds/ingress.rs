@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::consul_shape::{Rest, check_meta, check_spelling, field, or_default};
-use super::{ConsulName, Kind, is_default};
+use super::{ConsulName, Kind, Tenancy, is_default};
 use crate::text::quote;
 use crate::{Invalid, Key, Reason, Warning};
 
@@ -143,6 +143,7 @@ impl Entry {
 
     fn check(&self) -> Result<(), Invalid> {
         check_spelling(&self.rest, &["Kind", "Name", "Meta", "Listeners"])?;
+        Tenancy::check(&self.rest)?;
         check_meta(self.meta.keys())?;
         self.check_meta_sizes().map_err(|e| e.within("Meta"))?;
         Invalid::unless(self.kind.as_deref().is_none_or(|kind| kind == ENTRY_KIND), || {
@@ -156,8 +157,8 @@ impl Entry {
         }
         let mut protocols = BTreeMap::new();
         for (listener, route) in self.routes() {
-            let scope = ["namespace", "partition"].map(|name| field(&route.rest, name).map(ToString::to_string));
-            let first = *protocols.entry((route.name.as_str().to_lowercase(), scope)).or_insert(listener.protocol);
+            let service = Tenancy::of(&route.rest).or(&Tenancy::of(&self.rest)).qualify(route.name.as_str());
+            let first = *protocols.entry(service.to_lowercase()).or_insert(listener.protocol);
             let problem = || {
                 format!(
                     "{} is behind both {first} and {}, and a service has one protocol",
@@ -202,6 +203,7 @@ impl Listener {
         let mut hosts = BTreeSet::new();
         for (index, route) in self.services.iter().enumerate() {
             let checked = check_spelling(&route.rest, &["Name", "Hosts"]).and_then(|()| {
+                Tenancy::check(&route.rest)?;
                 Invalid::unless(!is_tcp || !route.is_wildcard(), || {
                     "a tcp listener cannot take the service `*`".into()
                 })?;

@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 
 use pillion_consul::ConfigEntry;
-use pillion_schemas::kinds::fold_key;
+use pillion_schemas::kinds::{Tenancy, fold_key};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
+
+use crate::address::{tenancy_or_default, without_implied};
 
 /// One field that differs. A side that lacks it is null.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -20,7 +22,9 @@ pub(crate) fn same(a: &ConfigEntry, b: &ConfigEntry) -> bool {
 }
 
 pub(crate) fn differences(before: Option<&ConfigEntry>, after: Option<&ConfigEntry>) -> Vec<Difference> {
-    let (mut before, after) = (outline(before), outline(after));
+    // An entry that names no namespace or partition is written where the stored one was read.
+    let implied = tenancy_or_default(before);
+    let (mut before, after) = (outline(before, &implied), outline(after, &implied));
     let mut all = Vec::new();
     for (identity, (path, after)) in after {
         let before = before.remove(&identity).map_or(Value::Null, |(_, value)| value);
@@ -46,12 +50,13 @@ pub(crate) fn pruned(fields: &Map<String, Value>) -> Map<String, Value> {
     let field = |(key, value): (&String, &Value)| {
         let value = match (fold_key(key).as_str(), value) {
             _ if is_bookkeeping(key) => None,
-            ("namespace" | "partition", Value::String(name)) if name == "default" => None,
             // Here 0 means never, and leaving it out means always.
             ("enforcingconsecutive5xx" | "maxejectionpercent", Value::Number(_)) => Some(value.clone()),
             (folded, Value::Object(words)) if is_free(folded) => (!words.is_empty()).then(|| value.clone()),
             // A service may well be called `0`.
-            ("name" | "hosts", Value::String(text)) if !text.is_empty() => Some(value.clone()),
+            ("name" | "hosts" | "namespace" | "partition", Value::String(text)) if !text.is_empty() => {
+                Some(value.clone())
+            }
             ("hosts", Value::Array(hosts)) if !hosts.is_empty() => Some(value.clone()),
             _ => prune(value),
         };
@@ -83,6 +88,7 @@ fn plain(identity: &str, value: &Value) -> Option<String> {
         value.as_str().map_or_else(|| (!value.is_null()).then(|| value.to_string()), |text| Some(text.into()))?;
     Some(match identity.rsplit('.').next().unwrap_or_default() {
         "enabled" if matches!(text.as_str(), "1" | "t" | "T" | "True" | "TRUE") => "true".into(),
+        "namespace" | "partition" => text.to_lowercase(),
         // Given as `10s`, and read back in nanoseconds.
         "interval" | "baseejectiontime" => {
             pillion_schemas::text::duration(&text).map_or(text, |time| time.as_nanos().to_string())
@@ -94,10 +100,10 @@ fn plain(identity: &str, value: &Value) -> Option<String> {
 /// Each value that is set, with its path, under a form of that path which all its spellings share.
 type Outline = BTreeMap<String, (String, Value)>;
 
-fn outline(entry: Option<&ConfigEntry>) -> Outline {
+fn outline(entry: Option<&ConfigEntry>, implied: &Tenancy) -> Outline {
     let mut outline = Outline::new();
     if let Some(entry) = entry {
-        let mut fields = pruned(&entry.fields);
+        let mut fields = pruned(&without_implied(&entry.fields, implied));
         fields.extend([("Name".into(), entry.name.as_str().into()), ("Meta".into(), serde_json::json!(entry.meta))]);
         walk(&mut outline, "", "", &fields.into());
     }
@@ -149,6 +155,16 @@ mod tests {
             "defaults": {"max_connections": "10", "passive_health_check": {"interval": "10s"}},
             "Listeners": [{"Port": 80, "Services": [{"Name": "web", "Hosts": []}]}]});
         assert_eq!(paths(stored, wanted), [""; 0]);
+    }
+
+    #[test]
+    fn a_service_that_names_no_namespace_is_in_its_gateways() {
+        let routing = |service: Value| json!({"Listeners": [{"Services": [service]}]});
+        let mut stored = routing(json!({"Namespace": "shop", "Partition": "eu"}));
+        (stored["Namespace"], stored["Partition"]) = ("shop".into(), "eu".into());
+        assert_eq!(paths(stored.clone(), routing(json!({}))), [""; 0]);
+        assert_eq!(paths(stored.clone(), routing(json!({"namespace": "Shop"}))), [""; 0]);
+        assert_eq!(paths(stored, routing(json!({"Namespace": "default"}))), ["Listeners[0].Services[0].Namespace"]);
     }
 
     #[test]

@@ -1,10 +1,12 @@
 //! Consul's entries, as far as the planner reads and makes them. No I/O.
 
 use pillion_consul::ConfigEntry;
-use pillion_schemas::kinds::field;
 use pillion_schemas::kinds::ingress::{ENTRY_KIND, Entry, IngressSpec, Protocol};
+use pillion_schemas::kinds::{Tenancy, field};
 use pillion_schemas::{Key, Token};
 use serde_json::{Map, Value, json};
+
+use crate::address::{Address, Fallback, qualified, set_tenancy};
 
 pub(crate) const DEFAULTS: &str = "service-defaults";
 pub(crate) const PROXY_DEFAULTS: &str = "proxy-defaults";
@@ -19,6 +21,7 @@ pub(crate) fn gateway(
     spec: &IngressSpec,
     entry: Entry,
     owner: &Token,
+    fallback: &Fallback,
     current: Option<&ConfigEntry>,
 ) -> ConfigEntry {
     let Entry { mut meta, listeners, rest: mut fields, .. } = entry;
@@ -26,15 +29,11 @@ pub(crate) fn gateway(
     // Left in by whoever saved `consul config read`.
     fields.retain(|name, _| !crate::compare::is_bookkeeping(name));
     fields.insert("Listeners".into(), json!(listeners));
+    let Address { tenancy, name } = fallback.gateway(key, spec);
+    // Before 1.11, Consul ignores a partition in the query. In the entry, it is refused.
+    set_tenancy(&mut fields, &tenancy);
     let (modify_index, create_index) = current.map_or((0, 0), |entry| (entry.modify_index, entry.create_index));
-    ConfigEntry {
-        kind: ENTRY_KIND.into(),
-        name: spec.entry_name(key).into(),
-        meta: Some(meta),
-        modify_index,
-        create_index,
-        fields,
-    }
+    ConfigEntry { kind: ENTRY_KIND.into(), name, meta: Some(meta), modify_index, create_index, tenancy, fields }
 }
 
 pub(crate) fn unmarked(entry: &ConfigEntry) -> ConfigEntry {
@@ -44,13 +43,24 @@ pub(crate) fn unmarked(entry: &ConfigEntry) -> ConfigEntry {
     entry
 }
 
-/// The protocols of the listeners that name `service`. Read loosely, since anyone may have written the entry.
-pub(crate) fn protocols_for<'a>(gateway: &'a ConfigEntry, service: &'a str) -> impl Iterator<Item = &'a str> {
-    let items = |list: Option<&'a Value>| list.and_then(Value::as_array).into_iter().flatten();
-    let names_it = move |route: &Value| route["Name"].as_str().is_some_and(|name| name.to_lowercase() == service);
-    let listeners =
-        items(gateway.fields.get("Listeners")).filter(move |listener| items(listener.get("Services")).any(names_it));
-    listeners.map(|listener| named(listener.get("Protocol")).unwrap_or("tcp"))
+/// The id of each service that the gateway names, with its listener's protocol. Anyone may have written the entry, so
+/// it is read loosely.
+pub(crate) fn routes(gateway: &ConfigEntry) -> impl Iterator<Item = (String, &str)> {
+    fn items(list: Option<&Value>) -> impl Iterator<Item = &Value> {
+        list.and_then(Value::as_array).into_iter().flatten()
+    }
+    items(gateway.fields.get("Listeners")).flat_map(move |listener| {
+        let protocol = named(listener.get("Protocol")).unwrap_or("tcp");
+        items(listener.get("Services")).filter_map(move |route| {
+            let tenancy = Tenancy::of(route.as_object()?).or(&Tenancy::of(&gateway.fields));
+            Some((qualified(&tenancy, route["Name"].as_str()?), protocol))
+        })
+    })
+}
+
+/// The protocols of the listeners that name the service with this id.
+pub(crate) fn protocols_for<'a>(gateway: &'a ConfigEntry, service: &str) -> impl Iterator<Item = &'a str> {
+    routes(gateway).filter(move |(id, _)| id == service).map(|(_, protocol)| protocol)
 }
 
 fn named(protocol: Option<&Value>) -> Option<&str> {
@@ -65,15 +75,22 @@ pub(crate) fn protocol(defaults: Option<&ConfigEntry>, global: Option<&ConfigEnt
 }
 
 /// Only an entry that pillion makes is marked, and only such a one is ever deleted.
-pub(crate) fn defaults(service: &str, protocol: Protocol, owner: &Token, current: Option<&ConfigEntry>) -> ConfigEntry {
+pub(crate) fn defaults(
+    service: &Address,
+    protocol: Protocol,
+    owner: &Token,
+    current: Option<&ConfigEntry>,
+) -> ConfigEntry {
     let mut entry = current.cloned().unwrap_or_else(|| ConfigEntry {
         kind: DEFAULTS.into(),
-        name: service.into(),
+        name: service.name.clone(),
         meta: Some([(OWNER.into(), owner.to_string())].into()),
         modify_index: 0,
         create_index: 0,
+        tenancy: service.tenancy.clone(),
         fields: Map::new(),
     });
+    set_tenancy(&mut entry.fields, &service.tenancy);
     entry.fields.retain(|name, _| !crate::compare::is_bookkeeping(name));
     entry.fields.insert("Protocol".into(), json!(protocol));
     entry
@@ -81,7 +98,7 @@ pub(crate) fn defaults(service: &str, protocol: Protocol, owner: &Token, current
 
 /// Whether pillion made it, and nobody has added anything since.
 pub(crate) fn is_only_our_protocol(entry: &ConfigEntry, owner: &Token) -> bool {
-    let has_only = |name: &String| name == "Protocol";
+    let has_only = |name: &String| matches!(name.as_str(), "Protocol" | "Namespace" | "Partition");
     entry.meta(OWNER) == Some(owner.as_str())
         && entry.meta.iter().flatten().count() == 1
         && crate::compare::pruned(&entry.fields).keys().all(has_only)

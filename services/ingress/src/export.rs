@@ -3,24 +3,30 @@
 use std::collections::BTreeSet;
 
 use pillion_consul::ConfigEntry;
+use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::kinds::ingress::Ingress;
 use pillion_schemas::{Kind, Name, Token};
 use serde_json::{Value, json};
 
+use crate::address::{DEFAULT, qualified, without_implied};
 use crate::compare::pruned;
 use crate::entries::{OWNER, RESOURCE};
 
-/// The name itself if a resource can have it, and otherwise the nearest one.
-pub fn resource_name(entry_name: &str) -> String {
-    if entry_name.parse::<Name>().is_ok() {
+/// The name itself if a resource can have it and the entry is in `default`, and otherwise the nearest one.
+pub fn resource_name(entry_name: &str, tenancy: &Tenancy) -> String {
+    let [partition, namespace] = [&tenancy.partition, &tenancy.namespace]
+        .map(|name| name.as_deref().filter(|name| !name.eq_ignore_ascii_case(DEFAULT)));
+    let place = qualified(&Tenancy::new(partition, namespace), "");
+    if place.is_empty() && entry_name.parse::<Name>().is_ok() {
         return entry_name.into();
     }
+    let words = Vec::from_iter([Some(entry_name), namespace, partition].into_iter().flatten()).join("-");
     let plain = |c: char| if c.is_ascii_alphanumeric() || c == '_' { c } else { '-' };
     // With a hash, so that two entries never get one name.
     format!(
         "{}-{}",
-        entry_name.chars().map(plain).take(50).collect::<String>(),
-        &pillion_runtime::sha256(entry_name.as_bytes())[..8]
+        words.chars().map(plain).take(50).collect::<String>(),
+        &pillion_runtime::sha256(format!("{entry_name}{place}").as_bytes())[..8]
     )
 }
 
@@ -29,11 +35,13 @@ pub fn resources(datacenter: &Token, entries: Vec<ConfigEntry>) -> Vec<Value> {
     let mut taken = BTreeSet::new();
     let resource = |entry: ConfigEntry| {
         let marked = entry.meta(RESOURCE).filter(|name| name.parse::<Name>().is_ok()).map(String::from);
-        let mut names =
-            marked.into_iter().chain([resource_name(&entry.name), resource_name(&format!("{}/", entry.name))]);
+        let tenancy = Tenancy::of(&entry.fields);
+        let derived = [entry.name.clone(), format!("{}/", entry.name)].map(|name| resource_name(&name, &tenancy));
+        let mut names = marked.into_iter().chain(derived);
         let name = names.find(|name| taken.insert(name.clone())).unwrap_or_default();
         let is_unowned = entry.meta(OWNER).is_none();
-        let mut fields = pruned(&entry.fields);
+        // The entry keeps even the namespace `default`, or a writer with `--namespace` would put it elsewhere.
+        let mut fields = pruned(&without_implied(&entry.fields, &Tenancy::default()));
         let meta: serde_json::Map<_, _> = entry
             .meta
             .into_iter()

@@ -1,8 +1,9 @@
 //! The writer's rules, for judging entries that others write. No I/O.
 
 use pillion_consul::ConfigEntry;
-use serde_json::Value;
+use pillion_schemas::kinds::Tenancy;
 
+use crate::address;
 pub use crate::compare::Difference;
 use crate::entries::{self, OWNER};
 
@@ -19,22 +20,23 @@ pub fn differences(stored: &ConfigEntry, declared: &ConfigEntry) -> Vec<Differen
 
 pub struct Mismatch {
     pub service: String,
+    pub namespace: Option<String>,
     pub listener_speaks: String,
     pub service_speaks: String,
 }
 
 /// `defaults` are all the service-defaults, and `global` the proxy-defaults.
 pub fn mismatches(gateway: &ConfigEntry, defaults: &[ConfigEntry], global: Option<&ConfigEntry>) -> Vec<Mismatch> {
-    let listeners = gateway.fields.get("Listeners").and_then(Value::as_array).into_iter().flatten();
-    let routes = listeners.flat_map(|listener| listener["Services"].as_array()).flatten();
-    let names = routes.filter_map(|route| route["Name"].as_str()).filter(|name| *name != "*");
-    let mismatch = |service: String| {
-        let service_speaks =
-            entries::protocol(defaults.iter().find(|entry| entry.name.to_lowercase() == service), global);
-        let listener_speaks = entries::protocols_for(gateway, &service)
-            .map(str::to_lowercase)
-            .find(|spoken| *spoken != service_speaks)?;
-        Some(Mismatch { service, listener_speaks, service_speaks })
-    };
-    std::collections::BTreeSet::from_iter(names.map(str::to_lowercase)).into_iter().filter_map(mismatch).collect()
+    let mut mismatches = std::collections::BTreeMap::new();
+    for (id, listener_speaks) in entries::routes(gateway) {
+        let (tenancy, name) = Tenancy::split(&id);
+        let service_speaks = entries::protocol(defaults.iter().find(|entry| address::id(entry) == id), global);
+        let listener_speaks = listener_speaks.to_lowercase();
+        if name != "*" && listener_speaks != service_speaks {
+            let mismatch =
+                Mismatch { service: name.into(), namespace: tenancy.namespace, listener_speaks, service_speaks };
+            mismatches.entry(id).or_insert(mismatch);
+        }
+    }
+    mismatches.into_values().collect()
 }

@@ -1,6 +1,7 @@
 //! `pillion-ingress`: serves `ingress`, for one Consul federation.
 #![doc(hidden)]
 
+mod address;
 mod compare;
 mod entries;
 pub mod export;
@@ -20,7 +21,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pillion_bus::{Grants, NatsArgs};
-use pillion_consul::{Consul, ConsulArgs};
+use pillion_consul::{Consul, ConsulArgs, TenancyArgs};
 use pillion_runtime::{Host, Needs, Selector, ServiceArgs, WrongCall};
 use pillion_schemas::Token;
 use pillion_schemas::kinds::ingress::Ingress;
@@ -45,6 +46,8 @@ pub struct Args {
     service: ServiceArgs,
     #[command(flatten)]
     consul: ConsulArgs,
+    #[command(flatten)]
+    tenancy: TenancyArgs,
 }
 
 pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
@@ -58,7 +61,7 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
         let writer = Arc::new(writer::Writer {
             resources: unit.resources::<Ingress>(&Selector::Scope(datacenter.clone()))?,
             owned: unit.ledger(OWNED)?,
-            mirror: mirror::Mirror::new(consul, datacenter),
+            mirror: mirror::Mirror::new(consul.within(&args.tenancy.tenancy()), datacenter),
             owner: args.owner,
             wants: wants::Wants::default(),
             memos: Default::default(),

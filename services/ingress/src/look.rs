@@ -1,39 +1,57 @@
 //! Reading all that the planner needs for one resource.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use futures::future::try_join_all;
-use pillion_consul::ConfigEntry;
+use pillion_consul::{ConfigEntry, Listing};
 use pillion_runtime::{Goal, Want};
+use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::kinds::ingress::{ENTRY_KIND, IngressSpec};
 use pillion_schemas::{Fault, Key};
 
-use crate::entries::{DEFAULTS, PROXY_DEFAULTS};
+use crate::address::{Address, Fallback, id};
+use crate::entries::{DEFAULTS, OWNER, PROXY_DEFAULTS, RESOURCE};
 use crate::memo::Lessons;
+use crate::mirror::scope;
 use crate::plan::Seen;
 use crate::writer::Writer;
 use crate::{protocols, wants};
 
 /// What the runtime keeps on record for a resource, so that it is cleaned up whatever happens.
-pub(crate) enum Duty<'a> {
-    Entry(&'a str),
-    Defaults(&'a str),
+pub(crate) enum Duty {
+    Entry(Address),
+    Defaults(Address),
 }
 
-impl<'a> Duty<'a> {
+impl Duty {
     /// No entry's name holds this.
     const SEPARATOR: &'static str = "//";
 
     /// An entry is one resource's alone, whatever its name's case. Defaults are shared, so each resource's duty has its own name.
-    pub(crate) fn all(key: &Key, spec: &IngressSpec) -> BTreeSet<String> {
-        let managed = wants::protocols(spec).into_keys().filter(|_| spec.manage_protocols);
-        let defaults = managed.map(|service| format!("{}{}{service}", key.name, Self::SEPARATOR));
-        defaults.chain([spec.entry_name(key).to_lowercase()]).collect()
+    pub(crate) fn all(key: &Key, spec: &IngressSpec, fallback: &Fallback) -> BTreeSet<String> {
+        let managed = spec.entry.routes().filter(|_| spec.manage_protocols);
+        let services = managed.map(|(_, route)| fallback.service(spec, route).identity());
+        let defaults = services.map(|service| format!("{}{}{service}", key.name, Self::SEPARATOR));
+        defaults.chain([fallback.gateway(key, spec).identity()]).collect()
     }
 
-    pub(crate) fn of(identity: &'a str) -> Self {
-        identity.split_once(Self::SEPARATOR).map_or(Self::Entry(identity), |(_, service)| Self::Defaults(service))
+    pub(crate) fn of(identity: &str) -> Self {
+        let address = Address::parse(identity);
+        match address.name.split_once(Self::SEPARATOR) {
+            Some((_, service)) => Self::Defaults(Address { name: service.into(), ..address }),
+            None => Self::Entry(address),
+        }
     }
+}
+
+/// The open-source build has no namespaces or partitions, so its refusal of one proves that nothing is there.
+fn empty_if_refused<T: Default>(read: Result<T, Fault>) -> Result<T, Fault> {
+    read.or_else(|fault| if Listing::is_enterprise_only(&fault) { Ok(T::default()) } else { Err(fault) })
+}
+
+/// One entry may have been read under two addresses.
+fn by_id(entries: impl IntoIterator<Item = ConfigEntry>) -> BTreeMap<String, ConfigEntry> {
+    entries.into_iter().map(|entry| (id(&entry), entry)).collect()
 }
 
 /// Where answers may come from.
@@ -45,50 +63,97 @@ pub(crate) enum Source {
 }
 
 impl Writer {
-    async fn get(&self, source: Source, kind: &str, name: &str) -> Result<Option<ConfigEntry>, Fault> {
-        match self.mirror.known(kind, name).filter(|_| source == Source::Mirror) {
+    pub(crate) async fn get(
+        &self,
+        source: Source,
+        kind: &str,
+        address: &Address,
+    ) -> Result<Option<ConfigEntry>, Fault> {
+        match self.mirror.known(kind, address).filter(|_| source == Source::Mirror) {
             Some(known) => Ok(known),
-            None => self.mirror.read(kind, name).await,
+            None => self.mirror.read(kind, address).await,
         }
     }
 
-    pub(crate) async fn look(&self, goal: &Goal<IngressSpec>, source: Source, lessons: Lessons) -> Result<Seen, Fault> {
-        let (key, spec) = (&goal.key, goal.wanted());
-        let wanted = spec.map(wants::protocols).unwrap_or_default();
-        let manages = spec.is_some_and(|spec| spec.manage_protocols);
-        let (mut old_names, mut services) =
-            (Vec::new(), wanted.keys().filter(|_| manages).map(String::as_str).collect::<Vec<_>>());
-        for identity in &goal.stale {
-            match Duty::of(identity) {
-                Duty::Entry(name) => old_names.push(name),
-                Duty::Defaults(service) => services.push(service),
+    /// Every gateway and all defaults in the writer's partition, in whatever namespace.
+    async fn list_everything(&self, flags: &Tenancy) -> Result<(Vec<ConfigEntry>, Vec<ConfigEntry>), Fault> {
+        let list = async |scope: Tenancy| {
+            futures::try_join!(self.mirror.list(ENTRY_KIND, &scope), self.mirror.list(DEFAULTS, &scope))
+        };
+        if !self.mirror.is_open_source().await {
+            match list(Tenancy::new(flags.partition.as_deref(), Some(Listing::ALL_NAMESPACES))).await {
+                Err(fault) if Listing::is_enterprise_only(&fault) => {}
+                listed => return listed,
             }
         }
-        let current = async {
-            if let Some(spec) = spec { self.get(source, ENTRY_KIND, spec.entry_name(key)).await } else { Ok(None) }
+        list(Tenancy::default()).await
+    }
+
+    /// The gateways in the partitions of `addresses`. One in any namespace may name a service in any other.
+    async fn gateways_near(&self, addresses: impl Iterator<Item = &Address>) -> Result<Vec<ConfigEntry>, Fault> {
+        let chosen = Tenancy { partition: None, ..self.mirror.fallback().chosen };
+        let scopes = BTreeSet::from_iter(addresses.map(|address| scope(&address.tenancy.clone().or(&chosen))));
+        let list = async |scope| empty_if_refused(self.mirror.list(ENTRY_KIND, scope).await);
+        Ok(try_join_all(scopes.iter().map(list)).await?.into_iter().flatten().collect())
+    }
+
+    /// The runtime keeps two resources from holding one address, but it cannot know that two addresses are one entry.
+    fn is_held_by_another(&self, key: &Key, entry: &ConfigEntry, fallback: &Fallback) -> Result<bool, Fault> {
+        let marked = entry.meta(RESOURCE).filter(|_| entry.meta(OWNER) == Some(self.owner.as_str()));
+        let Some(name) = marked.filter(|name| *name != key.name.as_str()).and_then(|name| name.parse().ok()) else {
+            return Ok(false);
         };
-        let proxy_defaults =
-            async { if manages { self.get(source, PROXY_DEFAULTS, "global").await } else { Ok(None) } };
-        let (current, proxy_defaults, others, defaults) = futures::try_join!(
-            current,
-            proxy_defaults,
-            try_join_all(old_names.iter().map(|name| self.mirror.read(ENTRY_KIND, name))),
-            try_join_all(services.iter().map(|service| self.get(source, DEFAULTS, service))),
+        let held = self.resources.live(&Key { name, ..key.clone() })?.map(|live| live.held).unwrap_or_default();
+        Ok(held
+            .iter()
+            .any(|identity| matches!(Duty::of(identity), Duty::Entry(address) if fallback.id(&address) == id(entry))))
+    }
+
+    pub(crate) async fn look(&self, goal: &Goal<IngressSpec>, source: Source, lessons: Lessons) -> Result<Seen, Fault> {
+        let (key, spec, fallback) = (&goal.key, goal.wanted(), self.mirror.fallback());
+        let manages = spec.is_some_and(|spec| spec.manage_protocols);
+        let gateway = spec.map(|spec| fallback.gateway(key, spec));
+        let managed = spec.filter(|_| manages).map(|spec| wants::protocols(spec, &fallback)).unwrap_or_default();
+        let services = Vec::from_iter(managed.into_values().map(|(address, _)| address));
+        let globals = BTreeSet::from_iter(services.iter().map(|service| fallback.proxy_defaults(service)));
+        let (mut old_gateways, mut old_services) = (Vec::new(), Vec::new());
+        for identity in &goal.stale {
+            match Duty::of(identity) {
+                Duty::Entry(address) => old_gateways.push(address),
+                Duty::Defaults(address) => old_services.push(address),
+            }
+        }
+        let get_old = async |source, kind, address| empty_if_refused(self.get(source, kind, address).await);
+        let (current, proxy_defaults, defaults, others, old_defaults) = futures::try_join!(
+            try_join_all(gateway.iter().map(|address| self.get(source, ENTRY_KIND, address))),
+            try_join_all(globals.iter().map(|address| self.get(source, PROXY_DEFAULTS, address))),
+            try_join_all(services.iter().map(|address| self.get(source, DEFAULTS, address))),
+            try_join_all(old_gateways.iter().map(|address| get_old(Source::Consul, ENTRY_KIND, address))),
+            try_join_all(old_services.iter().map(|address| get_old(source, DEFAULTS, address))),
         )?;
-        let (mut others, mut defaults): (Vec<_>, Vec<_>) =
-            (others.into_iter().flatten().collect(), defaults.into_iter().flatten().collect());
+        let current = current.into_iter().flatten().next();
+        let mut others = Vec::from_iter(others.into_iter().flatten());
+        let mut defaults = Vec::from_iter(old_defaults.into_iter().chain(defaults).flatten());
         // The record may have been lost with the bus. The marks in Consul were not.
         if matches!(goal.want, Want::Gone(None)) {
-            (others, defaults) = futures::try_join!(self.mirror.list(ENTRY_KIND), self.mirror.list(DEFAULTS))?;
+            (others, defaults) = self.list_everything(&fallback.flags).await?;
+            old_services.extend(defaults.iter().map(Address::of));
         }
 
+        // The answers may have shown what Consul chooses.
+        let fallback = self.mirror.fallback();
+        let wanted = spec.map(|spec| wants::protocols(spec, &fallback)).unwrap_or_default();
         let mut seen = Seen {
             owner: self.owner.clone(),
             owned: self.owned.get(key.name.as_str())?.unwrap_or_default(),
+            is_declared_twice: current
+                .as_ref()
+                .map_or(Ok(false), |entry| self.is_held_by_another(key, entry, &fallback))?,
+            fallback,
             current,
-            others,
-            defaults: defaults.into_iter().map(|entry| (entry.name.to_lowercase(), entry)).collect(),
-            proxy_defaults,
+            others: by_id(others).into_values().collect(),
+            defaults: by_id(defaults),
+            proxy_defaults: proxy_defaults.into_iter().flatten().collect(),
             gateways: Vec::new(),
             siblings: Default::default(),
             lessons,
@@ -107,7 +172,7 @@ impl Writer {
             seen.siblings.values_mut().flatten().for_each(|sibling| sibling.is_poised = false);
         }
         if is_changing || protocols::unneeded(spec, &seen).next().is_some() {
-            seen.gateways = self.mirror.list(ENTRY_KIND).await?;
+            seen.gateways = self.gateways_near(gateway.iter().chain(&services).chain(&old_services)).await?;
         }
         Ok(seen)
     }

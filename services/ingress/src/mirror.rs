@@ -2,17 +2,24 @@
 //!
 //! A list has only what the token may read, so it never shows that an entry is absent. Only a read
 //! by name does, and that answer is kept until a list says otherwise.
+//!
+//! Entries that are addressed with a namespace share one more query for each kind and partition.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use pillion_consul::{ConfigEntry, Consul, Listing, PackedEntry};
 use pillion_runtime::{Waiters, Waker};
+use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::kinds::ingress::ENTRY_KIND;
 use pillion_schemas::{Fault, Token};
+use tokio::sync::Notify;
 
+use crate::address::{Address, Fallback, qualified};
 use crate::entries::{DEFAULTS, PROXY_DEFAULTS};
 
 const KINDS: [&str; 3] = [ENTRY_KIND, DEFAULTS, PROXY_DEFAULTS];
@@ -25,7 +32,7 @@ enum Read {
     At(u64, Option<Box<ConfigEntry>>),
 }
 
-/// By name, in lower case.
+/// What one query lists, by [`slot`].
 #[derive(Default)]
 struct Shelf {
     /// `None` while the query fails, and so nothing here can be trusted.
@@ -35,23 +42,62 @@ struct Shelf {
 }
 
 pub(crate) struct Mirror {
+    /// It has the writer's own namespace and partition.
     consul: Consul,
     pub(crate) primary: Token,
-    shelves: Mutex<HashMap<String, Shelf>>,
+    /// By kind and [`scope`].
+    shelves: Mutex<HashMap<(String, Tenancy), Shelf>>,
+    /// The scopes to follow. One is added only after a read in it has worked, so a refused one is not polled.
+    scopes: Mutex<BTreeSet<Tenancy>>,
+    scope_added: Notify,
+    chosen: Mutex<Tenancy>,
     waiters: Waiters,
 }
 
+/// A topic leaves out the namespace, so that a change under one address wakes those who use another.
 fn topic(kind: &str, name: &str) -> String {
     format!("{kind} {}", name.to_lowercase())
 }
 
+/// What to send to get a list that covers `tenancy`.
+pub(crate) fn scope(tenancy: &Tenancy) -> Tenancy {
+    Tenancy::new(tenancy.partition.as_deref(), tenancy.namespace.as_ref().map(|_| Listing::ALL_NAMESPACES))
+}
+
+/// An entry's key in the list of its scope.
+fn slot(namespace: Option<&str>, name: &str) -> String {
+    qualified(&Tenancy::new(None, namespace), name)
+}
+
 impl Mirror {
     pub(crate) fn new(consul: Consul, primary: Token) -> Self {
-        Self { consul, primary, shelves: Mutex::default(), waiters: Waiters::default() }
+        let scopes = Mutex::new([scope(consul.tenancy())].into());
+        let (shelves, scope_added, chosen, waiters) = Default::default();
+        Self { consul, primary, shelves, scopes, scope_added, chosen, waiters }
     }
 
-    fn shelf<T>(&self, kind: &str, work: impl FnOnce(&mut Shelf) -> T) -> T {
-        work(self.shelves.lock().entry(kind.into()).or_default())
+    pub(crate) fn fallback(&self) -> Fallback {
+        Fallback { flags: self.consul.tenancy().clone(), chosen: self.chosen.lock().clone() }
+    }
+
+    /// Learns from where an entry turned out to be what Consul chooses for whatever was not sent.
+    fn learn(&self, kind: &str, sent: &Tenancy, answered: Tenancy) {
+        let mut chosen = self.chosen.lock();
+        if sent.partition.is_none() {
+            chosen.partition = answered.partition;
+        }
+        if sent.namespace.is_none() && kind != PROXY_DEFAULTS {
+            chosen.namespace = answered.namespace;
+        }
+    }
+
+    fn shelf<T>(&self, kind: &str, tenancy: &Tenancy, work: impl FnOnce(&mut Shelf) -> T) -> T {
+        work(self.shelves.lock().entry((kind.into(), scope(tenancy))).or_default())
+    }
+
+    fn at<T>(&self, kind: &str, address: &Address, work: impl FnOnce(&mut Shelf, String) -> T) -> T {
+        let slot = slot(address.tenancy.namespace.as_deref(), &address.name);
+        self.shelf(kind, &address.tenancy, |shelf| work(shelf, slot))
     }
 
     /// Call this before reading the entry.
@@ -61,29 +107,40 @@ impl Mirror {
 
     /// It rises with each write to any entry.
     pub(crate) fn index(&self) -> u64 {
-        self.shelf(ENTRY_KIND, |shelf| shelf.index.unwrap_or(0))
+        self.shelf(ENTRY_KIND, self.consul.tenancy(), |shelf| shelf.index.unwrap_or(0))
     }
 
     /// The entry or its absence, if either is known.
-    pub(crate) fn known(&self, kind: &str, name: &str) -> Option<Option<ConfigEntry>> {
-        let name = name.to_lowercase();
-        self.shelf(kind, |shelf| match (shelf.read.get(&name), shelf.listed.get(&*name), shelf.index?) {
+    pub(crate) fn known(&self, kind: &str, address: &Address) -> Option<Option<ConfigEntry>> {
+        self.at(kind, address, |shelf, slot| match (shelf.read.get(&slot), shelf.listed.get(&*slot), shelf.index?) {
             (Some(Read::InDoubt), ..) => None,
             (Some(Read::At(at, entry)), _, index) if *at > index => Some(entry.as_deref().cloned()),
             (Some(Read::At(_, None)), None, _) => Some(None),
-            (_, listed, _) => listed?.unpack().map(Some),
+            (_, listed, _) => listed?.unpack(&address.tenancy).map(Some),
         })
     }
 
-    pub(crate) async fn read(&self, kind: &str, name: &str) -> Result<Option<ConfigEntry>, Fault> {
-        let (entry, index) = self.consul.config_entry(self.primary.as_str(), kind, name).await?;
-        self.shelf(kind, |shelf| shelf.read.insert(name.to_lowercase(), Read::At(index, entry.clone().map(Box::new))));
+    pub(crate) async fn read(&self, kind: &str, address: &Address) -> Result<Option<ConfigEntry>, Fault> {
+        let Address { tenancy, name } = address;
+        let (entry, index) = self.consul.within(tenancy).config_entry(self.primary.as_str(), kind, name).await?;
+        if let Some(entry) = &entry {
+            self.learn(kind, tenancy, Tenancy::of(&entry.fields));
+        }
+        self.at(kind, address, |shelf, slot| shelf.read.insert(slot, Read::At(index, entry.clone().map(Box::new))));
+        if self.scopes.lock().insert(scope(tenancy)) {
+            self.scope_added.notify_one();
+        }
         Ok(entry)
     }
 
     /// Those that the token may read, as they are now.
-    pub(crate) async fn list(&self, kind: &str) -> Result<Vec<ConfigEntry>, Fault> {
-        Ok(self.consul.config_entries(self.primary.as_str(), kind).await?.entries)
+    pub(crate) async fn list(&self, kind: &str, scope: &Tenancy) -> Result<Vec<ConfigEntry>, Fault> {
+        Ok(self.consul.within(scope).config_entries(self.primary.as_str(), kind).await?.entries)
+    }
+
+    /// Whether the agent says that it is the open-source build. The token may not be allowed to ask.
+    pub(crate) async fn is_open_source(&self) -> bool {
+        self.consul.agent().await.is_ok_and(|agent| !agent.version.contains("+ent"))
     }
 
     pub(crate) async fn check(&self, entry: &ConfigEntry) -> Result<(), Fault> {
@@ -102,20 +159,18 @@ impl Mirror {
     }
 
     fn doubt(&self, entry: &ConfigEntry) {
-        self.shelf(&entry.kind, |shelf| shelf.read.insert(entry.name.to_lowercase(), Read::InDoubt));
+        self.at(&entry.kind, &Address::of(entry), |shelf, slot| shelf.read.insert(slot, Read::InDoubt));
     }
 
     pub(crate) fn stop_waking(&self, kind: &str, name: &str, waker: &Waker) {
         self.waiters.remove(&topic(kind, name), waker);
     }
 
-    /// Drops what was kept about a name that a resource has no more use for.
-    pub(crate) fn forget(&self, kind: &str, name: &str, waker: &Waker) {
-        self.stop_waking(kind, name, waker);
-        let name = name.to_lowercase();
-        self.shelf(kind, |shelf| {
-            if !shelf.listed.contains_key(&*name) && matches!(shelf.read.get(&name), Some(Read::At(_, None))) {
-                shelf.read.remove(&name);
+    /// Drops what was kept about an address that a resource has no more use for.
+    pub(crate) fn forget(&self, kind: &str, address: &Address) {
+        self.at(kind, address, |shelf, slot| {
+            if !shelf.listed.contains_key(&*slot) && matches!(shelf.read.get(&slot), Some(Read::At(_, None))) {
+                shelf.read.remove(&slot);
             }
         });
     }
@@ -126,10 +181,22 @@ impl Mirror {
 
     /// Runs the queries. `wake_all` is called when what was known turns out to be worthless.
     pub(crate) async fn follow(&self, wake_all: impl Fn()) -> Infallible {
-        futures::future::select_all(KINDS.map(|kind| Box::pin(self.follow_kind(kind, &wake_all)))).await.0
+        let (mut followed, mut queries) = (BTreeSet::new(), FuturesUnordered::new());
+        loop {
+            let scopes = self.scopes.lock().clone();
+            for scope in scopes.difference(&followed) {
+                queries.extend(KINDS.map(|kind| self.follow_kind(kind, scope.clone(), &wake_all)));
+            }
+            followed = scopes;
+            tokio::select! {
+                Some(never) = queries.next() => return never,
+                () = self.scope_added.notified() => {}
+            }
+        }
     }
 
-    async fn follow_kind(&self, kind: &str, wake_all: &impl Fn()) -> Infallible {
+    async fn follow_kind(&self, kind: &str, scope: Tenancy, wake_all: &impl Fn()) -> Infallible {
+        let consul = self.consul.within(&scope);
         let (mut index, mut failures) = (0, 0_u32);
         // Read or written since the last list, so no comparison of lists shows what became of them.
         let mut unlisted = Vec::new();
@@ -137,25 +204,25 @@ impl Mirror {
         let mut may_block = false;
         loop {
             let (began, blocks) = (Instant::now(), std::mem::take(&mut may_block));
-            match self.consul.follow_config(self.primary.as_str(), kind, if blocks { index } else { 0 }).await {
+            match consul.follow_config(self.primary.as_str(), kind, if blocks { index } else { 0 }).await {
                 Ok(listing) => {
                     // After a restore, or a dev agent's restart, indexes begin again.
                     if listing.index < index || failures > 1 {
-                        self.shelf(kind, std::mem::take);
+                        self.shelf(kind, &scope, std::mem::take);
                         wake_all();
                     }
                     may_block = listing.index.max(1) == index && (!blocks || began.elapsed() >= PAUSE);
                     (index, failures) = (listing.index.max(1), 0);
-                    self.take(kind, listing);
-                    unlisted.drain(..).for_each(|name: String| self.waiters.wake(&topic(kind, &name)));
+                    self.take(kind, &scope, listing);
+                    unlisted.drain(..).for_each(|slot: String| self.wake(kind, &slot));
                 }
                 // A dropped connection alone is no news. The next query does not block, so it tells at once.
                 Err(fault) => {
                     tracing::debug!(%fault, "the query for {kind} has failed");
                     failures = failures.saturating_add(1);
-                    self.shelf(kind, |shelf| {
+                    self.shelf(kind, &scope, |shelf| {
                         shelf.index = None;
-                        unlisted.extend(shelf.read.drain().map(|(name, _)| name));
+                        unlisted.extend(shelf.read.drain().map(|(slot, _)| slot));
                     });
                     if failures == 2 {
                         wake_all();
@@ -168,11 +235,22 @@ impl Mirror {
         }
     }
 
-    fn take(&self, kind: &str, Listing { entries, index, .. }: Listing<PackedEntry>) {
+    fn wake(&self, kind: &str, slot: &str) {
+        self.waiters.wake(&topic(kind, Tenancy::split(slot).1));
+    }
+
+    fn take(&self, kind: &str, scope: &Tenancy, Listing { entries, index, .. }: Listing<PackedEntry>) {
+        if let Some((_, answered)) = entries.first().and_then(PackedEntry::head) {
+            self.learn(kind, scope, answered);
+        }
+        let with_slot = |entry: PackedEntry| {
+            let (name, answered) = entry.head()?;
+            Some((slot(scope.namespace.as_ref().and(answered.namespace.as_deref()), &name), entry))
+        };
         let mut changed = Vec::new();
-        self.shelf(kind, |shelf| {
+        self.shelf(kind, scope, |shelf| {
             let mut old = std::mem::replace(&mut shelf.listed, HashMap::with_capacity(entries.len()));
-            for (name, entry) in entries.into_iter().filter_map(|entry| Some((entry.name()?.to_lowercase(), entry))) {
+            for (name, entry) in entries.into_iter().filter_map(with_slot) {
                 if old.remove(&*name).as_ref() != Some(&entry) {
                     changed.push(name.clone());
                 }
@@ -190,6 +268,6 @@ impl Mirror {
             });
             shelf.index = Some(index);
         });
-        changed.iter().for_each(|name| self.waiters.wake(&topic(kind, name)));
+        changed.iter().for_each(|slot| self.wake(kind, slot));
     }
 }

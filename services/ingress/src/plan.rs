@@ -10,6 +10,7 @@ use pillion_schemas::text::quote;
 use pillion_schemas::{Fault, Key, Kind, Reason, Token, Warning};
 use serde::{Deserialize, Serialize};
 
+use crate::address::{Address, Fallback, id};
 use crate::compare::same;
 use crate::entries::{self, OWNER, RESOURCE};
 use crate::memo::Lessons;
@@ -17,6 +18,8 @@ use crate::protocols;
 use crate::wants::Want;
 
 /// An entry that was seen with our marks. `consul config write` and Nomad drop them, and that is drift, not a takeover.
+///
+/// No two entries are made at one index, so this tells entries in different namespaces apart too.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Owned {
     /// In lower case.
@@ -24,18 +27,22 @@ pub(crate) struct Owned {
     pub(crate) create_index: u64,
 }
 
-/// Services go by their names in lower case.
+/// Services go by their ids.
 #[derive(Clone)]
 pub(crate) struct Seen {
     pub(crate) owner: Token,
+    pub(crate) fallback: Fallback,
     pub(crate) owned: Vec<Owned>,
     /// The entry under the spec's name.
     pub(crate) current: Option<ConfigEntry>,
-    /// Entries that this resource may have left behind.
+    /// Whether another resource declares that entry too, under another address.
+    pub(crate) is_declared_twice: bool,
+    /// Entries that this resource may have left behind. They may include the current one, under an old address.
     pub(crate) others: Vec<ConfigEntry>,
     /// Of the services whose protocols it manages, or did.
     pub(crate) defaults: BTreeMap<String, ConfigEntry>,
-    pub(crate) proxy_defaults: Option<ConfigEntry>,
+    /// One at most for each partition of those services.
+    pub(crate) proxy_defaults: Vec<ConfigEntry>,
     /// Every visible gateway. Read only if a protocol is to change, or defaults are to go.
     pub(crate) gateways: Vec<ConfigEntry>,
     /// What other resources want of those services, and of the spec's.
@@ -70,7 +77,7 @@ impl fmt::Display for Step {
             Self::SetProtocol(entry) => ("set the protocol of", entry),
             Self::PutBack(entry) => ("put services back on", entry),
         };
-        write!(f, "{words} {}", quote(&entry.name))
+        write!(f, "{words} {}{}", quote(&entry.name), entry.tenancy)
     }
 }
 
@@ -80,6 +87,19 @@ impl Seen {
             Some(owner) => owner == self.owner.as_str() && entry.meta(RESOURCE) == Some(key.name.as_str()),
             None => self.owned.contains(&Owned::of(entry)),
         }
+    }
+
+    /// The resource's entries that it no longer wants. Only Consul's answers tell whether an old address is another entry's.
+    pub(crate) fn left_behind<'a>(&'a self, key: &Key) -> impl Iterator<Item = &'a ConfigEntry> {
+        let is_current = |entry: &ConfigEntry| {
+            self.current.iter().any(|current| id(current) == id(entry) || Owned::of(current) == Owned::of(entry))
+        };
+        self.others.iter().filter(move |entry| self.is_ours(key, entry) && !is_current(entry))
+    }
+
+    /// The id of an entry that a step writes.
+    pub(crate) fn id_of(&self, entry: &ConfigEntry) -> String {
+        self.fallback.id(&Address::of(entry))
     }
 }
 
@@ -99,7 +119,7 @@ pub(crate) fn plan(goal: &Goal<IngressSpec>, seen: &Seen) -> Result<Plan<Step, I
         None => Plan::Gone,
     };
     // A renamed gateway's old entry goes only once the new one has been seen, and defaults only after gateways.
-    let mut left_over: Vec<_> = seen.others.iter().filter(|entry| seen.is_ours(key, entry)).collect();
+    let mut left_over: Vec<_> = seen.left_behind(key).collect();
     if left_over.is_empty() {
         left_over = protocols::unneeded(goal.wanted(), seen).collect();
     }
@@ -110,13 +130,15 @@ pub(crate) fn plan(goal: &Goal<IngressSpec>, seen: &Seen) -> Result<Plan<Step, I
 }
 
 fn entry(key: &Key, spec: &IngressSpec, seen: &Seen) -> Result<Plan<Step, IngressResult>, Fault> {
-    if let Some(foreign) = seen.current.as_ref().filter(|entry| !seen.is_ours(key, entry) && !spec.adopt) {
-        return Err(not_ours(foreign, &seen.owner));
+    let adopts = spec.adopt && !seen.is_declared_twice;
+    if let Some(foreign) = seen.current.as_ref().filter(|entry| !seen.is_ours(key, entry) && !adopts) {
+        let fault = not_ours(foreign, &seen.owner);
+        return Err(if seen.is_declared_twice { fault.with_hint(Reason::Conflict.fix()) } else { fault });
     }
     if let Some(steps) = protocols::change(key, spec, seen)? {
         return Ok(Plan::Do(steps));
     }
-    let wanted = entries::gateway(key, spec, spec.entry.clone(), &seen.owner, seen.current.as_ref());
+    let wanted = entries::gateway(key, spec, spec.entry.clone(), &seen.owner, &seen.fallback, seen.current.as_ref());
     if !seen.current.as_ref().is_some_and(|current| same(current, &wanted)) {
         return Ok(Plan::Do(vec![Step::Write(wanted)]));
     }
@@ -139,7 +161,7 @@ pub(crate) fn handed_back(key: &Key, seen: &Seen) -> Vec<ConfigEntry> {
 }
 
 pub(crate) fn contested(entry: &ConfigEntry) -> String {
-    format!("{} keeps being changed after it is written", quote(&entry.name))
+    format!("{}{} keeps being changed after it is written", quote(&entry.name), entry.tenancy)
 }
 
 pub(crate) fn not_ours(entry: &ConfigEntry, us: &Token) -> Fault {
@@ -150,6 +172,6 @@ pub(crate) fn not_ours(entry: &ConfigEntry, us: &Token) -> Fault {
         (Some(owner), _) => (Reason::NotOwned, format!("belongs to the installation {}", quote(owner))),
         (None, _) => (Reason::NotOwned, "was not written by pillion".into()),
     };
-    Fault::stalled(reason, format!("the {} entry {} {whose}", entry.kind, quote(&entry.name)))
+    Fault::stalled(reason, format!("the {} entry {}{} {whose}", entry.kind, quote(&entry.name), entry.tenancy))
         .with_hint(Reason::NotOwned.fix())
 }

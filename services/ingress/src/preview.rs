@@ -8,10 +8,12 @@ use futures::stream::FuturesUnordered;
 use pillion_bus::Bus;
 use pillion_consul::ConfigEntry;
 use pillion_runtime::{Goal, Plan, Want};
+use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::kinds::ingress::{ENTRY_KIND, Ingress, IngressSpec};
 use pillion_schemas::{Change, Desired, Fault, Key, Reason};
 use serde::{Deserialize, Serialize};
 
+use crate::address::{Fallback, id, set_tenancy};
 pub use crate::compare::Difference;
 use crate::compare::differences;
 use crate::entries::{self, DEFAULTS, PROXY_DEFAULTS, protocols_for};
@@ -47,6 +49,10 @@ pub struct Write {
     pub action: Action,
     pub kind: String,
     pub name: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub namespace: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub partition: Option<String>,
     pub fields: Vec<Difference>,
 }
 
@@ -91,7 +97,9 @@ impl Writer {
         let (change, key) = read.map_err(|invalid| Fault::stalled(Reason::InvalidMessage, invalid.to_string()))?;
         let (last, held) = self.resources.live(&key)?.map(|live| (live.spec, live.held)).unzip();
         let (stale, want) = match change {
-            Change::Apply(spec) => (&held.unwrap_or_default() - &Duty::all(&key, &spec), Want::Present(spec)),
+            Change::Apply(spec) => {
+                (&held.unwrap_or_default() - &Duty::all(&key, &spec, &self.mirror.fallback()), Want::Present(spec))
+            }
             Change::Delete => (held.unwrap_or_default(), Want::Gone(last)),
             Change::Orphan => return Ok(Preview::default()),
         };
@@ -104,26 +112,36 @@ impl Writer {
             gateway.meta(entries::OWNER) != Some(self.owner.as_str())
                 || !gateway.meta(entries::RESOURCE).is_some_and(is_beside)
         });
+        let fallback = seen.fallback.clone();
         let mut preview = rehearse(&goal, seen);
         if let Some(spec) = goal.wanted().filter(|_| !preview.writes.is_empty()) {
-            self.mirror.check(&entries::gateway(&goal.key, spec, spec.entry.clone(), &self.owner, None)).await?;
+            self.mirror
+                .check(&entries::gateway(&goal.key, spec, spec.entry.clone(), &self.owner, &fallback, None))
+                .await?;
         }
-        if let Some(spec) = goal.wanted().filter(|spec| !spec.manage_protocols && !preview.writes.is_empty()) {
-            preview.obstacle = preview.obstacle.or_else(|| self.foreseen_mismatch(spec));
+        if let Some(spec) = goal.wanted().filter(|spec| !spec.manage_protocols && !preview.writes.is_empty())
+            && preview.obstacle.is_none()
+        {
+            preview.obstacle = self.foreseen_mismatch(spec, &fallback).await;
         }
         Ok(preview)
     }
 
     /// The planner leaves this to Consul, since the token need not be able to read services' defaults.
-    fn foreseen_mismatch(&self, spec: &IngressSpec) -> Option<Fault> {
-        let global = self.mirror.known(PROXY_DEFAULTS, "global").flatten();
-        wants::protocols(spec).into_iter().find_map(|(service, (name, wanted))| {
-            let actual = entries::protocol(self.mirror.known(DEFAULTS, &service).flatten().as_ref(), global.as_ref());
-            let problem = format!(
-                "the listener for `{name}` is {wanted}, and as far as the token can read, that service is {actual}"
-            );
-            (actual != wanted.to_string()).then(|| Fault::stalled(Reason::ProtocolMismatch, problem))
-        })
+    async fn foreseen_mismatch(&self, spec: &IngressSpec, fallback: &Fallback) -> Option<Fault> {
+        for (service, wanted) in wants::protocols(spec, fallback).into_values() {
+            let global = self.get(Source::Mirror, PROXY_DEFAULTS, &fallback.proxy_defaults(&service)).await;
+            let defaults = self.get(Source::Mirror, DEFAULTS, &service).await;
+            let actual = entries::protocol(defaults.ok().flatten().as_ref(), global.ok().flatten().as_ref());
+            if actual != wanted.to_string() {
+                let problem = format!(
+                    "the listener for `{}`{} is {wanted}, and as far as the token can read, that service is {actual}",
+                    service.name, service.tenancy
+                );
+                return Some(Fault::stalled(Reason::ProtocolMismatch, problem));
+            }
+        }
+        None
     }
 }
 
@@ -140,10 +158,10 @@ fn rehearse(goal: &Goal<IngressSpec>, mut seen: Seen) -> Preview {
 }
 
 fn imagine(seen: &mut Seen, step: Step) -> Option<Write> {
-    let (entry, is_deleted) = match step {
+    let (mut entry, is_deleted) = match step {
         Step::Check(_) => return None,
         Step::Offer(entry) if is_blocked(seen, &entry) => {
-            seen.lessons.blocked.insert(entry.name.to_lowercase());
+            seen.lessons.blocked.insert(seen.id_of(&entry));
             return None;
         }
         Step::Delete(entry) => (entry, true),
@@ -154,14 +172,17 @@ fn imagine(seen: &mut Seen, step: Step) -> Option<Write> {
         }
         Step::Write(entry) | Step::Offer(entry) | Step::SetProtocol(entry) | Step::PutBack(entry) => (entry, false),
     };
-    let (name, after) = (entry.name.to_lowercase(), (!is_deleted).then(|| entry.clone()));
+    // Consul Enterprise fills these in.
+    let tenancy = Tenancy::of(&entry.fields).or(&seen.fallback.chosen);
+    set_tenancy(&mut entry.fields, &tenancy);
+    let (written, after) = (id(&entry), (!is_deleted).then(|| entry.clone()));
     let before = if entry.kind == ENTRY_KIND {
-        seen.gateways.retain(|gateway| gateway.name.to_lowercase() != name);
-        seen.others.retain(|gateway| gateway.name.to_lowercase() != name);
+        seen.gateways.retain(|gateway| id(gateway) != written);
+        seen.others.retain(|gateway| id(gateway) != written);
         if is_deleted { Some(entry.clone()) } else { std::mem::replace(&mut seen.current, after.clone()) }
     } else {
-        let before = seen.defaults.remove(&name);
-        seen.defaults.extend(after.clone().map(|after| (name, after)));
+        let before = seen.defaults.remove(&written);
+        seen.defaults.extend(after.clone().map(|after| (written, after)));
         before
     };
     let action = if is_deleted {
@@ -172,12 +193,13 @@ fn imagine(seen: &mut Seen, step: Step) -> Option<Write> {
         Action::Create
     };
     let fields = if is_deleted { Vec::new() } else { differences(before.as_ref(), after.as_ref()) };
-    Some(Write { action, kind: entry.kind, name: entry.name, fields })
+    let Tenancy { namespace, partition } = entry.tenancy;
+    Some(Write { action, kind: entry.kind, name: entry.name, namespace, partition, fields })
 }
 
 /// A tcp listener lets a service change under it, unless the service has a router, splitter or resolver.
 fn is_blocked(seen: &Seen, defaults: &ConfigEntry) -> bool {
-    let (service, wanted) = (defaults.name.to_lowercase(), entries::protocol(Some(defaults), None));
+    let (service, wanted) = (seen.id_of(defaults), entries::protocol(Some(defaults), None));
     let mut protocols = seen.gateways.iter().flat_map(|gateway| protocols_for(gateway, &service));
     protocols.any(|protocol| protocol != "tcp" && protocol != wanted)
 }

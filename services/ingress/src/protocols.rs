@@ -6,25 +6,28 @@
 //! nothing has to be stored to go on after a crash.
 
 use pillion_consul::ConfigEntry;
-use pillion_schemas::kinds::ingress::{Entry, IngressSpec, Listener, Protocol};
+use pillion_schemas::kinds::Tenancy;
+use pillion_schemas::kinds::ingress::{Entry, IngressSpec, Listener, Protocol, Route};
 use pillion_schemas::text::quote;
 use pillion_schemas::{Fault, Key, Reason, decode};
 
+use crate::address::{Address, id, qualified};
 use crate::entries::{self, OWNER, RESOURCE, protocols_for};
 use crate::plan::{Seen, Step, not_ours};
 use crate::wants::{self, Want};
 
 /// A service whose protocol is not yet the wanted one.
-struct Pending<'a> {
+struct Pending {
     service: String,
-    /// As the spec writes it.
-    name: &'a str,
+    address: Address,
     wanted: Protocol,
 }
 
 impl Seen {
     fn protocol(&self, service: &str) -> String {
-        entries::protocol(self.defaults.get(service), self.proxy_defaults.as_ref())
+        let partition = Tenancy::split(service).0.partition;
+        let is_its = |entry: &&ConfigEntry| Tenancy::split(&id(entry)).0.partition == partition;
+        entries::protocol(self.defaults.get(service), self.proxy_defaults.iter().find(is_its))
     }
 
     fn siblings_on(&self, service: &str) -> &[Want] {
@@ -32,17 +35,17 @@ impl Seen {
     }
 }
 
-impl Pending<'_> {
+impl Pending {
     /// The protocol of the listener by which `gateway` stands in the way, if it does.
     fn is_blocked_by<'a>(&'a self, gateway: &'a ConfigEntry) -> Option<&'a str> {
         protocols_for(gateway, &self.service).find(|protocol| *protocol != self.wanted.to_string())
     }
 }
 
-fn pending<'a>(spec: &'a IngressSpec, seen: &Seen) -> Vec<Pending<'a>> {
-    let managed = wants::protocols(spec).into_iter().filter(|_| spec.manage_protocols);
+fn pending(spec: &IngressSpec, seen: &Seen) -> Vec<Pending> {
+    let managed = wants::protocols(spec, &seen.fallback).into_iter().filter(|_| spec.manage_protocols);
     let differs = managed.filter(|(service, (_, wanted))| seen.protocol(service) != wanted.to_string());
-    differs.map(|(service, (name, wanted))| Pending { service, name, wanted }).collect()
+    differs.map(|(service, (address, wanted))| Pending { service, address, wanted }).collect()
 }
 
 pub(crate) fn pending_services(spec: &IngressSpec, seen: &Seen) -> Vec<String> {
@@ -50,11 +53,14 @@ pub(crate) fn pending_services(spec: &IngressSpec, seen: &Seen) -> Vec<String> {
 }
 
 pub(crate) fn check_rivals(spec: &IngressSpec, seen: &Seen) -> Result<(), Fault> {
-    for (service, (name, ours)) in wants::protocols(spec) {
+    for (service, (Address { name, tenancy }, ours)) in wants::protocols(spec, &seen.fallback) {
         let is_rival = |other: &&Want| other.protocol != ours && (other.manages || spec.manage_protocols);
         if let Some(Want { resource, protocol, .. }) = seen.siblings_on(&service).iter().find(is_rival) {
-            let problem =
-                format!("this wants {ours} for {}, and the ingress `{}` wants {protocol}", quote(name), resource.name);
+            let problem = format!(
+                "this wants {ours} for {}{tenancy}, and the ingress `{}` wants {protocol}",
+                quote(&name),
+                resource.name
+            );
             return Err(Fault::awaited(Reason::ProtocolMismatch, problem)
                 .with_hint("A service has one protocol: give it the same one in both"));
         }
@@ -63,12 +69,7 @@ pub(crate) fn check_rivals(spec: &IngressSpec, seen: &Seen) -> Result<(), Fault>
 }
 
 /// The resources whose gateways have to let go of a pending service too, and will. Any other gateway in the way is the error.
-fn companions<'a>(
-    key: &Key,
-    spec: &IngressSpec,
-    seen: &'a Seen,
-    pending: &[Pending<'_>],
-) -> Result<Vec<&'a Want>, Fault> {
+fn companions<'a>(key: &Key, spec: &IngressSpec, seen: &'a Seen, pending: &[Pending]) -> Result<Vec<&'a Want>, Fault> {
     check_rivals(spec, seen)?;
     let mut companions = Vec::new();
     for change in pending {
@@ -77,7 +78,7 @@ fn companions<'a>(
             return Err(not_ours(foreign, &seen.owner));
         }
         let is_this = |gateway: &ConfigEntry| {
-            gateway.name.to_lowercase() == spec.entry_name(key).to_lowercase() || seen.is_ours(key, gateway)
+            id(gateway) == seen.fallback.id(&seen.fallback.gateway(key, spec)) || seen.is_ours(key, gateway)
         };
         for gateway in seen.gateways.iter().filter(|gateway| !is_this(gateway)) {
             let Some(protocol) = change.is_blocked_by(gateway) else { continue };
@@ -86,7 +87,8 @@ fn companions<'a>(
             {
                 Some(sibling) if sibling.manages => companions.push(sibling),
                 _ => {
-                    let (name, theirs) = (quote(change.name), quote(&gateway.name));
+                    let (name, theirs) =
+                        (quote(&change.address.name), format!("{}{}", quote(&gateway.name), gateway.tenancy));
                     let problem = format!(
                         "{name} cannot become {} while the gateway {theirs} has it behind {protocol}",
                         change.wanted
@@ -117,20 +119,15 @@ pub(crate) fn change(key: &Key, spec: &IngressSpec, seen: &Seen) -> Result<Optio
     if pending.is_empty() {
         return Ok(None);
     }
-    let gateway = |entry| entries::gateway(key, spec, entry, &seen.owner, seen.current.as_ref());
-    let defaults = |change: &Pending<'_>| {
-        entries::defaults(change.name, change.wanted, &seen.owner, seen.defaults.get(&change.service))
+    let gateway = |entry| entries::gateway(key, spec, entry, &seen.owner, &seen.fallback, seen.current.as_ref());
+    let defaults = |change: &Pending| {
+        entries::defaults(&change.address, change.wanted, &seen.owner, seen.defaults.get(&change.service))
     };
     let companions = match seen.lessons.refusal.clone().map_or_else(|| companions(key, spec, seen, &pending), Err) {
         Ok(companions) => companions,
         Err(fault) => {
             let before = seen.lessons.before.as_ref().ok_or(fault)?;
-            return Ok(Some(vec![Step::PutBack(gateway(restored(
-                without(&spec.entry, &pending),
-                before,
-                &pending,
-                seen,
-            )))]));
+            return Ok(Some(vec![Step::PutBack(gateway(restored(spec, before, &pending, seen)))]));
         }
     };
 
@@ -142,7 +139,7 @@ pub(crate) fn change(key: &Key, spec: &IngressSpec, seen: &Seen) -> Result<Optio
         return Ok(Some([Step::Check(gateway(spec.entry.clone()))].into_iter().chain(offers).collect()));
     }
     let blocks = |entry: &&ConfigEntry| pending.iter().any(|change| change.is_blocked_by(entry).is_some());
-    let old_names: Vec<_> = seen.others.iter().filter(|entry| seen.is_ours(key, entry)).filter(blocks).collect();
+    let old_names: Vec<_> = seen.left_behind(key).filter(blocks).collect();
     let is_on = seen.current.iter().any(|entry| blocks(&entry)) || !old_names.is_empty();
     // Nobody lets go until all can, and nobody writes the defaults until all have.
     if let Some(late) = companions.iter().find(|sibling| !sibling.is_poised || !is_on) {
@@ -152,35 +149,34 @@ pub(crate) fn change(key: &Key, spec: &IngressSpec, seen: &Seen) -> Result<Optio
     }
     Ok(Some(if is_on {
         let deletions = old_names.into_iter().cloned().map(Step::Delete);
-        [Step::TakeOff(gateway(without(&spec.entry, &pending)))].into_iter().chain(deletions).collect()
+        [Step::TakeOff(gateway(without(spec, &pending, seen)))].into_iter().chain(deletions).collect()
     } else {
         pending.iter().map(|change| Step::SetProtocol(defaults(change))).collect()
     }))
 }
 
-fn is_among(name: &str, pending: &[Pending<'_>]) -> bool {
-    pending.iter().any(|change| change.service == name.to_lowercase())
-}
-
-fn without(entry: &Entry, pending: &[Pending<'_>]) -> Entry {
-    let mut entry = entry.clone();
-    entry
-        .listeners
-        .iter_mut()
-        .for_each(|listener| listener.services.retain(|route| !is_among(route.name.as_str(), pending)));
+fn without(spec: &IngressSpec, pending: &[Pending], seen: &Seen) -> Entry {
+    let is_pending = |route: &Route| {
+        let service = seen.fallback.id(&seen.fallback.service(spec, route));
+        pending.iter().any(|change| change.service == service)
+    };
+    let mut entry = spec.entry.clone();
+    entry.listeners.iter_mut().for_each(|listener| listener.services.retain(|route| !is_pending(route)));
     entry.listeners.retain(|listener| !listener.services.is_empty());
     entry
 }
 
 /// Puts the pending services back where they were. The whole of `before` may be past writing, since others have changed.
-fn restored(mut entry: Entry, before: &ConfigEntry, pending: &[Pending<'_>], seen: &Seen) -> Entry {
+fn restored(spec: &IngressSpec, before: &ConfigEntry, pending: &[Pending], seen: &Seen) -> Entry {
+    let mut entry = without(spec, pending, seen);
     let listeners = crate::compare::pruned(&before.fields).remove("Listeners").unwrap_or_default();
     for mut old in
         listeners.as_array().into_iter().flatten().filter_map(|listener| decode::typed::<Listener>(listener).ok())
     {
         let protocol = old.protocol.to_string();
         old.services.retain(|route| {
-            is_among(route.name.as_str(), pending) && seen.protocol(&route.name.as_str().to_lowercase()) == protocol
+            let service = qualified(&Tenancy::of(&route.rest).or(&Tenancy::of(&before.fields)), route.name.as_str());
+            pending.iter().any(|change| change.service == service) && seen.protocol(&service) == protocol
         });
         match entry.listeners.iter_mut().find(|listener| listener.port == old.port) {
             None if !old.services.is_empty() => entry.listeners.push(old),
@@ -195,14 +191,15 @@ fn restored(mut entry: Entry, before: &ConfigEntry, pending: &[Pending<'_>], see
 
 /// Defaults that we made, and that neither this spec, nor another, nor any gateway has a use for.
 pub(crate) fn unneeded<'a>(spec: Option<&IngressSpec>, seen: &'a Seen) -> impl Iterator<Item = &'a ConfigEntry> {
-    let wanted: Vec<_> = spec.into_iter().flat_map(wants::protocols).map(|(service, _)| service).collect();
+    let wanted = spec.map(|spec| wants::protocols(spec, &seen.fallback)).unwrap_or_default();
     let is_needed = move |service: &String| {
-        wanted.contains(service)
+        let wildcard = Tenancy::split(service).0.qualify("*");
+        wanted.contains_key(service)
             || !seen.siblings_on(service).is_empty()
             || seen.lessons.needed.contains(service)
             || seen.gateways.iter().any(|gateway| {
                 protocols_for(gateway, service).next().is_some()
-                    || protocols_for(gateway, "*").any(|protocol| protocol == seen.protocol(service))
+                    || protocols_for(gateway, &wildcard).any(|protocol| protocol == seen.protocol(service))
             })
     };
     let ours = seen.defaults.iter().filter(|(_, entry)| entries::is_only_our_protocol(entry, &seen.owner));
@@ -210,8 +207,9 @@ pub(crate) fn unneeded<'a>(spec: Option<&IngressSpec>, seen: &'a Seen) -> impl I
 }
 
 /// Whether `gateway` has one of the spec's services.
-pub(crate) fn concerns(spec: Option<&IngressSpec>, gateway: &ConfigEntry) -> bool {
-    spec.into_iter().flat_map(wants::protocols).any(|(service, _)| protocols_for(gateway, &service).next().is_some())
+pub(crate) fn concerns(spec: Option<&IngressSpec>, seen: &Seen, gateway: &ConfigEntry) -> bool {
+    let wanted = spec.map(|spec| wants::protocols(spec, &seen.fallback)).unwrap_or_default();
+    entries::routes(gateway).any(|(service, _)| wanted.contains_key(&service))
 }
 
 /// Consul names the service and both protocols. This adds the listener.

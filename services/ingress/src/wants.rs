@@ -7,6 +7,8 @@ use parking_lot::Mutex;
 use pillion_schemas::Key;
 use pillion_schemas::kinds::ingress::{IngressSpec, Protocol};
 
+use crate::address::{Address, Fallback};
+
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Want {
     pub(crate) resource: Arc<Key>,
@@ -16,10 +18,10 @@ pub(crate) struct Want {
     pub(crate) is_poised: bool,
 }
 
-/// By the service's name in lower case, as Consul compares them, with the name as it was written.
-pub(crate) fn protocols(spec: &IngressSpec) -> BTreeMap<String, (&str, Protocol)> {
-    let routes = spec.entry.routes().map(|(listener, route)| (route.name.as_str(), listener.protocol));
-    routes.map(|(name, protocol)| (name.to_lowercase(), (name, protocol))).collect()
+/// By the service's id.
+pub(crate) fn protocols(spec: &IngressSpec, fallback: &Fallback) -> BTreeMap<String, (Address, Protocol)> {
+    let routes = spec.entry.routes().map(|(listener, route)| (fallback.service(spec, route), listener.protocol));
+    routes.map(|(address, protocol)| (fallback.id(&address), (address, protocol))).collect()
 }
 
 #[derive(Default)]
@@ -43,14 +45,23 @@ impl Wants {
     }
 
     /// Returns the other resources that this may be news to.
-    pub(crate) fn set(&self, key: &Key, spec: Option<&IngressSpec>, is_poised: Option<bool>) -> Vec<Key> {
+    pub(crate) fn set(
+        &self,
+        key: &Key,
+        spec: Option<&IngressSpec>,
+        fallback: &Fallback,
+        is_poised: Option<bool>,
+    ) -> Vec<Key> {
         let Tables { by_service, by_resource, .. } = &mut *self.0.lock();
         let (key, old) = by_resource.remove_entry(key).unwrap_or_else(|| (key.clone().into(), Box::default()));
         let wants = |is_poised| -> Box<Stated> {
             let of = |spec: &IngressSpec| {
                 let want =
                     |protocol| Want { resource: key.clone(), protocol, manages: spec.manage_protocols, is_poised };
-                protocols(spec).into_iter().map(|(service, (_, protocol))| (service.into(), want(protocol))).collect()
+                protocols(spec, fallback)
+                    .into_iter()
+                    .map(|(service, (_, protocol))| (service.into(), want(protocol)))
+                    .collect()
             };
             spec.map(of).unwrap_or_default()
         };

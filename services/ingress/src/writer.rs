@@ -12,6 +12,7 @@ use pillion_schemas::kinds::ingress::{ENTRY_KIND, Ingress, IngressResult, Ingres
 use pillion_schemas::{Fault, Key, Name, Reason, Token};
 use tokio::time::Instant;
 
+use crate::address::{Address, id};
 use crate::entries::{DEFAULTS, PROXY_DEFAULTS};
 use crate::look::{Duty, Source};
 use crate::memo::{Lessons, Memo};
@@ -19,7 +20,7 @@ use crate::mirror::Mirror;
 use crate::pace::RateLimit;
 use crate::plan::{Owned, Seen, Step, contested, handed_back, plan};
 use crate::protocols;
-use crate::wants::{self, Wants};
+use crate::wants::Wants;
 
 pub(crate) struct Writer {
     pub(crate) resources: Arc<Resources<Ingress>>,
@@ -40,7 +41,7 @@ impl Writer {
         self.wants.clear();
         for key in self.resources.keys() {
             let spec = self.resources.live(&key).ok().flatten().map(|live| live.spec);
-            self.wants.set(&key, spec.as_ref(), None);
+            self.wants.set(&key, spec.as_ref(), &self.mirror.fallback(), None);
         }
         async move {
             tokio::select! {
@@ -55,7 +56,10 @@ impl Writer {
     }
 
     fn announce(&self, key: &Key, spec: Option<&IngressSpec>, is_poised: Option<bool>) {
-        self.wants.set(key, spec, is_poised).iter().for_each(|other| self.resources.wake(other));
+        self.wants
+            .set(key, spec, &self.mirror.fallback(), is_poised)
+            .iter()
+            .for_each(|other| self.resources.wake(other));
     }
 
     fn announce_moving(&self, key: &Key, services: Vec<String>) {
@@ -67,7 +71,7 @@ impl Writer {
         let Some(spec) = goal.wanted() else { return };
         self.mirror.wake_on(ENTRY_KIND, spec.entry_name(&goal.key), waker);
         self.mirror.wake_on(PROXY_DEFAULTS, "global", waker);
-        wants::protocols(spec).keys().for_each(|service| self.mirror.wake_on(DEFAULTS, service, waker));
+        spec.entry.routes().for_each(|(_, route)| self.mirror.wake_on(DEFAULTS, route.name.as_str(), waker));
     }
 
     async fn see(&self, goal: &Goal<IngressSpec>, source: Source) -> Result<Seen, Fault> {
@@ -79,9 +83,8 @@ impl Writer {
 
     /// From the mirror if that shows nothing to do, and otherwise from Consul.
     async fn see_enough(&self, goal: &Goal<IngressSpec>) -> Result<Seen, Fault> {
-        let is_known = goal
-            .wanted()
-            .is_some_and(|spec| matches!(self.mirror.known(ENTRY_KIND, spec.entry_name(&goal.key)), Some(Some(_))));
+        let address = goal.wanted().map(|spec| self.mirror.fallback().gateway(&goal.key, spec));
+        let is_known = address.is_some_and(|address| matches!(self.mirror.known(ENTRY_KIND, &address), Some(Some(_))));
         if is_known {
             let seen = self.see(goal, Source::Mirror).await?;
             if matches!(plan(goal, &seen), Ok(Plan::Ready(..))) {
@@ -118,15 +121,29 @@ impl Writer {
     }
 
     fn tidy(&self, goal: &Goal<IngressSpec>, waker: &Waker) {
+        let forget = |kind, address: &Address, is_name_in_use: bool| {
+            self.mirror.forget(kind, address);
+            if !is_name_in_use {
+                self.mirror.stop_waking(kind, &address.name, waker);
+            }
+        };
+        // After a move to another namespace, the resource still has to be woken under the same name.
         for identity in &goal.stale {
             match Duty::of(identity) {
-                Duty::Entry(name) => self.mirror.forget(ENTRY_KIND, name, waker),
-                Duty::Defaults(service) => self.mirror.forget(DEFAULTS, service, waker),
+                Duty::Entry(old) => {
+                    let name = goal.wanted().map(|spec| spec.entry_name(&goal.key).to_lowercase());
+                    forget(ENTRY_KIND, &old, name.as_ref() == Some(&old.name));
+                }
+                Duty::Defaults(old) => {
+                    let mut routes = goal.wanted().into_iter().flat_map(|spec| spec.entry.routes());
+                    forget(DEFAULTS, &old, routes.any(|(_, route)| route.name.as_str().to_lowercase() == old.name));
+                }
             }
         }
         // Consul itself refuses defaults that would break a gateway, so they matter only to one that writes them.
         if let Some(spec) = goal.last_spec().filter(|_| goal.wanted().is_none_or(|spec| !spec.manage_protocols)) {
-            wants::protocols(spec).keys().for_each(|service| self.mirror.forget(DEFAULTS, service, waker));
+            let fallback = self.mirror.fallback();
+            spec.entry.routes().for_each(|(_, route)| forget(DEFAULTS, &fallback.service(spec, route), false));
             self.mirror.stop_waking(PROXY_DEFAULTS, "global", waker);
         }
         let is_blank = self.memo(&goal.key, |memo| {
@@ -141,7 +158,9 @@ impl Writer {
     /// A lost race needs no report: the next round reads what won.
     async fn write(&self, key: &Key, entry: &ConfigEntry) -> Result<(), Fault> {
         if self.mirror.write(entry).await? {
-            self.memo(key, |memo| memo.fight.wrote(format!("{} {}", entry.kind, entry.name), Instant::now()));
+            self.memo(key, |memo| {
+                memo.fight.wrote(format!("{} {}", entry.kind, Address::of(entry).identity()), Instant::now())
+            });
         }
         Ok(())
     }
@@ -161,7 +180,7 @@ impl Writer {
             Step::Check(entry) => self.mirror.check(&entry).await,
             Step::Offer(entry) => match self.write(key, &entry).await {
                 Err(fault) if fault.reason == Reason::ProtocolMismatch => {
-                    learn(&|lessons| lessons.blocked.extend([entry.name.to_lowercase()]))
+                    learn(&|lessons| lessons.blocked.extend([seen.id_of(&entry)]))
                 }
                 written => written,
             },
@@ -187,7 +206,7 @@ impl Writer {
             Step::Delete(entry) => match self.mirror.delete(&entry).await {
                 Err(fault) if entry.kind == DEFAULTS && is_about_the_mesh(&fault) => {
                     tracing::info!("leaving the defaults, which are still needed: {}", fault.message());
-                    learn(&|lessons| lessons.needed.extend([entry.name.to_lowercase()]))
+                    learn(&|lessons| lessons.needed.extend([id(&entry)]))
                 }
                 deleted => deleted,
             },
@@ -206,7 +225,7 @@ impl Reconciler for Passes {
     const ROUNDS: usize = 9;
 
     fn identities(&self, key: &Key, spec: &IngressSpec) -> BTreeSet<String> {
-        Duty::all(key, spec)
+        Duty::all(key, spec, &self.0.mirror.fallback())
     }
 
     async fn let_go(&self, goal: &Goal<IngressSpec>) -> Result<(), Fault> {
@@ -244,7 +263,7 @@ impl Reconciler for Passes {
             Err(_) => seen
                 .gateways
                 .iter()
-                .filter(|gateway| protocols::concerns(spec, gateway))
+                .filter(|gateway| protocols::concerns(spec, &seen, gateway))
                 .for_each(|gateway| writer.mirror.wake_on(ENTRY_KIND, &gateway.name, waker)),
         }
         Ok((key.clone(), seen))

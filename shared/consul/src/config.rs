@@ -3,15 +3,16 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use pillion_schemas::Fault;
-use reqwest::Method;
+use pillion_schemas::kinds::Tenancy;
+use pillion_schemas::{Fault, Reason};
+use reqwest::{Method, StatusCode};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
 use crate::Consul;
-use crate::client::Call;
+use crate::client::{Answer, Call};
 use crate::permission::Permission;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -26,6 +27,9 @@ pub struct ConfigEntry {
     pub modify_index: u64,
     #[serde(default, skip_serializing)]
     pub create_index: u64,
+    /// The namespace and partition that a write or a deletion sends. For an entry that was read, those of the read.
+    #[serde(skip)]
+    pub tenancy: Tenancy,
     #[serde(flatten)]
     pub fields: Map<String, Value>,
 }
@@ -41,17 +45,22 @@ impl ConfigEntry {
 pub struct PackedEntry(Box<RawValue>);
 
 impl PackedEntry {
-    pub fn name(&self) -> Option<String> {
+    /// Its name, and where Consul says that it is.
+    pub fn head(&self) -> Option<(String, Tenancy)> {
         #[derive(Deserialize)]
         #[serde(rename_all = "PascalCase")]
         struct Head {
             name: String,
+            namespace: Option<String>,
+            partition: Option<String>,
         }
-        serde_json::from_str::<Head>(self.0.get()).ok().map(|head| head.name)
+        let Head { name, namespace, partition } = serde_json::from_str(self.0.get()).ok()?;
+        Some((name, Tenancy::new(partition.as_deref(), namespace.as_deref())))
     }
 
-    pub fn unpack(&self) -> Option<ConfigEntry> {
-        serde_json::from_str(self.0.get()).ok()
+    /// Gives the entry as a read by name in `tenancy` would.
+    pub fn unpack(&self, tenancy: &Tenancy) -> Option<ConfigEntry> {
+        Some(ConfigEntry { tenancy: tenancy.clone(), ..serde_json::from_str(self.0.get()).ok()? })
     }
 }
 
@@ -69,6 +78,24 @@ pub struct Listing<Entry = ConfigEntry> {
     pub is_filtered: bool,
 }
 
+impl Listing {
+    /// The namespace that makes a list cover every namespace of its partition.
+    pub const ALL_NAMESPACES: &str = "*";
+
+    /// Whether the open-source build refused a read for its namespace or partition, which proves that nothing is there.
+    pub fn is_enterprise_only(fault: &Fault) -> bool {
+        fault.reason == Reason::Unsupported && fault.message().contains("Consul Enterprise feature")
+    }
+}
+
+/// The open-source build takes a namespace or a partition in an entry for an unknown key.
+fn refuses_tenancy(answer: &Answer) -> bool {
+    let words = answer.body.to_lowercase();
+    let mut keys = words.split("invalid config key \"").skip(1).filter_map(|rest| rest.split('"').next());
+    let is_partition = |key: &str| key == "partition" || (key.contains(".services[") && key.ends_with("].partition"));
+    answer.status == StatusCode::BAD_REQUEST && (words.contains("enterprise feature") || keys.any(is_partition))
+}
+
 impl ConfigEntry {
     fn permission_to_write(&self) -> Permission {
         if self.kind == "service-defaults" {
@@ -81,10 +108,11 @@ impl ConfigEntry {
 
 /// Without `consistent`, a leader that has just started answers from however much of its log it has replayed.
 fn read<'a>(path: &'a [&'a str], primary: &str) -> Call<'a> {
-    Call::new(Method::GET, path).query("dc", primary).query("consistent", "")
+    Call::new(Method::GET, path).scoped().query("dc", primary).query("consistent", "")
 }
 
-/// Each call names the primary datacenter, since that is where writes go and a secondary's copy lags.
+/// Each call names the primary datacenter, since that is where writes go and a secondary's copy lags. A read
+/// goes to the client's namespace and partition, and a write or a deletion to the entry's.
 impl Consul {
     /// With the index that the answer is current to. Names are compared without regard to case.
     pub async fn config_entry(
@@ -95,11 +123,19 @@ impl Consul {
     ) -> Result<(Option<ConfigEntry>, u64), Fault> {
         let path = ["config", kind, name];
         let call = read(&path, primary).needs(Permission::ReadService(name.into()));
-        self.json_or_absent(call, "Config entry not found").await
+        let (entry, index) = self.json_or_absent(call, "Config entry not found").await?;
+        Ok((entry.map(|entry| ConfigEntry { tenancy: self.tenancy().clone(), ..entry }), index))
     }
 
     pub async fn config_entries(&self, primary: &str, kind: &str) -> Result<Listing, Fault> {
-        self.list_config(primary, kind, 0).await
+        let mut listing: Listing = self.list_config(primary, kind, 0).await?;
+        for entry in &mut listing.entries {
+            entry.tenancy = self.tenancy().clone();
+            if entry.tenancy.namespace.as_deref() == Some(Listing::ALL_NAMESPACES) {
+                entry.tenancy.namespace = Tenancy::of(&entry.fields).namespace;
+            }
+        }
+        Ok(listing)
     }
 
     /// With an index above 0 as `after`, it waits up to a minute for a change.
@@ -128,19 +164,27 @@ impl Consul {
     /// Writes the entry if the stored one is still at its `modify_index`. Returns whether it was.
     pub async fn write_config_entry(&self, primary: &str, entry: &ConfigEntry) -> Result<bool, Fault> {
         let call = Call::new(Method::PUT, &["config"])
+            .scoped()
             .needs(entry.permission_to_write())
             .query("dc", primary)
             .query("cas", entry.modify_index);
-        self.json(call.json(entry)?).await
+        let answer = self.within(&entry.tenancy).send(call.json(entry)?, refuses_tenancy).await?;
+        if refuses_tenancy(&answer) {
+            return Err(Fault::stalled(Reason::Unsupported, format!("Consul answered 400: {}", answer.body)).with_hint(
+                "Only Consul Enterprise takes a `Namespace` or a `Partition`: remove them, and unset `CONSUL_NAMESPACE` and `CONSUL_PARTITION`",
+            ));
+        }
+        self.parse(&answer)
     }
 
     /// Deletes the entry if it is still at its `modify_index`. Before 1.11, Consul deletes it regardless.
     pub async fn delete_config_entry(&self, primary: &str, entry: &ConfigEntry) -> Result<(), Fault> {
         let path = ["config", &entry.kind, &entry.name];
         let call = Call::new(Method::DELETE, &path)
+            .scoped()
             .needs(entry.permission_to_write())
             .query("dc", primary)
             .query("cas", entry.modify_index);
-        self.send(call, |_| false).await.map(drop)
+        self.within(&entry.tenancy).send(call, |_| false).await.map(drop)
     }
 }

@@ -43,6 +43,13 @@ pub struct Group {
     pub tasks: Vec<Task>,
     #[serde(deserialize_with = "or_default")]
     services: Vec<Service>,
+    consul: Option<GroupConsul>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct GroupConsul {
+    namespace: String,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -86,11 +93,15 @@ struct Gateway {
 }
 
 impl Job {
-    /// The name and the fields of each ingress-gateway entry that submitting it writes. They have Consul's own shape.
-    pub fn ingress_entries(&self) -> impl Iterator<Item = (&str, &Map<String, Value>)> {
-        let services = self.task_groups.iter().flat_map(|group| &group.services);
-        services.filter_map(|service| {
-            Some((service.name.as_str(), service.connect.as_ref()?.gateway.as_ref()?.ingress.as_ref()?))
+    /// The name, the Consul namespace and the fields of each ingress-gateway entry that submitting it writes. The
+    /// fields have Consul's own shape.
+    pub fn ingress_entries(&self) -> impl Iterator<Item = (&str, Option<&str>, &Map<String, Value>)> {
+        self.task_groups.iter().flat_map(|group| {
+            let namespace =
+                group.consul.as_ref().map(|consul| consul.namespace.as_str()).filter(|name| !name.is_empty());
+            group.services.iter().filter_map(move |service| {
+                Some((service.name.as_str(), namespace, service.connect.as_ref()?.gateway.as_ref()?.ingress.as_ref()?))
+            })
         })
     }
 }
