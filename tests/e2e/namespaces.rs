@@ -235,6 +235,18 @@ async fn a_denial_names_consuls_permission_a_rate_limit_passes_and_neither_is_a_
 }
 
 #[tokio::test]
+async fn a_hash_and_a_header_that_a_newer_consul_stores_as_a_digit_are_no_drift() {
+    let (world, consul, writer) = start(&[]).await;
+    let service = json!({"Name": "api", "RequestHeaders": {"Set": {"x-on": true, "x-off": false}}});
+    world.bus.apply_until(EDGE, &managing(json!({}), &[("http", service)]), "ready").await;
+    let writes = consul.count("PUT ");
+    writer.more_passes().await;
+    assert_eq!(consul.count("PUT "), writes);
+    world.bus.delete_and_wait(EDGE).await;
+    assert_eq!(consul.names(DEFAULTS), NONE);
+}
+
+#[tokio::test]
 async fn the_open_source_builds_refusal_is_reported_and_the_resource_can_be_corrected_or_deleted() {
     let world = World::with_consul().await;
     let mut writer = writer(&world).up().await;

@@ -91,6 +91,16 @@ fn fill_in(object: &mut Value, partition: &str, namespace: &str) {
     }
 }
 
+/// Consul decodes weakly, so `true` as a header's value becomes `"1"`.
+fn store_headers_as_text(service: &mut Value) {
+    let headers = service.pointer_mut("/RequestHeaders/Set").and_then(Value::as_object_mut);
+    for value in headers.into_iter().flat_map(|headers| headers.values_mut()) {
+        if let Some(flag) = value.as_bool() {
+            *value = u8::from(flag).to_string().into();
+        }
+    }
+}
+
 /// Refuses a set of entries in which a listener and one of its services differ in protocol.
 fn check_protocols(entries: &BTreeMap<Id, Value>) -> Result<(), String> {
     let gateways = entries.values().filter(|entry| entry["Kind"] == "ingress-gateway");
@@ -153,6 +163,7 @@ impl State {
                     listener["Protocol"] = listener["Protocol"].as_str().unwrap_or("tcp").to_lowercase().into();
                     for service in listener["Services"].as_array_mut().into_iter().flatten() {
                         fill_in(service, &id[1], &id[2]);
+                        store_headers_as_text(service);
                     }
                 }
                 self.change(id, Some(entry), cas)

@@ -84,6 +84,10 @@ fn prune(value: &Value) -> Option<Value> {
 
 /// One spelling for all that Consul takes as the same value.
 fn plain(identity: &str, value: &Value) -> Option<String> {
+    // A user's own key is quoted in its identity. Its value is text, in which Consul stores a boolean as a digit.
+    if let Some(flag) = value.as_bool().filter(|_| identity.ends_with('"')) {
+        return Some(u8::from(flag).to_string());
+    }
     let text =
         value.as_str().map_or_else(|| (!value.is_null()).then(|| value.to_string()), |text| Some(text.into()))?;
     Some(match identity.rsplit('.').next().unwrap_or_default() {
