@@ -55,6 +55,7 @@ async fn validation_agrees_with_consuls_but_for_the_listed_exceptions() {
             )
             .await;
     }
+    let is_oldest = world.consul.get("agent/self").await["Config"]["Version"].as_str().unwrap().starts_with("1.8.");
     let (mut runner, entries, mut counts) = (TestRunner::deterministic(), entry(), [0; 2]);
     for _ in 0..3000 {
         let entry = entries.new_tree(&mut runner).unwrap().current();
@@ -71,9 +72,16 @@ async fn validation_agrees_with_consuls_but_for_the_listed_exceptions() {
                     && listeners().any(|at| !(1..=65535).contains(&at["Port"].as_i64().unwrap()))
             }
             // A newer Consul takes these.
-            Ok(()) => {
+            Ok(()) if is_oldest => {
                 words.contains("Multiple services per listener")
                     && listeners().any(|at| at["Protocol"] == "http2" || at["Protocol"] == "grpc")
+            }
+            // Consul 1.8 takes these.
+            Ok(()) => {
+                let host =
+                    words.strip_suffix("\" must be a valid DNS hostname").and_then(|rest| rest.strip_prefix("Host \""));
+                words.contains("cannot be added multiple times")
+                    || host.is_some_and(|host| host.starts_with('.') || host.trim_end_matches('.').len() > 253)
             }
         };
         assert!(ours.is_ok() == (status == 200) || is_excepted, "ours: {ours:?}\nConsul's: {words}\n{entry}");
@@ -136,7 +144,8 @@ async fn exported_entries_and_saved_reads_are_adopted_with_nothing_but_marks_add
         let mut all = world.consul.get("config/ingress-gateway").await;
         for entry in all.as_array_mut().unwrap() {
             entry["Meta"].as_object_mut().unwrap().retain(|key, _| !key.starts_with("pillion-"));
-            entry["ModifyIndex"].take();
+            // A newer Consul's hash covers the marks.
+            entry.as_object_mut().unwrap().retain(|key, _| key != "ModifyIndex" && key != "Hash");
         }
         all
     };

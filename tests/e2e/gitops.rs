@@ -177,7 +177,12 @@ async fn an_orphan_loses_its_marks_and_nothing_else() {
         ]);
         let marks = found.iter().filter(|object| object["Meta"].to_string().contains("pillion-")).count();
         for object in found.iter_mut().map(|object| object.as_object_mut().unwrap()) {
-            object.retain(|key, _| !["Meta", "ModifyIndex"].contains(&key.as_str()));
+            // A newer Consul's hash covers the marks, and it gives a sidecar a virtual address in its own time.
+            object.retain(|key, _| !["Meta", "ModifyIndex", "Hash"].contains(&key.as_str()));
+            if let Some(Value::Object(addresses)) = object.get_mut("TaggedAddresses") {
+                addresses.remove("consul-virtual");
+            }
+            object.retain(|key, value| key != "TaggedAddresses" || *value != json!({}));
         }
         (marks, found, std::fs::read(world.path("proxies/app/envoy-bootstrap.json")).unwrap())
     };
