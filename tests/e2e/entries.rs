@@ -77,12 +77,7 @@ async fn validation_agrees_with_consuls_but_for_the_listed_exceptions() {
                     && listeners().any(|at| at["Protocol"] == "http2" || at["Protocol"] == "grpc")
             }
             // Consul 1.8 takes these.
-            Ok(()) => {
-                let host =
-                    words.strip_suffix("\" must be a valid DNS hostname").and_then(|rest| rest.strip_prefix("Host \""));
-                words.contains("cannot be added multiple times")
-                    || host.is_some_and(|host| host.starts_with('.') || host.trim_end_matches('.').len() > 253)
-            }
+            Ok(()) => words.contains("cannot be added multiple times") || words.starts_with("Host \"."),
         };
         assert!(ours.is_ok() == (status == 200) || is_excepted, "ours: {ours:?}\nConsul's: {words}\n{entry}");
         counts[usize::from(ours.is_ok())] += 1;
