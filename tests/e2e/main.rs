@@ -19,6 +19,7 @@ mod layers;
 mod logins;
 mod manual;
 mod mesh;
+mod namespaces;
 mod node;
 mod nomad;
 mod once;
