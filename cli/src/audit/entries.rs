@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use pillion_consul::{ConfigEntry, Consul, Listing};
+use pillion_consul::{ConfigEntry, Consul, Listing, is_enterprise_only};
 use pillion_ingress::foreign::{self, Difference, Mismatch};
 use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::kinds::ingress::ENTRY_KIND;
@@ -53,7 +53,7 @@ async fn read(consul: &Consul, jobs_name_namespaces: bool) -> Result<Stored, Fau
     // Only Consul Enterprise says where an entry is.
     if jobs_name_namespaces || home.namespace.is_some() {
         match list(&consul.within(&Tenancy::new(None, Some(Listing::ALL_NAMESPACES)))).await {
-            Err(fault) if Listing::is_enterprise_only(&fault) => {}
+            Err(fault) if is_enterprise_only(&fault) => {}
             everywhere => {
                 lists = everywhere?;
                 global_tenancy = Tenancy::new(None, Some("default"));

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use futures::future::try_join_all;
-use pillion_consul::{Consul, Depth, Route};
+use pillion_consul::{Consul, Depth, Route, empty_if_enterprise_only};
 use pillion_runtime::{Goal, Waker, files, sha256};
 use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::kinds::proxy::{Listener, Proxy, ProxyResult, ProxySpec, Registration, Service, Xds};
@@ -23,11 +23,6 @@ use crate::{envoy, output};
 fn outdated(invalid: Invalid) -> Fault {
     Fault::stalled(Reason::InvalidMessage, invalid.within("spec").to_string())
         .with_hint("Correct the spec and apply it again. What is registered stays as it is until then")
-}
-
-/// The open-source build refuses to look into a namespace or a partition, which shows that nothing is there.
-fn unless_open_source<T: Default>(read: Result<T, Fault>) -> Result<T, Fault> {
-    read.or_else(|fault| if fault.reason == Reason::Unsupported { Ok(T::default()) } else { Err(fault) })
 }
 
 impl Runner {
@@ -115,7 +110,7 @@ impl Runner {
             let name = names.get(id).map_or(id, String::as_str);
             let read = |consul: Consul| async move { consul.service_and_checks(id, name).await };
             let found = if goal.stale.contains(identity) {
-                unless_open_source(self.by_any_token(&consul.within(&tenancy), None, read).await)
+                empty_if_enterprise_only(self.by_any_token(&consul.within(&tenancy), None, read).await)
             } else {
                 read(consul.within(&tenancy)).await
             };
@@ -144,7 +139,7 @@ impl Runner {
             let list = |consul: Consul| async move { consul.services_marked(RESOURCE, goal.key.name.as_str()).await };
             let listed = match goal.wanted() {
                 Some(_) => list(consul.within(&tenancy)).await,
-                None => unless_open_source(self.by_any_token(&consul.within(&tenancy), None, list).await),
+                None => empty_if_enterprise_only(self.by_any_token(&consul.within(&tenancy), None, list).await),
             };
             all.extend(listed?.into_iter().map(|found| (tenancy.qualify(&found.id), found)));
         }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use futures::future::try_join_all;
-use pillion_consul::{ConfigEntry, Listing};
+use pillion_consul::{ConfigEntry, Listing, empty_if_enterprise_only, is_enterprise_only};
 use pillion_runtime::{Goal, Want};
 use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::kinds::ingress::{ENTRY_KIND, IngressSpec};
@@ -44,11 +44,6 @@ impl Duty {
     }
 }
 
-/// The open-source build has no namespaces or partitions, so its refusal of one proves that nothing is there.
-fn empty_if_refused<T: Default>(read: Result<T, Fault>) -> Result<T, Fault> {
-    read.or_else(|fault| if Listing::is_enterprise_only(&fault) { Ok(T::default()) } else { Err(fault) })
-}
-
 /// One entry may have been read under two addresses.
 fn by_id(entries: impl IntoIterator<Item = ConfigEntry>) -> BTreeMap<String, ConfigEntry> {
     entries.into_iter().map(|entry| (id(&entry), entry)).collect()
@@ -82,7 +77,7 @@ impl Writer {
         };
         if !self.mirror.is_open_source().await {
             match list(Tenancy::new(flags.partition.as_deref(), Some(Listing::ALL_NAMESPACES))).await {
-                Err(fault) if Listing::is_enterprise_only(&fault) => {}
+                Err(fault) if is_enterprise_only(&fault) => {}
                 listed => return listed,
             }
         }
@@ -93,7 +88,7 @@ impl Writer {
     async fn gateways_near(&self, addresses: impl Iterator<Item = &Address>) -> Result<Vec<ConfigEntry>, Fault> {
         let chosen = Tenancy { partition: None, ..self.mirror.fallback().chosen };
         let scopes = BTreeSet::from_iter(addresses.map(|address| scope(&address.tenancy.clone().or(&chosen))));
-        let list = async |scope| empty_if_refused(self.mirror.list(ENTRY_KIND, scope).await);
+        let list = async |scope| empty_if_enterprise_only(self.mirror.list(ENTRY_KIND, scope).await);
         Ok(try_join_all(scopes.iter().map(list)).await?.into_iter().flatten().collect())
     }
 
@@ -123,7 +118,7 @@ impl Writer {
                 Duty::Defaults(address) => old_services.push(address),
             }
         }
-        let get_old = async |source, kind, address| empty_if_refused(self.get(source, kind, address).await);
+        let get_old = async |source, kind, address| empty_if_enterprise_only(self.get(source, kind, address).await);
         let (current, proxy_defaults, defaults, others, old_defaults) = futures::try_join!(
             try_join_all(gateway.iter().map(|address| self.get(source, ENTRY_KIND, address))),
             try_join_all(globals.iter().map(|address| self.get(source, PROXY_DEFAULTS, address))),

@@ -81,11 +81,6 @@ pub struct Listing<Entry = ConfigEntry> {
 impl Listing {
     /// The namespace that makes a list cover every namespace of its partition.
     pub const ALL_NAMESPACES: &str = "*";
-
-    /// Whether the open-source build refused a read for its namespace or partition, which proves that nothing is there.
-    pub fn is_enterprise_only(fault: &Fault) -> bool {
-        fault.reason == Reason::Unsupported && fault.message().contains("Consul Enterprise feature")
-    }
 }
 
 /// The open-source build takes a namespace or a partition in an entry for an unknown key.

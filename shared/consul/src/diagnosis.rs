@@ -10,6 +10,8 @@ use reqwest::StatusCode;
 
 use crate::permission::{Permission, denied};
 
+const ENTERPRISE_ONLY: &str = "Consul Enterprise feature";
+
 pub(crate) fn unreachable(at: &str, cause: impl std::fmt::Display) -> Fault {
     Fault::passing(Reason::ConsulUnreachable, format!("no answer from Consul at {at}: {cause}"))
 }
@@ -85,7 +87,7 @@ pub(crate) fn refusal(at: &str, status: StatusCode, body: &str) -> Fault {
         }
         429 => rate_limited(at, &words),
         500 | 503 if says("rate limit exceeded") => rate_limited(at, &words),
-        400 if says("Consul Enterprise feature") => {
+        400 if says(ENTERPRISE_ONLY) => {
             Fault::stalled(Reason::Unsupported, format!("Consul answered 400: {words}")).with_hint(
                 "Set no `namespace` or `partition`, nor `CONSUL_NAMESPACE` or `CONSUL_PARTITION`; even `default` is refused",
             )
@@ -110,6 +112,16 @@ pub(crate) fn refusal(at: &str, status: StatusCode, body: &str) -> Fault {
         300..=399 | 404 | 405 => not_consul(at),
         _ => Fault::stalled(Reason::ConsulRefused, format!("Consul answered {}: {words}", status.as_u16())),
     }
+}
+
+/// Whether the open-source build refused a call for its namespace or partition.
+pub fn is_enterprise_only(fault: &Fault) -> bool {
+    fault.reason == Reason::Unsupported && fault.message().contains(ENTERPRISE_ONLY)
+}
+
+/// The open-source build has no namespaces or partitions, so its refusal of one proves that nothing is there.
+pub fn empty_if_enterprise_only<T: Default>(read: Result<T, Fault>) -> Result<T, Fault> {
+    read.or_else(|fault| if is_enterprise_only(&fault) { Ok(T::default()) } else { Err(fault) })
 }
 
 pub(crate) fn breakdown(at: &str, breakdown: Breakdown) -> Fault {

@@ -21,6 +21,7 @@ pub use acl::TokenFacts;
 pub use agent::{Agent, AgentCache, is_older};
 pub use client::Consul;
 pub use config::{ConfigEntry, Listing, PackedEntry};
+pub use diagnosis::{empty_if_enterprise_only, is_enterprise_only};
 pub use discovery::{DiscoveryChain, Instances, Target};
 pub use grpc::{GrpcArgs, Route};
 pub use permission::{Need, Permission, denied};
