@@ -21,6 +21,10 @@ test *FILTER:
 test-newest-nats:
     PILLION_TEST_NEWEST_NATS=1 cargo test --workspace --test e2e
 
+# Run the whole end-to-end suite on another Consul
+test-consul PROGRAM:
+    PILLION_CONSUL={{ quote(PROGRAM) }} cargo test --workspace --test e2e
+
 # Run 1,000 seeded claims and releases under faults; it needs root
 csi-storm CYCLES="1000" SEED="1":
     PILLION_STORM_CYCLES={{ CYCLES }} PILLION_STORM_SEED={{ SEED }} cargo test --workspace --test e2e storm:: -- --nocapture

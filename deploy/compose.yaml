@@ -121,6 +121,8 @@ services:
       <<: *environment
       CONSUL_GRPC_ADDR: consul:8502
       PILLION_OUTPUT_DIR: ${PILLION_STACK}/proxies
+      # With `true`, a proxy that names no token is given this service's own, which can register any service.
+      PILLION_SHARE_TOKEN: ${PILLION_SHARE_TOKEN:-false}
     volumes:
       - ${PILLION_STACK}/credentials/bootstrap:/run/credentials:ro
       - ${PILLION_STACK}/secrets:/run/secrets:ro

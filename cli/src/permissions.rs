@@ -196,7 +196,7 @@ impl Permissions {
             Role::Ingress => {
                 vec![ReadAgent, WriteOperator, if self.manage_protocols { WriteServices } else { ReadServices }]
             }
-            // Envoy is given this token, and reads services and nodes to find its upstreams.
+            // It reads services to see who shares a port. With `--share-token`, Envoy finds its upstreams with it too.
             Role::Bootstrap if self.service.is_empty() => vec![ReadAgent, ReadNodes, WriteServices],
             Role::Bootstrap => {
                 let names = self.service.iter().flat_map(|name| [name.to_string(), format!("{name}-sidecar-proxy")]);

@@ -57,6 +57,11 @@ variable "cpu" {
   default     = { node = 100, bootstrap = 250, csi-node = 250 }
 }
 
+variable "share_token" {
+  description = "Give the bootstrap runner's own Consul token to each Envoy whose proxy names none"
+  default     = false
+}
+
 locals {
   environment = {
     NATS_URL               = var.nats_url
@@ -74,7 +79,7 @@ locals {
 
   services = {
     node      = { user = "65532:65532", image = "pillion-node", args = ["--host-root", "/host"], volumes = [local.state, "/:/host:ro,rslave"] }
-    bootstrap = { user = "65532:65532", image = "pillion-bootstrap", args = [], volumes = [local.state] }
+    bootstrap = { user = "65532:65532", image = "pillion-bootstrap", args = compact([var.share_token ? "--share-token" : ""]), volumes = [local.state] }
     csi-node = {
       user    = "0:0"
       image   = "pillion-csi"

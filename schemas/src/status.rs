@@ -32,7 +32,7 @@ pub struct Status {
     /// The fix, on one line of at most 300 bytes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub hint: Option<String>,
-    /// When a proxy's Consul token lacks permissions: every rule to add to its policy, one on each line.
+    /// When a Consul token lacks permissions: every rule to add to its policy, one on each line.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub policy: Option<String>,
     /// The command that explains the reason.

@@ -77,7 +77,7 @@ impl Resource {
             Kind::Node => json!({"meta": {"serial": mark}}),
             Kind::Proxy => {
                 let service = json!({"name": name, "port": port, "connect": {"sidecar_service": {}}});
-                json!({"services": [service], "admin_bind": format!("127.0.0.1:{port}")})
+                json!({"services": [service], "admin_bind": format!("127.0.0.2:{port}")})
             }
             Kind::Ingress => {
                 // The second listener is taken off while its protocol changes, so the first carries the serial.

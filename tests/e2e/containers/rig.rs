@@ -106,6 +106,8 @@ fn additions(stack: &mut Stack, for_faults: bool) -> Value {
     let networked = base.iter().filter(|(_, service)| service["network_mode"].is_null());
     let services = Value::from_iter(networked.map(|(name, _)| (name.clone(), json!({"dns": "127.0.0.1"}))));
     let mut more = json!({"services": services, "volumes": {}});
+    // The quickstart's proxy names no token.
+    more["services"]["bootstrap"]["environment"] = json!({"PILLION_SHARE_TOKEN": "true"});
     if !for_faults {
         return more;
     }
