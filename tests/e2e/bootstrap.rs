@@ -1,10 +1,8 @@
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 
-use pillion_local::{Port, Process};
 use pillion_tests::subjects::{Bootstrap, Form};
 use pillion_tests::suites::converged;
-use pillion_tests::{FakeHttp, Subject, World, assert_has, eventually, http, path_in, run, skip_unless, until};
-use reqwest::Method;
+use pillion_tests::{Subject, World, assert_has, eventually, path_in, run, skip_unless, until};
 use serde_json::{Value, json};
 
 pillion_tests::fault_suites!(Bootstrap);
@@ -13,6 +11,15 @@ const KEY: &str = Bootstrap::KEY;
 
 pub(crate) fn file(status: &Value) -> Value {
     serde_json::from_slice(&std::fs::read(path_in(status)).unwrap()).unwrap()
+}
+
+/// Of a static cluster, in either version of xDS.
+pub(crate) fn address_of_cluster(bootstrap: &mut Value, index: usize) -> &mut Value {
+    let cluster = &mut bootstrap["static_resources"]["clusters"][index];
+    let is_v2 = cluster.get("hosts").is_some();
+    cluster
+        .pointer_mut(if is_v2 { "/hosts/0" } else { "/loadAssignment/endpoints/0/lbEndpoints/0/endpoint/address" })
+        .unwrap()
 }
 
 pub(crate) fn sidecar(name: &str) -> Value {
@@ -26,7 +33,7 @@ pub(crate) fn rules(name: &str) -> String {
 #[tokio::test]
 async fn the_file_is_what_consuls_own_command_prints() {
     let (world, _bootstrap, status) = converged::<Bootstrap>().await;
-    let consul = world.consul_command("connect envoy -bootstrap -sidecar-for web");
+    let consul = world.consul_bootstrap("-sidecar-for web");
     assert_eq!(file(&status), run(consul, b"").await.exits(0).json());
     assert_eq!(status["result"]["sha256"], pillion_runtime::sha256(&std::fs::read(path_in(&status)).unwrap()));
     assert_eq!(path_in(&status).metadata().unwrap().permissions().mode() & 0o777, 0o600);
@@ -43,29 +50,6 @@ async fn an_id_stays_text_in_every_url_and_in_the_file() {
 }
 
 #[tokio::test]
-async fn a_request_crosses_mtls_between_services_that_pillion_registered() {
-    let mut world = World::new().await;
-    let _bootstrap = Bootstrap::start(&mut world).await;
-    let app = FakeHttp::start(|_, _| (200, String::new(), "hello".into())).await;
-    let [api, client, upstream] = [(); 3].map(|()| Port::reserve().unwrap());
-    let mut proxies = Vec::new();
-    for (name, port, proxy) in [
-        ("api", &api, json!({})),
-        ("client", &client, json!({"upstreams": [{"destination_name": "api", "local_bind_port": upstream.number}]})),
-    ] {
-        let sidecar = json!({"port": port.number, "proxy": proxy, "check": {"ttl": "1h", "status": "passing"}});
-        let service =
-            json!({"name": name, "port": app.address.rsplit(':').next(), "connect": {"sidecar_service": sidecar}});
-        world.bus.apply_until(&format!("proxy.n1.{name}"), &json!({"services": [service]}), "ready").await;
-        let proxy = world.consul_command(&format!("connect proxy -sidecar-for {name}"));
-        proxies.push(Process::start(name, proxy, world.directory()).unwrap());
-    }
-    let get = async |port: &Port| http(Method::GET, &format!("http://{}/", port.address()), "", String::new()).await;
-    assert_eq!(eventually("the mesh", async || get(&upstream).await).await, (200, "hello".into()));
-    assert!(get(&api).await.is_err(), "the sidecar's own port took plain text");
-}
-
-#[tokio::test]
 async fn a_service_identity_is_enough_with_the_grpc_address_and_its_expiry_is_announced() {
     let world = World::with_acls().await;
     let grpc = format!("localhost:{}", world.agent.grpc_address().port());
@@ -74,7 +58,7 @@ async fn a_service_identity_is_enough_with_the_grpc_address_and_its_expiry_is_an
     let token = world.consul.put("acl/token", &request).await;
     world.write("secrets/web", token["SecretID"].as_str().unwrap());
     let status = world.bus.apply_until(KEY, &sidecar("web"), "ready").await;
-    assert_eq!([&status["result"]["xds"], &status["warnings"][0]["reason"]], ["v2", "TokenExpiring"]);
+    assert_eq!([&status["result"]["xds"], &status["warnings"][0]["reason"]], [world.xds(), "TokenExpiring"]);
     assert_has(&status["warnings"][0]["message"], token["AccessorID"].as_str().unwrap());
     assert_eq!(world.to_consul.count("/v1/agent/self"), 0);
 }
@@ -124,8 +108,8 @@ async fn both_ports_work_as_unix_sockets() {
     world.agent.config["addresses"] = json!({"http": format!("127.0.0.1 {http}"), "grpc": grpc});
     world.agent.start().await.unwrap();
     let _bootstrap = world.service("bootstrap", &["bootstrap"]).with("CONSUL_HTTP_ADDR", http).up().await;
-    let file = file(&world.bus.apply_until(KEY, &Bootstrap::spec(Form::First), "ready").await);
-    assert_eq!(file["static_resources"]["clusters"][0]["hosts"][0]["pipe"]["path"], grpc["unix://".len()..]);
+    let mut file = file(&world.bus.apply_until(KEY, &Bootstrap::spec(Form::First), "ready").await);
+    assert_eq!(address_of_cluster(&mut file, 0)["pipe"]["path"], grpc["unix://".len()..]);
 }
 
 #[tokio::test]

@@ -112,3 +112,17 @@ async fn credentials_work_and_are_never_printed() {
     help.args(["get", "--help"]).env("NATS_URL", "nats://a:hush@b").env("NATS_PASSWORD", "hush");
     assert!(!run(help, b"").await.exits(0).out.contains("hush"));
 }
+
+/// Two updates that cross make nats-server 2.10 store each later message twice.
+#[tokio::test]
+async fn of_programs_that_make_the_streams_together_only_one_updates_each() {
+    let world = World::new().await;
+    world.to_nats.set(Fault::Delay(std::time::Duration::from_millis(60)));
+    let setup = async || {
+        let mut setup = pillion();
+        setup.arg("setup").env("NATS_URL", &world.to_nats.address);
+        run(setup, b"").await.exits(0)
+    };
+    futures::join!(setup(), setup(), setup());
+    assert_eq!(world.to_nats.count("$JS.API.STREAM.UPDATE.PILLION_DESIRED"), 1);
+}

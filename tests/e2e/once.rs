@@ -32,13 +32,15 @@ async fn every_form_of_a_definition_registers_what_consuls_own_command_does() {
     });
     let take = async || {
         let checks: Vec<_> = world.consul.get("agent/checks").await.as_object().unwrap().keys().cloned().collect();
-        let services = world.consul.get("agent/services").await;
+        let mut services = world.consul.get("agent/services").await;
+        // A newer Consul gives the sidecar a virtual address a moment after it is registered.
+        services["web-sidecar-proxy"].as_object_mut().unwrap().remove("TaggedAddresses");
         world.consul.put("agent/service/deregister/web", &json!({})).await;
         (services, checks)
     };
     world.write("consul.json", json!({"service": service}).to_string());
     run(world.consul_command("services register consul.json"), b"").await.exits(0);
-    let bootstrap = run(world.consul_command("connect envoy -bootstrap -sidecar-for web"), b"").await.exits(0).json();
+    let bootstrap = run(world.consul_bootstrap("-sidecar-for web"), b"").await.exits(0).json();
     let registered = take().await;
 
     world.write("service.hcl", SERVICE);

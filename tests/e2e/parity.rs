@@ -1,9 +1,11 @@
-//! xDS v2 bootstraps, beside those that Consul's own command prints.
+//! Bootstraps, beside those that Consul's own command prints.
 
 use std::process::Command;
 
 use pillion_tests::{World, run};
 use serde_json::{Value, json};
+
+use crate::bootstrap::address_of_cluster;
 
 /// The sidecar `web-sidecar-proxy`, with this `Proxy.Config`.
 async fn register(world: &World, config: &Value) {
@@ -21,7 +23,7 @@ async fn printed(mut command: Command) -> Value {
 /// Ours, then Consul's.
 async fn both(world: &World, flags: &str) -> (Value, Value) {
     let ours = printed(world.hook(&format!("once -bootstrap {flags}"))).await;
-    (ours, printed(world.consul_command(&format!("connect envoy -bootstrap {flags}"))).await)
+    (ours, printed(world.consul_bootstrap(flags)).await)
 }
 
 /// What is valid in both versions of xDS.
@@ -101,8 +103,7 @@ async fn the_flags_give_the_same_file_and_the_same_registration() {
     ] {
         let flags = format!("-bootstrap -register -token-file token {flags}");
         let ours = (printed(world.hook(&format!("once {flags}"))).await, take_registrations().await);
-        let theirs =
-            (printed(world.consul_command(&format!("connect envoy {flags}"))).await, take_registrations().await);
+        let theirs = (printed(world.consul_bootstrap(&flags)).await, take_registrations().await);
         assert_eq!(ours, theirs, "{flags}");
     }
 }
@@ -116,7 +117,8 @@ async fn a_given_grpc_address_differs_only_in_an_unknown_envoy_version() {
     world.agent.start().await.unwrap();
     register(&world, &json!({})).await;
     let (ours, mut theirs) = both(&world, &format!("-sidecar-for web -grpc-addr {socket}")).await;
-    theirs["node"]["metadata"].as_object_mut().unwrap().remove("envoy_version").unwrap();
+    let version = theirs["node"]["metadata"].as_object_mut().unwrap().remove("envoy_version");
+    assert_eq!(version.is_some(), world.xds() == "v2");
     assert_eq!(ours, theirs);
 }
 
@@ -140,7 +142,7 @@ async fn scrapes_go_to_where_the_admin_interface_listens() {
     let world = World::with_consul().await;
     register(&world, &json!({"envoy_prometheus_bind_addr": "127.0.0.1:9102"})).await;
     let (ours, mut theirs) = both(&world, "-sidecar-for web -admin-bind 127.0.0.2:19001").await;
-    let address = &mut theirs["static_resources"]["clusters"][1]["hosts"][0]["socket_address"]["address"];
+    let address = &mut address_of_cluster(&mut theirs, 1)["socket_address"]["address"];
     assert_eq!(std::mem::replace(address, "127.0.0.2".into()), "127.0.0.1");
     assert_eq!(ours, theirs);
 }
@@ -156,9 +158,13 @@ async fn over_tls_the_only_difference_is_the_client_certificate() {
     let (ours, theirs) = both(&world, &flags).await;
     assert_eq!(ours, theirs);
 
+    world.agent.config["verify_incoming"] = true.into();
+    world.agent.start().await.unwrap();
+    register(&world, &json!({})).await;
     let (mut ours, theirs) = both(&world, &format!("{flags} -client-cert client.pem -client-key client.key")).await;
-    let context = ours["static_resources"]["clusters"][0]["tls_context"]["common_tls_context"].as_object_mut().unwrap();
-    let given = context.remove("tls_certificates").unwrap();
+    let context = if world.xds() == "v2" { "tls_context" } else { "transport_socket/typed_config" };
+    let context = ours.pointer_mut(&format!("/static_resources/clusters/0/{context}/common_tls_context")).unwrap();
+    let given = context.as_object_mut().unwrap().remove("tls_certificates").unwrap();
     assert_eq!(given[0]["private_key"]["inline_string"], std::fs::read_to_string(world.path("client.key")).unwrap());
     assert_eq!(ours, theirs);
 }

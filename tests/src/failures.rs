@@ -143,7 +143,9 @@ impl Trial {
         register(proxy(json!({}))).await;
         self.heals(&world).await;
 
-        self.fails(&world, "an xDS version that the agent lacks", &with(web(), "xds", "v3"), "Unsupported", "xDS v3")
+        let other = if world.xds() == "v2" { "v3" } else { "v2" };
+        let lacked = with(web(), "xds", other);
+        self.fails(&world, "an xDS version that the agent lacks", &lacked, "Unsupported", &format!("xDS {other}"))
             .await;
         let http_port = with(web(), "xds_address", world.consul.address.to_string());
         self.fails(&world, "gRPC to the HTTP port", &http_port, "SchemeMismatch", "not Consul's gRPC port").await;
@@ -284,7 +286,10 @@ impl Trial {
             config
         };
         let mut plain = good.clone();
-        plain.as_object_mut().unwrap().retain(|setting, _| !setting.ends_with("_file"));
+        plain.as_object_mut().unwrap().retain(|setting, _| !setting.ends_with("_file") && setting != "tls");
+        if plain["ports"].get("grpc_tls").is_some() {
+            (plain["ports"]["grpc"], plain["ports"]["grpc_tls"]) = (grpc.port().into(), (-1).into());
+        }
         plain["ports"]["https"] = (-1).into();
         let mut moved = plain.clone();
         let spare = Port::reserve().unwrap();
@@ -306,6 +311,7 @@ impl Trial {
                 "not speak TLS",
             ),
             ("HTTP to the gRPC port", grpc.to_string(), web(), [&plain, &moved], "not Consul's HTTP API"),
+            ("HTTP to a gRPC port with TLS", grpc.to_string(), web(), [&good, &moved], "not Consul's HTTP API"),
             ("plain gRPC to a TLS port", http.to_string(), at(grpc.to_string()), [&good, &plain], "speaks TLS"),
             (
                 "TLS to a plain gRPC port",

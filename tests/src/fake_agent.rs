@@ -36,7 +36,10 @@ impl FakeAgent {
         agent.answers("agent/checks", 200, "{}");
         agent.answers("agent/connect/ca/", 200, "{}");
         agent.answers("status/leader", 200, "\"127.0.0.1:8300\"");
-        agent.answers("config/", 404, "Config entry not found");
+        for kind in ["api-gateway", "bound-api-gateway", "ingress-gateway", "terminating-gateway"] {
+            agent.answers(&format!("config/{kind}"), 200, "[]");
+            agent.answers(&format!("config/{kind}/"), 404, "Config entry not found");
+        }
         agent.answers("acl/", 401, "ACL support disabled");
         agent.answers("internal/acl/", 401, "ACL support disabled");
         agent

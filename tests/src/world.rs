@@ -156,6 +156,22 @@ impl World {
         command
     }
 
+    /// `consul connect envoy -bootstrap`, without the deprecated tags that pillion never writes for xDS v3.
+    pub fn consul_bootstrap(&self, flags: &str) -> Command {
+        let omit = if self.xds() == "v3" { "-omit-deprecated-tags" } else { "" };
+        self.consul_command(&format!("connect envoy -bootstrap {omit} {flags}"))
+    }
+
+    /// The version of xDS that the agent speaks.
+    pub fn xds(&self) -> &'static str {
+        if self.consul_is_older([1, 10, 0]) { "v2" } else { "v3" }
+    }
+
+    /// The Envoy versions that the running agent supports, newest first.
+    pub async fn envoy_versions(&self) -> Vec<String> {
+        serde_json::from_value(self.consul.get("agent/self").await["xDS"]["SupportedProxies"]["envoy"].take()).unwrap()
+    }
+
     pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
         pillion_runtime::files::replace(&self.path(name), contents.as_ref()).unwrap();
     }

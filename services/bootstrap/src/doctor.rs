@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use pillion_consul::{Certificate, Consul, ConsulArgs, Depth, GrpcArgs, TenancyArgs};
+use pillion_consul::{Certificate, Consul, ConsulArgs, Depth, GrpcArgs, Permission, TenancyArgs};
 use pillion_runtime::WrongCall;
 use pillion_schemas::kinds::ConsulName;
 use pillion_schemas::kinds::proxy::ProxySpec;
@@ -133,8 +133,13 @@ impl Args {
         report.certificates(port.as_ref().map_or(&[], |link| &link.certificates));
         connect?;
         if let Some(name) = &self.service {
-            let allowed = consul.check_leaf(name.as_str()).await;
-            report.judge("service", allowed, |()| format!("a proxy may stand for {}", quote(name.as_str())));
+            let allowed = async {
+                // Until 2.1, an agent hands a certificate from its cache to any token.
+                let write = Permission::WriteService(name.to_string()).within(consul.tenancy());
+                Review::new(consul, vec![write], None).await?.check_rights(true, None)?;
+                consul.check_leaf(name.as_str()).await
+            };
+            report.judge("service", allowed.await, |()| format!("a proxy may stand for {}", quote(name.as_str())));
         }
         let (id, route) = (self.proxy_id.as_ref()?.as_str(), port?.route);
         let bootstrap = async {

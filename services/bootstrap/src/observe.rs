@@ -73,6 +73,8 @@ impl Runner {
         let Some((id, identity)) = proxy_id.zip(identity) else { return Ok(seen) };
         let proxy = link::as_proxy(&id, seen.registered.get(&identity))?;
         if let Some((review, route)) = reviewed {
+            // The stream is tried with just what the file will hold.
+            let consul = &consul.with_token(token.filter(|_| !self.is_token_private(spec)));
             let approach = Approach { consul, grpc: &self.grpc, spec, route: route? };
             let link = self.admit(key, &approach, &review, proxy, carried.admission).await?;
             seen.bootstrap = Some(self.bootstrap(key, &approach, &review, proxy, &link).await?);
@@ -220,7 +222,7 @@ impl Runner {
         proxy: &Registration,
         link: &Link,
     ) -> Result<Bootstrap, Fault> {
-        let token = consul.token().await?.filter(|_| !self.is_token_private(spec));
+        let token = consul.token().await?;
         let options = envoy::Options { entry_ports: review.entry_ports().into(), ..(*spec).into() };
         let text = envoy::render(proxy, link, token.as_ref(), &options, &self.environment)?;
         let mut private = Vec::new();

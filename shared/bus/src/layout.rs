@@ -105,6 +105,11 @@ impl Stream {
     }
 }
 
+/// How creators of one stream take turns: each waits half a second for each that is ahead of it.
+const BETWEEN_LOOKS: Duration = Duration::from_millis(10);
+const LOOKS_A_PLACE: u64 = 50;
+const LAST_PLACE: u64 = 6;
+
 /// What stands before a key in the subject that announces its status.
 pub(crate) const STATUS: &str = "pillion.status.";
 
@@ -196,6 +201,15 @@ impl Bus {
             // Another creator's filler has replaced ours, which does as well.
             Ok(_) | Err(Error::Refused(_)) => {}
             Err(error) => return Err(error),
+        }
+        // Two updates that cross make nats-server 2.10 subscribe twice, and then store each message twice. So the
+        // first filler's sender goes on at once, and each later one only if those before it seem to have stopped.
+        let place = filler.sequence.saturating_sub(made.first_sequence.unwrap_or_default()).min(LAST_PLACE);
+        for _ in 0..place * LOOKS_A_PLACE {
+            tokio::time::sleep(BETWEEN_LOOKS).await;
+            if self.finished_config(stream).await?.is_some() {
+                return Ok(false);
+            }
         }
         let open = Config { subjects: wanted.subjects, republish: wanted.republish, ..made };
         self.stream_api("UPDATE", stream, Some(&open)).await.map(|_| true)

@@ -57,11 +57,17 @@ fn question(need: &Need) -> serde_json::Value {
 impl Consul {
     /// `None` if ACLs are off, and so any token is ignored.
     pub async fn token_facts(&self) -> Result<Option<TokenFacts>, Fault> {
+        if self.known().acls_are_off() {
+            return Ok(None);
+        }
         // From 1.15 an unknown token is a 404 here.
         let unknown = |answer: &Answer| answer.status == StatusCode::NOT_FOUND && answer.body.contains("not");
         let call = Call::new(Method::GET, &["acl", "token", "self"]);
         match self.send(call, |answer| acls_are_off(answer) || unknown(answer)).await? {
-            answer if acls_are_off(&answer) => Ok(None),
+            answer if acls_are_off(&answer) => {
+                self.known().note_acls_are_off();
+                Ok(None)
+            }
             answer if unknown(&answer) => Err(diagnosis::denial("ACL not found", true, &[], self.tenancy())),
             answer => self.parse(&answer).map(Some),
         }
@@ -76,12 +82,16 @@ impl Consul {
         struct Verdict {
             allow: bool,
         }
+        if self.known().acls_are_off() {
+            return Ok(None);
+        }
         let mut lacking = Vec::new();
         for needs in needs.chunks(MOST) {
             let questions = Vec::from_iter(needs.iter().map(question));
             let call = Call::new(Method::POST, &["internal", "acl", "authorize"]).json(&questions)?;
             let answer = self.send(call, acls_are_off).await?;
             if acls_are_off(&answer) {
+                self.known().note_acls_are_off();
                 return Ok(None);
             }
             let verdicts: Vec<Verdict> = self.parse(&answer)?;

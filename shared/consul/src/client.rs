@@ -16,6 +16,7 @@ use serde::de::DeserializeOwned;
 use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
 
+use crate::known::Known;
 use crate::permission::Permission;
 use crate::settings::Address;
 use crate::{Certificate, ConsulArgs, Endpoint, Identity, diagnosis};
@@ -50,6 +51,7 @@ struct Shared {
     basic_auth: Option<SecretString>,
     requests: Semaphore,
     streams: Semaphore,
+    known: Known,
 }
 
 pub(crate) struct Call<'a> {
@@ -141,6 +143,7 @@ impl Consul {
             basic_auth: secret_variable("CONSUL_HTTP_AUTH"),
             requests: Semaphore::new(MAX_REQUESTS),
             streams: Semaphore::new(MAX_STREAMS),
+            known: Known::default(),
         };
         Ok(Self { shared: Arc::new(shared), token: Token::OfTheSettings, tenancy: Tenancy::default() })
     }
@@ -211,6 +214,10 @@ impl Consul {
         self.shared.tls.certificates()
     }
 
+    pub(crate) fn known(&self) -> &Known {
+        &self.shared.known
+    }
+
     /// Leave to open one connection to the gRPC port.
     pub(crate) async fn stream_slot(&self) -> impl Sized {
         self.shared.streams.acquire().await
@@ -255,6 +262,7 @@ impl Consul {
     }
 
     pub(crate) async fn denial(&self, words: &str, token: Option<&SecretString>, needs: &[Permission]) -> Fault {
+        self.known().doubt_acls();
         let outage = self.outage(token).await;
         outage.unwrap_or_else(|| diagnosis::denial(words, token.is_some(), needs, &self.tenancy))
     }
@@ -315,6 +323,7 @@ impl Consul {
             let (status, from) = (response.status(), response.remote_addr().map(|address| address.ip()));
             let header = |name| response.headers().get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
             let index = header("X-Consul-Index").parse().unwrap_or(0);
+            self.known().note_default_policy(header("X-Consul-Default-Acl-Policy"));
             let is_filtered = header("X-Consul-Results-Filtered-By-ACLs") == "true";
             // Piece by piece, so that a long list is never in memory twice.
             let mut body = Vec::new();
@@ -332,7 +341,8 @@ impl Consul {
     }
 
     async fn explain(&self, error: &reqwest::Error) -> Fault {
-        let Shared { address, tls, .. } = &*self.shared;
+        let Shared { address, tls, known, .. } = &*self.shared;
+        known.doubt_acls();
         if transport::causes(error).any(|cause| cause.to_string().contains("invalid HTTP")) {
             return diagnosis::not_consul(&address.shown);
         }
@@ -344,11 +354,13 @@ impl Consul {
             return fault;
         }
         let is_plain_tcp = address.socket.is_none() && address.base.scheme() == "http";
-        if matches!(breakdown, Breakdown::HungUp)
-            && is_plain_tcp
-            && transport::speaks_first(TcpStream::connect((host, port))).await
-        {
-            return diagnosis::not_consul(&address.shown);
+        if matches!(breakdown, Breakdown::HungUp) && is_plain_tcp {
+            // An HTTPS port would have answered in words, so one that takes TLS is a gRPC port too.
+            let is_grpc = transport::speaks_first(TcpStream::connect((host.as_str(), port))).await
+                || transport::takes_tls(|tls| async move { transport::dial(&host, port, &tls).await }).await;
+            if is_grpc {
+                return diagnosis::not_consul(&address.shown);
+            }
         }
         diagnosis::breakdown(&address.shown, breakdown)
     }

@@ -138,7 +138,22 @@ impl Consul {
 
     /// An entry as this datacenter's proxies are given it. In a federation it may lag behind the primary's.
     pub async fn local_entry<T: DeserializeOwned>(&self, kind: &str, name: &str) -> Result<Option<T>, Fault> {
+        #[derive(Deserialize)]
+        #[serde(rename_all = "PascalCase")]
+        struct Head {
+            name: String,
+        }
+        // A 404 is an error in the agent's log, so an entry that was absent is looked for in the list.
+        let entry = self.tenancy().qualify(&format!("{kind}/{name}"));
+        if self.known().was_absent(&entry) {
+            let all: Option<Vec<Head>> = self.json(read(&["config", kind], "")).await?;
+            if !all.iter().flatten().any(|head| head.name.eq_ignore_ascii_case(name)) {
+                return Ok(None);
+            }
+        }
         let path = ["config", kind, name];
-        Ok(self.json_or_absent(read(&path, ""), "Config entry not found").await?.0)
+        let (found, _) = self.json_or_absent(read(&path, ""), "Config entry not found").await?;
+        self.known().note_absent(entry, found.is_none());
+        Ok(found)
     }
 }

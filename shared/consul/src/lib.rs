@@ -12,6 +12,7 @@ mod connect;
 mod diagnosis;
 mod discovery;
 mod grpc;
+mod known;
 mod permission;
 mod services;
 mod settings;

@@ -11,7 +11,7 @@ use rustls::pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio_rustls::TlsConnector;
 
-use crate::tls::Tls;
+use crate::tls::{GrpcTls, Tls};
 
 pub trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
 
@@ -111,4 +111,12 @@ pub async fn speaks_first(connection: impl Future<Output = io::Result<impl Socke
     let heard = tokio::time::timeout(Duration::from_millis(200), async { connection.await?.read_u8().await }).await;
     // Consul itself may start with an `HTTP/1.1 429`.
     matches!(heard, Ok(Ok(first)) if first != b'H')
+}
+
+/// A TLS server hangs up on plain text as one that is going down does. Only a handshake tells them apart.
+pub async fn takes_tls<F: Future<Output = io::Result<Box<dyn Socket>>>>(connect: impl FnOnce(Arc<Tls>) -> F) -> bool {
+    let tls = Tls::like_envoy(&GrpcTls { ca: String::new(), identity: None }, "");
+    // With no CA, getting as far as the certificate is the answer.
+    let ended = tokio::time::timeout(Duration::from_secs(5), connect(tls.clone())).await;
+    matches!(ended, Ok(Err(error)) if matches!(Breakdown::of(&error, Some(&tls)), Breakdown::Named(_)))
 }

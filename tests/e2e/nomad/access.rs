@@ -13,7 +13,8 @@ async fn what_could_not_be_checked_is_listed_with_the_permission_that_it_takes()
     }
     let world = World::with_acls().await;
     let registry = Registry::start(&world).await;
-    push_good(&registry, &format!("{ENVOY}:v{FIRST}")).await;
+    let [first, _] = newest_envoys(&world).await;
+    push_good(&registry, &format!("{ENVOY}:v{first}")).await;
     let mut nomad = agent_with_images(&world, &registry, "pc").await;
     nomad.start().await;
     nomad.post("namespace/shop", &json!({"Name": "shop"})).await;

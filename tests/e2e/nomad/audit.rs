@@ -13,8 +13,9 @@ async fn a_healthy_cluster_has_no_finding_and_each_planted_image_and_entry_is_fo
     }
     let world = World::with_acls().await;
     let registry = Registry::start(&world).await;
+    let [first, second] = newest_envoys(&world).await;
     for name in
-        [format!("{ENVOY}:v{FIRST}"), format!("{ENVOY}:v{SECOND}"), format!("own:v{SECOND}"), "own:v1.9.0".into()]
+        [format!("{ENVOY}:v{first}"), format!("{ENVOY}:v{second}"), format!("own:v{second}"), "own:v1.9.0".into()]
     {
         push_good(&registry, &name).await;
     }
@@ -39,7 +40,7 @@ async fn a_healthy_cluster_has_no_finding_and_each_planted_image_and_entry_is_fo
 
     defaults("menu", "http").await;
     nomad.post("namespace/shop", &json!({"Name": "shop"})).await;
-    let mut front = gateway("front/door", "front", 0, &listener(8080, "http", "menu"), Some(&own(SECOND)));
+    let mut front = gateway("front/door", "front", 0, &listener(8080, "http", "menu"), Some(&own(&second)));
     front["Namespace"] = "shop".into();
     nomad.submit(&front).await;
     nomad.submit(&gateway("edge", "edge", 1, &listener(5432, "tcp", "db"), None)).await;
@@ -52,22 +53,23 @@ async fn a_healthy_cluster_has_no_finding_and_each_planted_image_and_entry_is_fo
     );
 
     // The first node's images break. The second has Nomad's defaults, and a Docker Hub that is as broken.
-    registry.push(&format!("{ENVOY}:v{FIRST}"), &[mislabelled()]).await;
+    registry.push(&format!("{ENVOY}:v{first}"), &[mislabelled()]).await;
     registry.push(&format!("google_containers/pause-{HERE}:3.1"), &[mislabelled()]).await;
-    registry.push("own:v1.14.0", &[mislabelled()]).await;
+    let unlisted = format!("{}.0", first.rsplit_once('.').unwrap().0);
+    registry.push(&format!("own:v{unlisted}"), &[mislabelled()]).await;
     let mut plain = nomad.client(&world, "plain").await;
     plain.config["plugin"]["docker"]["config"].as_object_mut().unwrap().remove("infra_image");
     // The third names good images of its own, which win over the defaults.
     let mut spared = nomad.client(&world, "spared").await;
     spared.config["plugin"] = nomad.config["plugin"].clone();
     spared.config["client"]["meta"] =
-        json!({"connect.sidecar_image": own(SECOND), "connect.gateway_image": own(SECOND)});
+        json!({"connect.sidecar_image": own(&second), "connect.gateway_image": own(&second)});
     futures::join!(plain.start(), spared.start());
 
     let tcp = listener(5432, "tcp", "db");
     nomad.submit(&gateway("old", "old", 0, &tcp, Some(&own("1.9.0")))).await;
-    nomad.submit(&gateway("foreign", "foreign", 0, &tcp, Some(&own("1.14.0")))).await;
-    let mut elsewhere = gateway("elsewhere", "elsewhere", 0, &tcp, Some(&own("1.14.0")));
+    nomad.submit(&gateway("foreign", "foreign", 0, &tcp, Some(&own(&unlisted)))).await;
+    let mut elsewhere = gateway("elsewhere", "elsewhere", 0, &tcp, Some(&own(&unlisted)));
     elsewhere["Constraints"] = json!([{"LTarget": "${attr.cpu.arch}", "Operand": "=", "RTarget": ELSEWHERE}]);
     nomad.submit(&elsewhere).await;
     for (id, name) in
@@ -99,10 +101,10 @@ async fn a_healthy_cluster_has_no_finding_and_each_planted_image_and_entry_is_fo
         ingress ProtocolMismatch entry front";
     assert_eq!(outline(&report["findings"]), lines(expected));
     for (subject, words) in [
-        ("node pc", format!("v{FIRST}: /usr/bin/envoy is built for {ELSEWHERE}")),
-        ("node pc", format!("| {}/{ENVOY}:v{SECOND} runs there", registry.host())),
+        ("node pc", format!("v{first}: /usr/bin/envoy is built for {ELSEWHERE}")),
+        ("node pc", format!("| {}/{ENVOY}:v{second} runs there", registry.host())),
         ("node plain", "Set `infra_image`".into()),
-        ("job default/old", format!("is Envoy 1.9.0, and Consul supports {FIRST}, {SECOND}")),
+        ("job default/old", format!("is Envoy 1.9.0, and Consul supports {first}, {second}")),
         ("entry twin", "job default/twin-a and job default/twin-b declare it".into()),
         ("entry stopped", "job default/stopped did, and is stopped".into()),
         ("entry purged", "consul config delete -kind ingress-gateway -name purged".into()),
@@ -132,7 +134,8 @@ async fn exit_status_1_is_traced_to_an_expired_certificate() {
     let (ca, https) = world.serve_https();
     world.agent.start().await.unwrap();
     let registry = Registry::start(&world).await;
-    let image = push_good(&registry, &format!("{ENVOY}:v{FIRST}")).await;
+    let [first, _] = newest_envoys(&world).await;
+    let image = push_good(&registry, &format!("{ENVOY}:v{first}")).await;
     let mut nomad = agent_with_images(&world, &registry, "pc").await;
     let consul = &mut nomad.config["consul"];
     (consul["address"], consul["ssl"], consul["ca_file"]) =
@@ -173,7 +176,8 @@ async fn a_volume_that_an_ended_allocation_holds_is_found_until_nomad_lets_it_go
     }
     let world = World::with_consul().await;
     let registry = Registry::start(&world).await;
-    let image = push_good(&registry, &format!("{ENVOY}:v{FIRST}")).await;
+    let [first, _] = newest_envoys(&world).await;
+    let image = push_good(&registry, &format!("{ENVOY}:v{first}")).await;
     let mut nomad = agent_with_images(&world, &registry, "pc").await;
     nomad.start().await;
 

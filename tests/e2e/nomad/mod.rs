@@ -12,12 +12,15 @@ use pillion_tests::{NomadAgent, Registry, Run, World, pillion, run};
 use serde_json::{Value, json};
 
 const ENVOY: &str = "envoyproxy/envoy";
-/// What Consul 1.8.7 lists first, and second.
-const FIRST: &str = "1.14.5";
-const SECOND: &str = "1.13.6";
 
 const HERE: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
 const ELSEWHERE: &str = if cfg!(target_arch = "aarch64") { "amd64" } else { "arm64" };
+
+/// The Envoy versions that the world's Consul lists first and second.
+async fn newest_envoys(world: &World) -> [String; 2] {
+    let all = world.envoy_versions().await;
+    [all[0].clone(), all[1].clone()]
+}
 
 /// It says that it is for this machine.
 fn mislabelled() -> Image {

@@ -16,8 +16,9 @@ async fn world_with_a_resolver() -> (World, Registry, Service, String) {
     world.restrict().await;
     world.cli_as("admin", "setup").await.exits(0);
     let registry = Registry::start(&world).await;
-    registry.push(&format!("{ENVOY}:v{FIRST}"), &[mislabelled()]).await;
-    let good = push_good(&registry, &format!("{ENVOY}:v{SECOND}")).await;
+    let [first, second] = newest_envoys(&world).await;
+    registry.push(&format!("{ENVOY}:v{first}"), &[mislabelled()]).await;
+    let good = push_good(&registry, &format!("{ENVOY}:v{second}")).await;
     let resolver = registry.resolver(&world).up().await;
     (world, registry, resolver, good)
 }
@@ -98,7 +99,7 @@ async fn a_connect_job_gets_the_good_image_after_a_pin_and_undo_restores_the_tem
 
     assert!(nomad.proxy.most_connections() < 8);
 
-    let own = push_good(&registry, "own:v1.12.7").await;
+    let own = push_good(&registry, &format!("own:v{}", world.envoy_versions().await[2])).await;
     let (pinned, overridden) =
         futures::join!(sidecar_of(&nomad, "after", None, "running"), sidecar_of(&nomad, "own", Some(&own), "running"));
     assert_eq!((pinned, overridden), (Some(good.clone()), Some(own)));
@@ -153,21 +154,21 @@ async fn pins_follow_each_nodes_own_consul_and_template_within_the_filter() {
     let mut consul = pillion_local::ConsulAgent::new(&program(&CONSUL_OLD), world.directory()).unwrap();
     consul.start().await.unwrap();
     let template = format!("{}/own-${{attr.cpu.arch}}:${{NOMAD_envoy_version}}", registry.host());
-    let fixed = format!("{}/{ENVOY}:v{SECOND}", registry.host());
+    let [first, second] = newest_envoys(&world).await;
+    let fixed = format!("{}/{ENVOY}:v{second}", registry.host());
     let mut canary = nomad.client(&world, "canary").await;
     canary.config["consul"]["address"] = json!(consul.address());
     canary.config["client"]["meta"] = json!({SIDECAR: template, GATEWAY: fixed, "consul": consul.address()});
     canary.start().await;
     let older = push_good(&registry, &format!("own-{HERE}:1.10.0")).await;
-    let newer = push_good(&registry, &format!("own-{HERE}:{FIRST}")).await;
+    let newer = push_good(&registry, &format!("own-{HERE}:{first}")).await;
 
     let arguments = "--pin --only node.unique.name=canary";
     let mut blind = bridge(&world, &nomad, &nomad.token_for(&world, "nomad").await, arguments);
     blind.start();
-    until("the unknown versions", async || {
-        blind.log().contains("Consul `1.7.3` are not known: the agent that was asked is 1.8.7")
-    })
-    .await;
+    let version = world.consul.get("agent/self").await["Config"]["Version"].take();
+    let unknown = format!("Consul `1.7.3` are not known: the agent that was asked is {}", version.as_str().unwrap());
+    until("the unknown versions", async || blind.log().contains(&unknown)).await;
     blind.stop().await;
     let mut weak = blind.with("PILLION_ENVOY_VERSIONS", "1.7.3=1.10.0");
     weak.start();
@@ -202,7 +203,7 @@ async fn pins_follow_each_nodes_own_consul_and_template_within_the_filter() {
     canary.config["client"]["meta"][SIDECAR] = unpushed.as_str().into();
     canary.start().await;
     until_meta(&canary, SIDECAR, &unpushed).await;
-    until_meta(&canary, SIDECAR, &push_good(&registry, &format!("later:{FIRST}")).await).await;
+    until_meta(&canary, SIDECAR, &push_good(&registry, &format!("later:{first}")).await).await;
     // So does one that is set through the API, which is then what undo gives back.
     canary.set_meta(json!({SIDECAR: default})).await;
     until_meta(&canary, SIDECAR, &good).await;

@@ -7,7 +7,7 @@ use pillion_tests::{FakeAds, FakeAgent, Run, Service, World, assert_has, pillion
 use serde_json::{Value, json};
 
 use super::{KEY, runner, verdict, with_sidecar};
-use crate::bootstrap::file;
+use crate::bootstrap::{address_of_cluster, file};
 
 struct Fakes {
     world: World,
@@ -60,22 +60,15 @@ async fn newer_consul() -> Option<World> {
 }
 
 async fn assert_the_plaintext_port_is_used(world: &World, http: &str, plaintext: u16) {
-    let port = |bootstrap: &Value| {
-        let endpoint =
-            &bootstrap["static_resources"]["clusters"][0]["loadAssignment"]["endpoints"][0]["lbEndpoints"][0];
-        endpoint["endpoint"]["address"]["socket_address"]["port_value"].clone()
-    };
+    let port = |mut bootstrap: Value| address_of_cluster(&mut bootstrap, 0)["socket_address"]["port_value"].take();
     let mut doctor = pillion();
     doctor.args(["doctor", "--http-addr", http]);
     assert_has(run(doctor, b"").await.exits(0).out, &format!("127.0.0.1:{plaintext} speaks xDS v3"));
     world.write("proxy.json", proxy().to_string());
-    assert_eq!(
-        port(&world.once(&format!("proxy.json -timeout 9s -http-addr {http}")).await.exits(0).json()),
-        plaintext
-    );
+    assert_eq!(port(world.once(&format!("proxy.json -timeout 9s -http-addr {http}")).await.exits(0).json()), plaintext);
     run(world.hook(&format!("deregister proxy.json -http-addr {http}")), b"").await.exits(0);
     let _runner = world.service("bootstrap", &["bootstrap"]).with("CONSUL_HTTP_ADDR", http).up().await;
-    assert_eq!(port(&file(&world.bus.apply_until(KEY, &json!({"services": [proxy()]}), "ready").await)), plaintext);
+    assert_eq!(port(file(&world.bus.apply_until(KEY, &json!({"services": [proxy()]}), "ready").await)), plaintext);
 }
 
 #[tokio::test]
@@ -100,8 +93,13 @@ async fn a_resync_opens_no_stream_while_nothing_changes_and_still_notices_a_dead
     let runner = fakes.runner().up().await;
     let generation =
         fakes.world.bus.apply_until(KEY, &json!({"services": [proxy()]}), "ready").await["generation"].take();
+    let gateway = json!({"kind": "ingress-gateway", "name": "edge"});
+    fakes.world.bus.apply_until("proxy.n1.edge", &json!({"services": [gateway]}), "ready").await;
+    // Consul logs each of these as an error: a stream that ends, a question about ACLs that are off, and a 404.
+    let errors = || [fakes.ads.openings().len(), fakes.requests("/acl/"), fakes.requests("/config/ingress-gateway/")];
+    let before = errors();
     runner.more_passes().await;
-    assert_eq!(fakes.ads.openings().len(), 1);
+    assert_eq!(errors(), before);
     drop(fakes.ads);
     fakes.world.bus.reaches(KEY, generation.as_u64().unwrap(), "GrpcUnreachable").await;
 }
@@ -112,6 +110,8 @@ async fn a_resync_puts_no_error_into_consuls_log() {
     let runner = runner(&world).await;
     let upstreams = json!([{"destination_name": "api", "local_bind_port": 9191}]);
     world.bus.apply_until(KEY, &with_sidecar("web", json!({"proxy": {"upstreams": upstreams}})), "ready").await;
+    let gateway = json!({"kind": "terminating-gateway", "name": "out", "port": 1});
+    world.bus.apply_until("proxy.n1.out", &json!({"services": [gateway]}), "ready").await;
     runner.more_passes().await;
     let errors = || world.agent.process.as_ref().unwrap().log().matches("[ERROR]").count();
     let before = errors();

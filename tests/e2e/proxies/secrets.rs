@@ -33,6 +33,18 @@ async fn with_acls_off_the_services_own_token_is_left_out() {
 }
 
 #[tokio::test]
+async fn acls_that_are_turned_on_under_a_running_service_are_noticed() {
+    let mut world = World::with_consul().await;
+    let own = world.path("own");
+    world.write("own", "0f0e0d0c-0b0a-4908-8706-050403020100");
+    let _runner = world.service("bootstrap", &["bootstrap"]).with("CONSUL_HTTP_TOKEN_FILE", own.display()).up().await;
+    let ready = world.bus.apply_until(KEY, &with_sidecar("web", json!({})), "ready").await;
+    world.start_with_acls().await;
+    assert_eq!(std::fs::read_to_string(own).unwrap(), world.consul.token);
+    world.bus.reaches(KEY, ready["generation"].as_u64().unwrap(), "TokenMissing").await;
+}
+
+#[tokio::test]
 async fn a_token_in_a_file_gives_way_to_the_runs_own_and_goes_only_to_the_proxy_that_it_stands_beside() {
     let world = World::with_acls().await;
     let least = world.token("least", &rules("web")).await["SecretID"].take();

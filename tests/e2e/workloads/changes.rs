@@ -59,7 +59,7 @@ async fn what_leaves_the_spec_or_stops_running_is_taken_away() {
     let (app, mut side) =
         (task("app", "exec", "exec sleep 1h"), task("side", "exec", "until [ -e /local/stop ]; do sleep 0.1; done"));
     side["services"] = json!([{"name": "side"}]);
-    let native = json!({"name": "api", "task": "app", "token": "api", "connect": {"native": true}});
+    let native = json!({"name": "api", "port": 8080, "task": "app", "token": "api", "connect": {"native": true}});
     world
         .bus
         .apply_until(KEY, &json!({"services": [native], "tasks": [app, side], "restart_delay": "1h"}), "ready")

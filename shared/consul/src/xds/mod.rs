@@ -231,7 +231,7 @@ impl Visit<'_> {
     }
 
     /// Consul stays silent with Connect off, with no leader, and for a gateway that has no entry yet.
-    /// A leaf certificate takes the same permission as the stream.
+    /// Asking for a leaf certificate shows that the CA works.
     async fn stand_in(&self, proxy: Option<&ProbedProxy<'_>>) -> Result<(), Fault> {
         tokio::time::sleep(SILENCE).await;
         let Some(proxy) = proxy else { return Ok(()) };
@@ -270,13 +270,9 @@ impl Visit<'_> {
         refusal.await.unwrap_or_else(|| self.unreachable(cause))
     }
 
-    /// A TLS server hangs up on plain text as one that is going down does. Only a handshake tells them apart.
     async fn takes_tls(&self) -> bool {
-        let tls = Tls::like_envoy(&GrpcTls { ca: String::new(), identity: None }, &self.at);
-        let attempt = Visit { tls: Some(tls), token: None, at: self.at.clone(), ..*self };
-        // With no CA, getting as far as the certificate is the answer.
-        let ended = timeout(CONNECT_TIMEOUT, attempt.connect()).await;
-        matches!(ended, Ok(Err(error)) if matches!(Breakdown::of(&error, attempt.tls.as_deref()), Breakdown::Named(_)))
+        let attempt = |tls| Visit { tls: Some(tls), token: None, at: self.at.clone(), ..*self };
+        transport::takes_tls(|tls| async move { attempt(tls).connect().await }).await
     }
 
     fn mismatch(&self, verb: &str, scheme: &str) -> Fault {
