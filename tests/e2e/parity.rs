@@ -136,14 +136,16 @@ async fn a_gateways_cluster_is_always_named_after_its_service() {
     assert_eq!((&by_id, &theirs["node"]["cluster"]), (&ours, &json!("ingress-gateway")));
 }
 
-/// Consul's command sends them to 127.0.0.1, where nothing listens if the interface is on 127.0.0.2, as Nomad puts it.
+/// Consul 1.8's command sends them to 127.0.0.1, where nothing listens if the interface is on 127.0.0.2, as Nomad puts it.
 #[tokio::test]
 async fn scrapes_go_to_where_the_admin_interface_listens() {
     let world = World::with_consul().await;
     register(&world, &json!({"envoy_prometheus_bind_addr": "127.0.0.1:9102"})).await;
     let (ours, mut theirs) = both(&world, "-sidecar-for web -admin-bind 127.0.0.2:19001").await;
-    let address = &mut address_of_cluster(&mut theirs, 1)["socket_address"]["address"];
-    assert_eq!(std::mem::replace(address, "127.0.0.2".into()), "127.0.0.1");
+    if world.xds() == "v2" {
+        let address = &mut address_of_cluster(&mut theirs, 1)["socket_address"]["address"];
+        assert_eq!(std::mem::replace(address, "127.0.0.2".into()), "127.0.0.1");
+    }
     assert_eq!(ours, theirs);
 }
 
@@ -158,7 +160,11 @@ async fn over_tls_the_only_difference_is_the_client_certificate() {
     let (ours, theirs) = both(&world, &flags).await;
     assert_eq!(ours, theirs);
 
-    world.agent.config["verify_incoming"] = true.into();
+    if world.consul_is_older([1, 12, 0]) {
+        world.agent.config["verify_incoming"] = true.into();
+    } else {
+        world.agent.config["tls"]["defaults"]["verify_incoming"] = true.into();
+    }
     world.agent.start().await.unwrap();
     register(&world, &json!({})).await;
     let (mut ours, theirs) = both(&world, &format!("{flags} -client-cert client.pem -client-key client.key")).await;

@@ -25,6 +25,10 @@ impl FakeHttp {
             while let Ok((socket, _)) = listener.accept().await {
                 let (mut socket, mut request) = (BufReader::new(socket), String::new());
                 while socket.read_line(&mut request).await.unwrap_or(0) > 2 {}
+                if request.is_empty() {
+                    // A client that gave up between connecting and asking.
+                    continue;
+                }
                 let length = request.lines().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
                 let _ = (&mut socket).take(length.unwrap_or(0)).read_to_string(&mut request).await;
                 let (status, headers, body) = answer(&request, &own);

@@ -12,7 +12,7 @@ use serde::Serialize;
 
 use crate::envoy;
 use crate::link::{self, Approach};
-use crate::ports::check_listed;
+use crate::ports::{check_among, on_port_of};
 use crate::readiness::{Candidate, Review};
 
 #[derive(clap::Args)]
@@ -154,7 +154,7 @@ impl Args {
             let entry_ports = review.entry_ports().into();
             let options = envoy::Options { admin: unknown, ready: unknown, entry_ports, ..envoy::Options::default() };
             envoy::render(proxy, &link, None, &options, &envoy::environment())?;
-            Ok(check_listed(consul, proxy).await?.pop().or(review.warning()))
+            Ok(check_among(proxy, &on_port_of(consul, proxy).await?)?.pop().or(review.warning()))
         };
         match bootstrap.await {
             Ok(warning) => report.pass("proxy", warning, format!("{} would be given its configuration", quote(id))),

@@ -98,11 +98,15 @@ impl Neighbour {
     }
 }
 
-/// Asks the agent who else is in the place that `proxy` has or asks for, and [judges](check_alone) them.
-pub(crate) async fn check_listed(consul: &Consul, proxy: &Registration) -> Result<Vec<Warning>, Fault> {
+/// Asks the agent which services have the port of `proxy`.
+pub(crate) async fn on_port_of(consul: &Consul, proxy: &Registration) -> Result<Vec<Registration>, Fault> {
+    if Place::of_proxy(proxy, proxy.port).is_none() { Ok(Vec::new()) } else { consul.services_on([proxy.port]).await }
+}
+
+/// [Judges](check_alone) those of the `listed` services that are in the place that `proxy` has or asks for.
+pub(crate) fn check_among(proxy: &Registration, listed: &[Registration]) -> Result<Vec<Warning>, Fault> {
     let Some(place) = Place::of_proxy(proxy, proxy.port) else { return Ok(Vec::new()) };
-    let neighbours = place.neighbours(proxy, &consul.services_on([place.port]).await?);
-    check_alone(neighbours.iter().map(|other| (&place, other)))
+    check_alone(place.neighbours(proxy, listed).iter().map(|other| (&place, other)))
 }
 
 /// Requests to a port that is shared do not reliably get through. A twin is only warned of.

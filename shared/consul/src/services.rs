@@ -103,6 +103,13 @@ impl Consul {
         self.list_services(Some(any_of("Port", ports))).await
     }
 
+    /// Of the [visible](Self::visible_services) ones, those that have the id or the port of one of these.
+    pub async fn services_like(&self, all: &[&Registration]) -> Result<Vec<Registration>, Fault> {
+        let ids = any_of("ID", all.iter().map(|one| &one.id));
+        let ports = any_of("Port", all.iter().map(|one| one.port).filter(|port| *port != 0));
+        self.list_services(Some(if ports.is_empty() { ids } else { format!("{ids} or {ports}") })).await
+    }
+
     async fn list_services(&self, filter: Option<String>) -> Result<Vec<Registration>, Fault> {
         let call = Call::new(Method::GET, &["agent", "services"]).scoped().needs(Permission::ReadServices);
         let all: BTreeMap<String, Fields> =

@@ -44,7 +44,7 @@ fn cut(name: String, before: &str, body: &str) -> Value {
 
 pub(super) fn tags(bootstrap: &Bootstrap<'_>) -> Vec<Value> {
     let mut fixed = vec![("local_cluster", bootstrap.service)];
-    let mut tags = match bootstrap.xds {
+    let patterns = match bootstrap.xds {
         Xds::V2 => cluster_tags_v2(),
         Xds::V3 => {
             fixed.push(("consul.source.service", bootstrap.service));
@@ -57,8 +57,13 @@ pub(super) fn tags(bootstrap: &Bootstrap<'_>) -> Vec<Value> {
     // Envoy refuses a name that comes twice, so the user's tag replaces ours.
     let given = bootstrap.settings.tags.iter().map(|(name, value)| (name.as_str(), value.as_str()));
     fixed.retain(|(ours, _)| given.clone().all(|(name, _)| name != *ours));
-    tags.extend(given.chain(fixed).map(|(name, value)| json!({"tag_name": name, "fixed_value": value})));
-    tags
+    let tag = |(name, value): (&str, &str)| json!({"tag_name": name, "fixed_value": value});
+    let (given, fixed) = (given.map(tag), fixed.into_iter().map(tag));
+    // In the order of Consul's command, so that the two files can be compared.
+    match bootstrap.xds {
+        Xds::V2 => patterns.into_iter().chain(given).chain(fixed).collect(),
+        Xds::V3 => given.chain(patterns).chain(fixed).collect(),
+    }
 }
 
 const HASH: Part = Optional("~");

@@ -14,14 +14,24 @@ use secrecy::SecretString;
 use super::definitions::Definitions;
 use super::flags::Once;
 use super::login::{Session, TokenSource};
-use super::register::{check_room, register, with_its_own_port};
+use super::register::{check_room, give_up_port, register};
 use super::target::{Target, not_in_catalog};
 use super::{Failure, install, note, persist};
 use crate::link::{self, Approach};
-use crate::ports::check_listed;
+use crate::ports::{check_among, on_port_of};
 use crate::readiness::{Candidate, Review};
 use crate::wanted::{Wanted, tenancy_of};
 use crate::{envoy, output};
+
+/// How often a sidecar asks Consul for a port of its own before that counts as a fault.
+const PORT_TRIES: usize = 8;
+
+enum Attempt {
+    /// With the bootstrap, if it is to be printed.
+    Done(Option<String>),
+    /// The sidecar has given up a port that Consul chose for another too.
+    PortShared,
+}
 
 /// What stays the same through all attempts.
 struct Job<'a> {
@@ -53,7 +63,7 @@ impl Once {
         let mut session = Session::new(&self.login, &consul, &definitions, self.owner.output_owner);
         let attempt = async || {
             let (client, source) = session.client().await?;
-            let attempt = job.attempt(&client, source).await;
+            let attempt = job.carry_out(&client, source).await;
             session.learn_from(attempt).await
         };
         let ended = persist(self.timeout, attempt).await.and_then(|text| {
@@ -111,10 +121,23 @@ impl Job<'_> {
     }
 
     /// Gives the bootstrap, if it is to be printed.
-    async fn attempt(&self, consul: &Consul, source: TokenSource) -> Result<Option<String>, Failure> {
+    async fn carry_out(&self, consul: &Consul, source: TokenSource) -> Result<Option<String>, Failure> {
+        for _ in 0..PORT_TRIES {
+            if let Attempt::Done(text) = self.attempt(consul, source).await? {
+                return Ok(text);
+            }
+        }
+        Err(Fault::passing(
+            Reason::PortConflict,
+            "each port that Consul chose for the sidecar was another service's too",
+        )
+        .into())
+    }
+
+    async fn attempt(&self, consul: &Consul, source: TokenSource) -> Result<Attempt, Failure> {
         let Some(target) = &self.target else {
             let wanted = self.wanted(consul, None)?;
-            return self.register(consul, &wanted, source, async { None }).await.map(|_| None);
+            return self.register(consul, &wanted, source, async { None }).await.map(|_| Attempt::Done(None));
         };
         // The agent is slow to describe itself, so that goes on beside the rest.
         let route = self.flags.grpc.route(consul, self.definitions.spec.xds_address.as_ref()).shared();
@@ -141,7 +164,14 @@ impl Job<'_> {
         let approach = Approach { consul, grpc: &self.flags.grpc, spec: &self.definitions.spec, route: route? };
         let node_name = self.flags.envoy.node_name();
         let candidate = Candidate { proxy: &proxy, node_name, awaits_resources: own.is_none() };
-        let link = review.admit(&approach, candidate).await?;
+        let listed = async { if is_in_catalog { Ok(Vec::new()) } else { on_port_of(consul, &proxy).await } };
+        let (link, listed) = futures::join!(review.admit(&approach, candidate), listed);
+        let (link, alone) = (link?, check_among(&proxy, &listed?));
+        let is_shared = !alone.as_ref().is_ok_and(Vec::is_empty);
+        if is_shared && own.is_some_and(|(_, expected)| expected.port == 0) {
+            give_up_port(consul, &proxy).await?;
+            return Ok(Attempt::PortShared);
+        }
         self.trace(format_args!("{} lets it in, with xDS {}", link.route.address, link.xds));
 
         let gateway = self.flags.gateway.ready_address(link.route.gateway_port());
@@ -149,15 +179,12 @@ impl Job<'_> {
         let options = envoy::Options { entry_ports, ..self.flags.envoy.options(&self.definitions.spec, gateway) };
         let text = envoy::render(&proxy, &link, token.as_ref(), &options, &envoy::environment())?;
         let mut warnings = link::warnings(consul, &link).await;
-        warnings.extend(review.warning());
-        if !is_in_catalog && own.is_none_or(|(_, expected)| expected.port != 0) {
-            warnings.extend(check_listed(consul, &proxy).await?);
-        }
+        warnings.extend(review.warning().into_iter().chain(alone?));
         warnings.iter().for_each(|warning| note(format_args!("warning: {}: {}", warning.reason, warning.message)));
         if self.definitions.token.is_some() && source != TokenSource::Definition {
             note("warning: the `token` in the definition is not used, since this run was given another");
         }
-        Ok(self.deliver(text).await?)
+        Ok(Attempt::Done(self.deliver(text).await?))
     }
 
     /// Registers nothing unless the token and the agent allow all of it. `route_fault` is any failure to find the gRPC port.
@@ -202,13 +229,7 @@ impl Job<'_> {
             Some((_, expected)) => (expected.id.clone(), expected.name.clone()),
             None => self.flags.find(consul, target).await.map(|id| (id.clone(), id))?,
         };
-        let found = consul.service(&id, &name).await?;
-        let mut found = match (found, own) {
-            (Some(sidecar), Some((wanted, expected))) if expected.port == 0 => {
-                Some(with_its_own_port(consul, wanted, sidecar).await?)
-            }
-            (found, _) => found,
-        };
+        let mut found = consul.service(&id, &name).await?;
         let mut is_in_catalog = false;
         if let Some(node) = self.flags.envoy.node_name() {
             let Some(listed) = consul.catalog_service(node, &id).await? else {

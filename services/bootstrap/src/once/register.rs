@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use futures::future::try_join_all;
 use pillion_consul::{Consul, RegisterError};
 use pillion_schemas::kinds::proxy::Registration;
 use pillion_schemas::text::quote;
@@ -10,8 +9,7 @@ use pillion_schemas::{Fault, Reason};
 
 use super::Failure;
 use super::definitions::Definitions;
-use crate::link::as_proxy;
-use crate::ports::{Place, check_listed};
+use crate::ports::check_among;
 use crate::wanted::{RESOURCE, Wanted};
 
 /// Refuses to touch a registration that the service owns, or that has another `name` than the one that is expected.
@@ -32,16 +30,19 @@ pub(super) fn check_ownership(found: &Registration, name: Option<&str>) -> Resul
 }
 
 /// Fails if registering these would replace another program's service, or put a proxy on another service's port.
+///
+/// A service that the token may not read is not listed, and Consul itself refuses to replace that one.
 pub(super) async fn check_room(consul: &Consul, all: &[Wanted]) -> Result<(), Failure> {
-    let parts =
-        all.iter().flat_map(|wanted| wanted.parts().map(|(_, expected)| (consul.within(&wanted.tenancy), expected)));
-    let checks = parts.map(async |(consul, expected)| {
-        let (found, alone) =
-            futures::join!(consul.service(&expected.id, &expected.name), check_listed(&consul, expected));
-        found?.map_or(Ok(()), |found| check_ownership(&found, Some(&expected.name)))?;
-        Ok::<_, Failure>(alone?)
-    });
-    try_join_all(checks).await.map(drop)
+    for wanted in all {
+        let parts = Vec::from_iter(wanted.parts().map(|(_, expected)| expected));
+        let listed = consul.within(&wanted.tenancy).services_like(&parts).await?;
+        for expected in parts {
+            let same_id = listed.iter().find(|found| found.id == expected.id);
+            same_id.map_or(Ok(()), |found| check_ownership(found, Some(&expected.name)))?;
+            check_among(expected, &listed)?;
+        }
+    }
+    Ok(())
 }
 
 /// `all` begins with the services of `definitions`, in their order.
@@ -56,26 +57,10 @@ pub(super) async fn register(consul: &Consul, all: &[Wanted], definitions: &Defi
 }
 
 /// Consul 1.8 gives one port to all the sidecars that it registers at the same moment, and keeps it for as long as
-/// each is registered. So a sidecar that finds another service on its port is registered anew.
-pub(super) async fn with_its_own_port(
-    consul: &Consul,
-    wanted: &Wanted,
-    mut sidecar: Registration,
-) -> Result<Registration, Fault> {
-    const TRIES: usize = 8;
-    let mut tries = 0;
-    while let Some(place) = Place::of_proxy(&sidecar, sidecar.port)
-        && let Some(rival) = place.neighbours(&sidecar, &consul.services_on([place.port]).await?).pop()
-    {
-        tries += 1;
-        if tries > TRIES {
-            return Err(rival.fault(&place));
-        }
-        consul.deregister(&sidecar.id, &sidecar.name).await?;
-        // The others are doing the same.
-        tokio::time::sleep(Duration::from_millis(fastrand::u64(..250))).await;
-        consul.register(&wanted.marked).await?;
-        sidecar = as_proxy(&sidecar.id, consul.service(&sidecar.id, &sidecar.name).await?.as_ref())?.clone();
-    }
-    Ok(sidecar)
+/// each is registered. So a sidecar that finds another service on its port is deregistered, to be registered anew.
+pub(super) async fn give_up_port(consul: &Consul, sidecar: &Registration) -> Result<(), Fault> {
+    consul.deregister(&sidecar.id, &sidecar.name).await?;
+    // The others are doing the same.
+    tokio::time::sleep(Duration::from_millis(fastrand::u64(..250))).await;
+    Ok(())
 }

@@ -144,10 +144,12 @@ impl Visit<'_> {
             timeout(CONNECT_TIMEOUT, self.connect()).await.map_err(Into::into).flatten().map_err(Failure::Io)?;
         let (sender, mut connection) = h2::client::handshake(socket).await?;
         let mut pings = connection.ping_pong().ok_or(Failure::Garbled)?;
-        let talk = async {
-            // Silence on a stream means something only from a server that is known to be listening.
+        // Silence on a stream means something only from a server that is known to be listening.
+        let pong = async {
             let pong = timeout(CONNECT_TIMEOUT, pings.ping(h2::Ping::opaque())).await;
-            pong.map_err(|elapsed| Failure::Io(elapsed.into()))??;
+            pong.map_err(|elapsed| Failure::Io(elapsed.into()))?.map_err(Failure::from)
+        };
+        let streams = async {
             for xds in self.probe.versions {
                 if let Some(missing) = self.open_stream(sender.clone(), *xds).await? {
                     return Ok((*xds, missing));
@@ -162,7 +164,10 @@ impl Visit<'_> {
                 _ => self.not_xds(),
             }))
         };
-        let mut talk = std::pin::pin!(talk);
+        let mut talk = std::pin::pin!(async {
+            let (pong, streams) = tokio::join!(pong, streams);
+            pong.and(streams)
+        });
         tokio::select! {
             biased;
             ended = connection => ended?,
