@@ -16,6 +16,12 @@ pub fn one_line(text: &str, limit: usize) -> String {
     line
 }
 
+/// Whether it is a letter, mark, number, punctuation, symbol or plain space.
+pub fn is_printable(c: char) -> bool {
+    // The standard library shows its table only by what it escapes, and it escapes a mark too if that comes first.
+    matches!(c, ' '..='~') || String::from_iter(['a', c]).escape_debug().count() == 2
+}
+
 /// Quotes a user's text, short enough to leave room for the rest of the message.
 ///
 /// What cannot be seen is spelt out, since it is often the very mistake.
@@ -24,9 +30,8 @@ pub fn quote(text: &str) -> String {
     let shown = text.char_indices().take(100).map(|(at, c)| match c {
         ' ' if inside.contains(&at) => c.to_string(),
         ' ' => c.escape_unicode().to_string(),
-        '\u{200b}' | '\u{feff}' => c.escape_default().to_string(),
-        _ if c.is_whitespace() || c.is_control() => c.escape_default().to_string(),
-        _ => c.to_string(),
+        _ if is_printable(c) => c.to_string(),
+        _ => c.escape_default().to_string(),
     });
     format!("`{}`", one_line(&String::from_iter(shown), 80))
 }
@@ -80,6 +85,7 @@ mod tests {
     #[test]
     fn a_quote_shows_what_cannot_be_seen() {
         assert_eq!(quote(" a b\u{a0}é\0\t"), r"`\u{20}a b\u{a0}é\u{0}\t`");
+        assert_eq!(quote("\u{feff}e\u{301}\u{ad}'店✅\u{200b}"), "`\\u{feff}e\u{301}\\u{ad}'店✅\\u{200b}`");
     }
 
     #[test]

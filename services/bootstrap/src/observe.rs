@@ -57,7 +57,9 @@ impl Runner {
         let proxy_id = spec.bootstrapped();
         let home = tenancy_of_proxy(proxy_id.as_deref().unwrap_or_default(), spec, &self.tenancy);
         let (consul, identity) = (&consul.within(&home), proxy_id.as_ref().map(|id| home.qualify(id)));
-        let reviewed = self.review(key, spec, &seen, consul, identity.as_deref()).await?;
+        let route = carried.route.filter(|(address, _)| *address == spec.xds_address).map(|(_, route)| route);
+        let reviewed = self.review(key, spec, &seen, consul, identity.as_deref(), route).await?;
+        seen.route = reviewed.as_ref().and_then(|(_, route)| Some((spec.xds_address.clone(), route.clone().ok()?)));
         denial.map_or(Ok(()), Err)?;
 
         let as_read = seen.registered.clone();
@@ -156,6 +158,7 @@ impl Runner {
         seen: &Seen,
         consul: &Consul,
         identity: Option<&str>,
+        known_route: Option<Route>,
     ) -> Result<Option<(Review, Result<Route, Fault>)>, Fault> {
         let needs = Vec::from_iter(seen.wanted.iter().flat_map(Wanted::needs));
         let Some(identity) = identity else {
@@ -170,8 +173,13 @@ impl Runner {
             return Ok(None);
         }
 
-        let (review, route) =
-            futures::join!(Review::new(consul, needs, proxy), self.grpc.route(consul, spec.xds_address.as_ref()));
+        let route = async {
+            match known_route {
+                Some(route) => Ok(route),
+                None => self.grpc.route(consul, spec.xds_address.as_ref()).await,
+            }
+        };
+        let (review, route) = futures::join!(Review::new(consul, needs, proxy), route);
         let review = review?;
         if review.acls_are_on() && self.is_token_private(spec) && consul.token().await?.is_some() {
             let problem = "the proxy names no `token`, and the service's own may not go into its bootstrap";
@@ -210,7 +218,7 @@ impl Runner {
                 review.admit(approach, Candidate { proxy, node_name: None, awaits_resources: known.is_none() }).await?
             }
         };
-        self.patrol.admitted(key, Admission { inputs, xds: link.xds });
+        self.patrol.carry(key, |carried| carried.admission = Some(Admission { inputs, xds: link.xds }));
         Ok(link)
     }
 

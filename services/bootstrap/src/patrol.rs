@@ -11,11 +11,11 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use pillion_consul::Consul;
+use pillion_consul::{Consul, Route};
 use pillion_runtime::{Waker, files, sha256};
 use pillion_schemas::Key;
 use pillion_schemas::kinds::Tenancy;
-use pillion_schemas::kinds::proxy::{Registration, Xds};
+use pillion_schemas::kinds::proxy::{Registration, Xds, XdsAddress};
 use tokio::time::{Instant, MissedTickBehavior};
 
 const ROUND: Duration = Duration::from_secs(2);
@@ -73,6 +73,8 @@ pub(crate) struct Carried {
     /// By identity.
     pub(crate) just_registered: BTreeSet<String>,
     pub(crate) admission: Option<Admission>,
+    /// The agent is slow to describe itself, so it is not asked again after a step. With the spec's `xds_address`.
+    pub(crate) route: Option<(Option<XdsAddress>, Route)>,
 }
 
 /// What the last pass saw of one proxy.
@@ -109,15 +111,9 @@ impl Patrol {
         carried
     }
 
-    pub(crate) fn registered(&self, key: &Key, identities: impl Iterator<Item = String>) {
+    pub(crate) fn carry(&self, key: &Key, add: impl FnOnce(&mut Carried)) {
         if let Some(post) = self.posts.lock().get_mut(key) {
-            post.carried.just_registered.extend(identities);
-        }
-    }
-
-    pub(crate) fn admitted(&self, key: &Key, admission: Admission) {
-        if let Some(post) = self.posts.lock().get_mut(key) {
-            post.carried.admission = Some(admission);
+            add(&mut post.carried);
         }
     }
 

@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::path::PathBuf;
 
+use pillion_consul::Route;
 use pillion_runtime::{Goal, Plan, sha256};
 use pillion_schemas::kinds::Tenancy;
-use pillion_schemas::kinds::proxy::{ProxyResult, ProxySpec, Registration, Service};
+use pillion_schemas::kinds::proxy::{ProxyResult, ProxySpec, Registration, Service, XdsAddress};
 use pillion_schemas::text::quote;
 use pillion_schemas::{Fault, Key, Reason, SecretName, Warning};
 use serde::{Deserialize, Serialize};
@@ -40,6 +41,8 @@ pub(crate) struct Seen {
     pub(crate) places: BTreeMap<String, (Place, Vec<Neighbour>)>,
     /// Whether a service could be in one of those places without being listed.
     pub(crate) may_miss_neighbours: bool,
+    /// To be [carried](crate::patrol::Carried) past a step.
+    pub(crate) route: Option<(Option<XdsAddress>, Route)>,
     pub(crate) path: PathBuf,
     pub(crate) file: Option<Vec<u8>>,
     /// Made only once the registrations are right.

@@ -148,10 +148,11 @@ impl Reconciler for Runner {
 
     async fn apply(&self, (key, seen, consul): &mut Self::Seen, step: Step) -> Result<(), Fault> {
         let owner = self.owner;
-        match step {
+        let applied = match step {
             Step::Register { service, tenancy, .. } => {
                 self.register(&consul.within(&tenancy), &service).await?;
-                self.patrol.registered(key, service.ids().map(|id| tenancy.qualify(&id)));
+                let identities = service.ids().map(|id| tenancy.qualify(&id));
+                self.patrol.carry(key, |carried| carried.just_registered.extend(identities));
                 Ok(())
             }
             Step::KeepInMaintenance(Target { id, name, tenancy }, reason) => {
@@ -171,6 +172,7 @@ impl Reconciler for Runner {
                 files::attempt("write", &seen.path, move |path| output::write(path, text.as_bytes(), owner)).await
             }
             Step::RemoveFile => files::attempt("remove", &seen.path, output::remove_with_directory).await,
-        }
+        };
+        applied.inspect(|()| self.patrol.carry(key, |carried| carried.route = seen.route.clone()))
     }
 }

@@ -13,7 +13,7 @@ use crate::Invalid;
 use crate::kinds::consul_shape::{Rest, check_meta, check_spelling, field};
 use crate::kinds::{Tenancy, fold_key};
 use crate::secret::INLINE_TOKEN;
-use crate::text::{quote, unknown};
+use crate::text::{is_printable, quote, unknown};
 
 const DURATIONS: [&str; 4] = ["Interval", "Timeout", "TTL", "DeregisterCriticalServiceAfter"];
 
@@ -21,6 +21,14 @@ impl Service {
     pub fn check(&self) -> Result<(), Invalid> {
         self.check_fields(self.id())?;
         Invalid::unless(self.name.is_some(), || "a service needs a `name`".into())?;
+        // Consul registers it, and then refuses every path that holds it.
+        Invalid::unless(self.id().chars().all(is_printable), || {
+            format!(
+                "the id {} holds a character that cannot be seen, so Consul could never deregister it",
+                quote(self.id())
+            )
+        })
+        .map_err(|e| e.within(if self.id.is_some() { "id" } else { "name" }))?;
         if !self.is_proxy() && field(&self.rest, "proxy").is_some_and(|proxy| !is_zero(proxy)) {
             let problem = "Consul drops it from a service with no `kind`; put it in `connect.sidecar_service`";
             return Err(Invalid::new(problem).within("proxy"));
