@@ -23,6 +23,10 @@ impl Authority {
         Self(issuer)
     }
 
+    pub fn key_pem(&self) -> String {
+        self.0.key().serialize_pem()
+    }
+
     /// Writes `<path>.pem` and `<path>.key`, valid until the start of `year`.
     pub fn issue(&self, path: &Path, name: &str, year: i32) {
         self.issue_until(path, name, date_time_ymd(year, 1, 1).into());

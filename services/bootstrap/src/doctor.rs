@@ -10,9 +10,10 @@ use pillion_schemas::text::quote;
 use pillion_schemas::{Code, Fault, Reason, Warning};
 use serde::Serialize;
 
+use crate::bound::Bound;
 use crate::envoy;
 use crate::link::{self, Approach};
-use crate::ports::{check_among, on_port_of};
+use crate::ports::{check_among, on_ports_of};
 use crate::readiness::{Candidate, Review};
 
 #[derive(clap::Args)]
@@ -147,14 +148,16 @@ impl Args {
             let proxy = link::as_proxy(id, found.as_ref())?;
             let review = Review::new(consul, Vec::new(), Some(proxy)).await?;
             review.check_rights(false, None)?;
-            let link =
-                review.admit(&approach(route), Candidate { proxy, node_name: None, awaits_resources: true }).await?;
+            let approach = approach(route);
+            let link = review.admit(&approach, Candidate { proxy, node_name: None, awaits_resources: true }).await?;
             // Where its admin interface and `/ready` will listen is not known here, and port 0 meets no other.
             let unknown = Some(([127, 0, 0, 1], 0).into());
             let entry_ports = review.entry_ports().into();
             let options = envoy::Options { admin: unknown, ready: unknown, entry_ports, ..envoy::Options::default() };
             envoy::render(proxy, &link, None, &options, &envoy::environment())?;
-            Ok(check_among(proxy, &on_port_of(consul, proxy).await?)?.pop().or(review.warning()))
+            let bound = Bound::new(&approach, proxy, &options);
+            let listed = on_ports_of(consul, proxy, &bound).await?;
+            Ok([check_among(proxy, &listed)?, bound.check(proxy, &listed)?].concat().pop().or(review.warning()))
         };
         match bootstrap.await {
             Ok(warning) => report.pass("proxy", warning, format!("{} would be given its configuration", quote(id))),

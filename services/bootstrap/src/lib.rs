@@ -2,6 +2,7 @@
 #![doc(hidden)]
 
 mod aftermath;
+mod bound;
 pub mod doctor;
 mod drift;
 mod envoy;

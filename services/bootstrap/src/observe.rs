@@ -11,6 +11,7 @@ use pillion_schemas::kinds::proxy::{Listener, Proxy, ProxyResult, ProxySpec, Reg
 use pillion_schemas::{Fault, Invalid, Key, Kind, Reason};
 use secrecy::ExposeSecret;
 
+use crate::bound::Bound;
 use crate::link::{self, Approach, Link};
 use crate::patrol::{Admission, Carried};
 use crate::plan::{Bootstrap, Seen, assignments, is_registered, left_over};
@@ -23,6 +24,10 @@ use crate::{envoy, output};
 fn outdated(invalid: Invalid) -> Fault {
     Fault::stalled(Reason::InvalidMessage, invalid.within("spec").to_string())
         .with_hint("Correct the spec and apply it again. What is registered stays as it is until then")
+}
+
+fn options(spec: &ProxySpec, review: &Review) -> envoy::Options {
+    envoy::Options { entry_ports: review.entry_ports().into(), ..spec.into() }
 }
 
 impl Runner {
@@ -63,13 +68,21 @@ impl Runner {
         denial.map_or(Ok(()), Err)?;
 
         let as_read = seen.registered.clone();
-        self.survey(key, waker, consul, identity.as_deref(), &mut seen).await?;
+        let bound = match (&reviewed, identity.as_ref().and_then(|identity| as_read.get(identity))) {
+            (Some((review, Ok(route))), Some(proxy)) => {
+                let approach = Approach { consul, grpc: &self.grpc, spec, route: route.clone() };
+                Bound::new(&approach, proxy, &options(spec, review))
+            }
+            _ => Bound::default(),
+        };
+        self.survey(key, waker, consul, (identity.as_deref(), &bound), &mut seen).await?;
         // What Consul has assigned is stored first, since a fault further on would end the pass.
         if !is_registered(key, &seen) || assignments(&seen) != seen.assigned {
             return Ok(seen);
         }
         if left_over(key, &seen).next().is_none() {
-            let is_alone = seen.places.values().all(|(_, neighbours)| neighbours.is_empty());
+            let is_alone = seen.places.values().all(|(_, neighbours)| neighbours.is_empty())
+                && seen.listeners.iter().all(|verdict| verdict.as_ref().is_ok_and(Vec::is_empty));
             self.patrol.watch_services(key, consul, &as_read, is_alone);
         }
         let Some((id, identity)) = proxy_id.zip(identity) else { return Ok(seen) };
@@ -231,8 +244,7 @@ impl Runner {
         link: &Link,
     ) -> Result<Bootstrap, Fault> {
         let token = consul.token().await?;
-        let options = envoy::Options { entry_ports: review.entry_ports().into(), ..(*spec).into() };
-        let text = envoy::render(proxy, link, token.as_ref(), &options, &self.environment)?;
+        let text = envoy::render(proxy, link, token.as_ref(), &options(spec, review), &self.environment)?;
         let mut private = Vec::new();
         // An Envoy that sees the gRPC port elsewhere than the service does is known to be in another network.
         if spec.probe_address.is_none() {

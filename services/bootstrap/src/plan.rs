@@ -39,6 +39,8 @@ pub(crate) struct Seen {
     pub(crate) just_registered: BTreeSet<String>,
     /// Where each wanted proxy is or would be, and who else is there.
     pub(crate) places: BTreeMap<String, (Place, Vec<Neighbour>)>,
+    /// The verdict on the other listeners of the proxy that gets the bootstrap, once it is registered.
+    pub(crate) listeners: Option<Result<Vec<Warning>, Fault>>,
     /// Whether a service could be in one of those places without being listed.
     pub(crate) may_miss_neighbours: bool,
     /// To be [carried](crate::patrol::Carried) past a step.
@@ -135,7 +137,10 @@ pub(crate) fn plan(goal: &Goal<ProxySpec>, seen: &Seen) -> Result<Plan<Step, Pro
         Plan::Ready(result, warnings) => {
             let shared =
                 seen.places.values().flat_map(|(place, others)| others.iter().map(move |other| (place, other)));
-            Ok(Plan::Ready(result, [warnings, check_alone(shared)?].concat()))
+            Ok(Plan::Ready(
+                result,
+                [warnings, check_alone(shared)?, seen.listeners.clone().transpose()?.unwrap_or_default()].concat(),
+            ))
         }
         other => Ok(other),
     }

@@ -3,16 +3,17 @@
 //! The agent is asked, but it lists only what a token may read, and only what is registered already. So the service
 //! also keeps the claims of its own proxies.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 
 use parking_lot::Mutex;
-use pillion_consul::Consul;
+use pillion_consul::{Consul, Permission};
 use pillion_runtime::Waker;
 use pillion_schemas::kinds::proxy::{Listener, Registration, overlap};
 use pillion_schemas::text::quote;
 use pillion_schemas::{Fault, Key, Reason, Warning};
 
+use crate::bound::{Bound, conflict};
 use crate::wanted::RESOURCE;
 
 /// Where the catalog sends a service's requests.
@@ -48,6 +49,11 @@ impl Place {
     pub(crate) fn of_proxy(proxy: &Registration, port: i64) -> Option<Self> {
         let is_dialled = matches!(proxy.kind.as_str(), "connect-proxy" | "mesh-gateway" | "terminating-gateway");
         (is_dialled && port != 0).then(|| Self::of(proxy, port))
+    }
+
+    pub(crate) fn of_listener(proxy: &Registration, bound: SocketAddr) -> Self {
+        let address = if bound.ip().is_unspecified() { String::new() } else { bound.ip().to_string() };
+        Self { address, ..Self::of(proxy, bound.port().into()) }
     }
 
     fn meets(&self, other: &Self) -> bool {
@@ -98,9 +104,21 @@ impl Neighbour {
     }
 }
 
-/// Asks the agent which services have the port of `proxy`.
-pub(crate) async fn on_port_of(consul: &Consul, proxy: &Registration) -> Result<Vec<Registration>, Fault> {
-    if Place::of_proxy(proxy, proxy.port).is_none() { Ok(Vec::new()) } else { consul.services_on([proxy.port]).await }
+/// Asks the agent which services have one of the ports of `proxy`.
+pub(crate) async fn on_ports_of(
+    consul: &Consul,
+    proxy: &Registration,
+    bound: &Bound,
+) -> Result<Vec<Registration>, Fault> {
+    let own = Place::of_proxy(proxy, proxy.port).map(|place| place.port);
+    let ports = BTreeSet::from_iter(bound.ports().chain(own));
+    if ports.is_empty() { Ok(Vec::new()) } else { consul.services_on(ports).await }
+}
+
+/// Whether the agent's lists leave out no service for this token.
+pub(crate) async fn sees_every_service(viewer: &Consul) -> bool {
+    let lacking = viewer.lacking(&[Permission::ReadServices.within(viewer.tenancy())]).await;
+    lacking.is_ok_and(|lacking| lacking.is_none_or(|lacking| lacking.is_empty()))
 }
 
 /// [Judges](check_alone) those of the `listed` services that are in the place that `proxy` has or asks for.
@@ -124,6 +142,8 @@ struct Claim {
     leaving: Vec<Place>,
     /// What its Envoy binds for its own application and operator.
     private: Vec<SocketAddr>,
+    /// Where its Envoy takes requests on ports that are not registered, with the service that it stands for.
+    unregistered: Vec<(SocketAddr, String)>,
 }
 
 #[derive(Default)]
@@ -144,14 +164,32 @@ impl Claims {
             let shares = |other: &&Claim| other.staying.iter().any(|place| place.meets(new));
             claims.values().filter(shares).for_each(|other| other.waker.wake());
         }
-        let private = before.map(|before| before.private).unwrap_or_default();
-        claims.insert(key.clone(), Claim { waker: waker.clone(), staying, leaving, private });
+        let (private, unregistered) = before.map(|before| (before.private, before.unregistered)).unwrap_or_default();
+        claims.insert(key.clone(), Claim { waker: waker.clone(), staying, leaving, private, unregistered });
         neighbours
     }
 
     /// Whether this is a resource's that has made its claim, and so is better known from that than from a list.
     pub(crate) fn knows(&self, neighbour: &Neighbour) -> bool {
         self.0.lock().keys().any(|key| neighbour.belongs_to(key))
+    }
+
+    /// Takes those of the listeners that no other service's proxy has, and fails if that is not all of them.
+    pub(crate) fn occupy(&self, key: &Key, service: &str, listeners: &[Listener]) -> Result<(), Fault> {
+        let (mut claims, mut taken, mut verdict) = (self.0.lock(), Vec::new(), Ok(()));
+        for listener in listeners {
+            let is_rival = |(address, other): &(_, String)| overlap(*address, listener.address) && other != service;
+            match claims.iter().find(|(other, claim)| *other != key && claim.unregistered.iter().any(is_rival)) {
+                Some((other, _)) => {
+                    verdict = Err(conflict(listener, &format!("the proxy {}", quote(other.name.as_str()))))
+                }
+                None => taken.push((listener.address, service.into())),
+            }
+        }
+        if let Some(own) = claims.get_mut(key) {
+            own.unregistered = taken;
+        }
+        verdict
     }
 
     /// Notes the listeners that only a proxy's own network sees, and warns of those that another proxy has too.

@@ -2,25 +2,30 @@
 //!
 //! The agent goes through all that it holds for each such list, so a proxy that is at rest has them read in its turn.
 
-use pillion_consul::{Consul, Permission};
+use std::collections::BTreeSet;
+
+use futures::future::OptionFuture;
+use pillion_consul::Consul;
 use pillion_runtime::Waker;
 use pillion_schemas::kinds::proxy::Registration;
 use pillion_schemas::{Fault, Key};
 use secrecy::ExposeSecret;
 
+use crate::bound::Bound;
 use crate::plan::{Seen, is_ours, is_registered, port_of};
-use crate::ports::Place;
+use crate::ports::{Place, sees_every_service};
 use crate::runner::Runner;
 use crate::wanted::Wanted;
 
 impl Runner {
-    /// `consul` has the proxy's token. `bootstrapped` is the identity of the proxy that gets the bootstrap.
+    /// `consul` has the proxy's token. `bootstrapped` is the identity of the proxy that gets the bootstrap,
+    /// and `bound` its listeners.
     pub(crate) async fn survey(
         &self,
         key: &Key,
         waker: &Waker,
         consul: &Consul,
-        bootstrapped: Option<&str>,
+        (bootstrapped, bound): (Option<&str>, &Bound),
         seen: &mut Seen,
     ) -> Result<(), Fault> {
         let is_current = is_registered(key, seen);
@@ -33,7 +38,14 @@ impl Runner {
         });
         let (places, proxies): (Vec<_>, Vec<_>) = proxies.unzip();
         let own = self.other_token(consul).await;
-        let listed = if is_due && !places.is_empty() { list(consul, own.as_ref(), &places).await? } else { Vec::new() };
+        // A proxy that another program registers makes no claim here, but it must be alone just the same.
+        let proxy = bootstrapped.and_then(|identity| seen.registered.get_key_value(identity));
+        let foreign = proxy.filter(|(identity, _)| proxies.iter().all(|(known, _)| known != *identity));
+        let foreign =
+            foreign.and_then(|(identity, proxy)| Some((identity, proxy, Place::of_proxy(proxy, proxy.port)?)));
+        let ports = places.iter().chain(foreign.iter().map(|(.., place)| place)).map(|place| place.port);
+        let ports = BTreeSet::from_iter(ports.chain(bound.ports()));
+        let listed = if is_due && !ports.is_empty() { list(consul, own.as_ref(), ports).await? } else { Vec::new() };
 
         let ours = seen.registered.values().filter(|found| is_ours(key, found));
         let claimed =
@@ -42,17 +54,18 @@ impl Runner {
             neighbours
                 .extend(place.neighbours(expected, &listed).into_iter().filter(|other| !self.claims.knows(other)));
             if expected.port == 0 && !seen.registered.contains_key(&identity) {
-                seen.may_miss_neighbours = !sees_every_service([consul].into_iter().chain(&own)).await;
+                let by_own = async { OptionFuture::from(own.as_ref().map(sees_every_service)).await == Some(true) };
+                seen.may_miss_neighbours = !(sees_every_service(consul).await || by_own.await);
             }
             seen.places.insert(identity, (place, neighbours));
         }
-        // A proxy that another program registers makes no claim here, but it must be alone just the same.
-        let foreign = bootstrapped.filter(|identity| is_due && !seen.places.contains_key(*identity));
-        if let Some((identity, proxy)) = foreign.and_then(|identity| seen.registered.get_key_value(identity))
-            && let Some(place) = Place::of_proxy(proxy, proxy.port)
-        {
-            let neighbours = place.neighbours(proxy, &list(consul, own.as_ref(), std::slice::from_ref(&place)).await?);
+        if let Some((identity, proxy, place)) = foreign {
+            let neighbours = place.neighbours(proxy, &listed);
             seen.places.insert(identity.clone(), (place, neighbours));
+        }
+        if let Some((_, proxy)) = proxy.filter(|_| is_current) {
+            let occupied = self.claims.occupy(key, proxy.service(), &bound.unregistered);
+            seen.listeners = Some(occupied.and_then(|()| bound.check(proxy, &listed)));
         }
         Ok(())
     }
@@ -77,8 +90,7 @@ async fn read_checks(consul: &Consul, seen: &mut Seen) -> Result<(), Fault> {
     Ok(())
 }
 
-async fn list(consul: &Consul, own: Option<&Consul>, places: &[Place]) -> Result<Vec<Registration>, Fault> {
-    let ports = Vec::from_iter(places.iter().map(|place| place.port));
+async fn list(consul: &Consul, own: Option<&Consul>, ports: BTreeSet<i64>) -> Result<Vec<Registration>, Fault> {
     let mut listed = consul.services_on(ports.clone()).await?;
     // The service's own token only adds to what the proxy's shows, so its failure is no fault of the proxy's.
     if let Some(own) = own {
@@ -87,14 +99,4 @@ async fn list(consul: &Consul, own: Option<&Consul>, places: &[Place]) -> Result
         listed.extend(more);
     }
     Ok(listed)
-}
-
-async fn sees_every_service(viewers: impl Iterator<Item = &Consul>) -> bool {
-    for viewer in viewers {
-        let lacking = viewer.lacking(&[Permission::ReadServices.within(viewer.tenancy())]).await;
-        if lacking.is_ok_and(|lacking| lacking.is_none_or(|lacking| lacking.is_empty())) {
-            return true;
-        }
-    }
-    false
 }

@@ -5,8 +5,8 @@
 use std::collections::BTreeMap;
 
 use pillion_schemas::Fault;
-use pillion_schemas::kinds::proxy::Registration;
-use reqwest::Method;
+use pillion_schemas::kinds::proxy::{MeshGateway, Registration};
+use reqwest::{Method, StatusCode};
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Map, Value};
@@ -42,12 +42,6 @@ pub struct Target {
     pub name: String,
 }
 
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, rename_all = "PascalCase")]
-pub struct MeshGateway {
-    pub mode: String,
-}
-
 /// The proxies and native instances of a service that the token may see.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Instances {
@@ -56,6 +50,27 @@ pub struct Instances {
     pub healthy: usize,
     /// Whether some are known to be hidden. Consul says so from 1.11.
     pub is_filtered: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Instance {
+    checks: Option<Vec<Check>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Check {
+    status: String,
+}
+
+impl Instances {
+    fn count(all: Option<Vec<Instance>>, is_filtered: bool) -> Self {
+        let all = all.unwrap_or_default();
+        let is_healthy =
+            |instance: &&Instance| instance.checks.iter().flatten().all(|check| check.status != "critical");
+        Self { visible: all.len(), healthy: all.iter().filter(is_healthy).count(), is_filtered }
+    }
 }
 
 /// An empty `datacenter` is the agent's own.
@@ -79,27 +94,33 @@ impl Consul {
     }
 
     pub async fn instances(&self, service: &str, datacenter: &str) -> Result<Instances, Fault> {
-        #[derive(Deserialize)]
-        #[serde(rename_all = "PascalCase")]
-        struct Instance {
-            checks: Option<Vec<Check>>,
-        }
-        #[derive(Deserialize)]
-        #[serde(rename_all = "PascalCase")]
-        struct Check {
-            status: String,
-        }
         let path = ["health", "connect", service];
         let answer =
             self.send(read(&path, datacenter).needs(Permission::ReadService(service.into())), |_| false).await?;
-        let all = self.parse::<Option<Vec<Instance>>>(&answer)?.unwrap_or_default();
-        let is_healthy =
-            |instance: &&Instance| instance.checks.iter().flatten().all(|check| check.status != "critical");
-        Ok(Instances {
-            visible: all.len(),
-            healthy: all.iter().filter(is_healthy).count(),
-            is_filtered: answer.is_filtered,
-        })
+        Ok(Instances::count(self.parse(&answer)?, answer.is_filtered))
+    }
+
+    /// The service that a prepared query leads to, and its instances. `None` if there is no such query.
+    pub async fn query_instances(&self, query: &str, datacenter: &str) -> Result<Option<(String, Instances)>, Fault> {
+        #[derive(Deserialize)]
+        #[serde(rename_all = "PascalCase")]
+        struct Found {
+            service: String,
+            nodes: Option<Vec<Instance>>,
+        }
+        let path = ["query", query, "execute"];
+        let call = read(&path, datacenter).query("connect", true);
+        let answer = self.send(call, |answer| answer.status == StatusCode::NOT_FOUND).await?;
+        let found = answer.status.is_success().then(|| self.parse::<Found>(&answer)).transpose()?;
+        Ok(found.map(|found| (found.service, Instances::count(found.nodes, answer.is_filtered))))
+    }
+
+    /// Mesh gateways may have any name, and only the web interface's list can be asked for them by kind.
+    pub async fn sees_a_mesh_gateway(&self, datacenter: &str) -> Result<bool, Fault> {
+        let call = read(&["internal", "ui", "services"], datacenter);
+        let all: Option<Vec<IgnoredAny>> =
+            self.json(call.query("filter", any_of("Service.Kind", ["mesh-gateway"]))).await?;
+        Ok(all.is_some_and(|all| !all.is_empty()))
     }
 
     /// The names that the token may read. Unlike instances, they are listed whatever nodes it may read.

@@ -200,18 +200,15 @@ impl Tls {
         pair.map(Some).map_err(|_| unusable(&of_key, format!("it is not the key of {of_certificate}")))
     }
 
-    fn roots(&self) -> Result<RootCertStore, Fault> {
-        let found = match &self.source {
+    fn trusted(&self) -> Result<Vec<CertificateDer<'static>>, Fault> {
+        Ok(match &self.source {
             Source::Given(given) => certificates("the gRPC port's CA", &given.ca)?,
             Source::Files { ca_file: Some(file), .. } => certificates(file.display(), &read(file)?)?,
             Source::Files { ca_path: Some(directory), .. } => {
                 rustls_native_certs::load_certs_from_paths(None, Some(directory)).certs
             }
             Source::Files { .. } => rustls_native_certs::load_native_certs().certs,
-        };
-        let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(found);
-        Ok(roots)
+        })
     }
 
     fn judge(
@@ -246,8 +243,13 @@ impl Tls {
         };
         self.check_dates(&shown)?;
         let algorithms = self.provider.signature_verification_algorithms.all;
-        match verify_server_cert_signed_by_trust_anchor(&parsed, &self.roots()?, chain, now, algorithms) {
+        let (trusted, mut roots) = (self.trusted()?, RootCertStore::empty());
+        // `openssl req -x509` marks a certificate as a CA's. rustls takes none such from a server, but Go and Envoy do.
+        let is_itself_trusted = trusted.contains(leaf);
+        roots.add_parsable_certificates(trusted);
+        match verify_server_cert_signed_by_trust_anchor(&parsed, &roots, chain, now, algorithms) {
             Ok(()) => {}
+            Err(_) if is_itself_trusted && shown.issuer == shown.subject => {}
             Err(Error::InvalidCertificate(CertificateError::UnknownIssuer | CertificateError::BadSignature)) => {
                 return Err(untrusted(format!(
                     "{} is signed by {}, which is not trusted",

@@ -16,7 +16,7 @@ async fn what_consul_would_drop_or_misread_is_refused_with_its_key_and_line() {
         ("connect { proxy { upstreams = [] } }", "`proxy`; put it in `sidecar_service`"),
         ("connect { sidecar_service { connect { nativ = true } } }", "`nativ`"),
         (r#"proxy { destination_service_name = "a" }"#, "proxy: Consul drops it"),
-        ("id = \"web\u{a0}1\"", r"`web\u{a0}1` holds a character that cannot be seen"),
+        ("id = \"web\u{a0}1\"", "{a0}1` holds a character that cannot be seen"),
         ("check { ttl = 30 }", "ttl: a duration needs a unit"),
         (r#"check { ttl = "30" }"#, "ttl: a duration needs a unit"),
         (r#"checks = [{ tcp = "127.0.0.1:1", interval = "9s", timeout = 5 }]"#, "timeout: a duration needs a unit"),

@@ -3,6 +3,7 @@
 mod definitions;
 mod newer;
 mod ports;
+mod reach;
 mod repairs;
 mod secrets;
 mod traffic;

@@ -3,7 +3,7 @@
 
 use pillion_local::Port;
 use pillion_local::provision::ENVOY;
-use pillion_tests::{FakeAds, FakeAgent, Run, Service, World, assert_has, pillion, program, run, skipped};
+use pillion_tests::{FakeAds, FakeAgent, Run, Service, World, assert_has, pillion, program, run, skipped, until};
 use serde_json::{Value, json};
 
 use super::{KEY, runner, verdict, with_sidecar};
@@ -112,8 +112,13 @@ async fn a_resync_puts_no_error_into_consuls_log() {
     world.bus.apply_until(KEY, &with_sidecar("web", json!({"proxy": {"upstreams": upstreams}})), "ready").await;
     let gateway = json!({"kind": "terminating-gateway", "name": "out", "port": 1});
     world.bus.apply_until("proxy.n1.out", &json!({"services": [gateway]}), "ready").await;
-    runner.more_passes().await;
     let errors = || world.agent.process.as_ref().unwrap().log().matches("[ERROR]").count();
+    // Consul gives the sidecar a virtual address a little later, and that change is worth one more stream.
+    until("a virtual address", async || {
+        world.consul.get("agent/service/web-sidecar-proxy").await["TaggedAddresses"]["consul-virtual"].is_object()
+    })
+    .await;
+    runner.more_passes().await;
     let before = errors();
     runner.more_passes().await;
     assert_eq!(errors(), before);
@@ -211,12 +216,37 @@ async fn an_api_gateway_has_no_check_and_its_token_must_reach_its_routes_service
     fakes.agent.answers(
         "config/bound-api-gateway/front",
         200,
-        json!({"Listeners": [{"Name": "web", "Routes": routes}]}),
+        json!({"Listeners": [{"Name": "web", "Routes": routes}], "Services": {"cart": routes}}),
     );
     fakes.agent.answers("config/http-route/shop", 200, json!({"Rules": [{"Services": [{"Name": "cart"}]}]}));
     fakes.agent.answers("discovery-chain/cart", 403, "Permission denied");
     fakes.agent.denies(&["mesh:read:", "service:read:cart"]);
     assert_has(fakes.hook(flags).await.exits(1).err, r#"`mesh = "read" service "cart" { policy = "read" }`"#);
+}
+
+#[tokio::test]
+async fn an_api_gateway_with_a_route_gets_its_bootstrap() {
+    let Some(world) = newer_consul().await else { return };
+    let listeners = json!([{"Name": "in", "Port": 8081, "Protocol": "tcp"}]);
+    world.consul.put("config", &json!({"Kind": "api-gateway", "Name": "front", "Listeners": listeners})).await;
+    let parents = json!([{"Kind": "api-gateway", "Name": "front"}]);
+    let route = json!({"Kind": "tcp-route", "Name": "shop", "Parents": parents, "Services": [{"Name": "cart"}]});
+    world.consul.put("config", &route).await;
+    let is_bound = async || world.consul.get("config/bound-api-gateway").await[0]["Services"]["cart"].is_array();
+    until("the route to be bound", is_bound).await;
+    let flags = "-gateway api -register -service front -timeout 0s";
+    assert_eq!(world.once(flags).await.exits(0).json()["node"]["id"], "front");
+    assert_has(world.once(&format!("{flags} -admin-bind 127.0.0.1:8081")).await.exits(1).err, "port 8081");
+}
+
+#[tokio::test]
+async fn a_setting_that_consul_cannot_use_is_named() {
+    let Some(world) = newer_consul().await else { return };
+    let _runner = runner(&world).await;
+    let upstream = json!({"destination_name": "api", "local_bind_port": 9191, "config": {"connect_timeout_ms": "5s"}});
+    let status = verdict(&world, KEY, &with_sidecar("web", json!({"proxy": {"upstreams": [upstream]}}))).await;
+    assert_eq!(status["reason"], "InvalidProxyConfig");
+    assert_has(&status["message"], "ConnectTimeoutMs");
 }
 
 #[tokio::test]

@@ -187,3 +187,75 @@ async fn two_proxies_with_one_admin_address_are_both_warned_until_one_moves() {
     assert_eq!(world.bus.apply_until("proxy.n1.api", &spec, "ready").await["warnings"], json!([]));
     world.bus.status_where(KEY, |status| status["warnings"] == json!([])).await;
 }
+
+#[tokio::test]
+async fn no_listener_may_take_the_port_of_another_proxy_or_of_the_agent() {
+    let world = World::with_consul().await;
+    let http = world.consul.address.to_string();
+    let _runner = world.service("bootstrap", &["bootstrap"]).with("CONSUL_HTTP_ADDR", &http).up().await;
+    let mut api = with_sidecar("api", json!({"port": 21500}));
+    (api["services"][0]["port"], api["admin_bind"]) = (9000.into(), "127.0.0.1:19001".into());
+    world.bus.apply_until("proxy.n1.api", &api, "ready").await;
+    let upstream = |port: u16| json!({"upstreams": [{"destination_name": "api", "local_bind_port": port}]});
+    let exposed = json!([{"path": "/up", "local_path_port": 8080, "listener_port": 21500}]);
+    let (theirs, agents) = ("port 21500, as `api-sidecar-proxy` does", "as the Consul agent does");
+    for (port, proxy, words) in [
+        (21501, json!({"config": {"bind_port": 21500}}), theirs),
+        (21501, json!({"config": {"envoy_prometheus_bind_addr": "0.0.0.0:21500"}}), theirs),
+        (21501, json!({"expose": {"paths": exposed}}), theirs),
+        (21501, upstream(21500), theirs),
+        (21501, upstream(world.consul.address.port()), agents),
+        (world.agent.grpc_address().port(), json!({}), agents),
+    ] {
+        let spec = with_sidecar("web", json!({"port": port, "proxy": proxy, "check": {"ttl": "1h"}}));
+        let status = verdict(&world, KEY, &spec).await;
+        assert_eq!(status["reason"], "PortConflict", "{spec}");
+        assert_has(&status["message"], words);
+        world.bus.delete_and_wait(KEY).await;
+        let service = spec["services"][0].to_string();
+        assert_has(run(world.hook("once - -timeout 0s"), service.as_bytes()).await.exits(1).err, words);
+        assert_has(
+            world.cli(&["doctor", "--proxy-id", "web-sidecar-proxy", "--http-addr", &http], "").await.exits(1).out,
+            words,
+        );
+        world.consul.put("agent/service/deregister/web", &json!({})).await;
+    }
+
+    // Whether the application binds loopback is not known.
+    let mut spec = with_sidecar("web", json!({"port": 21501, "proxy": upstream(9000)}));
+    assert_has(&world.bus.apply_until(KEY, &spec, "ready").await["warnings"][0]["message"], "`api` has that port too");
+    // An Envoy in a network of its own meets none of them.
+    spec["services"][0]["connect"]["sidecar_service"]["proxy"] = upstream(21500);
+    spec["xds_address"] = "192.0.2.1:8502".into();
+    spec["probe_address"] = world.agent.grpc_address().to_string().into();
+    assert_eq!(world.bus.apply_until(KEY, &spec, "ready").await["warnings"], json!([]));
+}
+
+#[tokio::test]
+async fn of_two_ingress_gateways_with_a_listener_on_one_port_the_second_waits() {
+    let world = World::with_consul().await;
+    let _runner = runner(&world).await;
+    let mut statuses = Vec::new();
+    for (name, port) in [("east", 8441), ("west", 8442)] {
+        let listeners = json!([{"Port": 8080, "Protocol": "tcp", "Services": [{"Name": format!("{name}-shop")}]}]);
+        world.consul.put("config", &json!({"Kind": "ingress-gateway", "Name": name, "Listeners": listeners})).await;
+        let gateway = json!({"kind": "ingress-gateway", "name": name, "port": port});
+        let spec = json!({"services": [gateway], "ready_bind": format!("127.0.0.1:{port}")});
+        statuses.push(verdict(&world, &format!("proxy.n1.{name}"), &spec).await);
+    }
+    assert_eq!([&statuses[0]["state"], &statuses[1]["reason"]], ["ready", "PortConflict"]);
+    assert_has(&statuses[1]["message"], "port 8080, as the proxy `east` does");
+    world.bus.delete_and_wait("proxy.n1.east").await;
+    world.bus.reaches("proxy.n1.west", statuses[1]["generation"].as_u64().unwrap(), "ready").await;
+}
+
+#[tokio::test]
+async fn once_says_when_its_token_cannot_see_whether_a_named_port_is_free() {
+    let world = World::with_acls().await;
+    let service = with_sidecar("web", json!({"port": 21500}))["services"][0].to_string();
+    for (more, is_warned) in [("", true), (r#"service_prefix "" { policy = "read" }"#, false)] {
+        world.token("web", &format!("{} {more}", crate::bootstrap::rules("web"))).await;
+        let said = run(world.hook("once - -token-file secrets/web"), service.as_bytes()).await.exits(0).err;
+        assert_eq!(said.contains("it cannot be shown that port 21500 is free"), is_warned, "{said}");
+    }
+}

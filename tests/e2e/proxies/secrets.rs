@@ -103,3 +103,16 @@ async fn only_certificates_are_taken_from_a_ca_file_and_a_client_key_only_if_the
     let status = world.bus.apply_until(KEY, &with_sidecar("web", json!({})), "ready").await;
     assert!(!std::fs::read_to_string(path_in(&status)).unwrap().contains("PRIVATE KEY"));
 }
+
+/// As `openssl req -x509` makes one.
+#[tokio::test]
+async fn a_self_signed_certificate_is_trusted_if_it_is_the_one_given_as_the_ca() {
+    let mut world = World::new().await;
+    let _https = world.serve_https();
+    world.write("agent.key", pillion_tests::Authority::new(&world.path("agent.pem")).key_pem());
+    world.agent.start().await.unwrap();
+    world.write("web.json", with_sidecar("web", json!({}))["services"][0].to_string());
+    let flags = format!("web.json -timeout 0s -grpc-addr https://{}", world.agent.grpc_address());
+    world.once(&format!("{flags} -grpc-ca-file agent.pem")).await.exits(0);
+    assert_has(world.once(&format!("{flags} -grpc-ca-file ca.pem")).await.exits(1).err, "CertificateUntrusted");
+}

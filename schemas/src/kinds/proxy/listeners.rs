@@ -59,6 +59,17 @@ fn number(value: &Value) -> Option<i64> {
 impl Registration {
     /// What Consul will have this proxy bind, and where its application listens. `entry_ports` are a gateway's.
     pub fn listeners(&self, entry_ports: &[u16]) -> Result<Vec<Listener>, String> {
+        let mut all = [self.inbound_listeners(entry_ports)?, self.upstream_listeners()?].concat();
+        if let Some(details) = self.proxy.as_ref().filter(|_| !self.is_gateway()) {
+            // The application is not Envoy's to bind, so a name or an odd port there is left for Consul to judge.
+            let (host, port) = (&details.local_service_address, details.local_service_port);
+            all.extend(Listener::read("the application".into(), host, Ipv4Addr::LOCALHOST, port).ok());
+        }
+        Ok(all)
+    }
+
+    /// Those that take requests from outside.
+    pub fn inbound_listeners(&self, entry_ports: &[u16]) -> Result<Vec<Listener>, String> {
         let Some(details) = &self.proxy else { return Ok(Vec::new()) };
         if self.is_gateway() {
             return self.gateway_listeners(details, entry_ports);
@@ -74,10 +85,6 @@ impl Registration {
             let purpose = format!("the exposed path {}", quote(&exposed.path));
             all.push(Listener::read(purpose, host, Ipv4Addr::UNSPECIFIED, exposed.listener_port)?);
         }
-        all.extend(self.upstream_listeners()?);
-        // The application is not Envoy's to bind, so a name or an odd port there is left for Consul to judge.
-        let (host, port) = (&details.local_service_address, details.local_service_port);
-        all.extend(Listener::read("the application".into(), host, Ipv4Addr::LOCALHOST, port).ok());
         Ok(all)
     }
 

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 pub use address::{Bind, XdsAddress};
 pub use listeners::{Listener, check_listeners, overlap};
-pub use registration::{AccessLogs, Check, ProxyDetails, Registration, Upstream};
+pub use registration::{AccessLogs, Check, MeshGateway, ProxyDetails, Registration, Upstream};
 pub use service::{Connect, Service};
 pub use spelling::is_known_key;
 

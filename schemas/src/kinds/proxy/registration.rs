@@ -65,6 +65,7 @@ pub struct ProxyDetails {
     pub config: Rest,
     #[serde(deserialize_with = "or_default")]
     pub upstreams: Vec<Upstream>,
+    pub mesh_gateway: MeshGateway,
     pub expose: Expose,
     pub access_logs: AccessLogs,
 }
@@ -80,10 +81,18 @@ pub struct Upstream {
     pub datacenter: String,
     pub local_bind_address: String,
     pub local_bind_port: i64,
+    pub mesh_gateway: MeshGateway,
     #[serde(deserialize_with = "or_default")]
     pub config: Rest,
     /// It only carries settings from service-defaults, for a transparent proxy.
     pub centrally_configured: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct MeshGateway {
+    /// `none`, `local` or `remote`. Empty leaves it to a wider setting.
+    pub mode: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]

@@ -2,11 +2,12 @@
 
 use std::net::{Ipv6Addr, SocketAddr};
 
-use pillion_schemas::kinds::proxy::{Listener, check_listeners};
+use pillion_consul::Route;
+use pillion_schemas::kinds::proxy::{Listener, ProxySpec, Registration, Xds, check_listeners};
 use pillion_schemas::{Fault, Reason};
 use serde_json::{Value, json};
 
-use super::{Bootstrap, loopback, socket};
+use super::{Bootstrap, Environment, Options, Settings, loopback, socket};
 
 const ADMIN: &str = "self_admin";
 const MANAGER: [&str; 3] = [
@@ -26,14 +27,32 @@ fn reachable(bound: SocketAddr) -> SocketAddr {
     }
 }
 
+fn ready_address(proxy: &Registration, route: &Route, options: &Options) -> Option<SocketAddr> {
+    let of_gateway = options.gateway.unwrap_or(loopback(route.gateway_port()));
+    options.ready.or((proxy.kind == "ingress-gateway").then_some(of_gateway))
+}
+
+/// What the bootstrap itself has Envoy listen on, but for any address that cannot be read.
+pub(crate) fn static_listeners(proxy: &Registration, route: &Route, options: &Options) -> Vec<Listener> {
+    let config = proxy.proxy.iter().filter(|_| !options.ignore_proxy_config).flat_map(|details| details.config.clone());
+    let binds = config.filter(|(key, _)| key.to_lowercase().ends_with("_bind_addr")).collect();
+    let settings = Settings::read(Some(&binds), Xds::V3, &Environment::default()).unwrap_or_default();
+    let all = [
+        ("the admin interface", Some(options.admin.unwrap_or(ProxySpec::DEFAULT_ADMIN))),
+        ("the listener for /stats/prometheus", settings.prometheus_bind),
+        ("the listener for /stats", settings.stats_bind),
+        ("the listener for /ready", ready_address(proxy, route, options)),
+    ];
+    all.into_iter().filter_map(|(purpose, address)| Some(Listener::new(purpose, address?))).collect()
+}
+
 impl Bootstrap<'_> {
     /// The static listeners, and the clusters behind them that the user has not supplied.
     pub(super) fn listeners(&self) -> Result<(Vec<Value>, Vec<Value>), Fault> {
         let (settings, options) = (&self.settings, self.options);
         let admin = (ADMIN, reachable(self.admin()));
         let merged = options.prometheus_backend.map_or(admin, |port| ("prometheus_backend", loopback(port)));
-        let of_gateway = options.gateway.unwrap_or(loopback(self.link.route.gateway_port()));
-        let ready = options.ready.or((self.proxy.kind == "ingress-gateway").then_some(of_gateway));
+        let ready = ready_address(self.proxy, &self.link.route, options);
         let scrape_path = options.scrape_path.as_deref().unwrap_or("/metrics");
         let windows = [
             (
@@ -48,22 +67,20 @@ impl Bootstrap<'_> {
         ];
 
         let (mut listeners, mut clusters) = (settings.listeners.clone(), Vec::<Value>::new());
-        let mut bound = vec![Listener::new("the admin interface", self.admin())];
         for (bind, name, matcher, path, (cluster, backend)) in windows {
             let Some(bind) = bind else { continue };
-            bound.push(Listener::new(format!("the listener for {path}"), bind));
             let route = json!({"match": matcher, "route": {"cluster": cluster, "prefix_rewrite": path}});
             listeners.push(self.listener(name, bind, route));
             if !settings.clusters.iter().chain(&clusters).any(|known| known["name"] == cluster) {
                 clusters.push(self.cluster(cluster, "5s", "http_protocol_options", &socket(backend)));
             }
         }
-        self.check_ports(bound)?;
+        self.check_ports()?;
         Ok((listeners, clusters))
     }
 
-    /// `bound` is what the bootstrap itself has Envoy listen on.
-    fn check_ports(&self, mut bound: Vec<Listener>) -> Result<(), Fault> {
+    fn check_ports(&self) -> Result<(), Fault> {
+        let mut bound = static_listeners(self.proxy, &self.link.route, self.options);
         check_listeners(&bound).map_err(|problem| {
             Fault::stalled(Reason::InvalidProxyConfig, problem).with_hint(
                 "Give the admin interface, `/ready`, `envoy_prometheus_bind_addr` and `envoy_stats_bind_addr` a port each",

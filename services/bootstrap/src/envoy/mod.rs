@@ -14,6 +14,7 @@ use pillion_schemas::kinds::proxy::{ProxySpec, Registration, Xds, XdsAddress};
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::{Value, json};
 
+pub(crate) use listeners::static_listeners;
 use settings::Settings;
 pub(crate) use settings::{Environment, environment};
 

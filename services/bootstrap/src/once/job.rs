@@ -8,7 +8,7 @@ use pillion_consul::{Consul, Route};
 use pillion_runtime::{WrongCall, files};
 use pillion_schemas::kinds::proxy::Registration;
 use pillion_schemas::text::quote;
-use pillion_schemas::{Fault, Reason};
+use pillion_schemas::{Fault, Reason, Warning};
 use secrecy::SecretString;
 
 use super::definitions::Definitions;
@@ -17,8 +17,9 @@ use super::login::{Session, TokenSource};
 use super::register::{check_room, give_up_port, register};
 use super::target::{Target, not_in_catalog};
 use super::{Failure, install, note, persist};
+use crate::bound::Bound;
 use crate::link::{self, Approach};
-use crate::ports::{check_among, on_port_of};
+use crate::ports::{Place, check_among, on_ports_of, sees_every_service};
 use crate::readiness::{Candidate, Review};
 use crate::wanted::{Wanted, tenancy_of};
 use crate::{envoy, output};
@@ -39,6 +40,13 @@ struct Job<'a> {
     definitions: &'a Definitions,
     /// `None` if there is only something to register.
     target: Option<Target>,
+}
+
+/// Central configuration can make a proxy transparent or send it through gateways, which shows only in what is registered.
+fn modes(proxy: &Registration) -> Vec<&str> {
+    let Some(details) = &proxy.proxy else { return Vec::new() };
+    let of_upstreams = details.upstreams.iter().map(|upstream| upstream.mesh_gateway.mode.as_str());
+    [details.mode.as_str(), &details.mesh_gateway.mode].into_iter().chain(of_upstreams).collect()
 }
 
 impl Once {
@@ -151,9 +159,7 @@ impl Job<'_> {
         let consul = &own.map_or(consul.clone(), |(wanted, _)| consul.within(&wanted.tenancy));
         let (proxy, is_in_catalog) = self.proxy(consul, target, own).await?;
         self.trace(format_args!("the proxy is {}, of the kind {}", quote(&proxy.id), proxy.kind));
-        // Central configuration can make a proxy transparent, which shows only in what is registered.
-        let mode = |proxy: &Registration| proxy.proxy.as_ref().map(|details| details.mode.clone());
-        let review = match review.filter(|_| own.is_some_and(|(_, expected)| mode(expected) == mode(&proxy))) {
+        let review = match review.filter(|_| own.is_some_and(|(_, expected)| modes(expected) == modes(&proxy))) {
             Some(review) => review,
             None => Review::new(consul, Vec::new(), Some(&proxy)).await?,
         };
@@ -164,9 +170,14 @@ impl Job<'_> {
         let approach = Approach { consul, grpc: &self.flags.grpc, spec: &self.definitions.spec, route: route? };
         let node_name = self.flags.envoy.node_name();
         let candidate = Candidate { proxy: &proxy, node_name, awaits_resources: own.is_none() };
-        let listed = async { if is_in_catalog { Ok(Vec::new()) } else { on_port_of(consul, &proxy).await } };
+        let gateway = self.flags.gateway.ready_address(approach.route.gateway_port());
+        let entry_ports = review.entry_ports().into();
+        let options = envoy::Options { entry_ports, ..self.flags.envoy.options(&self.definitions.spec, gateway) };
+        let bound = Bound::new(&approach, &proxy, &options);
+        let listed = async { if is_in_catalog { Ok(Vec::new()) } else { on_ports_of(consul, &proxy, &bound).await } };
         let (link, listed) = futures::join!(review.admit(&approach, candidate), listed);
-        let (link, alone) = (link?, check_among(&proxy, &listed?));
+        let (link, listed) = (link?, listed?);
+        let alone = check_among(&proxy, &listed);
         let is_shared = !alone.as_ref().is_ok_and(Vec::is_empty);
         if is_shared && own.is_some_and(|(_, expected)| expected.port == 0) {
             give_up_port(consul, &proxy).await?;
@@ -174,12 +185,19 @@ impl Job<'_> {
         }
         self.trace(format_args!("{} lets it in, with xDS {}", link.route.address, link.xds));
 
-        let gateway = self.flags.gateway.ready_address(link.route.gateway_port());
-        let entry_ports = review.entry_ports().into();
-        let options = envoy::Options { entry_ports, ..self.flags.envoy.options(&self.definitions.spec, gateway) };
         let text = envoy::render(&proxy, &link, token.as_ref(), &options, &envoy::environment())?;
         let mut warnings = link::warnings(consul, &link).await;
-        warnings.extend(review.warning().into_iter().chain(alone?));
+        warnings.extend(review.warning().into_iter().chain(alone?).chain(bound.check(&proxy, &listed)?));
+        if review.acls_are_on()
+            && own.is_some_and(|(_, named)| Place::of_proxy(named, named.port).is_some())
+            && !sees_every_service(consul).await
+        {
+            let problem = format!(
+                "it cannot be shown that port {} is free, since the token may not read every service",
+                proxy.port
+            );
+            warnings.push(Warning::new(Reason::PortConflict, problem));
+        }
         warnings.iter().for_each(|warning| note(format_args!("warning: {}: {}", warning.reason, warning.message)));
         if self.definitions.token.is_some() && source != TokenSource::Definition {
             note("warning: the `token` in the definition is not used, since this run was given another");

@@ -22,6 +22,10 @@ pub(super) struct Destination {
     pub(super) tenancy: Tenancy,
     /// Empty for the proxy's own.
     pub(super) datacenter: String,
+    /// The mode of mesh gateways, if the proxy overrides that of the service.
+    pub(super) gateway_mode: String,
+    /// `name` is that of a prepared query.
+    pub(super) is_query: bool,
     /// The port of the listener that Consul makes for it alone, if it has one.
     pub(super) port: Option<u16>,
     /// Its cluster is the user's own JSON, so Consul need not serve endpoints for it.
@@ -41,6 +45,13 @@ struct Block {
     services: Option<Vec<Block>>,
     routes: Option<Vec<Block>>,
     rules: Option<Vec<Block>>,
+}
+
+/// Unlike those of a [`Block`], its `Services` are a map.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct BoundGateway {
+    listeners: Option<Vec<Block>>,
 }
 
 fn each(blocks: &Option<Vec<Block>>) -> &[Block] {
@@ -73,7 +84,10 @@ impl Destinations {
         match read {
             // The entry may name any service. What keeps it from being read is among the rights that are asked about next.
             Err(fault) if matches!(fault.reason, Reason::TokenDenied | Reason::TokenMissing) => {
-                all.need_everything(home)
+                // A terminating gateway has no use for reading them.
+                if proxy.kind != "terminating-gateway" {
+                    all.need_everything(home);
+                }
             }
             read => read?,
         }
@@ -92,19 +106,24 @@ impl Destinations {
         if details.mode == "transparent" {
             all.need_everything(home);
         }
-        // A peer's services are open to any mesh token, and a prepared query may bring a token of its own.
+        // A peer's services are open to any mesh token.
         let is_in_catalog = |upstream: &&Upstream| {
-            matches!(upstream.destination_type.as_str(), "" | "service")
-                && upstream.destination_peer.is_empty()
-                && !upstream.centrally_configured
-                && upstream.destination_name != "*"
+            upstream.destination_peer.is_empty() && !upstream.centrally_configured && upstream.destination_name != "*"
         };
-        all.named.extend(details.upstreams.iter().filter(is_in_catalog).map(|upstream| Destination {
-            name: upstream.destination_name.clone(),
-            tenancy: tenancy_from(home, proxy, &upstream.destination_partition, &upstream.destination_namespace),
-            datacenter: upstream.datacenter.clone(),
-            port: port(upstream.local_bind_port).filter(|_| !upstream.config.contains_key("envoy_listener_json")),
-            has_custom_cluster: upstream.config.contains_key("envoy_cluster_json"),
+        all.named.extend(details.upstreams.iter().filter(is_in_catalog).map(|upstream| {
+            Destination {
+                name: upstream.destination_name.clone(),
+                tenancy: tenancy_from(home, proxy, &upstream.destination_partition, &upstream.destination_namespace),
+                datacenter: upstream.datacenter.clone(),
+                gateway_mode: [&upstream.mesh_gateway.mode, &details.mesh_gateway.mode]
+                    .into_iter()
+                    .find(|mode| !mode.is_empty())
+                    .cloned()
+                    .unwrap_or_default(),
+                is_query: upstream.destination_type == "prepared_query",
+                port: port(upstream.local_bind_port).filter(|_| !upstream.config.contains_key("envoy_listener_json")),
+                has_custom_cluster: upstream.config.contains_key("envoy_cluster_json"),
+            }
         }));
         all
     }
@@ -134,7 +153,7 @@ impl Destinations {
         let entry: Block = consul.local_entry(&proxy.kind, &proxy.name).await?.unwrap_or_default();
         self.ports.extend(each(&entry.listeners).iter().filter_map(|listener| port(listener.port)));
         // Consul keeps the routes that it has bound to a gateway in an entry of its own.
-        let bound: Block = consul.local_entry("bound-api-gateway", &proxy.name).await?.unwrap_or_default();
+        let bound: BoundGateway = consul.local_entry("bound-api-gateway", &proxy.name).await?.unwrap_or_default();
         for route in each(&bound.listeners).iter().flat_map(|listener| each(&listener.routes)) {
             let home = tenancy_from(consul.tenancy(), proxy, &route.partition, &route.namespace);
             let route: Block = consul.within(&home).local_entry(&route.kind, &route.name).await?.unwrap_or_default();

@@ -36,18 +36,38 @@ pub(super) fn usual_needs(service: &str, tenancy: &Tenancy) -> [Need; 3] {
         .map(|permission| permission.within(tenancy))
 }
 
+/// The rights that reach a service whose name is not known, such as a mesh gateway.
+fn widest_needs() -> [Need; 2] {
+    [Permission::ReadServices, Permission::ReadNodes].map(|permission| permission.within(&Tenancy::default()))
+}
+
+fn uses_a_gateway(mode: &str) -> bool {
+    matches!(mode, "local" | "remote")
+}
+
 pub(super) async fn reach(consul: &Consul, destination: &Destination) -> Result<Reach, Fault> {
     let Destination { name, tenancy, datacenter, .. } = destination;
+    if destination.is_query {
+        return reach_query(consul, destination).await;
+    }
     let chain = match consul.within(tenancy).discovery_chain(name, datacenter).await {
         Err(fault) if matches!(fault.reason, Reason::TokenDenied | Reason::TokenMissing) => {
-            let lacking = consul.lacking(&usual_needs(name, tenancy)).await?.unwrap_or_default();
+            let mut needs = Vec::from(usual_needs(name, tenancy));
+            if !datacenter.is_empty() && uses_a_gateway(&destination.gateway_mode) {
+                needs.extend(widest_needs());
+            }
+            let lacking = consul.lacking(&needs).await?.unwrap_or_default();
             return Ok(Reach { lacking, is_chain_hidden: true, ..Reach::default() });
         }
         chain => chain?,
     };
+    let home = match datacenter.as_str() {
+        "" => chain.datacenter.clone(),
+        _ => consul.within(tenancy).discovery_chain(name, "").await?.datacenter,
+    };
     let in_catalog = chain.targets.values().filter(|target| !target.external && target.peer.is_empty());
     let mut reach = Reach::default();
-    for one in try_join_all(in_catalog.map(|target| reach_target(consul, destination, &chain, target))).await? {
+    for one in try_join_all(in_catalog.map(|target| reach_target(consul, destination, &chain, target, &home))).await? {
         reach.lacking.extend(one.lacking);
         reach.doubtful.extend(one.doubtful);
         reach.sole_target = one.sole_target.filter(|_| chain.targets.len() == 1 && !destination.has_custom_cluster);
@@ -55,21 +75,51 @@ pub(super) async fn reach(consul: &Consul, destination: &Destination) -> Result<
     Ok(reach)
 }
 
+/// A query with no token of its own runs with the proxy's.
+async fn reach_query(consul: &Consul, query: &Destination) -> Result<Reach, Fault> {
+    if consul.lacking(&widest_needs()).await?.unwrap_or_default().is_empty() {
+        return Ok(Reach::default());
+    }
+    let found = consul.query_instances(&query.name, &query.datacenter).await;
+    // A query that is absent or fails is not this proxy's fault.
+    let Ok(Some((service, Instances { visible: 0, is_filtered, .. }))) = found else { return Ok(Reach::default()) };
+    let denied = consul.lacking(&usual_needs(&service, &query.tenancy)).await?.unwrap_or_default();
+    Ok(if is_filtered {
+        Reach { lacking: denied, ..Reach::default() }
+    } else {
+        Reach { doubtful: denied, ..Reach::default() }
+    })
+}
+
+/// The endpoints of such a target are the mesh gateways in `datacenter`, or if that is empty, in the proxy's own.
+async fn reach_gateways(consul: &Consul, datacenter: &str) -> Result<Reach, Fault> {
+    let denied = consul.lacking(&widest_needs()).await?.unwrap_or_default();
+    if denied.is_empty() {
+        return Ok(Reach::default());
+    }
+    Ok(match consul.within(&Tenancy::default()).sees_a_mesh_gateway(datacenter).await {
+        Ok(true) => Reach::default(),
+        Ok(false) => Reach { lacking: denied, ..Reach::default() },
+        // Another datacenter's trouble is not this proxy's, and an agent may block the call.
+        Err(_) => Reach { doubtful: denied, ..Reach::default() },
+    })
+}
+
+/// `home` is the proxy's own datacenter.
 async fn reach_target(
     consul: &Consul,
     destination: &Destination,
     chain: &DiscoveryChain,
     target: &Target,
+    home: &str,
 ) -> Result<Reach, Fault> {
     let [partition, namespace] = [(&target.partition, &chain.partition), (&target.namespace, &chain.namespace)]
         .map(|(of_target, of_chain)| (of_target != of_chain).then_some(of_target.as_str()));
     let tenancy = Tenancy::new(partition, namespace).or(&destination.tenancy);
-    let is_remote = !destination.datacenter.is_empty() || target.datacenter != chain.datacenter;
-    if is_remote && matches!(target.mesh_gateway.mode.as_str(), "local" | "remote") {
-        // Its endpoints are mesh gateways, which may have any name.
-        let needs = [Permission::ReadService("mesh-gateway".into()), Permission::ReadNodes];
-        let doubtful = consul.lacking(&needs.map(|permission| permission.within(&Tenancy::default()))).await?;
-        return Ok(Reach { doubtful: doubtful.unwrap_or_default(), ..Reach::default() });
+    let is_remote = target.datacenter != home;
+    let mode = if destination.gateway_mode.is_empty() { &target.mesh_gateway.mode } else { &destination.gateway_mode };
+    if is_remote && uses_a_gateway(mode) {
+        return reach_gateways(consul, if mode == "remote" { &target.datacenter } else { "" }).await;
     }
 
     let [service, sidecar, nodes] = usual_needs(&target.service, &tenancy);

@@ -230,6 +230,12 @@ impl Visit<'_> {
                 self.consul.denial(&words, self.token.as_ref(), &[Permission::WriteService(proxy.service.into())]).await
             }
             8 => diagnosis::rate_limited(&self.at, &words),
+            _ if words.starts_with("failed to generate") => {
+                // The cause comes after two preambles, which would fill the message.
+                let cause = words.split_once("\": ").map_or(words.as_str(), |(_, cause)| cause);
+                Fault::stalled(Reason::InvalidProxyConfig, format!("Consul cannot configure the proxy: {cause}"))
+                    .with_hint("Correct that setting in the `config` of the proxy or its upstream, or in its defaults")
+            }
             _ => diagnosis::no_leader(&self.at, &words)
                 .unwrap_or_else(|| self.unreachable(format_args!("it ended the stream with status {code}: {words}"))),
         }
