@@ -160,17 +160,18 @@ async fn over_tls_the_only_difference_is_the_client_certificate() {
     let (ours, theirs) = both(&world, &flags).await;
     assert_eq!(ours, theirs);
 
-    if world.consul_is_older([1, 12, 0]) {
-        world.agent.config["verify_incoming"] = true.into();
-    } else {
-        world.agent.config["tls"]["defaults"]["verify_incoming"] = true.into();
-    }
+    let can_ask = !world.consul_is_older([1, 12, 0]);
+    let settings = if can_ask { &mut world.agent.config["tls"]["defaults"] } else { &mut world.agent.config };
+    settings["verify_incoming"] = true.into();
     world.agent.start().await.unwrap();
     register(&world, &json!({})).await;
     let (mut ours, theirs) = both(&world, &format!("{flags} -client-cert client.pem -client-key client.key")).await;
-    let context = if world.xds() == "v2" { "tls_context" } else { "transport_socket/typed_config" };
-    let context = ours.pointer_mut(&format!("/static_resources/clusters/0/{context}/common_tls_context")).unwrap();
-    let given = context.as_object_mut().unwrap().remove("tls_certificates").unwrap();
-    assert_eq!(given[0]["private_key"]["inline_string"], std::fs::read_to_string(world.path("client.key")).unwrap());
+    // An older agent's gRPC port never asks for one, and so is not given one.
+    if can_ask {
+        let context = "/static_resources/clusters/0/transport_socket/typed_config/common_tls_context";
+        let given = ours.pointer_mut(context).unwrap().as_object_mut().unwrap().remove("tls_certificates").unwrap();
+        let key = std::fs::read_to_string(world.path("client.key")).unwrap();
+        assert_eq!(given[0]["private_key"]["inline_string"], key);
+    }
     assert_eq!(ours, theirs);
 }

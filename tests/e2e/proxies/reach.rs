@@ -38,6 +38,8 @@ async fn an_upstream_behind_a_mesh_gateway_needs_a_token_that_sees_one() {
             assert_eq!(status["reason"], "TokenDenied", "{proxy}");
             assert_has(status["policy"].as_str().unwrap(), r#"service_prefix "" { policy = "read" }"#);
         }
+        let status = status_with(&world, &proxy, &[far[0], "door"]).await;
+        assert_has(status["policy"].as_str().unwrap(), r#"service "far-sidecar-proxy" { policy = "read" }"#);
         assert_eq!(status_with(&world, &proxy, &[far[0], far[1], "door"]).await["state"], "ready");
     }
     // Within the proxy's own datacenter, no gateway is used.

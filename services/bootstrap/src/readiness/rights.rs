@@ -118,9 +118,11 @@ async fn reach_target(
     let tenancy = Tenancy::new(partition, namespace).or(&destination.tenancy);
     let is_remote = target.datacenter != home;
     let mode = if destination.gateway_mode.is_empty() { &target.mesh_gateway.mode } else { &destination.gateway_mode };
-    if is_remote && uses_a_gateway(mode) {
-        return reach_gateways(consul, if mode == "remote" { &target.datacenter } else { "" }).await;
-    }
+    // Consul gives a gateway's endpoint the health of the instances behind it, so the token must see those too.
+    let mut reach = match is_remote && uses_a_gateway(mode) {
+        true => reach_gateways(consul, if mode == "remote" { &target.datacenter } else { "" }).await?,
+        false => Reach::default(),
+    };
 
     let [service, sidecar, nodes] = usual_needs(&target.service, &tenancy);
     let asked = [service, sidecar, nodes, Permission::ReadServices.within(&tenancy)];
@@ -141,7 +143,10 @@ async fn reach_target(
         tenancy,
         cluster: target.name.clone(),
     });
-    Ok(Reach { sole_target, ..judge(&asked, denied, sight) })
+    let of_instances = judge(&asked, denied, sight);
+    reach.lacking.extend(of_instances.lacking);
+    reach.doubtful.extend(of_instances.doubtful);
+    Ok(Reach { sole_target, ..reach })
 }
 
 /// What a token sees of a service that it may read.
