@@ -8,18 +8,18 @@ use pillion_consul::{Consul, Route};
 use pillion_runtime::{WrongCall, files};
 use pillion_schemas::kinds::proxy::Registration;
 use pillion_schemas::text::quote;
-use pillion_schemas::{Fault, Reason, Warning};
+use pillion_schemas::{Fault, Reason};
 use secrecy::SecretString;
 
 use super::definitions::Definitions;
 use super::flags::Once;
 use super::login::{Session, TokenSource};
-use super::register::{check_room, give_up_port, register};
+use super::register::{check_room, doubt_about_port, give_up_port, register};
 use super::target::{Target, not_in_catalog};
 use super::{Failure, install, note, persist};
 use crate::bound::Bound;
 use crate::link::{self, Approach};
-use crate::ports::{Place, check_among, on_ports_of, sees_every_service};
+use crate::ports::{check_among, on_ports_of};
 use crate::readiness::{Candidate, Review};
 use crate::wanted::{Wanted, tenancy_of};
 use crate::{envoy, output};
@@ -188,15 +188,8 @@ impl Job<'_> {
         let text = envoy::render(&proxy, &link, token.as_ref(), &options, &envoy::environment())?;
         let mut warnings = link::warnings(consul, &link).await;
         warnings.extend(review.warning().into_iter().chain(alone?).chain(bound.check(&proxy, &listed)?));
-        if review.acls_are_on()
-            && own.is_some_and(|(_, named)| Place::of_proxy(named, named.port).is_some())
-            && !sees_every_service(consul).await
-        {
-            let problem = format!(
-                "it cannot be shown that port {} is free, since the token may not read every service",
-                proxy.port
-            );
-            warnings.push(Warning::new(Reason::PortConflict, problem));
+        if let Some((_, expected)) = own.filter(|_| review.acls_are_on()) {
+            warnings.extend(doubt_about_port(consul, expected).await);
         }
         warnings.iter().for_each(|warning| note(format_args!("warning: {}: {}", warning.reason, warning.message)));
         if self.definitions.token.is_some() && source != TokenSource::Definition {

@@ -5,11 +5,11 @@ use std::time::Duration;
 use pillion_consul::{Consul, RegisterError};
 use pillion_schemas::kinds::proxy::Registration;
 use pillion_schemas::text::quote;
-use pillion_schemas::{Fault, Reason};
+use pillion_schemas::{Fault, Reason, Warning};
 
 use super::Failure;
 use super::definitions::Definitions;
-use crate::ports::check_among;
+use crate::ports::{Place, check_among, sees_every_service};
 use crate::wanted::{RESOURCE, Wanted};
 
 /// Refuses to touch a registration that the service owns, or that has another `name` than the one that is expected.
@@ -43,6 +43,13 @@ pub(super) async fn check_room(consul: &Consul, all: &[Wanted]) -> Result<(), Fa
         }
     }
     Ok(())
+}
+
+/// Consul avoids a hidden service when it chooses a port, but not when the definition names one.
+pub(super) async fn doubt_about_port(consul: &Consul, expected: &Registration) -> Option<Warning> {
+    let port = Place::of_proxy(expected, expected.port)?.port;
+    let problem = format!("it cannot be shown that port {port} is free, since the token may not read every service");
+    (!sees_every_service(consul).await).then(|| Warning::new(Reason::PortConflict, problem))
 }
 
 /// `all` begins with the services of `definitions`, in their order.
