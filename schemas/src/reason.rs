@@ -117,7 +117,7 @@ reasons! {
             => "Give one of the two that the message names another port",
         UpstreamNotServed: "Consul gives the proxy no listener, or no endpoints, for an upstream or a gateway's service"
             => "Give the token that registered the proxy read on that service, on its sidecar and on nodes",
-        InvalidProxyConfig: "An `envoy_*` setting in the proxy's `Config`, or in proxy-defaults, cannot go into a bootstrap"
+        InvalidProxyConfig: "An `envoy_*` setting in the proxy's `Config`, or in proxy-defaults, cannot go into a bootstrap, or Consul cannot use one of the proxy's settings"
             => "Correct the setting that the message names, in the service's definition or in proxy-defaults",
     }
     Nodes {
