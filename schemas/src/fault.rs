@@ -56,6 +56,11 @@ impl Fault {
         Self { policy: rules.map(Into::into), ..self }
     }
 
+    /// Whether Consul's ACLs said no, to a token that they know or to none.
+    pub fn is_denial(&self) -> bool {
+        matches!(self.reason, Reason::TokenDenied | Reason::TokenMissing)
+    }
+
     pub fn policy(&self) -> Option<&str> {
         self.policy.as_deref()
     }

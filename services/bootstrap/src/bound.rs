@@ -58,8 +58,7 @@ impl Bound {
             }
             let port = i64::from(listener.address.port());
             let place = Place::of_listener(proxy, listener.address);
-            let others = listed.iter().filter(|other| port != proxy.port && other.port == port);
-            for other in others.filter(|other| !place.neighbours(proxy, std::slice::from_ref(other)).is_empty()) {
+            for other in listed.iter().filter(|other| port != proxy.port && place.is_shared_with(proxy, other)) {
                 if Place::of_proxy(other, port).is_some() {
                     return Err(conflict(listener, &quote(&other.id)));
                 }

@@ -53,7 +53,7 @@ impl Runner {
         seen.wanted = Wanted::of_resource(key, spec, &self.tenancy, token.as_ref()).map_err(outdated)?;
         // A read that is denied names one right. The review names them all.
         let denial = match registered {
-            Err(fault) if matches!(fault.reason, Reason::TokenDenied | Reason::TokenMissing) => Some(fault),
+            Err(fault) if fault.is_denial() => Some(fault),
             registered => {
                 seen.registered = registered?;
                 None

@@ -65,17 +65,21 @@ impl Place {
             }
     }
 
-    /// Those of the agent's `listed` services that are here too. `proxy` is the one whose place this is.
-    pub(crate) fn neighbours(&self, proxy: &Registration, listed: &[Registration]) -> Vec<Neighbour> {
+    /// Whether `other` is another service that is here too. `proxy` is the one whose place this is.
+    pub(crate) fn is_shared_with(&self, proxy: &Registration, other: &Registration) -> bool {
         // A service may well advertise its own sidecar's port.
         let behind = proxy.proxy.as_ref().map_or("", |details| &details.destination_service_id);
-        let others = listed.iter().filter(|other| other.id != self.id && other.id != behind);
+        other.id != self.id && other.id != behind && self.meets(&Self::of(other, other.port))
+    }
+
+    /// Those of the agent's `listed` services that [share](Self::is_shared_with) this place.
+    pub(crate) fn neighbours(&self, proxy: &Registration, listed: &[Registration]) -> Vec<Neighbour> {
         let neighbour = |other: &Registration| Neighbour {
             place: Self::of(other, other.port),
             owner: other.meta(RESOURCE).map(Into::into),
             is_leaving: false,
         };
-        others.map(neighbour).filter(|neighbour| self.meets(&neighbour.place)).collect()
+        listed.iter().filter(|other| self.is_shared_with(proxy, other)).map(neighbour).collect()
     }
 }
 

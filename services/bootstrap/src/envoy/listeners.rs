@@ -3,7 +3,7 @@
 use std::net::{Ipv6Addr, SocketAddr};
 
 use pillion_consul::Route;
-use pillion_schemas::kinds::proxy::{Listener, ProxySpec, Registration, Xds, check_listeners};
+use pillion_schemas::kinds::proxy::{Listener, Registration, Xds, check_listeners};
 use pillion_schemas::{Fault, Reason};
 use serde_json::{Value, json};
 
@@ -38,7 +38,7 @@ pub(crate) fn static_listeners(proxy: &Registration, route: &Route, options: &Op
     let binds = config.filter(|(key, _)| key.to_lowercase().ends_with("_bind_addr")).collect();
     let settings = Settings::read(Some(&binds), Xds::V3, &Environment::default()).unwrap_or_default();
     let all = [
-        ("the admin interface", Some(options.admin.unwrap_or(ProxySpec::DEFAULT_ADMIN))),
+        ("the admin interface", Some(options.admin())),
         ("the listener for /stats/prometheus", settings.prometheus_bind),
         ("the listener for /stats", settings.stats_bind),
         ("the listener for /ready", ready_address(proxy, route, options)),
@@ -50,7 +50,7 @@ impl Bootstrap<'_> {
     /// The static listeners, and the clusters behind them that the user has not supplied.
     pub(super) fn listeners(&self) -> Result<(Vec<Value>, Vec<Value>), Fault> {
         let (settings, options) = (&self.settings, self.options);
-        let admin = (ADMIN, reachable(self.admin()));
+        let admin = (ADMIN, reachable(options.admin()));
         let merged = options.prometheus_backend.map_or(admin, |port| ("prometheus_backend", loopback(port)));
         let ready = ready_address(self.proxy, &self.link.route, options);
         let scrape_path = options.scrape_path.as_deref().unwrap_or("/metrics");

@@ -42,6 +42,12 @@ pub(crate) struct Options {
     pub(crate) ignore_proxy_config: bool,
 }
 
+impl Options {
+    fn admin(&self) -> SocketAddr {
+        self.admin.unwrap_or(ProxySpec::DEFAULT_ADMIN)
+    }
+}
+
 impl From<&ProxySpec> for Options {
     fn from(spec: &ProxySpec) -> Self {
         Self { admin: spec.admin_bind.map(|bind| bind.0), ready: spec.ready_bind.map(|bind| bind.0), ..Self::default() }
@@ -105,7 +111,7 @@ impl Bootstrap<'_> {
         let clusters: Value = clusters.chain(backends).chain(self.collector_cluster()).collect();
         let stats = || json!({"stats_tags": stats::tags(self), "use_all_default_tags": true});
         let mut document = json!({
-            "admin": {"address": socket(self.admin())},
+            "admin": {"address": socket(self.options.admin())},
             "node": {"cluster": self.service, "id": self.proxy.id, "metadata": self.metadata()},
             "static_resources": {"clusters": clusters},
             "stats_config": settings.stats_config.clone().unwrap_or_else(stats),
@@ -131,10 +137,6 @@ impl Bootstrap<'_> {
             }
         }
         Ok(document)
-    }
-
-    fn admin(&self) -> SocketAddr {
-        self.options.admin.unwrap_or(ProxySpec::DEFAULT_ADMIN)
     }
 
     fn namespace(&self) -> &str {

@@ -1,10 +1,12 @@
 //! The services that a proxy sends requests to: a sidecar's upstreams, or those in a gateway's entries.
 
 use pillion_consul::{Consul, Need, Permission};
+use pillion_schemas::Fault;
 use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::kinds::proxy::{Registration, Upstream};
-use pillion_schemas::{Fault, Reason};
 use serde::Deserialize;
+
+use super::rights::widest_needs;
 
 #[derive(Debug, Default)]
 pub(super) struct Destinations {
@@ -76,17 +78,17 @@ impl Destinations {
             "api-gateway" => all.read_api_gateway(consul, proxy).await,
             "terminating-gateway" => all.read_terminating(consul, proxy).await,
             "mesh-gateway" => {
-                all.need_everything(home);
+                all.needs.extend(widest_needs(home));
                 Ok(())
             }
             _ => return Ok(Self::of_sidecar(home, proxy)),
         };
         match read {
             // The entry may name any service. What keeps it from being read is among the rights that are asked about next.
-            Err(fault) if matches!(fault.reason, Reason::TokenDenied | Reason::TokenMissing) => {
+            Err(fault) if fault.is_denial() => {
                 // A terminating gateway has no use for reading them.
                 if proxy.kind != "terminating-gateway" {
-                    all.need_everything(home);
+                    all.needs.extend(widest_needs(home));
                 }
             }
             read => read?,
@@ -94,17 +96,12 @@ impl Destinations {
         Ok(all)
     }
 
-    fn need_everything(&mut self, tenancy: &Tenancy) {
-        self.needs
-            .extend([Permission::ReadServices, Permission::ReadNodes].map(|permission| permission.within(tenancy)));
-    }
-
     fn of_sidecar(home: &Tenancy, proxy: &Registration) -> Self {
         let mut all = Self::default();
         let Some(details) = &proxy.proxy else { return all };
         // Its upstreams are whichever services the intentions allow it.
         if details.mode == "transparent" {
-            all.need_everything(home);
+            all.needs.extend(widest_needs(home));
         }
         // A peer's services are open to any mesh token.
         let is_in_catalog = |upstream: &&Upstream| {
@@ -131,7 +128,7 @@ impl Destinations {
     fn add(&mut self, home: &Tenancy, proxy: &Registration, service: &Block, port: Option<u16>) {
         let tenancy = tenancy_from(home, proxy, &service.partition, &service.namespace);
         if service.name == "*" {
-            self.need_everything(&tenancy);
+            self.needs.extend(widest_needs(&tenancy));
         } else {
             self.named.push(Destination { name: service.name.clone(), tenancy, port, ..Destination::default() });
         }

@@ -107,8 +107,7 @@ impl Review {
         if access.lacking.is_empty() && !self.reaches().any(is_fatal) {
             return Ok(());
         }
-        let route_is_denied =
-            route.is_some_and(|fault| matches!(fault.reason, Reason::TokenDenied | Reason::TokenMissing));
+        let route_is_denied = route.is_some_and(Fault::is_denial);
         self.denial(route_is_denied.then(|| Permission::ReadAgent.within(&Default::default()))).map_or(Ok(()), Err)
     }
 

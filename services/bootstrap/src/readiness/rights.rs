@@ -5,8 +5,8 @@
 
 use futures::future::try_join_all;
 use pillion_consul::{Consul, DiscoveryChain, Instances, Need, Permission, Target};
+use pillion_schemas::Fault;
 use pillion_schemas::kinds::Tenancy;
-use pillion_schemas::{Fault, Reason};
 
 use super::destinations::Destination;
 
@@ -37,8 +37,8 @@ pub(super) fn usual_needs(service: &str, tenancy: &Tenancy) -> [Need; 3] {
 }
 
 /// The rights that reach a service whose name is not known, such as a mesh gateway.
-fn widest_needs() -> [Need; 2] {
-    [Permission::ReadServices, Permission::ReadNodes].map(|permission| permission.within(&Tenancy::default()))
+pub(super) fn widest_needs(tenancy: &Tenancy) -> [Need; 2] {
+    [Permission::ReadServices, Permission::ReadNodes].map(|permission| permission.within(tenancy))
 }
 
 fn uses_a_gateway(mode: &str) -> bool {
@@ -51,10 +51,10 @@ pub(super) async fn reach(consul: &Consul, destination: &Destination) -> Result<
         return reach_query(consul, destination).await;
     }
     let chain = match consul.within(tenancy).discovery_chain(name, datacenter).await {
-        Err(fault) if matches!(fault.reason, Reason::TokenDenied | Reason::TokenMissing) => {
+        Err(fault) if fault.is_denial() => {
             let mut needs = Vec::from(usual_needs(name, tenancy));
             if !datacenter.is_empty() && uses_a_gateway(&destination.gateway_mode) {
-                needs.extend(widest_needs());
+                needs.extend(widest_needs(&Tenancy::default()));
             }
             let lacking = consul.lacking(&needs).await?.unwrap_or_default();
             return Ok(Reach { lacking, is_chain_hidden: true, ..Reach::default() });
@@ -77,7 +77,7 @@ pub(super) async fn reach(consul: &Consul, destination: &Destination) -> Result<
 
 /// A query with no token of its own runs with the proxy's.
 async fn reach_query(consul: &Consul, query: &Destination) -> Result<Reach, Fault> {
-    if consul.lacking(&widest_needs()).await?.unwrap_or_default().is_empty() {
+    if consul.lacking(&widest_needs(&Tenancy::default())).await?.unwrap_or_default().is_empty() {
         return Ok(Reach::default());
     }
     let found = consul.query_instances(&query.name, &query.datacenter).await;
@@ -93,7 +93,7 @@ async fn reach_query(consul: &Consul, query: &Destination) -> Result<Reach, Faul
 
 /// The endpoints of such a target are the mesh gateways in `datacenter`, or if that is empty, in the proxy's own.
 async fn reach_gateways(consul: &Consul, datacenter: &str) -> Result<Reach, Fault> {
-    let denied = consul.lacking(&widest_needs()).await?.unwrap_or_default();
+    let denied = consul.lacking(&widest_needs(&Tenancy::default())).await?.unwrap_or_default();
     if denied.is_empty() {
         return Ok(Reach::default());
     }
