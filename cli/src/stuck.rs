@@ -112,6 +112,8 @@ pub(crate) fn trouble(entry: &Entry, served: &Served, now: Timestamp) -> Option<
         scope: key.scope.to_string(),
         name: key.name.to_string(),
         generation: entry.answer().map_or(entry.generation(), |status| status.generation),
+        digest: None,
+        stored_at: None,
         state: State::Stalled,
         reason: Some(reason.into()),
         since: since.unwrap_or(now),

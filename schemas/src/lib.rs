@@ -11,6 +11,7 @@ mod key;
 pub mod kinds;
 mod reason;
 mod secret;
+mod stamp;
 mod status;
 pub mod text;
 
@@ -21,4 +22,5 @@ pub use key::{Key, Name, Token};
 pub use kinds::Kind;
 pub use reason::{Area, Code, Reason};
 pub use secret::SecretName;
+pub use stamp::{Stamp, digest};
 pub use status::{Enforced, State, Status, Timestamp, Warning};

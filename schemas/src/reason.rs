@@ -51,10 +51,16 @@ reasons! {
             => "Start the service. If the scope is misspelt, take the message back with `pillion delete --withdraw`",
         NotPickedUp: "From `get --stuck`: a service serves the scope, but has not answered the last message"
             => "See that service's `/readyz` and its log; `pillion services` shows where it runs",
-        ServiceStopped: "From `get --stuck`: the resource has a status, but the service that keeps it true does not answer"
+        ServiceStopped: "From the command line: the resource has a status, but the service that keeps it true does not answer"
             => "Start the service. If its node is gone for good, run `pillion node forget`",
         SpecLost: "From `get --stuck`: NATS has lost its data. The service goes on with the last spec, which cannot be exported"
             => "Apply the resource again, from its files or from an export",
+        Rewound: "NATS has gone back in time, as after a restore or a power cut, and has lost the resource's newest message. Nothing newer is undone"
+            => "Apply the resource again as it should be now, or delete it",
+        RecordDamaged: "A stored record fails its checksum, and what it could be rebuilt from is not at hand"
+            => "Apply the resource again, or delete it. Check the disk under `--state-dir`, or NATS's",
+        SpecOutdated: "An earlier version accepted the spec, and this one refuses it. What it made is left as it is"
+            => "Correct what the message names and apply it again, or delete it. The changelog lists the upgrade steps",
         InvalidMessage: "The message is malformed, over a limit, or asks for a change that is not allowed. The last accepted message stays in force"
             => "Correct the message and send it again; `pillion validate -f FILE` checks it offline",
         SecretMissing: "The spec names a secret, and the service cannot read a usable file of that name"
@@ -159,6 +165,8 @@ reasons! {
             => "Remove `node_is_off`; the node can release the volume itself",
         StillMounted: "The plugin was asked to unmount the volume, and the mount table still shows it. Nothing is detached meanwhile"
             => "Stop what uses the mount (`fuser -vm PATH`), or unmount it by hand",
+        MountNotShared: "The plugin says that it has mounted the volume, and the node does not see the mount"
+            => "Give the plugin the node's `--root` at the same path, with shared mount propagation (`:rshared`, or `Bidirectional`)",
         PathNotAllowed: "The paths in `existing` are not ones that the node may release"
             => "Correct the paths, or add their directory to the node's `--existing-root`",
         UnexplainedMount: "A warning: a node has a mount under its `--root` that no claim explains. It is left alone"

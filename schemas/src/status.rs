@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::text::{LINE_LIMIT, one_line};
-use crate::{Code, Labels, Reason};
+use crate::{Code, Labels, Reason, Stamp, digest};
 
 /// What became of a resource's latest message.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -18,8 +18,14 @@ pub struct Status {
     pub kind: String,
     pub scope: String,
     pub name: String,
-    /// The sequence of the message that this status answers. It only rises.
+    /// The sequence of the message that this status answers. It rises, unless NATS goes back in time.
     pub generation: u64,
+    /// The first 16 hex digits of the SHA-256 of that message's body.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub digest: Option<String>,
+    /// When NATS stored that message, in microseconds since 1970.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stored_at: Option<u64>,
     pub state: State,
     /// Why the state is not `ready` or `deleted`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -58,6 +64,22 @@ impl Status {
     /// `<kind>.<scope>.<name>`.
     pub fn key(&self) -> String {
         format!("{}.{}.{}", self.kind, self.scope, self.name)
+    }
+
+    /// Of the message that it answers.
+    pub fn stamp(&self) -> Stamp {
+        Stamp { generation: self.generation, stored_at: self.stored_at.unwrap_or_default() }
+    }
+
+    /// Whether it is about this very message, and not another that had the same sequence before NATS went back in time.
+    pub fn answers(&self, generation: u64, body: &[u8]) -> bool {
+        self.generation == generation
+            && self.digest.as_deref().is_none_or(|hex| u64::from_str_radix(hex, 16) == Ok(digest(body)))
+    }
+
+    /// Whether NATS has lost the resource's newest message, so that it has to be sent again.
+    pub fn is_rewound(&self) -> bool {
+        self.reason == Some(Reason::Rewound.into())
     }
 }
 

@@ -17,6 +17,7 @@ mod images;
 mod ingress;
 mod layers;
 mod logins;
+mod lost;
 mod manual;
 mod mesh;
 mod namespaces;

@@ -34,6 +34,10 @@ pub fn skipped(what: &str) {
     let _ = std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes());
 }
 
+fn copy_tree(from: &Path, to: &Path) {
+    assert!(Command::new("cp").arg("-a").args([from, to]).status().unwrap().success(), "cannot copy {from:?}");
+}
+
 /// Services reach both servers through fault proxies. The test's own clients go straight to them.
 pub struct World {
     pub bus: Client,
@@ -227,6 +231,39 @@ impl World {
         self.nats.process = None;
         std::fs::remove_dir_all(self.nats.store()).unwrap();
         self.restart_nats().await;
+    }
+
+    /// A copy of NATS's store, taken while the server is stopped. It is then started again.
+    pub async fn copy_nats(&mut self) -> PathBuf {
+        let copy = self.path(&format!("copy-{:016x}", fastrand::u64(..)));
+        self.stop_nats().await;
+        copy_tree(&self.nats.store(), &copy);
+        self.restart_nats().await;
+        copy
+    }
+
+    /// SIGKILLs NATS, and starts it again on a copy of its store.
+    pub async fn rewind_nats(&mut self, copy: &Path) {
+        self.nats.process = None;
+        std::fs::remove_dir_all(self.nats.store()).unwrap();
+        copy_tree(copy, &self.nats.store());
+        self.restart_nats().await;
+    }
+
+    /// Like [`Self::rewind_nats`] for some streams only, as a power cut takes more of one than of another.
+    pub async fn rewind_streams(&mut self, copy: &Path, streams: &[&str]) {
+        self.stop_nats().await;
+        for stream in streams.iter().map(|name| Path::new("jetstream/$G/streams").join(name)) {
+            std::fs::remove_dir_all(self.nats.store().join(&stream)).unwrap();
+            copy_tree(&copy.join(&stream), &self.nats.store().join(&stream));
+        }
+        self.restart_nats().await;
+    }
+
+    async fn stop_nats(&mut self) {
+        if let Some(mut server) = self.nats.process.take() {
+            server.stop().await;
+        }
     }
 
     pub async fn restart_nats(&mut self) {

@@ -44,6 +44,7 @@ struct Reply {
 struct Message {
     subject: String,
     seq: u64,
+    time: String,
     #[serde(default)]
     data: String,
 }
@@ -65,7 +66,8 @@ impl Bus {
             };
             let key = message.subject.trim_start_matches(stream.prefix()).into();
             let body = BASE64_STANDARD.decode(message.data).map_err(Error::other)?;
-            all.push_back(Stored { key, revision: message.seq, at: None, body: Some(body.into()) });
+            let at = Some(humantime::parse_rfc3339(&message.time).map_err(Error::other)?);
+            all.push_back(Stored { key, revision: message.seq, at, body: Some(body.into()) });
         }
     }
 }

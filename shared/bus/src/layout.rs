@@ -87,7 +87,7 @@ impl Stream {
     }
 
     /// A stream that someone else made under our name would lose data without a word.
-    fn check(self, config: &Config) -> Result<Incarnation, Error> {
+    fn check(self, Info { config, state, ts }: &Info) -> Result<Incarnation, Error> {
         let id = config.first_sequence.unwrap_or_default();
         let needs = [
             (id > 0, "`first_seq`"),
@@ -96,7 +96,13 @@ impl Stream {
             ((self == Self::Leases) != config.max_age.is_zero(), "the right `max_age`"),
         ];
         match needs.into_iter().find(|(present, _)| !present) {
-            None => Ok(Incarnation { id, max_age: config.max_age, replicas: config.num_replicas }),
+            None => Ok(Incarnation {
+                id,
+                last_sequence: state.last_seq,
+                now: humantime::parse_rfc3339(ts).map_err(Error::other)?,
+                max_age: config.max_age,
+                replicas: config.num_replicas,
+            }),
             Some((_, setting)) => Err(Error::Settings(format!(
                 "the stream {} lacks {setting}; correct it, or remove it and run `pillion setup`",
                 self.name()
@@ -118,6 +124,10 @@ pub(crate) const STATUS: &str = "pillion.status.";
 pub struct Incarnation {
     /// Its first sequence. The creation time would not do: 2.10 changes it on a restart.
     pub id: u64,
+    /// The last that it has given out.
+    pub last_sequence: u64,
+    /// By NATS's clock.
+    pub now: SystemTime,
     pub max_age: Duration,
     replicas: usize,
 }
@@ -125,25 +135,32 @@ pub struct Incarnation {
 #[derive(Deserialize)]
 struct Info {
     config: Config,
+    state: Extent,
+    ts: String,
+}
+
+#[derive(Deserialize)]
+struct Extent {
+    last_seq: u64,
 }
 
 impl Bus {
-    async fn stream_api(&self, verb: &str, stream: Stream, config: Option<&Config>) -> Result<Config, Error> {
+    async fn stream_api(&self, verb: &str, stream: Stream, config: Option<&Config>) -> Result<Info, Error> {
         let body = config.map(serde_json::to_vec).transpose().map_err(Error::other)?.unwrap_or_default();
         let subject = format!("$JS.API.STREAM.{verb}.{}", stream.name());
-        Ok(self.jetstream::<Info>(subject, Request::new().payload(body.into())).await?.config)
+        self.jetstream(subject, Request::new().payload(body.into())).await
     }
 
     /// `None` if it is missing, or only half made.
-    async fn finished_config(&self, stream: Stream) -> Result<Option<Config>, Error> {
+    async fn finished(&self, stream: Stream) -> Result<Option<Info>, Error> {
         match self.stream_api("INFO", stream, None).await {
             Err(Error::NoStream) => Ok(None),
-            found => Ok(Some(found?).filter(|config| config.subjects != [stream.scaffold()])),
+            found => Ok(Some(found?).filter(|info| info.config.subjects != [stream.scaffold()])),
         }
     }
 
     pub async fn incarnation(&self, stream: Stream) -> Result<Incarnation, Error> {
-        let found = stream.check(&self.finished_config(stream).await?.ok_or(Error::NoStream)?)?;
+        let found = stream.check(&self.finished(stream).await?.ok_or(Error::NoStream)?)?;
         self.replicas.store(found.replicas, Ordering::Relaxed);
         Ok(found)
     }
@@ -176,7 +193,7 @@ impl Bus {
         if replicas > 1 && self.client.server_info().cluster.is_none() {
             return Err(Error::Settings("more than one replica needs a NATS cluster".into()));
         }
-        let config = Config { num_replicas: replicas, ..self.stream_api("INFO", stream, None).await? };
+        let config = Config { num_replicas: replicas, ..self.stream_api("INFO", stream, None).await?.config };
         self.stream_api("UPDATE", stream, Some(&config)).await.map(|_| true)
     }
 
@@ -184,7 +201,7 @@ impl Bus {
     /// `first_seq`. So a stream is made on a subject of its own, that sequence is used up, and only
     /// then does it get its real subjects. Anyone may finish what another began.
     async fn create(&self, stream: Stream, replicas: usize) -> Result<bool, Error> {
-        if self.finished_config(stream).await?.is_some() {
+        if self.finished(stream).await?.is_some() {
             return Ok(false);
         }
         let wanted = stream.config(replicas);
@@ -192,9 +209,10 @@ impl Bus {
         let made = match self.stream_api("CREATE", stream, Some(&closed)).await {
             Err(error) if error.has_code(ErrorCode::STREAM_NAME_EXIST) => self.stream_api("INFO", stream, None).await?,
             made => made?,
-        };
+        }
+        .config;
         let filler = match self.jetstream::<PublishAck>(stream.scaffold(), Request::new()).await {
-            Err(_) if self.finished_config(stream).await?.is_some() => return Ok(false),
+            Err(_) if self.finished(stream).await?.is_some() => return Ok(false),
             stored => stored?,
         };
         match self.remove(stream, filler.sequence).await {
@@ -207,7 +225,7 @@ impl Bus {
         let place = filler.sequence.saturating_sub(made.first_sequence.unwrap_or_default()).min(LAST_PLACE);
         for _ in 0..place * LOOKS_A_PLACE {
             tokio::time::sleep(BETWEEN_LOOKS).await;
-            if self.finished_config(stream).await?.is_some() {
+            if self.finished(stream).await?.is_some() {
                 return Ok(false);
             }
         }

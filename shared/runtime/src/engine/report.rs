@@ -49,6 +49,8 @@ impl Report<'_> {
             scope: scope.into(),
             name: name.into(),
             generation: 0,
+            digest: None,
+            stored_at: None,
             state: State::Reconciling,
             reason: None,
             since: now,

@@ -1,0 +1,65 @@
+//! Telling one desired message from another.
+
+use serde::{Deserialize, Serialize};
+
+/// Names one message. A sequence alone does not: a stream that has gone back in time gives it out again.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Stamp {
+    pub generation: u64,
+    /// When NATS stored it, in microseconds since 1970. It is 0 in what was stored before stamps were.
+    pub stored_at: u64,
+}
+
+impl Stamp {
+    pub fn is_same(self, other: Self) -> bool {
+        self.generation == other.generation
+            && (self.stored_at == other.stored_at || self.stored_at == 0 || other.stored_at == 0)
+    }
+
+    /// Whether this message was sent before `other`, of the same resource. `now` is the time by NATS's clock.
+    ///
+    /// A lower sequence is not enough, since a stream may have gone back between the two. Nor is an earlier time,
+    /// since a clock may have. A time that lies in the future shows that it has, and then proves nothing.
+    pub fn precedes(self, other: Self, now: u64) -> bool {
+        self.generation < other.generation
+            && (other.stored_at == 0 || (self.stored_at..=now).contains(&other.stored_at))
+    }
+
+    /// Stands for whatever came after this message.
+    pub fn successor(self) -> Self {
+        Self { generation: self.generation + 1, ..self }
+    }
+}
+
+/// The first eight bytes of the SHA-256 of `bytes`.
+pub fn digest(bytes: &[u8]) -> u64 {
+    let sum = ring::digest::digest(&ring::digest::SHA256, bytes);
+    sum.as_ref().first_chunk().map_or(0, |first| u64::from_be_bytes(*first))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn stamp(generation: u64, stored_at: u64) -> Stamp {
+        Stamp { generation, stored_at }
+    }
+
+    #[test]
+    fn a_message_is_older_only_if_both_its_sequence_and_its_time_say_so() {
+        let known = stamp(7, 100);
+        assert!(stamp(5, 90).precedes(known, 200));
+        // The stream went back, and gave a new message a used sequence.
+        assert!(!stamp(5, 110).precedes(known, 200) && !stamp(7, 110).precedes(known, 200));
+        // The clock went back.
+        assert!(!stamp(8, 90).precedes(known, 200));
+        // Both did, as after a power cut on a machine with no battery for its clock.
+        assert!(!stamp(5, 90).precedes(known, 95));
+        assert!(known.precedes(known.successor(), 200) && !stamp(7, 110).precedes(known.successor(), 200));
+    }
+
+    #[test]
+    fn a_digest_is_the_start_of_the_sha256() {
+        assert_eq!(format!("{:016x}", digest(b"abc")), "ba7816bf8f01cfea");
+    }
+}

@@ -1,0 +1,1 @@
+//! What NATS itself can lose or garble.

@@ -1,0 +1,1 @@
+//! Ingress entries that must be neither lost nor reverted.

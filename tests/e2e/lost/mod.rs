@@ -1,0 +1,7 @@
+//! Nothing is lost, and nothing false is reported, under default settings.
+
+mod bus;
+mod commands;
+mod entries;
+mod nodes;
+mod workloads;

@@ -1,0 +1,1 @@
+//! What the node services must not lose.

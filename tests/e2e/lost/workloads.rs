@@ -1,0 +1,1 @@
+//! Workloads that must go on running.
