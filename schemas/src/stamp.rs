@@ -16,13 +16,10 @@ impl Stamp {
             && (self.stored_at == other.stored_at || self.stored_at == 0 || other.stored_at == 0)
     }
 
-    /// Whether this message was sent before `other`, of the same resource. `now` is the time by NATS's clock.
-    ///
-    /// A lower sequence is not enough, since a stream may have gone back between the two. Nor is an earlier time,
-    /// since a clock may have. A time that lies in the future shows that it has, and then proves nothing.
-    pub fn precedes(self, other: Self, now: u64) -> bool {
-        self.generation < other.generation
-            && (other.stored_at == 0 || (self.stored_at..=now).contains(&other.stored_at))
+    /// Whether this message was sent before `other`. A lower sequence is not enough, since the stream may have gone
+    /// back between the two. Nor is an earlier time, since the clock may have.
+    pub fn precedes(self, other: Self) -> bool {
+        self.generation < other.generation && (other.stored_at == 0 || self.stored_at <= other.stored_at)
     }
 
     /// Stands for whatever came after this message.
@@ -48,14 +45,12 @@ mod tests {
     #[test]
     fn a_message_is_older_only_if_both_its_sequence_and_its_time_say_so() {
         let known = stamp(7, 100);
-        assert!(stamp(5, 90).precedes(known, 200));
+        assert!(stamp(5, 90).precedes(known));
         // The stream went back, and gave a new message a used sequence.
-        assert!(!stamp(5, 110).precedes(known, 200) && !stamp(7, 110).precedes(known, 200));
+        assert!(!stamp(5, 110).precedes(known) && !stamp(7, 110).precedes(known));
         // The clock went back.
-        assert!(!stamp(8, 90).precedes(known, 200));
-        // Both did, as after a power cut on a machine with no battery for its clock.
-        assert!(!stamp(5, 90).precedes(known, 95));
-        assert!(known.precedes(known.successor(), 200) && !stamp(7, 110).precedes(known.successor(), 200));
+        assert!(!stamp(8, 90).precedes(known));
+        assert!(known.precedes(known.successor()) && !stamp(7, 110).precedes(known.successor()));
     }
 
     #[test]

@@ -60,7 +60,7 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
         let mut unit = host.cluster_unit(datacenter.as_str());
         let writer = Arc::new(writer::Writer {
             resources: unit.resources::<Ingress>(&Selector::Scope(datacenter.clone()))?,
-            owned: unit.ledger(OWNED)?,
+            owned: unit.cache(OWNED)?,
             mirror: mirror::Mirror::new(consul.within(&args.tenancy.tenancy()), datacenter),
             owner: args.owner,
             wants: wants::Wants::default(),

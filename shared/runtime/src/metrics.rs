@@ -19,6 +19,7 @@ pub(crate) struct Metrics {
     steps: Family<Labels<2>, Counter>,
     passes: Family<Labels<1>, Histogram, fn() -> Histogram>,
     writes: Family<Labels<1>, Counter>,
+    damaged: Counter,
     resources: Family<Labels<2>, Gauge>,
     active: Family<[(&'static str, String); 1], Gauge>,
     /// The labels of a node service. They are added when rendering, so no series outlives a change in them.
@@ -35,6 +36,7 @@ impl Default for Metrics {
             steps: Family::default(),
             passes: Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.001, 4.0, 9))),
             writes: Family::default(),
+            damaged: Counter::default(),
             resources: Family::default(),
             active: Family::default(),
             node: Mutex::default(),
@@ -58,6 +60,10 @@ impl Metrics {
 
     pub(crate) fn write(&self, store: &'static str) {
         self.writes.get_or_create(&[("store", store)]).inc();
+    }
+
+    pub(crate) fn damage(&self) {
+        self.damaged.inc();
     }
 
     pub(crate) fn resources(&self, kind: &'static str, state: State) -> Gauge {
@@ -99,6 +105,7 @@ impl Metrics {
         registry.register("steps", "Steps applied to the world", self.steps.clone());
         registry.register("pass_duration_seconds", "Time taken by one pass over one resource", self.passes.clone());
         registry.register("writes", "Records and statuses written", self.writes.clone());
+        registry.register("damaged_records", "Records that were found damaged", self.damaged.clone());
         registry.register("resources", "Resources by state", self.resources.clone());
         registry.register(
             "active",

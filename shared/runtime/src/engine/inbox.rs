@@ -4,12 +4,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use pillion_bus::Stored;
-use pillion_schemas::text::quote;
-use pillion_schemas::{Desired, Key, Kind};
+use pillion_schemas::{Desired, Stamp};
 
-use super::Resources;
-use super::record::{News, Rejection};
+use super::record::{MessageId, News, Rejection};
 
 pub(super) struct Inbox<Spec>(Mutex<HashMap<Arc<str>, Box<News<Spec>>>>);
 
@@ -24,6 +21,17 @@ impl<Spec: Clone> Inbox<Spec> {
         self.0.lock().get(id).map(|news| (**news).clone()).unwrap_or_default()
     }
 
+    pub(super) fn latest(&self, id: &str) -> Option<MessageId> {
+        self.0.lock().get(id)?.latest()
+    }
+
+    /// The oldest valid message among the resources that `counts`.
+    pub(super) fn oldest(&self, counts: impl Fn(&str) -> bool) -> Option<Stamp> {
+        let all = self.0.lock();
+        let valid = all.iter().filter(|(id, _)| counts(id)).filter_map(|(_, news)| news.valid.as_ref());
+        valid.map(|(message, _)| message.stamp()).min_by_key(|stamp| stamp.generation)
+    }
+
     pub(super) fn keys(&self) -> Vec<Arc<str>> {
         self.0.lock().keys().cloned().collect()
     }
@@ -33,9 +41,9 @@ impl<Spec: Clone> Inbox<Spec> {
     }
 
     /// Drops what is now on record, unless more has come since.
-    pub(super) fn settle(&self, id: &str, recorded: u64) {
+    pub(super) fn settle(&self, id: &str, recorded: MessageId) {
         let mut all = self.0.lock();
-        if all.get(id).is_some_and(|news| news.generation() <= recorded) {
+        if all.get(id).is_some_and(|news| news.latest() == Some(recorded)) {
             all.remove(id);
             // After a bulk apply, give the room back.
             if all.is_empty() {
@@ -44,41 +52,25 @@ impl<Spec: Clone> Inbox<Spec> {
         }
     }
 
-    pub(super) fn add(&self, id: &Arc<str>, generation: u64, message: Result<Desired<Spec>, String>) {
+    pub(super) fn add(&self, id: &Arc<str>, sent: MessageId, message: Result<Desired<Spec>, String>) {
         let mut all = self.0.lock();
         let news = all.entry(id.clone()).or_default();
-        if generation > news.generation() {
-            match message {
-                Ok(desired) => **news = News { valid: Some((generation, desired)), rejected: None },
-                Err(message) => news.rejected = Some(Rejection { generation, message }),
-            }
+        match message {
+            Ok(desired) => (news.valid, news.rejected) = (Some((sent, desired)), None),
+            Err(problem) => news.rejected = Some(Rejection::new(sent, problem)),
         }
     }
-}
 
-impl<K: Kind> Resources<K> {
-    /// Takes a message from the stream. Returns whether it is valid, unless it was dealt with before.
-    pub(super) fn receive(&self, Stored { key: id, revision: generation, body, .. }: Stored) -> Option<bool> {
-        if !can_have_status(&id) {
-            tracing::warn!(subject = quote(&id), "ignoring a message whose name cannot be a status's key");
-            return Some(false);
-        }
-        let dealt_with = self.summary(&id).map(|record| record.latest()).or_else(|| self.deleted_at(&id));
-        if dealt_with.is_some_and(|last| generation <= last) {
-            return None;
-        }
-        let message = id.parse::<Key>().and_then(|key| Desired::decode::<K>(&key, &body.unwrap_or_default()));
-        let (id, valid) = (Arc::from(id), message.is_ok());
-        self.inbox.add(&id, generation, message.map_err(|invalid| invalid.to_string()));
-        self.agenda.announce(&id);
-        Some(valid)
+    /// Puts back a rejection whose record is gone, unless more has come since.
+    pub(super) fn keep(&self, id: &Arc<str>, rejection: Rejection) {
+        self.0.lock().entry(id.clone()).or_insert_with(|| News { rejected: Some(rejection), ..News::default() }.into());
     }
-}
 
-/// A bad name still gets its `rejected`, unless writing that would act as a wildcard or overflow
-/// NATS's control line, which closes the connection.
-fn can_have_status(id: &str) -> bool {
-    id.len() <= 1024
-        && !id.contains(|c: char| c.is_whitespace() || c.is_control() || c == char::REPLACEMENT_CHARACTER)
-        && id.split('.').all(|token| !matches!(token, "" | "*" | ">"))
+    pub(super) fn cures(&self, id: &str) -> Option<u64> {
+        self.0.lock().get(id)?.cures
+    }
+
+    pub(super) fn set_cures(&self, id: &str, cures: Option<u64>) {
+        self.0.lock().get_mut(id).into_iter().for_each(|news| news.cures = cures);
+    }
 }

@@ -1,27 +1,33 @@
 //! Reconciling one kind: messages in, passes over the world, statuses out.
 
 mod agenda;
+mod feed;
+mod horizon;
 mod inbox;
 mod owners;
 mod pass;
+mod publish;
 mod record;
 mod report;
 mod schedule;
+mod verdict;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use futures::future::BoxFuture;
-use pillion_bus::Stored;
-use pillion_schemas::{Fault, Key, Kind};
+use parking_lot::Mutex;
+use pillion_schemas::{Fault, Key, Kind, Stamp};
 
 pub(crate) use agenda::Agenda;
+pub(crate) use feed::Delivery;
+use feed::Feed;
 use inbox::Inbox;
 use owners::Owners;
 use record::{Fate, Record, Summary};
 pub(crate) use schedule::backoff;
 
-use crate::store::{Table, decode};
+use crate::store::{StoreError, Table, decode};
 use crate::{Host, Reconciler, Tenure};
 
 /// The accepted resources of one kind, for a reconciler of another kind to consult.
@@ -30,6 +36,9 @@ pub struct Resources<K: Kind> {
     statuses: Arc<Table>,
     /// The desired-state keys that it serves.
     pub(crate) filter: String,
+    feed: Mutex<Feed>,
+    horizon_key: Arc<str>,
+    horizon_lock: tokio::sync::Mutex<()>,
     inbox: Inbox<K::Spec>,
     owners: Owners,
     agenda: Arc<Agenda>,
@@ -43,7 +52,8 @@ pub struct Live<Spec> {
 
 impl<K: Kind> Resources<K> {
     pub(crate) fn new(records: Arc<Table>, statuses: Arc<Table>, filter: String) -> Self {
-        Self { records, statuses, filter, inbox: Inbox::default(), owners: Owners::default(), agenda: Arc::default() }
+        let (horizon_key, (feed, horizon_lock, inbox, owners, agenda)) = (horizon::key(&filter), Default::default());
+        Self { records, statuses, filter, feed, horizon_key, horizon_lock, inbox, owners, agenda }
     }
 
     /// What is in force, unless the resource is unknown or being deleted.
@@ -52,9 +62,15 @@ impl<K: Kind> Resources<K> {
         Ok(record.and_then(|record| Some(Live { spec: record.spec?, held: record.held })))
     }
 
-    /// The last accepted spec, even one that waits for a tombstone to finish. Its generation is 0 if a tombstone has come since.
+    /// The last accepted spec, even one that waits for a tombstone to finish. The number rises with each spec, whatever
+    /// NATS does, and is 0 if a tombstone has come since.
     pub fn newest(&self, key: &Key) -> Result<Option<(u64, K::Spec)>, Fault> {
         Ok(self.record(&key.to_string())?.and_then(Record::newest_spec))
+    }
+
+    /// Names the last accepted message, for a mark in the world that [`Self::world_shows`] is later told of.
+    pub fn stamp(&self, key: &Key) -> Option<Stamp> {
+        self.summary(&key.to_string()).map(|record| record.stamp())
     }
 
     /// Every resource that is on record.
@@ -77,16 +93,21 @@ impl<K: Kind> Resources<K> {
 
     /// Asks for a pass over every resource, behind any new messages.
     pub fn wake_all(&self) {
-        self.agenda.resync(self.records.keys().into_iter().chain(self.inbox.keys()));
+        let on_record = self.records.keys().into_iter().filter(|id| *id != self.horizon_key);
+        self.agenda.resync(on_record.chain(self.inbox.keys()));
     }
 
-    fn record(&self, id: &str) -> Result<Option<Record<K::Spec>>, Fault> {
-        Ok(self.records.get(id).map(|bytes| decode(&bytes)).transpose()?)
+    fn record(&self, id: &str) -> Result<Option<Record<K::Spec>>, StoreError> {
+        self.records.whole(id)?.map(|bytes| decode(&bytes)).transpose()
     }
 
-    /// What can be read of a record even when its spec is from a newer version.
+    /// What can be read of a record even when its spec is from another version.
     fn summary(&self, id: &str) -> Option<Summary> {
-        decode(&self.records.get(id)?).ok()
+        decode(&self.records.whole(id).ok()??).ok()
+    }
+
+    fn is_damaged(&self, id: &str) -> bool {
+        matches!(self.record(id), Err(StoreError::Damaged))
     }
 }
 
@@ -98,8 +119,8 @@ pub(crate) struct Engine<R: Reconciler> {
 }
 
 impl<R: Reconciler> Engine<R> {
-    pub(crate) fn receive(&self, message: Stored) {
-        if let Some(valid) = self.resources.receive(message) {
+    pub(crate) fn take(&self, delivery: Delivery) {
+        if let Some(valid) = self.resources.take(delivery) {
             self.host.metrics.message(R::Kind::NAME, valid);
         }
     }
@@ -121,6 +142,7 @@ impl<R: Reconciler> AnyEngine for Engine<R> {
 
     fn forget(&self) {
         self.resources.inbox.clear();
+        *self.resources.feed.lock() = Feed::default();
     }
 
     fn drive(self: Arc<Self>) -> BoxFuture<'static, ()> {

@@ -3,15 +3,16 @@
 use std::collections::BTreeSet;
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
-use pillion_schemas::{Fault, Key, Kind, Labels, Reason, State, Status};
+use pillion_schemas::{Fault, Key, Kind, Labels, Reason, State};
 use serde_json::Value;
 use tokio::sync::OwnedSemaphorePermit;
 use tracing::Instrument;
 
 use super::agenda::Turn;
-use super::record::{Fate, Record, accept};
+use super::publish::Published;
+use super::record::{Fate, MessageId, Record, accept};
 use super::report::{Outcome, Report};
 use super::schedule::Ending;
 use super::{Engine, Resources};
@@ -41,21 +42,38 @@ impl<R: Reconciler> Engine<R> {
 
     async fn accept_and_act(&self, waker: &Waker, failing_for: Duration, seat: OwnedSemaphorePermit) -> Ending {
         let (resources, id) = (&self.resources, &waker.id);
-        let Accepted { mut record, goal, conflict } = match self.accept(waker).await {
+        if *id == resources.horizon_key {
+            return resources
+                .pull_horizon_back()
+                .await
+                .map_or(Ending::Failed(State::Reconciling), |()| Ending::Forgotten);
+        }
+        let on_hold =
+            resources.rewind(id).is_some_and(|rewind| rewind.is_on_hold) && resources.inbox.cures(id).is_none();
+        let accepted = if on_hold { Ok(None) } else { self.accept(waker).await };
+        let Accepted { mut record, goal, conflict } = match accepted {
             Ok(Some(accepted)) => accepted,
             Ok(None) => {
-                let Some(rejection) = resources.inbox.peek(id).rejected else { return Ending::Forgotten };
-                return resources
-                    .publish(id, Report { id, accepted: None, rejected: Some(&rejection), new_life: false })
-                    .await
-                    .ending;
+                let rejected = resources.inbox.peek(id).rejected;
+                if rejected.is_none() && resources.rewind(id).is_none() {
+                    return resources.keep_status(id).await;
+                }
+                let report = Report { id, accepted: None, rejected: rejected.as_ref(), new_life: false };
+                return resources.publish(id, report).await.ending;
             }
-            Err(fault) => {
-                let known =
-                    resources.status(id).map_or((0, Labels::new()), |status| (status.generation, status.labels));
-                let generation = resources.inbox.peek(id).generation().max(known.0);
-                let accepted = Some((generation, &known.1, &Outcome::Failed(fault, failing_for)));
-                return resources.publish(id, Report { id, accepted, rejected: None, new_life: false }).await.ending;
+            Err(error) => {
+                let is_full = matches!(error, StoreError::Disk(_) | StoreError::Bus(pillion_bus::Error::Refused(_)));
+                let (answered, labels) =
+                    resources.status(id).map(|status| (MessageId::of(&status), status.labels)).unwrap_or_default();
+                let outcome = Outcome::Failed(error.into(), failing_for);
+                let accepted = Some((resources.inbox.latest(id).unwrap_or(answered), &labels, &outcome));
+                let published = resources.publish(id, Report { id, accepted, rejected: None, new_life: false }).await;
+                if is_full {
+                    drop(seat);
+                    // Boxed, since a pass hardly ever gets here and should not carry its state twice.
+                    Box::pin(self.repair_what_is_in_force(waker)).await;
+                }
+                return published.ending;
             }
         };
 
@@ -80,10 +98,10 @@ impl<R: Reconciler> Engine<R> {
         let held = record.held.clone();
         let tidied = match &outcome {
             // The record goes last, so that a crash cannot leave a deletion unreported.
-            Outcome::Gone if stored => match self.standing(&goal.key, record.generation) {
-                None => resources.store(id, &held, None).await,
-                Some(standing) => {
-                    let standing = Record { rejected: record.rejected, ..standing };
+            Outcome::Gone if stored => match self.standing(&goal.key, record.in_force()) {
+                None => resources.remove(id, &record).await,
+                Some(mut standing) => {
+                    standing.rejected = record.rejected;
                     return resources.start_over(waker, &held, &standing).await;
                 }
             },
@@ -97,28 +115,48 @@ impl<R: Reconciler> Engine<R> {
             (Err(_), _) => Ending::Failed(State::Reconciling),
             (Ok(()), None) if gone => Ending::Forgotten,
             (Ok(()), Some(rejection)) if gone => {
-                resources.inbox.add(id, rejection.generation, Err(rejection.message));
+                resources.inbox.keep(id, rejection);
                 ending
             }
             (Ok(()), _) => ending,
         }
     }
 
+    /// A change that cannot be stored is not acted on, but that is no reason to leave drift alone.
+    async fn repair_what_is_in_force(&self, waker: &Waker) {
+        let (Ok(key), Ok(Some(record))) = (waker.id.parse::<Key>(), self.resources.record(&waker.id)) else { return };
+        let is_usable = |spec: &SpecOf<R>| {
+            R::Kind::check(&key, spec).is_ok() && self.reconciler.identities(&key, spec).is_subset(&record.held)
+        };
+        let is_live = record.fate == Fate::Live && self.resources.check_current(&key).is_ok();
+        if let Some(spec) = record.spec.clone().filter(|spec| is_live && is_usable(spec)) {
+            let repaired = self.converge(&Goal { key, want: Want::Present(spec), stale: BTreeSet::new() }, waker).await;
+            let _ = repaired.inspect_err(|fault| tracing::debug!(%fault, "cannot repair the spec in force"));
+        }
+    }
+
     /// Puts the news, and the duty to clean up, on record.
-    async fn accept(&self, waker: &Waker) -> Result<Option<Accepted<SpecOf<R>>>, Fault> {
+    async fn accept(&self, waker: &Waker) -> Result<Option<Accepted<SpecOf<R>>>, StoreError> {
         let (resources, id) = (&self.resources, &waker.id);
         // A name that is not valid has had nothing but rejections.
         let Ok(key) = id.parse::<Key>() else { return Ok(None) };
-        let stored = resources.record(id)?;
         let news = resources.inbox.peek(id);
-        let admit = |current: &_, next: &_| self.reconciler.admit(&key, current, next);
-        let Some(mut record) = accept(stored.clone().or_else(|| self.standing(&key, 0)), news, admit) else {
-            return Ok(None);
+        let (is_cure, standing) = (news.cures.is_some(), self.standing(&key, MessageId::default()));
+        let (stored, start) = match resources.record(id) {
+            Ok(stored) => (stored.clone(), stored),
+            // A message replaces a spec that cannot be read. What the record holds is kept, if that can be.
+            Err(error) => match (resources.summary(id), error) {
+                (Some(summary), _) if news.valid.is_some() => (None, Some(summary.without_spec())),
+                (None, StoreError::Damaged) if news.valid.is_some() || standing.is_some() => (None, None),
+                (_, error) => return Err(error),
+            },
         };
+        let admit = |current: &_, next: &_| self.reconciler.admit(&key, current, next);
+        let Some(mut record) = accept(start.or(standing), news, admit) else { return Ok(None) };
 
         let want = match (record.fate, record.spec.clone()) {
             (Fate::Live, Some(spec)) => Want::Present(spec),
-            (Fate::Live, None) => return Err(StoreError::Format("it has no spec".into()).into()),
+            (Fate::Live, None) => return Err(StoreError::Damaged),
             (_, last) => Want::Gone(last),
         };
         let wanted = match &want {
@@ -130,16 +168,19 @@ impl<R: Reconciler> Engine<R> {
             && let Err(error) = resources.store(id, &BTreeSet::new(), Some(&record)).await
         {
             resources.owners.release(id, record.held.difference(&stored.map(|stored| stored.held).unwrap_or_default()));
-            return Err(error.into());
+            return Err(error);
+        }
+        if is_cure {
+            resources.cured(id);
         }
         resources.inbox.settle(id, record.latest());
         let goal = Goal { key, want, stale: &record.held - &wanted };
         Ok(Some(Accepted { record, goal, conflict: taken.err() }))
     }
 
-    fn standing(&self, key: &Key, generation: u64) -> Option<Record<SpecOf<R>>> {
+    fn standing(&self, key: &Key, message: MessageId) -> Option<Record<SpecOf<R>>> {
         let (_, spec) = self.reconciler.standing().filter(|(standing, _)| standing == key)?;
-        Some(Record::new(generation, Labels::new(), Some(spec), Fate::Live))
+        Some(Record::new(message, Labels::new(), Some(spec)))
     }
 
     /// Also returns the stale identities that are now seen to be clean.
@@ -150,11 +191,14 @@ impl<R: Reconciler> Engine<R> {
         conflict: Option<Fault>,
         waker: &Waker,
     ) -> (Result<Outcome, Fault>, BTreeSet<String>) {
+        if let Some(Err(invalid)) = goal.wanted().map(|spec| R::Kind::check(&goal.key, spec)) {
+            return (Err(Fault::stalled(Reason::SpecOutdated, invalid.within("spec").to_string())), BTreeSet::new());
+        }
         let acted = match (conflict, record.fate) {
             (Some(conflict), _) => return (Err(conflict), self.make_way(goal, waker).await),
             (None, Fate::Orphaned) => self.reconciler.let_go(goal).await.map(|()| Outcome::Gone),
             // Only the record is left. Looking at the world again could take back a `deleted`.
-            (None, Fate::Deleted) if self.resources.deleted_at(&waker.id) == Some(record.generation) => {
+            (None, Fate::Deleted) if self.resources.is_reported_deleted(&waker.id, record.in_force()) => {
                 Ok(Outcome::Gone)
             }
             (None, _) => self.converge(goal, waker).await,
@@ -207,33 +251,7 @@ impl<R: Reconciler> Engine<R> {
     }
 }
 
-impl<Spec> Record<Spec> {
-    fn report<'a>(&'a self, id: &'a str, outcome: &'a Outcome) -> Report<'a> {
-        let (generation, labels) = self.accepted();
-        Report {
-            id,
-            accepted: Some((generation, labels, outcome)),
-            rejected: self.rejected.as_ref(),
-            new_life: self.next.is_some(),
-        }
-    }
-}
-
-struct Published {
-    ending: Ending,
-    stored: bool,
-}
-
 impl<K: Kind> Resources<K> {
-    pub(super) fn status(&self, id: &str) -> Option<Status> {
-        serde_json::from_slice(&self.statuses.get(id)?).ok()
-    }
-
-    /// The generation of the tombstone that the status reports as finished.
-    pub(super) fn deleted_at(&self, id: &str) -> Option<u64> {
-        self.status(id).filter(|status| status.state == State::Deleted).map(|status| status.generation)
-    }
-
     /// Replaces the record, then frees the identities in `held` that it no longer holds.
     async fn store(
         &self,
@@ -247,6 +265,11 @@ impl<K: Kind> Resources<K> {
         Ok(())
     }
 
+    async fn remove(&self, id: &Arc<str>, record: &Record<K::Spec>) -> Result<(), StoreError> {
+        self.pass_horizon(record.in_force().stamp()).await?;
+        self.store(id, &record.held, None).await
+    }
+
     /// Puts a new life in place of a finished tombstone, and asks for its first pass.
     async fn start_over(&self, waker: &Waker, held: &BTreeSet<String>, record: &Record<K::Spec>) -> Ending {
         if self.store(&waker.id, held, Some(record)).await.is_err() {
@@ -254,54 +277,5 @@ impl<K: Kind> Resources<K> {
         }
         waker.wake();
         Ending::Settled(State::Reconciling)
-    }
-
-    /// Says that a new message is being worked on. A slow resync of an old one is no news.
-    async fn report_working(&self, id: &Arc<str>, record: &Record<K::Spec>) {
-        if self.status(id).is_none_or(|status| status.generation < record.latest()) {
-            self.publish(id, record.report(id, &Outcome::Working)).await;
-        }
-    }
-
-    async fn publish(&self, id: &Arc<str>, report: Report<'_>) -> Published {
-        let failed = matches!(report.accepted, Some((_, _, Outcome::Failed(..))));
-        let mut conflicts = 0;
-        loop {
-            let previous = self.status(id);
-            let mut status = report.status(previous.as_ref(), SystemTime::now().into());
-            if let Some(previous) = previous.as_ref().filter(|_| K::OUTLIVES_DELETION && status.result.is_empty()) {
-                status.result.clone_from(&previous.result);
-            }
-            let written = match serde_json::to_vec(&status) {
-                // Generations only rise: the message behind the stored status is yet to be read.
-                _ if previous.as_ref().is_some_and(|previous| previous.generation > status.generation) => Ok(()),
-                Ok(json) => self.statuses.put(id, Some(&json)).await,
-                Err(error) => Err(StoreError::Format(error.to_string())),
-            };
-            let retry = match &written {
-                Err(StoreError::Changed) if conflicts < 2 => {
-                    conflicts += 1;
-                    continue;
-                }
-                // Every resource gets a pass when NATS is back, so there is no need to keep trying.
-                Ok(()) | Err(StoreError::Unloaded | StoreError::Bus(pillion_bus::Error::Disconnected)) => failed,
-                Err(error) => {
-                    tracing::warn!(%error, "cannot write the status");
-                    true
-                }
-            };
-            log_change(previous.as_ref(), &status);
-            let ending = if retry { Ending::Failed(status.state) } else { Ending::Settled(status.state) };
-            return Published { ending, stored: written.is_ok() };
-        }
-    }
-}
-
-fn log_change(previous: Option<&Status>, status: &Status) {
-    let (state, generation) = (status.state, status.generation);
-    match (&status.reason, &status.message) {
-        _ if previous.is_some_and(|previous| (previous.state, &previous.message) == (state, &status.message)) => {}
-        (Some(reason), Some(cause)) => tracing::warn!(generation, %reason, "{state}: {cause}"),
-        _ => tracing::info!(generation, "{state}"),
     }
 }

@@ -2,13 +2,48 @@
 
 use std::collections::BTreeSet;
 
-use pillion_schemas::{Change, Desired, Invalid, Labels};
+use pillion_schemas::{Change, Desired, Invalid, Labels, Stamp, Status};
 use serde::{Deserialize, Serialize};
+
+/// One message, as its status names it.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) struct MessageId {
+    pub(super) generation: u64,
+    /// The first release stored none.
+    pub(super) origin: Option<Origin>,
+}
+
+/// When NATS stored a message, and the digest of its body.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Origin(pub(super) u64, pub(super) u64);
+
+impl MessageId {
+    pub(super) fn of(status: &Status) -> Self {
+        let digest = status.digest.as_deref().and_then(|hex| u64::from_str_radix(hex, 16).ok());
+        let origin = status.stored_at.zip(digest).map(|(stored_at, digest)| Origin(stored_at, digest));
+        Self { generation: status.generation, origin }
+    }
+
+    pub(super) fn write_to(self, status: &mut Status) {
+        status.generation = self.generation;
+        status.stored_at = self.origin.map(|Origin(stored_at, _)| stored_at);
+        status.digest = self.origin.map(|Origin(_, digest)| format!("{digest:016x}"));
+    }
+
+    pub(super) fn stamp(self) -> Stamp {
+        Stamp { generation: self.generation, stored_at: self.origin.map_or(0, |Origin(stored_at, _)| stored_at) }
+    }
+}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Record<Spec> {
     /// Of the spec or tombstone in force.
     pub(super) generation: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    origin: Option<Origin>,
+    /// What the last accepted generation counts as, if NATS went back and gave it a lower number than an earlier one had.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    rank: Option<u64>,
     pub(super) fate: Fate,
     /// A tombstone keeps the last spec, which its clean-up may need.
     pub(super) spec: Option<Spec>,
@@ -38,72 +73,117 @@ pub(super) enum Fate {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Next<Spec> {
     generation: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    origin: Option<Origin>,
     spec: Spec,
     labels: Labels,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Rejection {
-    pub(super) generation: u64,
+    generation: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    origin: Option<Origin>,
     pub(super) message: String,
+}
+
+impl Rejection {
+    pub(super) fn new(MessageId { generation, origin }: MessageId, message: String) -> Self {
+        Self { generation, origin, message }
+    }
+
+    pub(super) fn id(&self) -> MessageId {
+        MessageId { generation: self.generation, origin: self.origin }
+    }
 }
 
 /// What has been read for a resource and is not yet on record.
 #[derive(Clone, Debug)]
 pub(super) struct News<Spec> {
-    pub(super) valid: Option<(u64, Desired<Spec>)>,
+    pub(super) valid: Option<(MessageId, Desired<Spec>)>,
     /// Kept beside `valid`, so that a bad message cannot displace a good one that came just before it.
     pub(super) rejected: Option<Rejection>,
+    /// If it ends a rewind: a rank that it has to exceed.
+    pub(super) cures: Option<u64>,
 }
 
 impl<Spec> Default for News<Spec> {
     fn default() -> Self {
-        Self { valid: None, rejected: None }
+        Self { valid: None, rejected: None, cures: None }
     }
 }
 
 impl<Spec> News<Spec> {
-    pub(super) fn generation(&self) -> u64 {
-        let rejected = self.rejected.as_ref().map(|rejection| rejection.generation);
-        self.valid.as_ref().map(|(generation, _)| *generation).max(rejected).unwrap_or_default()
+    pub(super) fn latest(&self) -> Option<MessageId> {
+        self.rejected.as_ref().map(Rejection::id).or(self.valid.as_ref().map(|(id, _)| *id))
     }
 }
 
 impl<Spec> Record<Spec> {
-    pub(super) fn new(generation: u64, labels: Labels, spec: Option<Spec>, fate: Fate) -> Self {
-        Self { generation, fate, spec, labels, held: BTreeSet::new(), next: None, rejected: None }
+    pub(super) fn new(MessageId { generation, origin }: MessageId, labels: Labels, spec: Option<Spec>) -> Self {
+        let (fate, held) = (Fate::Live, BTreeSet::new());
+        Self { generation, origin, rank: None, fate, spec, labels, held, next: None, rejected: None }
     }
 
-    /// The generation and labels of the last accepted message.
-    pub(super) fn accepted(&self) -> (u64, &Labels) {
-        self.next.as_ref().map_or((self.generation, &self.labels), |next| (next.generation, &next.labels))
+    pub(super) fn in_force(&self) -> MessageId {
+        MessageId { generation: self.generation, origin: self.origin }
     }
 
-    /// The last accepted spec and its generation, which is 0 if a tombstone has come since.
+    /// The last accepted message, and its labels.
+    pub(super) fn accepted(&self) -> (MessageId, &Labels) {
+        let waiting = |next: &Next<Spec>| MessageId { generation: next.generation, origin: next.origin };
+        self.next.as_ref().map_or((self.in_force(), &self.labels), |next| (waiting(next), &next.labels))
+    }
+
+    /// Of the last accepted message, with a generation that only rises while the record lasts.
+    pub(super) fn stamp(&self) -> Stamp {
+        let stamp = self.accepted().0.stamp();
+        Stamp { generation: self.rank.unwrap_or(stamp.generation), ..stamp }
+    }
+
+    /// The last accepted spec and its [rank](Self::stamp), which is 0 if a tombstone has come since.
     pub(super) fn newest_spec(self) -> Option<(u64, Spec)> {
-        let generation = if self.fate == Fate::Live { self.generation } else { 0 };
-        self.next.map(|next| (next.generation, next.spec)).or(self.spec.map(|spec| (generation, spec)))
+        let rank = if self.fate == Fate::Live || self.next.is_some() { self.stamp().generation } else { 0 };
+        self.next.map(|next| next.spec).or(self.spec).map(|spec| (rank, spec))
     }
 
-    /// The generation of the last message, accepted or not.
-    pub(super) fn latest(&self) -> u64 {
-        self.rejected.as_ref().map_or(self.accepted().0, |rejection| rejection.generation)
+    /// The last message, accepted or not.
+    pub(super) fn latest(&self) -> MessageId {
+        self.rejected.as_ref().map_or(self.accepted().0, Rejection::id)
     }
 
     /// The record that follows a finished tombstone, if a spec was waiting for it.
     pub(super) fn successor(self) -> Option<Self> {
+        let id = self.accepted().0;
         let next = self.next?;
-        Some(Self { rejected: self.rejected, ..Self::new(next.generation, next.labels, Some(next.spec), Fate::Live) })
+        Some(Self { rank: self.rank, rejected: self.rejected, ..Self::new(id, next.labels, Some(next.spec)) })
     }
 
-    fn take(&mut self, generation: u64, Desired { change, labels }: Desired<Spec>) {
+    /// Completes what the first release stored of this message. Returns whether it was that.
+    fn complete(&mut self, id: MessageId) -> bool {
+        let is_it = self.latest() == MessageId { origin: None, ..id };
+        match (&mut self.rejected, &mut self.next) {
+            _ if !is_it => {}
+            (Some(rejection), _) => rejection.origin = id.origin,
+            (None, Some(next)) => next.origin = id.origin,
+            (None, None) => self.origin = id.origin,
+        }
+        is_it
+    }
+
+    fn take(&mut self, id: MessageId, Desired { change, labels }: Desired<Spec>, above: u64) {
+        let MessageId { generation, origin } = id;
+        if self.accepted().0 != id {
+            self.rank = Some(self.stamp().generation.max(above) + 1).filter(|rank| *rank > generation);
+        }
+        self.rejected = None;
         match (change, self.fate) {
             (Change::Apply(spec), Fate::Live) => {
-                (self.generation, self.spec, self.labels) = (generation, Some(spec), labels)
+                (self.generation, self.origin, self.spec, self.labels) = (generation, origin, Some(spec), labels)
             }
-            (Change::Apply(spec), _) => self.next = Some(Next { generation, spec, labels }),
+            (Change::Apply(spec), _) => self.next = Some(Next { generation, origin, spec, labels }),
             (tombstone, _) => {
-                self.generation = generation;
+                (self.generation, self.origin) = (generation, origin);
                 self.fate = if matches!(tombstone, Change::Orphan) { Fate::Orphaned } else { Fate::Deleted };
                 // Whoever selects by label should see the deletion too.
                 let last = self.next.take().map_or_else(|| std::mem::take(&mut self.labels), |next| next.labels);
@@ -113,32 +193,41 @@ impl<Spec> Record<Spec> {
     }
 }
 
+impl Summary {
+    /// All but the specs, so that one which cannot be read can still be replaced or deleted.
+    pub(super) fn without_spec<Spec>(self) -> Record<Spec> {
+        let Self { generation, origin, rank, fate, labels, held, rejected, .. } = self;
+        Record { generation, origin, rank, fate, spec: None, labels, held, next: None, rejected }
+    }
+}
+
 /// Folds the news into the record. Invalid messages alone make no record.
 pub(super) fn accept<Spec>(
     mut record: Option<Record<Spec>>,
     news: News<Spec>,
     admit: impl FnOnce(&Spec, &Change<Spec>) -> Result<(), Invalid>,
 ) -> Option<Record<Spec>> {
-    let seen = record.as_ref().map_or(0, Record::latest);
-    let mut refused = None;
-    if let Some((generation, desired)) = news.valid.filter(|(generation, _)| *generation > seen) {
-        let record = record.get_or_insert_with(|| Record::new(0, Labels::new(), None, Fate::Live));
+    // The write of an earlier pass may have landed unanswered.
+    if record.as_ref().is_some_and(|record| Some(record.latest()) == news.latest()) {
+        return record;
+    }
+    if let Some((id, desired)) = news.valid {
+        let record = record.get_or_insert_with(|| Record::new(MessageId::default(), Labels::new(), None));
+        let is_spec = matches!(desired.change, Change::Apply(_));
         // A spec that follows a tombstone replaces nothing: it starts a new life.
-        let replaced =
-            record.spec.as_ref().filter(|_| record.fate == Fate::Live || !matches!(desired.change, Change::Apply(_)));
-        match replaced.map_or(Ok(()), |spec| admit(spec, &desired.change)) {
-            Ok(()) => {
-                record.take(generation, desired);
-                record.rejected = None;
-            }
-            Err(invalid) => refused = Some(Rejection { generation, message: invalid.to_string() }),
+        let replaced = record.spec.as_ref().filter(|_| record.fate == Fate::Live || !is_spec);
+        let admitted = replaced.map_or(Ok(()), |spec| admit(spec, &desired.change));
+        match (record.complete(id), admitted) {
+            // The stored spec had no checksum, so it is taken from the message once more.
+            (true, _) if is_spec && record.rejected.is_none() => record.take(id, desired, 0),
+            (true, _) => {}
+            (false, Ok(())) => record.take(id, desired, news.cures.unwrap_or_default()),
+            (false, Err(invalid)) => record.rejected = Some(Rejection::new(id, invalid.to_string())),
         }
     }
     let mut record = record?;
-    for rejection in refused.into_iter().chain(news.rejected) {
-        if rejection.generation > record.latest() {
-            record.rejected = Some(rejection);
-        }
+    if let Some(rejection) = news.rejected.filter(|rejection| !record.complete(rejection.id())) {
+        record.rejected = Some(rejection);
     }
     Some(record)
 }
@@ -148,12 +237,25 @@ mod tests {
     use super::*;
     use crate::store::{decode, encode};
 
+    /// As the first release stored it.
+    fn bare(generation: u64) -> MessageId {
+        MessageId { generation, origin: None }
+    }
+
+    fn id(generation: u64) -> MessageId {
+        MessageId { generation, origin: Some(Origin(100 + generation, 0)) }
+    }
+
+    fn sent(id: MessageId, change: Change<char>) -> News<char> {
+        News { valid: Some((id, Desired { change, labels: Labels::new() })), ..News::default() }
+    }
+
     fn valid(generation: u64, change: Change<char>) -> News<char> {
-        News { valid: Some((generation, Desired { change, labels: Labels::new() })), rejected: None }
+        sent(id(generation), change)
     }
 
     fn garbage(generation: u64) -> News<char> {
-        News { valid: None, rejected: Some(Rejection { generation, message: "bad".into() }) }
+        News { rejected: Some(Rejection::new(id(generation), "bad".into())), ..News::default() }
     }
 
     fn after(all: impl IntoIterator<Item = News<char>>) -> Option<Record<char>> {
@@ -165,7 +267,7 @@ mod tests {
     fn garbage_leaves_the_last_good_spec_in_force() {
         assert_eq!(after([garbage(1)]), None);
         let record = after([valid(1, Change::Apply('a')), garbage(2), garbage(3)]).unwrap();
-        assert_eq!((record.spec, record.generation, record.latest()), (Some('a'), 1, 3));
+        assert_eq!((record.spec, record.generation, record.latest()), (Some('a'), 1, id(3)));
         assert_eq!(
             after([valid(1, Change::Apply('a')), garbage(2), valid(3, Change::Apply('b'))]).unwrap().rejected,
             None
@@ -175,15 +277,15 @@ mod tests {
     #[test]
     fn a_good_spec_survives_garbage_that_came_before_its_pass() {
         let record = after([News { rejected: garbage(2).rejected, ..valid(1, Change::Apply('a')) }]).unwrap();
-        assert_eq!((record.spec, record.latest()), (Some('a'), 2));
+        assert_eq!((record.spec, record.latest()), (Some('a'), id(2)));
     }
 
     #[test]
     fn a_tombstone_finishes_before_the_name_is_used_again() {
         let record =
             after([valid(1, Change::Apply('a')), valid(2, Change::Delete), valid(3, Change::Apply('!'))]).unwrap();
-        assert_eq!((record.fate, record.spec, record.latest()), (Fate::Deleted, Some('a'), 3));
-        assert_eq!(record.successor(), Some(Record::new(3, Labels::new(), Some('!'), Fate::Live)));
+        assert_eq!((record.fate, record.spec, record.latest()), (Fate::Deleted, Some('a'), id(3)));
+        assert_eq!(record.successor(), Some(Record::new(id(3), Labels::new(), Some('!'))));
     }
 
     #[test]
@@ -196,22 +298,39 @@ mod tests {
     #[test]
     fn a_replayed_message_changes_nothing_even_if_it_would_now_be_admitted() {
         let record = after([valid(1, Change::Apply('a')), valid(2, Change::Apply('!'))]);
-        assert_eq!(record.as_ref().unwrap().rejected, Some(Rejection { generation: 2, message: "held".into() }));
+        assert_eq!(record.as_ref().unwrap().rejected, Some(Rejection::new(id(2), "held".into())));
         assert_eq!(accept(record.clone(), valid(2, Change::Apply('!')), |_, _| Ok(())), record);
     }
 
     #[test]
-    fn the_stored_format_stays_as_it_is() {
+    fn a_message_with_a_used_sequence_is_taken_and_outranks_the_one_before() {
+        let again = MessageId { generation: 5, origin: Some(Origin(200, 0)) };
+        let record = after([valid(7, Change::Apply('a')), sent(again, Change::Apply('b'))]).unwrap();
+        assert_eq!((record.latest(), record.newest_spec()), (again, Some((8, 'b'))));
+    }
+
+    #[test]
+    fn a_record_of_the_first_release_is_completed_from_its_message() {
+        let stored = || sent(bare(1), Change::Apply('a'));
+        let healed = after([stored(), valid(1, Change::Apply('b'))]).unwrap();
+        assert_eq!((healed.latest(), healed.newest_spec()), (id(1), Some((1, 'b'))));
+        // A message that this version refuses was accepted all the same.
+        let kept = after([stored(), garbage(1)]).unwrap();
+        assert_eq!((kept.latest(), kept.spec, kept.rejected), (id(1), Some('a'), None));
+    }
+
+    #[test]
+    fn the_first_releases_format_still_opens() {
         let golden = b"\x82\xa6format\x01\xa5value\x87\xaageneration\x02\xa4fate\xa7deleted\xa4spec\xa1a\
             \xa6labels\x81\xa1k\xa1v\xa4held\x91\xa1h\xa4next\x83\xaageneration\x03\xa4spec\xa1b\xa6labels\x80\
             \xa8rejected\x82\xaageneration\x04\xa7message\xa3bad";
-        let mut record =
-            after([valid(1, Change::Apply('a')), valid(2, Change::Delete), valid(3, Change::Apply('b')), garbage(4)])
-                .unwrap();
+        let changes = (1..).zip([Change::Apply('a'), Change::Delete, Change::Apply('b')]);
+        let mut record = after(changes.map(|(generation, change)| sent(bare(generation), change))).unwrap();
+        record.rejected = Some(Rejection::new(bare(4), "bad".into()));
         record.labels.insert("k".into(), "v".into());
         record.held.insert("h".into());
-        assert_eq!(encode(&record).unwrap(), golden);
+        assert!(encode(&record).unwrap()[1..].starts_with(&golden[1..]));
         assert_eq!(decode::<Record<char>>(golden).unwrap(), record);
-        assert_eq!(decode::<Summary>(golden).unwrap().latest(), 4);
+        assert_eq!(decode::<Summary>(golden).unwrap().latest(), bare(4));
     }
 }

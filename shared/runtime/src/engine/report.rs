@@ -6,7 +6,8 @@ use pillion_schemas::text::{LINE_LIMIT, one_line};
 use pillion_schemas::{Code, Enforced, Fault, Key, Labels, Reason, Severity, State, Status, Timestamp, Warning};
 use serde_json::{Map, Value};
 
-use super::record::Rejection;
+use super::feed::Rewind;
+use super::record::{MessageId, Rejection};
 
 /// How long something awaited may be missing before someone has to look.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -22,15 +23,15 @@ pub(super) enum Outcome {
 /// All that a status is made from, beside the one before it.
 pub(super) struct Report<'a> {
     pub(super) id: &'a str,
-    /// The last accepted message's generation and labels, and how it is doing.
-    pub(super) accepted: Option<(u64, &'a Labels, &'a Outcome)>,
+    /// The last accepted message, its labels, and how it is doing.
+    pub(super) accepted: Option<(MessageId, &'a Labels, &'a Outcome)>,
     pub(super) rejected: Option<&'a Rejection>,
     /// The message follows a tombstone, so the earlier result is another resource's.
     pub(super) new_life: bool,
 }
 
 impl Report<'_> {
-    pub(super) fn status(&self, previous: Option<&Status>, now: Timestamp) -> Status {
+    pub(super) fn status(&self, previous: Option<&Status>, rewind: Option<Rewind>, now: Timestamp) -> Status {
         let (kind, scope, name) = Key::split(self.id).unwrap_or_default();
         // After `deleted`, the name is a new resource, unless this is only the deletion again.
         let deleted = |status: &Status| {
@@ -64,8 +65,8 @@ impl Report<'_> {
             result: result.cloned().unwrap_or_default(),
         };
 
-        if let Some((generation, _, outcome)) = self.accepted {
-            status.generation = generation;
+        if let Some((message @ MessageId { generation, .. }, _, outcome)) = self.accepted {
+            message.write_to(&mut status);
             match outcome {
                 Outcome::Working => {}
                 Outcome::Gone => status.state = State::Deleted,
@@ -78,20 +79,21 @@ impl Report<'_> {
                 }
             }
         }
-        if let Some(rejection) = self.rejected {
+        if let Some(rewind) = rewind {
+            // The lost generation is not shown as this status's own, since the stream may give it to another message.
+            status.enforced = self.accepted.filter(|_| !rewind.is_on_hold).map(|_| in_force(&status));
+            rewind.shown.write_to(&mut status);
+            let fault = rewind.fault();
+            explain(&mut status, State::Stalled, fault.reason, fault.message(), fault.hint());
+        } else if let Some(rejection) = self.rejected {
             status.enforced = match self.accepted {
                 Some(_) => Some(in_force(&status)),
                 // A finished tombstone has no record any more; only its status tells of it.
                 None => previous.filter(|status| deleted(status)).map(in_force),
             };
-            status.generation = rejection.generation;
-            status.policy = None;
+            rejection.id().write_to(&mut status);
             let reason = Reason::InvalidMessage;
             explain(&mut status, State::Rejected, reason, &one_line(&rejection.message, LINE_LIMIT), reason.fix());
-        }
-        // A standing resource whose spec is lost everywhere must still report, and generations only rise.
-        if status.generation == 0 {
-            status.generation = previous.map_or(0, |previous| previous.generation);
         }
         if let Some(earlier) =
             earlier.filter(|earlier| (earlier.state == State::Ready) == (status.state == State::Ready))
@@ -124,7 +126,7 @@ fn state_of(fault: &Fault, failing_for: Duration, before: Option<Enforced>) -> S
 }
 
 fn explain(status: &mut Status, state: State, reason: Reason, message: &str, hint: &str) {
-    status.state = state;
+    (status.state, status.policy) = (state, None);
     status.reason = Some(reason.into());
     status.message = Some(message.into());
     status.hint = Some(hint.into());
@@ -150,11 +152,15 @@ mod tests {
     }
 
     fn next(previous: Option<&Status>, outcome: Option<Outcome>, rejected: Option<u64>, second: u64) -> Status {
+        let id = |generation| MessageId { generation, origin: None };
         let (labels, rejected) =
-            (Labels::new(), rejected.map(|generation| Rejection { generation, message: "bad".into() }));
-        let accepted = outcome.as_ref().map(|outcome| (5, &labels, outcome));
-        Report { id: "proxy.n.a.b", accepted, rejected: rejected.as_ref(), new_life: false }
-            .status(previous, at(second))
+            (Labels::new(), rejected.map(|generation| Rejection::new(id(generation), "bad".into())));
+        let accepted = outcome.as_ref().map(|outcome| (id(5), &labels, outcome));
+        Report { id: "proxy.n.a.b", accepted, rejected: rejected.as_ref(), new_life: false }.status(
+            previous,
+            None,
+            at(second),
+        )
     }
 
     #[test]

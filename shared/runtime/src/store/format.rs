@@ -1,4 +1,4 @@
-//! The envelope of every private record: MessagePack with named fields, and a format version.
+//! The envelope of every private record: MessagePack with named fields, a format version and a checksum.
 
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
@@ -6,6 +6,8 @@ use serde::{Deserialize, Serialize};
 use super::StoreError;
 
 const FORMAT: u32 = 1;
+/// How the last field begins: its name, and the mark of a 64-bit number. The number covers every byte before this.
+const SUM: &[u8] = b"\xa3sum\xcf";
 
 #[derive(Serialize, Deserialize)]
 struct Versioned<T> {
@@ -14,7 +16,21 @@ struct Versioned<T> {
 }
 
 pub(crate) fn encode<T: Serialize>(value: &T) -> Result<Vec<u8>, StoreError> {
-    rmp_serde::to_vec_named(&Versioned { format: FORMAT, value }).map_err(|error| StoreError::Format(error.to_string()))
+    let mut bytes = rmp_serde::to_vec_named(&Versioned { format: FORMAT, value })
+        .map_err(|error| StoreError::Format(error.to_string()))?;
+    // The first byte counts the fields.
+    bytes[0] += 1;
+    let sum = pillion_schemas::digest(&bytes);
+    bytes.extend(SUM.iter().chain(&sum.to_be_bytes()));
+    Ok(bytes)
+}
+
+/// Records of the first release have no checksum, so only damage to their shape shows.
+pub(super) fn is_whole(bytes: &[u8]) -> bool {
+    match bytes.split_last_chunk().and_then(|(rest, sum)| Some((rest.strip_suffix(SUM)?, sum))) {
+        Some((covered, sum)) => pillion_schemas::digest(covered) == u64::from_be_bytes(*sum),
+        None => rmp_serde::from_slice::<Versioned<IgnoredAny>>(bytes).is_ok(),
+    }
 }
 
 pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, StoreError> {
@@ -23,12 +39,14 @@ pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, StoreError>
         Ok(_) => String::new(),
         Err(error) => error.to_string(),
     };
-    Err(StoreError::Format(match rmp_serde::from_slice::<Versioned<IgnoredAny>>(bytes) {
+    let has_sum = bytes.split_last_chunk::<8>().is_some_and(|(rest, _)| rest.ends_with(SUM));
+    Err(match rmp_serde::from_slice::<Versioned<IgnoredAny>>(bytes) {
         Ok(Versioned { format, .. }) if format != FORMAT => {
-            format!("it has format {format}, and this version reads {FORMAT}")
+            StoreError::Format(format!("it has format {format}, and this version reads {FORMAT}"))
         }
-        _ => format!("it is damaged, or from a newer pillion ({problem})"),
-    }))
+        _ if has_sum => StoreError::Format(format!("it is from a newer pillion ({problem})")),
+        _ => StoreError::Damaged,
+    })
 }
 
 #[cfg(test)]
@@ -41,5 +59,17 @@ mod tests {
         assert_eq!(decode::<u8>(&newer).unwrap_err().to_string(), "it has format 2, and this version reads 1");
         assert_eq!(decode::<u8>(&encode(&7).unwrap()).unwrap(), 7);
         assert!(decode::<u8>(b"").is_err());
+    }
+
+    #[test]
+    fn no_flipped_bit_and_no_cut_gives_another_value() {
+        let value = ("port".to_owned(), 8080_u16);
+        let whole = encode(&value).unwrap();
+        assert!(is_whole(&whole) && (0..whole.len()).all(|length| !is_whole(&whole[..length])));
+        for bit in 0..whole.len() * 8 {
+            let mut flipped = whole.clone();
+            flipped[bit / 8] ^= 1 << (bit % 8);
+            assert!(!is_whole(&flipped) || decode::<(String, u16)>(&flipped).unwrap() == value, "bit {bit}");
+        }
     }
 }

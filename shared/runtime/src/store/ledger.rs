@@ -7,7 +7,7 @@ use pillion_schemas::Fault;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Table, decode, encode};
+use super::{StoreError, Table, decode, encode};
 
 /// Named values that are kept, and written back, like accepted specs.
 ///
@@ -15,12 +15,14 @@ use super::{Table, decode, encode};
 pub struct Ledger<T> {
     table: Arc<Table>,
     prefix: String,
+    /// All that it holds can be found out again, so a damaged value counts as none.
+    is_cache: bool,
     value: PhantomData<fn(T) -> T>,
 }
 
 impl<T: Serialize + DeserializeOwned> Ledger<T> {
-    pub(crate) fn new(table: Arc<Table>, prefix: String) -> Self {
-        Self { table, prefix, value: PhantomData }
+    pub(crate) fn new(table: Arc<Table>, prefix: String, is_cache: bool) -> Self {
+        Self { table, prefix, is_cache, value: PhantomData }
     }
 
     /// The value to plan from. If the last write got no answer, the known value is written again
@@ -40,12 +42,29 @@ impl<T: Serialize + DeserializeOwned> Ledger<T> {
 
     /// The last value known to be stored. It will do for a report.
     pub fn get(&self, name: &str) -> Result<Option<T>, Fault> {
-        Ok(self.table.get(&self.key(name)).map(|bytes| decode(&bytes)).transpose()?)
+        match self.read(name) {
+            Err(StoreError::Damaged) if self.is_cache => Ok(None),
+            read => Ok(read?),
+        }
     }
 
-    /// In a cluster, a number that rises with each write: a fencing token for what the write announced.
+    /// A damaged value is an error to read, until it is replaced or removed.
+    pub fn is_damaged(&self, name: &str) -> bool {
+        matches!(self.read(name), Err(StoreError::Damaged))
+    }
+
+    fn read(&self, name: &str) -> Result<Option<T>, StoreError> {
+        self.table.whole(&self.key(name))?.map(|bytes| decode(&bytes)).transpose()
+    }
+
+    /// In a cluster, a number that rises with each write, unless NATS goes back in time.
     pub fn revision(&self, name: &str) -> u64 {
         self.table.revision(&self.key(name))
+    }
+
+    /// The highest [revision](Self::revision) of any name, removed ones too.
+    pub fn last_revision(&self) -> u64 {
+        self.table.last_revision()
     }
 
     pub fn names(&self) -> Vec<String> {

@@ -26,6 +26,8 @@ pub(crate) enum StoreError {
     Unloaded,
     #[error("this replica's lease has run out")]
     Deposed,
+    #[error("it is damaged")]
+    Damaged,
     #[error("{0}")]
     Format(String),
 }
@@ -37,6 +39,7 @@ impl From<StoreError> for Fault {
             StoreError::Bus(denied @ pillion_bus::Error::Denied(_)) => {
                 Self::stalled(Reason::NatsDenied, denied.to_string())
             }
+            StoreError::Damaged => Self::stalled(Reason::RecordDamaged, message),
             StoreError::Disk(_) | StoreError::Format(_) => Self::stalled(Reason::StateUnavailable, message),
             _ => Self::passing(Reason::StateUnavailable, message),
         }

@@ -10,6 +10,8 @@ use pillion_bus::Stream;
 use pillion_schemas::State;
 use serde::Deserialize;
 
+use super::format::is_whole;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 enum Use {
     #[default]
@@ -26,6 +28,9 @@ pub(super) struct Row {
     pub(super) value: Option<Arc<[u8]>>,
     /// A write has been sent and not answered, so the store may hold something else, now or later.
     pub(super) in_doubt: bool,
+    /// NATS has lost the write that gave it this value, which is yet to be made again.
+    pub(super) is_owed: bool,
+    pub(super) is_damaged: bool,
     usage: Use,
 }
 
@@ -38,7 +43,28 @@ impl Row {
     pub(super) fn stored(stream: Stream, revision: u64, value: Option<&[u8]>) -> Self {
         let is_spent = value.is_none_or(|value| stream == Stream::Status && says_deleted(value));
         let usage = if is_spent { Use::Spent } else { Use::Needed };
-        Self { revision, value: value.map(Arc::from), in_doubt: false, usage }
+        Self { revision, value: value.map(Arc::from), usage, ..Self::default() }
+    }
+
+    /// For a record that was read, and not just written.
+    pub(super) fn checked(self) -> Self {
+        Self { is_damaged: self.value.as_deref().is_some_and(|value| !is_whole(value)), ..self }
+    }
+
+    /// This row's value, to be written over `found`.
+    pub(super) fn owed_over(&self, found: Option<&Self>) -> Self {
+        let revision = found.map_or(0, |found| found.revision);
+        Self { revision, value: self.value.clone(), in_doubt: true, is_owed: true, ..Self::default() }
+    }
+
+    /// Whether NATS has lost or damaged what this row knows.
+    pub(super) fn outranks(&self, found: Option<&Self>) -> bool {
+        let is_older = |found: &Self| {
+            found.is_damaged || found.revision < self.revision || (self.is_owed && found.revision == self.revision)
+        };
+        !self.is_damaged
+            && found.is_none_or(is_older)
+            && found.and_then(|found| found.value.as_ref()) != self.value.as_ref()
     }
 
     pub(super) fn is_spent(&self) -> bool {
@@ -63,11 +89,14 @@ pub(super) struct Rows {
     pub(super) by_key: ByKey,
     /// The newest revision among the retired. Up to it, a key that has no row here is spent.
     retired_up_to: u64,
+    /// The newest revision of all.
+    pub(super) last_revision: u64,
 }
 
 impl Rows {
     pub(super) fn new(by_key: ByKey) -> Self {
-        Self { by_key, retired_up_to: 0 }
+        let last_revision = by_key.values().map(|row| row.revision).max().unwrap_or_default();
+        Self { by_key, retired_up_to: 0, last_revision }
     }
 
     /// Drops the rows that were already spent at the last call. Returns how many.
@@ -97,12 +126,15 @@ impl Rows {
         found.revision <= self.retired_up_to
     }
 
-    /// Whether a listing of the same bucket shows an earlier time than these rows do.
-    pub(super) fn is_ahead_of(&self, listing: &ByKey) -> bool {
-        listing.iter().any(|(key, listed)| match self.by_key.get(key) {
-            Some(known) => listed.revision < known.revision,
-            None => self.is_old_news(listed) && !listed.is_spent(),
-        })
+    /// The records that a listing has lost, each as the row that is owed. Retired names count only if it is of the same
+    /// bucket, since revisions of two do not compare.
+    pub(super) fn lost_from(&self, listing: &ByKey, is_same_bucket: bool) -> Vec<(Arc<str>, Row)> {
+        let changed = self.by_key.iter().filter(|(key, row)| row.outranks(listing.get(*key)));
+        let removed = listing.iter().filter(|(key, listed)| {
+            is_same_bucket && self.is_old_news(listed) && !listed.is_spent() && !self.by_key.contains_key(*key)
+        });
+        let changed = changed.map(|(key, row)| (key.clone(), row.owed_over(listing.get(key))));
+        changed.chain(removed.map(|(key, listed)| (key.clone(), Row::default().owed_over(Some(listed))))).collect()
     }
 }
 
@@ -127,14 +159,23 @@ mod tests {
     }
 
     #[test]
-    fn a_server_that_is_behind_still_shows_after_a_retirement() {
-        let mut rows = Rows::new(statuses(&[("a", 1, Some(READY)), ("b", 5, Some(DELETED))]));
-        let lagging = statuses(&[("a", 1, Some(READY)), ("b", 2, Some(READY))]);
-        assert!(rows.is_ahead_of(&lagging));
+    fn a_listing_that_has_gone_back_is_owed_each_change_and_each_removal() {
+        let records = |rows: &[(&str, u64, Option<&[u8]>)]| -> ByKey {
+            rows.iter().map(|(key, at, value)| ((*key).into(), Row::stored(Stream::State, *at, *value))).collect()
+        };
+        let (old, new) = (Some(&b"old"[..]), Some(&b"new"[..]));
+        let mut rows =
+            Rows::new(records(&[("changed", 6, new), ("made", 7, new), ("gone", 5, None), ("same", 3, old)]));
         assert_eq!(rows.retire(|_| false) + rows.retire(|_| false), 1);
-        assert!(rows.is_ahead_of(&lagging));
-        for current in [&[("b", 5, Some(DELETED))][..], &[("b", 6, Some(READY))], &[]] {
-            assert!(!rows.is_ahead_of(&statuses(current)));
-        }
+        let listing = records(&[("changed", 1, old), ("gone", 2, old), ("same", 3, old)]);
+        let mut lost = rows.lost_from(&listing, true);
+        lost.sort_by_key(|(key, _)| key.clone());
+        let owed = Vec::from_iter(lost.iter().map(|(key, row)| (&**key, row.revision, row.value.as_deref())));
+        assert_eq!(owed, [("changed", 1, new), ("gone", 2, None), ("made", 0, new)]);
+
+        // A load that was cut short still owes them. What another replica has written since stands.
+        assert_eq!(Rows::new(lost.into_iter().collect()).lost_from(&listing, true).len(), 3);
+        let later = records(&[("changed", 8, old), ("made", 9, None), ("gone", 10, old), ("same", 3, old)]);
+        assert!(rows.lost_from(&later, true).is_empty());
     }
 }

@@ -1,15 +1,15 @@
 //! A service's own keys in one bucket or directory, mirrored in memory.
 //!
 //! The mirror is why a converged pass needs no read, and what is written back when NATS comes
-//! back empty. Values stay encoded, which is several times smaller than decoded.
+//! back empty or older. Values stay encoded, which is several times smaller than decoded.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
 use parking_lot::Mutex;
-use pillion_bus::{Bus, Consumer, Error, Stream};
+use pillion_bus::{Bus, Consumer, Error, Stored, Stream};
 use tokio::sync::{Notify, RwLock};
 
 use super::rows::{ByKey, Row, Rows};
@@ -18,15 +18,13 @@ use crate::metrics::Metrics;
 use crate::{Tenure, boundary};
 
 const WRITES_IN_FLIGHT: usize = 64;
-/// How long a listing that has gone back is put down to a server that is catching up. After that, NATS has lost the writes.
-const CATCHING_UP: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
 pub(crate) enum Home {
     Bucket {
         bus: Bus,
         stream: Stream,
-        /// Rung when a write suggests that the bucket is gone or new.
+        /// Rung when a write suggests that the bucket is gone, new or older.
         doubt: Arc<Notify>,
     },
     Directory(Arc<StateDir>),
@@ -40,7 +38,8 @@ pub(crate) struct Table {
     rows: Mutex<Rows>,
     /// The life of the bucket that the rows came from. Writers share it; loading takes it alone.
     loaded_from: RwLock<Option<u64>>,
-    behind_since: Mutex<Option<Instant>>,
+    /// A write has found the bucket older than the rows.
+    is_suspect: AtomicBool,
 }
 
 impl Table {
@@ -49,16 +48,37 @@ impl Table {
             Home::Directory(directory) => directory.load(filter.trim_end_matches('>'))?,
             Home::Bucket { .. } => Vec::new(),
         };
-        let rows = files.into_iter().map(|(key, value)| (key.into(), Row::unstored(Some(value.into()))));
-        Ok(Arc::new(Self {
+        let rows = files.into_iter().map(|(key, value)| (key.into(), Row::unstored(Some(value.into())).checked()));
+        let table = Arc::new(Self {
             home,
             filter,
             tenure,
             metrics,
             rows: Mutex::new(Rows::new(rows.collect())),
             loaded_from: RwLock::default(),
-            behind_since: Mutex::default(),
-        }))
+            is_suspect: AtomicBool::default(),
+        });
+        table.name_damage(&table.rows.lock().by_key);
+        Ok(table)
+    }
+
+    fn name_damage(&self, rows: &ByKey) {
+        for (key, _) in rows.iter().filter(|(_, row)| row.is_damaged) {
+            tracing::warn!(record = &**key, "RecordDamaged: the record fails its checksum, and is not used");
+            self.metrics.damage();
+        }
+    }
+
+    /// Like [`Self::get`], for a value that is to be decoded.
+    pub(crate) fn whole(&self, key: &str) -> Result<Option<Arc<[u8]>>, StoreError> {
+        match self.rows.lock().by_key.get(key) {
+            Some(row) if row.is_damaged => Err(StoreError::Damaged),
+            row => Ok(row.and_then(|row| row.value.clone())),
+        }
+    }
+
+    pub(super) fn last_revision(&self) -> u64 {
+        self.rows.lock().last_revision
     }
 
     pub(crate) fn get(&self, key: &str) -> Option<Arc<[u8]>> {
@@ -69,12 +89,8 @@ impl Table {
         self.rows.lock().by_key.get(key).is_some_and(|row| row.in_doubt)
     }
 
-    pub(super) fn revision(&self, key: &str) -> u64 {
+    pub(crate) fn revision(&self, key: &str) -> u64 {
         self.rows.lock().by_key.get(key).map_or(0, |row| row.revision)
-    }
-
-    pub(crate) fn is_empty(&self) -> bool {
-        self.rows.lock().by_key.is_empty()
     }
 
     /// In the order of their writes, which is also their order in memory, so going through them all is quicker.
@@ -126,10 +142,11 @@ impl Table {
     }
 
     fn set(&self, key: &Arc<str>, row: Option<Row>) {
-        let rows = &mut self.rows.lock().by_key;
+        let mut rows = self.rows.lock();
+        rows.last_revision = rows.last_revision.max(row.as_ref().map_or(0, |row| row.revision));
         match row {
-            Some(row) => rows.insert(key.clone(), row),
-            None => rows.remove(key),
+            Some(row) => rows.by_key.insert(key.clone(), row),
+            None => rows.by_key.remove(key),
         };
     }
 
@@ -146,11 +163,7 @@ impl Table {
             }
             self.begin(key);
             let expected = known.as_ref().map_or(0, |row| row.revision);
-            let written = match value {
-                Some(value) => bus.write(stream, key, Bytes::copy_from_slice(value), Some(expected)).await,
-                None => bus.erase(stream, key, expected).await,
-            };
-            let found = match written {
+            let found = match send(bus, stream, key, value, expected).await {
                 Ok(revision) => {
                     self.set(key, Some(Row::stored(stream, revision, value)));
                     return Ok(());
@@ -161,7 +174,13 @@ impl Table {
                     return Err(error.into());
                 }
             };
-            let found = found.map(|found| Row::stored(stream, found.revision, found.body.as_deref()));
+            let found = found.map(|found| found_row(stream, &found));
+            // A status with no trace may have been tidied away. Only a new listing can tell a stale read from a loss.
+            if found.as_ref().map_or(stream != Stream::Status, |found| found.revision < expected || found.is_damaged) {
+                self.is_suspect.store(true, Ordering::Relaxed);
+                doubt.notify_one();
+                return Err(StoreError::Changed);
+            }
             let is_retired = known.is_none() && found.as_ref().is_some_and(|found| self.rows.lock().is_old_news(found));
             let row = match found {
                 // The name is used again, and the plan was right to take it for free.
@@ -200,11 +219,12 @@ impl Table {
         // Only a whole listing replaces the rows. Equal values are shared, so two copies are never held.
         let mut fresh = ByKey::default();
         bus.replay(*stream, &self.filter, Consumer::Named(name), |stored| {
-            let rows = &self.rows.lock().by_key;
-            match rows.get_key_value(stored.key.as_str()).filter(|(_, row)| row.revision == stored.revision) {
+            let is_same = |row: &Row| {
+                (row.revision, row.value.as_deref(), row.is_owed) == (stored.revision, stored.body.as_deref(), false)
+            };
+            match self.rows.lock().by_key.get_key_value(stored.key.as_str()).filter(|(_, row)| is_same(row)) {
                 Some((key, row)) => fresh.insert(key.clone(), row.clone()),
-                None => fresh
-                    .insert(stored.key.as_str().into(), Row::stored(*stream, stored.revision, stored.body.as_deref())),
+                None => fresh.insert(stored.key.as_str().into(), found_row(*stream, &stored)),
             };
         })
         .await?;
@@ -213,49 +233,45 @@ impl Table {
             return Err(Error::WatchBroken("the bucket was made anew"));
         }
 
-        // A server that has just restarted lists what it has applied so far. Taking that would forget a finished
-        // deletion, and the same server could then deliver the spec from before it as new.
-        if *loaded_from == Some(incarnation)
-            && self.rows.lock().is_ahead_of(&fresh)
-            && self.behind_since.lock().get_or_insert_with(Instant::now).elapsed() < CATCHING_UP
-        {
-            return Err(Error::WatchBroken("a NATS server is behind"));
-        }
-        *self.behind_since.lock() = None;
+        self.name_damage(&fresh);
+        self.is_suspect.store(false, Ordering::Relaxed);
 
-        // A record that was removed leaves a marker, so one with none was lost. A status with none
-        // may have been tidied away, and if it is still needed its next pass writes it.
-        let restore_all = loaded_from.replace(incarnation) != Some(incarnation) || *stream != Stream::Status;
-        let mut lost = Vec::new();
-        {
-            let mut rows = self.rows.lock();
-            for (key, row) in std::mem::replace(&mut *rows, Rows::new(fresh)).by_key {
-                if let Some(value) =
-                    row.value.filter(|_| !rows.by_key.contains_key(&key) && (row.revision == 0 || restore_all))
-                {
-                    rows.by_key.insert(key.clone(), Row::unstored(Some(value.clone())));
-                    lost.push((key, value));
+        let is_same_bucket = loaded_from.replace(incarnation) == Some(incarnation);
+        let known = std::mem::replace(&mut *self.rows.lock(), Rows::new(fresh));
+        if *stream == Stream::Status {
+            // These wait for their passes: a generation must not be shown before it is known that the stream has it.
+            for (key, row) in known.by_key.into_iter().filter(|(_, row)| row.revision == 0 || !is_same_bucket) {
+                if row.value.is_some() {
+                    self.rows.lock().by_key.entry(key).or_insert_with(|| Row::unstored(row.value));
                 }
             }
+            return Ok(());
         }
+        let lost = known.lost_from(&self.rows.lock().by_key, is_same_bucket);
         if !lost.is_empty() {
             tracing::warn!(count = lost.len(), bucket = stream.name(), "NATS has lost records; writing them back");
         }
-        let write_back = |(key, value): (Arc<str>, Arc<[u8]>)| async move {
-            let revision = bus.write(*stream, &key, Bytes::copy_from_slice(&value), Some(0)).await?;
-            self.set(&key, Some(Row::stored(*stream, revision, Some(&value))));
+        self.rows.lock().by_key.extend(lost.iter().cloned());
+        let write_back = |(key, row): (Arc<str>, Row)| async move {
+            let revision = send(bus, *stream, &key, row.value.as_deref(), row.revision).await?;
+            self.set(&key, Some(Row::stored(*stream, revision, row.value.as_deref())));
             Ok(())
         };
         futures::stream::iter(lost).map(Ok).try_for_each_concurrent(WRITES_IN_FLIGHT, write_back).await
     }
 
-    /// Whether the rows came from a bucket that no longer exists.
+    pub(crate) fn is_suspect(&self) -> bool {
+        self.is_suspect.load(Ordering::Relaxed)
+    }
+
+    /// Whether the rows came from a bucket that no longer exists, or that has gone back since.
     pub(crate) async fn outlived_its_bucket(&self) -> Result<bool, Error> {
         let Home::Bucket { bus, stream, .. } = &self.home else { return Ok(false) };
         let Some(loaded_from) = *self.loaded_from.read().await else { return Ok(false) };
+        let last_revision = self.last_revision();
         match bus.incarnation(*stream).await {
             Err(Error::NoStream) => Ok(true),
-            found => Ok(found?.id != loaded_from),
+            found => found.map(|bucket| bucket.id != loaded_from || bucket.last_sequence < last_revision),
         }
     }
 
@@ -264,4 +280,16 @@ impl Table {
         *self.loaded_from.write().await = None;
         *self.rows.lock() = Rows::default();
     }
+}
+
+async fn send(bus: &Bus, stream: Stream, key: &str, value: Option<&[u8]>, expected: u64) -> Result<u64, Error> {
+    match value {
+        Some(value) => bus.write(stream, key, Bytes::copy_from_slice(value), Some(expected)).await,
+        None => bus.erase(stream, key, expected).await,
+    }
+}
+
+fn found_row(stream: Stream, found: &Stored) -> Row {
+    let row = Row::stored(stream, found.revision, found.body.as_deref());
+    if stream == Stream::Status { row } else { row.checked() }
 }

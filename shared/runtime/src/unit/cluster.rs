@@ -46,10 +46,10 @@ impl Unit {
         }
     }
 
-    /// What this replica remembers is about to go stale. But if NATS came back empty and a replica
-    /// that knows nothing won the lease, it is also the only copy.
+    /// What this replica remembers is about to go stale. But if NATS came back empty or older, and a
+    /// replica that knows no better won the lease, it is also the only copy.
     async fn yield_to_holder(&self, lease: &Lease, holder_is_a_survivor: bool) -> Result<(), Error> {
-        if !holder_is_a_survivor && lease.outlived_the_records().await? {
+        if !holder_is_a_survivor && self.outlived_a_bucket().await? {
             self.load_tables().await?;
             lease.make_holder_reload().await?;
         }

@@ -93,7 +93,7 @@ struct Memory {
     records_from: Option<u64>,
     /// The revision at which a rival last held the lease.
     rival: Option<u64>,
-    /// Until when a rival whose lease vanished with its bucket may come back for it.
+    /// Until when a rival whose lease NATS has lost may come back for it.
     reserved_until: Option<Instant>,
 }
 
@@ -135,7 +135,7 @@ impl Lease {
         let survivor = {
             let mut memory = self.memory.lock();
             // The rival may not know yet that its lease is gone, and only it can write the records back.
-            if memory.rival.take().is_some_and(|revision| revision < bucket.id) {
+            if memory.rival.take().is_some_and(|revision| !(bucket.id..=bucket.last_sequence).contains(&revision)) {
                 memory.reserved_until = Some(Instant::now() + bucket.max_age);
             }
             if stored.is_none() && memory.reserved_until.is_some_and(|end| Instant::now() < end) {
@@ -185,12 +185,6 @@ impl Lease {
                 return self.bus.nudge(&names::handover(&self.key)).await;
             }
         }
-    }
-
-    /// Whether this replica served from a state bucket that has been lost since.
-    pub(super) async fn outlived_the_records(&self) -> Result<bool, Error> {
-        let Some(from) = self.memory.lock().records_from else { return Ok(false) };
-        Ok(self.bus.ensure(Stream::State).await?.id != from)
     }
 
     pub(super) fn forget_the_records(&self) {

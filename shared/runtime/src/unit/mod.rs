@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::{LocalBoxFuture, select_all};
-use pillion_bus::{Announcement, Consumer, Error, Event, Provider, Stored, Stream, Watch};
+use pillion_bus::{Announcement, Consumer, Error, Event, Provider, Stream, Watch};
 use pillion_schemas::kinds::node::{AGENT, Node, NodeResult};
 use pillion_schemas::{Key, Kind, Token};
 use serde::Serialize;
@@ -20,14 +20,13 @@ use tokio::time::Instant;
 
 pub(crate) use lease::{Lease, Tenure};
 
-use crate::engine::{AnyEngine, Engine, backoff};
+use crate::engine::{AnyEngine, Delivery, Engine, backoff};
 use crate::store::{Home, StateDir, Table};
 use crate::{Host, Ledger, NodeArgs, Reconciler, Resources, names};
 
-/// How often the buckets are checked for having been made anew, when nothing suggests it.
+/// How often the buckets are checked for having been made anew or put back, when nothing suggests it.
 const CHECK_BUCKETS: Duration = Duration::from_secs(30);
-/// A name that is over stays in memory for one or two resyncs, and no less than this: a server that
-/// is catching up may still deliver the spec from before its tombstone.
+/// A name that is over stays in memory for one or two resyncs, and no less than this.
 const SHORTEST_MEMORY: Duration = Duration::from_secs(5);
 
 /// Which resources of a kind a unit serves.
@@ -70,7 +69,7 @@ struct Feed {
     stream: Stream,
     filter: String,
     consumer: String,
-    take: Box<dyn Fn(Stored)>,
+    take: Box<dyn Fn(Delivery)>,
 }
 
 impl Host {
@@ -130,13 +129,14 @@ impl Unit {
             stream: Stream::Desired,
             filter,
             consumer,
-            take: Box::new(move |message| engine.receive(message)),
+            take: Box::new(move |delivery| engine.take(delivery)),
         });
     }
 
     /// Tells `take` of the facts of `node`, or with `*`, of every node: all before the first pass, then each change.
     pub fn follow_nodes(&mut self, node: &str, take: impl Fn(&str, Option<NodeResult>) + 'static) {
-        let take = move |stored: Stored| {
+        let take = move |delivery| {
+            let Delivery::Message(stored) = delivery else { return };
             // A status with no facts in it says nothing. Only its removal says that the node is gone.
             let facts = stored.body.as_deref().map(NodeResult::in_status);
             if let (Some((_, node, _)), None | Some(Some(_))) = (Key::split(&stored.key), &facts) {
@@ -154,8 +154,21 @@ impl Unit {
 
     /// Opens the checkpoints called `name`, which must not be a kind's.
     pub fn ledger<T: Serialize + DeserializeOwned>(&mut self, name: &str) -> anyhow::Result<Ledger<T>> {
+        self.open_ledger(name, false)
+    }
+
+    /// Like [`Self::ledger`], for values that can be found out again. A damaged one reads as absent.
+    pub fn cache<T: Serialize + DeserializeOwned>(&mut self, name: &str) -> anyhow::Result<Ledger<T>> {
+        self.open_ledger(name, true)
+    }
+
+    fn open_ledger<T: Serialize + DeserializeOwned>(
+        &mut self,
+        name: &str,
+        is_cache: bool,
+    ) -> anyhow::Result<Ledger<T>> {
         let prefix = format!("{name}.{}.", self.scope);
-        Ok(Ledger::new(self.table(self.home.clone(), &format!("{prefix}>"))?, prefix))
+        Ok(Ledger::new(self.table(self.home.clone(), &format!("{prefix}>"))?, prefix, is_cache))
     }
 
     /// Answers service discovery for `kind`.
@@ -212,6 +225,7 @@ impl Unit {
                 ended = attempt() => ended,
                 () = session.ended() => Err(Error::Disconnected),
             };
+            self.feeds.iter().for_each(|feed| (feed.take)(Delivery::Broken));
             self.host.metrics.set_active(&self.scope, false);
             if self.host.health.set(&self.scope, Some(error.to_string())) {
                 tracing::warn!(scope = self.scope, "{error}; trying again");
@@ -224,14 +238,7 @@ impl Unit {
     async fn load_tables(&self) -> Result<(), Error> {
         let load =
             async |table: &Arc<Table>| table.load(&names::table(self.host.name, &self.scope, &table.filter)).await;
-        // Order matters only if something may be written back: a record has to be there before its status.
-        if self.tables.iter().all(|table| table.is_empty()) {
-            return futures::future::join_all(self.tables.iter().map(load)).await.into_iter().collect();
-        }
-        for table in &self.tables {
-            load(table).await?;
-        }
-        Ok(())
+        futures::future::join_all(self.tables.iter().map(load)).await.into_iter().collect()
     }
 
     /// Loads what is stored, then reads every desired message there is.
@@ -239,11 +246,12 @@ impl Unit {
         self.load_tables().await?;
         let mut watches = Vec::new();
         for Feed { stream, filter, consumer, take } in &self.feeds {
-            self.host.bus.ensure(*stream).await?;
+            take(Delivery::Begun(self.host.bus.ensure(*stream).await?));
             let mut watch = self.host.bus.watch(*stream, filter, Consumer::Named(consumer)).await?;
             while let Event::Stored(message) = watch.next().await? {
-                take(message);
+                take(Delivery::Message(message));
             }
+            take(Delivery::CaughtUp);
             watches.push(watch);
         }
         self.host.health.set(&self.scope, None);
@@ -260,7 +268,7 @@ impl Unit {
             tasks.push(Box::pin(async move {
                 loop {
                     if let Event::Stored(message) = watch.next().await? {
-                        (feed.take)(message);
+                        (feed.take)(Delivery::Message(message));
                     }
                 }
             }));
@@ -271,14 +279,21 @@ impl Unit {
     async fn check_buckets(&self) -> Result<Infallible, Error> {
         loop {
             let _ = tokio::time::timeout(CHECK_BUCKETS, self.doubt.notified()).await;
-            for table in &self.tables {
-                // An unanswered question proves nothing, and is asked again.
-                if table.outlived_its_bucket().await.unwrap_or(false) {
-                    return Err(Error::WatchBroken("a bucket was removed"));
-                }
+            // An unanswered question proves nothing, and is asked again.
+            if self.tables.iter().any(|table| table.is_suspect()) || self.outlived_a_bucket().await.unwrap_or(false) {
+                return Err(Error::WatchBroken("a bucket was removed, or has gone back"));
             }
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
+    }
+
+    async fn outlived_a_bucket(&self) -> Result<bool, Error> {
+        for table in &self.tables {
+            if table.outlived_its_bucket().await? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     async fn retire_names(&self) -> Result<Infallible, Error> {

@@ -1,0 +1,136 @@
+//! Whether what a snapshot of the stream shows of a resource is news, known, or older than what is known. No I/O.
+
+use pillion_schemas::{Code, Reason, Stamp, State};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+
+/// The part of a status that tells which message it answers.
+#[derive(Clone, Debug, Deserialize)]
+pub(super) struct Answer {
+    pub(super) generation: u64,
+    #[serde(default)]
+    stored_at: u64,
+    pub(super) state: State,
+    reason: Option<Code>,
+    enforced: Option<IgnoredAny>,
+}
+
+impl Answer {
+    pub(super) fn stamp(&self) -> Stamp {
+        Stamp { generation: self.generation, stored_at: self.stored_at }
+    }
+
+    /// It says that a newer message was lost, of which the service has no copy.
+    fn is_on_hold(&self) -> bool {
+        self.reason == Some(Reason::Rewound.into()) && self.enforced.is_none()
+    }
+}
+
+/// What the service knows of one resource.
+#[derive(Clone, Default)]
+pub(super) struct Knowledge {
+    /// The last message that it has, on record or waiting.
+    pub(super) latest: Option<Stamp>,
+    pub(super) status: Option<Answer>,
+    /// If it has no trace of the resource: a message up to this one belongs to a resource that was deleted since.
+    pub(super) horizon: Stamp,
+}
+
+#[derive(Debug, PartialEq)]
+pub(super) enum Verdict {
+    New,
+    Known,
+    /// NATS has lost a newer message, which the service has and keeps in force.
+    Behind,
+    /// NATS has lost a newer message, and the service does not have it. Acting on what is left would undo it.
+    Outdated,
+}
+
+impl Knowledge {
+    /// For a message that was already stored when the watch began. Any later one is new.
+    pub(super) fn of_message(&self, message: Stamp, is_spec: bool) -> Verdict {
+        let kept = self.latest.filter(|latest| message.precedes(*latest));
+        let answer = self.status.as_ref().filter(|status| status.stamp().is_same(message));
+        if answer.is_some_and(Answer::is_on_hold) || self.has_answered_after(kept.unwrap_or(message)) {
+            return Verdict::Outdated;
+        }
+        match (self.latest, answer.map(|status| (status.state, status.enforced))) {
+            _ if kept.is_some() => Verdict::Behind,
+            (Some(latest), _) if latest.is_same(message) => Verdict::Known,
+            (None, Some((State::Deleted, _))) => Verdict::Known,
+            // It left no record because an earlier version refused it.
+            (None, Some((State::Rejected, None))) => Verdict::New,
+            (None, _) if is_spec && self.horizon.generation > 0 && message.precedes(self.horizon.successor()) => {
+                Verdict::Outdated
+            }
+            _ => Verdict::New,
+        }
+    }
+
+    /// For a resource that has no message. Sequences below `first` are of a stream that is gone, and never come again.
+    pub(super) fn of_absence(&self, first: u64) -> Verdict {
+        let is_cared_for =
+            |status: &Answer| status.generation == 0 || matches!(status.state, State::Deleted | State::Rejected);
+        match (self.latest, &self.status) {
+            (_, Some(status)) if status.is_on_hold() => Verdict::Outdated,
+            (Some(latest), _) if self.has_answered_after(latest) => Verdict::Outdated,
+            (Some(latest), _) if latest.generation >= first => Verdict::Behind,
+            (None, Some(status)) if !is_cared_for(status) => Verdict::Outdated,
+            _ => Verdict::Known,
+        }
+    }
+
+    fn has_answered_after(&self, message: Stamp) -> bool {
+        self.status.as_ref().is_some_and(|status| message.precedes(status.stamp()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Verdict::{Behind, Known, New, Outdated};
+    use super::*;
+
+    /// Messages of one unbroken history.
+    fn at(generation: u64) -> Stamp {
+        Stamp { generation, stored_at: 100 + generation }
+    }
+
+    /// One that was sent after a rewind.
+    fn again(generation: u64) -> Stamp {
+        Stamp { generation, stored_at: 200 }
+    }
+
+    fn knowing(latest: Option<u64>, status: Option<(u64, State)>) -> Knowledge {
+        let answer = |(generation, state)| {
+            let reason = (state == State::Stalled).then(|| Reason::Rewound.into());
+            Answer { generation, stored_at: at(generation).stored_at, state, reason, enforced: None }
+        };
+        Knowledge { latest: latest.map(at), status: status.map(answer), horizon: at(9) }
+    }
+
+    #[test]
+    fn a_record_tells_an_old_message_from_a_new_one_with_its_sequence() {
+        let known = knowing(Some(7), Some((7, State::Ready)));
+        let verdicts = [at(5), at(7), at(8), again(5), again(7)].map(|message| known.of_message(message, true));
+        assert_eq!(verdicts, [Behind, Known, New, New, New]);
+        assert_eq!([known.of_absence(1), known.of_absence(50)], [Behind, Known]);
+    }
+
+    #[test]
+    fn a_spec_from_before_a_deletion_makes_nothing_again() {
+        let forgotten = knowing(None, Some((5, State::Ready)));
+        let verdicts = [at(5), at(9), at(10), again(5)].map(|message| forgotten.of_message(message, true));
+        assert_eq!(verdicts, [Outdated, Outdated, New, New]);
+        assert_eq!(forgotten.of_message(at(6), false), New);
+        let deleted = knowing(None, Some((7, State::Deleted)));
+        assert_eq!([deleted.of_message(at(7), false), deleted.of_message(again(7), true)], [Known, New]);
+    }
+
+    #[test]
+    fn a_status_that_outlasted_both_message_and_record_holds_the_resource_back_until_a_new_message() {
+        assert_eq!(knowing(Some(5), Some((7, State::Ready))).of_message(at(5), true), Outdated);
+        assert_eq!(knowing(None, Some((7, State::Ready))).of_absence(1), Outdated);
+        let reported = knowing(Some(5), Some((5, State::Stalled)));
+        assert_eq!([reported.of_message(at(5), true), reported.of_message(again(6), true)], [Outdated, New]);
+    }
+}
