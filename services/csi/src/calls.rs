@@ -35,6 +35,17 @@ pub(crate) fn short_hash(text: &str) -> String {
     pillion_runtime::sha256(text.as_bytes())[..24].into()
 }
 
+/// How a claim's target ends. With it, a claim that is pointed at another volume never gets the path of a mount that is
+/// yet to be cleared away.
+pub(crate) fn target_suffix(volume_id: &str) -> String {
+    format!("-{}", &short_hash(volume_id)[..8])
+}
+
+/// Whether a mount under a node's root is this volume's staging path or one of its targets, or lies in the former.
+pub(crate) fn is_place_of(volume_id: &str, path: &str) -> bool {
+    path.contains(&format!("/staging/{}", short_hash(volume_id))) || path.ends_with(&target_suffix(volume_id))
+}
+
 /// A volume's settings. Unlike the spec, it tolerates fields that it does not know.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Volume {
@@ -66,6 +77,15 @@ impl Volume {
     /// Whether the two are one volume under one set of rules, which must not change while it is held.
     pub(crate) fn is_same_thing(&self, other: &Self) -> bool {
         (&self.id, self.access, self.attachment) == (&other.id, other.access, other.attachment)
+    }
+
+    /// Whether two claims, each read-only or not, cannot be on two nodes at once.
+    pub(crate) fn excludes(&self, read_only: [bool; 2]) -> bool {
+        match self.access {
+            AccessMode::MultiNodeReaderOnly | AccessMode::MultiNodeMultiWriter => false,
+            AccessMode::MultiNodeSingleWriter => read_only == [false; 2],
+            _ => true,
+        }
     }
 
     pub(crate) fn is_read_only(&self) -> bool {
@@ -139,6 +159,15 @@ pub(crate) struct Survey {
     pub(crate) next: Option<String>,
     /// Mounts under the node's root that it has no record of.
     pub(crate) strays: Vec<String>,
+    /// The [hashes](short_hash) of the volumes that it remembers having had, and no longer has.
+    #[serde(default)]
+    pub(crate) departed: BTreeSet<String>,
+    /// Of the newest order that it has obeyed, for any volume.
+    #[serde(default)]
+    pub(crate) last_fence: u64,
+    /// For how long its connection to NATS has been up.
+    #[serde(default)]
+    pub(crate) connected_for: Duration,
 }
 
 /// What a call is known to have done.

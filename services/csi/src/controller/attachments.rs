@@ -1,4 +1,4 @@
-//! Attachments that the plugin knows of and no claim explains. Its list is only ever reported, never acted on.
+//! Attachments that the plugin knows of and no claim explains.
 
 use std::collections::BTreeSet;
 
@@ -13,19 +13,17 @@ const PAGE: i32 = 500;
 const MAX_PAGES: usize = 1000;
 
 /// A volume's id, and the plugin's id for a node.
-type Attachment = (String, String);
+pub(super) type Attachment = (String, String);
 
 impl Controller {
     pub(super) async fn report_attachments(&self) -> Result<(), Fault> {
         let declared = self.volumes.keys().into_iter().filter_map(|key| self.volumes.live(&key).ok().flatten());
         let declared: BTreeSet<_> = declared.map(|live| live.spec.external_id).collect();
         let mut found = Vec::new();
-        if !declared.is_empty() && self.caller.capabilities().await?.has(LIST_VOLUMES_PUBLISHED_NODES) {
-            // Read on both sides of the list, so that an attachment which comes or goes meanwhile is explained.
-            let before = self.explained();
-            let listed = self.listed().await?;
-            let explained = &before | &self.explained();
-            for (volume, node) in listed.difference(&explained).filter(|(volume, _)| declared.contains(volume)) {
+        if !declared.is_empty() {
+            for (volume, node) in
+                self.unexplained_attachments().await?.iter().filter(|(volume, _)| declared.contains(volume))
+            {
                 let message = format!("`{volume}` is attached to `{node}`, where no claim holds it");
                 found.push(Notice {
                     volume: short_hash(volume),
@@ -37,6 +35,17 @@ impl Controller {
             self.volumes.wake_all();
         }
         Ok(())
+    }
+
+    /// None if the plugin does not list them.
+    pub(super) async fn unexplained_attachments(&self) -> Result<BTreeSet<Attachment>, Fault> {
+        if !self.caller.capabilities().await?.has(LIST_VOLUMES_PUBLISHED_NODES) {
+            return Ok(BTreeSet::new());
+        }
+        // Read on both sides of the list, so that an attachment which comes or goes meanwhile is explained.
+        let before = self.explained();
+        let listed = self.listed().await?;
+        Ok(&listed - &(&before | &self.explained()))
     }
 
     fn explained(&self) -> BTreeSet<Attachment> {

@@ -83,6 +83,10 @@ impl Book {
         self.ledger.revision(name)
     }
 
+    pub(super) fn last_revision(&self) -> u64 {
+        self.ledger.last_revision()
+    }
+
     pub(super) async fn put(&self, name: &str, holds: Option<&Holds>) -> Result<(), Fault> {
         holds.inspect(|holds| self.index(name, holds, None));
         self.ledger.put(name, holds).await

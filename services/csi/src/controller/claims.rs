@@ -8,14 +8,15 @@ use pillion_schemas::{Change, Fault, Invalid, Key, Reason, Warning};
 
 use super::steps::{Receipt, Turn, receipt_name};
 use super::{Controller, PLUGIN};
-use crate::machine::{Next, Step, Wish, plan};
+use crate::calls::Volume;
+use crate::machine::{Direction, Next, Step, Wish, plan};
 
 pub(super) struct Claims(pub(super) Arc<Controller>);
 
 pub(super) struct Seen {
     turn: Turn,
     wish: Wish,
-    declared: Option<crate::calls::Volume>,
+    declared: Option<Volume>,
     receipt: Receipt,
 }
 
@@ -26,6 +27,20 @@ impl Seen {
             Reason::VolumeUnknown => Fault::awaited(fault.reason, format!("there is no volume `{name}` to claim")),
             _ => fault,
         })
+    }
+
+    /// The volume, and whether the claim is read-only, if `step` brings it to a node that is not using it.
+    fn grant(&self, step: &Step) -> Option<(Volume, bool)> {
+        let holds = self.turn.holds.as_ref();
+        let stay = holds.and_then(|holds| holds.nodes.get(self.turn.claim.scope.as_str()));
+        match step {
+            _ if stay.is_some_and(|stay| !stay.is_idle) => None,
+            Step::Take { volume, read_only, existing: None } => Some((volume.clone(), *read_only)),
+            Step::Call { call, .. } if call.direction == Direction::Up => {
+                Some((holds?.volume.clone(), holds?.of(&self.turn.claim)?.1.read_only))
+            }
+            _ => None,
+        }
     }
 }
 
@@ -63,9 +78,13 @@ impl Reconciler for Claims {
 
     async fn observe(&self, goal: &Goal<ClaimSpec>, waker: &Waker) -> Result<Option<Seen>, Fault> {
         let (controller, node) = (&self.0, goal.key.scope.as_str());
+        if let Some(spec) = goal.last_spec().filter(|_| !controller.nodes.is_heard(node)) {
+            controller.note_unheard(&goal.key, spec);
+        }
         controller.memory.is_complete().await?;
         if controller.nodes.is_unasked(node) {
-            self.ask_before_calling_it_released(goal).await?;
+            // If it is silent, each step that needs its word says so.
+            let _ = controller.sweep_if_due(node).await;
         }
         let Some(name) = self.volume_of(goal)? else { return Ok(None) };
         // Before looking, so that no change can slip in unseen.
@@ -74,12 +93,9 @@ impl Reconciler for Claims {
 
         let mut seen = self.look(goal, &name).await?;
         let mut next = seen.next();
-        let is_new = matches!(next, Ok(Next::Step(Step::Take { .. })));
-        if matches!(next, Ok(Next::Step(_))) && controller.nodes.is_due(node, is_new) {
-            // The sweep takes volumes' locks, so this one's is given up meanwhile.
-            drop(seen);
-            controller.sweep_if_due(node).await.or_else(|fault| if is_new { Err(fault) } else { Ok(()) })?;
-            seen = self.look(goal, &self.volume_of(goal)?.unwrap_or(name.clone())).await?;
+        if matches!(next, Ok(Next::Step(_))) || (next == Ok(Next::Released) && !controller.nodes.is_heard(node)) {
+            // Boxed, since most passes take no step and should not carry its state.
+            seen = Box::pin(self.prepare(goal, seen, waker)).await?;
             next = seen.next();
         }
         if matches!(next, Ok(Next::Published(_) | Next::Released)) {
@@ -121,31 +137,68 @@ impl Claims {
     fn volume_of(&self, goal: &Goal<ClaimSpec>) -> Result<Option<String>, Fault> {
         let controller = &self.0;
         // A hold that a node reported may be under another name than the spec now gives.
-        let names =
-            if goal.last_spec().is_some() { controller.memory.adopted_names()? } else { controller.holds.names() };
-        for name in names {
-            if controller.holds.get(&name)?.is_some_and(|holds| holds.of(&goal.key).is_some()) {
-                return Ok(Some(name));
-            }
-        }
-        Ok(goal.last_spec().map(|spec| spec.volume.to_string()))
+        let names = match goal.last_spec() {
+            Some(_) => controller.memory.record()?.adopted.values().cloned().collect(),
+            None => controller.holds.names(),
+        };
+        let has_it = |name: &String| {
+            controller.holds.get(name).ok().flatten().is_some_and(|holds| holds.of(&goal.key).is_some())
+        };
+        Ok(names.into_iter().find(has_it).or_else(|| goal.last_spec().map(|spec| spec.volume.to_string())))
     }
 
-    /// A node that missed the roll call may hold what the records have lost. If it is silent, they are all there is.
-    async fn ask_before_calling_it_released(&self, goal: &Goal<ClaimSpec>) -> Result<(), Fault> {
-        let holds = self.volume_of(goal)?.map(|name| self.0.holds.get(&name)).transpose()?.flatten();
-        let is_wanted = goal.wanted().is_some_and(|spec| spec.want == Want::Published);
-        if !is_wanted && holds.is_none_or(|holds| holds.of(&goal.key).is_none()) {
-            let _ = self.0.sweep_if_due(goal.key.scope.as_str()).await;
+    /// Gets the word of each node that the next step depends on. A sweep takes volumes' locks, so this one's is given up meanwhile.
+    async fn prepare(&self, goal: &Goal<ClaimSpec>, mut seen: Seen, waker: &Waker) -> Result<Seen, Fault> {
+        let (controller, claim, node) = (&self.0, &goal.key, goal.key.scope.as_str());
+        let (mut is_swept, mut is_cleared) = (false, false);
+        loop {
+            let (name, next) = (seen.turn.name.clone(), seen.next());
+            let is_new = matches!(next, Ok(Next::Step(Step::Take { .. })));
+            match next {
+                Ok(Next::Released) if self.may_be_called_released(goal) => return Ok(seen),
+                Ok(Next::Step(_) | Next::Released) if !is_swept && controller.nodes.is_due(node, is_new) => {
+                    drop(seen);
+                    controller.sweep_if_due(node).await.or_else(|fault| if is_new { Err(fault) } else { Ok(()) })?;
+                    is_swept = true;
+                }
+                Ok(Next::Released) if controller.declared_off(claim).is_none() => {
+                    return controller.nodes.check_heard(node).map(|()| seen);
+                }
+                Ok(Next::Released) => {
+                    if !controller.pass_over(&seen.turn, seen.declared.as_ref()).await? {
+                        return Ok(seen);
+                    }
+                    drop(seen);
+                }
+                Ok(Next::Step(step)) if !is_cleared => {
+                    let Some((volume, read_only)) = seen.grant(&step) else { return Ok(seen) };
+                    drop(seen);
+                    let wait_for = |other: &str| controller.on_node.add(other, waker);
+                    controller.check_grant(claim, (&name, &volume), read_only, wait_for).await?;
+                    is_cleared = true;
+                }
+                _ => return Ok(seen),
+            }
+            seen = self.look(goal, &self.volume_of(goal)?.unwrap_or(name)).await?;
         }
-        Ok(())
+    }
+
+    /// For a claim with no hold. A declaration that has yet to be answered may be what another claim waits for.
+    fn may_be_called_released(&self, goal: &Goal<ClaimSpec>) -> bool {
+        let (controller, claim) = (&self.0, &goal.key);
+        let declares_off = goal.wanted().is_some_and(|spec| spec.node_is_off) && !controller.claims.is_ready(claim);
+        controller.nodes.is_heard(claim.scope.as_str())
+            || goal.last_spec().is_some_and(|spec| controller.was_released(claim, spec) && !declares_off)
     }
 
     async fn look(&self, goal: &Goal<ClaimSpec>, name: &str) -> Result<Seen, Fault> {
         let (controller, claim) = (&self.0, &goal.key);
         let lock = controller.locks.lock(name).await;
         let holds = controller.holds.settled(name).await?;
-        let receipt = controller.receipts.settled(&receipt_name(claim)).await?.unwrap_or_default();
+        // A sweep may have found that since the pass began.
+        controller.claims.check_current(claim)?;
+        let existing = goal.wanted().and_then(|spec| spec.existing.as_ref().map(Existing::tidied));
+        let receipt = controller.receipt(claim, existing.as_ref()).await?;
         let declared = controller.declared(goal.last_spec().map_or(name, |spec| spec.volume.as_str()))?;
         let is_another = holds
             .as_ref()
@@ -153,13 +206,15 @@ impl Claims {
             .is_some_and(|(holds, declared)| holds.of(claim).is_some() && holds.volume.id != declared.id);
         let wish = match goal.wanted() {
             Some(spec) if spec.want == Want::Published && !is_another => Wish::Publish { read_only: spec.read_only },
-            spec => Wish::Release {
+            _ => Wish::Release {
                 off: controller.declared_off(claim),
-                existing: spec
-                    .and_then(|spec| spec.existing.as_ref().map(Existing::tidied))
-                    .filter(|existing| receipt.existing.as_ref() != Some(existing)),
+                existing: existing.filter(|existing| receipt.existing.as_ref() != Some(existing)),
             },
         };
+        let hold = holds.as_ref().and_then(|holds| holds.of(claim)).map(|(_, hold)| hold);
+        if let (Wish::Release { .. }, Some(hold)) = (&wish, hold.filter(|hold| !hold.releasing)) {
+            controller.claims.world_shows(claim, hold.asked)?;
+        }
         // From the newest spec: it may be waiting for the very deletion that it is meant to get going.
         let assume_detached = controller.claims.newest(claim)?.is_some_and(|(_, spec)| spec.assume_detached);
         let turn = Turn { claim: claim.clone(), name: name.into(), holds, assume_detached, _lock: lock };

@@ -1,10 +1,9 @@
-//! How far back the controller's records reach.
+//! What the controller knows beside the holds: how far back its records reach, and which nodes there are.
 //!
-//! A node may report a volume that the records do not have. Either the controller gave it up, and
-//! the node must clean up; or the records were lost, and the node's word is all there is. This
-//! record tells the two apart, since it is lost, and written back, along with the others.
+//! It is lost, and written back, along with the other records.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use pillion_runtime::Ledger;
@@ -14,47 +13,73 @@ use tokio::sync::{Mutex, Notify};
 
 const NAME: &str = "controller";
 
-#[derive(Default, Serialize, Deserialize)]
-struct Record {
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct Record {
     /// The revision at which the records began.
     since: u64,
     /// Whether the nodes have been asked, since then, what they hold.
     is_complete: bool,
     /// For each volume id that a node has reported, the name that its holds are kept under.
-    adopted: BTreeMap<String, String>,
+    pub(super) adopted: BTreeMap<String, String>,
+    /// What is added to a revision to make a fence. It grows when NATS goes back, so that fences never do.
+    #[serde(default)]
+    pub(super) fence_offset: u64,
+    /// The nodes that have answered of late, each with the digest of the plugin's id for it.
+    #[serde(default)]
+    pub(super) roster: BTreeMap<String, u64>,
+    /// Those that have not answered since the records were seen to have gone back. They may hold anything.
+    #[serde(default)]
+    pub(super) awaited: BTreeSet<String>,
 }
 
 pub(super) struct Memory {
     ledger: Ledger<Record>,
+    /// As of a revision. Every pass reads it, and it grows with the fleet.
+    decoded: parking_lot::Mutex<(u64, Arc<Record>)>,
     writing: Mutex<()>,
     completed: Notify,
 }
 
 impl Memory {
     pub(super) fn new(unit: &mut pillion_runtime::Unit) -> anyhow::Result<Self> {
-        Ok(Self { ledger: unit.ledger("memory")?, writing: Mutex::default(), completed: Notify::new() })
+        let (decoded, writing, completed) = Default::default();
+        Ok(Self { ledger: unit.cache("memory")?, decoded, writing, completed })
     }
 
-    fn record(&self) -> Result<Record, Fault> {
-        Ok(self.ledger.get(NAME)?.unwrap_or_default())
+    /// Call this whenever the records have been loaded.
+    pub(super) fn reload(&self) {
+        *self.decoded.lock() = Default::default();
     }
 
-    async fn change(&self, change: impl FnOnce(&mut Record)) -> Result<Record, Fault> {
+    pub(super) fn revision(&self) -> u64 {
+        self.ledger.revision(NAME)
+    }
+
+    pub(super) fn record(&self) -> Result<Arc<Record>, Fault> {
+        let (mut decoded, revision) = (self.decoded.lock(), self.revision());
+        if decoded.0 != revision {
+            *decoded = (revision, self.ledger.get(NAME)?.unwrap_or_default().into());
+        }
+        Ok(decoded.1.clone())
+    }
+
+    pub(super) async fn change(&self, change: impl FnOnce(&mut Record)) -> Result<(), Fault> {
         let _alone = self.writing.lock().await;
         let mut record = self.ledger.settled(NAME).await?.unwrap_or_default();
         change(&mut record);
-        self.ledger.put(NAME, Some(&record)).await.map(|()| record)
+        self.ledger.put(NAME, Some(&record)).await
     }
 
     /// An order with a lower fence is from before the records.
     pub(super) async fn since(&self) -> Result<u64, Fault> {
-        match self.change(|_| {}).await?.since {
-            0 => self
-                .change(|record| record.since = record.since.max(self.ledger.revision(NAME)))
-                .await
-                .map(|record| record.since),
-            since => Ok(since),
+        if self.record()?.since == 0 {
+            self.change(|_| {}).await?;
+            self.change(|record| {
+                record.since = Some(record.since).filter(|since| *since > 0).unwrap_or(self.revision())
+            })
+            .await?;
         }
+        Ok(self.record()?.since)
     }
 
     pub(super) async fn complete(&self) -> Result<(), Fault> {
@@ -73,19 +98,11 @@ impl Memory {
     }
 
     pub(super) async fn adopt(&self, volume_id: &str, name: &str) -> Result<(), Fault> {
-        self.change(|record| drop(record.adopted.insert(volume_id.into(), name.into()))).await.map(drop)
+        self.change(|record| drop(record.adopted.insert(volume_id.into(), name.into()))).await
     }
 
     /// Forgets the names that `needs_finding` says no more of, so that the record stays small.
     pub(super) async fn prune(&self, needs_finding: impl Fn(&str, &str) -> bool) -> Result<(), Fault> {
-        self.change(|record| record.adopted.retain(|id, name| needs_finding(id, name))).await.map(drop)
-    }
-
-    pub(super) fn adopted_name(&self, volume_id: &str) -> Result<Option<String>, Fault> {
-        Ok(self.record()?.adopted.remove(volume_id))
-    }
-
-    pub(super) fn adopted_names(&self) -> Result<Vec<String>, Fault> {
-        Ok(self.record()?.adopted.into_values().collect())
+        self.change(|record| record.adopted.retain(|id, name| needs_finding(id, name))).await
     }
 }

@@ -4,18 +4,23 @@ mod attachments;
 mod book;
 mod caller;
 mod claims;
+mod grants;
 mod memory;
+mod nodes;
 mod notices;
+mod review;
 mod steps;
 mod sweep;
 mod volumes;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use pillion_runtime::{Host, Ledger, Locks, Resources, Selector, Waiters};
 use pillion_schemas::kinds::claim::Claim;
 use pillion_schemas::kinds::volume::Volume;
 use pillion_schemas::{Fault, Key, Kind, Reason, Token};
+use tokio::sync::Notify;
 
 use crate::plugin::Plugin;
 pub(crate) use notices::Boards;
@@ -36,7 +41,12 @@ struct Controller {
     /// By id, the stays that ended without their node, until it has cleared them away.
     written_off: Ledger<bool>,
     memory: memory::Memory,
-    nodes: sweep::Nodes,
+    /// The highest fence that this process has given out.
+    last_order: AtomicU64,
+    nodes: nodes::Nodes,
+    grants: grants::Grants,
+    /// Rung when a node's word has put a release on record that may have no claim to finish it.
+    releases_found: Notify,
     notices: notices::Notices,
     on_volume: Waiters,
     on_node: Waiters,
@@ -53,7 +63,8 @@ impl Controller {
 
     /// The `volume` resource, if it is there and may be claimed.
     fn declared(&self, name: &str) -> Result<Option<crate::calls::Volume>, Fault> {
-        let live = self.volumes.live(&self.volume_key(name)?)?;
+        let key = self.volume_key(name)?;
+        let live = self.volumes.live(&key)?.filter(|_| self.volumes.check_current(&key).is_ok());
         Ok(live.filter(|live| live.held.contains(&live.spec.external_id)).map(|live| live.spec.into()))
     }
 }
@@ -65,12 +76,16 @@ pub(crate) async fn serve(host: &Host, plugin: Plugin, boards: Boards) -> anyhow
         caller: caller::Caller::new(plugin, host.clone()),
         volumes: unit.resources(&Selector::Scope(id.clone()))?,
         claims: unit.resources(&Selector::NamePrefix(id.clone()))?,
-        holds: book::Book::new(unit.ledger("holds")?),
+        // The nodes' first words make a damaged one anew, and its claims speak for those that are silent.
+        holds: book::Book::new(unit.cache("holds")?),
         locks: Locks::default(),
         receipts: unit.ledger("receipt")?,
         written_off: unit.ledger("written-off")?,
         memory: memory::Memory::new(&mut unit)?,
-        nodes: sweep::Nodes::default(),
+        last_order: AtomicU64::default(),
+        nodes: nodes::Nodes::new(),
+        grants: grants::Grants::default(),
+        releases_found: Notify::new(),
         notices: notices::Notices { boards, plugin: id.clone() },
         on_volume: Waiters::default(),
         on_node: Waiters::default(),

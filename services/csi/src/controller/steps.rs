@@ -59,7 +59,8 @@ impl Controller {
             }
             (Step::Refresh(volume), Some(holds)) => Holds { volume, ..holds },
             (Step::WriteOff, Some(mut holds)) => {
-                if let Err(fault) = self.confirm_off(&turn.claim, &holds).await {
+                let (stay, _) = holds.of(&turn.claim).ok_or_else(no_hold)?;
+                if let Err(fault) = self.confirm_off(turn.claim.scope.as_str(), Some(stay)).await {
                     // Whoever deletes the claim after this refusal means an ordinary release.
                     let hold = holds.hold_mut(&turn.claim).filter(|_| fault.reason == Reason::NodeIsUp);
                     hold.into_iter().for_each(|hold| hold.lapsed = hold.lapsed.max(Some(0)));
@@ -67,6 +68,7 @@ impl Controller {
                 }
                 let (stay, _) = holds.of(&turn.claim).ok_or_else(no_hold)?;
                 self.written_off.put(&stay.id.to_string(), Some(&true)).await?;
+                self.stop_waiting_for(turn.claim.scope.as_str(), None).await?;
                 holds.write_off(&turn.claim);
                 holds
             }
@@ -86,8 +88,8 @@ impl Controller {
         existing: Option<Existing>,
     ) -> Result<Holds, Fault> {
         let (claim, node) = (&turn.claim, turn.claim.scope.as_str());
-        if let Some(alias) = self.memory.adopted_name(&holds.volume.id)?.filter(|alias| *alias != turn.name)
-            && let Some(held) = self.holds.get(&alias)?.filter(|other| other.volume.id == holds.volume.id)
+        if let Some(alias) = self.memory.record()?.adopted.get(&holds.volume.id).filter(|alias| **alias != turn.name)
+            && let Some(held) = self.holds.get(alias)?.filter(|other| other.volume.id == holds.volume.id)
         {
             in_use(held.all()).map_or(Ok(()), Err)?;
         }
@@ -105,19 +107,47 @@ impl Controller {
             return Err(self.other_boot(node, stay, &placement.machine));
         }
         let attach_read_only = holds.volume.is_read_only() && can.has(PUBLISH_READONLY);
-        holds.take(claim, placement, &Terms { id: fastrand::u64(..), read_only, attaches, attach_read_only });
+        holds.take(claim, placement, &Terms { read_only, attaches, attach_read_only, ..self.terms(turn)? });
         Ok(holds)
     }
 
-    async fn confirm_off(&self, claim: &Key, holds: &Holds) -> Result<(), Fault> {
-        let (node, (stay, _)) = (claim.scope.as_str(), holds.of(claim).ok_or_else(no_hold)?);
+    fn terms(&self, turn: &Turn) -> Result<Terms, Fault> {
+        let asked = self.claims.stamp(&turn.claim).unwrap_or_default();
+        let declared = self.volumes.stamp(&self.volume_key(&turn.name)?).unwrap_or_default();
+        Ok(Terms { id: fastrand::u64(..), read_only: false, attaches: true, attach_read_only: false, asked, declared })
+    }
+
+    /// For a claim with no hold, on a node that is declared off. Gives whether there is now a hold to detach.
+    pub(super) async fn pass_over(&self, turn: &Turn, volume: Option<&Volume>) -> Result<bool, Fault> {
+        let node = turn.claim.scope.as_str();
+        self.confirm_off(node, None).await?;
+        let attached = self.stop_waiting_for(node, volume.map(|volume| volume.id.as_str())).await?;
+        let (Some(volume), Some(id)) = (volume, attached) else { return Ok(false) };
+        let mut holds = turn.holds.clone().unwrap_or_else(|| Holds::new(volume.clone()));
+        holds.take_attachment(&turn.claim, id.try_into().ok(), &self.terms(turn)?);
+        self.record(&turn.name, &holds).await.map(|()| true)
+    }
+
+    /// A record may be older than what the node holds, so its word comes before a detach or the end of a hold.
+    async fn check_heard_or_off(&self, claim: &Key, stay: &OnNode) -> Result<(), Fault> {
+        match self.nodes.check_heard(claim.scope.as_str()) {
+            Err(_) if stay.written_off => Ok(()),
+            Err(_) if self.declared_off(claim).is_some() => self.confirm_off(claim.scope.as_str(), Some(stay)).await,
+            heard => heard,
+        }
+    }
+
+    async fn confirm_off(&self, node: &str, stay: Option<&OnNode>) -> Result<(), Fault> {
         let is_up = |who| Fault::stalled(Reason::NodeIsUp, format!("`{node}` was declared off, but its {who} answers"));
-        match self.caller.presence(node).await? {
-            Presence::Service(machine) if machine.boot == stay.machine.boot => Err(is_up("CSI service")),
-            Presence::Service(machine) if machine.is_same(&stay.machine) => Err(self.other_boot(node, stay, &machine)),
-            Presence::AgentOnly => Err(is_up("node agent")
+        match (self.caller.presence(node).await?, stay) {
+            (Presence::Service(_), None) => self.nodes.check_heard(node),
+            (Presence::Service(machine), Some(stay)) if machine.boot == stay.machine.boot => Err(is_up("CSI service")),
+            (Presence::Service(machine), Some(stay)) if machine.is_same(&stay.machine) => {
+                Err(self.other_boot(node, stay, &machine))
+            }
+            (Presence::AgentOnly, _) => Err(is_up("node agent")
                 .with_hint("Start the node's CSI service and remove `node_is_off`, or power the machine off")),
-            Presence::Service(_) | Presence::Silent => Ok(()),
+            (Presence::Service(_) | Presence::Silent, _) => Ok(()),
         }
     }
 
@@ -138,6 +168,7 @@ impl Controller {
 
     async fn let_go(&self, turn: &Turn, mut holds: Holds) -> Result<(), Fault> {
         let (stay, hold) = holds.of(&turn.claim).ok_or_else(no_hold)?;
+        self.check_heard_or_off(&turn.claim, stay).await?;
         if stay.foreign.is_some() {
             let existing =
                 Some(Existing { target_path: hold.target_path.clone(), staging_path: stay.staging_path.clone() });
@@ -145,12 +176,23 @@ impl Controller {
         }
         let ended = holds.let_go(&turn.claim);
         self.record(&turn.name, &holds).await?;
-        if let Some(stay) = ended {
+        if let Some(stay) = ended.filter(|_| self.nodes.is_heard(turn.claim.scope.as_str())) {
             let tenancy = tenancy(&turn.name, &holds.volume, stay)?.vacated();
-            let order = Order { fence: self.holds.revision(&turn.name), tenancy, task: None };
+            let order = Order { fence: self.fence(&turn.name)?, tenancy, task: None };
             self.caller.send(turn.claim.scope.as_str(), order).await;
         }
         Ok(())
+    }
+
+    /// A damaged one is made anew from the claim's status: to release `existing` a second time could unmount what its
+    /// program has mounted there since.
+    pub(super) async fn receipt(&self, claim: &Key, existing: Option<&Existing>) -> Result<Receipt, Fault> {
+        let name = receipt_name(claim);
+        if self.receipts.is_damaged(&name) {
+            let existing = existing.filter(|_| self.claims.is_ready(claim)).cloned();
+            self.receipts.put(&name, Some(&Receipt { existing, assumed_detached: None })).await?;
+        }
+        Ok(self.receipts.settled(&name).await?.unwrap_or_default())
     }
 
     async fn note(&self, claim: &Key, change: impl FnOnce(&mut Receipt)) -> Result<(), Fault> {
@@ -193,6 +235,7 @@ impl Controller {
         volume: &Volume,
         stay: &OnNode,
     ) -> Outcome<Option<Context>> {
+        self.check_heard_or_off(&turn.claim, stay).await?;
         match self.caller.attach(direction, volume, stay).await {
             Err(failure) if (direction, failure.effect) != (Direction::Down, Effect::NotFound) => Err(failure),
             Err(failure) if !turn.assume_detached => Err(failure.effect.of(failure.fault.with_hint(format!(
@@ -211,9 +254,10 @@ impl Controller {
 
     async fn on_node(&self, turn: &Turn, task: &Task, volume: &Volume, stay: &OnNode) -> Outcome {
         let (node, tenancy) = (turn.claim.scope.as_str(), tenancy(&turn.name, volume, stay.clone())?);
+        self.nodes.check_heard(node)?;
         match self
             .caller
-            .order(node, Order { fence: self.holds.revision(&turn.name), tenancy, task: Some(task.clone()) })
+            .order(node, Order { fence: self.fence(&turn.name)?, tenancy, task: Some(task.clone()) })
             .await?
         {
             Some(machine) => Err(self.other_boot(node, stay, &machine).into()),

@@ -1,102 +1,87 @@
 //! Comparing the records with what the nodes hold: at each resync, and whenever a node is back.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use futures::StreamExt;
 use futures::future::join_all;
 use futures::stream::FuturesUnordered;
-use parking_lot::Mutex;
-use pillion_runtime::Locks;
 use pillion_schemas::kinds::claim::Claim;
-use pillion_schemas::{Fault, Kind, Reason, Token, Warning};
+use pillion_schemas::{Fault, Kind, Reason, Token};
 
-use super::notices::Notice;
 use super::steps::Turn;
 use super::{Controller, key};
-use crate::calls::{return_address, roll_call_address, short_hash};
-use crate::machine::{Findings, Holds, Machine, Next, Order, Report, Review, Wish, plan};
+use crate::calls::{return_address, roll_call_address};
+use crate::machine::{Next, Wish, plan};
 
 /// A roll call ends when no node has answered for this long.
 const QUIET: Duration = Duration::from_millis(300);
-/// How long one volume may hold up a node's sweep, and so its other volumes.
-const PATIENCE: Duration = Duration::from_secs(3);
 const NODES_AT_ONCE: usize = 16;
-
-enum Standing {
-    /// In this session of the node's.
-    Swept(u64),
-    /// It has been out of touch, so it cleans up before anything else.
-    Due(Instant),
-    Failed(Instant, Fault),
-}
-
-/// How each node stands, in this term.
-#[derive(Default)]
-pub(super) struct Nodes {
-    standings: Mutex<HashMap<String, Standing>>,
-    locks: Locks,
-}
-
-impl Nodes {
-    pub(super) fn needs_a_sweep(&self, node: &str) {
-        self.standings.lock().insert(node.into(), Standing::Due(Instant::now()));
-    }
-
-    /// A new hold is never taken without a sweep. A release must not wait for one of a node that is dead.
-    pub(super) fn is_due(&self, node: &str, for_a_new_hold: bool) -> bool {
-        match self.standings.lock().get(node) {
-            Some(Standing::Swept(_)) => false,
-            Some(Standing::Due(_)) => true,
-            Some(Standing::Failed(..)) | None => for_a_new_hold,
-        }
-    }
-
-    /// Whether nobody has tried to sweep it since this term began, or since it came back.
-    pub(super) fn is_unasked(&self, node: &str) -> bool {
-        matches!(self.standings.lock().get(node), None | Some(Standing::Due(_)))
-    }
-
-    pub(super) fn check_session(&self, node: &str, session: u64) -> Result<(), Fault> {
-        if matches!(self.standings.lock().get(node), Some(Standing::Swept(swept)) if *swept == session) {
-            return Ok(());
-        }
-        self.needs_a_sweep(node);
-        Err(Fault::passing(
-            Reason::NodeUnreachable,
-            format!("`{node}` has only just come back, and is looked over first"),
-        ))
-    }
-}
+/// How long a node stays on the roster without a word.
+const ROSTER_PATIENCE: Duration = Duration::from_secs(3600);
+/// How long after NATS's return a node needs to connect, if it saw its connection end.
+const RECONNECT: Duration = Duration::from_secs(1);
+/// The same, if only its next ping can tell it, as after a power cut.
+const RECONNECT_UNWARNED: Duration = Duration::from_secs(6);
 
 impl Controller {
     pub(super) async fn sweep_for_ever(self: Arc<Self>, period: Duration) -> Infallible {
+        self.memory.reload();
         self.holds.reindex();
-        self.nodes.standings.lock().clear();
+        self.nodes.begin_term(self.last_fence().unwrap_or_default().max(self.last_order.load(Ordering::Relaxed)));
+        self.grants.begin_term();
         self.notices.clear();
-        let nodes = async {
-            loop {
-                let failed =
-                    self.sweep_all().await.inspect_err(|fault| tracing::debug!(%fault, "cannot sweep")).is_err();
-                tokio::time::sleep(if failed { period.min(Duration::from_secs(1)) } else { period }).await;
+        let sweep_all = async || {
+            while let Err(fault) = self.sweep_all().await {
+                tracing::debug!(%fault, "cannot sweep");
+                tokio::time::sleep(period.min(Duration::from_secs(1))).await;
             }
         };
-        // Apart, since a plugin can take minutes over either.
+        let nodes = async {
+            sweep_all().await;
+            let again = async {
+                loop {
+                    tokio::time::sleep(period).await;
+                    sweep_all().await;
+                }
+            };
+            futures::join!(again, self.wait_for_latecomers()).0
+        };
+        let releases = async {
+            loop {
+                let _ = tokio::time::timeout(period, self.releases_found.notified()).await;
+                let _ = self.finish_releases().await.inspect_err(|fault| tracing::debug!(%fault, "cannot sweep"));
+            }
+        };
+        // Apart, since a plugin can take minutes over this.
         let plugin = async {
             loop {
                 tokio::time::sleep(period).await;
-                let (listed, finished) = futures::join!(self.report_attachments(), self.finish_releases());
-                let _ = listed.and(finished).inspect_err(|fault| tracing::debug!(%fault, "cannot sweep"));
+                let _ = self.report_attachments().await.inspect_err(|fault| tracing::debug!(%fault, "cannot sweep"));
             }
         };
         tokio::select! {
             biased;
             never = self.greet_nodes() => never,
             never = nodes => never,
+            never = releases => never,
             never = plugin => never,
         }
+    }
+
+    /// A NATS that has just come back may have been restored, and a node that holds a volume may still be connecting.
+    async fn wait_for_latecomers(&self) {
+        let is_missed =
+            || self.memory.record().is_ok_and(|all| all.roster.keys().any(|node| !self.nodes.is_heard(node)));
+        while self.nodes.nats_uptime() < (if is_missed() { RECONNECT_UNWARNED } else { RECONNECT })
+            || self.nodes.is_greeting_anyone()
+        {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+        self.grants.open();
     }
 
     async fn greet_nodes(&self) -> Infallible {
@@ -122,8 +107,8 @@ impl Controller {
 
     async fn sweep_all(&self) -> Result<(), Fault> {
         let unasked = |error| Fault::passing(Reason::StateUnavailable, format!("cannot call the roll: {error}"));
-        let nodes: Vec<Token> =
-            self.caller.host.bus.gather(&roll_call_address(&self.plugin), QUIET).await.map_err(unasked)?;
+        let nodes = self.caller.host.bus.gather::<Token>(&roll_call_address(&self.plugin), QUIET).await;
+        let nodes: BTreeSet<_> = nodes.map_err(unasked)?.iter().map(Token::to_string).collect();
         let sweeps = futures::stream::iter(&nodes).map(async |node| {
             let _alone = self.nodes.locks.lock(node.as_str()).await;
             self.sweep(node.as_str()).await
@@ -136,6 +121,15 @@ impl Controller {
             .find(|fault| fault.reason == Reason::StateUnavailable)
             .map_or(Ok(()), Err)?;
         self.memory.since().await?;
+        let is_gone = |node: &String| self.nodes.silent_for(node) > ROSTER_PATIENCE;
+        let answered = self.nodes.heard().into_iter().filter(|(node, _)| nodes.contains(node));
+        self.memory
+            .change(|record| {
+                record.awaited.retain(|node| !self.nodes.is_heard(node));
+                record.roster.extend(answered);
+                record.roster.retain(|node, _| !is_gone(node) || record.awaited.contains(node));
+            })
+            .await?;
         self.memory.complete().await?;
         self.memory.prune(|id, name| self.is_astray(id, name)).await
     }
@@ -155,10 +149,8 @@ impl Controller {
     pub(super) async fn sweep_if_due(&self, node: &str) -> Result<(), Fault> {
         let asked = Instant::now();
         let _alone = self.nodes.locks.lock(node).await;
-        match self.nodes.standings.lock().get(node) {
-            Some(Standing::Swept(_)) => return Ok(()),
-            Some(Standing::Failed(at, fault)) if *at >= asked => return Err(fault.clone()),
-            _ => {}
+        if let Some(ended) = self.nodes.swept_since(node, asked) {
+            return ended;
         }
         // Boxed, so that a claim's pass does not carry its state.
         Box::pin(self.sweep(node)).await
@@ -167,117 +159,19 @@ impl Controller {
     async fn sweep(&self, node: &str) -> Result<(), Fault> {
         let began = Instant::now();
         let swept = self.review_node(node).await;
-        let mut standings = self.nodes.standings.lock();
-        // If it has come back again meanwhile, it is still due.
-        if !matches!(standings.get(node), Some(Standing::Due(since)) if *since > began) {
-            let standing = swept.clone().map_or_else(|fault| Standing::Failed(Instant::now(), fault), Standing::Swept);
-            standings.insert(node.into(), standing);
-        }
+        self.nodes.end_sweep(node, began, swept.clone());
         swept.map(drop)
     }
 
-    /// Gives the node's session.
-    async fn review_node(&self, node: &str) -> Result<u64, Fault> {
-        // The records come first, so that one which changes while the node answers is seen to have.
-        let known = self.holds.on_node(node);
-        let (memory, survey) = (self.memory.since().await?, self.caller.survey(node).await?);
-        let mut volumes = Vec::new();
-        for report in &survey.reports {
-            volumes.push((self.name_for(node, report)?, Some(report)));
-        }
-        let reported: BTreeSet<_> = volumes.iter().map(|(name, _)| name.clone()).collect();
-        volumes.extend(known.keys().filter(|name| !reported.contains(*name)).map(|name| (name.clone(), None)));
-
-        let reviews = volumes.iter().map(|(name, report)| {
-            let review = self.review_volume(node, &survey.machine, name, *report, (memory, known.get(name).copied()));
-            tokio::time::timeout(PATIENCE, review)
-        });
-        let mut notices = Vec::new();
-        for review in join_all(reviews).await.into_iter().flatten() {
-            notices.extend(review?);
-        }
-        notices.extend(survey.strays.iter().map(|path| Notice {
-            volume: path.rsplit('/').next().unwrap_or_default().into(),
-            warning: Warning::new(
-                Reason::UnexplainedMount,
-                format!("no claim explains the mount at {path} on `{node}`"),
-            ),
-        }));
-        if self.notices.post(node, notices) {
-            self.volumes.wake_all();
-        }
-        Ok(survey.session)
-    }
-
-    /// The name that the node knows, unless that has since been given to another volume.
-    fn name_for(&self, node: &str, Report { tenancy, .. }: &Report) -> Result<String, Fault> {
-        let (name, id) = (tenancy.name.as_str(), &tenancy.volume.id);
-        let spare = format!("lost-{}", short_hash(id));
-        let is_taken = self.holds.get(name)?.is_some_and(|holds| holds.volume.id != *id);
-        let is_there = self.holds.get(&spare)?.is_some_and(|holds| holds.nodes.contains_key(node));
-        Ok(if is_taken || is_there { spare } else { name.into() })
-    }
-
-    /// Gives a notice if the node cannot clear away what it should.
-    async fn review_volume(
-        &self,
-        node: &str,
-        machine: &Machine,
-        name: &str,
-        report: Option<&Report>,
-        (memory, revision): (u64, Option<u64>),
-    ) -> Result<Option<Notice>, Fault> {
-        let declared_off = |claim: &str| self.declared_off(&key(Claim::NAME, node, claim).ok()?);
-        let stay_id = report.map(|report| report.tenancy.node.id.to_string());
-        let review = |holds: Option<&Holds>| {
-            let is_current = revision == Some(self.holds.revision(name));
-            let is_written_off = stay_id.as_ref().is_some_and(|id| !matches!(self.written_off.get(id), Ok(None)));
-            Review { node, machine, report, memory, is_written_off, is_current, declared_off: &declared_off }.of(holds)
-        };
-        // Nearly always there is nothing, and then a slow call on this volume is no reason to wait.
-        if review(self.holds.get(name)?.as_ref()) == Findings::default() {
-            return Ok(None);
-        }
-        let _lock = self.locks.lock(name).await;
-        let stored = self.holds.settled(name).await?;
-        let Findings { holds, adopted, tidy } = review(stored.as_ref());
-        if let Some(holds) = &holds {
-            if adopted {
-                tracing::warn!(volume = name, node, "the node holds a volume that the records had lost");
-                self.memory.adopt(&holds.volume.id, name).await?;
-            }
-            self.record(name, holds).await?;
-            for (at, claim, _) in holds.all() {
-                self.claims.wake(&key(Claim::NAME, at, claim)?);
-            }
-        }
-        let Some(tenancy) = tidy else { return Ok(None) };
-        // A write, even of an empty record, proves that this view is the newest, and gives the fence.
-        let mut holds = holds.or(stored).unwrap_or_else(|| Holds::new(tenancy.volume.clone()));
-        holds.calls += 1;
-        self.holds.put(name, Some(&holds)).await?;
-        let (fence, volume) = (self.holds.revision(name), short_hash(&tenancy.volume.id));
-        self.record(name, &holds).await?;
-        let failure = self.caller.order(node, Order { fence, tenancy, task: None }).await.err();
-        if let (None, Some(id)) = (&failure, &stay_id) {
-            self.written_off.put(id, None).await?;
-        }
-        Ok(failure.map(|failure| Notice {
-            volume,
-            warning: Warning::new(
-                Reason::UnexplainedMount,
-                format!("`{node}` cannot clear away an old mount: {}", failure.fault.message()),
-            ),
-        }))
-    }
-
-    /// A claim finishes its own release. These are the ones that a node reported, and that have no claim.
+    /// A claim finishes its own release. These are the ones that a node reported, whose claim is lost or outdated.
     async fn finish_releases(&self) -> Result<(), Fault> {
         let mut orphans = Vec::new();
         for (name, holds) in self.holds.all() {
             for (node, claim, _) in holds.all().filter(|(_, _, hold)| hold.releasing) {
                 let claim = key(Claim::NAME, node, claim)?;
-                orphans.extend(self.claims.newest(&claim)?.is_none().then(|| (name.clone(), claim)));
+                let has_none =
+                    matches!(self.claims.newest(&claim), Ok(None)) || self.claims.check_current(&claim).is_err();
+                orphans.extend(has_none.then(|| (name.clone(), claim)));
             }
         }
         let finish = async |(name, claim): &(String, pillion_schemas::Key)| loop {

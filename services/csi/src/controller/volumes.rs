@@ -70,6 +70,10 @@ impl Reconciler for Volumes {
         controller.memory.is_complete().await?;
         // Only giving up an id has to wait for the lock. Otherwise a slow call must not delay the status.
         let is_leaving = goal.wanted().is_none() || !goal.stale.is_empty();
+        if is_leaving {
+            controller.grants.until_open().await?;
+            controller.volumes.check_current(&goal.key)?;
+        }
         let holds = if is_leaving { self.settled_holds(&goal.key).await? } else { controller.holds.get(name)? };
         Ok((holds, goal.wanted().map_or(Vec::new(), |spec| controller.notices.about(&spec.external_id))))
     }

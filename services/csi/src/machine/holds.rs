@@ -6,8 +6,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use pillion_schemas::Key;
 use pillion_schemas::kinds::volume::{Holder, HolderStep, VolumeResult};
+use pillion_schemas::{Key, Stamp};
 use serde::{Deserialize, Serialize};
 
 use super::{Call, Direction, Layer, Progress, Task};
@@ -58,6 +58,12 @@ pub(crate) struct OnNode {
     pub(crate) written_off: bool,
     /// If the mounts are another program's: its other mounts of the volume, which must go before the detach.
     pub(crate) foreign: Option<BTreeSet<String>>,
+    /// The node has said that none of this is mounted, and nothing has been published since.
+    #[serde(default)]
+    pub(crate) is_idle: bool,
+    /// The `volume` resource's message when the stay began.
+    #[serde(default)]
+    pub(crate) declared: Stamp,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -73,6 +79,9 @@ pub(crate) struct Hold {
     pub(crate) lapsed: Option<u64>,
     /// Why the last call failed.
     pub(crate) waiting: Option<String>,
+    /// The claim's message that it was taken for. The node keeps it too, so an older message cannot undo the hold.
+    #[serde(default)]
+    pub(crate) asked: Stamp,
 }
 
 /// What the controller adds to a node's [`Placement`].
@@ -82,6 +91,9 @@ pub(crate) struct Terms {
     pub(crate) read_only: bool,
     pub(crate) attaches: bool,
     pub(crate) attach_read_only: bool,
+    /// The messages of the claim and of the volume.
+    pub(crate) asked: Stamp,
+    pub(crate) declared: Stamp,
 }
 
 impl OnNode {
@@ -162,6 +174,8 @@ impl Holds {
             claims: BTreeMap::new(),
             written_off: false,
             foreign: None,
+            is_idle: false,
+            declared: terms.declared,
         });
         foreign.into_iter().for_each(|others| node.foreign.get_or_insert_default().extend(others));
         let hold = Hold {
@@ -172,15 +186,30 @@ impl Holds {
             releasing,
             lapsed: None,
             waiting: None,
+            asked: terms.asked,
         };
         node.claims.insert(claim.name.to_string(), hold);
+    }
+
+    /// A hold that has only a detach left, for what the plugin lists on a node that is off.
+    pub(crate) fn take_attachment(&mut self, claim: &Key, node_id: Option<NodeId>, terms: &Terms) {
+        let machine = Machine { boot: String::new(), state_id: 0, node_id };
+        self.take(
+            claim,
+            Placement { machine, session: 0, staging_path: None, target_path: String::new(), foreign: None },
+            terms,
+        );
+        self.write_off(claim);
+        self.nodes.get_mut(claim.scope.as_str()).into_iter().for_each(|stay| stay.attach = Progress::Unsure);
     }
 
     /// The checkpoint before a call on the way to `goal`.
     pub(crate) fn announce(&mut self, claim: &Key, call: Call, goal: Direction) -> Option<Task> {
         self.hold_mut(claim)?.releasing |= goal == Direction::Down;
         self.calls += 1;
-        let progress = self.nodes.get_mut(claim.scope.as_str())?.progress(claim.name.as_str(), call.layer)?;
+        let stay = self.nodes.get_mut(claim.scope.as_str())?;
+        stay.is_idle &= (call.layer, call.direction) != (Layer::Publish, Direction::Up);
+        let progress = stay.progress(claim.name.as_str(), call.layer)?;
         let before = std::mem::replace(progress, Progress::during(call.direction));
         Some(Task { claim: claim.name.to_string(), call, before })
     }

@@ -130,9 +130,7 @@ fn rivals<'a>(claim: &'a Key, read_only: bool, holds: &'a Holds) -> impl Iterato
             AccessMode::SingleNodeWriter | AccessMode::SingleNodeReaderOnly | AccessMode::SingleNodeSingleWriter => {
                 elsewhere || *name != claim.name.as_str()
             }
-            AccessMode::SingleNodeMultiWriter => elsewhere,
-            AccessMode::MultiNodeSingleWriter => elsewhere && !read_only && !hold.read_only,
-            AccessMode::MultiNodeReaderOnly | AccessMode::MultiNodeMultiWriter => false,
+            _ => elsewhere && holds.volume.excludes([read_only, hold.read_only]),
         }
     })
 }

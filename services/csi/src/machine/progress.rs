@@ -94,8 +94,8 @@ impl Progress {
         }
     }
 
-    /// A reboot ends every call on the node, and every mount, though the plugin may remember them.
-    pub(super) fn reboot(&mut self) {
+    /// No call is under way any more, and what was up may be down. A reboot does that, though the plugin may remember its mounts.
+    pub(super) fn lose_track(&mut self) {
         if *self != Self::Down {
             *self = Self::Unsure;
         }

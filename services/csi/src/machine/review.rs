@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Holds, Machine, Tenancy};
+use super::{FirstWord, Holds, Machine, Superseded, Tenancy};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Report {
@@ -17,8 +17,8 @@ pub(crate) struct Review<'a> {
     pub(crate) node: &'a str,
     pub(crate) machine: &'a Machine,
     pub(crate) report: Option<&'a Report>,
-    /// The controller's records reach back to this revision. Of earlier orders, it knows nothing.
-    pub(crate) memory: u64,
+    /// If the node's word outranks the record.
+    pub(crate) first: Option<FirstWord>,
     /// Whether the reported stay was ended without the node, and so with no order that it would remember.
     pub(crate) is_written_off: bool,
     /// Whether the record has stayed as it was since before the node was asked.
@@ -31,8 +31,9 @@ pub(crate) struct Review<'a> {
 pub(crate) struct Findings {
     /// The record, if it has to change.
     pub(crate) holds: Option<Holds>,
-    /// The change brings back a stay that the controller had lost.
+    /// The change brings back holds that the controller had lost.
     pub(crate) adopted: bool,
+    pub(crate) superseded: Vec<Superseded>,
     /// What to tell the node, if it has more than this.
     pub(crate) tidy: Option<Tenancy>,
 }
@@ -40,33 +41,30 @@ pub(crate) struct Findings {
 impl Review<'_> {
     pub(crate) fn of(&self, stored: Option<&Holds>) -> Findings {
         let (mut holds, mut findings) = (stored.cloned(), Findings::default());
-        let stay = stored.and_then(|holds| holds.nodes.get(self.node));
-        if let Some(Report { fence, tenancy, .. }) = self.report {
-            match stay {
-                None if *fence < self.memory && !self.is_written_off => {
-                    let holds = holds.get_or_insert_with(|| Holds::new(tenancy.volume.clone()));
-                    holds.nodes.insert(self.node.into(), tenancy.node.clone());
-                    findings.adopted = true;
-                }
+        if let Some(first) = self.first.filter(|_| !self.is_written_off) {
+            findings.adopted = self.merge(&mut holds, first);
+        }
+        if let Some(Report { tenancy, .. }) = self.report {
+            findings.tidy = match holds.as_ref().and_then(|holds| holds.nodes.get(self.node)) {
                 Some(stay) if stay.id == tenancy.node.id => {
-                    let has_more = !tenancy.leftovers(stay).is_empty();
-                    findings.tidy = has_more.then(|| Tenancy { node: stay.clone(), ..tenancy.clone() });
+                    (!tenancy.leftovers(stay).is_empty()).then(|| Tenancy { node: stay.clone(), ..tenancy.clone() })
                 }
-                _ => findings.tidy = Some(tenancy.clone().vacated()),
-            }
+                _ => Some(tenancy.clone().vacated()),
+            };
         }
         let stay = holds.as_mut().and_then(|holds| holds.nodes.get_mut(self.node));
         match stay.filter(|stay| stay.machine.is_same(self.machine)) {
             Some(stay) if stay.machine.boot != self.machine.boot => {
                 stay.machine.boot.clone_from(&self.machine.boot);
                 stay.attach.doubt();
-                stay.stage.reboot();
+                stay.stage.lose_track();
+                stay.is_idle = true;
                 for (name, hold) in &mut stay.claims {
-                    hold.publish.reboot();
+                    hold.publish.lose_track();
                     hold.lapsed = (self.declared_off)(name).max(hold.lapsed);
                 }
             }
-            Some(stay) if self.is_current => {
+            Some(stay) if self.is_current || findings.adopted => {
                 // A node that has lost its state directory learns of the stay again from the calls.
                 let report = self.report.filter(|report| report.tenancy.node.id == stay.id);
                 let is_lost = |path: &String| report.is_none_or(|report| report.lost.contains(path));
@@ -80,6 +78,31 @@ impl Review<'_> {
             }
             _ => {}
         }
-        Findings { holds: holds.filter(|holds| Some(holds) != stored), ..findings }
+        let mut holds = holds.filter(|holds| Some(holds) != stored);
+        if let Some(holds) = &mut holds {
+            holds.end_idle_rivals();
+            findings.superseded = holds.superseded(stored.unwrap_or(&Holds::new(holds.volume.clone())));
+        }
+        Findings { holds, ..findings }
+    }
+
+    /// Returns whether the node has told of holds that the record lacked.
+    fn merge(&self, holds: &mut Option<Holds>, first: FirstWord) -> bool {
+        let Some(Report { tenancy, .. }) = self.report else {
+            let is_its_own = |holds: &&mut Holds| {
+                holds.nodes.get(self.node).is_some_and(|stay| stay.machine.is_same(self.machine) && !stay.written_off)
+            };
+            holds.as_mut().filter(is_its_own).into_iter().for_each(|holds| holds.take_silence(self.node, first));
+            return false;
+        };
+        let mut merged = holds.clone().unwrap_or_else(|| Holds::new(tenancy.volume.clone()));
+        let knew_more = merged.take_report(self.node, &tenancy.node, first);
+        if let Some(stay) = merged.nodes.get_mut(self.node).filter(|_| knew_more) {
+            stay.is_idle = false;
+            // The node answers, so whatever says that it is off speaks of another time.
+            stay.claims.iter_mut().for_each(|(name, hold)| hold.lapsed = (self.declared_off)(name).or(Some(0)));
+            *holds = Some(merged);
+        }
+        knew_more
     }
 }

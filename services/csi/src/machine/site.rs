@@ -41,7 +41,7 @@ pub(crate) struct Site {
     pub(crate) fence: u64,
     /// From the last order, with its outcome. It is what the node reports if the controller's record is lost.
     pub(crate) tenancy: Option<Tenancy>,
-    /// The paths that were seen to be mount points. Not every plugin mounts.
+    /// The paths that were seen to have a mount at or below them. Not every plugin mounts.
     pub(crate) mounted: BTreeSet<String>,
 }
 

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::time::Instant;
 
 use parking_lot::Mutex;
 use pillion_runtime::{Ledger, Locks, boundary};
@@ -23,6 +24,7 @@ pub(super) struct Desk {
     /// Without the plugin's id for it, which has to be asked for.
     pub(super) machine: Machine,
     pub(super) session: AtomicU64,
+    pub(super) connected_at: Mutex<Instant>,
     /// Shared by all plugins.
     sites: Arc<Ledger<Site>>,
     /// Sites with an outcome that is not on disk. Losing one only has a call made again, so a release does not wait for the disk twice.
@@ -36,12 +38,17 @@ pub(super) struct Desk {
 impl Desk {
     pub(super) fn new(worker: Worker, machine: Machine, sites: Arc<Ledger<Site>>) -> Self {
         let (newer, locks, latest, departures) = Default::default();
-        Self { worker, machine, session: u64::from(fastrand::u32(..)).into(), sites, newer, locks, latest, departures }
+        let (session, connected_at) = (u64::from(fastrand::u32(..)).into(), Instant::now().into());
+        Self { worker, machine, session, connected_at, sites, newer, locks, latest, departures }
+    }
+
+    fn own_site(&self, name: &str) -> Result<Option<Site>, Fault> {
+        let newer = self.newer.lock().get(name).cloned();
+        newer.map_or_else(|| self.sites.get(name), |site| Ok(Some(site)))
     }
 
     fn site(&self, name: &str) -> Result<Site, Fault> {
-        let newer = self.newer.lock().get(name).cloned();
-        match newer.map_or_else(|| self.sites.get(name), |site| Ok(Some(site)))? {
+        match self.own_site(name)? {
             Some(site) => Ok(site),
             None => Ok(self.sites.get(&self.floor())?.unwrap_or_default()),
         }
@@ -55,7 +62,7 @@ impl Desk {
     async fn forget_the_oldest(&self) -> Result<(), Fault> {
         let floor = self.floor();
         let _alone = self.locks.lock(&floor).await;
-        let Some((fence, names)) = Site::fold(self.sites()?, REMEMBERED) else { return Ok(()) };
+        let Some((fence, names)) = Site::fold(self.sites(), REMEMBERED) else { return Ok(()) };
         let fence = fence.max(self.site(&floor)?.fence);
         self.store(&floor, &Site { fence, ..Site::default() }).await?;
         for name in names.iter().filter(|name| **name != floor) {
@@ -71,11 +78,12 @@ impl Desk {
     }
 
     /// This plugin's, by name.
-    pub(super) fn sites(&self) -> Result<Vec<(String, Site)>, Fault> {
+    pub(super) fn sites(&self) -> Vec<(String, Site)> {
         let (mut names, prefix) = (self.sites.names(), format!("{}.", self.worker.plugin.id));
         names.retain(|name| name.starts_with(&prefix));
         names.sort();
-        names.into_iter().map(|name| self.site(&name).map(|site| (name, site))).collect()
+        // One that cannot be read holds up no other volume, and does not pass for one that has left.
+        names.into_iter().filter_map(|name| self.own_site(&name).ok()?.map(|site| (name, site))).collect()
     }
 
     async fn store(&self, name: &str, site: &Site) -> Result<(), Fault> {
@@ -146,11 +154,11 @@ impl Desk {
         self.store(name, &site).await?;
         let Some(task) = &order.task else { return Ok(Reply::Ended(Ok(()))) };
 
-        let outcome = self.worker.carry_out(&order.tenancy, task).await;
+        let outcome = self.worker.carry_out(&order.tenancy, task, &site.mounted).await;
         tracing::info!(volume, ok = outcome.is_ok(), "{}", task.call);
         boundary("after a step");
         site.tenancy.as_mut().map(|own| own.node.conclude(task, outcome.as_ref().err().map(|failure| failure.effect)));
-        site.mounted.extend(outcome.clone().ok().flatten());
+        site.mounted.extend(outcome.clone().unwrap_or_default());
         self.newer.lock().insert(name.into(), site.clone());
         // This one lasts, and a restarted service must still know what to look after.
         if (task.call.layer, task.call.direction, outcome.is_ok()) == (Layer::Publish, Direction::Up, true) {

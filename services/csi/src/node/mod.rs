@@ -3,11 +3,13 @@
 mod desk;
 mod existing;
 mod survey;
+mod targets;
 mod work;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Instant;
 
 use anyhow::Context;
 use pillion_bus::Bus;
@@ -16,7 +18,7 @@ use pillion_schemas::Token;
 use tokio::task::JoinSet;
 
 use crate::calls::{Request, node_address, return_address, roll_call_address};
-use crate::machine::Machine;
+use crate::machine::{Machine, Site};
 use crate::plugin::Plugin;
 use desk::Desk;
 use work::Worker;
@@ -52,13 +54,15 @@ pub(crate) async fn serve(host: &Host, args: &NodeArgs, places: Places, plugins:
 
     let boot = std::fs::read_to_string(&places.boot_id_file);
     let boot = boot.with_context(|| format!("cannot read {} (--boot-id-file)", places.boot_id_file.display()))?;
-    let identity = unit.ledger("machine")?;
-    let state_id = identity.get("id")?.unwrap_or_else(|| fastrand::u64(..));
+    // The controller's next order makes a damaged site anew, and until then the mount table speaks for it.
+    let (identity, sites) = (unit.cache("machine")?, Arc::new(unit.cache::<Site>("site")?));
+    let in_a_site =
+        || sites.names().iter().find_map(|name| Some(sites.get(name).ok()??.tenancy?.node.machine.state_id));
+    let state_id = identity.get("id")?.or_else(in_a_site).unwrap_or_else(|| fastrand::u64(..));
     identity.put("id", Some(&state_id)).await?;
     let machine = Machine { boot: boot.trim().into(), state_id, node_id: None };
 
     unit.provide("csi-node", &Selector::Scope(name.clone()));
-    let sites = Arc::new(unit.ledger("site")?);
     let desks = plugins.into_iter().map(|plugin| {
         let (root, existing_roots, secrets) =
             (root.join(plugin.id.as_str()), existing_roots.clone(), host.secrets.clone());
@@ -75,6 +79,7 @@ async fn attend(desk: Arc<Desk>, bus: &Bus, node: &Token) -> anyhow::Result<()> 
     let greet = async {
         loop {
             let mut session = bus.session().await;
+            *desk.connected_at.lock() = Instant::now();
             bus.nudge(&return_address(&plugin.id, node.as_str())).await;
             session.ended().await;
             desk.session.fetch_add(1, Ordering::Relaxed);

@@ -11,8 +11,9 @@ use pillion_schemas::{Fault, Reason};
 
 use super::desk::Desk;
 use super::existing;
-use crate::calls::{NodeId, Placement, Survey, short_hash};
-use crate::machine::{Machine, Progress, Report, Site, Tenancy};
+use super::targets;
+use crate::calls::{NodeId, Placement, Survey, short_hash, target_suffix};
+use crate::machine::{Layer, Machine, Progress, Report, Site, Tenancy};
 
 /// So many of the largest reports fit into one of NATS's messages.
 const PAGE: usize = 32;
@@ -47,7 +48,7 @@ impl Desk {
         let (machine, session) = (Machine { node_id, ..self.machine.clone() }, self.session.load(Ordering::Relaxed));
         if let Some(existing) = existing {
             let own = self
-                .sites()?
+                .sites()
                 .into_iter()
                 .filter(|(_, site)| site.tenancy.as_ref().is_some_and(|stay| stay.node.foreign.is_none()));
             let ours = recorded_paths(&own.collect::<Vec<_>>());
@@ -55,10 +56,9 @@ impl Desk {
             let Existing { target_path, staging_path } = existing.clone();
             return Ok(Placement { machine, session, staging_path, target_path, foreign: Some(others) });
         }
-        // A claim's name has a dot and a hash has none, so the two cannot meet. With the volume in it, a
-        // claim that is pointed at another never gets the path of a mount that is yet to be cleared away.
+        // A claim's name has a dot and a hash has none, so the two cannot meet.
         let target = if claim.len() <= 40 { claim.into() } else { short_hash(claim) };
-        let target = format!("{target}-{}", &short_hash(volume_id)[..8]);
+        let target = target + &target_suffix(volume_id);
         let path = |area: &str, name: String| worker.root.join(area).join(name).display().to_string();
         let staging_path = can.has(STAGE_UNSTAGE_VOLUME).then(|| path("staging", short_hash(volume_id)));
         Ok(Placement { machine, session, staging_path, target_path: path("claims", target), foreign: None })
@@ -67,12 +67,12 @@ impl Desk {
     pub(super) async fn survey(&self, after: &str) -> Result<Survey, Fault> {
         let session = self.session.load(Ordering::Relaxed);
         // Read on both sides of the mount table, so that a mount which comes or goes meanwhile is no stray.
-        let sites = self.sites()?;
+        let sites = self.sites();
         let table = files::attempt("look for mounts at", &self.worker.root, |_| mounts::table()).await?;
         let points: BTreeSet<_> = table.into_iter().map(|mount| mount.point).collect();
         let mut strays = Vec::new();
         if after.is_empty() {
-            let known = &recorded_paths(&sites) | &recorded_paths(&self.sites()?);
+            let known = &recorded_paths(&sites) | &recorded_paths(&self.sites());
             let is_known =
                 |point: &Path| point.ancestors().any(|path| path.to_str().is_some_and(|path| known.contains(path)));
             let under_root = points
@@ -85,21 +85,31 @@ impl Desk {
                 .collect();
         }
 
+        let last_fence = sites.iter().map(|(_, site)| site.fence).max().unwrap_or_default();
+        let departed = sites.iter().filter(|(_, site)| after.is_empty() && site.tenancy.is_none());
+        let departed = departed.filter_map(|(name, _)| name.rsplit('.').next()).map(Into::into).collect();
         let mut held = sites.into_iter().filter(|(name, site)| name.as_str() > after && site.tenancy.is_some());
         let page: Vec<_> = held.by_ref().take(PAGE).collect();
         let next = held.next().and(page.last()).map(|(name, _)| name.clone());
         let report = move |(_, Site { fence, tenancy, mounted }): (String, Site)| {
-            // A plugin that mounts nothing has at least made the target.
-            let is_lost = |path: &str| {
-                !points.contains(Path::new(path))
-                    && (mounted.contains(path) || Path::new(path).symlink_metadata().is_err())
+            let is_lost = |layer, path: &str| {
+                let first = points.range(Path::new(path).to_owned()..).next();
+                match layer {
+                    // Some plugins stage below the path that they are given, and some mount nothing there.
+                    Layer::Stage if first.is_some_and(|point| point.starts_with(path)) => false,
+                    Layer::Stage => mounted.contains(path) || Path::new(path).symlink_metadata().is_err(),
+                    _ => !points.contains(Path::new(path)) && !targets::leads_elsewhere(Path::new(path)),
+                }
             };
             let tenancy = tenancy?;
-            let lost = tenancy.paths().filter(|(_, path, progress)| *progress == Progress::Up && is_lost(path));
+            let lost =
+                tenancy.paths().filter(|(layer, path, progress)| *progress == Progress::Up && is_lost(*layer, path));
             Some(Report { fence, lost: lost.map(|(_, path, _)| path.into()).collect(), tenancy })
         };
         let reports =
             files::attempt("look at", &self.worker.root, move |_| Ok(page.into_iter().filter_map(report).collect()));
-        Ok(Survey { reports: reports.await?, machine: self.identify().await, session, next, strays })
+        let (reports, machine) = (reports.await?, self.identify().await);
+        let connected_for = self.connected_at.lock().elapsed();
+        Ok(Survey { machine, session, reports, next, strays, departed, last_fence, connected_for })
     }
 }

@@ -1,13 +1,14 @@
 //! The calls to a plugin's node service, and the directories around them.
 
-use std::io::ErrorKind;
+use std::collections::BTreeSet;
+use std::fs;
 use std::path::{Component, Path, PathBuf};
-use std::{fs, io};
 
 use pillion_csi_spec::{Publish, Stage, Undo};
 use pillion_runtime::{Secrets, files, mounts};
 use pillion_schemas::{Fault, Reason};
 
+use super::targets::{self, remove_if_empty};
 use crate::calls::{Context, Effect, Outcome};
 use crate::machine::{Direction, Hold, Layer, Leftover, Progress, Task, Tenancy};
 use crate::plugin::{Plugin, timed};
@@ -49,8 +50,13 @@ impl Worker {
         Ok(())
     }
 
-    /// Gives the path that the call has made a mount point, if it has.
-    pub(super) async fn carry_out(&self, tenancy: &Tenancy, task: &Task) -> Outcome<Option<String>> {
+    /// Gives the paths that now have a mount. Those in `mounted` have had one.
+    pub(super) async fn carry_out(
+        &self,
+        tenancy: &Tenancy,
+        task: &Task,
+        mounted: &BTreeSet<String>,
+    ) -> Outcome<Vec<String>> {
         let (node, malformed) = (&tenancy.node, || Fault::passing(Reason::StateUnavailable, "the order is malformed"));
         let hold = node.claims.get(&task.claim).ok_or_else(malformed)?;
         let path = if task.call.layer == Layer::Publish { Some(&hold.target_path) } else { node.staging_path.as_ref() };
@@ -65,24 +71,47 @@ impl Worker {
                     );
                 }
             }
-            let Some(path) = path else { return Ok(None) };
-            return self.undo(&tenancy.volume.id, task.call.layer, path).await.map(|()| None);
+            let Some(path) = path else { return Ok(Vec::new()) };
+            return self.undo(&tenancy.volume.id, task.call.layer, path).await.map(|()| Vec::new());
         }
         let path = path.filter(|_| node.foreign.is_none()).ok_or_else(malformed)?;
+        let before = self.mounted_of(tenancy).await?;
         // A plugin that finds a mount there says OK, whatever volume it is.
         if task.before == Progress::Down
+            && before.contains(path)
             && let Some(point) = mounts_under(path).await?.first()
         {
             return Err(still_mounted(point, "no claim explains it, and it is in the way").into());
         }
-        match task.call.layer {
-            Layer::Publish => self.publish(tenancy, hold).await?,
-            _ => self.stage(tenancy, path).await?,
+        if task.call.layer == Layer::Stage {
+            self.stage(tenancy, path).await?;
+            return Ok(self.mounted_of(tenancy).await.unwrap_or_default());
         }
-        Ok(mounts_under(path)
-            .await
-            .is_ok_and(|all| all.iter().any(|point| point == Path::new(path)))
-            .then(|| path.clone()))
+        // Publishing from a staging path that has lost its mount would give an empty directory. Right after its first
+        // stage, a path with no mount only shows a plugin that makes none.
+        if let Some(staging) = node.staging_path.as_ref().filter(|staging| !before.contains(staging))
+            && (mounted.contains(staging) || task.before != Progress::Down || node.claims.len() > 1)
+        {
+            self.stage(tenancy, staging).await?;
+        }
+        self.publish(tenancy, hold).await?;
+        let after = self.mounted_of(tenancy).await.map_err(|fault| Effect::Partial.of(fault))?;
+        if after.contains(path)
+            || files::attempt("look at", Path::new(path), |path| Ok(targets::leads_elsewhere(path))).await?
+        {
+            return Ok(after);
+        }
+        let message = format!(
+            "NodePublishVolume said OK, but {path} has no mount on the node; the plugin's mounts do not propagate"
+        );
+        Err(Effect::Partial.of(Fault::stalled(Reason::MountNotShared, message)))
+    }
+
+    /// Those of the stay's paths that have a mount at or below them.
+    async fn mounted_of(&self, tenancy: &Tenancy) -> Result<Vec<String>, Fault> {
+        let points = files::attempt("look for mounts at", &self.root, mounts::under).await?;
+        let paths = tenancy.paths().filter(|(_, path, _)| points.iter().any(|point| point.starts_with(path)));
+        Ok(paths.map(|(_, path, _)| path.into()).collect())
     }
 
     async fn stage(&self, Tenancy { volume, node, .. }: &Tenancy, path: &str) -> Outcome {
@@ -135,8 +164,14 @@ impl Worker {
         let (request, mut node) = (timed(Undo { volume_id: volume_id.into(), path: path.into() }), self.plugin.node());
         let (call, answer) = if layer == Layer::Publish {
             // Some plugins delete a target recursively, and would go through a mount inside it.
-            if let Some(inner) = mounts_under(path).await?.iter().find(|point| *point != Path::new(path)) {
+            let points = mounts_under(path).await?;
+            if let Some(inner) = points.iter().find(|point| *point != Path::new(path)) {
                 return Err(still_mounted(inner, "it lies inside the target").into());
+            }
+            if points.is_empty() && Path::new(path).starts_with(&self.root) {
+                let rescued = self.root.join("rescued");
+                files::attempt("save the files in", Path::new(path), move |path| targets::rescue(path, &rescued))
+                    .await?;
             }
             ("NodeUnpublishVolume", node.node_unpublish_volume(request).await)
         } else {
@@ -155,16 +190,5 @@ impl Worker {
             Some(failure) => Err(failure),
             None => files::attempt("remove", Path::new(path), remove_if_empty).await.map_err(partial),
         }
-    }
-}
-
-/// Files that were written while nothing was mounted are someone's data, and stay.
-fn remove_if_empty(path: &Path) -> io::Result<()> {
-    match fs::remove_dir(path) {
-        Err(error) if matches!(error.kind(), ErrorKind::DirectoryNotEmpty | ErrorKind::NotADirectory) => {
-            tracing::warn!(path = %path.display(), "leaving what is not an empty directory");
-            Ok(())
-        }
-        removed => files::ignore_missing(removed),
     }
 }

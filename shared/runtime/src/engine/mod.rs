@@ -87,6 +87,21 @@ impl<K: Kind> Resources<K> {
         serde_json::from_value(status.result.into()).ok()
     }
 
+    /// Whether the resource is reported as deleted, and nothing has come for it since.
+    pub fn is_deleted(&self, key: &Key) -> bool {
+        let id = key.to_string();
+        let is_unknown = self.records.get(&id).is_none() && self.inbox.latest(&id).is_none();
+        is_unknown && self.status(&id).is_some_and(|status| status.state == pillion_schemas::State::Deleted)
+    }
+
+    /// Whether the last message has been reported as `ready`.
+    pub fn is_ready(&self, key: &Key) -> bool {
+        let id = key.to_string();
+        self.status(&id).zip(self.summary(&id)).is_some_and(|(status, record)| {
+            status.state == pillion_schemas::State::Ready && status.stamp().is_same(record.latest().stamp())
+        })
+    }
+
     pub fn wake(&self, key: &Key) {
         self.agenda.wake(&key.to_string().into());
     }

@@ -1,0 +1,124 @@
+//! Bringing a record up to what a node says. No I/O.
+//!
+//! A controller that was restored along with NATS cannot tell that from a restart. So the first word of each node
+//! after a start outranks the record, and only what the controller has done since outranks the node.
+
+use pillion_schemas::Stamp;
+
+use super::{Hold, Holds, OnNode, Progress};
+
+/// What is known beside a node's first report on a volume, or its lack of one.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct FirstWord {
+    /// The reported order cannot have come from these records.
+    pub(crate) is_beyond_the_records: bool,
+    /// The node remembers that the volume has left.
+    pub(crate) has_departed: bool,
+    /// The node has a mount of the volume that it has no record of, so its own record is not the whole truth.
+    pub(crate) has_stray: bool,
+}
+
+/// A claim's message that a lost one has replaced, since its hold was released without the record knowing.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Superseded {
+    pub(crate) node: String,
+    pub(crate) claim: String,
+    pub(crate) asked: Stamp,
+}
+
+impl Hold {
+    /// Whether something may be using its mount.
+    pub(crate) fn is_live(&self) -> bool {
+        !self.releasing && self.publish != Progress::Down
+    }
+}
+
+impl OnNode {
+    /// Takes in the node's copy of this very stay. Returns whether the node knew more.
+    fn catch_up(&mut self, theirs: &Self, first: FirstWord) -> bool {
+        let before = self.clone();
+        for (name, hold) in &theirs.claims {
+            let is_newer = match self.claims.get(name) {
+                Some(own) if own.id == hold.id => {
+                    !own.releasing && (hold.releasing || (own.publish == Progress::Down && hold.is_live()))
+                }
+                own => hold.is_live() || (own.is_none() && first.is_beyond_the_records),
+            };
+            if is_newer {
+                self.claims.insert(name.clone(), hold.clone());
+            }
+        }
+        let has_left = |name: &String, own: &Hold| own.publish == Progress::Up && !theirs.claims.contains_key(name);
+        for (_, own) in self.claims.iter_mut().filter(|(name, own)| has_left(name, own) && !first.has_stray) {
+            own.releasing = true;
+        }
+        let is_wanted = self.claims.values().any(|hold| !hold.releasing);
+        let knew_more =
+            *self != before || (is_wanted && self.stage == Progress::Down && theirs.stage != Progress::Down);
+        if knew_more {
+            (self.attach, self.stage) = (theirs.attach, theirs.stage);
+            (self.machine, self.publish_context) = (theirs.machine.clone(), theirs.publish_context.clone());
+        }
+        knew_more
+    }
+
+    /// It ended in a time that the record has lost. It is torn down once more, which is safe to repeat.
+    fn give_up(&mut self) {
+        self.attach.lose_track();
+        self.stage.lose_track();
+        for hold in self.claims.values_mut() {
+            hold.releasing = true;
+            hold.publish.lose_track();
+        }
+    }
+}
+
+impl Holds {
+    /// Returns whether the node knew more.
+    pub(super) fn take_report(&mut self, node: &str, theirs: &OnNode, first: FirstWord) -> bool {
+        match self.nodes.get_mut(node) {
+            Some(ours) if ours.id == theirs.id => ours.catch_up(theirs, first),
+            _ if first.is_beyond_the_records || theirs.claims.values().any(Hold::is_live) => {
+                self.nodes.insert(node.into(), theirs.clone());
+                true
+            }
+            // The node has only missed the word that its stay was over.
+            _ => false,
+        }
+    }
+
+    /// For a node that reports nothing of the stay that is on record for it.
+    pub(super) fn take_silence(&mut self, node: &str, first: FirstWord) {
+        let Some(stay) = self.nodes.get_mut(node).filter(|_| !first.has_stray) else { return };
+        stay.is_idle = true;
+        if first.has_departed
+            && (stay.stage == Progress::Up || stay.claims.values().any(|hold| hold.publish == Progress::Up))
+        {
+            stay.give_up();
+        }
+        stay.attach.doubt();
+    }
+
+    /// Of two stays that exclude each other, one was granted after the other had ended. That is the one with nothing mounted.
+    pub(super) fn end_idle_rivals(&mut self) {
+        let in_use = self.nodes.values().filter(|stay| !stay.is_idle).flat_map(|stay| stay.claims.values());
+        let in_use: Vec<_> = in_use.filter(|hold| !hold.releasing).map(|hold| hold.read_only).collect();
+        let clashes = |hold: &Hold| in_use.iter().any(|other| self.volume.excludes([hold.read_only, *other]));
+        for stay in self.nodes.values_mut().filter(|stay| stay.is_idle && stay.claims.values().any(clashes)) {
+            stay.give_up();
+        }
+    }
+
+    /// The holds that a merge has found to be over, which `before` took for wanted or did not know.
+    pub(super) fn superseded(&self, before: &Self) -> Vec<Superseded> {
+        let find = |holds: &Self, node: &str, claim: &str| Some(holds.nodes.get(node)?.claims.get(claim)?.releasing);
+        let dropped = before.all().filter(|(node, claim, hold)| !hold.releasing && find(self, node, claim).is_none());
+        let ending = self.all().filter(|(node, claim, hold)| hold.releasing && find(before, node, claim) != Some(true));
+        let superseded = |(node, claim, hold): (&str, &str, &Hold)| Superseded {
+            node: node.into(),
+            claim: claim.into(),
+            asked: hold.asked,
+        };
+        dropped.chain(ending).map(superseded).collect()
+    }
+}
