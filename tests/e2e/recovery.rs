@@ -335,7 +335,10 @@ async fn a_stay_that_was_adopted_and_then_written_off_is_not_adopted_again() {
 
 #[tokio::test]
 async fn two_holders_that_a_total_loss_let_in_both_say_so() {
-    let Some(mut s) = Storage::start().await else { return };
+    // A plugin that lists its attachments would have told of the first.
+    let abilities = Abilities { attaches: false, ..Abilities::default() };
+    let Some(mut s) = Storage::with(abilities, &["a", "b"], "200ms").await else { return };
+    s.declare("v", "single-node-writer").await;
     s.publish(ON_A, "v").await;
     s.nodes["a"].to_nats.set(Fault::Cut);
     s.controller.kill();

@@ -75,23 +75,21 @@ async fn a_tombstone_finishes_before_the_name_is_used_again() {
 #[tokio::test]
 async fn a_server_that_is_behind_does_not_bring_a_deleted_resource_back() {
     let (mut world, mut bootstrap, _) = converged::<Bootstrap>().await;
-    let (store, [older, newer]) = (world.nats.store(), ["older", "newer"].map(|name| world.path(name)));
-    world.nats.process.take().unwrap().stop().await;
-    assert!(std::process::Command::new("cp").arg("-a").args([&store, &older]).status().unwrap().success());
-    world.restart_nats().await;
-    world.bus.delete_and_wait(Bootstrap::KEY).await;
+    let older = world.copy_nats().await;
+    let deleted = world.bus.delete_and_wait(Bootstrap::KEY).await;
     let service = &bootstrap.services()[0];
     until("the record to go", async || service.metric("pillion_resources").await == 0.0).await;
+    let newer = world.copy_nats().await;
 
     // An earlier copy of the store stands in for a replica that has yet to catch up.
-    for (away, back, words) in [(&newer, &older, "a NATS server is behind"), (&older, &newer, "ok")] {
-        world.nats.process.take().unwrap().stop().await;
-        std::fs::rename(&store, away).and_then(|()| std::fs::rename(back, &store)).unwrap();
-        world.restart_nats().await;
-        until(words, async || service.get("/readyz").await.is_some_and(|(_, said)| said.trim_end().ends_with(words)))
-            .await;
-        assert_eq!(world.consul.service_ids().await, [""; 0]);
-    }
+    world.rewind_nats(&older).await;
+    world.bus.status_where(Bootstrap::KEY, |status| status["reason"] == "Rewound").await;
+    assert_eq!(world.consul.service_ids().await, [""; 0]);
+    let connections = service.log().matches("serving").count();
+    world.rewind_nats(&newer).await;
+    until("a new watch", async || service.log().matches("serving").count() > connections).await;
+    until("nothing to be left", async || service.metric("pillion_resources").await == 0.0).await;
+    assert_eq!((world.bus.status(Bootstrap::KEY).await, world.consul.service_ids().await), (Ok(deleted), Vec::new()));
 }
 
 #[tokio::test]

@@ -14,6 +14,18 @@ use crate::eventually;
 #[derive(Clone)]
 pub struct Client(pub async_nats::Client);
 
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sent {
+    pub generation: u64,
+    digest: String,
+}
+
+impl Sent {
+    pub fn is_answered_by(&self, status: &Value) -> bool {
+        status["generation"] == self.generation && status["digest"].as_str().is_none_or(|digest| digest == self.digest)
+    }
+}
+
 /// Every status that a plain subscription has carried.
 pub struct Heard {
     statuses: Arc<Mutex<Vec<Value>>>,
@@ -61,6 +73,21 @@ impl Client {
 
     pub async fn delete(&self, key: &str) -> u64 {
         self.send(key, &json!({"deleted": true})).await
+    }
+
+    /// Sends a spec, or a tombstone, and keeps what tells it from any other message.
+    pub async fn post(&self, key: &str, spec: Option<&Value>) -> Sent {
+        let body = spec.map_or_else(|| json!({"deleted": true}), |spec| json!({"spec": spec})).to_string();
+        let digest = pillion_runtime::sha256(body.as_bytes())[..16].into();
+        Sent { generation: self.send_bytes(key, body.as_bytes()).await, digest }
+    }
+
+    /// Like [`Self::reaches`], and safe across a rewind.
+    pub async fn answers(&self, key: &str, sent: &Sent, word: &str) -> Value {
+        self.status_where(key, |status| {
+            sent.is_answered_by(status) && (status["state"] == word || status["reason"] == word)
+        })
+        .await
     }
 
     /// The status in the bucket.

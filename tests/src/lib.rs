@@ -7,6 +7,7 @@ mod certificates;
 mod client;
 mod cluster;
 mod consul;
+pub mod damage;
 pub mod failures;
 mod fake_ads;
 mod fake_agent;
@@ -30,7 +31,7 @@ use std::fmt::Debug;
 use std::time::{Duration, Instant};
 
 pub use certificates::Authority;
-pub use client::{Client, Heard};
+pub use client::{Client, Heard, Sent};
 pub use cluster::Cluster;
 pub use consul::{ConsulApi, http};
 pub use fake_ads::FakeAds;

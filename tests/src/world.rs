@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use pillion_local::provision::{self, Part};
-use pillion_local::{ConsulAgent, NatsServer, Port, Scratch};
+use pillion_local::{ConsulAgent, NatsServer, Port, Scratch, Signal};
 use serde_json::{Value, json};
 
 use crate::{Authority, Client, ConsulApi, FaultProxy, Run, Service, pillion, run, until};
@@ -233,12 +233,18 @@ impl World {
         self.restart_nats().await;
     }
 
-    /// A copy of NATS's store, taken while the server is stopped. It is then started again.
+    /// A copy of NATS's store, as a snapshot of its disk would take it.
     pub async fn copy_nats(&mut self) -> PathBuf {
-        let copy = self.path(&format!("copy-{:016x}", fastrand::u64(..)));
-        self.stop_nats().await;
-        copy_tree(&self.nats.store(), &copy);
-        self.restart_nats().await;
+        let (copy, store) = (self.path(&format!("copy-{:016x}", fastrand::u64(..))), self.nats.store());
+        let server = self.nats.process.as_mut().unwrap();
+        server.signal(Signal::STOP);
+        let threads = std::fs::read_dir(format!("/proc/{}/task", server.id())).unwrap();
+        for stat in threads.flatten().map(|thread| thread.path().join("stat")) {
+            until("NATS to freeze", async || std::fs::read_to_string(&stat).map_or(true, |stat| stat.contains(") T ")))
+                .await;
+        }
+        copy_tree(&store, &copy);
+        server.signal(Signal::CONT);
         copy
     }
 

@@ -4,4 +4,7 @@ mod bus;
 mod commands;
 mod entries;
 mod nodes;
+mod rewinds;
+mod storage;
+mod volumes;
 mod workloads;

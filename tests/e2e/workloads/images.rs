@@ -15,7 +15,7 @@ pub(super) const REAL_ENVOY: &str = "127.0.0.1:1/pillion-envoy:1";
 
 static BUILDING: Mutex<()> = Mutex::const_new(());
 
-pub(super) fn busybox() -> PathBuf {
+pub(crate) fn busybox() -> PathBuf {
     program(&BUSYBOX)
 }
 

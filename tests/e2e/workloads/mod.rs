@@ -6,7 +6,7 @@ pub(crate) mod images;
 mod life;
 mod mesh;
 mod networks;
-mod site;
+pub(crate) mod site;
 mod volumes;
 
 use serde_json::{Value, json};

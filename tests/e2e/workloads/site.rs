@@ -11,7 +11,7 @@ use serde_json::Value;
 use super::images;
 
 /// What a command prints, whether or not it fails.
-pub(super) fn output(line: &str) -> String {
+pub(crate) fn output(line: &str) -> String {
     let mut words = line.split_whitespace();
     Command::new(words.next().unwrap())
         .args(words)
@@ -20,18 +20,18 @@ pub(super) fn output(line: &str) -> String {
         .unwrap_or_default()
 }
 
-pub(super) fn is_lacking() -> bool {
+pub(crate) fn is_lacking() -> bool {
     let has_tools =
         ["docker ps", "runc --version", "iptables --version", "ip -V"].iter().all(|line| !output(line).is_empty());
     skip_unless(rustix::process::geteuid().is_root() && has_tools, "root, Docker, runc, iptables and ip")
 }
 
 /// Dropping it removes whatever its runner has left.
-pub(super) struct Site {
+pub(crate) struct Site {
     pub(super) node: String,
     /// Of its own /24: the host has `.1` and `.2`, and its bridge the upper half.
     prefix: String,
-    pub(super) bridge: String,
+    pub(crate) bridge: String,
     pub(super) state: PathBuf,
     _number: Port,
 }
@@ -43,7 +43,7 @@ pub(super) struct Services {
 }
 
 impl Site {
-    pub(super) async fn new(world: &World, node: &str) -> Self {
+    pub(crate) async fn new(world: &World, node: &str) -> Self {
         images::build(images::TOOLS).await;
         let number = Port::reserve().unwrap();
         let [high, low] = number.number.to_be_bytes();
@@ -68,7 +68,7 @@ impl Site {
     }
 
     /// Not yet started. Its resync is long, so that what a test waits for has to come by a wake-up.
-    pub(super) fn runner(&self, world: &World) -> Service {
+    pub(crate) fn runner(&self, world: &World) -> Service {
         self.service(world, "workload")
             .with("PILLION_RESYNC", "10m")
             .with("PILLION_DRIVER", "docker,exec")

@@ -22,15 +22,27 @@ pub struct Abilities {
     pub has_controller: bool,
     pub attaches: bool,
     pub stages: bool,
-    /// It needs root.
+    /// It needs root. Without it, a target is a symbolic link.
     pub mounts: bool,
+    /// Without it, the node sees only the bare directories, as when the plugin's container keeps its mounts to itself.
+    pub propagates: bool,
+    /// It stages at `<staging path>/<volume id>`, as Ceph's plugin does.
+    pub stages_below: bool,
     /// How long each call takes.
     pub delay: Duration,
 }
 
 impl Default for Abilities {
     fn default() -> Self {
-        Self { has_controller: true, attaches: true, stages: true, mounts: true, delay: Duration::ZERO }
+        Self {
+            has_controller: true,
+            attaches: true,
+            stages: true,
+            mounts: true,
+            propagates: true,
+            stages_below: false,
+            delay: Duration::ZERO,
+        }
     }
 }
 

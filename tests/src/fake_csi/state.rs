@@ -132,9 +132,14 @@ impl State {
         self.abilities.mounts && mounts::under(path).unwrap().iter().any(|point| point == path)
     }
 
+    fn point(&self, call: &Call) -> PathBuf {
+        let is_below = self.abilities.stages_below && call.name.ends_with("stage");
+        if is_below { Path::new(&call.path).join(&call.volume) } else { call.path.clone().into() }
+    }
+
     fn mount(&self, call: &Call) -> std::io::Result<()> {
-        let (mut source, path) = (self.data.join(call.volume.replace('/', "_")), Path::new(&call.path));
-        if self.is_mount_point(path) {
+        let (mut source, path) = (self.data.join(call.volume.replace('/', "_")), &self.point(call));
+        if self.is_mount_point(path) || path.is_symlink() {
             return Ok(());
         }
         fs::create_dir_all(&source)?;
@@ -142,6 +147,7 @@ impl State {
             matches!(call.capability, Some(VolumeCapability { access_type: Some(AccessType::Block(_)), .. }));
         match (is_block, call.name) {
             (true, "stage") => return Ok(()),
+            (_, "publish") if !self.abilities.mounts => return std::os::unix::fs::symlink(source, path),
             // A file stands for the device.
             (true, _) => {
                 source.push("device");
@@ -149,9 +155,20 @@ impl State {
                     .into_iter()
                     .try_for_each(|file| fs::File::options().create(true).append(true).open(file).map(drop))?;
             }
-            _ => fs::create_dir_all(path)?,
+            (false, name) => {
+                fs::create_dir_all(path)?;
+                // It publishes whatever is at the staging path.
+                let is_its_stage =
+                    |stage: &&Call| (stage.name, &stage.volume, &stage.node) == ("stage", &call.volume, &call.node);
+                source = self
+                    .mounted
+                    .values()
+                    .find(is_its_stage)
+                    .filter(|_| name == "publish")
+                    .map_or(source, |stage| self.point(stage));
+            }
         }
-        if self.abilities.mounts {
+        if self.abilities.mounts && self.abilities.propagates {
             mount_bind(&source, path)?;
             if call.read_only {
                 mount_remount(path, MountFlags::BIND | MountFlags::RDONLY, "")?;
@@ -161,12 +178,16 @@ impl State {
     }
 
     fn unmount(&self, call: &Call) -> std::io::Result<()> {
-        if self.is_mount_point(Path::new(&call.path)) {
-            unmount(&call.path, UnmountFlags::empty())?;
+        let path = &self.point(call);
+        if self.is_mount_point(path) {
+            unmount(path, UnmountFlags::empty())?;
         }
-        if call.name == "unpublish" {
-            let _ = fs::remove_dir(&call.path).or_else(|_| fs::remove_file(&call.path));
-        }
+        let _ = match call.name {
+            // Like the hostpath driver, it removes a target with all that is in it.
+            "unpublish" if !self.abilities.propagates => fs::remove_dir_all(path),
+            "unstage" if !self.abilities.stages_below => Ok(()),
+            _ => fs::remove_dir(path).or_else(|_| fs::remove_file(path)),
+        };
         Ok(())
     }
 }

@@ -9,7 +9,7 @@ use pillion_schemas::{Change, Fault, Invalid, Key, Reason, Warning};
 use super::steps::{Receipt, Turn, receipt_name};
 use super::{Controller, PLUGIN};
 use crate::calls::Volume;
-use crate::machine::{Direction, Next, Step, Wish, plan};
+use crate::machine::{Next, Step, Wish, plan};
 
 pub(super) struct Claims(pub(super) Arc<Controller>);
 
@@ -27,20 +27,6 @@ impl Seen {
             Reason::VolumeUnknown => Fault::awaited(fault.reason, format!("there is no volume `{name}` to claim")),
             _ => fault,
         })
-    }
-
-    /// The volume, and whether the claim is read-only, if `step` brings it to a node that is not using it.
-    fn grant(&self, step: &Step) -> Option<(Volume, bool)> {
-        let holds = self.turn.holds.as_ref();
-        let stay = holds.and_then(|holds| holds.nodes.get(self.turn.claim.scope.as_str()));
-        match step {
-            _ if stay.is_some_and(|stay| !stay.is_idle) => None,
-            Step::Take { volume, read_only, existing: None } => Some((volume.clone(), *read_only)),
-            Step::Call { call, .. } if call.direction == Direction::Up => {
-                Some((holds?.volume.clone(), holds?.of(&self.turn.claim)?.1.read_only))
-            }
-            _ => None,
-        }
     }
 }
 
@@ -171,7 +157,9 @@ impl Claims {
                     drop(seen);
                 }
                 Ok(Next::Step(step)) if !is_cleared => {
-                    let Some((volume, read_only)) = seen.grant(&step) else { return Ok(seen) };
+                    let Some((volume, read_only)) = step.grant(claim, seen.turn.holds.as_ref()) else {
+                        return Ok(seen);
+                    };
                     drop(seen);
                     let wait_for = |other: &str| controller.on_node.add(other, waker);
                     controller.check_grant(claim, (&name, &volume), read_only, wait_for).await?;

@@ -47,6 +47,21 @@ pub(crate) enum Step {
     LetGo,
 }
 
+impl Step {
+    /// The volume, and whether the claim is read-only, if this brings it to a node that is not using it.
+    pub(crate) fn grant(&self, claim: &Key, holds: Option<&Holds>) -> Option<(Volume, bool)> {
+        let stay = holds.and_then(|holds| holds.nodes.get(claim.scope.as_str()));
+        match self {
+            _ if stay.is_some_and(|stay| !stay.is_idle) => None,
+            Self::Take { volume, read_only, existing: None } => Some((volume.clone(), *read_only)),
+            Self::Call { call, .. } if call.direction == Direction::Up => {
+                Some((holds?.volume.clone(), holds?.of(claim)?.1.read_only))
+            }
+            _ => None,
+        }
+    }
+}
+
 impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {

@@ -1,7 +1,7 @@
 //! Taking messages from the stream, and noticing when it has gone back in time.
 
 use std::sync::Arc;
-use std::time::UNIX_EPOCH;
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use foldhash::{HashMap, HashSet};
 use pillion_bus::{Incarnation, Stored};
@@ -10,7 +10,7 @@ use pillion_schemas::{Change, Desired, Fault, Key, Kind, Reason, Stamp, State, d
 
 use super::Resources;
 use super::record::{MessageId, Origin};
-use super::verdict::{Answer, Knowledge, Verdict};
+use super::verdict::{Answer, Extent, Knowledge, Verdict};
 
 /// What a watch of the stream gives, in this order.
 pub(crate) enum Delivery {
@@ -48,9 +48,7 @@ impl Rewind {
 
 #[derive(Default)]
 pub(super) struct Feed {
-    /// The stream's first and last sequence when the watch began.
-    first: u64,
-    last: u64,
+    stream: Extent,
     /// The known resources of which the snapshot has shown nothing so far.
     unseen: HashSet<Arc<str>>,
     /// The last message of this watch.
@@ -63,7 +61,7 @@ pub(super) struct Feed {
 impl Feed {
     /// The highest sequence that the stream is known to have given out.
     pub(super) fn issued(&self) -> u64 {
-        self.last.max(self.read.map_or(0, |read| read.generation))
+        self.stream.last.max(self.read.map_or(0, |read| read.generation))
     }
 }
 
@@ -75,7 +73,8 @@ impl<K: Kind> Resources<K> {
             Delivery::Begun(stream) => {
                 let known = [self.records.keys(), self.statuses.keys(), self.inbox.keys()];
                 let mut feed = self.feed.lock();
-                (feed.first, feed.last, feed.read, feed.is_caught_up) = (stream.id, stream.last_sequence, None, false);
+                feed.stream = Extent { first: stream.id, last: stream.last_sequence, now: micros(stream.now) };
+                (feed.read, feed.is_caught_up) = (None, false);
                 feed.unseen = known.into_iter().flatten().filter(|id| *id != self.horizon_key).collect();
             }
             Delivery::CaughtUp => self.end_snapshot(),
@@ -89,17 +88,17 @@ impl<K: Kind> Resources<K> {
             tracing::warn!(subject = quote(&key), "ignoring a message whose name cannot be a status's key");
             return Some(false);
         }
-        let (body, stored_at) = (body.unwrap_or_default(), at.and_then(|at| at.duration_since(UNIX_EPOCH).ok()));
-        let origin = Origin(stored_at.unwrap_or_default().as_micros() as u64, digest(&body));
+        let body = body.unwrap_or_default();
+        let origin = Origin(at.map_or(0, micros), digest(&body));
         let sent = MessageId { generation, origin: Some(origin) };
-        let (id, is_fresh) = {
+        let (id, stream) = {
             let mut feed = self.feed.lock();
             feed.read = Some(sent.stamp());
-            (feed.unseen.take(key.as_str()).unwrap_or_else(|| key.into()), generation > feed.last)
+            (feed.unseen.take(key.as_str()).unwrap_or_else(|| key.into()), feed.stream)
         };
         let message = std::cell::LazyCell::new(|| id.parse::<Key>().and_then(|key| Desired::decode::<K>(&key, &body)));
-        if !is_fresh {
-            let known = self.knowledge(&id);
+        if generation <= stream.last {
+            let known = self.knowledge(&id).within(stream);
             let is_spec = known.latest.is_none() && matches!(*message, Ok(Desired { change: Change::Apply(_), .. }));
             let verdict = known.of_message(sent.stamp(), is_spec);
             self.note(&id, &verdict, sent);
@@ -127,7 +126,7 @@ impl<K: Kind> Resources<K> {
     fn end_snapshot(&self) {
         let (unseen, first) = {
             let mut feed = self.feed.lock();
-            (std::mem::take(&mut feed.unseen), feed.first)
+            (std::mem::take(&mut feed.unseen), feed.stream.first)
         };
         for id in unseen {
             // A damaged record has a status of its own.
@@ -207,7 +206,8 @@ impl<K: Kind> Resources<K> {
             record.as_ref().map(|record| record.stamp()),
             deleted.map(MessageId::stamp),
         ];
-        if known.into_iter().flatten().any(|known| !known.precedes(stamp)) || self.is_damaged(&id) {
+        let is_outlived = self.feed.lock().stream.has_outlived(stamp);
+        if known.into_iter().flatten().any(|known| is_outlived || !known.precedes(stamp)) || self.is_damaged(&id) {
             return Ok(());
         }
         let last = waiting.or(record.map(|record| record.latest())).or(deleted);
@@ -219,6 +219,10 @@ impl<K: Kind> Resources<K> {
         }
         Err(rewind.fault())
     }
+}
+
+fn micros(time: SystemTime) -> u64 {
+    time.duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as u64
 }
 
 /// A bad name still gets its `rejected`, unless writing that would act as a wildcard or overflow

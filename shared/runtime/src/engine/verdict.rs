@@ -26,6 +26,25 @@ impl Answer {
     }
 }
 
+/// The stream, as it was when a watch began.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Extent {
+    pub(super) first: u64,
+    pub(super) last: u64,
+    /// By NATS's clock, in microseconds.
+    pub(super) now: u64,
+}
+
+impl Extent {
+    /// Streams begin at their maker's time in microseconds, so this is a minute, and more than any rewind loses.
+    const FAR: u64 = 60_000_000;
+
+    /// Whether a message is of an earlier stream, under a clock that was fast. It only looks newer than this one's.
+    pub(super) fn has_outlived(self, message: Stamp) -> bool {
+        message.stored_at > self.now && message.generation > self.last + Self::FAR
+    }
+}
+
 /// What the service knows of one resource.
 #[derive(Clone, Default)]
 pub(super) struct Knowledge {
@@ -47,6 +66,16 @@ pub(super) enum Verdict {
 }
 
 impl Knowledge {
+    /// Without what cannot be compared with the stream's messages.
+    pub(super) fn within(self, stream: Extent) -> Self {
+        let counts = |known: &Stamp| !stream.has_outlived(*known);
+        Self {
+            latest: self.latest.filter(counts),
+            status: self.status.filter(|status| counts(&status.stamp())),
+            horizon: Some(self.horizon).filter(counts).unwrap_or_default(),
+        }
+    }
+
     /// For a message that was already stored when the watch began. Any later one is new.
     pub(super) fn of_message(&self, message: Stamp, is_spec: bool) -> Verdict {
         let kept = self.latest.filter(|latest| message.precedes(*latest));
@@ -114,6 +143,15 @@ mod tests {
         let verdicts = [at(5), at(7), at(8), again(5), again(7)].map(|message| known.of_message(message, true));
         assert_eq!(verdicts, [Behind, Known, New, New, New]);
         assert_eq!([known.of_absence(1), known.of_absence(50)], [Behind, Known]);
+    }
+
+    #[test]
+    fn a_new_stream_under_a_corrected_clock_is_no_rewind_but_a_short_one_is() {
+        let verdict = |generation| {
+            let known = Knowledge { latest: Some(Stamp { generation, stored_at: 900 }), ..Knowledge::default() };
+            known.within(Extent { first: 1, last: 5, now: 300 }).of_message(at(5), true)
+        };
+        assert_eq!([verdict(3_600_000_000), verdict(7)], [New, Behind]);
     }
 
     #[test]

@@ -3,13 +3,14 @@
 //!
 //! What it takes for granted: a plugin answers a repeated call only once the first has landed; an
 //! operator declares a node off only when it is; and a controller's own call leaves with its
-//! checkpoint, which is the window that `docs/limits.md` states.
+//! checkpoint, which is the window that `docs/limits.md` states, and has ended by the time that NATS
+//! and the controller have been restored.
 
 mod moves;
 mod world;
 
-use pillion_schemas::Key;
 use pillion_schemas::kinds::volume::VolumeSpec;
+use pillion_schemas::{Key, Stamp};
 use stateright::{Checker, Model, Property};
 
 use super::{Machine, Terms};
@@ -32,7 +33,14 @@ pub(super) fn placement(claim: &Key, boot: u8) -> Placement {
 }
 
 pub(super) fn terms(id: u64, read_only: bool) -> Terms {
-    Terms { id, read_only, attaches: true, attach_read_only: false }
+    Terms {
+        id,
+        read_only,
+        attaches: true,
+        attach_read_only: false,
+        asked: Stamp::default(),
+        declared: Stamp::default(),
+    }
 }
 
 /// A safeguard that can be taken out, to show that the model needs it.
@@ -41,6 +49,10 @@ enum Safeguard {
     Fencing,
     WriteAhead,
     Settling,
+    /// After a start, no grant until the other nodes have answered.
+    AskingFirst,
+    /// A node's first word outranks the record.
+    NodesWord,
 }
 
 struct Setting {
@@ -81,7 +93,11 @@ impl Model for Setting {
     fn properties(&self) -> Vec<Property<Self>> {
         vec![
             Property::always("exclusion", |_, world: &World| {
-                (0..2).filter(|node| world.may_be_attached(*node)).count() <= 1
+                // An attach that no node has heard of can be lost with the records. It mounts nothing.
+                world.rewinds > 0 || (0..2).filter(|node| world.may_be_attached(*node)).count() <= 1
+            }),
+            Property::always("one writer", |_, world: &World| {
+                (0..2).filter(|node| world.may_be_staged(*node)).count() <= 1
             }),
             Property::always("order", |setting: &Self, world| setting.is_in_order(world)),
             Property::always("nothing in use is undone", |_, world: &World| {
@@ -90,7 +106,7 @@ impl Model for Setting {
             Property::always("a detach follows a clean node", |_, world: &World| {
                 world.breach != Some(Breach::DetachedEarly)
             }),
-            Property::always("write-ahead", |setting: &Self, world| setting.is_covered(world)),
+            Property::always("write-ahead", |setting: &Self, world| world.rewinds > 0 || setting.is_covered(world)),
             Property::always("settling", |_, world: &World| world.breach != Some(Breach::Overtook)),
             Property::always("no way back", |_, world: &World| world.breach != Some(Breach::TurnedBack)),
             Property::always("a detach names its node", |_, world: &World| world.breach != Some(Breach::WrongNodeId)),
@@ -103,6 +119,9 @@ impl Model for Setting {
                 world.controllers.iter().all(Option::is_some)
             }),
             Property::sometimes("an order is overtaken", |_, world: &World| world.has_a_stale_order()),
+            Property::sometimes("a rewind loses a live mount's record", |_, world: &World| {
+                world.holds.is_none() && world.claims.iter().any(|claim| claim.task_runs)
+            }),
             Property::sometimes("a dead node is written off", |_, world: &World| world.has_a_write_off()),
         ]
     }
@@ -147,4 +166,14 @@ fn without_the_checkpoint_a_call_is_not_on_record() {
 #[test]
 fn without_settling_a_publish_lands_after_its_unpublish() {
     fails(Safeguard::Settling, "write-ahead");
+}
+
+#[test]
+fn without_asking_the_nodes_first_a_rewind_lets_a_second_writer_in() {
+    fails(Safeguard::AskingFirst, "one writer");
+}
+
+#[test]
+fn without_taking_the_nodes_word_a_rewind_unmounts_what_is_in_use() {
+    fails(Safeguard::NodesWord, "nothing in use is undone");
 }

@@ -4,14 +4,15 @@ use super::world::{Breach, Calling, Node, Pending, World};
 use super::{NODES, Safeguard, Setting, machine, placement, terms};
 use crate::calls::Effect;
 use crate::machine::{
-    Admission, Call, Direction, Findings, Holds, Layer, Next, Order, Progress, Report, Review, Step, Tenancy, Wish,
+    Admission, Call, Direction, Findings, FirstWord, Holds, Layer, Next, Order, Progress, Report, Review, Step,
+    Tenancy, Wish,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Move {
     /// The controller takes a claim's next step.
     Step(usize),
-    /// The controller reviews a node that has rebooted.
+    /// The controller reviews a node.
     Sweep(usize),
     Deliver(usize),
     Land(Pending),
@@ -35,12 +36,18 @@ pub(super) enum Move {
     /// The node's service gives up on a call that stays under way, as it does when it is killed.
     NodeServiceCrashes(usize),
     PowerOff(usize),
+    /// A copy of NATS is taken. It is this that counts as the fault, so that no run takes one in vain.
+    BackUp,
+    Rewind,
 }
 
 impl Move {
     fn is_a_fault(self) -> bool {
-        use Move::{Boot, DeclareOff, Deliver, Land, Release, StartTask, Step, Sweep};
-        !matches!(self, Step(_) | Sweep(_) | Deliver(_) | Land(_) | Boot(_) | StartTask(_) | Release(_) | DeclareOff(_))
+        use Move::{Boot, DeclareOff, Deliver, Land, Release, Rewind, StartTask, Step, Sweep};
+        !matches!(
+            self,
+            Rewind | Step(_) | Sweep(_) | Deliver(_) | Land(_) | Boot(_) | StartTask(_) | Release(_) | DeclareOff(_)
+        )
     }
 }
 
@@ -53,8 +60,9 @@ impl Setting {
             );
         }
         moves.extend((0..world.orders.len()).map(Move::Deliver).chain(world.pending.iter().copied().map(Move::Land)));
+        moves.push(Move::Rewind);
         if world.faults_left > 0 {
-            moves.extend([Move::TimeOut, Move::ControllerCrashes, Move::Depose]);
+            moves.extend([Move::BackUp, Move::TimeOut, Move::ControllerCrashes, Move::Depose]);
             moves.extend((0..world.orders.len()).flat_map(|at| [Move::LoseOrder(at), Move::RepeatOrder(at)]));
             let failures = |&call| [Move::Fail(call, true), Move::Fail(call, false), Move::PluginCrashes(call)];
             moves.extend(world.pending.iter().flat_map(failures));
@@ -107,8 +115,16 @@ impl Setting {
                 let fence = world.controllers[0].as_ref()?.fence;
                 self.answer(&mut world, fence, Some(Effect::Unknown));
             }
-            Move::ControllerCrashes => world.controllers[0] = None,
-            Move::Depose => world.controllers = [None, world.controllers[0].take()],
+            Move::ControllerCrashes => {
+                world.controllers[0] = None;
+                world.begin_term();
+            }
+            Move::Depose => {
+                world.controllers = [None, world.controllers[0].take()];
+                world.begin_term();
+            }
+            Move::BackUp => world.back_up(),
+            Move::Rewind => world.rewind()?,
             Move::NodeServiceCrashes(node) => self.abandon(&mut world, node),
             Move::PowerOff(node) => {
                 self.abandon(&mut world, node);
@@ -123,7 +139,7 @@ impl Setting {
             let hold = |world: &World| world.holds.as_ref()?.of(key).map(|(_, hold)| hold.releasing);
             (hold(before), hold(&world)) == (Some(true), Some(false))
         };
-        if self.claims.iter().any(turned_back) {
+        if step != Move::Rewind && self.claims.iter().any(turned_back) {
             world.breach = Some(Breach::TurnedBack);
         }
         (world != *before).then_some(world)
@@ -134,8 +150,15 @@ impl Setting {
         match step {
             Move::Step(_) => world.controllers[0].is_none(),
             Move::Sweep(node) => {
-                world.controllers[0].is_none() && !world.nodes[node].is_dead && world.nodes[node].boot > 0
+                // Otherwise it finds nothing that matters.
+                let is_of_use = world.nodes[node].boot > 0
+                    || world.unheard[node].is_some()
+                    || world.backup.is_some()
+                    || world.rewinds > 0;
+                world.controllers[0].is_none() && !world.nodes[node].is_dead && is_of_use
             }
+            Move::BackUp => world.backup.is_none(),
+            Move::Rewind => world.backup.is_some() && world.pending.iter().all(|sent| sent.call.layer != Layer::Attach),
             Move::TimeOut | Move::ControllerCrashes | Move::Depose => world.controllers[0].is_some(),
             Move::Boot(node) => world.nodes[node].is_dead,
             Move::PowerOff(node) => !world.nodes[node].is_dead,
@@ -147,6 +170,7 @@ impl Setting {
                 !world.claims[claim].task_runs
                     && !node_of(claim).is_dead
                     && is_fresh
+                    && world.unheard[self.claims[claim].1].is_none()
                     && matches!(self.next(world, claim), Some(Next::Published(_)))
             }
             Move::Release(claim) => matches!(world.claims[claim].wish, Wish::Publish { .. }),
@@ -168,12 +192,19 @@ impl Setting {
         // A call to a node that is away, or whose reboot is not on record yet, changes nothing. It is left out, so that runs end.
         let is_in_touch =
             !is_dead && holds.nodes.get(NODES[*node]).is_none_or(|stay| stay.machine.boot == boot.to_string());
+        if !self.has_asked_enough(world, claim, &step) {
+            return None;
+        }
         match step {
             Step::Take { read_only, .. } if is_in_touch => {
-                holds.take(key, placement(key, boot), &terms(world.revision, read_only))
+                let id = world.revision + 1000 * u64::from(world.rewinds);
+                holds.take(key, placement(key, boot), &terms(id, read_only))
             }
             // Even a node that is up may seem silent.
-            Step::WriteOff => holds.write_off(key),
+            Step::WriteOff => {
+                world.written_off.insert(holds.of(key)?.0.id);
+                holds.write_off(key)
+            }
             Step::LetGo => drop(holds.let_go(key)),
             Step::Call { call, goal } if is_in_touch || call.layer == Layer::Attach => {
                 let (task, fence) = (holds.announce(key, call, goal)?, world.revision + 1);
@@ -196,6 +227,20 @@ impl Setting {
         Some(())
     }
 
+    /// Whether each node that the step depends on has answered since the controller started, or is declared off.
+    fn has_asked_enough(&self, world: &World, claim: usize, step: &Step) -> bool {
+        let is_heard = |claim: usize| world.unheard[self.claims[claim].1].is_none();
+        let is_off = |claim: usize| matches!(world.claims[claim].wish, Wish::Release { off: Some(_), .. });
+        let is_grant = step.grant(&self.claims[claim].0, world.holds.as_ref()).is_some();
+        let stay = world.holds.as_ref().and_then(|holds| holds.of(&self.claims[claim].0));
+        let needs_no_node = match step {
+            Step::Call { call, .. } => call.layer == Layer::Attach,
+            step => matches!(step, Step::WriteOff | Step::LetGo),
+        };
+        (is_heard(claim) || (needs_no_node && (is_off(claim) || stay.is_some_and(|(stay, _)| stay.written_off))))
+            && (!is_grant || is_heard(1 - claim) || is_off(1 - claim) || self.without == Some(Safeguard::AskingFirst))
+    }
+
     fn tenancy(&self, node: crate::machine::OnNode) -> Tenancy {
         Tenancy { name: "v".parse().unwrap(), volume: self.volume.clone(), node }
     }
@@ -207,20 +252,27 @@ impl Setting {
             Wish::Release { off, .. } => off,
             Wish::Publish { .. } => None,
         };
-        let machine = &machine(NODES[node], *boot);
+        let (machine, last_fence) = (&machine(NODES[node], *boot), site.fence);
+        let first = world.unheard[node].map(|known_up_to| FirstWord {
+            is_beyond_the_records: report.is_some() && last_fence > known_up_to,
+            has_departed: report.is_none() && last_fence > 0,
+            has_stray: false,
+        });
         let review = Review {
             node: NODES[node],
             machine,
             report: report.as_ref(),
-            memory: 0,
-            is_written_off: false,
+            first: first.filter(|_| self.without != Some(Safeguard::NodesWord)),
+            is_written_off: site.tenancy.as_ref().is_some_and(|own| world.written_off.contains(&own.node.id)),
             is_current: true,
             declared_off: &declared_off,
         };
         let Findings { holds, tidy, .. } = review.of(world.holds.as_ref());
-        let tidy = tidy.filter(|_| world.orders.iter().all(|(_, order)| order.task.is_some()));
+        let tidy = tidy.filter(|_| first.is_none() && world.orders.iter().all(|(_, order)| order.task.is_some()));
+        // Later orders outrank those that the records have lost.
+        (world.unheard[node], world.revision) = (None, world.revision.max(last_fence));
         if holds.is_none() && tidy.is_none() {
-            return None;
+            return Some(());
         }
         (world.holds, world.revision) = (holds.or(world.holds.take()), world.revision + 1);
         world.orders.extend(tidy.map(|tenancy| (node, Order { fence: world.revision, tenancy, task: None })));

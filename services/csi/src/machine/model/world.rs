@@ -50,10 +50,25 @@ pub(super) enum Breach {
     WrongNodeId,
 }
 
+/// All that NATS has.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Backup {
+    pub(super) holds: Option<Holds>,
+    pub(super) written_off: BTreeSet<u64>,
+    pub(super) revision: u64,
+    pub(super) wishes: [Wish; 2],
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct World {
     pub(super) holds: Option<Holds>,
+    /// The ids of the stays that were ended without their nodes.
+    pub(super) written_off: BTreeSet<u64>,
     pub(super) revision: u64,
+    pub(super) backup: Option<Backup>,
+    pub(super) rewinds: u8,
+    /// For each node that has not answered since the controller started, the revision at that start.
+    pub(super) unheard: [Option<u64>; 2],
     /// The one with the lease, and one that has lost it in the middle of a call.
     pub(super) controllers: [Option<Calling>; 2],
     /// On their way, each to a node.
@@ -70,7 +85,43 @@ impl World {
         let claims =
             [(); 2].map(|()| Claim { wish: Wish::Publish { read_only: false }, published: false, task_runs: false });
         let (holds, controllers, orders, pending, nodes) = Default::default();
-        Self { holds, revision: 1, controllers, orders, pending, nodes, claims, faults_left, breach: None }
+        let (written_off, backup, rewinds, unheard) = Default::default();
+        Self {
+            holds,
+            written_off,
+            revision: 1,
+            backup,
+            rewinds,
+            unheard,
+            controllers,
+            orders,
+            pending,
+            nodes,
+            claims,
+            faults_left,
+            breach: None,
+        }
+    }
+
+    /// A controller takes over, and knows only what is stored.
+    pub(super) fn begin_term(&mut self) {
+        self.unheard = [Some(self.revision); 2];
+    }
+
+    pub(super) fn back_up(&mut self) {
+        let (holds, written_off, revision) = (self.holds.clone(), self.written_off.clone(), self.revision);
+        self.backup =
+            Some(Backup { holds, written_off, revision, wishes: self.claims.clone().map(|claim| claim.wish) });
+    }
+
+    /// NATS and the controller go back together.
+    pub(super) fn rewind(&mut self) -> Option<()> {
+        let Backup { holds, written_off, revision, wishes } = self.backup.take()?;
+        (self.holds, self.written_off, self.revision, self.rewinds) = (holds, written_off, revision, self.rewinds + 1);
+        self.claims.iter_mut().zip(wishes).for_each(|(claim, wish)| claim.wish = wish);
+        (self.controllers, self.orders) = Default::default();
+        self.begin_term();
+        Some(())
     }
 
     fn may_rise(&self, layer: Layer, node: usize, claim: usize) -> bool {

@@ -1,9 +1,13 @@
 //! The faults that every service must come through.
 
+mod setbacks;
+
 use std::time::Duration;
 
 use pillion_local::provision::{self, Part};
 use serde_json::{Value, json};
+
+pub use setbacks::{damaged_records, fast_clock, rewound_under, rewound_without, streams_rewound_apart};
 
 use crate::subjects::Form::{self, First, Second};
 use crate::{Fault, Subject, World, assert_has, eventually, until};
@@ -20,6 +24,12 @@ macro_rules! fault_suites {
             a_restart_of_the_newest_nats_changes_nothing = nats_restart(&$crate::suites::NEWEST);
             an_emptied_nats_2_10_is_filled_again = nats_emptied(&$crate::suites::OLDEST);
             an_emptied_newest_nats_is_filled_again = nats_emptied(&$crate::suites::NEWEST);
+            a_rewind_of_nats_2_10_undoes_nothing = rewound_under(&$crate::suites::OLDEST);
+            a_rewind_of_the_newest_nats_undoes_nothing = rewound_under(&$crate::suites::NEWEST);
+            a_message_that_reuses_a_sequence_is_acted_on_after_a_restart = rewound_without();
+            a_rewind_of_one_stream_alone_undoes_nothing = streams_rewound_apart();
+            streams_that_were_made_under_a_fast_clock_can_be_lost = fast_clock();
+            each_damaged_record_is_named_and_heals = damaged_records();
             bad_messages_are_rejected_and_the_last_good_spec_stays = bad_messages();
             lost_and_late_replies_are_made_good = lost_replies();
             the_printed_permissions_are_enough = least_permissions();
@@ -76,7 +86,15 @@ async fn stays<S: Subject>(world: &World, subject: &mut S, form: Form) {
 }
 
 async fn kill_and_restart<S: Subject>(world: &World, subject: &mut S) {
+    kill(subject);
+    restart(world, subject).await;
+}
+
+fn kill<S: Subject>(subject: &mut S) {
     subject.services().iter_mut().for_each(crate::Service::kill);
+}
+
+async fn restart<S: Subject>(world: &World, subject: &mut S) {
     world.bus.expire_leases().await;
     for service in subject.services() {
         service.start();
