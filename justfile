@@ -29,6 +29,10 @@ test-consul PROGRAM:
 csi-storm CYCLES="1000" SEED="1":
     PILLION_STORM_CYCLES={{ CYCLES }} PILLION_STORM_SEED={{ SEED }} cargo test --workspace --test e2e storm:: -- --nocapture
 
+# Rewind NATS to earlier copies, five times for each seed, with every kind in use; it needs root
+rewinds COUNT="200" SEED="1":
+    PILLION_REWINDS={{ COUNT }} PILLION_REWINDS_SEED={{ SEED }} cargo test --workspace --test e2e lost::rewinds -- --nocapture
+
 # Kill the workload runner at every one of its steps in turn; it needs root
 workload-kills:
     PILLION_KILL_STRIDE=1 cargo test --workspace --test e2e after_a_kill_at_any_step_a_deletion -- --nocapture

@@ -50,9 +50,28 @@ async fn a_second_node_waits_naming_the_first_and_then_gets_the_same_data() {
 async fn a_claim_for_a_node_that_does_not_answer_takes_no_hold() {
     let mut world = World::new().await;
     let _csi = Csi::start(&mut world).await;
+    let n2 = CsiNode::start(&world, "n2").await;
+    let node = n2.service(&world).up().await;
+    world.bus.apply_until(ON_N2, &Csi::spec(Form::Second), "ready").await;
+    drop(node);
     world.bus.apply_until(ON_N2, &claim(), "NodeUnreachable").await;
     world.bus.apply_until(KEY, &claim(), "ready").await;
     world.bus.delete_and_wait(ON_N2).await;
+}
+
+#[tokio::test]
+async fn a_claim_for_a_node_that_never_was_holds_others_up_until_the_command_in_the_hint_is_run() {
+    let mut world = World::new().await;
+    let _csi = Csi::start(&mut world).await;
+    world.bus.apply_until(ON_N2, &claim(), "NodeUnreachable").await;
+    let waiting = world.bus.apply_until(KEY, &claim(), "NodeUnreachable").await;
+    let deleting = world.bus.delete(ON_N2).await;
+    world.bus.reaches(ON_N2, deleting, "NodeUnreachable").await;
+
+    let command = waiting["hint"].as_str().unwrap().split('`').find_map(|part| part.strip_prefix("pillion ")).unwrap();
+    world.cli(&Vec::from_iter(command.split(' ').chain(["--yes"])), "").await.exits(0);
+    world.bus.status_where(KEY, |status| status["state"] == "ready").await;
+    world.bus.status_where(ON_N2, |status| status["state"] == "deleted").await;
 }
 
 #[tokio::test]

@@ -180,6 +180,15 @@ impl<K: Kind> Resources<K> {
         self.feed.lock().rewinds.get(id).copied()
     }
 
+    /// For a resource whose record has just gone, and with it the last copy of a lost tombstone.
+    pub(super) fn hold_if_rewound(&self, id: &Arc<str>) -> bool {
+        let is_rewound = self.feed.lock().rewinds.get_mut(id).map(|rewind| rewind.is_on_hold = true).is_some();
+        if is_rewound {
+            self.agenda.wake(id);
+        }
+        is_rewound
+    }
+
     /// A new message is on record, so the rewind is over, unless NATS has lost that one too meanwhile.
     pub(super) fn cured(&self, id: &str) {
         if self.inbox.cures(id).is_some() {

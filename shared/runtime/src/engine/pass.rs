@@ -113,7 +113,7 @@ impl<R: Reconciler> Engine<R> {
         };
         match (tidied, record.rejected) {
             (Err(_), _) => Ending::Failed(State::Reconciling),
-            (Ok(()), None) if gone => Ending::Forgotten,
+            (Ok(()), None) if gone && !resources.hold_if_rewound(id) => Ending::Forgotten,
             (Ok(()), Some(rejection)) if gone => {
                 resources.inbox.keep(id, rejection);
                 ending
