@@ -159,9 +159,9 @@ pub(crate) struct Survey {
     pub(crate) next: Option<String>,
     /// Mounts under the node's root that it has no record of.
     pub(crate) strays: Vec<String>,
-    /// The [hashes](short_hash) of the volumes that it remembers having had, and no longer has.
+    /// By their [hashes](short_hash), the volumes that it remembers having had, each with the fence of its last order.
     #[serde(default)]
-    pub(crate) departed: BTreeSet<String>,
+    pub(crate) departed: BTreeMap<String, u64>,
     /// Of the newest order that it has obeyed, for any volume.
     #[serde(default)]
     pub(crate) last_fence: u64,

@@ -124,7 +124,7 @@ impl Controller {
         let id = report.map(|report| &report.tenancy.volume.id).or(holds.map(|holds| &holds.volume.id));
         let first = id.filter(|_| is_first || is_from_before).map(|id| FirstWord {
             is_beyond_the_records: report.is_some_and(|report| !case.known.contains(&report.fence)),
-            has_departed: report.is_none() && survey.departed.contains(&short_hash(id)),
+            departed: survey.departed.get(&short_hash(id)).copied().filter(|_| report.is_none()),
             has_stray: survey.strays.iter().any(|path| is_place_of(id, path)),
         });
         let is_current = case.revision == Some(self.holds.revision(&case.name));

@@ -203,13 +203,16 @@ impl Controller {
 
     async fn call(&self, turn: &Turn, mut holds: Holds, call: Call, goal: Direction) -> Result<(), Fault> {
         let claim = &turn.claim;
-        let task = holds.announce(claim, call, goal).ok_or_else(no_hold)?;
+        let heard = self.nodes.check_heard(claim.scope.as_str());
+        let task =
+            holds.announce(claim, call, goal, heard.is_ok().then_some(self.last_fence()?)).ok_or_else(no_hold)?;
         self.record(&turn.name, &holds).await?;
 
         let (stay, _) = holds.of(claim).ok_or_else(no_hold)?;
-        let outcome = match call.layer {
-            Layer::Attach => self.on_controller(turn, call.direction, &holds.volume, stay).await,
-            _ => self.on_node(turn, &task, &holds.volume, stay).await.map(|()| None),
+        let outcome = match (call.layer, heard) {
+            (Layer::Attach, _) => self.on_controller(turn, call.direction, &holds.volume, stay).await,
+            (_, Err(fault)) => Err(fault.into()),
+            (_, Ok(())) => self.on_node(turn, &task, &holds.volume, stay).await.map(|()| None),
         };
         boundary("after a call");
 
@@ -254,7 +257,6 @@ impl Controller {
 
     async fn on_node(&self, turn: &Turn, task: &Task, volume: &Volume, stay: &OnNode) -> Outcome {
         let (node, tenancy) = (turn.claim.scope.as_str(), tenancy(&turn.name, volume, stay.clone())?);
-        self.nodes.check_heard(node)?;
         match self
             .caller
             .order(node, Order { fence: self.fence(&turn.name)?, tenancy, task: Some(task.clone()) })

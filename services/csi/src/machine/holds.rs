@@ -64,6 +64,9 @@ pub(crate) struct OnNode {
     /// The `volume` resource's message when the stay began.
     #[serde(default)]
     pub(crate) declared: Stamp,
+    /// The highest fence from before the node's last order, or 0. Of two copies of a stay, it tells the newer.
+    #[serde(default)]
+    pub(crate) ordered_after: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -176,6 +179,7 @@ impl Holds {
             foreign: None,
             is_idle: false,
             declared: terms.declared,
+            ordered_after: 0,
         });
         foreign.into_iter().for_each(|others| node.foreign.get_or_insert_default().extend(others));
         let hold = Hold {
@@ -203,11 +207,18 @@ impl Holds {
         self.nodes.get_mut(claim.scope.as_str()).into_iter().for_each(|stay| stay.attach = Progress::Unsure);
     }
 
-    /// The checkpoint before a call on the way to `goal`.
-    pub(crate) fn announce(&mut self, claim: &Key, call: Call, goal: Direction) -> Option<Task> {
+    /// The checkpoint before a call on the way to `goal`. With the highest fence so far, if the node may be sent an order.
+    pub(crate) fn announce(
+        &mut self,
+        claim: &Key,
+        call: Call,
+        goal: Direction,
+        last_fence: Option<u64>,
+    ) -> Option<Task> {
         self.hold_mut(claim)?.releasing |= goal == Direction::Down;
         self.calls += 1;
         let stay = self.nodes.get_mut(claim.scope.as_str())?;
+        stay.ordered_after = last_fence.filter(|_| call.layer != Layer::Attach).unwrap_or(stay.ordered_after);
         stay.is_idle &= (call.layer, call.direction) != (Layer::Publish, Direction::Up);
         let progress = stay.progress(claim.name.as_str(), call.layer)?;
         let before = std::mem::replace(progress, Progress::during(call.direction));

@@ -12,8 +12,8 @@ use super::{Hold, Holds, OnNode, Progress};
 pub(crate) struct FirstWord {
     /// The reported order cannot have come from these records.
     pub(crate) is_beyond_the_records: bool,
-    /// The node remembers that the volume has left.
-    pub(crate) has_departed: bool,
+    /// If the node remembers that the volume has left, the fence of its last order.
+    pub(crate) departed: Option<u64>,
     /// The node has a mount of the volume that it has no record of, so its own record is not the whole truth.
     pub(crate) has_stray: bool,
 }
@@ -34,34 +34,6 @@ impl Hold {
 }
 
 impl OnNode {
-    /// Takes in the node's copy of this very stay. Returns whether the node knew more.
-    fn catch_up(&mut self, theirs: &Self, first: FirstWord) -> bool {
-        let before = self.clone();
-        for (name, hold) in &theirs.claims {
-            let is_newer = match self.claims.get(name) {
-                Some(own) if own.id == hold.id => {
-                    !own.releasing && (hold.releasing || (own.publish == Progress::Down && hold.is_live()))
-                }
-                own => hold.is_live() || (own.is_none() && first.is_beyond_the_records),
-            };
-            if is_newer {
-                self.claims.insert(name.clone(), hold.clone());
-            }
-        }
-        let has_left = |name: &String, own: &Hold| own.publish == Progress::Up && !theirs.claims.contains_key(name);
-        for (_, own) in self.claims.iter_mut().filter(|(name, own)| has_left(name, own) && !first.has_stray) {
-            own.releasing = true;
-        }
-        let is_wanted = self.claims.values().any(|hold| !hold.releasing);
-        let knew_more =
-            *self != before || (is_wanted && self.stage == Progress::Down && theirs.stage != Progress::Down);
-        if knew_more {
-            (self.attach, self.stage) = (theirs.attach, theirs.stage);
-            (self.machine, self.publish_context) = (theirs.machine.clone(), theirs.publish_context.clone());
-        }
-        knew_more
-    }
-
     /// It ended in a time that the record has lost. It is torn down once more, which is safe to repeat.
     fn give_up(&mut self) {
         self.attach.lose_track();
@@ -76,24 +48,28 @@ impl OnNode {
 impl Holds {
     /// Returns whether the node knew more.
     pub(super) fn take_report(&mut self, node: &str, theirs: &OnNode, first: FirstWord) -> bool {
-        match self.nodes.get_mut(node) {
-            Some(ours) if ours.id == theirs.id => ours.catch_up(theirs, first),
-            _ if first.is_beyond_the_records || theirs.claims.values().any(Hold::is_live) => {
-                self.nodes.insert(node.into(), theirs.clone());
-                true
-            }
-            // The node has only missed the word that its stay was over.
-            _ => false,
+        let knew_more = match self.nodes.get(node).filter(|ours| ours.id == theirs.id) {
+            Some(ours) => theirs.ordered_after > ours.ordered_after,
+            // Otherwise the node has only missed the word that its stay was over.
+            None => first.is_beyond_the_records || theirs.claims.values().any(Hold::is_live),
+        };
+        if knew_more {
+            self.nodes.insert(node.into(), theirs.clone());
+        } else if self.nodes.get(node).is_some_and(|ours| ours.id != theirs.id) {
+            self.take_silence(node, first);
         }
+        // A node is not told of a detach, so only a mount shows that there has been none.
+        if theirs.stage == Progress::Down && theirs.claims.values().all(|hold| hold.publish == Progress::Down) {
+            self.nodes.get_mut(node).into_iter().for_each(|stay| stay.attach.doubt());
+        }
+        knew_more
     }
 
     /// For a node that reports nothing of the stay that is on record for it.
     pub(super) fn take_silence(&mut self, node: &str, first: FirstWord) {
-        let Some(stay) = self.nodes.get_mut(node).filter(|_| !first.has_stray) else { return };
+        let Some(stay) = self.nodes.get_mut(node).filter(|stay| !first.has_stray && !stay.written_off) else { return };
         stay.is_idle = true;
-        if first.has_departed
-            && (stay.stage == Progress::Up || stay.claims.values().any(|hold| hold.publish == Progress::Up))
-        {
+        if stay.ordered_after > 0 && first.departed > Some(stay.ordered_after) {
             stay.give_up();
         }
         stay.attach.doubt();

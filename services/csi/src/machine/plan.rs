@@ -211,7 +211,7 @@ mod tests {
                     Ok(Next::Step(Step::Call { call, goal })) => {
                         calls.push(call.to_string());
                         let failure = failing.filter(|(name, _)| *name == call.to_string()).map(|(_, effect)| effect);
-                        let task = self.0.announce(&claim, call, goal).unwrap();
+                        let task = self.0.announce(&claim, call, goal, None).unwrap();
                         self.0.nodes.get_mut(claim.scope.as_str()).unwrap().conclude(&task, failure);
                         if failure.is_some() {
                             return calls.join(" ");

@@ -88,11 +88,10 @@ impl Review<'_> {
 
     /// Returns whether the node has told of holds that the record lacked.
     fn merge(&self, holds: &mut Option<Holds>, first: FirstWord) -> bool {
+        let stay = holds.as_ref().and_then(|holds| holds.nodes.get(self.node));
+        let is_its_own = stay.is_none_or(|stay| stay.machine.is_same(self.machine));
         let Some(Report { tenancy, .. }) = self.report else {
-            let is_its_own = |holds: &&mut Holds| {
-                holds.nodes.get(self.node).is_some_and(|stay| stay.machine.is_same(self.machine) && !stay.written_off)
-            };
-            holds.as_mut().filter(is_its_own).into_iter().for_each(|holds| holds.take_silence(self.node, first));
+            holds.as_mut().filter(|_| is_its_own).into_iter().for_each(|holds| holds.take_silence(self.node, first));
             return false;
         };
         let mut merged = holds.clone().unwrap_or_else(|| Holds::new(tenancy.volume.clone()));
@@ -101,6 +100,8 @@ impl Review<'_> {
             stay.is_idle = false;
             // The node answers, so whatever says that it is off speaks of another time.
             stay.claims.iter_mut().for_each(|(name, hold)| hold.lapsed = (self.declared_off)(name).or(Some(0)));
+        }
+        if knew_more || (is_its_own && holds.is_some()) {
             *holds = Some(merged);
         }
         knew_more

@@ -87,7 +87,8 @@ impl Desk {
 
         let last_fence = sites.iter().map(|(_, site)| site.fence).max().unwrap_or_default();
         let departed = sites.iter().filter(|(_, site)| after.is_empty() && site.tenancy.is_none());
-        let departed = departed.filter_map(|(name, _)| name.rsplit('.').next()).map(Into::into).collect();
+        let departed =
+            departed.filter_map(|(name, site)| Some((name.rsplit('.').next()?.into(), site.fence))).collect();
         let mut held = sites.into_iter().filter(|(name, site)| name.as_str() > after && site.tenancy.is_some());
         let page: Vec<_> = held.by_ref().take(PAGE).collect();
         let next = held.next().and(page.last()).map(|(name, _)| name.clone());

@@ -106,12 +106,16 @@ impl Model for Setting {
             Property::always("a detach follows a clean node", |_, world: &World| {
                 world.breach != Some(Breach::DetachedEarly)
             }),
-            Property::always("write-ahead", |setting: &Self, world| world.rewinds > 0 || setting.is_covered(world)),
+            Property::always("write-ahead", |setting: &Self, world: &World| {
+                world.rewinds > 0 || setting.is_covered(world)
+            }),
             Property::always("settling", |_, world: &World| world.breach != Some(Breach::Overtook)),
             Property::always("no way back", |_, world: &World| world.breach != Some(Breach::TurnedBack)),
             Property::always("a detach names its node", |_, world: &World| world.breach != Some(Breach::WrongNodeId)),
             // Each move raises the revision or uses something up, so with this bound every run ends...
-            Property::always("calls cease", |_, world: &World| world.revision < 120),
+            Property::always("calls cease", |_, world: &World| {
+                world.revision < 120 && world.claims.iter().all(|claim| claim.holds_taken < 8)
+            }),
             // ...and where it can end, all is as it was asked for.
             Property::always("liveness", |setting: &Self, world| setting.is_done(world) || setting.can_go_on(world)),
             Property::sometimes("a call outlives its caller", |_, world: &World| world.has_an_abandoned_call()),
@@ -128,7 +132,7 @@ impl Model for Setting {
 }
 
 fn check(setting: Setting) -> impl Checker<Setting> {
-    setting.checker().threads(2).spawn_dfs().join()
+    setting.checker().threads(2).finish_when(stateright::HasDiscoveries::AnyFailures).spawn_dfs().join()
 }
 
 fn holds(setting: Setting) {

@@ -38,7 +38,7 @@ pub(super) enum Move {
     PowerOff(usize),
     /// A copy of NATS is taken. It is this that counts as the fault, so that no run takes one in vain.
     BackUp,
-    Rewind,
+    Rewind(bool),
 }
 
 impl Move {
@@ -46,7 +46,7 @@ impl Move {
         use Move::{Boot, DeclareOff, Deliver, Land, Release, Rewind, StartTask, Step, Sweep};
         !matches!(
             self,
-            Rewind | Step(_) | Sweep(_) | Deliver(_) | Land(_) | Boot(_) | StartTask(_) | Release(_) | DeclareOff(_)
+            Rewind(_) | Step(_) | Sweep(_) | Deliver(_) | Land(_) | Boot(_) | StartTask(_) | Release(_) | DeclareOff(_)
         )
     }
 }
@@ -60,7 +60,7 @@ impl Setting {
             );
         }
         moves.extend((0..world.orders.len()).map(Move::Deliver).chain(world.pending.iter().copied().map(Move::Land)));
-        moves.push(Move::Rewind);
+        moves.extend([false, true].map(Move::Rewind));
         if world.faults_left > 0 {
             moves.extend([Move::BackUp, Move::TimeOut, Move::ControllerCrashes, Move::Depose]);
             moves.extend((0..world.orders.len()).flat_map(|at| [Move::LoseOrder(at), Move::RepeatOrder(at)]));
@@ -124,7 +124,7 @@ impl Setting {
                 world.begin_term();
             }
             Move::BackUp => world.back_up(),
-            Move::Rewind => world.rewind()?,
+            Move::Rewind(loses_releases) => world.rewind(loses_releases)?,
             Move::NodeServiceCrashes(node) => self.abandon(&mut world, node),
             Move::PowerOff(node) => {
                 self.abandon(&mut world, node);
@@ -139,10 +139,19 @@ impl Setting {
             let hold = |world: &World| world.holds.as_ref()?.of(key).map(|(_, hold)| hold.releasing);
             (hold(before), hold(&world)) == (Some(true), Some(false))
         };
-        if step != Move::Rewind && self.claims.iter().any(turned_back) {
+        if world.rewinds == before.rewinds && self.claims.iter().any(turned_back) {
             world.breach = Some(Breach::TurnedBack);
         }
-        (world != *before).then_some(world)
+        // Only at what cannot go on for ever, so that calls which do still show in the revision.
+        let milestone = |world: &World| (world.unheard, world.holds.as_ref().map(|holds| holds.all().count()));
+        let is_routine = matches!(step, Move::Step(_) | Move::Sweep(_) | Move::Deliver(_) | Move::Land(_));
+        if world == *before {
+            return None;
+        }
+        if !is_routine || milestone(&world) != milestone(before) {
+            world.renumber();
+        }
+        Some(world)
     }
 
     fn is_possible(&self, world: &World, step: Move) -> bool {
@@ -158,7 +167,9 @@ impl Setting {
                 world.controllers[0].is_none() && !world.nodes[node].is_dead && is_of_use
             }
             Move::BackUp => world.backup.is_none(),
-            Move::Rewind => world.backup.is_some() && world.pending.iter().all(|sent| sent.call.layer != Layer::Attach),
+            Move::Rewind(_) => {
+                world.backup.is_some() && world.pending.iter().all(|sent| sent.call.layer != Layer::Attach)
+            }
             Move::TimeOut | Move::ControllerCrashes | Move::Depose => world.controllers[0].is_some(),
             Move::Boot(node) => world.nodes[node].is_dead,
             Move::PowerOff(node) => !world.nodes[node].is_dead,
@@ -197,7 +208,8 @@ impl Setting {
         }
         match step {
             Step::Take { read_only, .. } if is_in_touch => {
-                let id = world.revision + 1000 * u64::from(world.rewinds);
+                world.claims[claim].holds_taken += 1;
+                let id = 2 * world.claims[claim].holds_taken + claim as u64;
                 holds.take(key, placement(key, boot), &terms(id, read_only))
             }
             // Even a node that is up may seem silent.
@@ -207,7 +219,9 @@ impl Setting {
             }
             Step::LetGo => drop(holds.let_go(key)),
             Step::Call { call, goal } if is_in_touch || call.layer == Layer::Attach => {
-                let (task, fence) = (holds.announce(key, call, goal)?, world.revision + 1);
+                let (task, fence) = (holds.announce(key, call, goal, Some(world.revision))?, world.revision + 1);
+                // The revision does its job here, and it would only tell equal states apart.
+                holds.calls = 0;
                 world.controllers[0] = Some(Calling { claim, task: task.clone(), holds: holds.clone(), fence });
                 let stay = holds.nodes[NODES[*node]].clone();
                 if call.layer != Layer::Attach {
@@ -255,7 +269,7 @@ impl Setting {
         let (machine, last_fence) = (&machine(NODES[node], *boot), site.fence);
         let first = world.unheard[node].map(|known_up_to| FirstWord {
             is_beyond_the_records: report.is_some() && last_fence > known_up_to,
-            has_departed: report.is_none() && last_fence > 0,
+            departed: Some(last_fence).filter(|_| report.is_none()),
             has_stray: false,
         });
         let review = Review {

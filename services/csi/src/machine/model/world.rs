@@ -39,6 +39,7 @@ pub(super) struct Claim {
     pub(super) wish: Wish,
     pub(super) published: bool,
     pub(super) task_runs: bool,
+    pub(super) holds_taken: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -50,13 +51,12 @@ pub(super) enum Breach {
     WrongNodeId,
 }
 
-/// All that NATS has.
+/// A copy of the records.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Backup {
     pub(super) holds: Option<Holds>,
     pub(super) written_off: BTreeSet<u64>,
     pub(super) revision: u64,
-    pub(super) wishes: [Wish; 2],
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -82,8 +82,12 @@ pub(super) struct World {
 
 impl World {
     pub(super) fn new(faults_left: u8) -> Self {
-        let claims =
-            [(); 2].map(|()| Claim { wish: Wish::Publish { read_only: false }, published: false, task_runs: false });
+        let claims = [(); 2].map(|()| Claim {
+            wish: Wish::Publish { read_only: false },
+            published: false,
+            task_runs: false,
+            holds_taken: 0,
+        });
         let (holds, controllers, orders, pending, nodes) = Default::default();
         let (written_off, backup, rewinds, unheard) = Default::default();
         Self {
@@ -110,18 +114,51 @@ impl World {
 
     pub(super) fn back_up(&mut self) {
         let (holds, written_off, revision) = (self.holds.clone(), self.written_off.clone(), self.revision);
-        self.backup =
-            Some(Backup { holds, written_off, revision, wishes: self.claims.clone().map(|claim| claim.wish) });
+        self.backup = Some(Backup { holds, written_off, revision });
     }
 
-    /// NATS and the controller go back together.
-    pub(super) fn rewind(&mut self) -> Option<()> {
-        let Backup { holds, written_off, revision, wishes } = self.backup.take()?;
+    /// The records and the controller go back together. With `loses_releases`, so do the claims' messages.
+    pub(super) fn rewind(&mut self, loses_releases: bool) -> Option<()> {
+        let Backup { holds, written_off, revision } = self.backup.take()?;
         (self.holds, self.written_off, self.revision, self.rewinds) = (holds, written_off, revision, self.rewinds + 1);
-        self.claims.iter_mut().zip(wishes).for_each(|(claim, wish)| claim.wish = wish);
+        self.claims
+            .iter_mut()
+            .filter(|_| loses_releases)
+            .for_each(|claim| claim.wish = Wish::Publish { read_only: false });
         (self.controllers, self.orders) = Default::default();
+        // A call that is under way goes on, but nobody waits for its answer.
+        self.nodes.iter_mut().flat_map(|node| &mut node.busy).for_each(|(fence, ..)| *fence = 0);
         self.begin_term();
         Some(())
+    }
+
+    /// Only the order of revisions matters. Closing the gaps between them lets many histories end in one state.
+    pub(super) fn renumber(&mut self) {
+        let (mut all, mut records, mut tenancies) =
+            (vec![&mut self.revision], Vec::from_iter(&mut self.holds), Vec::new());
+        all.extend(self.unheard.iter_mut().flatten());
+        if let Some(Backup { revision, holds, .. }) = &mut self.backup {
+            all.push(revision);
+            records.extend(holds);
+        }
+        for Calling { fence, holds, .. } in self.controllers.iter_mut().flatten() {
+            all.push(fence);
+            records.push(holds);
+        }
+        for (_, Order { fence, tenancy, .. }) in &mut self.orders {
+            all.push(fence);
+            tenancies.push(tenancy);
+        }
+        for Node { site, busy, .. } in &mut self.nodes {
+            all.extend(busy.iter_mut().map(|(fence, ..)| fence).chain([&mut site.fence]));
+            tenancies.extend(&mut site.tenancy);
+        }
+        let stays = records.into_iter().flat_map(|holds| holds.nodes.values_mut());
+        all.extend(
+            stays.chain(tenancies.into_iter().map(|tenancy| &mut tenancy.node)).map(|stay| &mut stay.ordered_after),
+        );
+        let used: BTreeSet<u64> = all.iter().map(|fence| **fence).chain([0]).collect();
+        all.into_iter().for_each(|fence| *fence = used.range(..*fence).count() as u64);
     }
 
     fn may_rise(&self, layer: Layer, node: usize, claim: usize) -> bool {
