@@ -1,8 +1,14 @@
 //! Where NATS is, and who we are there.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use async_nats::{ConnectOptions, ServerAddr};
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use serde_json::{Value, json};
+use tokio_rustls::TlsConnector;
 
 use crate::Error;
 
@@ -57,13 +63,9 @@ impl NatsArgs {
         parsed.map_err(|_| Error::Settings("--nats (NATS_URL) must be URLs such as nats://127.0.0.1:4222".into()))
     }
 
-    pub(crate) fn options(&self, servers: &[ServerAddr]) -> Result<ConnectOptions, Error> {
-        let read = |flag: &str, path: &PathBuf| {
-            // The path is left out, in case the secret itself was given in its place.
-            std::fs::read_to_string(path)
-                .map_err(|e| Error::Settings(format!("cannot read the file that {flag} names: {e}")))
-        };
-        let mut options = ConnectOptions::new();
+    /// The user and the password. A user with no password is a token.
+    fn login(&self) -> Result<Option<(String, Option<String>)>, Error> {
+        let servers = self.servers()?;
         let in_url = servers.iter().find(|server| server.has_user_pass());
         let decoded = |text: &str| percent_encoding::percent_decode_str(text).decode_utf8_lossy().into_owned();
         // A compose file or a job leaves a variable empty, where it means none.
@@ -73,23 +75,24 @@ impl NatsArgs {
         let in_file = in_file.map(|text| text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).into());
         let password = in_file.or_else(|| set(&self.password)).or_else(|| in_url?.password().map(decoded));
         match (user, password) {
-            (Some(user), Some(password)) => options = options.user_and_password(user, password),
-            (Some(token), None) => options = options.token(token),
-            (None, Some(_)) => return Err(Error::Settings("a password needs --user (NATS_USER)".into())),
-            (None, None) => {}
+            (None, Some(_)) => Err(Error::Settings("a password needs --user (NATS_USER)".into())),
+            (user, password) => Ok(user.map(|user| (user, password))),
         }
+    }
+
+    pub(crate) fn options(&self) -> Result<ConnectOptions, Error> {
+        let mut options = match self.login()? {
+            Some((user, Some(password))) => ConnectOptions::with_user_and_password(user, password),
+            Some((token, None)) => ConnectOptions::with_token(token),
+            None => ConnectOptions::new(),
+        };
         if let Some(path) = &self.creds {
             let parsed = options.credentials(&read("--creds", path)?);
             options =
                 parsed.map_err(|_| Error::Settings(format!("{} is not a NATS credentials file", path.display())))?;
         }
         if let Some(path) = &self.nkey {
-            // `nk` prints the public key too, and `nsc` puts lines of dashes around the seed.
-            let text = read("--nkey", path)?;
-            let seed = text.trim_start_matches('\u{feff}').split_whitespace().find(|word| word.starts_with("SU"));
-            let no_seed =
-                || Error::Settings(format!("{} holds no user's NKey seed, which starts with SU", path.display()));
-            options = options.nkey(seed.ok_or_else(no_seed)?.into());
+            options = options.nkey(seed_in("--nkey", path)?);
         }
         if let Some(path) = &self.tlsca {
             read("--tlsca", path)?;
@@ -101,6 +104,67 @@ impl NatsArgs {
         }
         Ok(options)
     }
+
+    /// What [`Self::options`] has the library say in its `CONNECT`, for a detour.
+    pub(crate) fn greeting(&self, nonce: &str) -> Result<Value, Error> {
+        let mut greeting = json!({"name": "pillion detour", "verbose": false, "headers": true});
+        match self.login()? {
+            Some((user, Some(password))) => (greeting["user"], greeting["pass"]) = (user.into(), password.into()),
+            Some((token, None)) => greeting["auth_token"] = token.into(),
+            None => {}
+        }
+        for (flag, path) in [("--creds", &self.creds), ("--nkey", &self.nkey)] {
+            let Some(path) = path else { continue };
+            let key = nkeys::KeyPair::from_seed(&seed_in(flag, path)?).map_err(Error::other)?;
+            greeting["sig"] = BASE64_URL_SAFE_NO_PAD.encode(key.sign(nonce.as_bytes()).map_err(Error::other)?).into();
+            match read(flag, path)?.split_whitespace().find(|word| flag == "--creds" && word.starts_with("eyJ")) {
+                Some(jwt) => greeting["jwt"] = jwt.into(),
+                None => greeting["nkey"] = key.public_key().into(),
+            }
+        }
+        Ok(greeting)
+    }
+
+    /// The TLS that [`Self::options`] has the library use, for a detour.
+    pub(crate) fn tls(&self, server_wants_it: bool) -> Result<Option<TlsConnector>, Error> {
+        let is_in_url = self.servers()?.iter().any(ServerAddr::tls_required);
+        if !(server_wants_it || is_in_url || self.tlsca.is_some() || self.tlscert.is_some()) {
+            return Ok(None);
+        }
+        let certificates = |flag: &str, path: &PathBuf| {
+            read(flag, path).map(|pem| Vec::from_iter(CertificateDer::pem_slice_iter(pem.as_bytes()).flatten()))
+        };
+        let mut roots = rustls::RootCertStore::empty();
+        roots.add_parsable_certificates(match &self.tlsca {
+            Some(path) => certificates("--tlsca", path)?,
+            None => rustls_native_certs::load_native_certs().certs,
+        });
+        #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but keeps the build small and portable")]
+        let config = rustls::ClientConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
+        let config = config.with_safe_default_protocol_versions().map_err(Error::other)?.with_root_certificates(roots);
+        let config = match (&self.tlscert, &self.tlskey) {
+            (Some(cert), Some(key)) => {
+                let key = PrivateKeyDer::from_pem_slice(read("--tlskey", key)?.as_bytes());
+                let key = key.map_err(|_| Error::Settings("the file that --tlskey names holds no key".into()))?;
+                config.with_client_auth_cert(certificates("--tlscert", cert)?, key).map_err(Error::other)?
+            }
+            _ => config.with_no_client_auth(),
+        };
+        Ok(Some(Arc::new(config).into()))
+    }
+}
+
+fn read(flag: &str, path: &Path) -> Result<String, Error> {
+    // The path is left out, in case the secret itself was given in its place.
+    std::fs::read_to_string(path).map_err(|e| Error::Settings(format!("cannot read the file that {flag} names: {e}")))
+}
+
+/// `nk` prints the public key too, and `nsc` puts lines of dashes around the seed.
+fn seed_in(flag: &str, path: &Path) -> Result<String, Error> {
+    let text = read(flag, path)?;
+    let seed = text.trim_start_matches('\u{feff}').split_whitespace().find(|word| word.starts_with("SU"));
+    let no_seed = || Error::Settings(format!("{} holds no user's NKey seed, which starts with SU", path.display()));
+    seed.map(Into::into).ok_or_else(no_seed)
 }
 
 #[cfg(test)]

@@ -25,9 +25,10 @@ pub fn inbox(service: &str, node: Option<&str>) -> String {
 pub struct Bus {
     pub(crate) client: Client,
     link: watch::Receiver<Link>,
-    /// The replica count last seen, for making streams again after a loss.
+    /// The replica count last seen, for making streams again after a loss. It is 0 if nobody chose it.
     pub(crate) replicas: Arc<AtomicUsize>,
-    pub(crate) detours: Arc<crate::detour::Detours>,
+    pub(crate) args: Arc<NatsArgs>,
+    pub(crate) unfinished: Arc<crate::detour::Unfinished>,
 }
 
 impl Bus {
@@ -64,7 +65,7 @@ impl Bus {
         let shown =
             servers.iter().map(|server| format!("{}:{}", server.host(), server.port())).collect::<Vec<_>>().join(", ");
         let (tell, link) = watch::channel(Link::default());
-        let options = adjust(args.options(&servers)?)
+        let options = adjust(args.options()?)
             .name(name)
             // With the default, a dead link goes unnoticed for three minutes.
             .ping_interval(Duration::from_secs(5))
@@ -83,7 +84,7 @@ impl Bus {
             cause: e.to_string(),
             fix: fix_for(&e),
         })?;
-        Ok(Self { client, link, replicas: Arc::new(AtomicUsize::new(1)), detours: Arc::default() })
+        Ok(Self { client, link, replicas: Arc::default(), args: args.clone().into(), unfinished: Arc::default() })
     }
 
     /// Waits for a connection.

@@ -1,73 +1,117 @@
-//! A way around a stored message that cannot be delivered.
+//! A way around a stored message that the client library cannot read.
 //!
-//! The server stores any header, but the client library drops the connection on one that is
-//! malformed, such as a name with a space. Every new snapshot would meet that message again, and
-//! one careless publisher would stop a service. So after snapshots have died twice with their
-//! connection, the next is read through JetStream's JSON interface, which is slow but tolerant.
+//! The server stores any header, but the library drops the connection on one that is malformed, such as a name with a
+//! space. Every new snapshot would meet that message again. So a read of desired state that has died with its
+//! connection is next made on a connection of its own, which forgives such things. That takes no further permission.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
+use std::io;
 
-use async_nats::Request;
-use async_nats::jetstream::ErrorCode;
-use base64::prelude::{BASE64_STANDARD, Engine};
+use async_nats::{Message, ServerAddr};
+use bytes::BytesMut;
 use parking_lot::Mutex;
-use serde::Deserialize;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::net::TcpStream;
 
-use crate::{Bus, Error, Stored, Stream};
+use crate::connection::TIMEOUT;
+use crate::frame::Frame;
+use crate::{Bus, Error, NatsArgs, Stream};
 
-/// For each consumer's name, the connections on which its snapshot began and did not end.
+/// The reads that have begun and not ended well, each with the connection on which it first did.
 #[derive(Default)]
-pub(crate) struct Detours(Mutex<HashMap<String, Vec<u64>>>);
-
-impl Detours {
-    /// Notes that a snapshot begins, and says whether it should take the detour.
-    pub(crate) fn begin(&self, name: &str, connection: u64) -> bool {
-        let mut all = self.0.lock();
-        let connections = all.entry(name.into()).or_default();
-        if !connections.contains(&connection) {
-            connections.push(connection);
-        }
-        connections.len() > 2 && all.remove(name).is_some()
-    }
-
-    pub(crate) fn end(&self, name: &str) {
-        self.0.lock().remove(name);
-    }
-}
-
-#[derive(Deserialize)]
-struct Reply {
-    message: Message,
-}
-
-#[derive(Deserialize)]
-struct Message {
-    subject: String,
-    seq: u64,
-    time: String,
-    #[serde(default)]
-    data: String,
-}
+pub(crate) struct Unfinished(Mutex<HashMap<String, u64>>);
 
 impl Bus {
-    /// The desired messages that match `filter`, oldest first, one request each.
-    pub(crate) async fn read_one_by_one(&self, filter: &str) -> Result<VecDeque<Stored>, Error> {
-        tracing::warn!(
-            "snapshots keep ending with the connection; a message may have a malformed header, so reading one by one"
-        );
-        let (stream, mut all) = (Stream::Desired, VecDeque::<Stored>::new());
-        loop {
-            let from = all.back().map_or(1, |last| last.revision + 1);
-            let query = serde_json::json!({"seq": from, "next_by_subj": stream.subject(filter)}).to_string();
-            let subject = format!("$JS.API.STREAM.MSG.GET.{}", stream.name());
-            let message = match self.jetstream::<Reply>(subject, Request::new().payload(query.into())).await {
-                Err(error) if error.has_code(ErrorCode::NO_MESSAGE_FOUND) => return Ok(all),
-                reply => reply?.message,
-            };
-            let key = message.subject.trim_start_matches(stream.prefix()).into();
-            let body = BASE64_STANDARD.decode(message.data).map_err(Error::other)?;
-            let at = Some(humantime::parse_rfc3339(&message.time).map_err(Error::other)?);
-            all.push_back(Stored { key, revision: message.seq, at, body: Some(body.into()) });
+    /// Notes that a read of `what` begins, and gives a detour if it needs one.
+    pub(crate) async fn begin_read(&self, stream: Stream, what: &str) -> Result<Option<Detour>, Error> {
+        let now = self.current_session()?.number;
+        if stream != Stream::Desired || *self.unfinished.0.lock().entry(what.into()).or_insert(now) == now {
+            return Ok(None);
         }
+        let mut failure = io::Error::from(io::ErrorKind::TimedOut);
+        let pool = tokio::time::timeout(TIMEOUT, self.client.server_pool()).await.map_err(|_| Error::Disconnected)?;
+        for server in pool.map_err(Error::other)? {
+            match tokio::time::timeout(TIMEOUT, Detour::open(&self.args, &server.addr)).await {
+                Ok(Ok(detour)) => return Ok(Some(detour)),
+                Ok(Err(error)) => failure = error,
+                Err(_) => {}
+            }
+        }
+        // It may have been an ordinary disconnect, so the usual way gets another try.
+        self.end_read(stream, what, None);
+        Err(Error::other(format_args!("cannot open a second connection, to get past a malformed header: {failure}")))
+    }
+
+    /// The next read goes the usual way, unless this one's detour was needed.
+    pub(crate) fn end_read(&self, stream: Stream, what: &str, detour: Option<&Detour>) {
+        if stream == Stream::Desired && !detour.is_some_and(|detour| detour.was_needed) {
+            self.unfinished.0.lock().remove(what);
+        }
+    }
+}
+
+trait Socket: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin> Socket for T {}
+
+/// A connection with one subscription.
+pub(crate) struct Detour {
+    socket: Box<dyn Socket>,
+    buffer: BytesMut,
+    was_needed: bool,
+}
+
+impl Detour {
+    async fn open(args: &NatsArgs, server: &ServerAddr) -> io::Result<Self> {
+        let socket = TcpStream::connect((server.host(), server.port())).await?;
+        socket.set_nodelay(true)?;
+        let mut detour = Self { socket: Box::new(socket), buffer: BytesMut::new(), was_needed: false };
+        let Frame::Info(info) = detour.frame().await? else { return Err(io::Error::other("it is no NATS server")) };
+        if let Some(tls) = args.tls(info.tls_required).map_err(io::Error::other)? {
+            let name = server.host().to_owned().try_into().map_err(io::Error::other)?;
+            detour.socket = Box::new(tls.connect(name, detour.socket).await?);
+        }
+        let greeting = args.greeting(&info.nonce).map_err(io::Error::other)?;
+        detour.send(&format!("CONNECT {greeting}\r\nPING\r\n")).await?;
+        while !matches!(detour.frame().await?, Frame::Pong) {}
+        Ok(detour)
+    }
+
+    pub(crate) async fn subscribe(&mut self, inbox: &str) -> Result<(), Error> {
+        self.send(&format!("SUB {inbox} 1\r\n")).await.map_err(Error::other)
+    }
+
+    pub(crate) async fn request(&mut self, subject: &str, inbox: &str) -> Result<Message, Error> {
+        self.subscribe(inbox).await?;
+        self.send(&format!("PUB {subject} {inbox} 0\r\n\r\n")).await.map_err(Error::other)?;
+        tokio::time::timeout(TIMEOUT, self.next()).await.map_err(|_| Error::Timeout)?
+    }
+
+    pub(crate) async fn next(&mut self) -> Result<Message, Error> {
+        loop {
+            if let Frame::Message { message, is_malformed } = self.frame().await.map_err(Error::other)? {
+                self.was_needed |= is_malformed;
+                return Ok(*message);
+            }
+        }
+    }
+
+    async fn frame(&mut self) -> io::Result<Frame> {
+        loop {
+            match Frame::take(&mut self.buffer)? {
+                Some(Frame::Ping) => self.send("PONG\r\n").await?,
+                Some(frame) => return Ok(frame),
+                None => {
+                    self.buffer.reserve(1 << 16);
+                    if self.socket.read_buf(&mut self.buffer).await? == 0 {
+                        return Err(io::Error::other("the server closed the connection"));
+                    }
+                }
+            }
+        }
+    }
+
+    async fn send(&mut self, text: &str) -> io::Result<()> {
+        self.socket.write_all(text.as_bytes()).await?;
+        self.socket.flush().await
     }
 }

@@ -40,6 +40,7 @@ impl Grants {
     }
 
     pub fn watch(&mut self, stream: Stream, filter: &str, consumer: Consumer<'_>) {
+        self.inspect(stream);
         let on = match consumer {
             Consumer::Named(name) => format!("{}.{name}", stream.name()),
             Consumer::Throwaway => format!("{}.*", stream.name()),

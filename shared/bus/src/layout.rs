@@ -13,6 +13,10 @@ use crate::{Bus, Error};
 
 /// Longer than a cluster takes to elect a leader, during which no lease can be renewed.
 const LEASE: Duration = Duration::from_secs(15);
+/// Wherever there are that many servers, unless someone has chosen another number.
+const REPLICAS: usize = 3;
+/// In the metadata of a stream that has one replica because someone chose that.
+const CHOSEN: &str = "pillion_replicas";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stream {
@@ -54,12 +58,12 @@ impl Stream {
         format!("pillion.rpc.setup.{}", self.name())
     }
 
-    fn config(self, replicas: usize) -> Config {
+    fn config(self) -> Config {
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
         let common = Config {
             name: self.name().into(),
             subjects: vec![self.subject(">")],
-            num_replicas: replicas,
+            num_replicas: 1,
             max_messages_per_subject: 1,
             // When full, refuse the new message rather than evict another resource.
             discard: DiscardPolicy::New,
@@ -87,7 +91,7 @@ impl Stream {
     }
 
     /// A stream that someone else made under our name would lose data without a word.
-    fn check(self, Info { config, state, ts }: &Info) -> Result<Incarnation, Error> {
+    fn check(self, Info { config, state, ts, .. }: &Info) -> Result<Incarnation, Error> {
         let id = config.first_sequence.unwrap_or_default();
         let needs = [
             (id > 0, "`first_seq`"),
@@ -101,7 +105,6 @@ impl Stream {
                 last_sequence: state.last_seq,
                 now: humantime::parse_rfc3339(ts).map_err(Error::other)?,
                 max_age: config.max_age,
-                replicas: config.num_replicas,
             }),
             Some((_, setting)) => Err(Error::Settings(format!(
                 "the stream {} lacks {setting}; correct it, or remove it and run `pillion setup`",
@@ -129,7 +132,6 @@ pub struct Incarnation {
     /// By NATS's clock.
     pub now: SystemTime,
     pub max_age: Duration,
-    replicas: usize,
 }
 
 #[derive(Deserialize)]
@@ -137,6 +139,27 @@ struct Info {
     config: Config,
     state: Extent,
     ts: String,
+    #[serde(default)]
+    cluster: Placement,
+}
+
+#[derive(Default, Deserialize)]
+pub(crate) struct Placement {
+    /// A server's name, or nothing during an election.
+    #[serde(default)]
+    pub(crate) leader: String,
+}
+
+/// The replica count, unless it is one only for want of more servers, or of anyone asking.
+fn settled_replicas(config: &Config) -> Option<usize> {
+    (config.num_replicas > 1 || config.metadata.contains_key(CHOSEN)).then_some(config.num_replicas)
+}
+
+fn with_replicas(mut config: Config, replicas: usize) -> Config {
+    config.num_replicas = replicas;
+    config.metadata.remove(CHOSEN);
+    config.metadata.extend((replicas == 1).then(|| (CHOSEN.into(), "1".into())));
+    config
 }
 
 #[derive(Deserialize)]
@@ -160,9 +183,48 @@ impl Bus {
     }
 
     pub async fn incarnation(&self, stream: Stream) -> Result<Incarnation, Error> {
-        let found = stream.check(&self.finished(stream).await?.ok_or(Error::NoStream)?)?;
-        self.replicas.store(found.replicas, Ordering::Relaxed);
-        Ok(found)
+        let info = self.finished(stream).await?.ok_or(Error::NoStream)?;
+        self.replicas.store(settled_replicas(&info.config).unwrap_or(0), Ordering::Relaxed);
+        stream.check(&info)
+    }
+
+    /// The server that leads the stream, if others have copies that may be behind.
+    pub(crate) async fn leader(&self, stream: Stream) -> Result<Option<String>, Error> {
+        if self.is_one_server() {
+            return Ok(None);
+        }
+        match self.stream_api("INFO", stream, None).await {
+            // A reader that may not ask takes any replica.
+            Err(Error::Denied(_)) => Ok(None),
+            info => info.map(|info| (info.config.num_replicas > 1).then_some(info.cluster.leader)),
+        }
+    }
+
+    /// A server with no JetStream of its own may lead to a cluster.
+    fn is_one_server(&self) -> bool {
+        let server = self.client.server_info();
+        server.jetstream && server.cluster.is_none()
+    }
+
+    fn replicas_last_seen(&self) -> Option<usize> {
+        Some(self.replicas.load(Ordering::Relaxed)).filter(|seen| *seen > 0)
+    }
+
+    /// Sends `config` with the default count of replicas. `None` if NATS has fewer servers.
+    async fn try_replicated(&self, verb: &str, stream: Stream, config: &Config) -> Result<Option<Info>, Error> {
+        const NO_PEERS: ErrorCode = ErrorCode(10005);
+        const NOT_CLUSTERED: ErrorCode = ErrorCode(10074);
+        if self.is_one_server() {
+            return Ok(None);
+        }
+        match self.stream_api(verb, stream, Some(&with_replicas(config.clone(), REPLICAS))).await {
+            // After a comma comes why a server that exists would not do. One that is down must not cost the copies.
+            Err(error) if error.has_code(NO_PEERS) && error.to_string().contains("placement,") => Err(Error::Other(
+                format!("{error}; bring up three servers, or settle for one copy with `pillion setup --replicas 1`"),
+            )),
+            Err(error) if error.has_code(NO_PEERS) || error.has_code(NOT_CLUSTERED) => Ok(None),
+            info => info.map(Some),
+        }
     }
 
     /// Looks at one stream. If it is missing, makes all that are.
@@ -171,7 +233,7 @@ impl Bus {
         match self.incarnation(stream).await {
             Err(Error::NoStream) => {
                 for missing in Stream::ALL {
-                    match self.create(missing, self.replicas.load(Ordering::Relaxed)).await {
+                    match self.create(missing, self.replicas_last_seen()).await {
                         Err(Error::Denied(_)) => return Err(Error::NotSetUp),
                         made => made?,
                     };
@@ -185,28 +247,40 @@ impl Bus {
     /// Makes the stream, or changes its replica count. Returns whether it had to.
     pub async fn set_up(&self, stream: Stream, replicas: Option<usize>) -> Result<bool, Error> {
         self.check_version()?;
-        if self.create(stream, replicas.unwrap_or(self.replicas.load(Ordering::Relaxed))).await? {
-            return Ok(true);
-        }
-        let found = self.incarnation(stream).await?;
-        let Some(replicas) = replicas.filter(|wanted| *wanted != found.replicas) else { return Ok(false) };
-        if replicas > 1 && self.client.server_info().cluster.is_none() {
+        if replicas > Some(1) && self.is_one_server() {
             return Err(Error::Settings("more than one replica needs a NATS cluster".into()));
         }
-        let config = Config { num_replicas: replicas, ..self.stream_api("INFO", stream, None).await?.config };
-        self.stream_api("UPDATE", stream, Some(&config)).await.map(|_| true)
+        if self.create(stream, replicas.or(self.replicas_last_seen())).await? {
+            return Ok(true);
+        }
+        self.incarnation(stream).await?;
+        let config = self.stream_api("INFO", stream, None).await?.config;
+        match (replicas, settled_replicas(&config)) {
+            (None, None) => Ok(self.try_replicated("UPDATE", stream, &config).await?.is_some()),
+            (Some(wanted), settled) if settled != Some(wanted) => {
+                self.stream_api("UPDATE", stream, Some(&with_replicas(config, wanted))).await.map(|_| true)
+            }
+            _ => Ok(false),
+        }
     }
 
     /// When nats-server 2.10 starts, it purges any stream that still holds the message at its
     /// `first_seq`. So a stream is made on a subject of its own, that sequence is used up, and only
     /// then does it get its real subjects. Anyone may finish what another began.
-    async fn create(&self, stream: Stream, replicas: usize) -> Result<bool, Error> {
+    async fn create(&self, stream: Stream, replicas: Option<usize>) -> Result<bool, Error> {
         if self.finished(stream).await?.is_some() {
             return Ok(false);
         }
-        let wanted = stream.config(replicas);
+        let wanted = stream.config();
         let closed = Config { subjects: vec![stream.scaffold()], republish: None, ..wanted.clone() };
-        let made = match self.stream_api("CREATE", stream, Some(&closed)).await {
+        let made = match replicas {
+            Some(count) => self.stream_api("CREATE", stream, Some(&with_replicas(closed, count))).await,
+            None => match self.try_replicated("CREATE", stream, &closed).await.transpose() {
+                Some(made) => made,
+                None => self.stream_api("CREATE", stream, Some(&closed)).await,
+            },
+        };
+        let made = match made {
             Err(error) if error.has_code(ErrorCode::STREAM_NAME_EXIST) => self.stream_api("INFO", stream, None).await?,
             made => made?,
         }

@@ -9,6 +9,7 @@ mod connection;
 mod detour;
 mod discovery;
 mod error;
+mod frame;
 mod grants;
 mod layout;
 mod link;

@@ -35,7 +35,7 @@ impl Stored {
 }
 
 pub(crate) fn number_header(message: &Message, name: async_nats::HeaderName) -> Option<u64> {
-    message.headers.as_ref()?.get(name)?.as_str().parse().ok()
+    message.headers.as_ref()?.get_last(name)?.as_str().parse().ok()
 }
 
 impl Bus {
@@ -85,19 +85,24 @@ impl Bus {
         }
     }
 
-    /// In a cluster the answer can be stale, so only a conditional write may rest on it.
+    /// In a cluster the answer can be stale, so only a conditional write may rest on it. A replay is never stale.
     pub async fn read(&self, stream: Stream, key: &str) -> Result<Option<Stored>, Error> {
         let subject = format!("$JS.API.DIRECT.GET.{}.{}", stream.name(), stream.subject(key));
-        let reply = match self.request(subject, Request::new(), TIMEOUT).await {
+        let mut detour = self.begin_read(stream, &subject).await?;
+        let reply = match &mut detour {
+            Some(detour) => detour.request(&subject, &self.client.new_inbox()).await,
+            None => self.request(subject.clone(), Request::new(), TIMEOUT).await,
+        };
+        let reply = match reply {
             Err(Error::NoResponders) => return Err(Error::NoStream),
             reply => reply?,
         };
-        if reply.status == Some(StatusCode::NOT_FOUND) {
-            return Ok(None);
-        }
-        let revision = number_header(&reply, NATS_SEQUENCE);
-        let revision =
-            revision.ok_or_else(|| Error::other(reply.description.as_deref().unwrap_or("a read has no sequence")))?;
+        self.end_read(stream, &subject, detour.as_ref());
+        let revision = match number_header(&reply, NATS_SEQUENCE) {
+            Some(revision) => revision,
+            None if reply.status == Some(StatusCode::NOT_FOUND) => return Ok(None),
+            None => return Err(Error::other(reply.description.as_deref().unwrap_or("a read has no sequence"))),
+        };
         Ok(Some(Stored::new(stream, key, revision, &reply)))
     }
 

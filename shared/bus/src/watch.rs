@@ -3,7 +3,6 @@
 //! A watch never resumes: a resumed consumer can go silent for good on a recreated stream. Any
 //! doubt ends it with an error, and the caller starts another.
 
-use std::collections::VecDeque;
 use std::time::{Duration, UNIX_EPOCH};
 
 use async_nats::header::NATS_LAST_CONSUMER;
@@ -15,12 +14,16 @@ use futures::StreamExt;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
+use crate::detour::Detour;
+use crate::layout::Placement;
 use crate::store::number_header;
 use crate::{Bus, Error, Session, Stored, Stream};
 
 const HEARTBEAT: Duration = Duration::from_secs(5);
 /// Two missed heartbeats.
 const SILENCE: Duration = Duration::from_secs(12);
+/// With five replicas, all of these miss the leader once in a billion times.
+const DRAWS: usize = 100;
 
 #[derive(Debug)]
 pub enum Event {
@@ -50,11 +53,24 @@ pub struct Watch {
     session: Session,
     stream: Stream,
     name: String,
-    /// What was read ahead of the consumer.
-    backlog: VecDeque<Stored>,
-    deliveries: Subscriber,
+    filter: String,
+    deliveries: Deliveries,
     delivered: u64,
     phase: Phase,
+}
+
+enum Deliveries {
+    Usual(Subscriber),
+    Detour(Detour),
+}
+
+impl Deliveries {
+    async fn next(&mut self) -> Result<Message, Error> {
+        match self {
+            Self::Usual(subscriber) => subscriber.next().await.ok_or(Error::Disconnected),
+            Self::Detour(detour) => detour.next().await,
+        }
+    }
 }
 
 #[derive(Deserialize)]
@@ -62,6 +78,8 @@ struct ConsumerInfo {
     name: String,
     num_pending: u64,
     delivered: Delivered,
+    #[serde(default)]
+    cluster: Placement,
 }
 
 #[derive(Deserialize)]
@@ -74,17 +92,11 @@ impl Bus {
     /// node to its own keys.
     pub async fn watch(&self, stream: Stream, filter: &str, consumer: Consumer<'_>) -> Result<Watch, Error> {
         let session = self.current_session()?;
-        let mut backlog = VecDeque::new();
-        if let (Stream::Desired, Consumer::Named(name)) = (stream, consumer)
-            && self.detours.begin(name, session.number)
-        {
-            backlog = self.read_one_by_one(filter).await?;
-        }
-        let after = |last: &Stored| DeliverPolicy::ByStartSequence { start_sequence: last.revision + 1 };
+        let detour = self.begin_read(stream, filter).await?;
         // Not `push::Config`: it serializes under names that newer servers refuse.
         let config = Config {
             filter_subject: stream.subject(filter),
-            deliver_policy: backlog.back().map_or(DeliverPolicy::LastPerSubject, after),
+            deliver_policy: DeliverPolicy::LastPerSubject,
             ack_policy: AckPolicy::None,
             flow_control: true,
             idle_heartbeat: HEARTBEAT,
@@ -93,38 +105,49 @@ impl Bus {
             num_replicas: 1,
             ..Config::default()
         };
-        let (deliveries, info) = self.place_consumer(stream, consumer, config).await?;
-        let (bus, name) = (self.clone(), info.name.clone());
-        let mut watch = Watch { bus, session, stream, name, backlog, deliveries, delivered: 0, phase: Phase::Snapshot };
+        let (inbox, info) = self.place_consumer(stream, consumer, config).await?;
+        // Only now, so that the consumers which were passed over have sent nothing.
+        let deliveries = match detour {
+            Some(mut detour) => detour.subscribe(&inbox).await.map(|()| Deliveries::Detour(detour))?,
+            None => Deliveries::Usual(self.client.subscribe(inbox).await.map_err(Error::other)?),
+        };
+        let (bus, name, filter) = (self.clone(), info.name.clone(), filter.into());
+        let mut watch = Watch { bus, session, stream, name, filter, deliveries, delivered: 0, phase: Phase::Snapshot };
         watch.end_snapshot_if_drained(&info);
         Ok(watch)
     }
 
-    /// A cluster goes on placing consumers on a server for a while after it has died, and nothing
-    /// answers for those. Each try is a new draw, so the first few are short.
+    /// Makes a consumer on the stream's leader, and gives the subject that it delivers to.
+    ///
+    /// Another replica may be behind, and a filtered consumer does not tell how far its replica has come. A cluster
+    /// takes no wish for a server, but each try is a new draw. It also goes on placing consumers on a server for a
+    /// while after that has died, and nothing answers for those, so the first few tries are short.
     async fn place_consumer(
         &self,
         stream: Stream,
         consumer: Consumer<'_>,
         mut config: Config,
-    ) -> Result<(Subscriber, ConsumerInfo), Error> {
-        for patience in [500, 500, 1000, 1000, 2000, 5000].map(Duration::from_millis) {
+    ) -> Result<(String, ConsumerInfo), Error> {
+        let mut patiences =
+            [500, 500, 500, 1000, 1000, 1000, 2000, 5000].map(Duration::from_millis).into_iter().peekable();
+        for _ in 0..DRAWS {
+            let patience = *patiences.peek().ok_or(Error::Timeout)?;
+            let leader = self.leader(stream).await?;
             let name = match consumer {
                 Consumer::Named(name) => self.delete_consumer(stream, name, patience).await.map(|()| name.into())?,
                 Consumer::Throwaway => format!("reader_{:016x}", fastrand::u64(..)),
             };
             let subject = format!("$JS.API.CONSUMER.CREATE.{}.{name}.{}", stream.name(), config.filter_subject);
-            config.name = Some(name);
             let inbox = self.client.new_inbox();
-            let deliveries = self.client.subscribe(inbox.clone()).await.map_err(Error::other)?;
-            config.deliver_subject = Some(inbox);
+            (config.name, config.deliver_subject) = (Some(name), Some(inbox.clone()));
             let body = serde_json::json!({"stream_name": stream.name(), "config": config}).to_string();
-            match self.jetstream_within(patience, subject, Request::new().payload(body.into())).await {
-                Err(Error::Timeout) => {}
-                created => return Ok((deliveries, created?)),
+            match self.jetstream_within::<ConsumerInfo>(patience, subject, Request::new().payload(body.into())).await {
+                Err(Error::Timeout) => _ = patiences.next(),
+                Ok(info) if leader.is_some_and(|leader| leader != info.cluster.leader) => {}
+                created => return Ok((inbox, created?)),
             }
         }
-        Err(Error::Timeout)
+        Err(Error::WatchBroken("NATS places no consumer on the stream's leader"))
     }
 
     /// Hands every key that matches `filter` to `take`. An error means that some may be missing.
@@ -159,35 +182,33 @@ impl Bus {
 
 impl Watch {
     pub async fn next(&mut self) -> Result<Event, Error> {
-        if let Some(stored) = self.backlog.pop_front() {
-            return Ok(Event::Stored(stored));
-        }
         loop {
             if self.phase == Phase::SnapshotEnded {
-                self.bus.detours.end(&self.name);
+                let detour = if let Deliveries::Detour(detour) = &self.deliveries { Some(detour) } else { None };
+                self.bus.end_read(self.stream, &self.filter, detour);
                 self.phase = Phase::Live;
                 return Ok(Event::CaughtUp);
             }
             let message = tokio::select! {
                 biased;
                 message = tokio::time::timeout(SILENCE, self.deliveries.next()) => match message {
-                    Ok(message) => message.ok_or(Error::Disconnected)?,
+                    Ok(message) => message?,
                     Err(_) => return Err(Error::WatchBroken("heartbeats stopped")),
                 },
                 () = self.session.ended() => return Err(Error::Disconnected),
             };
-            match message.status {
-                None => return self.delivery(&message).map(Event::Stored),
-                Some(StatusCode::IDLE_HEARTBEAT) => self.control(message).await?,
-                Some(_) => return Err(Error::WatchBroken("the server ended it")),
+            // A stored message may have any header, so a status there does not make it the server's.
+            match (message.reply.as_deref().and_then(Position::parse), message.status) {
+                (Some(position), _) => return self.delivery(&message, &position).map(Event::Stored),
+                (None, Some(StatusCode::IDLE_HEARTBEAT)) => self.control(message).await?,
+                (None, _) => return Err(Error::WatchBroken("the server ended it")),
             }
         }
     }
 
-    fn delivery(&mut self, message: &Message) -> Result<Stored, Error> {
-        let position = message.reply.as_deref().and_then(Position::parse);
+    fn delivery(&mut self, message: &Message, position: &Position) -> Result<Stored, Error> {
         let key = message.subject.strip_prefix(self.stream.prefix());
-        let (position, key) = position.zip(key).ok_or(Error::WatchBroken("a delivery is malformed"))?;
+        let key = key.ok_or(Error::WatchBroken("a delivery is malformed"))?;
         if position.consumer != self.delivered + 1 {
             return Err(Error::WatchBroken("a message was lost"));
         }
@@ -239,6 +260,7 @@ struct Position {
 
 impl Position {
     fn parse(reply: &str) -> Option<Self> {
+        reply.strip_prefix("$JS.ACK.")?;
         // The long form has a domain and an account before the stream's name.
         let before = if reply.bytes().filter(|byte| *byte == b'.').count() == 8 { 5 } else { 7 };
         let tokens = reply.as_bytes().split(|byte| *byte == b'.').skip(before);
