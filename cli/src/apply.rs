@@ -1,16 +1,15 @@
 //! `apply`.
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use pillion_bus::{Bus, Error, NatsArgs, Stream};
-use pillion_schemas::Kind;
-use pillion_schemas::kinds::claim::Claim;
-use pillion_schemas::kinds::volume::Volume;
 
 use crate::changes;
 use crate::files::{Files, Resource};
 use crate::fleet::{self, Fleet};
 use crate::labels::Selector;
+use crate::prune::Prune;
 use crate::send::Sending;
+use crate::served::Served;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -32,6 +31,9 @@ pub(crate) struct Declared {
     /// Also delete what has the selector's labels and is not in the files
     #[arg(long, requires = "pairs")]
     prune: bool,
+    /// The most that may be pruned [default: 3, or a third of what has the labels if that is more]
+    #[arg(long, value_name = "N", requires = "prune")]
+    max_prune: Option<usize>,
     #[command(flatten)]
     selector: Selector,
     #[command(flatten)]
@@ -43,6 +45,9 @@ impl Apply {
         let mut resources = self.declared.load()?;
         let bus = Bus::connect(nats, "pillion").await?;
         let fleet = if self.force { None } else { Some(self.declared.compare(&bus, &mut resources).await?) };
+        if let Some((_, Some(refusal))) = &fleet {
+            bail!("nothing was sent, since {refusal}");
+        }
         let sent = self.sending.run(&bus, &resources).await;
         // The process ends here, and does so sooner if these are not freed piece by piece.
         std::mem::forget((resources, fleet));
@@ -58,16 +63,25 @@ impl Declared {
     }
 
     /// Says of each resource what it replaces, and adds the tombstones of those to prune.
-    pub(crate) async fn compare(&self, bus: &Bus, resources: &mut Vec<Resource>) -> anyhow::Result<Fleet> {
+    /// Also gives why they must not be sent, if so.
+    pub(crate) async fn compare(
+        &self,
+        bus: &Bus,
+        resources: &mut Vec<Resource>,
+    ) -> anyhow::Result<(Fleet, Option<String>)> {
         let fleet = match self.read(bus, resources).await {
             Err(Error::NoStream) => Fleet::default(),
             read => read.context("cannot read what is stored (`apply --force` does not need to)")?,
         };
         changes::compare(resources, &fleet, &self.selector)?;
-        if self.prune {
-            resources.extend(changes::prune(resources, &fleet, &self.selector));
+        if !self.prune {
+            return Ok((fleet, None));
         }
-        Ok(fleet)
+        let prune = Prune::new(resources, &fleet, &self.selector);
+        let served = Served::ask(bus, prune.needs()).await?;
+        let refusal = prune.refusal(&served, self.max_prune);
+        resources.extend(prune.tombstones(&served));
+        Ok((fleet, refusal))
     }
 
     async fn read(&self, bus: &Bus, resources: &[Resource]) -> Result<Fleet, Error> {
@@ -78,11 +92,7 @@ impl Declared {
         }
         let mut fleet = Fleet::default();
         for filter in fleet::filters(resources.iter().map(|resource| &resource.key)) {
-            // Only these kinds' services refuse messages that are valid.
-            let can_be_refused = [Claim::NAME, Volume::NAME].contains(&filter.split('.').next().unwrap_or_default());
-            if can_be_refused || !self.selector.is_empty() {
-                fleet.read_statuses(bus, &filter).await?;
-            }
+            fleet.read_statuses(bus, &filter).await?;
             fleet.read_messages(bus, &filter).await?;
         }
         Ok(fleet)

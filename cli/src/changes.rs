@@ -1,7 +1,5 @@
 //! From files and what is stored to the messages that `apply` sends. No I/O.
 
-use std::collections::HashSet;
-
 use anyhow::bail;
 use pillion_runtime::WrongCall;
 use pillion_schemas::{Change, State};
@@ -27,7 +25,7 @@ pub(crate) fn compare(resources: &mut [Resource], fleet: &Fleet, selector: &Sele
     for resource in resources {
         resource.over = match fleet.get(&resource.key) {
             None => Over::Only(0),
-            Some(entry) if is_stored(resource, entry) => Over::Itself(entry.generation()),
+            Some(entry) if is_stored(resource, entry) => entry.itself().unwrap_or(Over::Only(0)),
             Some(entry) => {
                 let theirs = entry.labels();
                 if !theirs.is_empty() && !selector.matches(&theirs) && !entry.is_over() {
@@ -44,26 +42,9 @@ pub(crate) fn compare(resources: &mut [Resource], fleet: &Fleet, selector: &Sele
     Ok(())
 }
 
-/// A message that its service refused is judged anew only when it is sent anew.
+/// A message that its service refused, or takes for outdated, is judged anew only when it is sent anew.
 fn is_stored(resource: &Resource, entry: &Entry) -> bool {
-    let is_same = entry.message.as_ref().is_some_and(|message| message.body == resource.body.as_bytes())
+    let is_same = entry.message.as_ref().is_some_and(|message| *message.id.body == *resource.body.as_bytes())
         || entry.desired().is_some_and(|stored| stored.is_ok() && stored == resource.meaning());
-    is_same && !entry.is_in(State::Rejected)
-}
-
-/// Tombstones for what has the labels and is not among `resources`, claims before their volumes.
-///
-/// An unfinished tombstone is included as stored, so that a second run still waits for it.
-pub(crate) fn prune(resources: &[Resource], fleet: &Fleet, selector: &Selector) -> Vec<Resource> {
-    let declared: HashSet<_> = resources.iter().map(|resource| &resource.key).collect();
-    let candidates = fleet.in_order().into_iter().rev().filter(|(key, _)| !declared.contains(key));
-    candidates
-        .filter(|(_, entry)| !entry.is_over() && selector.matches(&entry.labels()))
-        .map(|(key, entry)| match entry.change() {
-            Some(tombstone @ (Change::Delete | Change::Orphan)) => {
-                Resource { over: Over::Itself(entry.generation()), ..Resource::ending(key, tombstone, Some(entry)) }
-            }
-            _ => Resource::ending(key, Change::Delete, Some(entry)),
-        })
-        .collect()
+    is_same && !entry.is_in(State::Rejected) && !entry.is_rewound()
 }

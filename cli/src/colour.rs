@@ -21,17 +21,37 @@ pub(crate) fn of(state: State) -> Style {
     }
 }
 
+static RESULTS: LazyLock<ColorChoice> = LazyLock::new(|| AutoStream::choice(&io::stdout()));
+static NOTES: LazyLock<ColorChoice> = LazyLock::new(|| AutoStream::choice(&io::stderr()));
+
 /// For standard output.
 pub(crate) fn result(style: Style, text: impl Display) -> String {
-    static CHOICE: LazyLock<ColorChoice> = LazyLock::new(|| AutoStream::choice(&io::stdout()));
-    paint(*CHOICE, style, text)
+    paint(*RESULTS, style, text)
 }
 
 /// For standard error.
 pub(crate) fn note(style: Style, text: impl Display) -> String {
-    paint(AutoStream::choice(&io::stderr()), style, text)
+    paint(*NOTES, style, text)
 }
 
 fn paint(choice: ColorChoice, style: Style, text: impl Display) -> String {
     if choice == ColorChoice::Never { text.to_string() } else { format!("{style}{text}{style:#}") }
+}
+
+/// The control sequences that `result` may write.
+pub(crate) fn in_results() -> Vec<String> {
+    sequences(*RESULTS)
+}
+
+/// The control sequences that `note` may write.
+pub(crate) fn in_notes() -> Vec<String> {
+    sequences(*NOTES)
+}
+
+fn sequences(choice: ColorChoice) -> Vec<String> {
+    if choice == ColorChoice::Never {
+        return Vec::new();
+    }
+    let styles = [GOOD, UNSETTLED, BAD, Style::new().bold()];
+    styles.iter().map(ToString::to_string).chain([format!("{GOOD:#}")]).collect()
 }

@@ -14,6 +14,13 @@ pub(crate) struct Confirm {
     yes: bool,
 }
 
+#[derive(Clone, Copy, clap::Args)]
+pub(crate) struct DryRun {
+    /// Only list what would be changed
+    #[arg(long = "dry-run", env = "PILLION_DRY_RUN", value_parser = pillion_consul::boolean)]
+    pub(crate) is_on: bool,
+}
+
 impl Confirm {
     /// Goes on only if `word` is typed. Input that is piped in is no person's answer. Returns whether it had to ask.
     pub(crate) fn ask(&self, warning: &str, word: &str) -> anyhow::Result<bool> {

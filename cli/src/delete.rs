@@ -3,17 +3,17 @@
 use std::path::PathBuf;
 
 use anyhow::{bail, ensure};
-use pillion_bus::{Bus, NatsArgs};
+use pillion_bus::{Bus, Error, NatsArgs};
 use pillion_runtime::WrongCall;
 use pillion_schemas::kinds::volume::Volume;
 use pillion_schemas::kinds::workload::{PART_OF, Workload};
 use pillion_schemas::{Change, Key, Kind};
 
-use crate::entry_files::EntryArgs;
-use crate::files::{self, Resource};
+use crate::confirm::Confirm;
+use crate::files::{self, Reading, Resource};
 use crate::fleet::{self, Fleet};
 use crate::labels::Selector;
-use crate::output::{self, note, words};
+use crate::output::{self, count, note, words};
 use crate::selection::Selection;
 use crate::send::Sending;
 use crate::{gc, read, services};
@@ -22,7 +22,7 @@ use crate::{gc, read, services};
 #[command(after_help = "Examples:
   pillion delete -f web.yaml --wait
   pillion delete ingress dc1 edge --orphan
-  pillion delete image pi4 --all")]
+  pillion delete image pi4 --all --dry-run")]
 pub(crate) struct Delete {
     #[command(flatten)]
     selection: Selection,
@@ -41,7 +41,9 @@ pub(crate) struct Delete {
     #[command(flatten)]
     sending: Sending,
     #[command(flatten)]
-    entries: EntryArgs,
+    confirm: Confirm,
+    #[command(flatten)]
+    reading: Reading,
 }
 
 impl Delete {
@@ -52,7 +54,7 @@ impl Delete {
         }
         let (mut keys, mut declared) = (Vec::new(), Vec::new());
         if !self.paths.is_empty() {
-            declared = files::load(&self.paths, &self.entries, &Selector::default(), false)?;
+            declared = files::load(&self.paths, &self.reading, &Selector::default(), false)?;
             keys.extend(declared.iter().map(|resource| resource.key.clone()));
         }
         let bus = Bus::connect(nats, "pillion").await?;
@@ -69,10 +71,14 @@ impl Delete {
             keys.retain(|key| *key != part);
         }
         if self.withdraw {
-            return withdraw(&bus, &fleet, &keys).await;
+            refuse_the_served(&bus, &fleet, &keys).await?;
         }
         if self.orphan {
             refuse_holders(&bus, &keys).await?;
+        }
+        self.ask(&keys)?;
+        if self.withdraw {
+            return self.take_back(&bus, &fleet, keys).await;
         }
         let change = if self.orphan { Change::Orphan } else { Change::Delete };
         // Claims go before their volumes.
@@ -80,12 +86,46 @@ impl Delete {
         self.sending.run(&bus, &keys.iter().rev().map(tombstone).collect::<Vec<_>>()).await
     }
 
+    /// Only about what nobody has named.
+    fn ask(&self, keys: &[Key]) -> anyhow::Result<()> {
+        if !self.paths.is_empty() || self.selection.key().is_some() || keys.is_empty() || self.sending.dry_run.is_on {
+            return Ok(());
+        }
+        let verb = match (self.orphan, self.withdraw) {
+            (true, _) => "orphan",
+            (_, true) => "withdraw",
+            _ => "delete",
+        };
+        let list: String = keys.iter().map(|key| format!("\n  {}", words(key))).collect();
+        self.confirm.ask(&format!("This would {verb} {}:{list}\n", count(keys.len(), "resource")), verb).map(drop)
+    }
+
+    /// Whoever may not remove a message replaces it with one that undoes nothing.
+    async fn take_back(&self, bus: &Bus, fleet: &Fleet, keys: Vec<Key>) -> anyhow::Result<()> {
+        let mut replacements = Vec::new();
+        for (entry, key) in keys.into_iter().filter_map(|key| Some((fleet.get(&key)?, key))) {
+            if replacements.is_empty() && !self.sending.dry_run.is_on {
+                match gc::remove(bus, entry).await {
+                    Err(error) if matches!(error.downcast_ref(), Some(Error::Denied(_))) => {}
+                    removed => {
+                        ensure!(removed?, "{} was changed meanwhile", words(&key));
+                        output::print(format_args!("{} withdrawn", words(&key)))?;
+                        continue;
+                    }
+                }
+            }
+            replacements.push(Resource::withdrawal(key, Change::Orphan, entry));
+        }
+        if replacements.is_empty() { Ok(()) } else { self.sending.run(bus, &replacements).await }
+    }
+
     fn selected(&self, fleet: &Fleet) -> anyhow::Result<Vec<Key>> {
         let named = self.selection.key();
         let mut all = fleet.in_order();
         all.retain(|(_, entry)| {
             // Only a name turns a pending orphaning into a deletion.
-            let is_leaving = entry.is_over() || (!self.withdraw && entry.change() == Some(Change::Orphan));
+            let is_leaving =
+                entry.is_over() || (!self.withdraw && !entry.is_rewound() && entry.change() == Some(Change::Orphan));
             (named.is_some() || !is_leaving) && self.selection.labels.matches(&entry.labels())
         });
         match named {
@@ -146,19 +186,14 @@ async fn refuse_holders(bus: &Bus, keys: &[Key]) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn withdraw(bus: &Bus, fleet: &Fleet, keys: &[Key]) -> anyhow::Result<()> {
+async fn refuse_the_served(bus: &Bus, fleet: &Fleet, keys: &[Key]) -> anyhow::Result<()> {
     let running = bus.providers(services::PATIENCE, |_| false).await?;
-    let entries: Vec<_> = keys.iter().filter_map(|key| Some((key, fleet.get(key)?))).collect();
-    for (key, entry) in &entries {
+    for (key, entry) in keys.iter().filter_map(|key| Some((key, fleet.get(key)?))) {
         ensure!(
             entry.report.is_none() && !running.iter().any(|provider| provider.serves(key)),
             "a service serves {} or has answered it, so nothing was withdrawn; delete it without --withdraw",
             words(key)
         );
-    }
-    for (key, entry) in entries {
-        ensure!(gc::remove(bus, entry).await?, "{} was changed meanwhile", words(key));
-        output::print(format_args!("{} withdrawn", words(key)))?;
     }
     Ok(())
 }

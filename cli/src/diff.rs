@@ -16,6 +16,9 @@ use crate::files::{Resource, body_of};
 use crate::fleet::{Entry, Fleet};
 use crate::output::{self, Findings, Format, Output, note, words};
 
+/// The exit code, since 1 says that there are changes.
+pub(crate) const NOT_COMPARED: u8 = 3;
+
 /// Keeps a question to the writer well within the size of a message.
 const MOST_BESIDE: usize = 2000;
 
@@ -34,6 +37,8 @@ struct Finding<'a> {
     key: &'a Key,
     /// What happens to its desired state.
     action: &'static str,
+    /// NATS has lost its newest message, so `fields` may not be what changes.
+    is_rewound: bool,
     fields: Vec<Difference>,
     consul: Preview,
 }
@@ -55,7 +60,8 @@ impl<'a> Finding<'a> {
             }
             _ => Vec::new(),
         };
-        Self { key: &resource.key, action, fields, consul }
+        let is_rewound = fleet.get(&resource.key).is_some_and(Entry::is_rewound);
+        Self { key: &resource.key, action, is_rewound, fields, consul }
     }
 }
 
@@ -71,6 +77,9 @@ fn field_line(Difference { path, before, after }: &Difference) -> String {
 impl Finding<'_> {
     fn text(&self) -> String {
         let mut lines = vec![format!("{}: {}", words(self.key), self.action)];
+        if self.is_rewound {
+            lines.push("  Rewound: NATS has lost its newest message, so it is sent again whatever is stored".into());
+        }
         lines.extend(self.fields.iter().map(|field| format!("  {}", field_line(field))));
         for write in &self.consul.writes {
             lines.push(format!(
@@ -94,7 +103,7 @@ impl Finding<'_> {
             .obstacle
             .as_ref()
             .map(|fault| json!({"reason": fault.reason, "message": fault.message(), "hint": fault.hint()}));
-        json!({"kind": self.key.kind, "scope": self.key.scope, "name": self.key.name, "action": self.action, "fields": self.fields, "consul": self.consul.writes, "stall": stall})
+        json!({"kind": self.key.kind, "scope": self.key.scope, "name": self.key.name, "action": self.action, "rewound": self.is_rewound, "fields": self.fields, "consul": self.consul.writes, "stall": stall})
     }
 }
 
@@ -122,7 +131,10 @@ impl Diff {
     pub(crate) async fn run(self, nats: &NatsArgs) -> anyhow::Result<()> {
         let mut resources = self.declared.load()?;
         let bus = Bus::connect(nats, "pillion").await?;
-        let fleet = self.declared.compare(&bus, &mut resources).await?;
+        let (fleet, refusal) = self.declared.compare(&bus, &mut resources).await?;
+        if let Some(refusal) = refusal {
+            note(format_args!("warning: `apply` would send nothing, since {refusal}"));
+        }
         let changed = resources.iter().filter(|resource| !resource.is_stored()).map(|resource| &resource.key);
         let changed: Vec<_> = changed.filter(|key| key.kind.as_str() == Ingress::NAME).collect();
         let mut previews =

@@ -11,6 +11,7 @@ use pillion_schemas::{Fault, Key, Kind, State, Token, decode, kinds};
 use serde::Serialize;
 use serde_json::Value;
 
+use crate::escape;
 use crate::fleet::Fleet;
 use crate::output::{self, count, note, words};
 use crate::selection::Selection;
@@ -95,12 +96,13 @@ impl Export {
                 continue;
             }
             let why = match (&entry.message, entry.desired()) {
+                _ if entry.is_rewound() => "it is Rewound: NATS has lost its newest message".into(),
                 (_, Some(Err(invalid))) => format!("its last message is invalid: {invalid}"),
                 _ if entry.is_in(State::Rejected) => {
                     "its last message was rejected, and the spec in force is not in NATS".into()
                 }
                 (Some(message), _) => {
-                    let mut resource = decode::tree(&message.body)?;
+                    let mut resource = decode::tree(&message.id.body)?;
                     for (field, text) in
                         [("kind", key.kind.as_str()), ("scope", key.scope.as_str()), ("name", key.name.as_str())]
                     {
@@ -131,10 +133,12 @@ impl Export {
         match self.syntax {
             Syntax::Json => output::print(serde_json::to_string_pretty(&documents.collect::<Vec<_>>())?),
             Syntax::Yaml => documents.into_iter().try_for_each(|document| {
-                output::print(format_args!(
-                    "---\n{}",
-                    serde_saphyr::to_string(&document)?.strip_suffix('\n').unwrap_or_default()
-                ))
+                let mut yaml = serde_saphyr::to_string(&document)?;
+                // Only double quotes take an escape. JSON has them throughout, and is YAML too.
+                if escape::is_needed(&yaml) {
+                    yaml = escape::for_yaml(&serde_json::to_string_pretty(&document)?).into();
+                }
+                output::print(format_args!("---\n{}", yaml.strip_suffix('\n').unwrap_or(&yaml)))
             }),
         }
     }

@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
-use std::{fs, io};
 
 use pillion_files::{File, Item};
 use pillion_runtime::WrongCall;
@@ -12,10 +11,11 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::entry_files::EntryArgs;
-use crate::fleet::Entry;
+use crate::fleet::{Entry, WITHDRAWN};
 use crate::labels::Selector;
 use crate::output::{self, count, note, words};
 use crate::send::Over;
+use crate::tree::{Exclusions, Found};
 
 const MAX_PROBLEMS: usize = 20;
 
@@ -25,12 +25,21 @@ pub(crate) struct Files {
     #[arg(short = 'f', long = "filename", value_name = "PATH", required = true)]
     paths: Vec<PathBuf>,
     #[command(flatten)]
+    reading: Reading,
+}
+
+/// How files are found and taken.
+#[derive(Clone, Default, clap::Args)]
+pub(crate) struct Reading {
+    #[command(flatten)]
+    exclusions: Exclusions,
+    #[command(flatten)]
     entries: EntryArgs,
 }
 
 impl Files {
     pub(crate) fn load(&self, selector: &Selector, is_pruning: bool) -> Result<Vec<Resource>, WrongCall> {
-        load(&self.paths, &self.entries, selector, is_pruning)
+        load(&self.paths, &self.reading, selector, is_pruning)
     }
 }
 
@@ -82,6 +91,16 @@ impl Resource {
         Self::new(key, Desired { change, labels }, Over::Only(stored.map_or(0, Entry::generation)))
     }
 
+    /// A tombstone that nobody waits for, since no service has ever answered the resource and none serves it.
+    pub(crate) fn withdrawal(key: Key, change: Change<Value>, stored: &Entry) -> Self {
+        let labels = [(WITHDRAWN.into(), "true".into())].into();
+        Self::new(key, Desired { change, labels }, Over::Only(stored.generation()))
+    }
+
+    pub(crate) fn is_withdrawal(&self) -> bool {
+        !matches!(self.desired.change, Change::Apply(())) && self.desired.labels.contains_key(WITHDRAWN)
+    }
+
     pub(crate) fn is_stored(&self) -> bool {
         matches!(self.over, Over::Itself(_))
     }
@@ -120,11 +139,11 @@ pub(crate) fn rank(key: &Key) -> Option<usize> {
 /// Every resource in `paths`, or everything that is wrong with them. Consul's own files get the selector's labels.
 pub(crate) fn load(
     paths: &[PathBuf],
-    entries: &EntryArgs,
+    reading: &Reading,
     selector: &Selector,
     is_pruning: bool,
 ) -> Result<Vec<Resource>, WrongCall> {
-    let mut loader = Loader { is_pruning, entries: entries.clone(), selector: selector.clone(), ..Loader::default() };
+    let mut loader = Loader { is_pruning, reading: reading.clone(), selector: selector.clone(), ..Loader::default() };
     paths.iter().for_each(|path| loader.visit(path));
     let Loader { mut resources, mut problems, total, .. } = loader;
     if total > problems.len() {
@@ -150,7 +169,7 @@ pub(crate) fn load(
 
 #[derive(Default)]
 struct Loader {
-    entries: EntryArgs,
+    reading: Reading,
     selector: Selector,
     /// What is not read will be deleted.
     is_pruning: bool,
@@ -171,34 +190,40 @@ impl Loader {
     }
 
     fn visit(&mut self, path: &Path) {
-        let visited = if path.is_dir() {
-            let children = children(path).map_err(|error| format!("{}: {error}", path.display()));
-            children.map(|children| children.iter().for_each(|child| self.visit_child(child)))
-        } else {
-            self.add_file(path)
-        };
-        if let Err(problem) = visited {
-            self.complain(|| problem);
+        let found = if path.is_dir() { self.reading.exclusions.search(path) } else { vec![Found::File(path.into())] };
+        for found in found {
+            match found {
+                Found::File(path) => self.add_file(&path).unwrap_or_else(|problem| self.complain(|| problem)),
+                Found::Unreadable(path, error) => self.complain(|| format!("{}: {error}", path.display())),
+                Found::Hole(path, what) => self.note_hole(&path, what),
+                Found::LinkToDirectory(path) => {
+                    let skipped = format!("{} is a link to a directory, which is not followed", path.display());
+                    if self.is_pruning {
+                        let fix = "remove or --exclude the link, and give its target with -f";
+                        self.complain(|| format!("{skipped}, so its resources would be pruned; {fix}"));
+                    } else {
+                        note(format_args!("warning: {skipped}"));
+                    }
+                }
+            }
         }
     }
 
-    /// Links to directories are not followed, as they can loop.
-    fn visit_child(&mut self, path: &Path) {
-        let skipped = || format!("{} is a link to a directory, which is not followed", path.display());
-        match path.is_symlink() && path.is_dir() {
-            false => self.visit(path),
-            true if self.is_pruning => self.complain(|| {
-                format!("{}, so its resources would be pruned; remove the link, and give its target with -f", skipped())
-            }),
-            true => note(format_args!("warning: {}", skipped())),
+    fn note_hole(&mut self, path: &Path, what: &str) {
+        if self.is_pruning {
+            let fix = "restore it, or remove it, or pass over it with --exclude";
+            self.complain(|| format!("{} {what}, so whatever it held would be pruned; {fix}", path.display()));
         }
     }
 
     fn add_file(&mut self, path: &Path) -> Result<(), String> {
-        let mut file = File::open_with(path, |item| match self.entries.wrap(&item, &self.selector) {
+        let mut file = File::open_with(path, |item| match self.reading.entries.wrap(&item, &self.selector) {
             Some(wrapped) => wrapped.and_then(|resource| check(&resource)).map_err(|e| e.out_of("spec.entry")),
             None => check(&item),
         })?;
+        if file.items().next().is_none() {
+            self.note_hole(&file.path, "holds no resources");
+        }
         for Item { value: checked, origin } in file.drain() {
             if let Err(invalid) = checked.and_then(|checked| self.add_resource(origin.path, checked)) {
                 self.complain(|| origin.place(&invalid));
@@ -232,20 +257,4 @@ fn check(item: &Value) -> Result<(Resource, Vec<Warning>), Invalid> {
     decode::check_limits(body.as_bytes(), item)?;
     let Checked { desired, warnings } = validate(&key, item)?;
     Ok((Resource { key, body, desired: without_spec(desired), over: Over::Anything }, warnings))
-}
-
-/// What a directory holds that is worth visiting, in order.
-fn children(directory: &Path) -> io::Result<Vec<PathBuf>> {
-    let mut found = Vec::new();
-    for entry in fs::read_dir(directory)? {
-        let (entry, is_resource) =
-            (entry?, |extension: &str| ["yaml", "yml", "json", "hcl"].contains(&extension.to_lowercase().as_str()));
-        let path = entry.path();
-        let wanted = path.is_dir() || path.extension().and_then(|e| e.to_str()).is_some_and(is_resource);
-        if wanted && !entry.file_name().as_encoded_bytes().starts_with(b".") {
-            found.push(path);
-        }
-    }
-    found.sort();
-    Ok(found)
 }

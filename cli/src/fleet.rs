@@ -1,20 +1,47 @@
 //! What NATS holds for each resource: its last message and its status, side by side.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::SystemTime;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use pillion_bus::{Bus, Consumer, Error, Stored, Stream};
 use pillion_schemas::kinds::node::Node;
-use pillion_schemas::{Change, Desired, Invalid, Key, Kind, Labels, State, Status, Timestamp};
+use pillion_schemas::{Change, Desired, Invalid, Key, Kind, Labels, Stamp, State, Status, Timestamp};
 use serde_json::Value;
 
 use crate::files::meaning;
 use crate::read::status_in;
+use crate::send::Over;
+
+const RECONNECT: Duration = Duration::from_secs(5);
+
+/// The only label of a tombstone that nobody is expected to answer.
+pub(crate) const WITHDRAWN: &str = "pillion-withdrawn";
+
+/// Names one message. A generation alone does not: a NATS that has gone back in time gives it out again.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct MessageId {
+    pub(crate) generation: u64,
+    pub(crate) body: Arc<[u8]>,
+}
+
+impl MessageId {
+    /// No command judges that in any other way.
+    pub(crate) fn is_answered_by(&self, status: &Status) -> bool {
+        status.answers(self.generation, &self.body)
+    }
+}
 
 pub(crate) struct Message {
-    pub(crate) generation: u64,
-    pub(crate) at: Timestamp,
-    pub(crate) body: Vec<u8>,
+    pub(crate) id: MessageId,
+    pub(crate) at: SystemTime,
+}
+
+impl Message {
+    fn stamp(&self) -> Stamp {
+        let stored_at = self.at.duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as u64;
+        Stamp { generation: self.id.generation, stored_at }
+    }
 }
 
 pub(crate) struct Report {
@@ -36,14 +63,31 @@ impl Entry {
         self.report.as_ref().map(|report| &report.status)
     }
 
+    /// Stands for a message that is stored already.
+    pub(crate) fn itself(&self) -> Option<Over> {
+        self.message.as_ref().map(|message| Over::Itself(message.id.clone()))
+    }
+
     /// What a conditional write has to expect.
     pub(crate) fn generation(&self) -> u64 {
-        self.message.as_ref().map_or(0, |message| message.generation)
+        self.message.as_ref().map_or(0, |message| message.id.generation)
     }
 
     /// The status, if it answers the last message.
     pub(crate) fn answer(&self) -> Option<&Status> {
-        self.status().filter(|status| status.generation >= self.generation())
+        self.status().filter(|status| self.message.as_ref().is_none_or(|last| last.id.is_answered_by(status)))
+    }
+
+    /// NATS has lost its newest message, as its service says, or as a status for a later one shows.
+    pub(crate) fn is_rewound(&self) -> bool {
+        let Some(status) = self.status() else { return false };
+        (status.is_rewound() && self.answer().is_some())
+            || self.message.as_ref().is_some_and(|last| last.stamp().precedes(status.stamp()))
+    }
+
+    /// It was taken back, and no service has ever answered it.
+    pub(crate) fn is_withdrawn(&self) -> bool {
+        self.report.is_none() && self.is_tombstone() && self.labels().contains_key(WITHDRAWN)
     }
 
     pub(crate) fn is_in(&self, state: State) -> bool {
@@ -52,7 +96,7 @@ impl Entry {
 
     /// The last message, as its service reads it.
     pub(crate) fn desired(&self) -> Option<Result<Desired<Value>, Invalid>> {
-        self.message.as_ref().map(|message| meaning(&self.key.parse()?, &message.body))
+        self.message.as_ref().map(|message| meaning(&self.key.parse()?, &message.id.body))
     }
 
     pub(crate) fn change(&self) -> Option<Change<Value>> {
@@ -66,7 +110,10 @@ impl Entry {
     /// Nothing is declared, and nothing is left to clean up. A node's tombstone only resets its spec.
     pub(crate) fn is_over(&self) -> bool {
         self.is_in(State::Deleted)
-            || self.answer().is_some_and(|status| status.kind == Node::NAME && self.is_tombstone())
+            || self.is_withdrawn()
+            || self
+                .answer()
+                .is_some_and(|status| status.kind == Node::NAME && !status.is_rewound() && self.is_tombstone())
     }
 
     /// A service keeps a spec in force that NATS no longer has.
@@ -75,9 +122,10 @@ impl Entry {
             && self.status().is_some_and(|status| status.generation > 0 && status.state != State::Deleted)
     }
 
-    /// A bare tombstone, and a message that is invalid or lost, leave the labels as they were.
+    /// A bare tombstone, and a message that is invalid, lost or outdated, leave the labels as they were.
     pub(crate) fn labels(&self) -> Labels {
-        match self.desired() {
+        let is_outdated = self.is_rewound() && self.status().is_some_and(|status| !status.labels.is_empty());
+        match self.desired().filter(|_| !is_outdated) {
             Some(Ok(Desired { change, labels })) if matches!(change, Change::Apply(_)) || !labels.is_empty() => labels,
             _ => self.status().map(|status| status.labels.clone()).unwrap_or_default(),
         }
@@ -98,21 +146,42 @@ impl Fleet {
 
     pub(crate) async fn read_statuses(&mut self, bus: &Bus, filter: &str) -> Result<(), Error> {
         bus.replay(Stream::Status, filter, Consumer::Throwaway, |stored| {
-            if let Some(status) = status_in(&stored) {
-                let report = Report { revision: stored.revision, at: time_of(&stored), status };
-                self.entry(stored.key).report = Some(report.into());
-            }
+            self.add_status(stored);
         })
         .await
     }
 
+    pub(crate) fn add_status(&mut self, stored: Stored) -> Option<&Status> {
+        let report = Report { revision: stored.revision, at: time_of(&stored).into(), status: status_in(&stored)? };
+        Some(&self.entry(stored.key).report.insert(report.into()).status)
+    }
+
     pub(crate) async fn read_messages(&mut self, bus: &Bus, filter: &str) -> Result<(), Error> {
-        bus.replay(Stream::Desired, filter, Consumer::Throwaway, |stored| {
-            let (generation, at) = (stored.revision, time_of(&stored));
-            let body = stored.body.as_deref().unwrap_or_default().to_vec();
-            self.entry(stored.key).message = Some(Message { generation, at, body });
-        })
-        .await
+        let mut tries = 0;
+        loop {
+            let mut all = Vec::new();
+            let replayed = bus.replay(Stream::Desired, filter, Consumer::Throwaway, |stored| {
+                let id =
+                    MessageId { generation: stored.revision, body: stored.body.as_deref().unwrap_or_default().into() };
+                all.push((Message { id, at: time_of(&stored) }, stored.key));
+            });
+            match replayed.await {
+                // A malformed header ends the connection. The next reading goes around it.
+                Err(Error::Disconnected) if tries < 3 => {
+                    tokio::time::timeout(RECONNECT, bus.session()).await.map_err(|_| Error::Disconnected)?;
+                    tries += 1;
+                }
+                replayed => {
+                    replayed?;
+                    all.into_iter().for_each(|(message, key)| self.entry(key).message = Some(message));
+                    return Ok(());
+                }
+            }
+        }
+    }
+
+    pub(crate) fn retain(&mut self, keep: impl Fn(&Entry) -> bool) {
+        self.0.retain(|_, entry| keep(entry));
     }
 
     pub(crate) fn entry(&mut self, key: String) -> &mut Entry {
@@ -135,8 +204,8 @@ impl Fleet {
     }
 }
 
-fn time_of(stored: &Stored) -> Timestamp {
-    stored.at.unwrap_or_else(SystemTime::now).into()
+fn time_of(stored: &Stored) -> SystemTime {
+    stored.at.unwrap_or_else(SystemTime::now)
 }
 
 /// A few filters that cover `keys`. They are narrow where they can be, since permissions go by kind and scope.

@@ -7,8 +7,10 @@ use futures::{StreamExt, TryStreamExt};
 use pillion_bus::{Bus, NatsArgs, Stream};
 use pillion_schemas::{State, Timestamp};
 
+use crate::confirm::DryRun;
 use crate::fleet::{Entry, Fleet};
 use crate::output::{self, Format, Output, count, note, words};
+use crate::served::{Need, Served};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -18,9 +20,8 @@ pub(crate) struct Gc {
     /// Keep deletions that finished less than this long ago
     #[arg(long, env = "PILLION_OLDER_THAN", value_name = "DURATION", value_parser = pillion_runtime::span, default_value = "24h")]
     older_than: Duration,
-    /// Only list them
-    #[arg(long, env = "PILLION_DRY_RUN", value_parser = pillion_consul::boolean)]
-    dry_run: bool,
+    #[command(flatten)]
+    dry_run: DryRun,
     #[command(flatten)]
     output: Output,
 }
@@ -38,7 +39,7 @@ fn is_garbage(entry: &Entry, older_than: Duration, now: Timestamp) -> bool {
 pub(crate) async fn remove(bus: &Bus, entry: &Entry) -> anyhow::Result<bool> {
     let failure = || format!("cannot remove {} (it is safe to run this again)", words(&entry.key));
     if let Some(message) = &entry.message
-        && !bus.remove(Stream::Desired, message.generation).await.with_context(failure)?
+        && !bus.remove(Stream::Desired, message.id.generation).await.with_context(failure)?
     {
         return Ok(false);
     }
@@ -53,12 +54,16 @@ impl Gc {
         let bus = Bus::connect(nats, "pillion").await?;
         let (fleet, now) = (Fleet::read(&bus, ">").await?, SystemTime::now().into());
         let garbage = fleet.entries().filter(|entry| is_garbage(entry, self.older_than, now));
-        let collect = async |entry: &Entry| anyhow::Ok(self.dry_run || remove(&bus, entry).await?);
+        // If NATS has lost a tombstone, its status may be all that tells a service so. One that runs has seen it.
+        let witness = |entry: &Entry| Need::of(entry).filter(|_| entry.message.is_none());
+        let served = Served::ask(&bus, garbage.clone().filter_map(witness)).await?;
+        let garbage = garbage.filter(|entry| witness(entry).is_none_or(|need| served.lack(&need).is_none()));
+        let collect = async |entry: &Entry| anyhow::Ok(self.dry_run.is_on || remove(&bus, entry).await?);
         let were_removed: Vec<_> =
             futures::stream::iter(garbage.clone()).map(collect).buffered(16).try_collect().await?;
         let removed: Vec<_> =
             garbage.zip(were_removed).filter_map(|(entry, was)| entry.status().filter(|_| was)).collect();
-        let verb = if self.dry_run { "would be removed" } else { "removed" };
+        let verb = if self.dry_run.is_on { "would be removed" } else { "removed" };
         note(format_args!("{} {verb}", count(removed.len(), "tombstone")));
         match self.output.format {
             Format::Json => output::statuses(&removed, Format::Json),

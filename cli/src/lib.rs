@@ -12,6 +12,7 @@ mod dev;
 mod diff;
 mod doctor;
 mod entry_files;
+mod escape;
 mod explain;
 mod export;
 mod fields;
@@ -20,16 +21,20 @@ mod fleet;
 mod gc;
 mod image;
 mod labels;
+mod look;
 mod monitor;
 mod node;
 mod output;
 mod permissions;
+mod prune;
 mod read;
 mod selection;
 mod send;
+mod served;
 mod services;
 mod setup;
 mod stuck;
+mod tree;
 mod volume;
 mod wait;
 
@@ -44,7 +49,7 @@ use pillion_runtime::WrongCall;
 #[command(
     name = "pillion",
     version,
-    after_help = "Try it: pillion dev\n\nExit codes: 0 success, 1 failure, 2 a wrong call or an invalid file."
+    after_help = "Try it: pillion dev\n\nExit codes: 0 success, 1 failure, 2 a wrong call or an invalid file, 3 diff could not compare."
 )]
 struct Program {
     #[command(subcommand)]
@@ -65,7 +70,7 @@ enum Command {
     Watch(read::Query),
     /// Delete resources, and clean up what they made
     Delete(delete::Delete),
-    /// Show what apply would change; exit 1 if anything
+    /// Show what apply would change; exit 1 if anything, and 3 if it cannot compare
     Diff(diff::Diff),
     /// Print resources as files that apply takes
     Export(export::Export),
@@ -154,7 +159,7 @@ pub fn main() -> ExitCode {
         Command::Audit(audit) => finish(audit.run()),
         Command::Doctor(doctor) => finish(doctor.run()),
         Command::Volume(volume::Volume::Detach(detach)) => finish(detach.run(&nats)),
-        Command::Diff(diff) => finish(diff.run(&nats)),
+        Command::Diff(diff) => finish_or(diff::NOT_COMPARED, diff.run(&nats)),
         Command::Export(export) => finish(export.run(&nats)),
         Command::Setup(setup) => finish(setup.run(&nats)),
         Command::Permissions(permissions) => finish(async { permissions.run() }),
@@ -164,6 +169,11 @@ pub fn main() -> ExitCode {
 }
 
 fn finish(command: impl Future<Output = anyhow::Result<()>>) -> ExitCode {
+    finish_or(1, command)
+}
+
+/// `failure` is the exit code for what is neither a finding nor a wrong call.
+fn finish_or(failure: u8, command: impl Future<Output = anyhow::Result<()>>) -> ExitCode {
     let executor = tokio::runtime::Builder::new_current_thread().enable_all().build();
     match executor.map_err(Into::into).and_then(|executor| executor.block_on(command)) {
         Ok(()) => ExitCode::SUCCESS,
@@ -171,7 +181,10 @@ fn finish(command: impl Future<Output = anyhow::Result<()>>) -> ExitCode {
         Err(error) if error.is::<output::Findings>() => ExitCode::FAILURE,
         Err(error) => {
             output::note(format_args!("{} {error:#}", colour::note(colour::BAD.bold(), "error:")));
-            ExitCode::from(WrongCall::exit_code_for(&error))
+            ExitCode::from(match WrongCall::exit_code_for(&error) {
+                1 => failure,
+                wrong_call => wrong_call,
+            })
         }
     }
 }

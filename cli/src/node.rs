@@ -1,9 +1,10 @@
 //! `node drain`, `node undrain` and `node forget`.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
-use pillion_bus::{Bus, NatsArgs};
+use pillion_bus::{Bus, NatsArgs, Provider};
 use pillion_schemas::kinds::claim::Claim;
 use pillion_schemas::kinds::image::Image;
 use pillion_schemas::kinds::node::{self, AGENT, NodeSpec};
@@ -12,11 +13,12 @@ use pillion_schemas::kinds::workload::Workload;
 use pillion_schemas::{Change, Code, Desired, Key, Kind, Labels, Reason, State, Status, Token, decode, kinds};
 use serde_json::json;
 
-use crate::confirm::Confirm;
+use crate::confirm::{Confirm, DryRun};
 use crate::files::Resource;
 use crate::fleet::{Entry, Fleet};
 use crate::output::{self, Format, Output, count, note, words};
 use crate::send::{Over, Sending};
+use crate::volume::{self, Release};
 use crate::wait::Wait;
 use crate::{gc, read, services};
 
@@ -48,6 +50,8 @@ pub(crate) struct Forget {
     name: Token,
     #[command(flatten)]
     confirm: Confirm,
+    #[command(flatten)]
+    dry_run: DryRun,
     /// How long to wait for the resolver and the CSI controllers to let go
     #[arg(long, env = "PILLION_TIMEOUT", value_name = "DURATION", value_parser = pillion_runtime::span, default_value = "1m")]
     timeout: Duration,
@@ -74,6 +78,7 @@ impl Drain {
             .get(&key)
             .with_context(|| format!("the node `{}` was not found; `pillion get node` lists them", self.name))?;
         let (spec, labels) = match entry.desired() {
+            _ if entry.is_rewound() => bail!("NATS has lost the newest spec of `{}`; apply it again first", self.name),
             Some(Ok(Desired { change: Change::Apply(spec), labels })) => (decode::typed(&spec)?, labels),
             Some(Ok(_)) => (NodeSpec::default(), Labels::new()),
             None if entry.status().is_some_and(|status| status.generation == 0) => Default::default(),
@@ -82,9 +87,9 @@ impl Drain {
                 self.name
             ),
         };
-        let over = if spec.drain == drain && entry.message.is_some() { Over::Itself } else { Over::Only };
+        let over = entry.itself().filter(|_| spec.drain == drain).unwrap_or(Over::Only(entry.generation()));
         let change = Change::Apply(json!(NodeSpec { drain, ..spec }));
-        self.sending.run(bus, &[Resource::new(key, Desired { change, labels }, over(entry.generation()))]).await?;
+        self.sending.run(bus, &[Resource::new(key, Desired { change, labels }, over)]).await?;
         match self.sending.patience().filter(|_| drain) {
             Some(patience) => self.until_its_groups_stop(bus, patience).await,
             None => Ok(()),
@@ -116,28 +121,21 @@ impl Forget {
         let name = self.name.as_str();
         let before = self.read(bus).await?;
         ensure!(before.entries().next().is_some(), "the node `{name}` was not found");
-        self.refuse_unless_dead(bus).await?;
+        let running = self.refuse_unless_dead(bus).await?;
         let abandoned: Vec<_> = before.entries().filter(|entry| !entry.is_in(State::Deleted)).collect();
+        if self.dry_run.is_on {
+            note("this is a dry run, so nothing is changed");
+            return self.print(&abandoned, "would be abandoned");
+        }
         let list: String = abandoned.iter().map(|entry| format!("\n  {}", words(&entry.key))).collect();
         let warning = format!(
-            "This abandons {}; what they made on the machine or in its Consul agent stays there:{list}\n",
+            "This declares that the machine is off, and abandons {}; what they made on it or in its Consul agent stays there:{list}\n",
             count(abandoned.len(), "resource")
         );
         if self.confirm.ask(&warning, name)? {
             self.refuse_unless_dead(bus).await?;
         }
-
-        // These are on record with services that still run, which would report on them again.
-        let is_kept_elsewhere = |key: &Key, entry: &Entry| {
-            [Image::NAME, Claim::NAME].contains(&key.kind.as_str())
-                && entry.report.is_some()
-                && !entry.is_in(State::Deleted)
-        };
-        let elsewhere = before.in_order().into_iter().filter(|(key, entry)| is_kept_elsewhere(key, entry));
-        let tombstones: Vec<_> =
-            elsewhere.map(|(key, entry)| Resource::ending(key, Change::Delete, Some(entry))).collect();
-        let mut wait = Wait::send(bus, &tombstones).await?;
-        wait.until_settled(Some(self.timeout)).await.context("the node is not forgotten yet; run this again")?;
+        self.end_elsewhere(bus, &before, &running).await.context("the node is not forgotten yet; run this again")?;
 
         for entry in self.read(bus).await?.entries() {
             let is_as_agreed = entry.is_in(State::Deleted)
@@ -149,6 +147,35 @@ impl Forget {
             );
         }
         note(format_args!("the node `{name}` is forgotten"));
+        self.print(&abandoned, "abandoned")
+    }
+
+    /// Ends what is on record with services that still run, which would report on it again. Each CSI controller is
+    /// told that the node is off, or it might wait for its word.
+    async fn end_elsewhere(&self, bus: &Bus, before: &Fleet, running: &[Provider]) -> anyhow::Result<()> {
+        let on_record = |kind: &str| {
+            let mut all = before.in_order();
+            all.retain(|(key, entry)| {
+                key.kind.as_str() == kind && entry.report.is_some() && !entry.is_in(State::Deleted)
+            });
+            all
+        };
+        let mut claims = BTreeSet::from_iter(on_record(Claim::NAME).into_iter().map(|(key, _)| key));
+        for controller in running.iter().filter(|provider| provider.kind == Claim::NAME) {
+            claims
+                .extend(controller.name_prefix.as_ref().and_then(|plugin| volume::messenger(&self.name, plugin).ok()));
+        }
+        let terms = Release { node_is_off: true, ..Release::default() };
+        let releases =
+            claims.iter().map(|key| terms.of(key.clone(), before.get(key))).collect::<Result<Vec<_>, _>>()?;
+        volume::release(bus, &releases, |_| true, Some(self.timeout)).await?;
+
+        let images = on_record(Image::NAME).into_iter();
+        let tombstones = Vec::from_iter(images.map(|(key, entry)| Resource::ending(key, Change::Delete, Some(entry))));
+        Wait::send(bus, &tombstones).await?.until_settled(Some(self.timeout)).await
+    }
+
+    fn print(&self, abandoned: &[&Entry], verb: &str) -> anyhow::Result<()> {
         let keys = abandoned.iter().filter_map(|entry| Key::split(&entry.key));
         match self.output.format {
             Format::Json => {
@@ -156,7 +183,7 @@ impl Forget {
                 output::print(format_args!("{:#}", keys.collect::<serde_json::Value>()))
             }
             Format::Text => {
-                abandoned.iter().try_for_each(|entry| output::print(format_args!("{} abandoned", words(&entry.key))))
+                abandoned.iter().try_for_each(|entry| output::print(format_args!("{} {verb}", words(&entry.key))))
             }
         }
     }
@@ -172,12 +199,14 @@ impl Forget {
         Ok(fleet)
     }
 
-    async fn refuse_unless_dead(&self, bus: &Bus) -> anyhow::Result<()> {
+    /// Gives the services that run elsewhere.
+    async fn refuse_unless_dead(&self, bus: &Bus) -> anyhow::Result<Vec<Provider>> {
         let name = self.name.as_str();
-        let is_on_node = |provider: &pillion_bus::Provider| {
+        let is_on_node = |provider: &Provider| {
             provider.scope == name && !kinds::find(&provider.kind).is_ok_and(|kind| kind.scope != node::Node::SCOPE)
         };
-        if let Some(alive) = bus.providers(services::PATIENCE, is_on_node).await?.into_iter().find(is_on_node) {
+        let running = bus.providers(services::PATIENCE, is_on_node).await?;
+        if let Some(alive) = running.iter().find(|provider| is_on_node(provider)) {
             bail!("{} still answers on `{name}`; stop the node's services first", alive.service);
         }
         for status in read::statuses(bus, &format!("{}.>", Volume::NAME)).await?.values() {
@@ -189,6 +218,6 @@ impl Forget {
                 status.name
             );
         }
-        Ok(())
+        Ok(running)
     }
 }

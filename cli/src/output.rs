@@ -10,7 +10,7 @@ use pillion_schemas::text::one_line;
 use pillion_schemas::{State, Status, Timestamp};
 use serde_json::Value;
 
-use crate::colour;
+use crate::{colour, escape};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub(crate) enum Format {
@@ -36,14 +36,15 @@ pub(crate) struct PipeClosed;
 pub(crate) struct Findings;
 
 pub(crate) fn print(text: impl Display) -> anyhow::Result<()> {
-    match std::io::stdout().lock().write_all(format!("{text}\n").as_bytes()) {
+    let line = format!("{text}\n");
+    match std::io::stdout().lock().write_all(escape::for_json(&line, &colour::in_results()).as_bytes()) {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Err(PipeClosed.into()),
         written => Ok(written?),
     }
 }
 
 pub(crate) fn note(text: impl Display) {
-    let _ = writeln!(std::io::stderr(), "{text}");
+    let _ = writeln!(std::io::stderr(), "{}", escape::for_json(&text.to_string(), &colour::in_notes()));
 }
 
 /// `1 resource`, `2 resources`.
@@ -83,14 +84,14 @@ pub(crate) fn statuses(statuses: &[&Status], format: Format) -> anyhow::Result<(
 }
 
 /// What the table shows of a status.
-pub(crate) struct Row {
+struct Row {
     cells: [String; 6],
     state: State,
     notes: Vec<String>,
 }
 
 impl Row {
-    pub(crate) fn of(status: &Status, now: Timestamp) -> Self {
+    fn of(status: &Status, now: Timestamp) -> Self {
         let [kind, scope, name] = [&status.kind, &status.scope, &status.name].map(|text| one_line(text, 128));
         let warnings =
             status.warnings.iter().map(|warning| format!("warning: {}: {}", warning.reason, warning.message));
@@ -105,7 +106,7 @@ impl Row {
     }
 }
 
-pub(crate) fn rows(mut rows: Vec<Row>) -> anyhow::Result<()> {
+fn rows(mut rows: Vec<Row>) -> anyhow::Result<()> {
     if rows.is_empty() {
         return Ok(());
     }

@@ -37,7 +37,7 @@ enum Role {
     Subscriber,
     /// Also sends desired state: apply, delete, node drain, volume detach
     Publisher,
-    /// Also makes streams and removes messages: setup, gc, node forget, delete --withdraw
+    /// Also makes streams and removes messages: setup, gc, node forget
     Admin,
 }
 
@@ -154,7 +154,6 @@ impl Permissions {
             Role::Subscriber => {
                 survey(grants, USUAL_INBOX);
                 grants.hear_statuses(">");
-                grants.inspect(Stream::Desired);
                 grants.read(Stream::Desired, ">");
                 grants.read(Stream::Status, ">");
                 grants.call(&pillion_ingress::preview::address("*"));

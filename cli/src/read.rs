@@ -1,18 +1,23 @@
 //! `get` and `watch`.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap};
+use std::convert::Infallible;
 use std::time::{Duration, SystemTime};
 
 use anyhow::bail;
-use pillion_bus::{Bus, Consumer, Error, Event, NatsArgs, Stored, Stream};
-use pillion_schemas::{Status, Timestamp};
+use pillion_bus::{Bus, Consumer, Error, Event, NatsArgs, Stored, Stream, Watch};
+use pillion_schemas::{Reason, Status, Timestamp};
 
+use crate::fleet::Fleet;
 use crate::labels::Selector;
-use crate::output::{self, Findings, Format, Output, Row, note, words};
+use crate::output::{self, Findings, Format, Output, note, words};
 use crate::selection::Selection;
 use crate::stuck;
 
 const NOTHING: &str = "no statuses found";
+/// How often `watch` asks whether the services still run. It is longer than a broken watch takes to show.
+const ROLL_CALL: Duration = Duration::from_secs(15);
 
 #[derive(clap::Args)]
 pub(crate) struct Query {
@@ -42,13 +47,9 @@ pub(crate) fn status_in(stored: &Stored) -> Option<Status> {
 
 /// The statuses that match `filter`, by key.
 pub(crate) async fn statuses(bus: &Bus, filter: &str) -> Result<BTreeMap<String, Status>, Error> {
-    statuses_as(bus, filter, |status| status).await
-}
-
-async fn statuses_as<T>(bus: &Bus, filter: &str, keep: impl Fn(Status) -> T) -> Result<BTreeMap<String, T>, Error> {
     let mut all = BTreeMap::new();
     bus.replay(Stream::Status, filter, Consumer::Throwaway, |stored| match status_in(&stored) {
-        Some(status) => drop(all.insert(stored.key, keep(status))),
+        Some(status) => drop(all.insert(stored.key, status)),
         None => drop(all.remove(&stored.key)),
     })
     .await?;
@@ -60,7 +61,6 @@ impl Get {
         let bus = Bus::connect(nats, "pillion").await?;
         match self.stuck {
             Some(limit) => self.query.stuck(&bus, limit).await,
-            None if self.query.is_for_a_table() => self.query.table(&bus).await,
             None => self.query.get(&bus).await,
         }
     }
@@ -86,29 +86,14 @@ impl Query {
         printed
     }
 
-    fn is_for_a_table(&self) -> bool {
-        self.output.format == Format::Text && self.selection.key().is_none()
-    }
-
-    /// Keeps only each status's row: holding thousands of whole ones costs more than reading them.
-    async fn table(self, bus: &Bus) -> anyhow::Result<()> {
-        let now = Timestamp::from(SystemTime::now());
-        let row = |status: Status| self.selection.labels.matches(&status.labels).then(|| Row::of(&status, now));
-        let rows = Vec::from_iter(statuses_as(bus, &self.selection.filter(), row).await?.into_values().flatten());
-        if rows.is_empty() {
-            note(NOTHING);
-        }
-        output::rows(rows)
-    }
-
     async fn get(self, bus: &Bus) -> anyhow::Result<()> {
-        let mut found = statuses(bus, &self.selection.filter()).await?;
-        let is_unknown = found.is_empty();
-        found.retain(|_, status| self.selection.labels.matches(&status.labels));
-        match (self.selection.key(), found.values().next()) {
-            (Some(key), None)
-                if is_unknown && bus.read(Stream::Desired, &key.to_string()).await.is_ok_and(|sent| sent.is_some()) =>
-            {
+        let mut fleet = Fleet::read(bus, &self.selection.filter()).await?;
+        let is_unanswered = fleet.entries().any(|entry| entry.report.is_none() && !entry.is_withdrawn());
+        fleet.retain(|entry| entry.status().is_some_and(|status| self.selection.labels.matches(&status.labels)));
+        let (served, now) = (stuck::services_of(bus, fleet.entries()).await?, SystemTime::now().into());
+        let found = Vec::from_iter(fleet.entries().filter_map(|entry| stuck::shown(entry, &served, now)));
+        match (self.selection.key(), found.first()) {
+            (Some(key), None) if is_unanswered => {
                 bail!("{} was applied, but no service has reported on it", words(key))
             }
             (Some(key), None) => bail!("{} was not found", words(key)),
@@ -118,7 +103,11 @@ impl Query {
             (None, None) => note(NOTHING),
             _ => {}
         }
-        output::statuses(&found.values().collect::<Vec<_>>(), self.output.format)
+        let printed = output::statuses(&Vec::from_iter(found.iter().map(Cow::as_ref)), self.output.format);
+        // The process ends here, and does so sooner if these are not freed piece by piece.
+        drop(found);
+        std::mem::forget(fleet);
+        printed
     }
 
     pub(crate) async fn watch(self, nats: &NatsArgs) -> anyhow::Result<()> {
@@ -132,38 +121,69 @@ pub(crate) async fn follow(
     bus: &Bus,
     filter: &str,
     labels: &Selector,
-    mut shown: HashMap<String, Status>,
+    shown: HashMap<String, Status>,
     format: Format,
 ) -> anyhow::Result<()> {
-    let mut complaint = None;
+    let (mut screen, mut complaint) = (Screen { labels, shown, format }, None);
     loop {
         bus.session().await;
-        let error = match bus.watch(Stream::Status, filter, Consumer::Throwaway).await {
-            Err(error @ Error::Denied(_)) => return Err(error.into()),
-            Err(error) => error,
-            Ok(mut watch) => loop {
-                match watch.next().await {
-                    Err(error) => break error,
-                    Ok(Event::CaughtUp) => complaint = None,
-                    Ok(Event::Stored(stored)) => {
-                        let Some(status) = status_in(&stored)
-                            .filter(|status| labels.matches(&status.labels) && shown.get(&stored.key) != Some(status))
-                        else {
-                            continue;
-                        };
-                        output::print(if format == Format::Json {
-                            serde_json::to_string(&status)?
-                        } else {
-                            output::line(&status)
-                        })?;
-                        shown.insert(stored.key, status);
-                    }
-                }
-            },
+        let Err(error) = match bus.watch(Stream::Status, filter, Consumer::Throwaway).await {
+            Ok(watch) => screen.follow(bus, watch, &mut complaint).await,
+            Err(error) => Err(error.into()),
         };
+        if matches!(error.downcast_ref::<Error>(), None | Some(Error::Denied(_))) {
+            return Err(error);
+        }
         if complaint.replace(error.to_string()) != complaint {
             note(format_args!("{error}; still watching"));
         }
         tokio::time::sleep(Duration::from_millis(250)).await;
+    }
+}
+
+struct Screen<'a> {
+    labels: &'a Selector,
+    shown: HashMap<String, Status>,
+    format: Format,
+}
+
+impl Screen<'_> {
+    async fn follow(
+        &mut self,
+        bus: &Bus,
+        mut watch: Watch,
+        complaint: &mut Option<String>,
+    ) -> anyhow::Result<Infallible> {
+        let mut fleet = Fleet::default();
+        while let Event::Stored(stored) = watch.next().await? {
+            fleet.add_status(stored);
+        }
+        *complaint = None;
+        loop {
+            fleet.retain(|entry| entry.status().is_some_and(|status| self.labels.matches(&status.labels)));
+            let (served, now) = (stuck::services_of(bus, fleet.entries()).await?, SystemTime::now().into());
+            for status in fleet.entries().filter_map(|entry| stuck::shown(entry, &served, now)) {
+                self.show(&status)?;
+            }
+            let next_call = tokio::time::Instant::now() + ROLL_CALL;
+            while let Ok(event) = tokio::time::timeout_at(next_call, watch.next()).await {
+                if let Event::Stored(stored) = event?
+                    && let Some(status) = fleet.add_status(stored)
+                {
+                    self.show(status)?;
+                }
+            }
+        }
+    }
+
+    fn show(&mut self, status: &Status) -> anyhow::Result<()> {
+        // That one is made anew each time, and differs in `since`.
+        let is_stopped = |status: &Status| status.reason == Some(Reason::ServiceStopped.into());
+        let is_shown = |shown: &Status| shown == status || (is_stopped(shown) && is_stopped(status));
+        if !self.labels.matches(&status.labels) || self.shown.get(&status.key()).is_some_and(is_shown) {
+            return Ok(());
+        }
+        self.shown.insert(status.key(), status.clone());
+        output::print(if self.format == Format::Json { serde_json::to_string(status)? } else { output::line(status) })
     }
 }

@@ -8,7 +8,9 @@ use pillion_bus::{Bus, Error, Stream};
 use pillion_schemas::{Change, Key};
 use serde_json::json;
 
+use crate::confirm::DryRun;
 use crate::files::Resource;
+use crate::fleet::MessageId;
 use crate::output::{self, Format, Output, words};
 use crate::wait::Wait;
 
@@ -16,13 +18,13 @@ use crate::wait::Wait;
 const IN_FLIGHT: usize = 64;
 
 /// What a message may replace.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Over {
     Anything,
     /// This generation; 0 for none. A write that is delayed then cannot replace a newer one.
     Only(u64),
-    /// It is stored already, with this generation, and is not sent.
-    Itself(u64),
+    /// It is stored already, as this message, and is not sent.
+    Itself(MessageId),
 }
 
 #[derive(clap::Args)]
@@ -34,16 +36,21 @@ pub(crate) struct Sending {
     #[arg(long, env = "PILLION_TIMEOUT", value_name = "DURATION", value_parser = pillion_runtime::span)]
     timeout: Option<Duration>,
     #[command(flatten)]
+    pub(crate) dry_run: DryRun,
+    #[command(flatten)]
     output: Output,
 }
 
 impl Sending {
     /// How long it waits, if it does.
     pub(crate) fn patience(&self) -> Option<Duration> {
-        self.timeout.or(self.wait.then_some(crate::wait::DEFAULT_TIMEOUT))
+        self.timeout.or(self.wait.then_some(crate::wait::DEFAULT_TIMEOUT)).filter(|_| !self.dry_run.is_on)
     }
 
     pub(crate) async fn run(&self, bus: &Bus, resources: &[Resource]) -> anyhow::Result<()> {
+        if self.dry_run.is_on {
+            return rehearse(resources, self.output.format);
+        }
         if self.wait || self.timeout.is_some() {
             let mut wait = Wait::send(bus, resources).await?;
             let ended = wait.until_settled(self.timeout).await;
@@ -60,24 +67,44 @@ impl Sending {
             return output::print(serde_json::to_string_pretty(&sent.map(entry).collect::<Vec<_>>())?);
         }
         let line = |(resource, generation): (&Resource, u64)| {
-            let verb = match resource.desired.change {
-                Change::Apply(_) if resource.is_stored() => "unchanged",
-                Change::Apply(_) => "applied",
-                Change::Delete => "marked for deletion",
-                Change::Orphan => "marked for orphaning",
-            };
-            format!("{} {verb} (generation {generation})", words(&resource.key))
+            format!("{} {} (generation {generation})", words(&resource.key), outcome(resource))
         };
         if resources.is_empty() { Ok(()) } else { output::print(sent.map(line).collect::<Vec<_>>().join("\n")) }
+    }
+}
+
+fn outcome(resource: &Resource) -> &'static str {
+    match resource.desired.change {
+        Change::Apply(()) if resource.is_stored() => "unchanged",
+        Change::Apply(()) => "applied",
+        _ if resource.is_withdrawal() => "withdrawn",
+        Change::Delete => "marked for deletion",
+        Change::Orphan => "marked for orphaning",
+    }
+}
+
+/// Says what would be sent.
+pub(crate) fn rehearse(resources: &[Resource], format: Format) -> anyhow::Result<()> {
+    output::note("this is a dry run, so nothing is changed");
+    let mut changed = resources.iter().filter(|resource| !resource.is_stored());
+    let entry = |resource: &Resource| {
+        let Key { kind, scope, name } = &resource.key;
+        json!({"kind": kind, "scope": scope, "name": name, "sent": false, "would_be": outcome(resource)})
+    };
+    match format {
+        Format::Json => output::print(format_args!("{:#}", changed.map(entry).collect::<serde_json::Value>())),
+        Format::Text => changed.try_for_each(|resource| {
+            output::print(format_args!("{} would be {}", words(&resource.key), outcome(resource)))
+        }),
     }
 }
 
 /// Sends the messages in order, and returns their generations.
 pub(crate) async fn send(bus: &Bus, resources: &[Resource]) -> anyhow::Result<Vec<u64>> {
     let one = async |resource: &Resource| {
-        let expected = match resource.over {
-            Over::Itself(generation) => return Ok(generation),
-            Over::Only(generation) => Some(generation),
+        let expected = match &resource.over {
+            Over::Itself(stored) => return Ok(stored.generation),
+            Over::Only(generation) => Some(*generation),
             Over::Anything => None,
         };
         bus.write(Stream::Desired, &resource.key.to_string(), resource.body.clone().into(), expected).await

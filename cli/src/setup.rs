@@ -6,10 +6,11 @@ use pillion_bus::{Bus, NatsArgs, Stream};
 use crate::output;
 
 #[derive(clap::Args)]
-#[command(after_help = "Example:
-  pillion setup --replicas 3")]
+#[command(after_help = "Examples:
+  pillion setup
+  pillion setup --replicas 5")]
 pub(crate) struct Setup {
-    /// Copies of each stream, in a NATS cluster [default: 1, or what they have]
+    /// Copies of each stream, in a NATS cluster [default: 3 where there are three servers, or what was chosen before]
     #[arg(long, env = "PILLION_REPLICAS", value_name = "N", value_parser = clap::value_parser!(u8).range(1..=5))]
     replicas: Option<u8>,
 }

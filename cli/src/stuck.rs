@@ -1,77 +1,14 @@
 //! Which resources need someone, including those that no service can speak for.
 
-use std::collections::HashSet;
+use std::borrow::Cow;
 use std::time::SystemTime;
 
-use pillion_bus::{Bus, Error, Provider};
-use pillion_schemas::kinds::claim::Claim;
+use pillion_bus::{Bus, Error};
 use pillion_schemas::text::{LINE_LIMIT, one_line};
-use pillion_schemas::{Key, Kind, Reason, State, Status, Timestamp};
+use pillion_schemas::{Code, Key, Reason, State, Status, Timestamp};
 
 use crate::fleet::{Entry, Fleet};
-use crate::services;
-
-/// A service that is being restarted gets this many questions, a second apart.
-const ROUNDS: usize = 3;
-/// What the node's half of the CSI service announces.
-const CSI_NODE: &str = "csi-node";
-
-/// A kind, a scope or `*`, and the start of a name or nothing.
-type Beat = [String; 3];
-
-/// What the services that answered serve.
-#[derive(Default)]
-pub(crate) struct Served(HashSet<Beat>);
-
-impl Served {
-    fn add(&mut self, provider: &Provider) {
-        self.0.insert([
-            provider.kind.clone(),
-            provider.scope.clone(),
-            provider.name_prefix.clone().unwrap_or_default(),
-        ]);
-    }
-
-    fn has(&self, kind: &str, scope: &str, first: &str) -> bool {
-        [(scope, ""), ("*", ""), ("*", first)]
-            .iter()
-            .any(|(scope, first)| self.0.contains(&[kind, scope, first].map(String::from)))
-    }
-
-    /// The cause and the fix, if a service that the resource needs is not there.
-    fn lack(&self, key: &Key, entry: &Entry) -> Option<(String, String)> {
-        let (kind, scope) = (key.kind.as_str(), key.scope.as_str());
-        if !self.has(kind, scope, key.name.as_str().split('.').next().unwrap_or_default()) {
-            return Some(services::nobody_serves(key));
-        }
-        let is_mounted =
-            kind == Claim::NAME && entry.is_in(State::Ready) && entry.status()?.result.contains_key("path");
-        (is_mounted && !self.has(CSI_NODE, scope, "")).then(|| {
-            let fix = format!(
-                "run `pillion serve csi node --node {scope}`, or if the machine is dead, `pillion volume detach`"
-            );
-            (format!("the CSI service of the node `{scope}` does not answer"), fix)
-        })
-    }
-
-    /// Asks until every resource is spoken for, or the rounds are over.
-    pub(crate) async fn ask(bus: &Bus, fleet: &Fleet) -> Result<Self, Error> {
-        let (mut served, mut open) = (Self::default(), fleet.in_order());
-        open.retain(|(_, entry)| !entry.is_in(State::Deleted));
-        for _ in 0..ROUNDS {
-            if open.is_empty() {
-                break;
-            }
-            bus.providers(services::PATIENCE, |provider| {
-                served.add(provider);
-                while open.pop_if(|(key, entry)| served.lack(key, entry).is_none()).is_some() {}
-                open.is_empty()
-            })
-            .await?;
-        }
-        Ok(served)
-    }
-}
+use crate::served::{Need, Served};
 
 /// Why a resource is not as it should be, as a status.
 pub(crate) struct Trouble {
@@ -80,37 +17,46 @@ pub(crate) struct Trouble {
     pub(crate) is_undated: bool,
 }
 
+fn need(entry: &Entry) -> Option<Need> {
+    Need::of(entry).filter(|_| !entry.is_in(State::Deleted) && !entry.is_withdrawn())
+}
+
+/// Asks for the services that `trouble` and `shown` look for.
+pub(crate) async fn services_of<'a>(bus: &Bus, entries: impl Iterator<Item = &'a Entry>) -> Result<Served, Error> {
+    Served::ask(bus, entries.filter_map(need)).await
+}
+
 /// `None` if it is ready or deleted, and its service runs. No I/O.
-pub(crate) fn trouble(entry: &Entry, served: &Served, now: Timestamp) -> Option<Trouble> {
-    let Ok(key) = entry.key.parse::<Key>() else { return None };
-    if entry.is_in(State::Deleted) {
-        return None;
-    }
+fn trouble(entry: &Entry, served: &Served, now: Timestamp) -> Option<Trouble> {
+    let lack = served.lack(&need(entry)?);
     let unready = entry.status().filter(|status| !matches!(status.state, State::Ready | State::Deleted));
     let unanswered = entry.message.as_ref().filter(|_| entry.answer().is_none());
     // A status is written back when NATS comes back empty, which dates the loss.
     let lost = entry.report.as_ref().filter(|_| entry.is_lost()).map(|report| report.at);
-    let since = unready.map(|status| status.since).or(unanswered.map(|message| message.at)).or(lost);
-    let (reason, (cause, fix)) = match (served.lack(&key, entry), entry.status()) {
+    let since = unready.map(|status| status.since).or(unanswered.map(|message| message.at.into())).or(lost);
+    let usual = |reason: Reason, cause: &str| (reason, (cause.to_owned(), reason.fix().to_owned()));
+    let (reason, (cause, fix)) = match (lack, entry.status()) {
         (Some((cause, fix)), None) => {
             (Reason::NotServed, (cause, format!("{fix}; `pillion delete --withdraw` takes the message back")))
         }
-        (Some(lack), Some(_)) => (Reason::ServiceStopped, lack),
-        (None, _) if unanswered.is_some() => (
-            Reason::NotPickedUp,
-            ("its service runs, but has not answered the last message".into(), Reason::NotPickedUp.fix().into()),
-        ),
-        (None, _) if unready.is_none() && entry.is_lost() => (
-            Reason::SpecLost,
-            ("it is kept as it was, but NATS no longer has its spec".into(), Reason::SpecLost.fix().into()),
-        ),
+        (Some((cause, fix)), Some(_)) => (Reason::ServiceStopped, (format!("its service has stopped: {cause}"), fix)),
+        (None, _) if unanswered.is_some() && entry.is_rewound() => {
+            usual(Reason::Rewound, "NATS has lost the message that its status answers")
+        }
+        (None, _) if unanswered.is_some() => {
+            usual(Reason::NotPickedUp, "its service runs, but has not answered the last message")
+        }
+        (None, _) if unready.is_none() && entry.is_lost() => {
+            usual(Reason::SpecLost, "it is kept as it was, but NATS no longer has its spec")
+        }
         (None, _) => return unready.map(|status| Trouble { status: status.clone(), is_undated: false }),
     };
+    let (kind, scope, name) = Key::split(&entry.key)?;
     let status = Status {
         format: Status::FORMAT,
-        kind: key.kind.to_string(),
-        scope: key.scope.to_string(),
-        name: key.name.to_string(),
+        kind: kind.into(),
+        scope: scope.into(),
+        name: name.into(),
         generation: entry.answer().map_or(entry.generation(), |status| status.generation),
         digest: None,
         stored_at: None,
@@ -130,9 +76,22 @@ pub(crate) fn trouble(entry: &Entry, served: &Served, now: Timestamp) -> Option<
     Some(Trouble { status, is_undated: reason == Reason::ServiceStopped })
 }
 
+/// Its status, or what is true in its place: one that nobody keeps up, or that is about another message, is not.
+pub(crate) fn shown<'a>(entry: &'a Entry, served: &Served, now: Timestamp) -> Option<Cow<'a, Status>> {
+    let stored = entry.status()?;
+    let Some(Trouble { status, .. }) = trouble(entry, served, now) else { return Some(Cow::Borrowed(stored)) };
+    Some(match status.reason {
+        Some(Code::Known(Reason::ServiceStopped | Reason::Rewound)) => Cow::Owned(status),
+        Some(Code::Known(Reason::NotPickedUp)) if matches!(stored.state, State::Ready | State::Deleted) => {
+            Cow::Owned(Status { state: State::Reconciling, ..status })
+        }
+        _ => Cow::Borrowed(stored),
+    })
+}
+
 pub(crate) async fn survey(bus: &Bus, filter: &str) -> Result<(Fleet, Vec<Trouble>), Error> {
     let fleet = Fleet::read(bus, filter).await?;
-    let (served, now) = (Served::ask(bus, &fleet).await?, SystemTime::now().into());
+    let (served, now) = (services_of(bus, fleet.entries()).await?, SystemTime::now().into());
     let troubles = fleet.entries().filter_map(|entry| trouble(entry, &served, now)).collect();
     Ok((fleet, troubles))
 }

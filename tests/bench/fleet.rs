@@ -16,11 +16,10 @@ fn resource(index: usize) -> String {
 
 pub(crate) async fn run(report: &mut Report) {
     let world = World::new().await;
-    let mut resolver = serving(&world, "pillion-resolver", &[]).await;
+    let _resolver = serving(&world, "pillion-resolver", &[]).await;
     world.write("fleet.yaml", (0..RESOURCES).map(resource).collect::<String>());
     timed(&world, "pillion", &["apply", "-f", "fleet.yaml"]);
     until("every status", async || world.bus.stream("KV_pillion_status").await["state"]["messages"] == RESOURCES).await;
-    resolver.stop().await;
     world.write("fleet.json", world.cli(&["export", "-o", "json"], "").await.exits(0).out);
 
     let sent = world.bus.stream("PILLION_DESIRED").await["state"]["last_seq"].take();

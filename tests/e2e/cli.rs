@@ -30,7 +30,7 @@ async fn apply_get_and_delete() {
     assert_has(world.cli(&["delete", "image", "pi4", "typo"], "").await.exits(1).err, "was not found");
     assert_has(world.cli(&["delete", "image"], "").await.exits(2).err, "--all");
     assert_has(world.cli(&["delete", "image", "pi4", "a", "--wait"], "").await.exits(0).out, "deleted");
-    let rest = world.cli(&["delete", "image", "--all", "--wait", "-o", "json"], "").await.exits(0).json();
+    let rest = world.cli(&["delete", "image", "--all", "--yes", "--wait", "-o", "json"], "").await.exits(0).json();
     assert_eq!(json!([rest[0]["name"], rest[0]["state"], rest[1]]), json!(["b", "deleted", null]));
     assert_eq!(world.cli(&["delete", "-f", "-", "--wait"], &both).await.exits(0).out.matches("deleted").count(), 2);
 }

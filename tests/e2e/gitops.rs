@@ -84,7 +84,7 @@ async fn one_of_two_repositories_prunes_and_exactly_its_gateway_goes() {
         [json!(["basket", "cart"]), json!(["ready", "deleted"])]
     );
 
-    cli(&world, "delete -l repo=blog --wait", "").await.exits(0);
+    cli(&world, "delete -l repo=blog --yes --wait", "").await.exits(0);
     assert_eq!(world.consul.gateway_names().await, ["cart"]);
 }
 
@@ -158,7 +158,7 @@ async fn a_second_apply_heals_an_unchanged_claim_that_stalled_or_was_refused() {
 
     assert_has(cli(&world, "apply -f - --wait", &claim("dir.app")).await.exits(1).err, "was rejected");
     assert_eq!(column(&cli(&world, "apply -f - -o json", &claim("dir.app")).await.exits(0), "sent"), json!([true]));
-    cli(&world, "delete claim --all --wait", "").await.exits(0);
+    cli(&world, "delete claim --all --yes --wait", "").await.exits(0);
 }
 
 #[tokio::test]
@@ -188,7 +188,7 @@ async fn an_orphan_loses_its_marks_and_nothing_else() {
     };
     let (marks, objects, file) = read().await;
     assert_eq!(marks, 4);
-    cli(&world, "delete --all --orphan --wait", "").await.exits(0);
+    cli(&world, "delete --all --yes --orphan --wait", "").await.exits(0);
     assert_eq!(read().await, (0, objects, file));
     assert_eq!(world.consul.get("config/ingress-gateway/edge").await["Meta"], json!({"team": "a"}));
     world.bus.apply_until("ingress.dc1.edge", &json!({"entry": entry}), "NotOwned").await;
@@ -271,5 +271,5 @@ async fn an_export_keeps_unfinished_tombstones_and_names_what_it_lacks() {
     assert_has(cli(&world, "export proxy", "").await.exits(1).err, "nothing to export");
 
     cli(&world, "delete image n1 b --orphan", "").await.exits(0);
-    assert_eq!(column(&cli(&world, "delete --all -o json", "").await.exits(0), "name"), json!(["a"]));
+    assert_eq!(column(&cli(&world, "delete --all --yes -o json", "").await.exits(0), "name"), json!(["a"]));
 }

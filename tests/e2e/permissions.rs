@@ -63,7 +63,7 @@ async fn a_command_that_is_denied_says_so() {
         assert_has(&said, "pillion permissions");
     }
     world.cli_as("publisher", "apply -f image.json").await.exits(0);
-    let said = world.cli_as("publisher", "delete -f image.json --withdraw").await.exits(1).err;
+    let said = world.cli_as("publisher", "node forget n1 --yes").await.exits(1).err;
     assert_has(said, "$JS.API.STREAM.MSG.DELETE");
 }
 

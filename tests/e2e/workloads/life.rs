@@ -205,6 +205,6 @@ async fn an_ineligible_node_keeps_what_it_has_and_a_drain_stops_it() {
         &world.bus.apply_until("workload.n1.new", &misspelt, "stalled").await["hint"],
         "pillion serve csi controller",
     );
-    world.cli(&["delete", "workload", "n1", "--all", "--wait"], "").await.exits(0);
+    world.cli(&["delete", "workload", "n1", "--all", "-y", "--wait"], "").await.exits(0);
     services.runner.stop().await;
 }

@@ -123,7 +123,7 @@ async fn a_real_envoy_reaches_the_xds_server_as_a_sidecar_and_as_a_gateway() {
     assert_has(&stalled["hint"], "--secrets-dir");
     assert_has(inspect(), r#""Running": true"#);
     world.write("secrets/mesh", newer.as_str().unwrap());
-    world.cli(&["delete", "workload", "n1", "--all", "--wait"], "").await.exits(0);
+    world.cli(&["delete", "workload", "n1", "--all", "-y", "--wait"], "").await.exits(0);
 }
 
 #[tokio::test]
