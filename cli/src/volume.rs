@@ -20,6 +20,8 @@ use crate::wait::Wait;
 
 /// Only a claim can say that a node is off. For a node that has none, one of this name does, and is then deleted.
 const MESSENGER: &str = "declared-off";
+/// The label of a claim that was being deleted, and has come back only to carry the flags.
+const LEAVING: &str = "pillion-leaving";
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Volume {
@@ -66,6 +68,10 @@ fn stored_spec(entry: &Entry) -> Option<ClaimSpec> {
     }
 }
 
+fn is_leaving(entry: &Entry) -> bool {
+    entry.change() == Some(Change::Delete) || entry.labels().contains_key(LEAVING)
+}
+
 /// What a release says beside that. Each flag speaks of this moment, so an earlier one is not carried over.
 #[derive(Default)]
 pub(crate) struct Release {
@@ -87,8 +93,12 @@ impl Release {
             assume_detached: *assume_detached,
             existing: last.and_then(|last| last.existing),
         };
-        let desired =
-            Desired { change: Change::Apply(json!(spec)), labels: entry.map(Entry::labels).unwrap_or_default() };
+        // So that a second run finishes the deletion if this one fails.
+        let labels = match entry {
+            Some(entry) if is_leaving(entry) => [(LEAVING.into(), "true".into())].into(),
+            entry => entry.map(Entry::labels).unwrap_or_default(),
+        };
+        let desired = Desired { change: Change::Apply(json!(spec)), labels };
         Ok(Resource::new(key, desired, Over::Only(entry.map_or(0, Entry::generation))))
     }
 }
@@ -150,9 +160,7 @@ impl Detach {
             )?;
         }
 
-        // A claim that was being deleted comes back only to carry the flags.
-        let was_deleted = |entry: &Entry| entry.change() == Some(Change::Delete);
-        let is_to_go = |key: &Key| *key == messenger || fleet.get(key).is_some_and(was_deleted);
+        let is_to_go = |key: &Key| *key == messenger || fleet.get(key).is_some_and(is_leaving);
         let ended = release(&bus, &releases, is_to_go, self.timeout).await;
         let after = Fleet::read(&bus, &self.filter()).await?;
         let shown: Vec<_> = claims.iter().filter_map(|key| after.get(key)?.answer()).collect();

@@ -3,6 +3,7 @@
 use std::os::unix::fs::symlink;
 
 use pillion_local::Process;
+use pillion_tests::fake_csi::Twist;
 use pillion_tests::{Service, Storage, World, assert_has, pillion, run, until};
 use serde_json::{Value, json};
 
@@ -364,4 +365,18 @@ async fn a_node_with_no_claim_can_be_declared_off() {
     world.bus.status_where(WANTED, |status| status["state"] == "ready").await;
     assert_eq!(column(&cli(world, "export claim -o json", "").await.exits(0), "scope"), json!(["b"]));
     assert_eq!(storage.plugin.state().violations, [""; 0]);
+}
+
+#[tokio::test]
+async fn a_detach_that_failed_once_still_finishes_the_deletion_that_it_interrupted() {
+    let Some(mut storage) = Storage::start().await else { return };
+    let claim = "claim.a.disk.app";
+    storage.publish(claim, "v").await;
+    storage.power_off("a");
+    let world = &storage.world;
+    world.bus.reaches(claim, world.bus.delete(claim).await, "NodeUnreachable").await;
+    storage.plugin.set_fate(|_| Some(Twist::Answer(tonic::Code::NotFound)));
+    cli(world, "volume detach disk v a --node-is-off --yes", "").await.exits(1);
+    cli(world, "volume detach disk v a --assume-detached --yes", "").await.exits(0);
+    assert_eq!(world.bus.status(claim).await.unwrap()["state"], "deleted");
 }
