@@ -111,7 +111,8 @@ async fn streams_get_three_replicas_on_three_servers_unless_someone_chooses() {
     let cluster = Cluster::start(world.directory()).await;
     let bus = Client::connect(&cluster.servers[0].url()).await;
     let replicas = async || {
-        futures::future::join_all(STREAMS.map(async |name| bus.stream(name).await["config"]["num_replicas"].take())).await
+        futures::future::join_all(STREAMS.map(async |name| bus.stream(name).await["config"]["num_replicas"].take()))
+            .await
     };
     on(&cluster, &world, "apply -f -", &image("a", 0)).await;
     assert_eq!(replicas().await, [3; 4]);

@@ -88,7 +88,8 @@ async fn a_mistyped_scope_prunes_nothing_and_a_publisher_recovers_alone() {
     for scope in ["dc1", "dc2"] {
         let entry = json!({"listeners": [{"port": 8443, "services": [{"name": "web"}]}]});
         let labels = json!({"repo": "shop"});
-        let gateway = json!({"kind": "ingress", "scope": scope, "name": "edge", "labels": labels, "spec": {"entry": entry}});
+        let gateway =
+            json!({"kind": "ingress", "scope": scope, "name": "edge", "labels": labels, "spec": {"entry": entry}});
         world.write(&format!("{scope}.json"), gateway.to_string());
     }
     let publisher = async |line: &str| world.cli_as("publisher", line).await;
