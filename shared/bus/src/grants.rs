@@ -55,11 +55,6 @@ impl Grants {
         }
     }
 
-    /// For a watch to get past a malformed header. It cannot be limited to some subjects.
-    pub fn take_detours(&mut self) {
-        self.publish.insert(format!("$JS.API.STREAM.MSG.GET.{}", Stream::Desired.name()));
-    }
-
     pub fn hear_statuses(&mut self, filter: &str) {
         self.subscribe.insert(format!("{STATUS}{filter}"));
     }

@@ -26,7 +26,6 @@ impl<'a> Needs<'a> {
         grants.write(Stream::Leases, &lease);
         grants.call(&names::handover(&lease));
         grants.listen(&names::handover(&lease));
-        grants.take_detours();
         Self { grants, service, scope, is_on_node: false }.provide()
     }
 

@@ -238,8 +238,8 @@ impl Table {
 
         let is_same_bucket = loaded_from.replace(incarnation) == Some(incarnation);
         let known = std::mem::replace(&mut *self.rows.lock(), Rows::new(fresh));
-        if *stream == Stream::Status {
-            // These wait for their passes: a generation must not be shown before it is known that the stream has it.
+        if *stream == Stream::Status && (is_same_bucket || known.last_revision >= incarnation) {
+            // Sequences may come again, so these wait for their passes, which know what the stream has.
             for (key, row) in known.by_key.into_iter().filter(|(_, row)| row.revision == 0 || !is_same_bucket) {
                 if row.value.is_some() {
                     self.rows.lock().by_key.entry(key).or_insert_with(|| Row::unstored(row.value));

@@ -136,8 +136,8 @@ impl Setting {
             }
         }
         let turned_back = |(key, _): &(_, _)| {
-            let hold = |world: &World| world.holds.as_ref()?.of(key).map(|(_, hold)| hold.releasing);
-            (hold(before), hold(&world)) == (Some(true), Some(false))
+            let hold = |world: &World| world.holds.as_ref()?.of(key).map(|(_, hold)| (hold.id, hold.releasing));
+            hold(before).is_some_and(|(id, releasing)| releasing && hold(&world) == Some((id, false)))
         };
         if world.rewinds == before.rewinds && self.claims.iter().any(turned_back) {
             world.breach = Some(Breach::TurnedBack);
