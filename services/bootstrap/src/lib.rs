@@ -16,6 +16,8 @@ mod ports;
 mod readiness;
 mod runner;
 mod survey;
+mod tokens;
+mod unmark;
 mod wanted;
 
 use std::path::PathBuf;
@@ -69,16 +71,19 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
             Some(given) => std::path::absolute(given)?,
             None => args.node.directory_of(NAME)?.join("proxies"),
         };
-        let (patrol, aftermath) = (Arc::<patrol::Patrol>::default(), Arc::<aftermath::Aftermath>::default());
-        let mut unit = host.node_unit(&args.node)?;
+        let (node, mut unit) = (args.node.name()?, host.node_unit(&args.node)?);
+        let tokens = tokens::Tokens { own: consul.clone(), secrets: host.secrets.clone() };
+        let aftermath = Arc::new(aftermath::Aftermath::new(unit.cache("removed")?, tokens.clone()));
+        let patrol = Arc::<patrol::Patrol>::default();
         let runner = runner::Runner {
             consul,
             tenancy: args.tenancy.tenancy(),
             shares_token: args.share_token,
-            assigned: unit.ledger("assigned")?,
+            assigned: unit.cache("assigned")?,
             claims: Default::default(),
             choosing_a_port: Default::default(),
-            secrets: host.secrets.clone(),
+            writes: Default::default(),
+            tokens,
             output_dir,
             owner: args.output.output_owner,
             grpc: args.grpc,
@@ -86,13 +91,13 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
             patrol: patrol.clone(),
             aftermath: aftermath.clone(),
         };
-        let proxies = unit.resources::<Proxy>(&Selector::Scope(args.node.name()?))?;
+        let proxies = unit.resources::<Proxy>(&Selector::Scope(node.clone()))?;
         unit.reconcile(proxies, runner);
         // Not a duty of the unit, which would wait for NATS.
         tokio::select! {
             ended = unit.run() => ended,
             never = patrol.run() => match never {},
-            never = aftermath.run(&patrol) => match never {},
+            never = aftermath.run(&node, &patrol) => match never {},
         }
     })
 }

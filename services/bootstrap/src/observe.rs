@@ -7,8 +7,8 @@ use futures::future::try_join_all;
 use pillion_consul::{Consul, Depth, Route, empty_if_enterprise_only};
 use pillion_runtime::{Goal, Waker, files, sha256};
 use pillion_schemas::kinds::Tenancy;
-use pillion_schemas::kinds::proxy::{Listener, Proxy, ProxyResult, ProxySpec, Registration, Service, Xds};
-use pillion_schemas::{Fault, Invalid, Key, Kind, Reason};
+use pillion_schemas::kinds::proxy::{Listener, ProxyResult, ProxySpec, Registration, Service, Xds};
+use pillion_schemas::{Fault, Key, Reason};
 use secrecy::ExposeSecret;
 
 use crate::bound::Bound;
@@ -19,12 +19,6 @@ use crate::readiness::{Candidate, Review};
 use crate::runner::Runner;
 use crate::wanted::{RESOURCE, Wanted, tenancy_of, tenancy_of_proxy};
 use crate::{envoy, output};
-
-/// A spec that an earlier release stored may break a rule that messages are now held to.
-fn outdated(invalid: Invalid) -> Fault {
-    Fault::stalled(Reason::InvalidMessage, invalid.within("spec").to_string())
-        .with_hint("Correct the spec and apply it again. What is registered stays as it is until then")
-}
 
 fn options(spec: &ProxySpec, review: &Review) -> envoy::Options {
     envoy::Options { entry_ports: review.entry_ports().into(), ..spec.into() }
@@ -42,15 +36,22 @@ impl Runner {
         let (key, owner, path) = (&goal.key, self.owner, self.path(&goal.key));
         let file = files::attempt("read", &path, move |path| output::read_with_directory(path, owner));
         let (registered, file) = futures::join!(self.registered(goal, consul), file);
-        // It only spares a registration, so one that cannot be read is as good as none.
-        let assigned = self.assigned.get(key.name.as_str()).ok().flatten().unwrap_or_default();
-        let mut seen =
-            Seen { assigned, just_registered: carried.just_registered, path, file: file?, ..Seen::default() };
+        if self.assigned.is_damaged(key.name.as_str()) {
+            self.assigned.put(key.name.as_str(), None).await?;
+        }
+        let mut seen = Seen {
+            assigned: self.assignments(key),
+            in_doubt: self.aftermath.in_doubt(key),
+            just_registered: carried.just_registered,
+            path,
+            file: file?,
+            ..Seen::default()
+        };
         let Some(spec) = goal.wanted() else { return Ok(Seen { registered: registered?, ..seen }) };
 
-        Proxy::check(key, spec).map_err(outdated)?;
         let token = consul.token().await?;
-        seen.wanted = Wanted::of_resource(key, spec, &self.tenancy, token.as_ref()).map_err(outdated)?;
+        seen.wanted = Wanted::of_resource(key, spec, &self.tenancy, token.as_ref())
+            .map_err(|invalid| Fault::stalled(Reason::InvalidMessage, invalid.within("spec").to_string()))?;
         // A read that is denied names one right. The review names them all.
         let denial = match registered {
             Err(fault) if fault.is_denial() => Some(fault),
@@ -104,7 +105,7 @@ impl Runner {
     /// The files that the bootstrap is made from.
     pub(crate) fn inputs(&self, spec: &ProxySpec) -> impl Iterator<Item = PathBuf> {
         let settings = self.consul.settings();
-        let token = spec.token.as_ref().map_or(settings.token_file.clone(), |name| self.secrets.path(name));
+        let token = spec.token.as_ref().map_or(settings.token_file.clone(), |name| self.tokens.secrets.path(name));
         let ca = self.grpc.ca(&self.consul).map(Path::to_owned);
         [token, ca, settings.client_cert.clone(), settings.client_key.clone()].into_iter().flatten()
     }
@@ -118,6 +119,9 @@ impl Runner {
         let last = goal.last_spec();
         let names: &BTreeMap<_, _> = &last.iter().flat_map(|spec| &spec.services).flat_map(Service::names).collect();
         let mut identities = goal.stale.clone();
+        if last.is_none() {
+            identities.extend(self.assignments(&goal.key).into_keys());
+        }
         if let Some(spec) = goal.wanted() {
             identities.extend(self.identities_of(spec));
             identities.extend(spec.bootstrapped().map(|id| tenancy_of_proxy(&id, spec, &self.tenancy).qualify(&id)));
@@ -126,8 +130,8 @@ impl Runner {
             let (tenancy, id) = Tenancy::split(identity);
             let name = names.get(id).map_or(id, String::as_str);
             let read = |consul: Consul| async move { consul.service_and_checks(id, name).await };
-            let found = if goal.stale.contains(identity) {
-                empty_if_enterprise_only(self.by_any_token(&consul.within(&tenancy), None, read).await)
+            let found = if last.is_none() || goal.stale.contains(identity) {
+                empty_if_enterprise_only(self.tokens.by_any(&consul.within(&tenancy), None, read).await)
             } else {
                 read(consul.within(&tenancy)).await
             };
@@ -156,7 +160,7 @@ impl Runner {
             let list = |consul: Consul| async move { consul.services_marked(RESOURCE, goal.key.name.as_str()).await };
             let listed = match goal.wanted() {
                 Some(_) => list(consul.within(&tenancy)).await,
-                None => empty_if_enterprise_only(self.by_any_token(&consul.within(&tenancy), None, list).await),
+                None => empty_if_enterprise_only(self.tokens.by_any(&consul.within(&tenancy), None, list).await),
             };
             all.extend(listed?.into_iter().map(|found| (tenancy.qualify(&found.id), found)));
         }

@@ -12,17 +12,24 @@ use pillion_schemas::text::quote;
 use pillion_schemas::{Fault, Key, Reason, SecretName, Warning};
 use serde::{Deserialize, Serialize};
 
+use crate::aftermath::{Removal, Removals};
 use crate::drift::{drift, maintenance};
 use crate::ports::{Neighbour, Place, check_alone};
-use crate::wanted::{RESOURCE, SECRET, Wanted};
+use crate::wanted::{RESOURCE, Wanted, secret_of};
 
-/// What Consul chose for one registration, which is kept in the state directory.
+/// What is kept in the state directory of one registration, beside its spec.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Assigned {
-    /// Of a sidecar that names none.
+    /// What Consul chose for a sidecar that names none.
     port: Option<u16>,
     /// The [digest](crate::drift::Drift::additions) of what it merged in.
     additions: Option<String>,
+    /// The one that registered it, for a deletion after the resource's record is lost.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) secret: Option<SecretName>,
+    /// The operator's reason, from before a registration ends the maintenance until that is back.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    maintenance: Option<String>,
 }
 
 /// By identity.
@@ -35,6 +42,8 @@ pub(crate) struct Seen {
     /// Of the identities that matter to this resource, those that the agent has.
     pub(crate) registered: BTreeMap<String, Registration>,
     pub(crate) assigned: Assignments,
+    /// Proxies that were removed, and that the agent may be about to bring back.
+    pub(crate) in_doubt: Removals,
     /// Those that the round before this one registered.
     pub(crate) just_registered: BTreeSet<String>,
     /// Where each wanted proxy is or would be, and who else is there.
@@ -69,7 +78,9 @@ pub(crate) enum Step {
     KeepInMaintenance(Target, String),
     /// Consul keeps a sidecar's port for as long as it is registered.
     GiveUpPort(Target),
+    NoteRemovals(Removals),
     Deregister(Target, Option<SecretName>),
+    Outlast(Removals),
     Remember(Assignments),
     /// It holds the token.
     WriteFile(String),
@@ -106,6 +117,8 @@ impl fmt::Display for Step {
             Self::KeepInMaintenance(target, _) => write!(f, "keep {target} in maintenance"),
             Self::GiveUpPort(target) => write!(f, "take {target} off a port that it shares"),
             Self::Deregister(target, _) => write!(f, "deregister {target}"),
+            Self::NoteRemovals(_) => f.write_str("note what is to be removed"),
+            Self::Outlast(_) => f.write_str("see that what was removed stays away"),
             Self::Remember(_) => f.write_str("store what Consul has assigned"),
             Self::WriteFile(_) => f.write_str("write the bootstrap"),
             Self::RemoveFile => f.write_str("remove the bootstrap"),
@@ -116,9 +129,9 @@ impl fmt::Display for Step {
 pub(crate) fn plan(goal: &Goal<ProxySpec>, seen: &Seen) -> Result<Plan<Step, ProxyResult>, Fault> {
     let (steps, assigned) = (registrations(&goal.key, seen)?, assignments(seen));
     if !steps.is_empty() {
-        return Ok(Plan::Do(steps));
+        return Ok(Plan::Do(note_maintenance(seen, &steps).into_iter().chain(steps).collect()));
     }
-    if assigned != seen.assigned {
+    if assigned != seen.assigned && goal.wanted().is_some() {
         return Ok(Plan::Do(vec![Step::Remember(assigned)]));
     }
     let reached = match goal.wanted().map(ProxySpec::bootstrapped) {
@@ -128,12 +141,11 @@ pub(crate) fn plan(goal: &Goal<ProxySpec>, seen: &Seen) -> Result<Plan<Step, Pro
         None => Plan::Gone,
     };
     // These come last, so that a renamed service is never missing from the catalog, or without its bootstrap.
-    let deregister = |(identity, found): (&String, &Registration)| {
-        Step::Deregister(Target::new(identity, found), found.meta(SECRET).and_then(|name| name.parse().ok()))
-    };
-    let steps: Vec<_> = left_over(&goal.key, seen).map(deregister).collect();
+    let steps = removals(&goal.key, seen);
     match reached {
         Plan::Ready(..) | Plan::Gone if !steps.is_empty() => Ok(Plan::Do(steps)),
+        // Only now, since it names the secret that the removals may need.
+        Plan::Gone if !seen.assigned.is_empty() => Ok(Plan::Do(vec![Step::Remember(assigned)])),
         Plan::Ready(result, warnings) => {
             let shared =
                 seen.places.values().flat_map(|(place, others)| others.iter().map(move |other| (place, other)));
@@ -144,6 +156,31 @@ pub(crate) fn plan(goal: &Goal<ProxySpec>, seen: &Seen) -> Result<Plan<Step, Pro
         }
         other => Ok(other),
     }
+}
+
+fn note_maintenance(seen: &Seen, steps: &[Step]) -> Option<Step> {
+    let mut noted = seen.assigned.clone();
+    for step in steps {
+        if let Step::KeepInMaintenance(Target { id, tenancy, .. }, reason) = step {
+            noted.entry(tenancy.qualify(id)).or_default().maintenance = Some(reason.clone());
+        }
+    }
+    (noted != seen.assigned).then_some(Step::Remember(noted))
+}
+
+fn removals(key: &Key, seen: &Seen) -> Vec<Step> {
+    let mut all = Vec::from_iter(left_over(key, seen));
+    if all.is_empty() {
+        return Vec::from_iter((!seen.in_doubt.is_empty()).then(|| Step::Outlast(seen.in_doubt.clone())));
+    }
+    // Proxies first. Should the agent bring a sidecar back, its service's removal comes after that, and takes it along.
+    all.sort_by_key(|(_, found)| found.kind.is_empty());
+    let noted = all.iter().map(|(identity, found)| {
+        let removal = Removal { name: found.name.clone(), secret: secret_of(found), is_proxy: !found.kind.is_empty() };
+        ((*identity).clone(), removal)
+    });
+    let each = all.iter().map(|(identity, found)| Step::Deregister(Target::new(identity, found), secret_of(found)));
+    [Step::NoteRemovals(noted.collect())].into_iter().chain(each).collect()
 }
 
 /// A namespace that is not set and one that is may be the same, so only Consul's answers tell what is still wanted.
@@ -170,7 +207,7 @@ fn registrations(key: &Key, seen: &Seen) -> Result<Vec<Step>, Fault> {
 }
 
 fn register(key: &Key, wanted: &Wanted, seen: &Seen) -> Result<Vec<Step>, Fault> {
-    let (mut steps, mut after) = (Vec::new(), Vec::new());
+    let (mut steps, mut after, mut owed) = (Vec::new(), Vec::new(), Vec::new());
     let (mut service, mut is_needed, mut cause) = (wanted.marked.clone(), false, None);
     let mut obstacle = None;
     for (identity, expected) in wanted.parts() {
@@ -182,8 +219,10 @@ fn register(key: &Key, wanted: &Wanted, seen: &Seen) -> Result<Vec<Step>, Fault>
         let difference = found.and_then(|found| difference(&identity, expected, found, seen));
         is_needed |= found.is_none() || difference.is_some();
         cause = cause.or(difference);
-        if let Some((found, reason)) = found.zip(found.and_then(maintenance)) {
-            after.push(Step::KeepInMaintenance(Target::new(&identity, found), reason.into()));
+        let keep = |reason: &str| Step::KeepInMaintenance(Target::new(&identity, expected), reason.into());
+        match found.and_then(maintenance) {
+            Some(reason) => after.push(keep(reason)),
+            None => owed.extend(seen.assigned.get(&identity).and_then(|one| one.maintenance.as_deref()).map(keep)),
         }
 
         let Some((place, neighbours)) = seen.places.get(&identity) else { continue };
@@ -200,11 +239,11 @@ fn register(key: &Key, wanted: &Wanted, seen: &Seen) -> Result<Vec<Step>, Fault>
         }
     }
     if !is_needed {
-        return Ok(Vec::new());
+        return Ok(owed);
     }
     obstacle.map_or(Ok(()), Err)?;
     steps.push(Step::Register { service: service.into(), tenancy: wanted.tenancy.clone(), cause });
-    Ok(steps.into_iter().chain(after).collect())
+    Ok(steps.into_iter().chain(after).chain(owed).collect())
 }
 
 /// Why a service that is registered has to be registered again, if it has.
@@ -222,7 +261,8 @@ pub(crate) fn assignments(seen: &Seen) -> Assignments {
         let found = seen.registered.get(&identity)?;
         let port = Place::of_proxy(found, found.port).filter(|_| expected.port == 0);
         let port = port.and_then(|place| place.port.try_into().ok());
-        let assigned = Assigned { port, additions: drift(expected, found).additions };
+        let assigned =
+            Assigned { port, additions: drift(expected, found).additions, secret: secret_of(found), maintenance: None };
         (assigned != Assigned::default()).then_some((identity, assigned))
     };
     seen.wanted.iter().flat_map(Wanted::parts).filter_map(assigned).collect()

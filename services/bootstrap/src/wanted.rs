@@ -4,20 +4,24 @@ use pillion_consul::{Need, Permission};
 use pillion_runtime::sha256;
 use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::kinds::proxy::{ProxySpec, Registration, Service};
-use pillion_schemas::{Invalid, Key};
+use pillion_schemas::{Invalid, Key, SecretName};
 use secrecy::{ExposeSecret, SecretString};
 
 pub(crate) const RESOURCE: &str = "pillion-resource";
 /// The hash of the definition and its token. It covers what the agent never shows, such as a check's URL.
 const DEFINITION: &str = "pillion-definition";
 /// The name of the secret that registered it. The token of a later spec may have no right to remove it.
-pub(crate) const SECRET: &str = "pillion-secret";
+const SECRET: &str = "pillion-secret";
 
 pub(crate) struct Wanted {
     /// The definition as it is sent.
     pub(crate) marked: Service,
     pub(crate) tenancy: Tenancy,
     expected: Vec<Registration>,
+}
+
+pub(crate) fn secret_of(found: &Registration) -> Option<SecretName> {
+    found.meta(SECRET)?.parse().ok()
 }
 
 /// `fallback` is the program's own setting.

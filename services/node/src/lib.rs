@@ -86,7 +86,7 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
             machine,
             ec2: ec2::Ec2::new(args.ec2)?,
             consul: Consul::new(&args.consul).map_err(WrongCall)?,
-            remembered: unit.ledger("facts")?,
+            remembered: unit.cache("facts")?,
             host: host.clone(),
         };
         let nodes = unit.resources::<Node>(&Selector::Scope(name))?;

@@ -44,7 +44,7 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
     pillion_runtime::run(NAME, None, nats, &args.service, async |host| {
         let agent = AgentCache::new(Consul::new(&args.consul).map_err(WrongCall)?);
         let mut unit = host.cluster_unit(SCOPE);
-        let finder = Finder::new(Inspector::new(args.registries, Kept(unit.ledger(VERDICTS)?)), args.recheck);
+        let finder = Finder::new(Inspector::new(args.registries, Kept(unit.cache(VERDICTS)?)), args.recheck);
         let (images, nodes) = (unit.resources::<Image>(&Selector::All)?, Arc::<nodes::Nodes>::default());
         unit.reconcile(images.clone(), Resolver { agent, nodes: nodes.clone(), images, finder });
         unit.follow_nodes("*", move |name, facts| nodes.update(name, facts));

@@ -136,6 +136,12 @@ impl Consul {
         Err(RegisterError::Invalid(key.and_then(|(key, _)| service.refused_key(key)).unwrap_or_else(in_consuls_words)))
     }
 
+    /// Replaces the fields of the service called `name`, and leaves its checks as they are.
+    pub async fn amend(&self, name: &str, definition: &Value) -> Result<(), Fault> {
+        let call = Call::new(Method::PUT, &["agent", "service", "register"]).scoped();
+        self.send(call.needs(Permission::WriteService(name.into())).json(definition)?, |_| false).await.map(drop)
+    }
+
     /// Of a TTL check on the service called `name`.
     pub async fn update_check(&self, id: &str, name: &str, health: Health, output: &str) -> Result<(), Fault> {
         let path = ["agent", "check", "update", id];

@@ -5,14 +5,16 @@ use std::time::Duration;
 
 use pillion_consul::{Consul, ConsulArgs, TenancyArgs};
 use pillion_runtime::WrongCall;
-use pillion_schemas::Reason;
+use pillion_schemas::kinds::proxy::Registration;
 use pillion_schemas::kinds::{ConsulName, Tenancy};
+use pillion_schemas::{Fault, Reason};
 
 use super::definitions::Definitions;
 use super::login::{LoginArgs, Session};
 use super::register::check_ownership;
 use super::{Failure, persist};
-use crate::wanted::tenancy_of;
+use crate::aftermath::outlast;
+use crate::wanted::{RESOURCE, tenancy_of};
 
 #[derive(clap::Args)]
 #[command(args_override_self = true)]
@@ -88,14 +90,40 @@ impl Removal<'_> {
             // An earlier run has logged out. With no token, the agent still says that an id is unknown.
             Err(fault) if fault.reason == Reason::TokenNotFound => {
                 match consul.with_token(None).service(self.id, name).await {
-                    Ok(None) => None,
+                    Ok(None) => return Ok(()),
                     _ => return Err(fault.into()),
                 }
             }
             found => found?,
         };
-        let Some(found) = found else { return Ok(()) };
-        check_ownership(&found, self.name)?;
-        Ok(consul.deregister(self.id, &found.name).await?)
+        found.iter().try_for_each(|found| check_ownership(found, self.name))?;
+        let sidecar_id = format!("{}-sidecar-proxy", self.id);
+        let is_its_sidecar = |other: &Registration| {
+            let behind = other.proxy.as_ref().map(|proxy| proxy.destination_service_id.as_str());
+            other.meta(RESOURCE).is_none()
+                && behind == Some(self.id)
+                && self.name.is_none_or(|name| name == other.service())
+        };
+        // It goes first: should the agent bring it back, its service's removal comes after that, and takes it along.
+        // A token with no right to it still removes it in that way.
+        let sidecar = unless_denied(consul.service(&sidecar_id, name).await)?.filter(is_its_sidecar);
+        if let Some(sidecar) = &sidecar {
+            unless_denied(consul.deregister(&sidecar_id, &sidecar.name).await)?;
+        }
+        if let Some(found) = &found {
+            consul.deregister(self.id, &found.name).await?;
+        }
+        // What is not there may be what an earlier try has only just removed.
+        if found.as_ref().is_none_or(|found| !found.kind.is_empty()) {
+            outlast(consul, self.id, name, |other| check_ownership(other, self.name).is_ok()).await?;
+        }
+        if sidecar.is_some() || found.is_none() {
+            unless_denied(outlast(consul, &sidecar_id, name, is_its_sidecar).await)?;
+        }
+        Ok(())
     }
+}
+
+fn unless_denied<T: Default>(answer: Result<T, Fault>) -> Result<T, Fault> {
+    answer.or_else(|fault| if fault.is_denial() { Ok(T::default()) } else { Err(fault) })
 }
