@@ -149,7 +149,7 @@ impl Bridge {
                 Err(fault) => return Ok(Standing::Failed(fault)),
             };
             let answer = match question(&seen.node, role, &setting, &seen.supported) {
-                Ok(spec) => self.images.ask(published, &seen.node, spec).await?,
+                Ok(spec) => self.images.ask(published, &seen.node, spec, setting.pin.as_ref()).await?,
                 Err(fault) => Answer::Failed(fault),
             };
             let (write, standing) = plan(&setting, &seen.supported, answer);

@@ -1,7 +1,7 @@
 //! The `image` resources that stand for one cluster's nodes, published like any other client's.
 
-use std::collections::BTreeMap;
-use std::time::Duration;
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, SystemTime};
 
 use pillion_bus::{Bus, Consumer, Error, Grants, Stream};
 use pillion_nomad_api::Node;
@@ -12,6 +12,7 @@ use serde_json::json;
 
 use crate::NAME;
 use crate::plan::Answer;
+use crate::setting::Pin;
 
 /// Longer than a standby resolver takes to get the lease.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -25,11 +26,25 @@ pub(crate) struct Images {
 #[derive(Default)]
 pub(crate) struct Published {
     messages: BTreeMap<String, Message>,
-    statuses: BTreeMap<String, Status>,
+    /// Each with when it was stored.
+    statuses: BTreeMap<String, (Status, u64)>,
+}
+
+impl Published {
+    /// Only a status that answers the message which NATS holds now.
+    fn answer(&self, key: &str) -> Option<&(Status, u64)> {
+        let last = self.messages.get(key)?;
+        self.statuses.get(key).filter(|(status, _)| status.answers(last.generation, &last.body))
+    }
+}
+
+fn milliseconds(time: SystemTime) -> u64 {
+    time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_millis() as u64
 }
 
 struct Message {
     generation: u64,
+    body: Vec<u8>,
     is_overdue: bool,
     /// With none, it is invalid.
     change: Option<Change<ImageSpec>>,
@@ -73,12 +88,16 @@ impl Images {
                 .replay(stream, &filter, Consumer::Named(&consumer), |stored| {
                     let body = stored.body.unwrap_or_default();
                     if stream == Stream::Status {
-                        all.statuses.extend(serde_json::from_slice(&body).ok().map(|status| (stored.key, status)));
+                        let (status, at) = (serde_json::from_slice(&body).ok(), stored.at.map_or(0, milliseconds));
+                        all.statuses.extend(status.map(|status| (stored.key, (status, at))));
                     } else {
                         let desired = stored.key.parse().and_then(|key| Desired::decode::<Image>(&key, &body));
                         let is_overdue = stored.at.and_then(|at| at.elapsed().ok()).is_some_and(|age| age > PATIENCE);
                         let change = desired.ok().map(|desired| desired.change);
-                        all.messages.insert(stored.key, Message { generation: stored.revision, is_overdue, change });
+                        all.messages.insert(
+                            stored.key,
+                            Message { generation: stored.revision, body: body.to_vec(), is_overdue, change },
+                        );
                     }
                 })
                 .await?;
@@ -86,24 +105,34 @@ impl Images {
         Ok(all)
     }
 
-    /// Publishes the spec unless it is there already.
-    pub(crate) async fn ask(&self, published: &Published, node: &Node, spec: ImageSpec) -> Result<Answer, Error> {
+    /// Publishes the spec unless it is there already. It asks again if NATS has gone back in time, which the resolver
+    /// may say, or an answer that is older than the node's `pin` may show.
+    pub(crate) async fn ask(
+        &self,
+        published: &Published,
+        node: &Node,
+        spec: ImageSpec,
+        pin: Option<&Pin>,
+    ) -> Result<Answer, Error> {
         let key = self.key(node, spec.role);
         if let Err(invalid) = key.parse::<Key>() {
             return Ok(Answer::Failed(Fault::stalled(Reason::InvalidMessage, invalid.to_string())));
         }
         let labels = json!({"nomad-cluster": self.cluster, "nomad-node": one_line(&node.name, 256)});
         let (body, last) = (json!({"spec": spec, "labels": labels}).to_string(), published.messages.get(&key));
+        // A time that is still to come is from a clock that has been set back since.
+        let pinned_at = pin.map(|pin| pin.answered_at).filter(|at| *at <= milliseconds(SystemTime::now()));
+        let status = published.answer(&key);
+        let is_outdated = status.is_some_and(|(status, at)| status.is_rewound() || Some(*at) < pinned_at);
         match last {
-            Some(last) if last.change == Some(Change::Apply(spec)) => {
-                let status = published.statuses.get(&key).filter(|status| status.generation == last.generation);
+            Some(last) if last.change == Some(Change::Apply(spec)) && !is_outdated => {
                 let silence = || {
                     Fault::stalled(Reason::NotServed, "the resolver does not answer")
                         .with_hint("Run `pillion serve resolver`")
                 };
                 Ok(status.map_or_else(
                     || if last.is_overdue { Answer::Failed(silence()) } else { Answer::Awaited },
-                    answer_in,
+                    |(status, at)| answer_in(status, *at),
                 ))
             }
             _ => {
@@ -120,10 +149,15 @@ impl Images {
         published: &Published,
         node_with: impl Fn(&str) -> Option<Option<&'a Node>>,
     ) -> Result<(), Error> {
-        for (key, last) in published.messages.iter().filter(|(_, last)| matches!(last.change, Some(Change::Apply(_)))) {
+        for key in BTreeSet::from_iter(published.messages.keys().chain(published.statuses.keys())) {
+            let last = published.messages.get(key);
+            let status = if last.is_some() { published.answer(key) } else { published.statuses.get(key) };
+            let lingers = last.is_some_and(|last| matches!(last.change, Some(Change::Apply(_))))
+                || status.is_some_and(|(status, _)| status.is_rewound());
             let is_current = |node| crate::ROLES.iter().any(|role| self.key(node, *role) == *key);
-            if !key.rsplit('.').nth(1).and_then(&node_with).is_some_and(|node| node.is_none_or(is_current)) {
-                self.bus.write(Stream::Desired, key, r#"{"deleted":true}"#.into(), Some(last.generation)).await?;
+            if lingers && !key.rsplit('.').nth(1).and_then(&node_with).is_some_and(|node| node.is_none_or(is_current)) {
+                let expected = last.map_or(0, |last| last.generation);
+                self.bus.write(Stream::Desired, key, r#"{"deleted":true}"#.into(), Some(expected)).await?;
             }
         }
         Ok(())
@@ -137,11 +171,12 @@ pub(crate) fn role_name(role: Role) -> &'static str {
     }
 }
 
-fn answer_in(status: &Status) -> Answer {
+fn answer_in(status: &Status, at: u64) -> Answer {
     let reason = match (&status.reason, status.state) {
         // Only here: in any other state, `result` is the answer to an earlier question.
         (_, State::Ready) => {
-            return serde_json::from_value(status.result.clone().into()).map_or(Answer::Awaited, Answer::Given);
+            return serde_json::from_value(status.result.clone().into())
+                .map_or(Answer::Awaited, |result| Answer::Given(result, at));
         }
         (None, _) => return Answer::Awaited,
         (Some(Code::Known(reason)), _) => *reason,

@@ -26,7 +26,8 @@ pub(crate) fn question(node: &Node, role: Role, setting: &Setting, supported: &S
 pub(crate) enum Answer {
     /// The resolver has not yet answered this very question.
     Awaited,
-    Given(ImageResult),
+    /// With [its time](Pin::answered_at).
+    Given(ImageResult, u64),
     Failed(Fault),
 }
 
@@ -47,12 +48,12 @@ pub(crate) fn plan(setting: &Setting, supported: &Supported, answer: Answer) -> 
     let fault = match answer {
         Answer::Awaited => return (setting.restoring().filter(|_| is_fixed), Standing::Waiting),
         Answer::Failed(fault) => fault,
-        Answer::Given(result) if !result.verified => {
+        Answer::Given(result, _) if !result.verified => {
             Fault::passing(Reason::RegistryUnreachable, format!("{} is not verified", result.image))
         }
-        Answer::Given(_) if is_fixed => return (setting.restoring(), Standing::Fixed(setting.own.clone())),
-        Answer::Given(ImageResult { image, version, .. }) => {
-            return match setting.pinning(&image, Pin { template: setting.own.clone(), version }) {
+        Answer::Given(..) if is_fixed => return (setting.restoring(), Standing::Fixed(setting.own.clone())),
+        Answer::Given(ImageResult { image, version, .. }, answered_at) => {
+            return match setting.pinning(&image, Pin { template: setting.own.clone(), version, answered_at }) {
                 None => (None, Standing::Pinned(image)),
                 write => (write, Standing::Unpinned(image)),
             };
@@ -60,7 +61,7 @@ pub(crate) fn plan(setting: &Setting, supported: &Supported, answer: Answer) -> 
     };
     // An outage must not bring the broken image back. But a pin must not hide the operator's new
     // template, nor keep an Envoy that Consul can no longer drive.
-    let still_serves = setting.pin.as_ref().is_some_and(|Pin { template, version }| {
+    let still_serves = setting.pin.as_ref().is_some_and(|Pin { template, version, .. }| {
         let is_dropped = version
             .as_ref()
             .zip(supported.as_ref().ok())
@@ -81,14 +82,10 @@ mod tests {
 
     fn given(verified: bool) -> Answer {
         let (image, version) = ("e:v1.14.5@sha".into(), "1.14.5".parse().ok());
-        Answer::Given(ImageResult {
-            image,
-            version,
-            consul_version: None,
-            source: Source::Spec,
-            verified,
-            skipped: Vec::new(),
-        })
+        Answer::Given(
+            ImageResult { image, version, consul_version: None, source: Source::Spec, verified, skipped: Vec::new() },
+            0,
+        )
     }
 
     fn outage() -> Fault {

@@ -30,6 +30,9 @@ struct Record {
 pub(crate) struct Pin {
     pub(crate) template: String,
     pub(crate) version: Option<Version>,
+    /// When NATS stored the resolver's answer, in milliseconds since 1970.
+    #[serde(default)]
+    pub(crate) answered_at: u64,
 }
 
 #[derive(Debug)]
@@ -82,7 +85,8 @@ impl Setting {
 
     /// Nothing, if the node has it already.
     pub(crate) fn pinning(&self, image: &str, pin: Pin) -> Option<Write> {
-        (self.effective != image || self.pin.as_ref() != Some(&pin)).then(|| self.write(image, Some(pin)))
+        let is_same = |held: &Pin| held.template == pin.template && held.version == pin.version;
+        (self.effective != image || !self.pin.as_ref().is_some_and(is_same)).then(|| self.write(image, Some(pin)))
     }
 
     /// Nomad cannot drop an override, and a null would take the configured value with it. So that value is written.
@@ -126,7 +130,9 @@ pub(crate) mod tests {
         }
 
         fn pin(&mut self, image: &str) {
-            self.apply(self.setting().pinning(image, Pin { template: self.setting().own, version: None }));
+            self.apply(
+                self.setting().pinning(image, Pin { template: self.setting().own, version: None, answered_at: 0 }),
+            );
         }
 
         fn undo(&mut self) -> String {

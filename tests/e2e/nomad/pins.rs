@@ -117,6 +117,47 @@ async fn a_connect_job_gets_the_good_image_after_a_pin_and_undo_restores_the_tem
     assert_eq!((nomad.writes(), nomad.proxy.count(":null"), world.violations()), (writes, 0, vec![]));
 }
 
+#[tokio::test]
+async fn a_pin_outranks_an_older_answer_that_comes_back_with_nats() {
+    if NomadAgent::is_lacking() {
+        return;
+    }
+    let (mut world, registry, mut resolver, older) = world_with_a_resolver().await;
+    let mut nomad = agent_with_images(&world, &registry, "pc").await;
+    nomad.start().await;
+    let (template, token) = (nomad.meta().await["Meta"][SIDECAR].take(), nomad.token_for(&world, "nomad --pin").await);
+    let mut pinner = bridge(&world, &nomad, &token, "--pin").up().await;
+    until_meta(&nomad, GATEWAY, &older).await;
+    until_meta(&nomad, SIDECAR, &older).await;
+    let copy = world.copy_nats().await;
+    let newer = push_good(&registry, &format!("{ENVOY}:v{}", newest_envoys(&world).await[0])).await;
+    until_meta(&nomad, GATEWAY, &newer).await;
+    until_meta(&nomad, SIDECAR, &newer).await;
+
+    futures::join!(resolver.stop(), pinner.stop());
+    let writes = nomad.writes();
+    world.rewind_nats(&copy).await;
+    world.bus.expire_leases().await;
+    pinner.start();
+    pinner.more_passes().await;
+    assert_eq!(nomad.meta().await["Meta"][SIDECAR], newer);
+    resolver.start();
+    until_count(&pinner, "pinned", 2).await;
+    assert_eq!(nomad.writes(), writes);
+
+    // The resolver knows of a message that NATS has lost. The bridge sends it again.
+    let (key, copy) = (format!("image.pc.nomad.main.{}.sidecar", nomad.id), world.copy_nats().await);
+    let spec = world.bus.request(&format!("$JS.API.DIRECT.GET.PILLION_DESIRED.pillion.desired.{key}"), b"").await;
+    world.bus.reaches(&key, world.bus.send(&key, &spec.unwrap()).await, "ready").await;
+    let lost = world.bus.status(&key).await.unwrap()["stored_at"].as_u64();
+    world.rewind_nats(&copy).await;
+    world.bus.status_where(&key, |status| status["state"] == "ready" && status["stored_at"].as_u64() > lost).await;
+    assert_eq!(nomad.writes(), writes);
+    stop(pinner).await;
+    run(bridge(&world, &nomad, &token, "undo").command(), b"").await.exits(0);
+    assert_eq!(nomad.meta().await["Meta"][SIDECAR], template);
+}
+
 /// With no token but its own identity, through the client's socket, as the job file has it.
 async fn undo_as_a_task(world: &World, nomad: &NomadAgent) {
     let rules = world.cli(&["permissions", "nomad", "--pin", "-o", "nomad"], "").await.exits(0).out;
