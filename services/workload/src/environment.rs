@@ -4,35 +4,28 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use pillion_consul::Endpoint;
-use pillion_schemas::kinds::workload::{Mapping, Service};
+use pillion_schemas::kinds::workload::{Mapping, Service, variable};
 use pillion_schemas::text::fill_in;
 
 use crate::launch::{HTTP_SOCKET, Member, TOKEN};
 use crate::registration::Place;
 
-impl Member<'_> {
-    pub(crate) fn environment(&self, place: &Place<'_>, consul: &Endpoint) -> BTreeMap<String, String> {
-        let mut env = BTreeMap::new();
-        let mut set =
-            |name: &str, value: &dyn ToString| env.insert(format!("NOMAD_{}", variable(name)), value.to_string());
-        let (cpu, memory) = self.resources();
-        let fixed: [(_, &dyn ToString); 9] = [
-            ("ALLOC_ID", &place.group.id),
-            ("JOB_NAME", &place.group.name),
-            ("GROUP_NAME", &place.group.name),
-            ("TASK_NAME", &self.name),
-            ("ALLOC_DIR", &"/alloc"),
-            ("TASK_DIR", &"/local"),
-            ("SECRETS_DIR", &"/secrets"),
-            ("CPU_LIMIT", &cpu),
-            ("MEMORY_LIMIT", &memory),
-        ];
-        for (name, value) in fixed {
-            set(name, value);
-        }
-        for (label, Mapping { ip, port, to }) in place.ports {
+type Variables = BTreeMap<String, String>;
+
+fn set(env: &mut Variables, name: &str, value: &dyn ToString) {
+    env.insert(format!("NOMAD_{}", variable(name)), value.to_string());
+}
+
+impl Place<'_> {
+    /// Those that need no task. `is_isolated` says whether the ports are seen from another network than the host's.
+    pub(crate) fn variables(&self, is_isolated: bool) -> Variables {
+        let mut env = Variables::new();
+        set(&mut env, "ALLOC_ID", &self.group.id);
+        set(&mut env, "JOB_NAME", &self.group.name);
+        set(&mut env, "GROUP_NAME", &self.group.name);
+        for (label, Mapping { ip, port, to }) in self.ports {
             // In the host's network nothing is mapped.
-            let (inner, address) = (if self.is_isolated { to } else { port }, std::net::SocketAddr::new(*ip, *port));
+            let (inner, address) = (if is_isolated { to } else { port }, std::net::SocketAddr::new(*ip, *port));
             let all: [(_, &dyn ToString); 7] = [
                 ("PORT", inner),
                 ("ALLOC_PORT", inner),
@@ -43,21 +36,47 @@ impl Member<'_> {
                 ("HOST_ADDR", &address),
             ];
             for (name, value) in all {
-                set(&format!("{name}_{label}"), value);
+                set(&mut env, &format!("{name}_{label}"), value);
             }
         }
-        for upstream in place.spec.services.iter().flat_map(Service::upstreams) {
-            let (name, address) = (&upstream.destination_name, upstream.address());
-            set(&format!("UPSTREAM_ADDR_{name}"), &address);
-            set(&format!("UPSTREAM_IP_{name}"), &address.ip());
-            set(&format!("UPSTREAM_PORT_{name}"), &address.port());
+        for upstream in self.spec.services.iter().flat_map(Service::upstreams) {
+            let (name, address) = (interpolate(upstream.destination_name.as_str(), &env), upstream.address());
+            set(&mut env, &format!("UPSTREAM_ADDR_{name}"), &address);
+            set(&mut env, &format!("UPSTREAM_IP_{name}"), &address.ip());
+            set(&mut env, &format!("UPSTREAM_PORT_{name}"), &address.port());
+        }
+        env
+    }
+}
+
+impl Member<'_> {
+    /// Those that start with `NOMAD_`.
+    pub(crate) fn variables(&self, place: &Place<'_>) -> Variables {
+        let (mut env, (cpu, memory)) = (place.variables(self.is_isolated), self.resources());
+        let fixed: [(_, &dyn ToString); 6] = [
+            ("TASK_NAME", &self.name),
+            ("ALLOC_DIR", &"/alloc"),
+            ("TASK_DIR", &"/local"),
+            ("SECRETS_DIR", &"/secrets"),
+            ("CPU_LIMIT", &cpu),
+            ("MEMORY_LIMIT", &memory),
+        ];
+        for (name, value) in fixed {
+            set(&mut env, name, value);
         }
         if let Some((service, [admin, ready])) =
             self.proxy_of.and_then(|service| Some((service, place.listeners(service)?)))
         {
-            set(&format!("ENVOY_ADMIN_ADDR_{}", service.name), &admin);
-            service.connect.gateway.as_ref().map(|_| set(&format!("ENVOY_READY_ADDR_{}", service.name), &ready));
+            set(&mut env, &format!("ENVOY_ADMIN_ADDR_{}", service.name), &admin);
+            if service.connect.gateway.is_some() {
+                set(&mut env, &format!("ENVOY_READY_ADDR_{}", service.name), &ready);
+            }
         }
+        env
+    }
+
+    pub(crate) fn environment(&self, place: &Place<'_>, consul: &Endpoint) -> Variables {
+        let mut env = self.variables(place);
         env.extend(self.native_of.into_iter().flat_map(|service| self.consul_variables(service, consul)));
         // The task's own win.
         let own =
@@ -95,11 +114,7 @@ pub(crate) fn tls_files(consul: &Endpoint) -> impl Iterator<Item = (&'static str
     files.filter_map(|(variable, name, path)| Some((variable, name, path.as_ref()?)))
 }
 
-fn variable(name: &str) -> String {
-    name.replace(|c: char| !c.is_ascii_alphanumeric(), "_")
-}
-
 /// Fills in `${NAME}`. What is not in `env` is left for the task's own shell.
-pub(crate) fn interpolate(text: &str, env: &BTreeMap<String, String>) -> String {
+pub(crate) fn interpolate(text: &str, env: &Variables) -> String {
     fill_in(text, |name| env.get(name).or_else(|| env.get(&name.replace('-', "_"))).map(String::as_str))
 }

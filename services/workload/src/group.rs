@@ -25,7 +25,7 @@ pub(crate) struct Group {
     /// Short enough for any name that is made from it, and unlike that of another runner's group on the same machine.
     pub(crate) id: String,
     pub(crate) directory: PathBuf,
-    node: Token,
+    pub(crate) node: Token,
 }
 
 impl Home {
@@ -74,6 +74,11 @@ impl Group {
     /// What a held claim points at cannot change, so another volume is another claim.
     pub(crate) fn claim(&self, Volume { plugin, volume, read_only }: &Volume) -> String {
         format!("claim.{}.{plugin}.{NAME}.{}.{}", self.node, self.id, short_hash(&(volume, read_only)))
+    }
+
+    /// Whether this is the key of one of its parts.
+    pub(crate) fn owns(&self, part: &str) -> bool {
+        part.contains(&format!(".{NAME}.{}.", self.id))
     }
 
     pub(crate) fn service_id(&self, service: &Label) -> String {

@@ -72,22 +72,25 @@ impl Sources<'_> {
         Ok(all)
     }
 
-    async fn add_secrets(&self, member: &Member<'_>, directory: &Path, all: &mut Vec<Input>) -> Result<(), Fault> {
-        if let Some(service) = member.native_of {
-            if let Some(name) = &service.token {
-                all.push(Input {
-                    path: directory.join(TOKEN),
-                    contents: self.secrets.read(name).await?.expose_secret().into(),
-                });
-            }
-            for (variable, name, original) in tls_files(self.consul) {
-                // The path is not shown: it may be the key itself, given by mistake.
-                let contents = tokio::fs::read(original).await.map_err(|error| {
-                    Fault::stalled(Reason::FileError, format!("cannot read the file that {variable} names: {error}"))
-                })?;
-                all.push(Input { path: directory.join(name), contents });
-            }
+    /// What a native task gets in `/secrets`, by name.
+    pub(crate) async fn credentials(&self, member: &Member<'_>) -> Result<Vec<(&'static str, Vec<u8>)>, Fault> {
+        let (Some(service), mut all) = (member.native_of, Vec::new()) else { return Ok(Vec::new()) };
+        if let Some(name) = &service.token {
+            all.push((TOKEN, self.secrets.read(name).await?.expose_secret().into()));
         }
+        for (variable, name, original) in tls_files(self.consul) {
+            // The path is not shown: it may be the key itself, given by mistake.
+            let contents = tokio::fs::read(original).await.map_err(|error| {
+                Fault::stalled(Reason::FileError, format!("cannot read the file that {variable} names: {error}"))
+            })?;
+            all.push((name, contents));
+        }
+        Ok(all)
+    }
+
+    async fn add_secrets(&self, member: &Member<'_>, directory: &Path, all: &mut Vec<Input>) -> Result<(), Fault> {
+        let credentials = self.credentials(member).await?;
+        all.extend(credentials.into_iter().map(|(name, contents)| Input { path: directory.join(name), contents }));
         let Some(part) = member.proxy_of.map(|service| self.group.part("proxy", &service.name)) else { return Ok(()) };
         let Some((original, hash)) = self.memory.result(&part, "path").zip(self.memory.result(&part, "sha256")) else {
             return Ok(());

@@ -27,7 +27,7 @@ pub(crate) const KILL_TIMEOUT: Duration = Duration::from_secs(5);
 pub(crate) struct Member<'a> {
     pub(crate) name: String,
     pub(crate) settings: SidecarTask,
-    mounts: &'a [VolumeMount],
+    pub(crate) mounts: &'a [VolumeMount],
     pub(crate) proxy_of: Option<&'a Service>,
     pub(crate) native_of: Option<&'a Service>,
     /// Whether its network namespace is another than the host's.

@@ -16,9 +16,13 @@ mod observe;
 mod parts;
 mod plan;
 mod ports;
+mod prepare;
 mod registration;
 mod runner;
+mod salvage;
 mod settings;
+mod standing;
+mod strays;
 
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -70,11 +74,19 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
         let drivers = Arc::new(drivers::Drivers::new(&settings, &home));
         let (groups, figures) =
             (unit.resources::<Workload>(&Selector::Scope(node.clone()))?, metrics::Figures::default());
+        let strays = strays::Strays {
+            home: home.clone(),
+            memories: Arc::new(unit.ledger("group")?),
+            parts: Arc::new(parts::Parts::new(host.bus.clone(), node)),
+            drivers: drivers.clone(),
+            switched_on: settings.driver.iter().copied().collect(),
+        };
         let runner = runner::Runner {
-            memories: unit.ledger("group")?,
-            standing: unit.ledger("standing")?,
+            groups: groups.clone(),
+            memories: strays.memories.clone(),
+            standing: unit.cache("standing")?,
             facts: host.own_node(),
-            parts: parts::Parts { bus: host.bus.clone() },
+            parts: strays.parts.clone(),
             duties: duties::Duties::new(drivers.clone(), consul.clone(), host.secrets.clone()),
             agent: AgentCache::new(consul.clone()),
             secrets: host.secrets.clone(),
@@ -94,9 +106,16 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
             }
             std::future::pending().await
         };
+        let follow_the_parts = async {
+            tokio::select! {
+                ended = parts::follow(&strays.parts, &groups) => ended,
+                never = strays.keep_deleting_parts() => match never {},
+            }
+        };
         // Not duties of the unit, which would wait for NATS.
         tokio::select! {
-            ended = unit.run_with(parts::follow(&host.bus, &node, &groups)) => ended,
+            ended = unit.run_with(follow_the_parts) => ended,
+            never = strays.keep_removing_containers() => match never {},
             ended = follow_the_node => ended,
             never = dns::follow(&settings, || groups.wake_all()) => match never {},
         }

@@ -5,9 +5,9 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use pillion_schemas::Fault;
 use pillion_schemas::kinds::node::{NodeResult, NodeState};
 use pillion_schemas::kinds::workload::{Dns, Driver, Mapping, WorkloadSpec};
+use pillion_schemas::{Fault, Stamp};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -70,6 +70,10 @@ pub(crate) struct Part {
     pub(crate) sent: Option<(u64, Time)>,
     /// The last one for this spec, so that tasks can be restarted while NATS is away.
     pub(crate) result: Option<Map<String, Value>>,
+    /// Of the status that the result is from, until the part is sent again. A lower one has come back with NATS.
+    pub(crate) revision: u64,
+    /// An earlier spec had a result, so there is something to undo even if NATS has lost every trace of that.
+    pub(crate) was_served: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -99,6 +103,8 @@ pub(crate) struct Standing {
     pub(crate) is_draining: bool,
     /// The node's `connect.*` meta.
     pub(crate) meta: BTreeMap<String, String>,
+    /// The revision and the time of the status that this is from.
+    pub(crate) source: Stamp,
 }
 
 impl From<&NodeResult> for Standing {
@@ -110,6 +116,7 @@ impl From<&NodeResult> for Standing {
             is_eligible: facts.eligible,
             is_draining: facts.status == NodeState::Draining,
             meta,
+            source: Stamp::default(),
         }
     }
 }

@@ -1,13 +1,13 @@
 //! Reading all that a plan needs.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use pillion_consul::Endpoint;
 use pillion_runtime::{Goal, Waker, files, mounts};
 use pillion_schemas::kinds::proxy::XdsAddress;
 use pillion_schemas::kinds::workload::{Driver, WorkloadSpec};
-use pillion_schemas::{Fault, Reason, Warning};
+use pillion_schemas::{Fault, Reason, Severity, Warning};
 
 use crate::dns::HostDns;
 use crate::drivers::{HOLDER, Instance, State};
@@ -18,7 +18,7 @@ use crate::launch::{check_drivers, members};
 use crate::memory::{Memory, Standing, Time};
 use crate::network::Wanted;
 use crate::parts::Reading;
-use crate::ports;
+use crate::ports::{self, Ports};
 use crate::runner::Runner;
 
 pub(crate) struct Seen {
@@ -46,6 +46,8 @@ pub(crate) struct Seen {
     pub(crate) unwanted: Vec<PathBuf>,
     pub(crate) duties: BTreeSet<Duty>,
     pub(crate) warnings: Vec<Warning>,
+    /// The images that Docker has to pull before a task is replaced, each with how that is going.
+    pub(crate) missing: BTreeMap<String, Fault>,
     /// Why the newest spec cannot be had. The rest is then seen for the spec in the memory.
     pub(crate) obstacle: Option<Fault>,
 }
@@ -62,29 +64,32 @@ impl Seen {
     pub(crate) fn has_traces_of_a_network(&self) -> bool {
         self.memory.network.is_some() || self.has_namespace || self.instances.contains_key(HOLDER)
     }
+
+    /// After a reboot, a claim's old status still says `ready`. Only the mount table shows that the controller has acted since.
+    pub(crate) fn unmounted(&self, path: &Path) -> Option<Fault> {
+        let is_there = self.mounted.contains(path) && path.starts_with(&self.volume_root);
+        (!is_there).then(|| {
+            let problem = format!("{} is not a mount under the runner's `--volume-root`", path.display());
+            Fault::awaited(Reason::PartPending, problem).with_hint(
+                "If the claim is ready, give the runner the CSI service's `--root` as `--volume-root`, with its mounts",
+            )
+        })
+    }
+}
+
+/// What someone has to act on says more than what is only waiting for that.
+pub(crate) fn gravest(faults: Vec<Fault>) -> Option<Fault> {
+    faults.into_iter().min_by_key(|fault| (fault.severity != Severity::Stalled, fault.reason == Reason::PartPending))
 }
 
 impl Runner {
     pub(crate) async fn look(&self, goal: &Goal<WorkloadSpec>, waker: &Waker) -> Result<Seen, Fault> {
         let group = self.home.group(&goal.key.name);
-        let memory = self.memories.settled(group.name.as_str()).await?.unwrap_or_default();
-        let (node, mut obstacle) = (self.node().await?, None);
-        if let Some((spec, node)) = goal.wanted().zip(node.as_ref()) {
-            obstacle = self.check(&group, &memory, spec, node).await.err();
-        }
-        let in_force = memory.spec.clone().filter(|_| obstacle.is_some());
-        let members = in_force.as_ref().or(goal.last_spec()).map(members).unwrap_or_default();
-        let on_record = memory
-            .tasks
-            .values()
-            .map(|task| task.driver)
-            .chain(memory.network.iter().filter(|network| network.has_holder).map(|_| Driver::Docker));
-        let in_use = members
-            .iter()
-            .map(|member| member.settings.driver)
-            .filter(|driver| self.settings.driver.contains(driver))
-            .chain(on_record);
-        let instances = self.drivers.list(&group, &BTreeSet::from_iter(in_use)).await?;
+        let memory = match self.memories.is_damaged(group.name.as_str()) {
+            true => Box::pin(self.salvage(goal, &group)).await?,
+            false => self.memories.settled(group.name.as_str()).await?.unwrap_or_default(),
+        };
+        let node = self.node(waker).await?;
         let parts =
             futures::future::join_all(memory.parts.keys().map(async |key| (key.clone(), self.parts.read(key).await)))
                 .await;
@@ -95,7 +100,8 @@ impl Runner {
         let mut seen = Seen {
             now: Time::now(),
             node,
-            obstacle,
+            obstacle: None,
+            missing: BTreeMap::new(),
             volume_root: root,
             unwanted: Vec::new(),
             warnings: self.duties.warnings(&group),
@@ -110,9 +116,23 @@ impl Runner {
             duties: self.duties.of(&group, waker),
             group,
             memory,
-            instances,
+            instances: BTreeMap::new(),
             has_files,
         };
+        if let Some(spec) = goal.wanted() {
+            seen.obstacle = Box::pin(self.obstacle(&mut seen, spec)).await;
+        }
+        let in_force = seen.memory.spec.clone().filter(|_| seen.obstacle.is_some());
+        let members = in_force.as_ref().or(goal.last_spec()).map(members).unwrap_or_default();
+        let holder = seen.memory.network.iter().filter(|network| network.has_holder).map(|_| Driver::Docker);
+        let in_use = members
+            .iter()
+            .map(|member| member.settings.driver)
+            .filter(|driver| self.settings.driver.contains(driver))
+            .chain(seen.memory.tasks.values().map(|task| task.driver))
+            .chain(holder);
+        let in_use = BTreeSet::from_iter(in_use);
+        seen.instances = self.drivers.list(&seen.group, &in_use).await?;
         if let Some(spec) = in_force.as_ref().or(goal.wanted()) {
             if spec.network.is_isolated() && members.iter().any(|member| member.proxy_of.is_some()) {
                 seen.grpc = Some(self.grpc().await);
@@ -145,8 +165,26 @@ impl Runner {
         Ok(seen)
     }
 
-    /// All that can be known before anything is stopped for a spec.
-    async fn check(&self, group: &Group, memory: &Memory, spec: &WorkloadSpec, node: &Standing) -> Result<(), Fault> {
+    /// All that can be known, or had, before anything is stopped for a spec.
+    async fn obstacle(&self, seen: &mut Seen, spec: &WorkloadSpec) -> Option<Fault> {
+        let node = seen.node.as_ref().filter(|node| !node.is_draining)?;
+        let ports = match self.check(&seen.group, &seen.memory, spec, node).await {
+            Ok(ports) => ports,
+            Err(fault) => return Some(fault),
+        };
+        self.look_for_new_images(seen).await;
+        let is_a_change = !seen.memory.tasks.is_empty() && seen.memory.spec.as_ref() != Some(spec);
+        if is_a_change { gravest(self.prepare(seen, spec, &ports).await) } else { None }
+    }
+
+    /// Returns the ports that the group would get.
+    async fn check(
+        &self,
+        group: &Group,
+        memory: &Memory,
+        spec: &WorkloadSpec,
+        node: &Standing,
+    ) -> Result<Ports, Fault> {
         check_drivers(spec, &self.settings.driver)?;
         let requests = ports::requests(spec, node)?;
         let ports = if ports::are_met(&requests, &memory.ports) {
@@ -159,18 +197,7 @@ impl Runner {
         if Wanted::of(spec, &ports).is_some_and(|wanted| Some(&wanted.signature) != made) {
             self.network_configuration(group, &spec.network.mode).await?;
         }
-        Ok(())
-    }
-
-    /// What the node's agent last said, also from before a restart.
-    async fn node(&self) -> Result<Option<Standing>, Fault> {
-        const NAME: &str = "node";
-        let _alone = self.one_at_a_time.lock(NAME).await;
-        let (stored, heard) = (self.standing.settled(NAME).await?, self.facts.borrow().as_deref().map(Standing::from));
-        if heard.is_some() && heard != stored {
-            self.standing.put(NAME, heard.as_ref()).await?;
-        }
-        Ok(heard.or(stored))
+        Ok(ports)
     }
 
     async fn grpc(&self) -> Result<XdsAddress, Fault> {

@@ -7,10 +7,10 @@ use std::sync::Arc;
 use std::{fs, io};
 
 use pillion_consul::{AgentCache, Consul};
-use pillion_runtime::{Goal, Ledger, Locks, Plan, Reconciler, Secrets, Waker, files, mounts};
+use pillion_runtime::{Goal, Ledger, Locks, Plan, Reconciler, Resources, Secrets, Waker, files, mounts};
 use pillion_schemas::kinds::node::NodeResult;
 use pillion_schemas::kinds::workload::{Workload, WorkloadResult, WorkloadSpec};
-use pillion_schemas::{Change, Fault, Invalid, Key, Reason};
+use pillion_schemas::{Change, Fault, Invalid, Key, Kind, Reason};
 use tokio::sync::watch;
 
 use crate::drivers::Drivers;
@@ -28,11 +28,12 @@ use crate::settings::Settings;
 pub(crate) struct Runner {
     pub(crate) home: Home,
     pub(crate) settings: Arc<Settings>,
+    pub(crate) groups: Arc<Resources<Workload>>,
     /// By workload's name.
-    pub(crate) memories: Ledger<Memory>,
+    pub(crate) memories: Arc<Ledger<Memory>>,
     pub(crate) standing: Ledger<Standing>,
     pub(crate) facts: watch::Receiver<Option<Arc<NodeResult>>>,
-    pub(crate) parts: Parts,
+    pub(crate) parts: Arc<Parts>,
     pub(crate) drivers: Arc<Drivers>,
     pub(crate) duties: Duties,
     pub(crate) consul: Consul,
@@ -87,7 +88,8 @@ impl Reconciler for Runner {
                 let spec = seen.memory.parts.get(&key).and_then(|part| part.spec.as_ref());
                 let generation = self.parts.send(&group.name, &key, spec, expected).await?;
                 self.remember(seen, |memory| {
-                    memory.parts.entry(key).or_default().sent = Some((generation, Time::now()))
+                    let part = memory.parts.entry(key).or_default();
+                    (part.sent, part.revision) = (Some((generation, Time::now())), 0);
                 })
                 .await
             }
@@ -116,7 +118,10 @@ impl Runner {
         let mut taken = BTreeMap::new();
         for other in self.memories.names().into_iter().filter(|name| name != group.name.as_str()) {
             // A group's network maps its old ports until it is torn down.
-            let Memory { ports, network, .. } = self.memories.get(&other)?.unwrap_or_default();
+            let (ports, network) = match self.memories.get(&other) {
+                Ok(memory) => memory.map(|memory| (memory.ports, memory.network)).unwrap_or_default(),
+                Err(_) => (self.reported_ports(group, &other).unwrap_or_default(), None),
+            };
             let all = ports.into_values().chain(network.into_iter().flat_map(|network| network.ports));
             taken.extend(all.map(|port| (SocketAddr::new(port.ip, port.port), other.clone())));
         }
@@ -127,6 +132,12 @@ impl Runner {
             (self.settings.dynamic_ports.clone(), fastrand::usize(..)),
             ports::is_free,
         )
+    }
+
+    /// For a neighbour whose record cannot be read.
+    fn reported_ports(&self, group: &Group, neighbour: &str) -> Option<Ports> {
+        let key = Key::new(Workload::NAME, group.node.as_str(), neighbour).ok()?;
+        Some(self.groups.last_result(&key)?.ports)
     }
 
     async fn reserve(&self, seen: &mut Seen, requests: &Requests) -> Result<(), Fault> {

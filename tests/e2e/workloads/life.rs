@@ -41,6 +41,8 @@ async fn failures_are_named_and_back_off(driver: &str) {
     let status = world.bus.apply_until(KEY, &json!({"tasks": [hungry]}), "OutOfMemory").await;
     assert_eq!(status["message"], "the task `app` was killed at its limit of 20 MiB");
 
+    // In a new group, a task that cannot start holds up no other.
+    world.bus.delete_and_wait(KEY).await;
     let mut missing = task("app", driver, "");
     missing["config"]["command"] = "/no/such/program".into();
     let spec = json!({"tasks": [missing, task("other", driver, "echo unharmed; exec sleep 1h")]});

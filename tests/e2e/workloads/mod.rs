@@ -7,13 +7,13 @@ mod life;
 mod mesh;
 mod networks;
 pub(crate) mod site;
-mod volumes;
+pub(crate) mod volumes;
 
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 /// A task that runs a script with busybox, whichever the driver.
-fn task(name: &str, driver: &str, script: &str) -> Value {
+pub(crate) fn task(name: &str, driver: &str, script: &str) -> Value {
     let config = match driver {
         "docker" => json!({"image": images::TOOLS, "command": "busybox", "args": ["sh", "-c", script]}),
         _ => json!({"command": images::busybox(), "args": ["sh", "-c", script]}),
@@ -22,11 +22,11 @@ fn task(name: &str, driver: &str, script: &str) -> Value {
 }
 
 /// It serves its own name over HTTP, on the port with this label.
-fn server(name: &str, driver: &str, label: &str) -> Value {
+pub(crate) fn server(name: &str, driver: &str, label: &str) -> Value {
     task(name, driver, &format!("echo {name} > /local/index.html; exec httpd -f -h /local -p ${{NOMAD_PORT_{label}}}"))
 }
 
-async fn fetch(address: &str) -> Result<String, String> {
+pub(crate) async fn fetch(address: &str) -> Result<String, String> {
     let exchange = async {
         let (mut socket, mut answer) = (tokio::net::TcpStream::connect(address).await?, String::new());
         socket.write_all(b"GET / HTTP/1.0\r\n\r\n").await?;
@@ -36,7 +36,7 @@ async fn fetch(address: &str) -> Result<String, String> {
 }
 
 /// `IP:PORT` on the host, from a status.
-fn mapped(status: &Value, label: &str) -> String {
+pub(crate) fn mapped(status: &Value, label: &str) -> String {
     let port = &status["result"]["ports"][label];
     format!("{}:{}", port["ip"].as_str().unwrap(), port["port"])
 }

@@ -28,18 +28,18 @@ pub(crate) fn is_lacking() -> bool {
 
 /// Dropping it removes whatever its runner has left.
 pub(crate) struct Site {
-    pub(super) node: String,
+    pub(crate) node: String,
     /// Of its own /24: the host has `.1` and `.2`, and its bridge the upper half.
     prefix: String,
     pub(crate) bridge: String,
-    pub(super) state: PathBuf,
+    pub(crate) state: PathBuf,
     _number: Port,
 }
 
-pub(super) struct Services {
-    pub(super) runner: Service,
+pub(crate) struct Services {
+    pub(crate) runner: Service,
     _bootstrap: Service,
-    _agent: Service,
+    pub(crate) agent: Service,
 }
 
 impl Site {
@@ -58,7 +58,7 @@ impl Site {
         site
     }
 
-    pub(super) fn address(&self, last: u8) -> String {
+    pub(crate) fn address(&self, last: u8) -> String {
         format!("{}.{last}", self.prefix)
     }
 
@@ -84,31 +84,31 @@ impl Site {
     }
 
     /// `change` gets the runner, and then the bootstrap runner.
-    pub(super) async fn start_with(&self, world: &World, change: impl Fn(Service) -> Service) -> Services {
+    pub(crate) async fn start_with(&self, world: &World, change: impl Fn(Service) -> Service) -> Services {
         let agent = self
             .service(world, "node")
             .with("PILLION_HOST_NETWORK", format!("default={},lan={}", self.address(1), self.address(2)));
-        let (runner, _bootstrap, _agent) =
+        let (runner, _bootstrap, agent) =
             futures::join!(change(self.runner(world)).up(), change(self.service(world, "bootstrap")).up(), agent.up());
-        Services { runner, _bootstrap, _agent }
+        Services { runner, _bootstrap, agent }
     }
 
-    pub(super) async fn start(&self, world: &World) -> Services {
+    pub(crate) async fn start(&self, world: &World) -> Services {
         self.start_with(world, |service| service).await
     }
 
     /// A file that a task has in `/local`.
-    pub(super) fn local(&self, workload: &str, task: &str, file: &str) -> PathBuf {
+    pub(crate) fn local(&self, workload: &str, task: &str, file: &str) -> PathBuf {
         self.state.join(format!("workload/groups/{workload}/tasks/{task}/local/{file}"))
     }
 
-    pub(super) async fn logs(&self, world: &World, workload: &str, task: &str) -> Run {
+    pub(crate) async fn logs(&self, world: &World, workload: &str, task: &str) -> Run {
         let command = world.service("logs", &["workload", "logs", workload, task]).with("PILLION_NODE", &self.node);
         run(command.with("PILLION_STATE_DIR", self.state.display()).command(), b"").await
     }
 
     /// Waits until the task's last line of output holds `words`.
-    pub(super) async fn until_it_says(&self, world: &World, workload: &str, task: &str, words: &str) {
+    pub(crate) async fn until_it_says(&self, world: &World, workload: &str, task: &str, words: &str) {
         eventually(words, async || {
             tokio::time::sleep(std::time::Duration::from_millis(100)).await;
             let logs = self.logs(world, workload, task).await;
@@ -124,7 +124,7 @@ impl Site {
     }
 
     /// All that is left, on the machine and in Consul, of its one group.
-    pub(super) async fn leftovers(&self, world: &World, id: &str) -> Vec<String> {
+    pub(crate) async fn leftovers(&self, world: &World, id: &str) -> Vec<String> {
         let state = self.state.display().to_string();
         let naming = |text: String, words: &[&str]| {
             Vec::from_iter(text.lines().filter(|line| words.iter().any(|word| line.contains(word))).map(String::from))

@@ -9,7 +9,7 @@ use super::site::{Site, is_lacking};
 use super::task;
 use crate::setting;
 
-async fn with_a_volume(world: &World, plugin: &CsiNode) -> (Service, Service) {
+pub(crate) async fn with_a_volume(world: &World, plugin: &CsiNode) -> (Service, Service) {
     let services = futures::join!(plugin.controller(world).up(), plugin.service(world).up());
     world
         .bus
@@ -18,7 +18,7 @@ async fn with_a_volume(world: &World, plugin: &CsiNode) -> (Service, Service) {
     services
 }
 
-fn writer(name: &str, driver: &str, script: &str) -> Value {
+pub(crate) fn writer(name: &str, driver: &str, script: &str) -> Value {
     let mut writer = task(name, driver, script);
     (writer["user"], writer["volume_mounts"]) = ("0".into(), json!([{"volume": "data", "destination": "/data"}]));
     writer

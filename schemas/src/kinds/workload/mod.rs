@@ -3,6 +3,7 @@
 mod network;
 mod service;
 mod task;
+mod variables;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -14,6 +15,7 @@ use serde::{Deserialize, Serialize};
 pub use network::{Dns, Mode, Network, Port};
 pub use service::{AddressMode, Check, CheckType, Connect, PortRef, Service, Upstream};
 pub use task::{Config, Driver, NetworkMode, Resources, SidecarTask, Task, VolumeMount};
+pub use variables::variable;
 
 use super::{Kind, is_default};
 use crate::key::checked_string;
@@ -158,7 +160,7 @@ impl From<Span> for String {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct WorkloadResult {
     /// What the names of its containers, service ids and parts are made from.
     pub id: String,
@@ -178,7 +180,7 @@ pub struct Mapping {
     pub to: u16,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct TaskResult {
     /// Since the task was last changed.
     pub restarts: u32,

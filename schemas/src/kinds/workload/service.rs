@@ -214,6 +214,7 @@ impl Service {
     /// `owner` is the task that it is declared in.
     pub(super) fn check(&self, group: &WorkloadSpec, owner: Option<&Task>) -> Result<(), Invalid> {
         check_meta(self.meta.keys())?;
+        self.check_variables(group, owner.is_some())?;
         check_address(self.address_mode, self.port.as_ref(), group, owner)?;
         Invalid::unless(owner.is_none() || (self.connect == Connect::default() && self.task.is_none()), || {
             "only a group's service can have `connect` or `task`".into()

@@ -35,6 +35,11 @@ const HOST_PATHS: [&str; 19] = [
     "/etc/os-release",
 ];
 
+/// What a task sees of the host's files.
+pub(super) fn host_paths(more: &[PathBuf]) -> impl Iterator<Item = &Path> {
+    HOST_PATHS.iter().map(Path::new).chain(more.iter().map(PathBuf::as_path))
+}
+
 pub(super) fn cgroup(container: &str) -> String {
     format!("/{container}")
 }
@@ -57,9 +62,7 @@ pub(super) fn write(bundle: &Path, group: &Group, launch: &Launch, more_paths: &
         system("tmpfs", "/dev/shm", &["nosuid", "nodev", "mode=1777"]),
         system("tmpfs", "/tmp", &["nosuid", "nodev", "mode=1777"]),
     ];
-    for path in
-        HOST_PATHS.iter().map(Path::new).chain(more_paths.iter().map(PathBuf::as_path)).filter(|path| path.exists())
-    {
+    for path in host_paths(more_paths).filter(|path| path.exists()) {
         match fs::read_link(path)
             .ok()
             .filter(|target| path.parent() == Some(Path::new("/")) && Path::new("/").join(target).starts_with("/usr"))

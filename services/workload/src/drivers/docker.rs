@@ -24,12 +24,13 @@ use pillion_schemas::{Fault, Reason};
 use secrecy::ExposeSecret;
 use tokio::sync::{Mutex, OnceCell};
 
-use super::{Exit, HOLDER, Instance, LOG_BYTES, Ran, State, Tail, holder, kill_inside};
-use crate::group::Group;
+use super::{Exit, HOLDER, Instance, LOG_BYTES, Ran, State, TRIAL, Tail, holder, kill_inside};
+use crate::group::{Group, Home};
 use crate::launch::{Launch, Net};
 use crate::settings::DockerArgs;
 
 const GROUP: &str = "pillion.group";
+const WORKLOAD: &str = "pillion.workload";
 const TASK: &str = "pillion.task";
 const SIGNATURE: &str = "pillion.signature";
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -40,22 +41,24 @@ pub(crate) struct Engine {
     client: OnceCell<Docker>,
     /// A second import would take the tag from an image that is in use.
     importing: Mutex<()>,
+    /// Held for as long as a trial's container is in use.
+    pub(super) trying: Mutex<()>,
 }
 
 fn is_absent(error: &Error) -> bool {
     matches!(error, Error::DockerResponseServerError { status_code: 404, .. })
 }
 
-fn unless_absent<T>(result: Result<T, Error>) -> Result<Option<T>, Error> {
+pub(super) fn unless_absent<T>(result: Result<T, Error>) -> Result<Option<T>, Error> {
     result.map(Some).or_else(|error| if is_absent(&error) { Ok(None) } else { Err(error) })
 }
 
 impl Engine {
     pub(crate) fn new(settings: DockerArgs) -> Self {
-        Self { settings, client: OnceCell::new(), importing: Mutex::new(()) }
+        Self { settings, client: OnceCell::new(), importing: Mutex::new(()), trying: Mutex::new(()) }
     }
 
-    fn fault(&self, error: Error) -> Fault {
+    pub(super) fn fault(&self, error: Error) -> Fault {
         match error {
             Error::DockerResponseServerError { message, .. } | Error::DockerStreamError { error: message } => {
                 Fault::stalled(Reason::DriverError, format!("Docker answered: {message}"))
@@ -68,7 +71,7 @@ impl Engine {
         }
     }
 
-    async fn client(&self) -> Result<&Docker, Fault> {
+    pub(super) async fn client(&self) -> Result<&Docker, Fault> {
         let connect = async || {
             Docker::connect_with_unix(&self.settings.docker_host, TIMEOUT.as_secs(), API_DEFAULT_VERSION)?
                 .negotiate_version()
@@ -92,6 +95,26 @@ impl Engine {
         Ok(all)
     }
 
+    /// Removes the containers of this runner's that never ran: a trial's, and those of a group that `is_gone`.
+    pub(crate) async fn remove_unstarted(&self, home: &Home, is_gone: impl Fn(&Group) -> bool) -> Result<(), Fault> {
+        let (docker, _alone) = (self.client().await?, self.trying.lock().await);
+        let filters = Some([("label".into(), vec![GROUP.into()]), ("status".into(), vec!["created".into()])].into());
+        let listed =
+            docker.list_containers(Some(ListContainersOptions { all: true, filters, ..Default::default() })).await;
+        for container in listed.map_err(|error| self.fault(error))? {
+            let labels = container.labels.unwrap_or_default();
+            let group = labels.get(WORKLOAD).and_then(|name| name.parse().ok()).map(|name| home.group(&name));
+            let is_stray = group.is_some_and(|group| {
+                labels.get(GROUP) == Some(&group.id)
+                    && (is_gone(&group) || labels.get(TASK).is_some_and(|task| task == TRIAL))
+            });
+            if let Some(id) = container.id.filter(|_| is_stray) {
+                self.remove(&id, Duration::ZERO).await?;
+            }
+        }
+        Ok(())
+    }
+
     /// The same container is started again, so that its logs stay.
     pub(super) async fn start(&self, group: &Group, launch: &Launch, exists: bool) -> Result<(), Fault> {
         let name = group.container(&launch.task);
@@ -102,7 +125,7 @@ impl Engine {
         self.client().await?.start_container(&name, None).await.map_err(|error| self.fault(error))
     }
 
-    async fn create(&self, name: &str, definition: ContainerCreateBody) -> Result<(), Fault> {
+    pub(super) async fn create(&self, name: &str, definition: ContainerCreateBody) -> Result<(), Fault> {
         self.remove(name, Duration::ZERO).await?;
         let options = CreateContainerOptions { name: Some(name.into()), ..Default::default() };
         self.client()
@@ -113,12 +136,12 @@ impl Engine {
             .map_err(|error| self.fault(error))
     }
 
-    async fn has(&self, image: &str) -> Result<bool, Fault> {
+    pub(crate) async fn has(&self, image: &str) -> Result<bool, Fault> {
         Ok(unless_absent(self.client().await?.inspect_image(image).await).map_err(|error| self.fault(error))?.is_some())
     }
 
     /// Pulls an image that the node does not have.
-    async fn fetch(&self, image: &str) -> Result<(), Fault> {
+    pub(crate) async fn fetch(&self, image: &str) -> Result<(), Fault> {
         if self.has(image).await? {
             return Ok(());
         }
@@ -259,13 +282,9 @@ fn login(credentials: Credentials) -> DockerCredentials {
     }
 }
 
-fn labels(group: &Group, task: &str, signature: String) -> HashMap<String, String> {
-    let all = [
-        (GROUP, group.id.clone()),
-        ("pillion.workload", group.name.to_string()),
-        (TASK, task.into()),
-        (SIGNATURE, signature),
-    ];
+pub(super) fn labels(group: &Group, task: &str, signature: String) -> HashMap<String, String> {
+    let all =
+        [(GROUP, group.id.clone()), (WORKLOAD, group.name.to_string()), (TASK, task.into()), (SIGNATURE, signature)];
     all.into_iter().map(|(name, value)| (name.into(), value)).collect()
 }
 

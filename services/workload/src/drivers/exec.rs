@@ -8,7 +8,7 @@ use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use pillion_runtime::files;
 use pillion_schemas::kinds::workload::Driver;
@@ -62,7 +62,8 @@ fn instance(bundle: &Path) -> io::Result<Option<Instance>> {
             )
         })?,
     };
-    Ok(Some(Instance { driver: Driver::Exec, signature: io::read_to_string(lock)?, state }))
+    // A damaged signature matches no launch, and must not keep the task from being stopped.
+    Ok(Some(Instance { driver: Driver::Exec, signature: io::read_to_string(lock).unwrap_or_default(), state }))
 }
 
 pub(super) async fn list(group: &Group) -> Result<BTreeMap<String, Instance>, Fault> {
@@ -114,6 +115,22 @@ pub(crate) fn logs(group: &Group, task: &str) -> io::Result<Option<Vec<u8>>> {
         .then(|| LOGS.iter().rev().flat_map(|name| fs::read(bundle.join(name)).unwrap_or_default()).collect()))
 }
 
+/// Of either version, with the processes in them.
+fn remove_cgroups(container: &str) -> io::Result<()> {
+    let root = Path::new("/sys/fs/cgroup");
+    for hierarchy in names_in(root)?.iter().map(|name| root.join(name)).chain([root.into()]) {
+        let (cgroup, began) = (hierarchy.join(container), Instant::now());
+        while let Ok(processes) = fs::read_to_string(cgroup.join("cgroup.procs")) {
+            processes.lines().flat_map(str::parse).for_each(|pid| kill_inside(pid, container));
+            match fs::remove_dir(&cgroup) {
+                Err(_) if began.elapsed() < TIMEOUT => std::thread::sleep(Duration::from_millis(20)),
+                removed => removed?,
+            }
+        }
+    }
+    Ok(())
+}
+
 impl Runc {
     fn command(&self) -> Command {
         let mut command = Command::new(&self.settings.runc);
@@ -121,7 +138,7 @@ impl Runc {
         command
     }
 
-    async fn run(&self, arguments: &[&str]) -> Result<(), Fault> {
+    pub(super) async fn run(&self, arguments: &[&str]) -> Result<(), Fault> {
         let output = tokio::time::timeout(TIMEOUT, self.command().args(arguments).output())
             .await
             .map_err(|_| failed("runc does not end"))?;
@@ -132,10 +149,21 @@ impl Runc {
         if output.status.success() { Ok(()) } else { Err(failed(String::from_utf8_lossy(&output.stderr))) }
     }
 
+    /// runc does nothing for a container whose state is damaged, so that one is ended through its cgroups.
+    async fn delete(&self, name: &str) -> Result<(), Fault> {
+        let (deleted, state) = (self.run(&["delete", "--force", name]).await, self.root.join(name));
+        if deleted.is_ok() || !state.exists() || self.run(&["state", name]).await.is_ok() {
+            return deleted;
+        }
+        let name = name.to_owned();
+        files::attempt("remove", &state, move |state| remove_cgroups(&name).and_then(|()| fs::remove_dir_all(state)))
+            .await
+    }
+
     pub(super) async fn start(&self, group: &Group, launch: &Launch) -> Result<(), Fault> {
         let (bundle, name) = (bundle_of(group, &launch.task), group.container(&launch.task));
         // A task whose shim was killed still runs.
-        self.run(&["delete", "--force", &name]).await?;
+        self.delete(&name).await?;
         let (group, launch, more_paths) = (group.clone(), launch.clone(), self.settings.exec_path.clone());
         let prepare = move |bundle: &Path| {
             bundle::write(bundle, &group, &launch, &more_paths)?;
@@ -177,7 +205,7 @@ impl Runc {
         if self.run(&["kill", &name, "TERM"]).await.is_ok() {
             ended(patience).await;
         }
-        self.run(&["delete", "--force", &name]).await?;
+        self.delete(&name).await?;
         if !ended(Duration::from_secs(10)).await {
             return Err(Fault::awaited(
                 Reason::DriverError,

@@ -5,6 +5,7 @@ mod docker;
 mod exec;
 mod holder;
 mod shim;
+mod trial;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -17,6 +18,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use docker::Engine;
 pub(crate) use exec::logs as exec_logs;
 pub use shim::run_as_shim;
+pub(crate) use trial::Trial;
 
 use crate::group::{Group, Home};
 use crate::launch::Launch;
@@ -24,6 +26,8 @@ use crate::settings::Settings;
 
 /// The container that holds a group's network. No task can have this name.
 pub(crate) const HOLDER: &str = "_network";
+/// The container in which an image is looked at.
+const TRIAL: &str = "_trial";
 /// Of each of a task's two log files.
 const LOG_BYTES: u64 = 4 << 20;
 
@@ -92,6 +96,14 @@ impl Drivers {
             all.extend(self.engine.list(group).await?);
         }
         Ok(all)
+    }
+
+    /// Fails if such a task is sure not to start. Nothing is run.
+    pub(crate) async fn try_out(&self, group: &Group, driver: Driver, trial: &Trial<'_>) -> Result<(), Fault> {
+        match driver {
+            Driver::Docker => self.engine.try_out(group, trial).await,
+            Driver::Exec => self.runc.try_out(trial).await,
+        }
     }
 
     /// With `exists`, there is one already, which was made for this launch and is not running.

@@ -29,6 +29,8 @@ pub(crate) enum Duty {
         target: Target,
     },
     Script(Script),
+    /// Tries until Docker has this image.
+    Pull(String),
     /// Wakes the group when the task ends.
     Watch {
         task: String,
@@ -77,11 +79,16 @@ impl Duties {
         let troubles = rosters
             .get(&group.name)
             .into_iter()
-            .flat_map(|roster| roster.running.values())
-            .filter_map(|(_, trouble)| trouble.lock().clone());
+            .flat_map(|roster| &roster.running)
+            .filter(|(duty, _)| matches!(duty, Duty::Script(_)))
+            .filter_map(|(_, (_, trouble))| trouble.lock().clone());
         troubles
             .map(|fault| Warning::new(fault.reason, format!("a script check cannot be reported: {}", fault.message())))
             .collect()
+    }
+
+    pub(crate) fn trouble(&self, group: &Group, duty: &Duty) -> Option<Fault> {
+        self.rosters.lock().get(&group.name)?.running.get(duty)?.1.lock().clone()
     }
 
     pub(crate) fn wake(&self, group: &Group) {
@@ -114,6 +121,7 @@ impl Duties {
                     };
                     tokio::spawn(script.repeat(group, drivers, self.consul.clone(), self.secrets.clone(), tell))
                 }
+                Duty::Pull(image) => tokio::spawn(pull(image, drivers, trouble.clone(), waker)),
                 Duty::Watch { task, driver, .. } => tokio::spawn(async move {
                     // A watch that fails at once must not turn into a busy loop of passes.
                     futures::join!(drivers.wait(&group, &task, driver), tokio::time::sleep(Duration::from_millis(200)));
@@ -129,4 +137,16 @@ impl Duties {
         }
         Ok(())
     }
+}
+
+async fn pull(image: String, drivers: Arc<Drivers>, trouble: Trouble, waker: Waker) {
+    let mut pause = Duration::from_secs(1);
+    while let Err(fault) = drivers.engine.fetch(&image).await {
+        if trouble.lock().replace(fault.clone()) != Some(fault) {
+            waker.wake();
+        }
+        tokio::time::sleep(pause).await;
+        pause = (pause * 2).min(Duration::from_secs(30));
+    }
+    waker.wake();
 }

@@ -1,6 +1,7 @@
 //! A group's own network namespace.
 
 mod cni;
+mod lost;
 
 use std::path::{Path, PathBuf};
 use std::{fs, io};

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use pillion_runtime::{Goal, Plan};
 use pillion_schemas::kinds::workload::{WorkloadResult, WorkloadSpec};
-use pillion_schemas::{Fault, Reason, Severity};
+use pillion_schemas::{Fault, Reason};
 use serde_json::Value;
 
 pub(crate) use tasks::failure;
@@ -23,9 +23,10 @@ use crate::inputs::Input;
 use crate::launch::Launch;
 use crate::memory::{Memory, Part};
 use crate::network::Wanted;
-use crate::observe::Seen;
+use crate::observe::{Seen, gravest};
 use crate::parts::{Progress, progress};
 use crate::ports::Requests;
+use crate::prepare::parts_ahead;
 
 pub(crate) enum Step {
     Remember(Box<Memory>),
@@ -89,15 +90,26 @@ pub(crate) fn plan(goal: &Goal<WorkloadSpec>, seen: &Seen) -> Outcome {
             .down(spec, stopped(Reason::NodeIneligible, "the group is not started, because its node is ineligible")),
         (Some(_), Some(_)) if !seen.memory.is_admitted => Ok(Plan::Do(vec![Step::Admit])),
         (Some(wanted), Some(node)) => {
-            let spec = match &seen.obstacle {
-                None => wanted,
-                Some(obstacle) => {
-                    draft.faults.push(obstacle.clone());
-                    seen.memory.spec.as_ref().filter(|running| *running != wanted).ok_or_else(|| obstacle.clone())?
-                }
+            draft.duties.extend(seen.missing.keys().cloned().map(Duty::Pull));
+            let Some(obstacle) = &seen.obstacle else {
+                let result = draft.up(wanted, node, WantedParts::new())?;
+                return draft.conclude(|| Ok(Plan::Ready(result, seen.warnings.clone())));
             };
-            let result = draft.up(spec, node)?;
-            draft.conclude(|| Ok(Plan::Ready(result, seen.warnings.clone())))
+            let ahead: WantedParts =
+                parts_ahead(seen, wanted).into_iter().map(|(key, spec)| (key, Some(spec))).collect();
+            let running = seen.memory.spec.as_ref();
+            if running == Some(wanted) || (running.is_none() && seen.memory.tasks.is_empty()) {
+                return Err(obstacle.clone());
+            }
+            // Tasks whose spec is lost, or cannot be had any more either, can only be left alone.
+            if running.is_none_or(|running| draft.up(running, node, ahead.clone()).is_err()) {
+                draft.duties.extend(seen.duties.iter().filter(|duty| !matches!(duty, Duty::Pull(_))).cloned());
+                ahead.into_iter().for_each(|(key, spec)| draft.want_part(&key, spec));
+                draft.follow_parts(|_| true);
+            }
+            // The status is about the newest spec, not about how the one before it is doing.
+            draft.faults.clear();
+            draft.conclude(|| Err(obstacle.clone()))
         }
     }
 }
@@ -118,7 +130,10 @@ impl Draft<'_> {
     fn want_part(&mut self, key: &str, spec: Option<Value>) {
         let part = self.memory.parts.entry(key.into()).or_default();
         if part.spec != spec {
-            *part = Part { spec, ..Part::default() };
+            let was_served = part.was_served || part.result.is_some();
+            // A proxy's image stays in force until Docker has the next one.
+            let result = part.result.take().filter(|_| spec.is_some() && key.starts_with("image."));
+            *part = Part { spec, result, was_served, ..Part::default() };
         }
     }
 
@@ -149,7 +164,14 @@ impl Draft<'_> {
                 |reading| progress(&seen.group.name, key, part, reading, seen.now),
             ) {
                 Progress::Send(expected) => self.steps.push(Step::Send(key.clone(), expected)),
-                Progress::Ready(result) => part.result = Some(result),
+                Progress::Ready(result, _) if part.result.as_ref() == Some(&result) && part.revision > 0 => {}
+                Progress::Ready(result, revision) => {
+                    let image = result.get("image").and_then(Value::as_str);
+                    match image.and_then(|image| seen.missing.get(image).or(seen.obstacle.as_ref())) {
+                        Some(fault) => self.faults.push(fault.clone()),
+                        None => (part.result, part.revision) = (Some(result), revision),
+                    }
+                }
                 Progress::Deleted => return part.spec.is_some(),
                 Progress::Held(fault) => self.faults.push(fault),
             }
@@ -169,8 +191,6 @@ impl Draft<'_> {
         if !self.steps.is_empty() {
             return Ok(Plan::Do(self.steps));
         }
-        // What someone has to act on says more than what is only waiting for that.
-        let rank = |fault: &Fault| (fault.severity != Severity::Stalled, fault.reason == Reason::PartPending);
-        self.faults.into_iter().min_by_key(rank).map_or_else(otherwise, Err)
+        gravest(self.faults).map_or_else(otherwise, Err)
     }
 }

@@ -62,7 +62,7 @@ impl Draft<'_> {
         self.steps.len() > before
     }
 
-    /// A task whose launch is not known just now is left as it is.
+    /// A task whose launch is not known, or could not be started just now, is left as it is.
     pub(super) fn run_tasks(
         &mut self,
         spec: &WorkloadSpec,
@@ -77,16 +77,16 @@ impl Draft<'_> {
             .values_mut()
             .filter(|attempt| has_lost_a_volume(attempt))
             .for_each(|attempt| attempt.kill_timeout = Duration::ZERO);
+        let can_start = Vec::from_iter(
+            launches.iter().filter_map(|(_, launch)| launch.as_ref()).filter(|launch| self.obstacle(launch).is_none()),
+        );
         let is_over = |task: &str| {
-            let (Some((_, launch)), Some(attempt)) =
-                (launches.iter().find(|(member, _)| member.name == task), seen.memory.tasks.get(task))
-            else {
-                return true;
-            };
+            let is_a_member = launches.iter().any(|(member, _)| member.name == task);
+            let Some(attempt) = seen.memory.tasks.get(task).filter(|_| is_a_member) else { return true };
             let is_unwanted = |claim| !parts.contains_key(claim);
             has_lost_a_volume(attempt)
                 || attempt.volumes.keys().any(is_unwanted)
-                || launch.as_ref().is_some_and(|launch| launch.signature() != attempt.signature)
+                || can_start.iter().any(|launch| launch.task == task && launch.signature() != attempt.signature)
         };
         let is_retiring = self.retire(is_over);
         let proxies_run = launches.iter().all(|(member, _)| member.proxy_of.is_none() || seen.is_running(&member.name));
@@ -98,7 +98,7 @@ impl Draft<'_> {
                 ));
                 continue;
             };
-            let obstacle = seen.lacking.get(&member.name).cloned().or_else(|| self.unmounted(launch));
+            let obstacle = self.obstacle(launch);
             let is_first_start = !seen.memory.tasks.contains_key(&member.name);
             if is_first_start && member.proxy_of.is_none() && !proxies_run {
                 self.faults.push(Fault::passing(
@@ -130,19 +130,10 @@ impl Draft<'_> {
         self.steps.extend(youngest.filter(|_| self.steps.is_empty() && self.faults.is_empty()).map(Step::Wait));
     }
 
-    /// After a reboot, a claim's old status still says `ready`. Only the mount table shows that the controller has acted since.
-    fn unmounted(&self, launch: &Launch) -> Option<Fault> {
-        let path = launch
-            .volumes
-            .values()
-            .find(|path| !self.seen.mounted.contains(*path) || !path.starts_with(&self.seen.volume_root))?;
-        let fault = Fault::awaited(
-            Reason::PartPending,
-            format!("{} is not a mount under the runner's `--volume-root`", path.display()),
-        );
-        Some(fault.with_hint(
-            "If the claim is ready, give the runner the CSI service's `--root` as `--volume-root`, with its mounts",
-        ))
+    /// Why a task cannot be started just now.
+    fn obstacle(&self, launch: &Launch) -> Option<Fault> {
+        let lacking = self.seen.lacking.get(&launch.task).cloned();
+        lacking.or_else(|| launch.volumes.values().find_map(|path| self.seen.unmounted(path)))
     }
 
     /// Returns whether it is time to start the task.
@@ -150,6 +141,9 @@ impl Draft<'_> {
         let (seen, task) = (self.seen, &launch.task);
         let Some(attempt) = self.memory.tasks.get_mut(task) else { return false };
         attempt.kill_timeout = launch.kill_timeout;
+        if attempt.signature == launch.signature() {
+            attempt.volumes.clone_from(&launch.volumes);
+        }
         let (since, span) = match (seen.instances.get(task).map(|instance| instance.state), attempt.failed_at) {
             (Some(State::Running(_)), _) => {
                 self.duties.insert(Duty::Watch {

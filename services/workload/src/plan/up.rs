@@ -2,9 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use pillion_schemas::kinds::workload::{CheckType, Driver, Service, TaskResult, WorkloadResult, WorkloadSpec};
+use pillion_schemas::kinds::workload::{CheckType, Service, TaskResult, WorkloadResult, WorkloadSpec};
 use pillion_schemas::{Fault, Reason};
-use serde_json::json;
 
 use super::{Draft, Step, WantedParts};
 use crate::drivers::{HOLDER, State};
@@ -15,10 +14,17 @@ use crate::memory::{Memory, Standing};
 use crate::network::Wanted;
 use crate::observe::Seen;
 use crate::ports;
+use crate::prepare::{claim_part, image_part};
 use crate::registration::Place;
 
 impl Draft<'_> {
-    pub(super) fn up(&mut self, spec: &WorkloadSpec, node: &Standing) -> Result<WorkloadResult, Fault> {
+    /// The parts in `ahead` are for a newer spec, which waits for them.
+    pub(super) fn up(
+        &mut self,
+        spec: &WorkloadSpec,
+        node: &Standing,
+        ahead: WantedParts,
+    ) -> Result<WorkloadResult, Fault> {
         let (seen, members) = (self.seen, members(spec));
         crate::launch::check_drivers(spec, &seen.drivers)?;
         self.memory.spec = Some(spec.clone());
@@ -48,7 +54,8 @@ impl Draft<'_> {
             self.steps.push(Step::Write(task.clone(), input.clone()));
         }
         self.steps.extend(seen.unwanted.iter().cloned().map(Step::Discard));
-        let wanted = wanted_parts(seen, &place, &members);
+        let mut wanted = wanted_parts(seen, &place, &members);
+        wanted.extend(ahead);
         let launches = Vec::from_iter(
             members.iter().map(|member| (member, member.launch(&place, &seen.memory, node, &seen.consul))),
         );
@@ -140,10 +147,7 @@ impl Draft<'_> {
 
 fn wanted_parts(seen: &Seen, place: &Place<'_>, members: &[Member<'_>]) -> WantedParts {
     let (group, spec) = (&seen.group, place.spec);
-    let claims = spec
-        .volumes
-        .values()
-        .map(|volume| (group.claim(volume), Some(json!({"volume": volume.volume, "read_only": volume.read_only}))));
+    let claims = spec.volumes.values().map(|volume| claim_part(group, volume)).map(|(key, spec)| (key, Some(spec)));
     let mut wanted = WantedParts::from_iter(claims);
     // A group that waits for a volume is not advertised.
     let has_volumes = wanted.keys().all(|claim| seen.memory.result(claim, "path").is_some());
@@ -155,7 +159,10 @@ fn wanted_parts(seen: &Seen, place: &Place<'_>, members: &[Member<'_>]) -> Wante
             // Its address may be given to another container.
             Some(_) => continue,
         };
-        let mut proxy = Place { driver, ..*place }.proxy(service, grpc);
+        let owner = owner.and_then(|task| members.iter().find(|member| member.name == task.name.as_str()));
+        let variables =
+            owner.map_or_else(|| place.variables(spec.network.is_isolated()), |member| member.variables(place));
+        let mut proxy = Place { driver, ..*place }.proxy(&service.filled(|text| interpolate(text, &variables)), grpc);
         for (field, name) in
             [("namespace", &seen.consul.tenancy.namespace), ("partition", &seen.consul.tenancy.partition)]
         {
@@ -165,15 +172,7 @@ fn wanted_parts(seen: &Seen, place: &Place<'_>, members: &[Member<'_>]) -> Wante
         }
         wanted.insert(group.part("proxy", &service.name), proxy.filter(|_| has_volumes));
     }
-    for member in members.iter().filter(|member| member.settings.driver == Driver::Docker) {
-        if let Some(service) = member.proxy_of {
-            let role = if service.connect.gateway.is_some() { "gateway" } else { "sidecar" };
-            wanted.insert(
-                group.part("image", &service.name),
-                Some(json!({"role": role, "image": member.settings.config.image})),
-            );
-        }
-    }
+    wanted.extend(members.iter().filter_map(|member| image_part(group, member)).map(|(key, spec)| (key, Some(spec))));
     wanted
 }
 
