@@ -1,7 +1,8 @@
 //! A fake Consul Enterprise, which keeps config entries in namespaces and admin partitions.
 //!
 //! Enterprise's source is closed, so this follows its documentation and the open-source half of its endpoints. Of the
-//! rules between entries, it has only the one about a listener's protocol. A blocking query returns at once.
+//! rules between entries, it has only those about the protocols of listeners and of HTTP intentions. A blocking query
+//! returns at once.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -122,6 +123,20 @@ fn check_protocols(entries: &BTreeMap<Id, Value>) -> Result<(), String> {
     Ok(())
 }
 
+/// Refuses a set of entries in which an intention has HTTP permissions for a service whose defaults say tcp.
+fn check_intentions(entries: &BTreeMap<Id, Value>) -> Result<(), String> {
+    let has_permissions = |entry: &&Value| items(&entry["Sources"]).any(|source| source["Permissions"].is_array());
+    for intentions in entries.values().filter(has_permissions) {
+        if entries.get(&id("service-defaults", intentions)).is_some_and(|defaults| defaults["Protocol"] == "tcp") {
+            let name = &intentions["Name"];
+            return Err(format!(
+                "service {name} has protocol \"tcp\", which is incompatible with L7 intentions permissions"
+            ));
+        }
+    }
+    Ok(())
+}
+
 impl State {
     fn answer(&mut self, request: &str) -> (u16, String) {
         if let Some((_, status, body)) = self.refusal.as_ref().filter(|(start, ..)| request.starts_with(start)) {
@@ -186,7 +201,7 @@ impl State {
             entry["Hash"] = (u64::MAX - index).into();
             entries.insert(id, entry);
         }
-        if let Err(words) = check_protocols(&entries) {
+        if let Err(words) = check_protocols(&entries).and_then(|()| check_intentions(&entries)) {
             return (500, words);
         }
         (self.entries, self.index) = (entries, index);

@@ -8,13 +8,20 @@ use serde::{Deserialize, Serialize};
 
 use super::consul_shape::{Rest, check_meta, check_spelling, field, or_default};
 use super::{ConsulName, Kind, Tenancy, is_default};
-use crate::text::quote;
+use crate::text::{is_printable, quote};
 use crate::{Invalid, Key, Reason, Warning};
 
 pub struct Ingress;
 
 /// What Consul calls this kind of entry.
 pub const ENTRY_KIND: &str = "ingress-gateway";
+
+/// One spelling for all that Consul takes as the same entry's name.
+///
+/// Go lowers each letter by itself, to one letter. `str::to_lowercase` does otherwise for `İ` and a final `Σ`.
+pub fn fold_name(name: &str) -> String {
+    name.chars().filter_map(|c| c.to_lowercase().next()).collect()
+}
 
 impl Kind for Ingress {
     const NAME: &'static str = "ingress";
@@ -26,7 +33,7 @@ impl Kind for Ingress {
     type Result = IngressResult;
 
     fn check(_: &Key, spec: &IngressSpec) -> Result<(), Invalid> {
-        spec.entry.check().map_err(|e| e.within("entry"))
+        spec.entry.check().and_then(|()| spec.check_managed_names()).map_err(|e| e.within("entry"))
     }
 
     fn warnings(spec: &IngressSpec) -> Vec<Warning> {
@@ -53,9 +60,18 @@ impl IngressSpec {
     pub fn entry_name<'a>(&'a self, key: &'a Key) -> &'a str {
         self.entry.name.as_ref().map_or(key.name.as_str(), ConsulName::as_str)
     }
+
+    /// On record, a managed service's name follows `//`, as a namespace or a partition does.
+    fn check_managed_names(&self) -> Result<(), Invalid> {
+        self.entry.routes().filter(|_| self.manage_protocols).try_for_each(|(_, route)| {
+            Invalid::unless(Tenancy::split(&format!("//{}", fold_name(route.name.as_str()))).0.is_unset(), || {
+                format!("`manage_protocols` cannot take a service called {}; rename it", quote(route.name.as_str()))
+            })
+        })
+    }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct IngressResult {
     /// The entry's `ModifyIndex` in Consul.
     pub modify_index: u64,
@@ -143,6 +159,7 @@ impl Entry {
 
     fn check(&self) -> Result<(), Invalid> {
         check_spelling(&self.rest, &["Kind", "Name", "Meta", "Listeners"])?;
+        self.name.iter().try_for_each(check_name)?;
         Tenancy::check(&self.rest)?;
         check_meta(self.meta.keys())?;
         self.check_meta_sizes().map_err(|e| e.within("Meta"))?;
@@ -158,7 +175,7 @@ impl Entry {
         let mut protocols = BTreeMap::new();
         for (listener, route) in self.routes() {
             let service = Tenancy::of(&route.rest).or(&Tenancy::of(&self.rest)).qualify(route.name.as_str());
-            let first = *protocols.entry(service.to_lowercase()).or_insert(listener.protocol);
+            let first = *protocols.entry(fold_name(&service)).or_insert(listener.protocol);
             let problem = || {
                 format!(
                     "{} is behind both {first} and {}, and a service has one protocol",
@@ -173,13 +190,24 @@ impl Entry {
 
     fn check_meta_sizes(&self) -> Result<(), Invalid> {
         Invalid::unless(self.meta.len() <= 62, || {
-            "there is room for 62 keys: Consul allows 64, and pillion adds two".into()
+            "there is room for 62 keys: Consul allows 64, and pillion needs two".into()
         })?;
         match self.meta.iter().find(|(key, value)| key.len() > 128 || value.len() > 512) {
             Some((key, _)) => Err(Invalid::new(format!("{} is over 128 bytes, or its value over 512", quote(key)))),
             None => Ok(()),
         }
     }
+}
+
+/// Consul stores any name, but refuses a URL with a character that cannot be seen.
+fn check_name(name: &ConsulName) -> Result<(), Invalid> {
+    let problem = || {
+        format!(
+            "{} has a character that cannot be seen, which Consul refuses in a URL; remove it",
+            quote(name.as_str())
+        )
+    };
+    Invalid::unless(name.as_str().chars().all(is_printable), problem).map_err(|e| e.within("Name"))
 }
 
 /// As loosely as Consul reads it.
@@ -203,6 +231,7 @@ impl Listener {
         let mut hosts = BTreeSet::new();
         for (index, route) in self.services.iter().enumerate() {
             let checked = check_spelling(&route.rest, &["Name", "Hosts"]).and_then(|()| {
+                check_name(&route.name)?;
                 Tenancy::check(&route.rest)?;
                 Invalid::unless(!is_tcp || !route.is_wildcard(), || {
                     "a tcp listener cannot take the service `*`".into()

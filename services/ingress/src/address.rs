@@ -5,7 +5,7 @@
 
 use pillion_consul::ConfigEntry;
 use pillion_schemas::Key;
-use pillion_schemas::kinds::ingress::{IngressSpec, Route};
+use pillion_schemas::kinds::ingress::{IngressSpec, Route, fold_name};
 use pillion_schemas::kinds::{Tenancy, fold_key};
 use serde_json::{Map, Value};
 
@@ -34,7 +34,7 @@ impl Address {
 
 /// The text is in lower case, since Consul compares names without regard to case.
 pub(crate) fn qualified(tenancy: &Tenancy, name: &str) -> String {
-    tenancy.qualify(name).to_lowercase()
+    fold_name(&tenancy.qualify(name))
 }
 
 /// The id of an entry that Consul has sent. On the open-source build, it is the name alone.

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::address::{tenancy_or_default, without_implied};
+use crate::marks::meta_without_message;
 
 /// One field that differs. A side that lacks it is null.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -108,7 +109,8 @@ fn outline(entry: Option<&ConfigEntry>, implied: &Tenancy) -> Outline {
     let mut outline = Outline::new();
     if let Some(entry) = entry {
         let mut fields = pruned(&without_implied(&entry.fields, implied));
-        fields.extend([("Name".into(), entry.name.as_str().into()), ("Meta".into(), serde_json::json!(entry.meta))]);
+        let meta = serde_json::json!(meta_without_message(entry));
+        fields.extend([("Name".into(), entry.name.as_str().into()), ("Meta".into(), meta)]);
         walk(&mut outline, "", "", &fields.into());
     }
     outline

@@ -7,25 +7,20 @@ use pillion_schemas::{Key, Token};
 use serde_json::{Map, Value, json};
 
 use crate::address::{Address, Fallback, qualified, set_tenancy};
+use crate::marks::OWNER;
 
 pub(crate) const DEFAULTS: &str = "service-defaults";
 pub(crate) const PROXY_DEFAULTS: &str = "proxy-defaults";
 
-/// Ownership is written into the entry itself, so that it outlives the bus.
-pub(crate) const OWNER: &str = "pillion-owner";
-pub(crate) const RESOURCE: &str = "pillion-resource";
-
-/// The gateway's entry as it is to be written, over `current`.
+/// The gateway's entry as it is to be written over `current`, but for its marks.
 pub(crate) fn gateway(
     key: &Key,
     spec: &IngressSpec,
     entry: Entry,
-    owner: &Token,
     fallback: &Fallback,
     current: Option<&ConfigEntry>,
 ) -> ConfigEntry {
-    let Entry { mut meta, listeners, rest: mut fields, .. } = entry;
-    meta.extend([(OWNER.into(), owner.to_string()), (RESOURCE.into(), key.name.to_string())]);
+    let Entry { meta, listeners, rest: mut fields, .. } = entry;
     // Left in by whoever saved `consul config read`.
     fields.retain(|name, _| !crate::compare::is_bookkeeping(name));
     fields.insert("Listeners".into(), json!(listeners));
@@ -36,25 +31,22 @@ pub(crate) fn gateway(
     ConfigEntry { kind: ENTRY_KIND.into(), name, meta: Some(meta), modify_index, create_index, tenancy, fields }
 }
 
-pub(crate) fn unmarked(entry: &ConfigEntry) -> ConfigEntry {
-    let mut entry = entry.clone();
-    entry.fields.retain(|name, _| !crate::compare::is_bookkeeping(name));
-    entry.meta.iter_mut().for_each(|meta| meta.retain(|key, _| key != OWNER && key != RESOURCE));
-    entry
+pub(crate) fn items(list: Option<&Value>) -> impl Iterator<Item = &Value> {
+    list.and_then(Value::as_array).into_iter().flatten()
+}
+
+/// The id of a service that `entry` names. It is beside the entry unless it says otherwise.
+pub(crate) fn service_id(entry: &ConfigEntry, service: &Value) -> Option<String> {
+    let tenancy = Tenancy::of(service.as_object()?).or(&Tenancy::of(&entry.fields));
+    Some(qualified(&tenancy, service["Name"].as_str()?))
 }
 
 /// The id of each service that the gateway names, with its listener's protocol. Anyone may have written the entry, so
 /// it is read loosely.
 pub(crate) fn routes(gateway: &ConfigEntry) -> impl Iterator<Item = (String, &str)> {
-    fn items(list: Option<&Value>) -> impl Iterator<Item = &Value> {
-        list.and_then(Value::as_array).into_iter().flatten()
-    }
     items(gateway.fields.get("Listeners")).flat_map(move |listener| {
         let protocol = named(listener.get("Protocol")).unwrap_or("tcp");
-        items(listener.get("Services")).filter_map(move |route| {
-            let tenancy = Tenancy::of(route.as_object()?).or(&Tenancy::of(&gateway.fields));
-            Some((qualified(&tenancy, route["Name"].as_str()?), protocol))
-        })
+        items(listener.get("Services")).filter_map(move |route| Some((service_id(gateway, route)?, protocol)))
     })
 }
 

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::address::{DEFAULT, qualified, without_implied};
 use crate::compare::pruned;
-use crate::entries::{OWNER, RESOURCE};
+use crate::marks::{OWNER, any_resource};
 
 /// The name itself if a resource can have it and the entry is in `default`, and otherwise the nearest one.
 pub fn resource_name(entry_name: &str, tenancy: &Tenancy) -> String {
@@ -34,7 +34,7 @@ pub fn resource_name(entry_name: &str, tenancy: &Tenancy) -> String {
 pub fn resources(datacenter: &Token, entries: Vec<ConfigEntry>) -> Vec<Value> {
     let mut taken = BTreeSet::new();
     let resource = |entry: ConfigEntry| {
-        let marked = entry.meta(RESOURCE).filter(|name| name.parse::<Name>().is_ok()).map(String::from);
+        let marked = any_resource(&entry).filter(|name| name.parse::<Name>().is_ok()).map(String::from);
         let tenancy = Tenancy::of(&entry.fields);
         let derived = [entry.name.clone(), format!("{}/", entry.name)].map(|name| resource_name(&name, &tenancy));
         let mut names = marked.into_iter().chain(derived);

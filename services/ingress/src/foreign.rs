@@ -5,7 +5,8 @@ use pillion_schemas::kinds::Tenancy;
 
 use crate::address;
 pub use crate::compare::Difference;
-use crate::entries::{self, OWNER};
+use crate::entries;
+use crate::marks::OWNER;
 
 /// The installation of pillion that declares the entry, if one does.
 pub fn owner(entry: &ConfigEntry) -> Option<&str> {

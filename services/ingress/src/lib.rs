@@ -2,17 +2,23 @@
 #![doc(hidden)]
 
 mod address;
+mod checkpoints;
 mod compare;
+mod dependents;
 mod entries;
 pub mod export;
 pub mod foreign;
 mod look;
+mod marks;
 mod memo;
 mod mirror;
+mod ownership;
 mod pace;
 mod plan;
 pub mod preview;
 mod protocols;
+mod survey;
+mod undo;
 mod wants;
 mod writer;
 
@@ -27,7 +33,7 @@ use pillion_schemas::Token;
 use pillion_schemas::kinds::ingress::Ingress;
 
 const NAME: &str = "ingress";
-const OWNED: &str = "entry";
+const CHECKPOINTS: &str = "entry";
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:
@@ -60,7 +66,8 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
         let mut unit = host.cluster_unit(datacenter.as_str());
         let writer = Arc::new(writer::Writer {
             resources: unit.resources::<Ingress>(&Selector::Scope(datacenter.clone()))?,
-            owned: unit.cache(OWNED)?,
+            checkpoints: checkpoints::Checkpoints(unit.cache(CHECKPOINTS)?),
+            surveys: survey::Surveys::default(),
             mirror: mirror::Mirror::new(consul.within(&args.tenancy.tenancy()), datacenter),
             owner: args.owner,
             wants: wants::Wants::default(),
@@ -77,7 +84,7 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
 pub fn needs(grants: &mut Grants, datacenter: &Token) {
     let mut unit = Needs::cluster_unit(grants, NAME, datacenter.as_str());
     unit.resources::<Ingress>(&Selector::Scope(datacenter.clone()));
-    unit.ledger(OWNED);
+    unit.ledger(CHECKPOINTS);
     grants.listen(&preview::address(datacenter.as_str()));
 }
 

@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use pillion_consul::ConfigEntry;
 use pillion_schemas::Fault;
 use tokio::time::Instant;
 
@@ -17,10 +16,10 @@ const COOLING: Duration = Duration::from_secs(600);
 pub(crate) struct Lessons {
     /// Services whose new protocol Consul has turned down only because of a listener.
     pub(crate) blocked: BTreeSet<String>,
-    /// The entry as it was before services were taken off it.
-    pub(crate) before: Option<ConfigEntry>,
-    /// Why a protocol could not be changed even then.
+    /// Why a protocol could not be changed even with the service off its gateways.
     pub(crate) refusal: Option<Fault>,
+    /// Why another step failed while a service was off. It is reported once the service is back.
+    pub(crate) setback: Option<Fault>,
     /// Defaults that Consul would not let go, since something else needs them.
     pub(crate) needed: BTreeSet<String>,
 }
@@ -40,11 +39,10 @@ impl Memo {
         self.lessons == Lessons::default() && self.refused_at.is_none() && self.fight == Fight::default()
     }
 
-    /// Starts anew for a new message, but for the duty to put services back.
+    /// Starts anew for a new message.
     pub(crate) fn renew(&mut self, generation: u64, index: u64, now: Instant) {
         if generation != self.generation {
-            let lessons = Lessons { before: self.lessons.before.take(), ..Lessons::default() };
-            *self = Self { generation, lessons, ..Self::default() };
+            *self = Self { generation, ..Self::default() };
         }
         if self.lessons.refusal.is_none() {
             return;

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use pillion_consul::{ConfigEntry, Consul, Listing, PackedEntry};
 use pillion_runtime::{Waiters, Waker};
 use pillion_schemas::kinds::Tenancy;
-use pillion_schemas::kinds::ingress::ENTRY_KIND;
+use pillion_schemas::kinds::ingress::{ENTRY_KIND, fold_name};
 use pillion_schemas::{Fault, Token};
 use tokio::sync::Notify;
 
@@ -56,7 +56,7 @@ pub(crate) struct Mirror {
 
 /// A topic leaves out the namespace, so that a change under one address wakes those who use another.
 fn topic(kind: &str, name: &str) -> String {
-    format!("{kind} {}", name.to_lowercase())
+    format!("{kind} {}", fold_name(name))
 }
 
 /// What to send to get a list that covers `tenancy`.
@@ -134,8 +134,31 @@ impl Mirror {
     }
 
     /// Those that the token may read, as they are now.
-    pub(crate) async fn list(&self, kind: &str, scope: &Tenancy) -> Result<Vec<ConfigEntry>, Fault> {
-        Ok(self.consul.within(scope).config_entries(self.primary.as_str(), kind).await?.entries)
+    pub(crate) async fn list(&self, kind: &str, scope: &Tenancy) -> Result<Listing, Fault> {
+        self.consul.within(scope).config_entries(self.primary.as_str(), kind).await
+    }
+
+    /// Like [`Self::list`], parsing one entry at a time.
+    pub(crate) async fn scan(
+        &self,
+        kind: &str,
+        scope: &Tenancy,
+    ) -> Result<impl Iterator<Item = ConfigEntry> + use<>, Fault> {
+        let entries = self.consul.within(scope).follow_config(self.primary.as_str(), kind, 0).await?.entries;
+        if let Some((_, answered)) = entries.first().and_then(PackedEntry::head) {
+            self.learn(kind, scope, answered);
+        }
+        let scope = scope.clone();
+        Ok(entries.into_iter().filter_map(move |packed| {
+            let mut entry = packed.unpack(&scope)?;
+            entry.place_in(&scope);
+            Some(entry)
+        }))
+    }
+
+    /// For a kind that is not followed.
+    pub(crate) async fn read_once(&self, kind: &str, address: &Address) -> Result<Option<ConfigEntry>, Fault> {
+        Ok(self.consul.within(&address.tenancy).config_entry(self.primary.as_str(), kind, &address.name).await?.0)
     }
 
     /// Whether the agent says that it is the open-source build. The token may not be allowed to ask.

@@ -5,34 +5,28 @@ use std::fmt;
 
 use pillion_consul::ConfigEntry;
 use pillion_runtime::{Goal, Plan};
-use pillion_schemas::kinds::ingress::{ENTRY_KIND, Ingress, IngressResult, IngressSpec};
+use pillion_schemas::kinds::ingress::{ENTRY_KIND, Entry, Ingress, IngressResult, IngressSpec};
 use pillion_schemas::text::quote;
 use pillion_schemas::{Fault, Key, Kind, Reason, Token, Warning};
-use serde::{Deserialize, Serialize};
 
-use crate::address::{Address, Fallback, id};
+use crate::address::{Address, Fallback};
 use crate::compare::same;
-use crate::entries::{self, OWNER, RESOURCE};
+use crate::marks::{self, Message, OWNER};
 use crate::memo::Lessons;
-use crate::protocols;
+use crate::ownership::Owned;
+use crate::undo::{Undo, put_back_or};
 use crate::wants::Want;
-
-/// An entry that was seen with our marks. `consul config write` and Nomad drop them, and that is drift, not a takeover.
-///
-/// No two entries are made at one index, so this tells entries in different namespaces apart too.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Owned {
-    /// In lower case.
-    pub(crate) name: String,
-    pub(crate) create_index: u64,
-}
+use crate::{entries, protocols};
 
 /// Services go by their ids.
 #[derive(Clone)]
 pub(crate) struct Seen {
     pub(crate) owner: Token,
+    /// The one that is being acted on.
+    pub(crate) message: Message,
     pub(crate) fallback: Fallback,
     pub(crate) owned: Vec<Owned>,
+    pub(crate) undo: Undo,
     /// The entry under the spec's name.
     pub(crate) current: Option<ConfigEntry>,
     /// Whether another resource declares that entry too, under another address.
@@ -45,6 +39,10 @@ pub(crate) struct Seen {
     pub(crate) proxy_defaults: Vec<ConfigEntry>,
     /// Every visible gateway. Read only if a protocol is to change, or defaults are to go.
     pub(crate) gateways: Vec<ConfigEntry>,
+    /// Entries of other kinds that may rest on those protocols. Read with the gateways.
+    pub(crate) dependents: Vec<ConfigEntry>,
+    /// Whether Consul has kept some gateways or dependents from the token.
+    pub(crate) is_partial: bool,
     /// What other resources want of those services, and of the spec's.
     pub(crate) siblings: BTreeMap<String, Vec<Want>>,
     pub(crate) lessons: Lessons,
@@ -59,6 +57,8 @@ pub(crate) enum Step {
     Check(ConfigEntry),
     /// Write defaults, unless a listener stands in the way. Any other obstacle shows before a service is taken off.
     Offer(ConfigEntry),
+    /// It comes before a service is taken off.
+    Store(Undo),
     /// Write the entry without the services whose protocols are about to change.
     TakeOff(ConfigEntry),
     SetProtocol(ConfigEntry),
@@ -68,6 +68,7 @@ pub(crate) enum Step {
 impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (words, entry) = match self {
+            Self::Store(_) => return f.write_str("store what it takes to put the services back"),
             Self::Write(entry) => ("write the entry", entry),
             Self::Delete(entry) if entry.kind == ENTRY_KIND => ("delete the entry", entry),
             Self::Delete(entry) => ("delete the defaults of", entry),
@@ -82,30 +83,23 @@ impl fmt::Display for Step {
 }
 
 impl Seen {
-    pub(crate) fn is_ours(&self, key: &Key, entry: &ConfigEntry) -> bool {
-        match entry.meta(OWNER) {
-            Some(owner) => owner == self.owner.as_str() && entry.meta(RESOURCE) == Some(key.name.as_str()),
-            None => self.owned.contains(&Owned::of(entry)),
-        }
+    /// The gateways that were read for this resource.
+    pub(crate) fn entries(&self) -> impl Iterator<Item = &ConfigEntry> {
+        self.current.iter().chain(&self.others)
     }
 
-    /// The resource's entries that it no longer wants. Only Consul's answers tell whether an old address is another entry's.
-    pub(crate) fn left_behind<'a>(&'a self, key: &Key) -> impl Iterator<Item = &'a ConfigEntry> {
-        let is_current = |entry: &ConfigEntry| {
-            self.current.iter().any(|current| id(current) == id(entry) || Owned::of(current) == Owned::of(entry))
-        };
-        self.others.iter().filter(move |entry| self.is_ours(key, entry) && !is_current(entry))
+    pub(crate) fn marked(&self, key: &Key, entry: &ConfigEntry) -> ConfigEntry {
+        marks::marked(entry, &self.owner, key.name.as_str(), self.message)
+    }
+
+    /// The gateway's entry as it is to be written.
+    pub(crate) fn gateway(&self, key: &Key, spec: &IngressSpec, entry: Entry) -> ConfigEntry {
+        self.marked(key, &entries::gateway(key, spec, entry, &self.fallback, self.current.as_ref()))
     }
 
     /// The id of an entry that a step writes.
     pub(crate) fn id_of(&self, entry: &ConfigEntry) -> String {
         self.fallback.id(&Address::of(entry))
-    }
-}
-
-impl Owned {
-    pub(crate) fn of(entry: &ConfigEntry) -> Self {
-        Self { name: entry.name.to_lowercase(), create_index: entry.create_index }
     }
 }
 
@@ -131,14 +125,14 @@ pub(crate) fn plan(goal: &Goal<IngressSpec>, seen: &Seen) -> Result<Plan<Step, I
 
 fn entry(key: &Key, spec: &IngressSpec, seen: &Seen) -> Result<Plan<Step, IngressResult>, Fault> {
     let adopts = spec.adopt && !seen.is_declared_twice;
-    if let Some(foreign) = seen.current.as_ref().filter(|entry| !seen.is_ours(key, entry) && !adopts) {
-        let fault = not_ours(foreign, &seen.owner);
-        return Err(if seen.is_declared_twice { fault.with_hint(Reason::Conflict.fix()) } else { fault });
+    let foreign = seen.current.as_ref().filter(|entry| !seen.is_ours(key, entry) && !adopts);
+    if let Some(fault) = foreign.map(|entry| seen.not_ours(key, entry)).or_else(|| seen.lessons.setback.clone()) {
+        return put_back_or(fault, key, seen).map(Plan::Do);
     }
     if let Some(steps) = protocols::change(key, spec, seen)? {
         return Ok(Plan::Do(steps));
     }
-    let wanted = entries::gateway(key, spec, spec.entry.clone(), &seen.owner, &seen.fallback, seen.current.as_ref());
+    let wanted = seen.gateway(key, spec, spec.entry.clone());
     if !seen.current.as_ref().is_some_and(|current| same(current, &wanted)) {
         return Ok(Plan::Do(vec![Step::Write(wanted)]));
     }
@@ -157,21 +151,9 @@ pub(crate) fn handed_back(key: &Key, seen: &Seen) -> Vec<ConfigEntry> {
     };
     let defaults = seen.defaults.iter().filter(|(service, _)| is_its_alone(service)).map(|(_, entry)| entry);
     // The gateways go last, since they tell which defaults are meant.
-    defaults.filter(is_marked).chain(gateways.iter().copied()).map(entries::unmarked).collect()
+    defaults.filter(is_marked).chain(gateways.iter().copied()).map(marks::unmarked).collect()
 }
 
 pub(crate) fn contested(entry: &ConfigEntry) -> String {
     format!("{}{} keeps being changed after it is written", quote(&entry.name), entry.tenancy)
-}
-
-pub(crate) fn not_ours(entry: &ConfigEntry, us: &Token) -> Fault {
-    let (reason, whose) = match (entry.meta(OWNER), entry.meta(RESOURCE)) {
-        (Some(owner), Some(resource)) if owner == us.as_str() => {
-            (Reason::Conflict, format!("belongs to the ingress {}", quote(resource)))
-        }
-        (Some(owner), _) => (Reason::NotOwned, format!("belongs to the installation {}", quote(owner))),
-        (None, _) => (Reason::NotOwned, "was not written by pillion".into()),
-    };
-    Fault::stalled(reason, format!("the {} entry {}{} {whose}", entry.kind, quote(&entry.name), entry.tenancy))
-        .with_hint(Reason::NotOwned.fix())
 }

@@ -18,8 +18,10 @@ pub use crate::compare::Difference;
 use crate::compare::differences;
 use crate::entries::{self, DEFAULTS, PROXY_DEFAULTS, protocols_for};
 use crate::look::{Duty, Source};
+use crate::marks;
 use crate::memo::Lessons;
 use crate::plan::{Seen, Step, plan};
+use crate::undo::Undo;
 use crate::wants;
 use crate::writer::Writer;
 
@@ -108,16 +110,13 @@ impl Writer {
         seen.siblings.values_mut().flatten().for_each(|sibling| sibling.is_poised = true);
         let is_beside = |name: &str| beside.iter().any(|other| other == name);
         seen.siblings.values_mut().for_each(|all| all.retain(|sibling| !is_beside(sibling.resource.name.as_str())));
-        seen.gateways.retain(|gateway| {
-            gateway.meta(entries::OWNER) != Some(self.owner.as_str())
-                || !gateway.meta(entries::RESOURCE).is_some_and(is_beside)
-        });
+        seen.gateways.retain(|gateway| !marks::resource(gateway, &self.owner).is_some_and(is_beside));
+        seen.undo = Undo::default();
         let fallback = seen.fallback.clone();
+        let whole = goal.wanted().map(|spec| seen.gateway(&goal.key, spec, spec.entry.clone()));
         let mut preview = rehearse(&goal, seen);
-        if let Some(spec) = goal.wanted().filter(|_| !preview.writes.is_empty()) {
-            self.mirror
-                .check(&entries::gateway(&goal.key, spec, spec.entry.clone(), &self.owner, &fallback, None))
-                .await?;
+        if let Some(entry) = whole.filter(|_| !preview.writes.is_empty()) {
+            self.mirror.check(&entry).await?;
         }
         if let Some(spec) = goal.wanted().filter(|spec| !spec.manage_protocols && !preview.writes.is_empty())
             && preview.obstacle.is_none()
@@ -159,7 +158,7 @@ fn rehearse(goal: &Goal<IngressSpec>, mut seen: Seen) -> Preview {
 
 fn imagine(seen: &mut Seen, step: Step) -> Option<Write> {
     let (mut entry, is_deleted) = match step {
-        Step::Check(_) => return None,
+        Step::Check(_) | Step::Store(_) => return None,
         Step::Offer(entry) if is_blocked(seen, &entry) => {
             seen.lessons.blocked.insert(seen.id_of(&entry));
             return None;

@@ -3,7 +3,7 @@
 //! Consul refuses a listener that differs from its service's protocol, and a protocol that differs
 //! from a listener, but for a plain service leaving tcp. So the service comes off every gateway,
 //! its defaults are written, and it goes back on. Each state on the way tells what comes next, so
-//! nothing has to be stored to go on after a crash.
+//! only the way back has to be stored.
 
 use pillion_consul::ConfigEntry;
 use pillion_schemas::kinds::Tenancy;
@@ -11,9 +11,13 @@ use pillion_schemas::kinds::ingress::{Entry, IngressSpec, Listener, Protocol, Ro
 use pillion_schemas::text::quote;
 use pillion_schemas::{Fault, Key, Reason, decode};
 
-use crate::address::{Address, id, qualified};
-use crate::entries::{self, OWNER, RESOURCE, protocols_for};
-use crate::plan::{Seen, Step, not_ours};
+use crate::address::{Address, id};
+use crate::compare::same;
+use crate::dependents;
+use crate::entries::{self, protocols_for};
+use crate::marks::{self, OWNER};
+use crate::plan::{Seen, Step};
+use crate::undo::{self, put_back_or};
 use crate::wants::{self, Want};
 
 /// A service whose protocol is not yet the wanted one.
@@ -24,13 +28,13 @@ struct Pending {
 }
 
 impl Seen {
-    fn protocol(&self, service: &str) -> String {
+    pub(crate) fn protocol(&self, service: &str) -> String {
         let partition = Tenancy::split(service).0.partition;
         let is_its = |entry: &&ConfigEntry| Tenancy::split(&id(entry)).0.partition == partition;
         entries::protocol(self.defaults.get(service), self.proxy_defaults.iter().find(is_its))
     }
 
-    fn siblings_on(&self, service: &str) -> &[Want] {
+    pub(crate) fn siblings_on(&self, service: &str) -> &[Want] {
         self.siblings.get(service).map_or(&[], Vec::as_slice)
     }
 }
@@ -68,21 +72,24 @@ pub(crate) fn check_rivals(spec: &IngressSpec, seen: &Seen) -> Result<(), Fault>
     Ok(())
 }
 
-/// The resources whose gateways have to let go of a pending service too, and will. Any other gateway in the way is the error.
+/// The resources whose gateways have to let go of a pending service too, and will. Anything else in the way is the error.
 fn companions<'a>(key: &Key, spec: &IngressSpec, seen: &'a Seen, pending: &[Pending]) -> Result<Vec<&'a Want>, Fault> {
     check_rivals(spec, seen)?;
     let mut companions = Vec::new();
     for change in pending {
         let is_anothers = |entry: &&ConfigEntry| entry.meta(OWNER).is_some_and(|owner| owner != seen.owner.as_str());
         if let Some(foreign) = seen.defaults.get(&change.service).filter(is_anothers).filter(|_| !spec.adopt) {
-            return Err(not_ours(foreign, &seen.owner));
+            return Err(seen.not_ours(key, foreign));
+        }
+        for entry in seen.dependents.iter().filter(|entry| dependents::uses(entry, &change.service)) {
+            dependents::check_change(entry, &change.address, &seen.protocol(&change.service), change.wanted)?;
         }
         let is_this = |gateway: &ConfigEntry| {
             id(gateway) == seen.fallback.id(&seen.fallback.gateway(key, spec)) || seen.is_ours(key, gateway)
         };
         for gateway in seen.gateways.iter().filter(|gateway| !is_this(gateway)) {
             let Some(protocol) = change.is_blocked_by(gateway) else { continue };
-            let resource = gateway.meta(RESOURCE).filter(|_| gateway.meta(OWNER) == Some(seen.owner.as_str()));
+            let resource = marks::resource(gateway, &seen.owner);
             match seen.siblings_on(&change.service).iter().find(|other| Some(other.resource.name.as_str()) == resource)
             {
                 Some(sibling) if sibling.manages => companions.push(sibling),
@@ -109,6 +116,7 @@ pub(crate) fn is_poised(key: &Key, spec: &IngressSpec, seen: &Seen) -> bool {
     let pending = pending(spec, seen);
     !pending.is_empty()
         && seen.lessons.refusal.is_none()
+        && seen.lessons.setback.is_none()
         && pending.iter().all(|change| seen.lessons.blocked.contains(&change.service))
         && companions(key, spec, seen, &pending).is_ok()
 }
@@ -119,16 +127,26 @@ pub(crate) fn change(key: &Key, spec: &IngressSpec, seen: &Seen) -> Result<Optio
     if pending.is_empty() {
         return Ok(None);
     }
-    let gateway = |entry| entries::gateway(key, spec, entry, &seen.owner, &seen.fallback, seen.current.as_ref());
+    let gateway = |entry| seen.gateway(key, spec, entry);
     let defaults = |change: &Pending| {
         entries::defaults(&change.address, change.wanted, &seen.owner, seen.defaults.get(&change.service))
     };
-    let companions = match seen.lessons.refusal.clone().map_or_else(|| companions(key, spec, seen, &pending), Err) {
+    let blocks = |entry: &&ConfigEntry| pending.iter().any(|change| change.is_blocked_by(entry).is_some());
+    let old_names: Vec<_> = seen.left_behind(key).filter(blocks).collect();
+    let is_on = seen.current.iter().any(|entry| blocks(&entry)) || !old_names.is_empty();
+    // Some of the services that are off may have their new protocols by now. Those go on as the spec says.
+    let turn_back = |fault| -> Result<_, Fault> {
+        let (steps, ahead) = (put_back_or(fault, key, seen)?, gateway(without(spec, &pending, seen)));
+        let is_ahead = is_on || seen.current.iter().any(|current| same(current, &ahead));
+        Ok(Some(if is_ahead { steps } else { vec![Step::PutBack(ahead)] }))
+    };
+    if let Some(fault) = seen.lessons.refusal.clone() {
+        let reverts = undo::old_protocols(seen);
+        return if reverts.is_empty() { turn_back(fault) } else { Ok(Some(reverts)) };
+    }
+    let companions = match companions(key, spec, seen, &pending) {
         Ok(companions) => companions,
-        Err(fault) => {
-            let before = seen.lessons.before.as_ref().ok_or(fault)?;
-            return Ok(Some(vec![Step::PutBack(gateway(restored(spec, before, &pending, seen)))]));
-        }
+        Err(fault) => return put_back_or(fault, key, seen).map(Some),
     };
 
     let mut untried: Vec<_> = pending.iter().filter(|change| !seen.lessons.blocked.contains(&change.service)).collect();
@@ -138,18 +156,23 @@ pub(crate) fn change(key: &Key, spec: &IngressSpec, seen: &Seen) -> Result<Optio
         let offers = untried.into_iter().map(|change| Step::Offer(defaults(change)));
         return Ok(Some([Step::Check(gateway(spec.entry.clone()))].into_iter().chain(offers).collect()));
     }
-    let blocks = |entry: &&ConfigEntry| pending.iter().any(|change| change.is_blocked_by(entry).is_some());
-    let old_names: Vec<_> = seen.left_behind(key).filter(blocks).collect();
-    let is_on = seen.current.iter().any(|entry| blocks(&entry)) || !old_names.is_empty();
     // Nobody lets go until all can, and nobody writes the defaults until all have.
-    if let Some(late) = companions.iter().find(|sibling| !sibling.is_poised || !is_on) {
+    let unready = companions.iter().find(|sibling| !sibling.is_poised);
+    if let Some(late) = unready.or(companions.first().filter(|_| !is_on)) {
         let problem =
             format!("the protocol changes together with the ingress `{}`, which has yet to let go", late.resource.name);
-        return Err(Fault::awaited(Reason::ProtocolMismatch, problem).with_hint("See that resource's status"));
+        let fault = Fault::awaited(Reason::ProtocolMismatch, problem).with_hint("See that resource's status");
+        // A service stays off only while the others are about to follow.
+        return if unready.is_some() { turn_back(fault) } else { Err(fault) };
     }
     Ok(Some(if is_on {
+        let touched = seen.current.iter().filter(blocks).chain(old_names.iter().copied());
+        let undo = seen.undo.clone().with(touched, wants::protocols(spec, &seen.fallback).into_keys());
         let deletions = old_names.into_iter().cloned().map(Step::Delete);
-        [Step::TakeOff(gateway(without(spec, &pending, seen)))].into_iter().chain(deletions).collect()
+        [Step::Store(undo), Step::TakeOff(gateway(without(spec, &pending, seen)))]
+            .into_iter()
+            .chain(deletions)
+            .collect()
     } else {
         pending.iter().map(|change| Step::SetProtocol(defaults(change))).collect()
     }))
@@ -166,35 +189,14 @@ fn without(spec: &IngressSpec, pending: &[Pending], seen: &Seen) -> Entry {
     entry
 }
 
-/// Puts the pending services back where they were. The whole of `before` may be past writing, since others have changed.
-fn restored(spec: &IngressSpec, before: &ConfigEntry, pending: &[Pending], seen: &Seen) -> Entry {
-    let mut entry = without(spec, pending, seen);
-    let listeners = crate::compare::pruned(&before.fields).remove("Listeners").unwrap_or_default();
-    for mut old in
-        listeners.as_array().into_iter().flatten().filter_map(|listener| decode::typed::<Listener>(listener).ok())
-    {
-        let protocol = old.protocol.to_string();
-        old.services.retain(|route| {
-            let service = qualified(&Tenancy::of(&route.rest).or(&Tenancy::of(&before.fields)), route.name.as_str());
-            pending.iter().any(|change| change.service == service) && seen.protocol(&service) == protocol
-        });
-        match entry.listeners.iter_mut().find(|listener| listener.port == old.port) {
-            None if !old.services.is_empty() => entry.listeners.push(old),
-            Some(listener) if listener.protocol == old.protocol && old.protocol != Protocol::Tcp => {
-                listener.services.extend(old.services)
-            }
-            _ => {}
-        }
-    }
-    entry
-}
-
-/// Defaults that we made, and that neither this spec, nor another, nor any gateway has a use for.
+/// Defaults that we made, and that neither this spec, nor another, nor any entry has a use for, as far as can be known.
 pub(crate) fn unneeded<'a>(spec: Option<&IngressSpec>, seen: &'a Seen) -> impl Iterator<Item = &'a ConfigEntry> {
     let wanted = spec.map(|spec| wants::protocols(spec, &seen.fallback)).unwrap_or_default();
     let is_needed = move |service: &String| {
         let wildcard = Tenancy::split(service).0.qualify("*");
-        wanted.contains_key(service)
+        seen.is_partial
+            || wanted.contains_key(service)
+            || seen.dependents.iter().any(|entry| dependents::uses(entry, service))
             || !seen.siblings_on(service).is_empty()
             || seen.lessons.needed.contains(service)
             || seen.gateways.iter().any(|gateway| {
@@ -210,6 +212,20 @@ pub(crate) fn unneeded<'a>(spec: Option<&IngressSpec>, seen: &'a Seen) -> impl I
 pub(crate) fn concerns(spec: Option<&IngressSpec>, seen: &Seen, gateway: &ConfigEntry) -> bool {
     let wanted = spec.map(|spec| wants::protocols(spec, &seen.fallback)).unwrap_or_default();
     entries::routes(gateway).any(|(service, _)| wanted.contains_key(&service))
+}
+
+/// For defaults that Consul has refused although the service is off every gateway that was seen.
+pub(crate) fn explain_refusal(fault: &Fault) -> Fault {
+    // Only this reason stands for words about a listener.
+    let (cause, hint) = if fault.reason == Reason::ProtocolMismatch {
+        (
+            "a gateway that the token cannot read, or that was just written, keeps the protocol from changing",
+            "Give the token service:read on every gateway to see which, remove that obstacle, and run `pillion apply --force`",
+        )
+    } else {
+        ("the protocol cannot change", "Remove what Consul's answer names, and run `pillion apply --force`")
+    };
+    Fault::stalled(fault.reason, format!("{cause}: {}", fault.message())).with_hint(hint)
 }
 
 /// Consul names the service and both protocols. This adds the listener.

@@ -7,25 +7,29 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use pillion_bus::Bus;
 use pillion_consul::ConfigEntry;
-use pillion_runtime::{Goal, Ledger, Plan, Reconciler, Resources, Waker};
-use pillion_schemas::kinds::ingress::{ENTRY_KIND, Ingress, IngressResult, IngressSpec};
-use pillion_schemas::{Fault, Key, Name, Reason, Token};
+use pillion_runtime::{Goal, Plan, Reconciler, Resources, Waker};
+use pillion_schemas::kinds::ingress::{ENTRY_KIND, Ingress, IngressResult, IngressSpec, fold_name};
+use pillion_schemas::{Fault, Key, Kind, Name, Reason, Severity, Token};
 use tokio::time::Instant;
 
 use crate::address::{Address, id};
+use crate::checkpoints::Checkpoints;
 use crate::entries::{DEFAULTS, PROXY_DEFAULTS};
 use crate::look::{Duty, Source};
 use crate::memo::{Lessons, Memo};
 use crate::mirror::Mirror;
+use crate::ownership::Owned;
 use crate::pace::RateLimit;
-use crate::plan::{Owned, Seen, Step, contested, handed_back, plan};
+use crate::plan::{Seen, Step, contested, handed_back, plan};
 use crate::protocols;
+use crate::survey::Surveys;
+use crate::undo::{self, Undo};
 use crate::wants::Wants;
 
 pub(crate) struct Writer {
     pub(crate) resources: Arc<Resources<Ingress>>,
-    /// By the resource's name.
-    pub(crate) owned: Ledger<Vec<Owned>>,
+    pub(crate) checkpoints: Checkpoints,
+    pub(crate) surveys: Surveys,
     pub(crate) mirror: Mirror,
     pub(crate) owner: Token,
     pub(crate) wants: Wants,
@@ -39,12 +43,19 @@ impl Writer {
     pub(crate) fn attend(self: Arc<Self>, bus: Bus) -> impl Future<Output = Infallible> {
         self.mirror.clear();
         self.wants.clear();
+        self.surveys.clear();
+        let mut recorded = HashMap::new();
         for key in self.resources.keys() {
             let spec = self.resources.live(&key).ok().flatten().map(|live| live.spec);
+            // A spec that is not acted on must not hold up those who share its services. Its entry still does.
+            let spec =
+                spec.filter(|spec| Ingress::check(&key, spec).is_ok() && self.resources.check_current(&key).is_ok());
             self.wants.set(&key, spec.as_ref(), &self.mirror.fallback(), None);
+            recorded.extend(self.resources.stamp(&key).map(|stamp| (key.name, stamp)));
         }
         async move {
             tokio::select! {
+                never = self.run_survey(&bus, recorded) => never,
                 never = self.mirror.follow(|| self.resources.wake_all()) => never,
                 never = self.answer_previews(&bus) => never,
             }
@@ -66,6 +77,11 @@ impl Writer {
         self.wants.set_moving(key, services).iter().for_each(|other| self.resources.wake(other));
     }
 
+    pub(crate) fn withdraw(&self, key: &Key) {
+        self.announce(key, None, None);
+        self.announce_moving(key, Vec::new());
+    }
+
     /// Has the resource woken by a change to whatever its plan rests on.
     fn subscribe(&self, goal: &Goal<IngressSpec>, waker: &Waker) {
         let Some(spec) = goal.wanted() else { return };
@@ -78,7 +94,9 @@ impl Writer {
         let (lessons, is_contested) =
             self.memo(&goal.key, |memo| (memo.lessons.clone(), memo.fight.is_on(Instant::now())));
         // Boxed, so that the thousands that may wait for the rate limit do not each carry its requests.
-        Ok(Seen { is_contested, ..Box::pin(self.look(goal, source, lessons)).await? })
+        let seen = Box::pin(self.look(goal, source, lessons)).await?;
+        self.check_record_is_current(&goal.key, &seen)?;
+        Ok(Seen { is_contested, ..seen })
     }
 
     /// From the mirror if that shows nothing to do, and otherwise from Consul.
@@ -98,7 +116,7 @@ impl Writer {
     async fn pace(&self, goal: &Goal<IngressSpec>, seen: Seen, steps: Vec<Step>) -> Result<Seen, Fault> {
         let now = Instant::now();
         // A service that is off its gateway waits for nothing.
-        let is_urgent = seen.lessons.before.is_some();
+        let is_urgent = !seen.undo.entries.is_empty();
         let repair = steps
             .iter()
             .find_map(|step| if let Step::Write(entry) | Step::Offer(entry) = step { Some(entry) } else { None });
@@ -115,9 +133,27 @@ impl Writer {
     }
 
     async fn remember_ownership(&self, key: &Key, seen: &Seen) -> Result<(), Fault> {
-        let ours = seen.current.iter().chain(&seen.others).filter(|entry| seen.is_ours(key, entry));
-        let ours: Vec<_> = ours.map(Owned::of).collect();
-        self.owned.put(key.name.as_str(), Some(&ours).filter(|ours| !ours.is_empty())).await
+        let ours = seen.entries().filter(|entry| seen.is_ours(key, entry));
+        self.checkpoints.set_owned(&key.name, ours.map(Owned::of).collect()).await
+    }
+
+    async fn forget_undo(&self, key: &Key) -> Result<(), Fault> {
+        self.checkpoints.set_undo(&key.name, Undo::default()).await
+    }
+
+    /// Writes what `entries` makes of the resource's entries, for an orphan.
+    async fn rewrite(
+        &self,
+        goal: &Goal<IngressSpec>,
+        entries: fn(&Key, &Seen) -> Vec<ConfigEntry>,
+    ) -> Result<(), Fault> {
+        for entry in entries(&goal.key, &self.see(goal, Source::Consul).await?) {
+            tokio::time::sleep(self.limit.book(1, Instant::now())).await;
+            if !Box::pin(self.mirror.write(&entry)).await? {
+                return Err(Fault::passing(Reason::Contested, "the entry changed while it was being handed back"));
+            }
+        }
+        Ok(())
     }
 
     fn tidy(&self, goal: &Goal<IngressSpec>, waker: &Waker) {
@@ -131,12 +167,12 @@ impl Writer {
         for identity in &goal.stale {
             match Duty::of(identity) {
                 Duty::Entry(old) => {
-                    let name = goal.wanted().map(|spec| spec.entry_name(&goal.key).to_lowercase());
+                    let name = goal.wanted().map(|spec| fold_name(spec.entry_name(&goal.key)));
                     forget(ENTRY_KIND, &old, name.as_ref() == Some(&old.name));
                 }
                 Duty::Defaults(old) => {
                     let mut routes = goal.wanted().into_iter().flat_map(|spec| spec.entry.routes());
-                    forget(DEFAULTS, &old, routes.any(|(_, route)| route.name.as_str().to_lowercase() == old.name));
+                    forget(DEFAULTS, &old, routes.any(|(_, route)| fold_name(route.name.as_str()) == old.name));
                 }
             }
         }
@@ -155,14 +191,35 @@ impl Writer {
         }
     }
 
-    /// A lost race needs no report: the next round reads what won.
-    async fn write(&self, key: &Key, entry: &ConfigEntry) -> Result<(), Fault> {
-        if self.mirror.write(entry).await? {
+    /// Returns whether it was written. A lost race needs no report: the next round reads what won.
+    async fn write(&self, key: &Key, entry: &ConfigEntry) -> Result<bool, Fault> {
+        let is_written = self.mirror.write(entry).await?;
+        if is_written {
             self.memo(key, |memo| {
                 memo.fight.wrote(format!("{} {}", entry.kind, Address::of(entry).identity()), Instant::now())
             });
         }
-        Ok(())
+        Ok(is_written)
+    }
+
+    /// A failure that needs someone to act is held back until the services that are off have been put back.
+    async fn carry_out_or_turn_back(&self, key: &Key, seen: &Seen, step: Step) -> Result<(), Fault> {
+        if matches!(step, Step::PutBack(_)) {
+            return self.carry_out(key, seen, step).await;
+        }
+        if self.memo(key, |memo| memo.lessons.setback.is_some()) {
+            return Ok(());
+        }
+        let may_turn_back = !matches!(step, Step::Delete(_));
+        match self.carry_out(key, seen, step).await {
+            Err(fault)
+                if may_turn_back && fault.severity == Severity::Stalled && !undo::restored(key, seen).is_empty() =>
+            {
+                self.memo(key, |memo| (memo.lessons.setback, memo.lessons.blocked) = (Some(fault), BTreeSet::new()));
+                Ok(())
+            }
+            done => done,
+        }
     }
 
     async fn carry_out(&self, key: &Key, seen: &Seen, step: Step) -> Result<(), Fault> {
@@ -174,35 +231,26 @@ impl Writer {
             |fault: &Fault| matches!(fault.reason, Reason::ProtocolMismatch | Reason::ConsulRefused);
         match step {
             Step::Write(entry) => {
-                self.write(key, &entry).await.map_err(|fault| protocols::place_mismatch(fault, &entry))?;
-                learn(&|lessons| (lessons.before, lessons.blocked) = Default::default())
+                if self.write(key, &entry).await.map_err(|fault| protocols::place_mismatch(fault, &entry))? {
+                    self.forget_undo(key).await?;
+                }
+                learn(&|lessons| lessons.blocked.clear())
             }
             Step::Check(entry) => self.mirror.check(&entry).await,
             Step::Offer(entry) => match self.write(key, &entry).await {
                 Err(fault) if fault.reason == Reason::ProtocolMismatch => {
                     learn(&|lessons| lessons.blocked.extend([seen.id_of(&entry)]))
                 }
-                written => written,
+                written => written.map(drop),
             },
-            Step::TakeOff(entry) => {
-                learn(&|lessons| lessons.before = lessons.before.take().or(seen.current.clone()))?;
-                self.mirror.write(&entry).await.map(drop)
-            }
+            Step::Store(undo) => self.checkpoints.set_undo(&key.name, undo).await,
+            Step::TakeOff(entry) | Step::PutBack(entry) => self.mirror.write(&entry).await.map(drop),
             Step::SetProtocol(entry) => match self.write(key, &entry).await {
-                Err(fault) if is_about_the_mesh(&fault) && seen.lessons.before.is_some() => {
-                    let problem = format!(
-                        "a gateway that the token cannot read keeps the protocol from changing: {}",
-                        fault.message()
-                    );
-                    let hint = "Give the token service:read on every gateway to see which, remove that obstacle, and run `pillion apply --force`";
-                    learn(&|lessons| {
-                        lessons.refusal = Some(Fault::stalled(Reason::ProtocolMismatch, &problem).with_hint(hint))
-                    })
+                Err(fault) if is_about_the_mesh(&fault) && !seen.undo.entries.is_empty() => {
+                    learn(&|lessons| lessons.refusal = Some(protocols::explain_refusal(&fault)))
                 }
-                written => written,
+                written => written.map(drop),
             },
-            Step::PutBack(entry) if self.mirror.write(&entry).await? => learn(&|lessons| lessons.before = None),
-            Step::PutBack(_) => Ok(()),
             Step::Delete(entry) => match self.mirror.delete(&entry).await {
                 Err(fault) if entry.kind == DEFAULTS && is_about_the_mesh(&fault) => {
                     tracing::info!("leaving the defaults, which are still needed: {}", fault.message());
@@ -229,16 +277,15 @@ impl Reconciler for Passes {
     }
 
     async fn let_go(&self, goal: &Goal<IngressSpec>) -> Result<(), Fault> {
-        self.0.announce(&goal.key, None, None);
-        self.0.announce_moving(&goal.key, Vec::new());
-        for entry in handed_back(&goal.key, &Box::pin(self.0.look(goal, Source::Consul, Lessons::default())).await?) {
-            tokio::time::sleep(self.0.limit.book(1, Instant::now())).await;
-            if !Box::pin(self.0.mirror.write(&entry)).await? {
-                return Err(Fault::passing(Reason::Contested, "the entry changed while its marks were being removed"));
-            }
+        let (writer, key) = (&self.0, &goal.key);
+        writer.withdraw(key);
+        if !writer.checkpoints.undo(&key.name)?.entries.is_empty() {
+            Box::pin(writer.rewrite(goal, undo::restored)).await?;
         }
-        self.0.memos.lock().remove(&goal.key.name);
-        self.0.owned.put(goal.key.name.as_str(), None).await
+        Box::pin(writer.rewrite(goal, handed_back)).await?;
+        writer.memos.lock().remove(&key.name);
+        writer.forget_undo(key).await?;
+        writer.checkpoints.set_owned(&key.name, Vec::new()).await
     }
 
     async fn observe(&self, goal: &Goal<IngressSpec>, waker: &Waker) -> Result<Self::Seen, Fault> {
@@ -250,6 +297,9 @@ impl Reconciler for Passes {
 
         let mut seen = writer.see_enough(goal).await?;
         if let Ok(Plan::Do(steps)) = plan(goal, &seen) {
+            if spec.is_some() {
+                writer.check_was_not_deleted(key, &seen).await?;
+            }
             seen = writer.pace(goal, seen, steps).await?;
         }
         let poised = spec.filter(|spec| protocols::is_poised(key, spec, &seen));
@@ -258,13 +308,21 @@ impl Reconciler for Passes {
         writer.remember_ownership(key, &seen).await?;
         match plan(goal, &seen) {
             Ok(Plan::Do(_)) => {}
-            Ok(Plan::Ready(..) | Plan::Gone) => writer.tidy(goal, waker),
-            // It may be waiting for another gateway to let go.
-            Err(_) => seen
-                .gateways
-                .iter()
-                .filter(|gateway| protocols::concerns(spec, &seen, gateway))
-                .for_each(|gateway| writer.mirror.wake_on(ENTRY_KIND, &gateway.name, waker)),
+            Ok(Plan::Ready(..) | Plan::Gone) => {
+                writer.forget_undo(key).await?;
+                writer.surveys.get().await?.strays.lock().remove(&key.name);
+                writer.tidy(goal, waker);
+            }
+            Err(_) => {
+                writer.memo(key, |memo| memo.lessons.setback = None);
+                if undo::restored(key, &seen).is_empty() {
+                    writer.forget_undo(key).await?;
+                }
+                // It may be waiting for another gateway to let go.
+                for gateway in seen.gateways.iter().filter(|gateway| protocols::concerns(spec, &seen, gateway)) {
+                    writer.mirror.wake_on(ENTRY_KIND, &gateway.name, waker);
+                }
+            }
         }
         Ok((key.clone(), seen))
     }
@@ -274,6 +332,6 @@ impl Reconciler for Passes {
     }
 
     async fn apply(&self, (key, seen): &mut Self::Seen, step: Step) -> Result<(), Fault> {
-        Box::pin(self.0.carry_out(key, seen, step)).await
+        Box::pin(self.0.carry_out_or_turn_back(key, seen, step)).await
     }
 }

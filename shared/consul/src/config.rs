@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use pillion_schemas::kinds::Tenancy;
+use pillion_schemas::text::quote;
 use pillion_schemas::{Fault, Reason};
 use reqwest::{Method, StatusCode};
 use serde::de::DeserializeOwned;
@@ -37,6 +38,14 @@ pub struct ConfigEntry {
 impl ConfigEntry {
     pub fn meta(&self, key: &str) -> Option<&str> {
         self.meta.as_ref()?.get(key).map(String::as_str)
+    }
+
+    /// Addresses an entry that was listed in `scope`.
+    pub fn place_in(&mut self, scope: &Tenancy) {
+        self.tenancy = scope.clone();
+        if scope.namespace.as_deref() == Some(Listing::ALL_NAMESPACES) {
+            self.tenancy.namespace = Tenancy::of(&self.fields).namespace;
+        }
     }
 }
 
@@ -91,6 +100,40 @@ fn refuses_tenancy(answer: &Answer) -> bool {
     answer.status == StatusCode::BAD_REQUEST && (words.contains("enterprise feature") || keys.any(is_partition))
 }
 
+const UNADDRESSABLE: &str = "Consul answered 400 to a URL with the name";
+
+/// Consul gives no words for a URL with a character that its version of Unicode cannot print.
+fn refuses_url(answer: &Answer) -> bool {
+    answer.status == StatusCode::BAD_REQUEST && answer.body.trim().is_empty()
+}
+
+fn check_addressable(answer: &Answer, name: &str) -> Result<(), Fault> {
+    if !refuses_url(answer) {
+        return Ok(());
+    }
+    Err(Fault::stalled(Reason::ConsulRefused, format!("{UNADDRESSABLE} {}", quote(name))).with_hint(
+        "It does so for a character that it cannot print. Change the name, or set `disable_http_unprintable_char_filter` on the agent",
+    ))
+}
+
+/// Whether an entry cannot be read or deleted by its name. A list still shows it.
+pub fn is_unaddressable(fault: &Fault) -> bool {
+    fault.message().starts_with(UNADDRESSABLE)
+}
+
+/// Whether Consul is older than the kind of entry, and so has none.
+pub fn is_unknown_kind(fault: &Fault) -> bool {
+    fault.reason == Reason::Unsupported && fault.message().contains("invalid config entry kind")
+}
+
+fn permission_to_read(kind: &str, name: &str) -> Permission {
+    if kind == "service-intentions" {
+        Permission::Other { resource: "intention".into(), access: "read".into(), name: Some(name.into()) }
+    } else {
+        Permission::ReadService(name.into())
+    }
+}
+
 impl ConfigEntry {
     fn permission_to_write(&self) -> Permission {
         if self.kind == "service-defaults" {
@@ -117,19 +160,18 @@ impl Consul {
         name: &str,
     ) -> Result<(Option<ConfigEntry>, u64), Fault> {
         let path = ["config", kind, name];
-        let call = read(&path, primary).needs(Permission::ReadService(name.into()));
-        let (entry, index) = self.json_or_absent(call, "Config entry not found").await?;
-        Ok((entry.map(|entry| ConfigEntry { tenancy: self.tenancy().clone(), ..entry }), index))
+        let call = read(&path, primary).needs(permission_to_read(kind, name));
+        let is_absent =
+            |answer: &Answer| answer.status == StatusCode::NOT_FOUND && answer.body.contains("Config entry not found");
+        let answer = self.send(call, |answer| is_absent(answer) || refuses_url(answer)).await?;
+        check_addressable(&answer, name)?;
+        let entry: Option<ConfigEntry> = answer.status.is_success().then(|| self.parse(&answer)).transpose()?;
+        Ok((entry.map(|entry| ConfigEntry { tenancy: self.tenancy().clone(), ..entry }), answer.index))
     }
 
     pub async fn config_entries(&self, primary: &str, kind: &str) -> Result<Listing, Fault> {
         let mut listing: Listing = self.list_config(primary, kind, 0).await?;
-        for entry in &mut listing.entries {
-            entry.tenancy = self.tenancy().clone();
-            if entry.tenancy.namespace.as_deref() == Some(Listing::ALL_NAMESPACES) {
-                entry.tenancy.namespace = Tenancy::of(&entry.fields).namespace;
-            }
-        }
+        listing.entries.iter_mut().for_each(|entry| entry.place_in(self.tenancy()));
         Ok(listing)
     }
 
@@ -180,6 +222,6 @@ impl Consul {
             .needs(entry.permission_to_write())
             .query("dc", primary)
             .query("cas", entry.modify_index);
-        self.within(&entry.tenancy).send(call, |_| false).await.map(drop)
+        check_addressable(&self.within(&entry.tenancy).send(call, refuses_url).await?, &entry.name)
     }
 }

@@ -21,7 +21,7 @@ mod xds;
 pub use acl::TokenFacts;
 pub use agent::{Agent, AgentCache, is_older};
 pub use client::Consul;
-pub use config::{ConfigEntry, Listing, PackedEntry};
+pub use config::{ConfigEntry, Listing, PackedEntry, is_unaddressable, is_unknown_kind};
 pub use diagnosis::{empty_if_enterprise_only, is_enterprise_only};
 pub use discovery::{DiscoveryChain, Instances, Target};
 pub use grpc::{GrpcArgs, Route};

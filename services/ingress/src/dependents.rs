@@ -1,0 +1,57 @@
+//! The entries of other kinds that rest on a service's protocol. No I/O.
+
+use pillion_consul::ConfigEntry;
+use pillion_schemas::kinds::ingress::Protocol;
+use pillion_schemas::text::quote;
+use pillion_schemas::{Fault, Reason};
+
+use crate::address::{Address, id};
+use crate::entries::{items, service_id};
+
+pub(crate) const INTENTIONS: &str = "service-intentions";
+/// The kinds that are named after their service. Consul itself guards those that only lead to it.
+pub(crate) const OF_A_SERVICE: [&str; 3] = [INTENTIONS, "service-router", "service-splitter"];
+/// An API gateway's routes. Consul lets their services' protocols change, and then closes their ports.
+pub(crate) const ROUTES: [&str; 2] = ["http-route", "tcp-route"];
+pub(crate) const TERMINATING_GATEWAY: &str = "terminating-gateway";
+
+/// The source of the first intention that has HTTP rules.
+fn http_source(intentions: &ConfigEntry) -> Option<&str> {
+    items(intentions.fields.get("Sources")).find(|source| items(source.get("Permissions")).next().is_some())?["Name"]
+        .as_str()
+}
+
+/// Whether `entry` rests on the protocol of the service with this id.
+pub(crate) fn uses(entry: &ConfigEntry, service: &str) -> bool {
+    if OF_A_SERVICE.contains(&entry.kind.as_str()) {
+        return id(entry) == service && (entry.kind != INTENTIONS || http_source(entry).is_some());
+    }
+    let in_rules = items(entry.fields.get("Rules")).flat_map(|rule| items(rule.get("Services")));
+    let mut named = items(entry.fields.get("Services")).chain(in_rules);
+    named.any(|named| service_id(entry, named).as_deref() == Some(service))
+}
+
+/// Fails if `entry`, which [`uses`] the service, works with its `current` protocol and would not with the `wanted` one.
+pub(crate) fn check_change(
+    entry: &ConfigEntry,
+    service: &Address,
+    current: &str,
+    wanted: Protocol,
+) -> Result<(), Fault> {
+    let obstacle = match entry.kind.as_str() {
+        INTENTIONS if wanted == Protocol::Tcp => {
+            format!("the intention from {} to it has HTTP permissions", quote(http_source(entry).unwrap_or_default()))
+        }
+        "http-route" if current != "tcp" && wanted != Protocol::Http => {
+            format!("the http-route {}{} leads to it", quote(&entry.name), entry.tenancy)
+        }
+        "tcp-route" if current == "tcp" => format!("the tcp-route {}{} leads to it", quote(&entry.name), entry.tenancy),
+        _ => return Ok(()),
+    };
+    let problem = format!("{}{} cannot become {wanted} while {obstacle}", quote(&service.name), service.tenancy);
+    Err(Fault::stalled(Reason::ProtocolMismatch, problem).with_hint(format!(
+        "Change or delete the {} entry {}, or keep {current}",
+        entry.kind,
+        quote(&entry.name)
+    )))
+}
