@@ -43,7 +43,7 @@ fn managing(protocol: &str, services: &[&str]) -> Value {
 }
 
 async fn port(consul: &ConsulApi, gateway: &str) -> Value {
-    consul.get(&format!("config/ingress-gateway/{gateway}")).await["Listeners"][0]["Port"].take()
+    consul.get(&format!("config/ingress-gateway/{gateway}")).await["Listeners"][0]["Port"].clone()
 }
 
 /// `SERVICE:PROTOCOL` for each service on the gateway, sorted.
@@ -463,6 +463,7 @@ mod installations {
         let second = World::new().await;
         let _second_writer = writer(&second).with("CONSUL_HTTP_ADDR", first.consul.address).up().await;
         second.bus.apply_until(EDGE, &on_port(2), "NotOwned").await;
+        second.bus.delete_and_wait(EDGE).await;
         first.bus.apply_until(EDGE, &on_port(1), "ready").await;
 
         // The status still shows that the entry is this installation's.
