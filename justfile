@@ -45,6 +45,14 @@ test-containers:
 chaos FAULTS="528" SEED="1": (images "chaos")
     PILLION_TAG=chaos PILLION_CHAOS_FAULTS={{ FAULTS }} PILLION_CHAOS_SEED={{ SEED }} cargo test --workspace --test e2e -- --ignored --nocapture chaos::
 
+# Save what a release stores into tests/fixtures, by running its programs; it needs root
+fixtures COMMIT:
+    old=$(tests/build-release {{ quote(COMMIT) }}); PILLION_OLD_PROGRAM=$old PILLION_RELEASE=$(git rev-parse --short=7 {{ quote(COMMIT + "^{commit}") }}) cargo test --workspace --test e2e -- --ignored upgrade::fixtures::make
+
+# Upgrade from a release's running programs, with old and new side by side; it needs root
+upgrade COMMIT:
+    old=$(tests/build-release {{ quote(COMMIT) }}); PILLION_OLD_PROGRAM=$old cargo test --workspace --test e2e -- --ignored --nocapture upgrade::live::
+
 # Check the model of a volume with more faults in each run than CI allows it
 model FAULTS="2":
     PILLION_MODEL_FAULTS={{ FAULTS }} cargo test --profile bench-driver -p pillion-csi --lib model:: -- --nocapture

@@ -38,6 +38,7 @@ mod resolver;
 mod runtime;
 mod storm;
 mod terminal;
+mod upgrade;
 mod v3;
 mod volumes;
 mod workloads;

@@ -43,7 +43,7 @@ pub use mesh::{Application, Mesh, RequestError, request, until_answered, until_r
 pub use nomad::NomadAgent;
 pub use proxy::{Fault, FaultProxy};
 pub use registry::Registry;
-pub use service::{Run, Service, fake_program, pillion, run};
+pub use service::{Run, Service, fake_program, pillion, pillion_at, run};
 pub use storage::{Storage, path_in, target};
 pub use subjects::Subject;
 pub use world::{World, program, skip_unless, skipped, usual_nats};

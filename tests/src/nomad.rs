@@ -1,7 +1,7 @@
 //! A real Nomad with ACLs, on loopback. Its clients need root and Docker.
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
@@ -77,6 +77,17 @@ impl NomadAgent {
         client
     }
 
+    /// Gives its node this id, before its first start. It then keeps its state, and must be given no task.
+    pub fn set_id(&self, id: &str) {
+        std::fs::create_dir_all(self.id_file().parent().unwrap()).unwrap();
+        std::fs::write(self.id_file(), id).unwrap();
+    }
+
+    /// A dev agent has none.
+    fn id_file(&self) -> PathBuf {
+        Path::new(self.config["data_dir"].as_str().unwrap()).join("client/client-id")
+    }
+
     pub fn set_pause_image(&mut self, image: &str) {
         self.config["plugin"]["docker"]["config"]["infra_image"] = image.into();
     }
@@ -96,7 +107,9 @@ impl NomadAgent {
         }
         let mut agent = command(program(&NOMAD));
         // Only a dev agent ends its tasks when it stops.
-        let is_dev = self.config["server"]["enabled"] == true && self.config["client"]["enabled"] == true;
+        let is_dev = self.config["server"]["enabled"] == true
+            && self.config["client"]["enabled"] == true
+            && !self.id_file().exists();
         agent.arg("agent").args(is_dev.then_some("-dev")).arg("-config").arg(file).env("CHECKPOINT_DISABLE", "1");
         agent.env("PATH", format!("{}:{}", bin.display(), std::env::var("PATH").unwrap()));
         self.process.insert(Process::start(&name, agent, &self.directory).unwrap())

@@ -48,7 +48,11 @@ pub struct FaultProxy {
 
 impl FaultProxy {
     pub async fn tcp(target: SocketAddr) -> Self {
-        let (listener, shared) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), Arc::<Shared>::default());
+        Self::tcp_at(0, target).await
+    }
+
+    pub async fn tcp_at(port: u16, target: SocketAddr) -> Self {
+        let (listener, shared) = (TcpListener::bind(("127.0.0.1", port)).await.unwrap(), Arc::<Shared>::default());
         let (address, state) = (listener.local_addr().unwrap().to_string(), shared.clone());
         let server = tokio::spawn(async move {
             let mut connections = JoinSet::new();
@@ -83,7 +87,12 @@ impl FaultProxy {
 
     /// How often clients have sent this text.
     pub fn count(&self, text: &str) -> usize {
-        String::from_utf8_lossy(&self.shared.sent.lock()).matches(text).count()
+        self.sent().matches(text).count()
+    }
+
+    /// All that clients have sent.
+    pub fn sent(&self) -> String {
+        String::from_utf8_lossy(&self.shared.sent.lock()).into()
     }
 
     pub fn connections(&self) -> usize {

@@ -14,8 +14,12 @@ use crate::{PATIENCE, http, until};
 /// The command under test.
 pub fn pillion() -> Command {
     let beside = || std::env::current_exe().unwrap().with_file_name("pillion-under-test").into();
-    let mut command =
-        pillion_local::command(std::env::var_os("CARGO_BIN_EXE_pillion-under-test").unwrap_or_else(beside));
+    pillion_at(std::env::var_os("CARGO_BIN_EXE_pillion-under-test").unwrap_or_else(beside).as_ref())
+}
+
+/// Any build of the command.
+pub fn pillion_at(program: &Path) -> Command {
+    let mut command = pillion_local::command(program);
     // Should a test name a public registry by mistake, the request ends at a port of ours where nothing listens.
     static NOWHERE: std::sync::LazyLock<Port> = std::sync::LazyLock::new(|| Port::reserve().unwrap());
     command
@@ -67,6 +71,8 @@ pub async fn fake_program(path: &Path, script: &str) {
 
 /// `pillion serve ...`, which can be stopped and started again.
 pub struct Service {
+    /// For the next start, in place of the command under test.
+    pub program: Option<PathBuf>,
     name: String,
     arguments: Vec<String>,
     variables: BTreeMap<String, String>,
@@ -79,6 +85,7 @@ impl Service {
     pub(crate) fn new(name: &str, arguments: &[&str], directory: &Path) -> Self {
         let (arguments, http) = (arguments.iter().map(ToString::to_string).collect(), Port::reserve().unwrap());
         Self {
+            program: None,
             name: name.into(),
             arguments,
             variables: BTreeMap::new(),
@@ -94,7 +101,7 @@ impl Service {
     }
 
     pub fn command(&self) -> Command {
-        let mut command = pillion();
+        let mut command = self.program.as_deref().map_or_else(pillion, pillion_at);
         command
             .arg("serve")
             .args(&self.arguments)
