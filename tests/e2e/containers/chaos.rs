@@ -9,9 +9,10 @@ use fastrand::Rng;
 use futures::future::join_all;
 use futures::{StreamExt, stream};
 use pillion_schemas::Timestamp;
+use serde_json::Value;
 
-use super::faults::{Striker, deck};
-use super::publisher::{Resource, resources};
+use super::faults::{SHORT_RUN, Striker, deck};
+use super::publisher::{Losses, Resource, resources};
 use super::rig::Rig;
 use super::{judge, observer};
 use crate::setting;
@@ -22,7 +23,7 @@ const AT_ONCE: usize = 4;
 /// A lease, the longest pause between two tries and a resync, with room for a busy machine.
 const PATIENCE: Duration = Duration::from_secs(150);
 
-async fn converge(rig: &Rig, resources: &[Resource], losses: usize) -> Duration {
+async fn converge(rig: &Rig, resources: &[Resource], losses: &Losses) -> Duration {
     let began = Instant::now();
     loop {
         let check = async |resource: &Resource| {
@@ -41,11 +42,12 @@ async fn converge(rig: &Rig, resources: &[Resource], losses: usize) -> Duration 
 #[tokio::test]
 #[ignore = "it needs root, Docker and the images: just chaos"]
 async fn the_world_follows_the_specs_through_every_fault() {
-    let (count, seed) = (setting("PILLION_CHAOS_FAULTS", 48) as usize, setting("PILLION_CHAOS_SEED", 1));
+    let (count, seed) = (setting("PILLION_CHAOS_FAULTS", SHORT_RUN as u64) as usize, setting("PILLION_CHAOS_SEED", 1));
     images::build(images::TOOLS).await;
     let (rig, resources, mut rng) = (Rig::start(true).await, resources(), Rng::with_seed(seed));
     let faults: Vec<_> = std::iter::repeat_with(|| deck(&mut rng)).flatten().take(count).collect();
-    let (striker, is_busy, looks) = (Striker::new(&rig), Cell::new(false), Cell::new(0));
+    let (striker, is_busy, looks) = (Striker::new(&rig, &resources), Cell::new(false), Cell::new(0));
+    let (mut rewound, mut damaged) = (0, 0);
     let hold = async |resource| {
         if observer::hold_to_its_word(&rig, resource).await {
             looks.update(|count| count + 1);
@@ -57,7 +59,9 @@ async fn the_world_follows_the_specs_through_every_fault() {
         while let Some(message) = statuses.next().await {
             let key = message.subject.trim_start_matches("pillion.status.");
             if let Some(resource) = resources.iter().find(|resource| resource.key == key) {
-                observer::hear(resource, &serde_json::from_slice(&message.payload).unwrap());
+                let status: Value = serde_json::from_slice(&message.payload).unwrap();
+                rewound += usize::from(status["reason"] == "Rewound");
+                observer::hear(resource, &status);
                 hold(resource).await;
             }
         }
@@ -71,7 +75,7 @@ async fn the_world_follows_the_specs_through_every_fault() {
     let publishers = resources.iter().map(|one| one.keep_changing(&rig.bus, rng.fork(), &is_busy, &striker.losses));
     let rounds = async {
         let mut waits = Vec::new();
-        converge(&rig, &resources, 0).await;
+        converge(&rig, &resources, &striker.losses).await;
         for round in faults.chunks(ROUND) {
             is_busy.set(true);
             let strike = async |&(fault, lasting)| {
@@ -80,7 +84,7 @@ async fn the_world_follows_the_specs_through_every_fault() {
             };
             stream::iter(round).for_each_concurrent(AT_ONCE, strike).await;
             is_busy.set(false);
-            waits.push(converge(&rig, &resources, striker.losses.get()).await);
+            waits.push(converge(&rig, &resources, &striker.losses).await);
             println!("round {} converged in {:.1?}", waits.len(), waits[waits.len() - 1]);
         }
         waits
@@ -102,10 +106,13 @@ async fn the_world_follows_the_specs_through_every_fault() {
         let denial =
             log.lines().find(|line| line.contains("Violation") && !making.iter().any(|call| line.contains(call)));
         assert_eq!(denial, None, "{service}");
+        damaged += log.matches("RecordDamaged: the record").count();
     }
     let messages: usize = resources.iter().map(|resource| resource.history.borrow().is_spec.len()).sum();
     assert!(mounts > 0 && looks.get() > messages / 2);
+    assert!(count < SHORT_RUN || (rewound > 0 && damaged > 0), "the services have met no rewind, or no damage");
     waits.sort();
     println!("seed {seed}: {count} faults, {messages} messages, {mounts} mounts, {} looks at the world", looks.get());
+    println!("{rewound} statuses said Rewound, and damaged records were named {damaged} times");
     println!("convergence: median {:.1?}, longest {:.1?}", waits[waits.len() / 2], waits[waits.len() - 1]);
 }

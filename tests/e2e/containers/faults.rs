@@ -1,6 +1,5 @@
 //! What the fault suite does to the containers.
 
-use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::io::Write;
 use std::time::Duration;
@@ -8,18 +7,20 @@ use std::time::Duration;
 use fastrand::Rng;
 use pillion_stack::docker::{docker, output_of};
 use pillion_tests::eventually;
-use serde_json::Value;
 use tokio::process::Command;
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, MutexGuard, RwLock};
 
-use super::publisher::{NODES, VOLUMES};
+use super::losses::{Clock, Services};
+use super::publisher::{Losses, Resource};
 use super::rig::Rig;
 
-const SERVERS: [&str; 3] = ["nats-1", "nats-2", "nats-3"];
+/// As many as CI runs.
+pub(super) const SHORT_RUN: usize = 48;
+pub(super) const SERVERS: [&str; 3] = ["nats-1", "nats-2", "nats-3"];
 /// Whichever server leads the stream of desired state.
-const LEADER: &str = "nats";
+pub(super) const LEADER: &str = "nats";
 /// Longer than a lease, and than NATS takes to give up on a silent client.
-const LONG: Duration = Duration::from_secs(18);
+pub(super) const LONG: Duration = Duration::from_secs(18);
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Fault {
@@ -28,13 +29,16 @@ pub(super) enum Fault {
     Partition(&'static str),
     FillDisk(&'static str),
     LoseQuorum,
-    LoseData,
+    LoseData(Clock),
+    Rewind(Services),
+    /// With the seed that picks the records, and what is done to them.
+    Damage(&'static str, u64),
     RestartAllInTurn,
 }
 
 /// Every fault once, shuffled, each with how long it lasts.
 pub(super) fn deck(rng: &mut Rng) -> Vec<(Fault, Duration)> {
-    let mut faults = vec![Fault::LoseQuorum, Fault::LoseData, Fault::RestartAllInTurn];
+    let mut faults = vec![Fault::LoseQuorum, Fault::RestartAllInTurn];
     let cluster = ["resolver-1", "resolver-2", "ingress-1", "ingress-2", "csi-controller-1", "csi-controller-2"];
     for target in cluster.into_iter().chain([
         "monitor",
@@ -51,28 +55,56 @@ pub(super) fn deck(rng: &mut Rng) -> Vec<(Fault, Duration)> {
     faults.extend([Fault::Kill("csi-plugin"), Fault::Freeze("csi-plugin-2")]);
     faults.extend([LEADER, "node", "bootstrap", "csi-node"].map(Fault::FillDisk));
     rng.shuffle(&mut faults);
+
+    // A short run has all of these. The clocks stay in this order, so that the sequences fall twice.
+    let mut losses = Vec::from([Clock::Fast, Clock::Right, Clock::Slow].map(Fault::LoseData));
+    let with_records = ["resolver", "ingress", "csi-controller", "node", "bootstrap", "csi-node", "workload"];
+    let damage = with_records.map(|service| Fault::Damage(service, rng.u64(..)));
+    for fault in [Services::Running, Services::Restarted].map(Fault::Rewind).into_iter().chain(damage) {
+        losses.insert(rng.usize(..=losses.len()), fault);
+    }
+    let mut places = rng.choose_multiple(0..SHORT_RUN, losses.len());
+    places.sort_unstable();
+    places.into_iter().zip(losses).for_each(|(place, fault)| faults.insert(place, fault));
+
     let lasting = |fault| (fault, if rng.u8(..8) == 0 { LONG } else { Duration::from_millis(rng.u64(200..3000)) });
     faults.into_iter().map(lasting).collect()
 }
 
 pub(super) struct Striker<'a> {
-    rig: &'a Rig,
+    pub(super) rig: &'a Rig,
+    pub(super) resources: &'a [Resource],
+    pub(super) losses: Losses,
     /// One fault at a time on each target. The NATS servers are one target.
     locks: BTreeMap<&'a str, Mutex<()>>,
-    pub(super) losses: Cell<usize>,
+    /// Damage and a rewind must not meet: each leaves one copy of a message, which the other would take.
+    pub(super) only_copy: RwLock<()>,
 }
 
 impl<'a> Striker<'a> {
-    pub(super) fn new(rig: &'a Rig) -> Self {
+    pub(super) fn new(rig: &'a Rig, resources: &'a [Resource]) -> Self {
         let targets = rig.containers.keys().map(String::as_str).filter(|name| !SERVERS.contains(name));
-        Self { rig, locks: targets.chain([LEADER]).map(|name| (name, Mutex::new(()))).collect(), losses: Cell::new(0) }
+        let locks = targets.chain([LEADER]).map(|name| (name, Mutex::new(()))).collect();
+        Self { rig, resources, losses: Losses::default(), locks, only_copy: RwLock::default() }
+    }
+
+    /// Whoever takes several takes [`LEADER`] first, so none can wait for each other.
+    pub(super) async fn alone(&self, targets: &[&str]) -> Vec<MutexGuard<'_, ()>> {
+        let mut guards = Vec::new();
+        for target in targets {
+            guards.push(self.locks[*target].lock().await);
+        }
+        guards
     }
 
     /// Makes the fault, lets it last, and ends it.
     pub(super) async fn strike(&self, fault: Fault, lasting: Duration) {
         let target = match fault {
             Fault::Kill(target) | Fault::Freeze(target) | Fault::Partition(target) | Fault::FillDisk(target) => target,
-            Fault::LoseQuorum | Fault::LoseData => LEADER,
+            Fault::LoseQuorum => LEADER,
+            Fault::LoseData(clock) => return self.lose_data(clock, lasting).await,
+            Fault::Rewind(services) => return self.rewind(services, lasting).await,
+            Fault::Damage(service, seed) => return self.damage(service, Rng::with_seed(seed)).await,
             Fault::RestartAllInTurn => return self.restart_all().await,
         };
         let _alone = self.locks[target].lock().await;
@@ -98,41 +130,7 @@ impl<'a> Striker<'a> {
                 let other = SERVERS.into_iter().find(|server| *server != service).unwrap();
                 self.between(["kill", "start"], &[service, other], outage()).await;
             }
-            Fault::LoseData => {
-                // Controllers may be lost meanwhile. If a holder is away as well, the manual promises nothing.
-                let _holders = (self.locks["csi-node"].lock().await, self.locks["csi-node-2"].lock().await);
-                let wipe = async {
-                    for server in SERVERS {
-                        std::fs::remove_dir_all(self.rig.disk(server).join("jetstream")).unwrap();
-                    }
-                    self.losses.set(self.losses.get() + 1);
-                    outage().await;
-                };
-                self.between(["kill", "start"], &SERVERS, wipe).await;
-                eventually("`pillion setup`", async || {
-                    let setup = self.rig.cli("admin", &["setup", "--replicas", "3"]).await;
-                    if setup.code == Some(0) { Ok(()) } else { Err(setup) }
-                })
-                .await;
-                self.until_the_holders_are_asked().await;
-            }
-            Fault::RestartAllInTurn => unreachable!("it has no one target"),
-        }
-    }
-
-    async fn until_the_holders_are_asked(&self) {
-        for node in NODES {
-            eventually("a claim that has got somewhere", async || {
-                let mut seen = Vec::new();
-                for volume in VOLUMES {
-                    seen.extend(self.rig.bus.status(&format!("claim.{node}.dir.{volume}")).await);
-                }
-                let is_settled = |status: &Value| {
-                    status["state"] == "ready" || status["state"] == "deleted" || status["reason"] == "VolumeInUse"
-                };
-                if seen.iter().any(is_settled) { Ok(()) } else { Err(seen) }
-            })
-            .await;
+            _ => unreachable!("it has no one target"),
         }
     }
 
@@ -143,7 +141,7 @@ impl<'a> Striker<'a> {
         }
     }
 
-    async fn leader(&self) -> &'static str {
+    pub(super) async fn leader(&self) -> &'static str {
         eventually("a NATS leader", async || {
             let info = self.rig.bus.request("$JS.API.STREAM.INFO.PILLION_DESIRED", b"").await?;
             SERVERS.into_iter().find(|server| info["cluster"]["leader"] == *server).ok_or(info.to_string())
@@ -156,7 +154,7 @@ impl<'a> Striker<'a> {
         docker(&Vec::from_iter([verb].into_iter().chain(ids))).await.unwrap();
     }
 
-    async fn between(&self, [begin, end]: [&str; 2], services: &[&str], meanwhile: impl Future) {
+    pub(super) async fn between(&self, [begin, end]: [&str; 2], services: &[&str], meanwhile: impl Future) {
         self.docker(begin, services).await;
         meanwhile.await;
         self.docker(end, services).await;

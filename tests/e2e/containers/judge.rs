@@ -1,6 +1,7 @@
 //! The fault suite's checker. It knows what was sent and what was seen, and none of pillion's code. No I/O.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 
 /// What the outside world shows of one resource.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -19,12 +20,30 @@ pub(super) struct History {
     pub(super) is_spec: Vec<bool>,
     /// The highest serial that a status has called `ready` or `deleted`.
     pub(super) finished: Option<usize>,
+    /// Messages of which nothing is left but the first. Any of them counts as that one.
+    forgotten: Option<RangeInclusive<usize>>,
 }
 
 impl History {
+    /// NATS has gone back to the message `kept`, and the service has lost its memory and its records with it. What is
+    /// in the world still shows that it is newer. But what a tombstone has taken away shows nothing.
+    pub(super) fn forget_since(&mut self, kept: usize) {
+        if self.is_spec[self.binding(self.finished.unwrap_or_default())..].contains(&false) {
+            self.forgotten = Some(self.binding(kept)..=self.is_spec.len() - 1);
+        }
+    }
+
+    fn binding(&self, finished: usize) -> usize {
+        self.forgotten.as_ref().filter(|range| range.contains(&finished)).map_or(finished, |range| *range.start())
+    }
+
     /// `finished` is as it was before the look began. From then on the world may move only forward, and lose
     /// the resource only to a tombstone.
     pub(super) fn allows(&self, finished: usize, sight: Sight) -> Result<(), String> {
+        self.follows(self.binding(finished), sight)
+    }
+
+    fn follows(&self, finished: usize, sight: Sight) -> Result<(), String> {
         let since = &self.is_spec[finished..];
         match sight {
             Sight::Absent if !since.contains(&false) => {
@@ -41,7 +60,7 @@ impl History {
 
     /// Whether the world is as the last message asks.
     pub(super) fn is_met_by(&self, sight: Sight) -> bool {
-        self.allows(self.is_spec.len() - 1, sight).is_ok()
+        self.follows(self.is_spec.len() - 1, sight).is_ok()
     }
 }
 
@@ -74,15 +93,27 @@ pub(super) fn one_writer(mut calls: Vec<Call>) -> Result<(), String> {
 #[test]
 fn the_world_may_only_move_forward() {
     use Sight::{Absent, Made, Present};
-    let history = History { is_spec: vec![true, false, true, true], finished: None };
+    let history = History { is_spec: vec![true, false, true, true], ..History::default() };
     let allowed = |finished| {
         [Absent, Present, Made(0), Made(1), Made(2), Made(3), Made(4)].map(|s| history.allows(finished, s).is_ok())
     };
     assert_eq!(allowed(0), [true, true, true, false, true, true, false]);
     assert_eq!(allowed(1), [true, true, false, false, true, true, false]);
     assert_eq!(allowed(3), [false, true, false, false, false, true, false]);
-    let ended = History { is_spec: vec![true, false], finished: None };
+    let ended = History { is_spec: vec![true, false], ..History::default() };
     assert_eq!([Absent, Present, Made(0)].map(|sight| ended.is_met_by(sight)), [true, false, false]);
+}
+
+#[test]
+fn a_rewind_excuses_only_the_return_of_what_was_deleted() {
+    let goes_back = |is_spec: &[bool]| {
+        let mut history = History { is_spec: is_spec.into(), finished: Some(2), ..History::default() };
+        history.forget_since(0);
+        history.is_spec.push(true);
+        [2, 3].map(|finished| history.allows(finished, Sight::Made(0)).is_ok())
+    };
+    assert_eq!(goes_back(&[true, true, false]), [true, false]);
+    assert_eq!(goes_back(&[true, false, true]), [false, false]);
 }
 
 #[test]

@@ -7,7 +7,7 @@ use pillion_tests::http;
 use serde_json::Value;
 
 use super::judge::{Call, Sight};
-use super::publisher::{Kind, NODES, PORTS, Resource, VOLUMES, serial_in};
+use super::publisher::{Kind, Losses, NODES, PORTS, Resource, VOLUMES, serial_in};
 use super::rig::Rig;
 
 async fn consul(rig: &Rig, path: &str) -> Result<Value, String> {
@@ -77,9 +77,12 @@ async fn look(rig: &Rig, resource: &Resource) -> Result<Vec<Sight>, String> {
 
 /// Takes a status at its word, and holds the world to it from now on.
 pub(super) fn hear(resource: &Resource, status: &Value) {
-    let (state, mut history) = (status["state"].as_str().unwrap(), resource.history.borrow_mut());
+    let state = status["state"].as_str().unwrap();
     assert_ne!(state, "rejected", "{status}");
     let Some(serial) = serial_in(status).filter(|_| ["ready", "deleted"].contains(&state)) else { return };
+    // A `deleted` that has outlasted its tombstone names no message.
+    assert!(status["generation"] == 0 || status["digest"] == resource.digest(serial), "{status}");
+    let mut history = resource.history.borrow_mut();
     assert_eq!(history.is_spec[serial], state == "ready", "{status}");
     // For these, the answer is all the world there is.
     let answer = match resource.kind {
@@ -109,28 +112,28 @@ pub(super) async fn hold_to_its_word(rig: &Rig, resource: &Resource) -> bool {
 }
 
 /// Whether NATS, the status and the world all agree with the last message.
-pub(super) async fn has_converged(rig: &Rig, resource: &Resource, losses: usize) -> Result<(), String> {
+pub(super) async fn has_converged(rig: &Rig, resource: &Resource, losses: &Losses) -> Result<(), String> {
     let Some(receipt) = resource.receipt(losses) else {
         return Err(format!("NATS does not take the last message, and holds {:?}", resource.stored(&rig.bus).await));
     };
     let (stored, status) = (resource.stored(&rig.bus).await?, rig.bus.status(&resource.key).await?);
-    if stored.1 != receipt.generation {
+    if stored.as_ref() != Some(&receipt) {
         return Err(format!("NATS acknowledged {receipt:?}, and holds {stored:?}"));
     }
     hear(resource, &status);
     let (sights, is_finished) =
         (look(rig, resource).await?, status["state"] == "ready" || status["state"] == "deleted");
     let history = resource.history.borrow();
+    let is_spec = history.is_spec.last() == Some(&true);
     let is_right = match resource.kind {
         // The other node's claim has it.
         Kind::Claim if status["reason"] == "VolumeInUse" => {
-            history.is_spec[stored.0]
-                && writers(rig, resource.name).iter().filter(|node| **node != resource.scope).count() == 1
+            is_spec && writers(rig, resource.name).iter().filter(|node| **node != resource.scope).count() == 1
         }
-        Kind::Workload if sights.len() != 1 + usize::from(history.is_spec[stored.0]) => false,
+        Kind::Workload if sights.len() != 1 + usize::from(is_spec) => false,
         _ => is_finished && sights.iter().all(|sight| history.is_met_by(*sight)),
     };
-    if is_right && status["generation"] == receipt.generation {
+    if is_right && receipt.is_answered_by(&status) {
         Ok(())
     } else {
         Err(format!("{receipt:?} is last, the world shows {sights:?}, and the status is {status}"))

@@ -38,12 +38,48 @@ pub(super) struct Resource {
     acknowledged: Cell<Option<Receipt>>,
 }
 
+/// What an operator knows of NATS's losses, whether of all its data or of the latest.
+#[derive(Default)]
+pub(super) struct Losses {
+    pub(super) count: Cell<usize>,
+    /// The last was a rewind, which nobody has been told of yet.
+    pub(super) is_unannounced: Cell<bool>,
+}
+
+/// One message. After a rewind its generation can be another's too.
+#[derive(Debug, PartialEq)]
+pub(super) struct Stored {
+    generation: u64,
+    digest: String,
+}
+
+impl Stored {
+    pub(super) fn is_answered_by(&self, status: &Value) -> bool {
+        status["generation"] == self.generation && status["digest"] == self.digest
+    }
+}
+
+fn digest(body: &[u8]) -> String {
+    ring::digest::digest(&ring::digest::SHA256, body).as_ref()[..8].iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Receipt {
     serial: usize,
-    pub(super) generation: u64,
-    /// How often NATS had lost its data by then.
+    generation: u64,
+    /// How often NATS had lost data by then.
     losses: usize,
+    standing: Standing,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Standing {
+    /// Since the last loss, so no service may ask for it again.
+    Sent,
+    /// It was found in the stream after a loss.
+    Kept,
+    /// It was kept, but its status says `Rewound`.
+    AskedFor,
 }
 
 pub(super) fn resources() -> Vec<Resource> {
@@ -62,6 +98,19 @@ pub(super) fn resources() -> Vec<Resource> {
     NODES.into_iter().for_each(|node| add(Kind::Claim, "claim.*.dir.", node, &VOLUMES));
     add(Kind::Workload, "workload.*.", "dev", &["w0"]);
     all
+}
+
+/// Its sequence and its body, from the stream's leader.
+pub(super) async fn last_message(bus: &Client, stream: &str, subject: &str) -> Result<Option<(u64, Vec<u8>)>, String> {
+    const NO_MESSAGE: u64 = 10037;
+    let question = json!({"last_by_subj": subject}).to_string();
+    let answer = bus.request(&format!("$JS.API.STREAM.MSG.GET.{stream}"), question.as_bytes()).await?;
+    let body = BASE64_STANDARD.decode(answer["message"]["data"].as_str().unwrap_or_default()).unwrap();
+    match answer["message"]["seq"].as_u64() {
+        Some(sequence) => Ok(Some((sequence, body))),
+        None if answer["error"]["err_code"] == NO_MESSAGE => Ok(None),
+        None => Err(answer.to_string()),
+    }
 }
 
 pub(super) fn serial_in(labelled: &Value) -> Option<usize> {
@@ -97,27 +146,42 @@ impl Resource {
         json!({"spec": spec, "labels": {"serial": mark}})
     }
 
-    /// The receipt for the last message, if NATS has given one since it last lost its data.
-    pub(super) fn receipt(&self, losses: usize) -> Option<Receipt> {
+    pub(super) fn digest(&self, serial: usize) -> String {
+        digest(self.message(serial).to_string().as_bytes())
+    }
+
+    pub(super) fn acknowledged_serial(&self) -> usize {
+        self.acknowledged.get().map_or(0, |receipt| receipt.serial)
+    }
+
+    /// The last message, if NATS has acknowledged or shown it since it last lost data.
+    pub(super) fn receipt(&self, losses: &Losses) -> Option<Stored> {
         let last = self.history.borrow().is_spec.len().checked_sub(1)?;
-        self.acknowledged.get().filter(|receipt| (receipt.serial, receipt.losses) == (last, losses))
+        let receipt = self.acknowledged.get().filter(|receipt| receipt.standing != Standing::AskedFor)?;
+        ((receipt.serial, receipt.losses) == (last, losses.count.get()))
+            .then(|| Stored { generation: receipt.generation, digest: self.digest(last) })
     }
 
-    /// The serial and the generation of what the stream's leader holds.
-    pub(super) async fn stored(&self, bus: &Client) -> Result<(usize, u64), String> {
-        let question = json!({"last_by_subj": format!("pillion.desired.{}", self.key)}).to_string();
-        let answer = bus.request("$JS.API.STREAM.MSG.GET.PILLION_DESIRED", question.as_bytes()).await?;
-        let read = || {
-            let body = BASE64_STANDARD.decode(answer["message"]["data"].as_str()?).ok()?;
-            Some((serial_in(&serde_json::from_slice(&body).ok()?)?, answer["message"]["seq"].as_u64()?))
-        };
-        read().ok_or_else(|| answer.to_string())
+    /// What the stream's leader holds.
+    pub(super) async fn stored(&self, bus: &Client) -> Result<Option<Stored>, String> {
+        let found = last_message(bus, "PILLION_DESIRED", &format!("pillion.desired.{}", self.key)).await?;
+        Ok(found.map(|(generation, body)| Stored { generation, digest: digest(&body) }))
     }
 
-    /// One try. It expects the last acknowledged message to be there, so if that is lost, no try ever succeeds.
+    /// One try. It expects the last acknowledged message to be there, so if that is lost with no fault to excuse it,
+    /// no try ever succeeds.
     async fn offer(&self, bus: &Client, losses: usize) {
         let serial = self.history.borrow().is_spec.len() - 1;
-        let expected = self.acknowledged.get().filter(|last| last.losses == losses).map_or(0, |last| last.generation);
+        let note = |generation, standing| self.acknowledged.set(Some(Receipt { serial, generation, losses, standing }));
+        let is_ours = |stored: &Stored| stored.digest == self.digest(serial);
+        let expected = match self.acknowledged.get().filter(|last| last.losses == losses) {
+            Some(last) => last.generation,
+            None => match self.stored(bus).await {
+                Ok(Some(stored)) if is_ours(&stored) => return note(stored.generation, Standing::Kept),
+                Ok(other) => other.map_or(0, |other| other.generation),
+                Err(_) => return,
+            },
+        };
         let mut headers = HeaderMap::new();
         headers.insert("Nats-Expected-Last-Subject-Sequence", expected.to_string());
         let request = Request::new().headers(headers).payload(self.message(serial).to_string().into());
@@ -127,25 +191,37 @@ impl Resource {
         let generation = match reply {
             Some(reply) if reply["error"].is_null() => reply["seq"].as_u64(),
             // An earlier try may have landed.
-            Some(_) => self.stored(bus).await.ok().filter(|(its, _)| *its == serial).map(|(_, generation)| generation),
+            Some(_) => self.stored(bus).await.ok().flatten().filter(is_ours).map(|stored| stored.generation),
             None => None,
         };
-        if let Some(generation) = generation {
-            self.acknowledged.set(Some(Receipt { serial, generation, losses }));
+        if let Some(generation) = generation.filter(|generation| *generation != expected) {
+            note(generation, Standing::Sent);
         }
     }
 
-    /// Sends new messages while `is_busy`, and the last one again after a loss, as an operator would.
-    pub(super) async fn keep_changing(
-        &self,
-        bus: &Client,
-        mut rng: Rng,
-        is_busy: &Cell<bool>,
-        losses: &Cell<usize>,
-    ) -> ! {
+    async fn status_if_rewound(&self, bus: &Client) -> Option<Value> {
+        bus.status(&self.key).await.ok().filter(|status| status["reason"] == "Rewound")
+    }
+
+    /// Sends new messages while `is_busy`. After a loss it sends the last one again, as an operator would: if the stream
+    /// has another in its place, or its status is `Rewound`.
+    pub(super) async fn keep_changing(&self, bus: &Client, mut rng: Rng, is_busy: &Cell<bool>, losses: &Losses) -> ! {
+        let mut known_losses = 0;
         loop {
+            // Some go straight on, into sequences that were used. The rest leave the services alone with the old message.
+            if std::mem::replace(&mut known_losses, losses.count.get()) != known_losses && rng.u8(..3) > 0 {
+                while losses.is_unannounced.get() && self.status_if_rewound(bus).await.is_none() {
+                    tokio::time::sleep(Duration::from_millis(500)).await;
+                }
+            }
+            if let Some(kept) = self.acknowledged.get().filter(|receipt| receipt.standing == Standing::Kept)
+                && let Some(status) = self.status_if_rewound(bus).await
+                && self.receipt(losses).is_some_and(|receipt| receipt.is_answered_by(&status))
+            {
+                self.acknowledged.set(Some(Receipt { standing: Standing::AskedFor, ..kept }));
+            }
             let is_first = self.history.borrow().is_spec.is_empty();
-            if is_first || (is_busy.get() && self.receipt(losses.get()).is_some()) {
+            if is_first || (is_busy.get() && self.receipt(losses).is_some()) {
                 let tombstones = match self.kind {
                     Kind::Node | Kind::Volume => 0.0,
                     Kind::Claim => 0.5,
@@ -153,11 +229,11 @@ impl Resource {
                 };
                 self.history.borrow_mut().is_spec.push(is_first || rng.f64() >= tombstones);
             }
-            if self.receipt(losses.get()).is_none() {
-                self.offer(bus, losses.get()).await;
+            if self.receipt(losses).is_none() {
+                self.offer(bus, losses.count.get()).await;
             }
             // Some meet a pass under way, and some stay long enough to be finished.
-            let longest = if self.receipt(losses.get()).is_none() || rng.bool() { 400 } else { 4000 };
+            let longest = if self.receipt(losses).is_none() || rng.bool() { 400 } else { 4000 };
             tokio::time::sleep(Duration::from_millis(rng.u64(20..longest))).await;
         }
     }

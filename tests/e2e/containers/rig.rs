@@ -111,10 +111,6 @@ fn additions(stack: &mut Stack, for_faults: bool) -> Value {
     if !for_faults {
         return more;
     }
-    // With it, the agent can put an older registration over a newer one, and the checker would blame pillion.
-    let mut agent = base["consul"]["command"].as_array().unwrap().clone();
-    agent.extend(["-hcl", "enable_central_service_config = false"].map(Value::from));
-    more["services"]["consul"]["command"] = agent.into();
     stack.users.push(("csi-node-2", "csi-node --node n2 --plugin dir"));
     let mut node = base["csi-node"].clone();
     node["command"] =
