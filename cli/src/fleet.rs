@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime};
 
 use pillion_bus::{Bus, Consumer, Error, Stored, Stream};
 use pillion_schemas::kinds::node::Node;
@@ -39,8 +39,7 @@ pub(crate) struct Message {
 
 impl Message {
     fn stamp(&self) -> Stamp {
-        let stored_at = self.at.duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as u64;
-        Stamp { generation: self.id.generation, stored_at }
+        Stamp::new(self.id.generation, Some(self.at))
     }
 }
 

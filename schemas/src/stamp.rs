@@ -1,5 +1,7 @@
 //! Telling one desired message from another.
 
+use std::time::{SystemTime, UNIX_EPOCH};
+
 use serde::{Deserialize, Serialize};
 
 /// Names one message. A sequence alone does not: a stream that has gone back in time gives it out again.
@@ -11,6 +13,11 @@ pub struct Stamp {
 }
 
 impl Stamp {
+    pub fn new(generation: u64, stored_at: Option<SystemTime>) -> Self {
+        let stored_at = stored_at.and_then(|at| at.duration_since(UNIX_EPOCH).ok()).unwrap_or_default();
+        Self { generation, stored_at: stored_at.as_micros() as u64 }
+    }
+
     pub fn is_same(self, other: Self) -> bool {
         self.generation == other.generation
             && (self.stored_at == other.stored_at || self.stored_at == 0 || other.stored_at == 0)

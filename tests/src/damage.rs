@@ -1,6 +1,6 @@
 //! Spoiling what the services have stored.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde_json::json;
 
@@ -14,14 +14,23 @@ pub enum Damage {
 }
 
 impl Damage {
-    pub const ALL: [Self; 3] = [Self::Emptied, Self::CutShort, Self::BitFlipped];
+    pub const ALL: [Self; 3] = [Self::BitFlipped, Self::Emptied, Self::CutShort];
 
-    fn done_to(self, mut bytes: Vec<u8>) -> Vec<u8> {
-        let middle = bytes.len() / 2;
+    /// A flip is in the last byte of the first `text`, so that the file is still well formed.
+    pub fn strike(self, path: &Path, text: impl AsRef<[u8]>) {
+        let (bytes, text) = (std::fs::read(path).unwrap(), text.as_ref());
+        let at = |bytes: &[u8]| bytes.windows(text.len()).position(|window| window == text).unwrap() + text.len() - 1;
+        std::fs::write(path, self.done_to(bytes, at)).unwrap();
+    }
+
+    fn done_to(self, mut bytes: Vec<u8>, flipped: impl Fn(&[u8]) -> usize) -> Vec<u8> {
         match self {
             Self::Emptied => bytes.clear(),
-            Self::CutShort => bytes.truncate(middle),
-            Self::BitFlipped => bytes[middle] ^= 1,
+            Self::CutShort => bytes.truncate(bytes.len() / 2),
+            Self::BitFlipped => {
+                let at = flipped(&bytes);
+                bytes[at] ^= 1;
+            }
         }
         bytes
     }
@@ -68,7 +77,7 @@ impl Record {
     }
 
     pub async fn spoil(&self, world: &World, damage: Damage) {
-        let bytes = damage.done_to(self.read(world).await);
+        let bytes = damage.done_to(self.read(world).await, |bytes| bytes.len() / 2);
         match self {
             Self::File(path) => std::fs::write(path, bytes).unwrap(),
             Self::InBucket(key) => {

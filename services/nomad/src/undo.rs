@@ -17,6 +17,9 @@ use crate::{AT_ONCE, ROLES};
 #[command(after_help = "Example:
   pillion-nomad undo")]
 pub(crate) struct Undo {
+    /// Only list what would be given back
+    #[arg(long, env = "PILLION_DRY_RUN", value_parser = pillion_consul::boolean)]
+    dry_run: bool,
     #[command(flatten)]
     filter: Filter,
     #[command(flatten)]
@@ -63,6 +66,10 @@ impl Undo {
         let restore = async |role| {
             let setting = Setting::read(&meta, role)?;
             let Some(write) = setting.restoring() else { return Ok(0) };
+            if self.dry_run {
+                tracing::info!(node = node.name, role = role_name(role), image = setting.own, "would restore");
+                return Ok(0);
+            }
             nomad.set_node_meta(&node.id, &write).await?;
             tracing::info!(node = node.name, role = role_name(role), image = setting.own, "restored");
             Ok(1)

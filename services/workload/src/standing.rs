@@ -1,7 +1,5 @@
 //! What the node's agent last said, also from before a restart, and from before NATS went back in time.
 
-use std::time::UNIX_EPOCH;
-
 use pillion_runtime::Waker;
 use pillion_schemas::kinds::node::NodeResult;
 use pillion_schemas::{Fault, Reason, Stamp};
@@ -36,9 +34,8 @@ impl Runner {
 
     async fn dated_standing(&self) -> Result<Option<Standing>, Fault> {
         Ok(self.parts.node_status().await?.and_then(|status| {
-            let stored_at = status.at?.duration_since(UNIX_EPOCH).ok()?.as_micros() as u64;
             let facts = NodeResult::in_status(&status.body?)?;
-            Some(Standing { source: Stamp { generation: status.revision, stored_at }, ..Standing::from(&facts) })
+            Some(Standing { source: Stamp::new(status.revision, status.at), ..Standing::from(&facts) })
         }))
     }
 }

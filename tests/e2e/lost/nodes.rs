@@ -1,38 +1,12 @@
 //! What the node services must not lose.
 
-use std::path::Path;
-
+use pillion_tests::damage::Damage;
 use pillion_tests::{Fault, Service, World, assert_has, path_in, run, until};
 use serde_json::{Value, json};
 
 use crate::bootstrap::{rules, sidecar};
 
 const KEY: &str = "proxy.n1.web";
-
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Damage {
-    Emptied,
-    CutShort,
-    Flipped,
-}
-
-impl Damage {
-    pub(super) const ALL: [Self; 3] = [Self::Flipped, Self::Emptied, Self::CutShort];
-
-    /// A flip is in the last byte of the first `text`, so that the file is still well formed.
-    pub(super) fn strike(self, path: &Path, text: impl AsRef<[u8]>) {
-        let (mut bytes, text) = (std::fs::read(path).unwrap(), text.as_ref());
-        match self {
-            Self::Emptied => bytes.clear(),
-            Self::CutShort => bytes.truncate(bytes.len() / 2),
-            Self::Flipped => {
-                let at = bytes.windows(text.len()).position(|window| window == text).expect("the text to damage");
-                bytes[at + text.len() - 1] ^= 1;
-            }
-        }
-        std::fs::write(path, bytes).unwrap();
-    }
-}
 
 fn web() -> Value {
     json!({"name": "web", "port": 8080, "meta": {"team": "shop"}, "checks": [{"ttl": "1h"}], "connect": {"sidecar_service": {}}})
@@ -133,6 +107,17 @@ async fn deregister_removes_a_sidecar_that_comes_back() {
         futures::join!(run(command, b""), meddle).0.exits(0);
         assert_eq!(world.consul.service_ids().await, [""; 0], "{arguments}");
     }
+}
+
+#[tokio::test]
+async fn a_dry_run_of_deregister_only_lists() {
+    let world = World::with_consul().await;
+    world.write("web.json", web().to_string());
+    world.once("web.json").await.exits(0);
+    let mut command = world.hook("deregister web.json");
+    command.env("PILLION_DRY_RUN", "true");
+    assert_eq!(run(command, b"").await.exits(0).out, "would deregister `web-sidecar-proxy`\nwould deregister `web`\n");
+    assert_eq!(world.consul.service_ids().await, ["web", "web-sidecar-proxy"]);
 }
 
 #[tokio::test]
@@ -256,4 +241,25 @@ async fn a_stored_spec_that_is_now_refused_stalls_touches_nothing_and_can_be_del
     assert_eq!((world.to_consul.count("PUT /v1/"), path_in(&ready).exists()), (writes, true));
     world.bus.delete_and_wait(KEY).await;
     assert_eq!((world.consul.service_ids().await, path_in(&ready).exists()), (vec![], false));
+}
+
+#[tokio::test]
+async fn the_resolver_does_not_answer_from_a_node_status_that_has_come_back() {
+    let mut world = World::with_consul().await;
+    let (resolver, mut agent) =
+        (world.service("resolver", &["resolver"]).up().await, world.service("node", &["node"]).up().await);
+    let (node, image) = ("node.n1.agent", "image.n1.envoy");
+    let meta = |name: &str| json!({"meta": {"connect.sidecar_image": format!("hub.test/{name}:1")}});
+    world.bus.apply_until(node, &meta("old"), "ready").await;
+    world.bus.apply_until(image, &json!({"verify": "off"}), "ready").await;
+    let copy = world.copy_nats().await;
+    world.bus.apply(node, &meta("new")).await;
+    let is_new = |status: &Value| status["result"]["image"] == "hub.test/new:1";
+    world.bus.status_where(image, is_new).await;
+
+    agent.kill();
+    world.rewind_nats(&copy).await;
+    until("a new watch", async || resolver.log().matches("serving").count() >= 2).await;
+    resolver.more_passes().await;
+    assert!(is_new(&world.bus.status(image).await.unwrap()));
 }

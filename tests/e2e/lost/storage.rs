@@ -1,5 +1,6 @@
 //! A node's own disk, damaged or full.
 
+use pillion_tests::damage::Damage;
 use pillion_tests::subjects::{Bootstrap, Form};
 use pillion_tests::suites::converged;
 use pillion_tests::{Subject, World, eventually, skip_unless};
@@ -9,11 +10,7 @@ use rustix::mount::{MountFlags, mount};
 async fn a_flipped_bit_in_a_port_is_never_registered() {
     let (world, mut bootstrap, status) = converged::<Bootstrap>().await;
     bootstrap.services()[0].stop().await;
-    let path = world.path("state/bootstrap/records").join(Bootstrap::KEY);
-    let mut record = std::fs::read(&path).unwrap();
-    let port = record.windows(2).position(|bytes| bytes == 8080_u16.to_be_bytes()).unwrap();
-    record[port + 1] ^= 1;
-    std::fs::write(&path, record).unwrap();
+    Damage::BitFlipped.strike(&world.path("state/bootstrap/records").join(Bootstrap::KEY), 8080_u16.to_be_bytes());
 
     bootstrap.services()[0].start();
     bootstrap.services()[0].more_passes().await;

@@ -1,11 +1,11 @@
 //! Workloads that must go on running.
 
+use pillion_tests::damage::Damage;
 use pillion_tests::images::Image;
 use pillion_tests::subjects::CsiNode;
 use pillion_tests::{Registry, World, assert_has, eventually, until};
 use serde_json::{Value, json};
 
-use super::nodes::Damage;
 use crate::workloads::images::TOOLS;
 use crate::workloads::site::{Site, is_lacking, output};
 use crate::workloads::volumes::{with_a_volume, writer};

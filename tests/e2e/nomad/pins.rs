@@ -109,6 +109,10 @@ async fn a_connect_job_gets_the_good_image_after_a_pin_and_undo_restores_the_tem
     audit(&world, &nomad, &registry, &nomad.token_for(&world, "audit").await, "").await.exits(0);
 
     stop(pinner).await;
+    assert_has(
+        run(bridge(&world, &nomad, &token, "undo --dry-run").command(), b"").await.exits(0).err,
+        "would restore",
+    );
     let undo = async || run(bridge(&world, &nomad, &token, "undo").command(), b"").await.exits(0).err;
     assert_has(undo().await, "images=2");
     let (after, writes) = (nomad.meta().await, nomad.writes());

@@ -7,6 +7,7 @@ use pillion_consul::{Consul, ConsulArgs, TenancyArgs};
 use pillion_runtime::WrongCall;
 use pillion_schemas::kinds::proxy::Registration;
 use pillion_schemas::kinds::{ConsulName, Tenancy};
+use pillion_schemas::text::quote;
 use pillion_schemas::{Fault, Reason};
 
 use super::definitions::Definitions;
@@ -34,6 +35,9 @@ pub(crate) struct Deregister {
     /// How long to go on trying; 0 tries once
     #[arg(long, env = "PILLION_TIMEOUT", value_name = "DURATION", default_value = "20s", value_parser = pillion_runtime::span)]
     timeout: Duration,
+    /// Only list what would be deregistered
+    #[arg(long, env = "PILLION_DRY_RUN", value_parser = pillion_consul::boolean)]
+    dry_run: bool,
     #[command(flatten)]
     login: LoginArgs,
     #[command(flatten)]
@@ -60,16 +64,18 @@ impl Deregister {
             // One that is refused must not keep the others in the catalog, or the login alive.
             let mut refusal = Ok(());
             for removal in &all {
-                match removal.carry_out(&client.within(&removal.tenancy)).await {
+                match removal.carry_out(&client.within(&removal.tenancy), self.dry_run).await {
                     Err(refused @ Failure::Refused(_)) => refusal = Err(refused),
                     done => session.learn_from(done).await?,
                 }
             }
-            session.log_out().await?;
+            if !self.dry_run {
+                session.log_out().await?;
+            }
             refusal
         };
         let ended = persist(self.timeout, attempt).await;
-        if ended.is_err() {
+        if ended.is_err() || self.dry_run {
             session.abandon().await;
         }
         ended
@@ -84,7 +90,7 @@ struct Removal<'a> {
 }
 
 impl Removal<'_> {
-    async fn carry_out(&self, consul: &Consul) -> Result<(), Failure> {
+    async fn carry_out(&self, consul: &Consul, is_dry_run: bool) -> Result<(), Failure> {
         let name = self.name.unwrap_or(self.id);
         let found = match consul.service(self.id, name).await {
             // An earlier run has logged out. With no token, the agent still says that an id is unknown.
@@ -104,9 +110,13 @@ impl Removal<'_> {
                 && behind == Some(self.id)
                 && self.name.is_none_or(|name| name == other.service())
         };
+        let sidecar = unless_denied(consul.service(&sidecar_id, name).await)?.filter(is_its_sidecar);
+        if is_dry_run {
+            sidecar.iter().chain(&found).for_each(|service| println!("would deregister {}", quote(&service.id)));
+            return Ok(());
+        }
         // It goes first: should the agent bring it back, its service's removal comes after that, and takes it along.
         // A token with no right to it still removes it in that way.
-        let sidecar = unless_denied(consul.service(&sidecar_id, name).await)?.filter(is_its_sidecar);
         if let Some(sidecar) = &sidecar {
             unless_denied(consul.deregister(&sidecar_id, &sidecar.name).await)?;
         }

@@ -1,7 +1,6 @@
 //! Taking messages from the stream, and noticing when it has gone back in time.
 
 use std::sync::Arc;
-use std::time::{SystemTime, UNIX_EPOCH};
 
 use foldhash::{HashMap, HashSet};
 use pillion_bus::{Incarnation, Stored};
@@ -61,7 +60,7 @@ pub(super) struct Feed {
 impl Feed {
     /// The highest sequence that the stream is known to have given out.
     pub(super) fn issued(&self) -> u64 {
-        self.stream.last.max(self.read.map_or(0, |read| read.generation))
+        self.stream.end.generation.max(self.read.map_or(0, |read| read.generation))
     }
 }
 
@@ -73,7 +72,7 @@ impl<K: Kind> Resources<K> {
             Delivery::Begun(stream) => {
                 let known = [self.records.keys(), self.statuses.keys(), self.inbox.keys()];
                 let mut feed = self.feed.lock();
-                feed.stream = Extent { first: stream.id, last: stream.last_sequence, now: micros(stream.now) };
+                feed.stream = Extent { first: stream.id, end: Stamp::new(stream.last_sequence, Some(stream.now)) };
                 (feed.read, feed.is_caught_up) = (None, false);
                 feed.unseen = known.into_iter().flatten().filter(|id| *id != self.horizon_key).collect();
             }
@@ -89,7 +88,7 @@ impl<K: Kind> Resources<K> {
             return Some(false);
         }
         let body = body.unwrap_or_default();
-        let origin = Origin(at.map_or(0, micros), digest(&body));
+        let origin = Origin(Stamp::new(generation, at).stored_at, digest(&body));
         let sent = MessageId { generation, origin: Some(origin) };
         let (id, stream) = {
             let mut feed = self.feed.lock();
@@ -97,7 +96,7 @@ impl<K: Kind> Resources<K> {
             (feed.unseen.take(key.as_str()).unwrap_or_else(|| key.into()), feed.stream)
         };
         let message = std::cell::LazyCell::new(|| id.parse::<Key>().and_then(|key| Desired::decode::<K>(&key, &body)));
-        if generation <= stream.last {
+        if generation <= stream.end.generation {
             let known = self.knowledge(&id).within(stream);
             let is_spec = known.latest.is_none() && matches!(*message, Ok(Desired { change: Change::Apply(_), .. }));
             let verdict = known.of_message(sent.stamp(), is_spec);
@@ -228,10 +227,6 @@ impl<K: Kind> Resources<K> {
         }
         Err(rewind.fault())
     }
-}
-
-fn micros(time: SystemTime) -> u64 {
-    time.duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as u64
 }
 
 /// A bad name still gets its `rejected`, unless writing that would act as a wildcard or overflow

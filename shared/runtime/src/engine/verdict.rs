@@ -30,9 +30,8 @@ impl Answer {
 #[derive(Clone, Copy, Default)]
 pub(super) struct Extent {
     pub(super) first: u64,
-    pub(super) last: u64,
-    /// By NATS's clock, in microseconds.
-    pub(super) now: u64,
+    /// Its last sequence, and the time by NATS's clock.
+    pub(super) end: Stamp,
 }
 
 impl Extent {
@@ -41,7 +40,7 @@ impl Extent {
 
     /// Whether a message is of an earlier stream, under a clock that was fast. It only looks newer than this one's.
     pub(super) fn has_outlived(self, message: Stamp) -> bool {
-        message.stored_at > self.now && message.generation > self.last + Self::FAR
+        message.stored_at > self.end.stored_at && message.generation > self.end.generation + Self::FAR
     }
 }
 
@@ -149,7 +148,7 @@ mod tests {
     fn a_new_stream_under_a_corrected_clock_is_no_rewind_but_a_short_one_is() {
         let verdict = |generation| {
             let known = Knowledge { latest: Some(Stamp { generation, stored_at: 900 }), ..Knowledge::default() };
-            known.within(Extent { first: 1, last: 5, now: 300 }).of_message(at(5), true)
+            known.within(Extent { first: 1, end: Stamp { generation: 5, stored_at: 300 } }).of_message(at(5), true)
         };
         assert_eq!([verdict(3_600_000_000), verdict(7)], [New, Behind]);
     }

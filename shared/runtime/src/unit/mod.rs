@@ -1,6 +1,7 @@
 //! A unit is what one lease, or one state directory, covers: some kinds and their checkpoints.
 
 mod cluster;
+mod facts;
 mod lease;
 mod node;
 mod presence;
@@ -11,8 +12,8 @@ use std::time::Duration;
 
 use futures::future::{LocalBoxFuture, select_all};
 use pillion_bus::{Announcement, Consumer, Error, Event, Provider, Stream, Watch};
-use pillion_schemas::kinds::node::{AGENT, Node, NodeResult};
-use pillion_schemas::{Key, Kind, Token};
+use pillion_schemas::kinds::node::Node;
+use pillion_schemas::{Kind, Token};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
@@ -131,20 +132,6 @@ impl Unit {
             consumer,
             take: Box::new(move |delivery| engine.take(delivery)),
         });
-    }
-
-    /// Tells `take` of the facts of `node`, or with `*`, of every node: all before the first pass, then each change.
-    pub fn follow_nodes(&mut self, node: &str, take: impl Fn(&str, Option<NodeResult>) + 'static) {
-        let take = move |delivery| {
-            let Delivery::Message(stored) = delivery else { return };
-            // A status with no facts in it says nothing. Only its removal says that the node is gone.
-            let facts = stored.body.as_deref().map(NodeResult::in_status);
-            if let (Some((_, node, _)), None | Some(Some(_))) = (Key::split(&stored.key), &facts) {
-                take(node, facts.flatten());
-            }
-        };
-        let (filter, consumer) = (format!("{}.{node}.{AGENT}", Node::NAME), names::facts(self.host.name, &self.scope));
-        self.feeds.push(Feed { stream: Stream::Status, filter, consumer, take: Box::new(take) });
     }
 
     /// Runs `chore` beside the passes: from when the records are loaded, until they can no longer be trusted.
