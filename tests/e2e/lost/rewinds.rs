@@ -16,7 +16,7 @@ use crate::volumes::{ON_A, ON_B};
 use crate::workloads::images::busybox;
 use crate::workloads::site::{Site, is_lacking, output};
 
-const WORKLOAD: &str = "workload.n1.job";
+const WORKLOAD: &str = "workload.n2.job";
 const VOLUME: &str = "volume.disk.spare";
 const KEYS: [&str; 8] = [Resolver::KEY, Bootstrap::KEY, Ingress::KEY, Node::KEY, WORKLOAD, VOLUME, ON_A, ON_B];
 /// `None` is a tombstone. A claim's first form is published, and its second released.
@@ -52,7 +52,7 @@ impl Fleet {
         let world = &mut storage.world;
         let (resolver, bootstrap) = (Resolver::start(world).await, Bootstrap::start(world).await);
         let (ingress, node) = (Ingress::start(world).await, Node::start(world).await);
-        let site = Site::new(world, "n1").await;
+        let site = Site::new(world, "n2").await;
         let runner = site.runner(world).with("PILLION_RESYNC", "1s").up().await;
         let (stored, wanted, copies) = Default::default();
         Some(Self { resolver, bootstrap, ingress, node, runner, site, storage, stored, wanted, copies })

@@ -26,14 +26,11 @@ pub(crate) struct Superseded {
     pub(crate) asked: Stamp,
 }
 
-impl Hold {
-    /// Whether something may be using its mount.
-    pub(crate) fn is_live(&self) -> bool {
-        !self.releasing && self.publish != Progress::Down
-    }
-}
-
 impl OnNode {
+    fn may_be_mounted(&self) -> bool {
+        self.stage != Progress::Down || self.claims.values().any(|hold| hold.publish != Progress::Down)
+    }
+
     /// It ended in a time that the record has lost. It is torn down once more, which is safe to repeat.
     fn give_up(&mut self) {
         self.attach.lose_track();
@@ -51,7 +48,7 @@ impl Holds {
         let knew_more = match self.nodes.get(node).filter(|ours| ours.id == theirs.id) {
             Some(ours) => theirs.ordered_after > ours.ordered_after,
             // Otherwise the node has only missed the word that its stay was over.
-            None => first.is_beyond_the_records || theirs.claims.values().any(Hold::is_live),
+            None => first.is_beyond_the_records || theirs.may_be_mounted(),
         };
         if knew_more {
             self.nodes.insert(node.into(), theirs.clone());
@@ -59,7 +56,7 @@ impl Holds {
             self.take_silence(node, first);
         }
         // A node is not told of a detach, so only a mount shows that there has been none.
-        if theirs.stage == Progress::Down && theirs.claims.values().all(|hold| hold.publish == Progress::Down) {
+        if !theirs.may_be_mounted() {
             self.nodes.get_mut(node).into_iter().for_each(|stay| stay.attach.doubt());
         }
         knew_more
