@@ -23,6 +23,7 @@ use crate::writer::Writer;
 use crate::{protocols, wants};
 
 /// What the runtime keeps on record for a resource, so that it is cleaned up whatever happens.
+#[derive(Clone)]
 pub(crate) enum Duty {
     Entry(Address),
     Defaults(Address),
@@ -100,7 +101,7 @@ impl Writer {
     }
 
     /// Every gateway and all defaults in the writer's partition, in whatever namespace.
-    async fn list_everything(&self, flags: &Tenancy) -> Result<(Vec<ConfigEntry>, Vec<ConfigEntry>), Fault> {
+    pub(crate) async fn list_everything(&self, flags: &Tenancy) -> Result<(Vec<ConfigEntry>, Vec<ConfigEntry>), Fault> {
         let list = async |scope: Tenancy| {
             let listed = futures::try_join!(self.mirror.list(ENTRY_KIND, &scope), self.mirror.list(DEFAULTS, &scope));
             listed.map(|(gateways, defaults)| (gateways.entries, defaults.entries))
@@ -204,10 +205,11 @@ impl Writer {
         let gateway = spec.map(|spec| fallback.gateway(key, spec));
         let managed = spec.filter(|_| manages).map(|spec| wants::protocols(spec, &fallback)).unwrap_or_default();
         let services = Vec::from_iter(managed.into_values().map(|(address, _)| address));
-        let mut old_gateways = survey.strays.lock().get(&key.name).cloned().unwrap_or_default();
-        let mut old_services = Vec::new();
-        for identity in &goal.stale {
-            match Duty::of(identity) {
+        let mut duties = survey.strays.lock().get(&key.name).cloned().unwrap_or_default();
+        duties.extend(goal.stale.iter().map(String::as_str).map(Duty::of));
+        let (mut old_gateways, mut old_services) = (Vec::new(), Vec::new());
+        for duty in duties {
+            match duty {
                 Duty::Entry(address) => old_gateways.push(address),
                 Duty::Defaults(address) => old_services.push(as_spelt_in(goal.last_spec(), address)),
             }

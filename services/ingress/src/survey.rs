@@ -15,7 +15,9 @@ use pillion_schemas::kinds::ingress::ENTRY_KIND;
 use pillion_schemas::{Fault, Key, Name, Reason, Severity, Stamp};
 use tokio::sync::{Notify, watch};
 
-use crate::address::Address;
+use crate::address::{Address, id};
+use crate::entries::{is_only_our_protocol, routes};
+use crate::look::Duty;
 use crate::marks::{self, Message};
 use crate::mirror::scope;
 use crate::plan::Seen;
@@ -27,8 +29,8 @@ const RETRY: Duration = Duration::from_secs(2);
 pub(crate) struct Survey {
     /// The id of the stream of desired messages.
     pub(crate) stream: u64,
-    /// The entries that have a resource's marks, and that its record does not hold.
-    pub(crate) strays: Mutex<HashMap<Name, Vec<Address>>>,
+    /// What was made for a resource, and may be missing from its record.
+    pub(crate) strays: Mutex<HashMap<Name, Vec<Duty>>>,
     /// The newest message that an entry shows and the records lacked.
     lost: Option<Stamp>,
     /// The resources that had a marked entry. It is kept only if a message was lost.
@@ -105,6 +107,14 @@ impl Writer {
         }
         if survey.lost.is_none() {
             survey.present = HashSet::new();
+            return Ok(survey);
+        }
+        // Only defaults that we made are kept, since the token need not be able to read others by name.
+        let (_, defaults) = self.list_everything(&flags).await?;
+        let ours: HashSet<_> =
+            defaults.iter().filter(|entry| is_only_our_protocol(entry, &self.owner)).map(id).collect();
+        for duties in survey.strays.get_mut().values_mut() {
+            duties.retain(|duty| !matches!(duty, Duty::Defaults(service) if !ours.contains(&service.identity())));
         }
         Ok(survey)
     }
@@ -120,11 +130,13 @@ impl Writer {
             }
             if is_on_hold || was_behind {
                 survey.lost = survey.lost.into_iter().chain([shown]).max_by_key(|stamp| stamp.generation);
+                let defaults = routes(entry).map(|(service, _)| Duty::Defaults(Address::parse(&service)));
+                survey.strays.get_mut().entry(key.name.clone()).or_default().extend(defaults);
             }
         }
         let may_be_ours = shown.is_some() || self.resources.stamp(&key).is_some();
         if may_be_ours && !self.holds(&key, entry).unwrap_or(false) {
-            survey.strays.get_mut().entry(key.name.clone()).or_default().push(Address::of(entry));
+            survey.strays.get_mut().entry(key.name.clone()).or_default().push(Duty::Entry(Address::of(entry)));
         }
         survey.present.insert(key.name);
     }

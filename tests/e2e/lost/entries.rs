@@ -593,6 +593,20 @@ mod a_rewind {
     }
 
     #[tokio::test]
+    async fn leaks_no_defaults_that_a_lost_message_made() {
+        let (mut world, mut writer) = start().await;
+        world.bus.apply_until(EDGE, &managing("http", &["a"]), "ready").await;
+        let copy = world.copy_nats().await;
+        world.bus.apply_until(EDGE, &managing("http", &["a", "b"]), "ready").await;
+        writer.kill();
+        world.rewind_nats(&copy).await;
+        restart(&world, &mut writer).await;
+        world.bus.status_where(EDGE, |status| status["reason"] == "Rewound").await;
+        world.bus.delete_and_wait(EDGE).await;
+        assert_consul_is_empty(&world).await;
+    }
+
+    #[tokio::test]
     async fn to_a_tombstone_does_not_delete_what_was_made_since() {
         let (mut world, mut writer) = start().await;
         world.bus.apply_until(EDGE, &on_port(1), "ready").await;
