@@ -147,7 +147,10 @@ impl State {
             matches!(call.capability, Some(VolumeCapability { access_type: Some(AccessType::Block(_)), .. }));
         match (is_block, call.name) {
             (true, "stage") => return Ok(()),
-            (_, "publish") if !self.abilities.mounts => return std::os::unix::fs::symlink(source, path),
+            (_, "publish") if !self.abilities.mounts => {
+                fs::create_dir_all(path.parent().unwrap())?;
+                return std::os::unix::fs::symlink(source, path);
+            }
             // A file stands for the device.
             (true, _) => {
                 source.push("device");
