@@ -85,6 +85,7 @@ async fn the_world_follows_the_specs_through_every_fault() {
             stream::iter(round).for_each_concurrent(AT_ONCE, strike).await;
             is_busy.set(false);
             waits.push(converge(&rig, &resources, &striker.losses).await);
+            striker.losses.may_need_adoption.set(false);
             println!("round {} converged in {:.1?}", waits.len(), waits[waits.len() - 1]);
         }
         waits

@@ -46,6 +46,7 @@ impl Striker<'_> {
                 std::fs::remove_dir_all(self.rig.disk(server).join("jetstream")).unwrap();
             }
             self.losses.count.update(|count| count + 1);
+            self.losses.may_need_adoption.set(true);
             tokio::time::sleep(lasting).await;
         };
         self.between(["kill", "start"], &SERVERS, wipe).await;

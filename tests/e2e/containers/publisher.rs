@@ -36,6 +36,8 @@ pub(super) struct Resource {
     pub(super) name: &'static str,
     pub(super) history: RefCell<History>,
     acknowledged: Cell<Option<Receipt>>,
+    /// The serials of the specs that set `adopt`.
+    adopting: RefCell<Vec<usize>>,
 }
 
 /// What an operator knows of NATS's losses, whether of all its data or of the latest.
@@ -44,6 +46,8 @@ pub(super) struct Losses {
     pub(super) count: Cell<usize>,
     /// The last was a rewind, which nobody has been told of yet.
     pub(super) is_unannounced: Cell<bool>,
+    /// All was lost since the world last converged. A writer that was lost too takes its entries for another's.
+    pub(super) may_need_adoption: Cell<bool>,
 }
 
 /// One message. After a rewind its generation can be another's too.
@@ -87,7 +91,15 @@ pub(super) fn resources() -> Vec<Resource> {
     let mut add = |kind, prefix: &str, scope, names: &[&'static str]| {
         all.extend(names.iter().map(|&name| {
             let key = format!("{}{name}", prefix.replace('*', scope));
-            Resource { kind, key, scope, name, history: RefCell::default(), acknowledged: Cell::default() }
+            Resource {
+                kind,
+                key,
+                scope,
+                name,
+                history: RefCell::default(),
+                acknowledged: Cell::default(),
+                adopting: RefCell::default(),
+            }
         }));
     };
     add(Kind::Image, "image.*.", "dev", &["i0", "i1"]);
@@ -134,7 +146,8 @@ impl Resource {
                 let marked = json!({"port": port, "services": [{"name": "anchor"}]});
                 let changing =
                     json!({"port": 9000, "protocol": protocol, "services": [{"name": format!("{name}-app")}]});
-                json!({"entry": {"listeners": [marked, changing]}, "manage_protocols": true})
+                let adopt = self.adopting.borrow().contains(&serial);
+                json!({"entry": {"listeners": [marked, changing]}, "manage_protocols": true, "adopt": adopt})
             }
             Kind::Volume => json!({"external_id": name, "access_mode": "single-node-writer"}),
             Kind::Claim => json!({"volume": name}),
@@ -199,8 +212,14 @@ impl Resource {
         }
     }
 
-    async fn status_if_rewound(&self, bus: &Client) -> Option<Value> {
-        bus.status(&self.key).await.ok().filter(|status| status["reason"] == "Rewound")
+    async fn status_with(&self, bus: &Client, reason: &str) -> Option<Value> {
+        bus.status(&self.key).await.ok().filter(|status| status["reason"] == reason)
+    }
+
+    /// Whether the last message has stalled for this reason.
+    async fn is_stalled(&self, bus: &Client, losses: &Losses, reason: &str) -> bool {
+        let status = self.status_with(bus, reason).await;
+        status.zip(self.receipt(losses)).is_some_and(|(status, receipt)| receipt.is_answered_by(&status))
     }
 
     /// Sends new messages while `is_busy`. After a loss it sends the last one again, as an operator would: if the stream
@@ -210,15 +229,22 @@ impl Resource {
         loop {
             // Some go straight on, into sequences that were used. The rest leave the services alone with the old message.
             if std::mem::replace(&mut known_losses, losses.count.get()) != known_losses && rng.u8(..3) > 0 {
-                while losses.is_unannounced.get() && self.status_if_rewound(bus).await.is_none() {
+                while losses.is_unannounced.get() && self.status_with(bus, "Rewound").await.is_none() {
                     tokio::time::sleep(Duration::from_millis(500)).await;
                 }
             }
             if let Some(kept) = self.acknowledged.get().filter(|receipt| receipt.standing == Standing::Kept)
-                && let Some(status) = self.status_if_rewound(bus).await
-                && self.receipt(losses).is_some_and(|receipt| receipt.is_answered_by(&status))
+                && self.is_stalled(bus, losses, "Rewound").await
             {
                 self.acknowledged.set(Some(Receipt { standing: Standing::AskedFor, ..kept }));
+            }
+            if self.kind == Kind::Ingress
+                && losses.may_need_adoption.get()
+                && self.is_stalled(bus, losses, "NotOwned").await
+            {
+                let mut history = self.history.borrow_mut();
+                self.adopting.borrow_mut().push(history.is_spec.len());
+                history.is_spec.push(true);
             }
             let is_first = self.history.borrow().is_spec.is_empty();
             if is_first || (is_busy.get() && self.receipt(losses).is_some()) {
