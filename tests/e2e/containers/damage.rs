@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use fastrand::Rng;
-use pillion_tests::eventually;
+use pillion_tests::{eventually, until};
 use serde_json::json;
 
 use super::faults::{LEADER, Striker};
@@ -42,6 +42,8 @@ impl Striker<'_> {
         match IN_THE_BUCKET.iter().find(|(name, ..)| *name == service) {
             Some((_, replicas, prefixes)) => {
                 let _alone = self.alone(&[LEADER, replicas[0], replicas[1]]).await;
+                // Just after a loss of data there are none.
+                until("records to damage", async || !self.rows(prefixes).await.is_empty()).await;
                 self.between(["stop", "start"], replicas, self.damage_rows(prefixes, &mut rng)).await;
             }
             None => {
@@ -62,9 +64,9 @@ impl Striker<'_> {
         }
     }
 
-    async fn damage_rows(&self, prefixes: &[&str], rng: &mut Rng) {
+    async fn rows(&self, prefixes: &[&str]) -> Vec<(String, Vec<u8>)> {
         let bus = &self.rig.bus;
-        let rows = eventually("the records", async || {
+        eventually("the records", async || {
             let question = json!({"subjects_filter": ">"}).to_string();
             let info = bus.request(&format!("$JS.API.STREAM.INFO.{BUCKET}"), question.as_bytes()).await?;
             let mut rows = Vec::new();
@@ -77,12 +79,15 @@ impl Striker<'_> {
             }
             Ok::<_, String>(rows)
         })
-        .await;
-        for (subject, body) in half_of(rows, rng) {
+        .await
+    }
+
+    async fn damage_rows(&self, prefixes: &[&str], rng: &mut Rng) {
+        for (subject, body) in half_of(self.rows(prefixes).await, rng) {
             println!("  damaging {subject}");
             let body = spoil(body, rng);
             eventually("the damage", async || {
-                let ack = bus.request(&subject, &body).await?;
+                let ack = self.rig.bus.request(&subject, &body).await?;
                 if ack["error"].is_null() { Ok(()) } else { Err(ack.to_string()) }
             })
             .await;
