@@ -250,6 +250,8 @@ impl Resource {
             if is_first || (is_busy.get() && self.receipt(losses).is_some()) {
                 let tombstones = match self.kind {
                     Kind::Node | Kind::Volume => 0.0,
+                    // Deleting a resource that is `NotOwned` leaves the entry to its owner.
+                    Kind::Ingress if losses.may_need_adoption.get() => 0.0,
                     Kind::Claim => 0.5,
                     _ => 0.2,
                 };
