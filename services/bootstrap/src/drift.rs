@@ -18,6 +18,8 @@ pub(crate) struct Drift {
     /// Consul merges proxy-defaults and service-defaults into a proxy, and nothing tells such a field from one that was
     /// added by hand. Only registering again does: what is there afterwards is Consul's own.
     pub(crate) additions: Option<String>,
+    /// Whether all of those lie where Consul merges defaults in.
+    pub(crate) may_be_defaults: bool,
 }
 
 /// Each value that is set, by its path.
@@ -36,6 +38,7 @@ pub(crate) fn drift(expected: &Registration, found: &Registration) -> Drift {
     Drift {
         changed: changed.or_else(|| changed_check(&expected.checks, &found.checks)),
         additions: (!held.is_empty()).then(|| sha256(format!("{held:?}").as_bytes())[..32].into()),
+        may_be_defaults: held.keys().all(|path| path[0] == "Proxy"),
     }
 }
 
@@ -153,7 +156,7 @@ mod tests {
 
     #[test]
     fn what_consul_fills_in_is_no_drift() {
-        let Drift { changed, additions } = after(|_| {});
+        let Drift { changed, additions, .. } = after(|_| {});
         assert_eq!((changed, additions), (None, None));
     }
 
@@ -164,6 +167,6 @@ mod tests {
         let changed = after(|answer| answer["Checks"][0]["Type"] = "tcp".into()).changed;
         assert_eq!(changed.unwrap(), "check `service:web-sidecar-proxy`");
         let added = after(|answer| answer["Meta"]["empty"] = "".into());
-        assert!(added.changed.is_none() && added.additions.is_some());
+        assert!(added.changed.is_none() && added.additions.is_some() && !added.may_be_defaults);
     }
 }

@@ -251,7 +251,8 @@ fn difference(identity: &str, expected: &Registration, found: &Registration, see
     let drift = drift(expected, found);
     let is_consuls_own = drift.additions.is_none()
         || seen.just_registered.contains(identity)
-        || seen.assigned.get(identity).is_some_and(|assigned| assigned.additions == drift.additions);
+        // With nothing on record, as after an upgrade, a repair would only be a guess that costs a write.
+        || seen.assigned.get(identity).map_or(drift.may_be_defaults, |assigned| assigned.additions == drift.additions);
     let changed = drift.changed.map(|field| format!("its {field}"));
     changed.or_else(|| (!is_consuls_own).then(|| "fields that were added to it".into()))
 }
@@ -263,7 +264,7 @@ pub(crate) fn assignments(seen: &Seen) -> Assignments {
         let port = port.and_then(|place| place.port.try_into().ok());
         let assigned =
             Assigned { port, additions: drift(expected, found).additions, secret: secret_of(found), maintenance: None };
-        (assigned != Assigned::default()).then_some((identity, assigned))
+        (assigned != Assigned::default() || !found.kind.is_empty()).then_some((identity, assigned))
     };
     seen.wanted.iter().flat_map(Wanted::parts).filter_map(assigned).collect()
 }

@@ -37,8 +37,7 @@ pub(super) struct Installation {
 impl Installation {
     /// Starts the servers. `world` has only NATS running.
     pub(super) async fn start(mut world: World, root: &Path) -> Self {
-        // With it, a sidecar that Consul has merged defaults into is registered once more, to learn which fields those are.
-        world.agent.config["enable_central_service_config"] = false.into();
+        world.agent.config["enable_central_service_config"] = true.into();
         world.start_with_acls().await;
         world.write("secrets/web-token", &world.consul.token);
         let registry = Registry::start(&world).await;
