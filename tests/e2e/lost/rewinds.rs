@@ -32,7 +32,8 @@ struct Fleet {
     bootstrap: Bootstrap,
     ingress: Ingress,
     node: Node,
-    runner: Service,
+    /// With its own node agent, since the other node is drained at times.
+    runner: [Service; 2],
     site: Site,
     storage: Storage,
     /// What the stream has.
@@ -53,7 +54,8 @@ impl Fleet {
         let (resolver, bootstrap) = (Resolver::start(world).await, Bootstrap::start(world).await);
         let (ingress, node) = (Ingress::start(world).await, Node::start(world).await);
         let site = Site::new(world, "n2").await;
-        let runner = site.runner(world).with("PILLION_RESYNC", "1s").up().await;
+        let agent = world.service("agent", &["node", "--node", "n2"]).with("PILLION_STATE_DIR", site.state.display());
+        let runner = futures::join!(site.runner(world).with("PILLION_RESYNC", "1s").up(), agent.up()).into();
         let (stored, wanted, copies) = Default::default();
         Some(Self { resolver, bootstrap, ingress, node, runner, site, storage, stored, wanted, copies })
     }
@@ -62,7 +64,13 @@ impl Fleet {
         let subjects =
             [self.resolver.services(), self.bootstrap.services(), self.ingress.services(), self.node.services()];
         let nodes = self.storage.nodes.values_mut().map(|machine| &mut machine.service);
-        subjects.into_iter().flatten().chain([&mut self.runner, &mut self.storage.controller]).chain(nodes).collect()
+        subjects
+            .into_iter()
+            .flatten()
+            .chain([&mut self.storage.controller])
+            .chain(nodes)
+            .chain(&mut self.runner)
+            .collect()
     }
 
     /// How long the workload's task sleeps, which tells it from every other process.
@@ -229,7 +237,7 @@ impl Fleet {
                 Resolver::KEY => !ran[0],
                 Ingress::KEY => !ran[2] && self.wanted[key].0.is_none(),
                 Node::KEY | Bootstrap::KEY | WORKLOAD => false,
-                _ => !ran[5] && holder != Some(key),
+                _ => !ran[4] && holder != Some(key),
             };
             eventually("a true status", async || self.judge(key, may_go_back).await).await;
         }

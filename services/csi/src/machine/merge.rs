@@ -31,6 +31,19 @@ impl OnNode {
         self.stage != Progress::Down || self.claims.values().any(|hold| hold.publish != Progress::Down)
     }
 
+    /// A release runs to its end, even one that began while the node was silent.
+    fn with_releases_of(&self, record: Option<&Self>) -> Self {
+        let mut merged = self.clone();
+        let Some(record) = record.filter(|record| record.id == self.id) else { return merged };
+        for hold in merged.claims.values_mut() {
+            hold.releasing |= record.claims.values().any(|own| own.id == hold.id && own.releasing);
+        }
+        if record.attach.is_unsettled() && merged.claims.values().all(|hold| hold.releasing) {
+            merged.attach = record.attach;
+        }
+        merged
+    }
+
     /// It ended in a time that the record has lost. It is torn down once more, which is safe to repeat.
     fn give_up(&mut self) {
         self.attach.lose_track();
@@ -51,7 +64,7 @@ impl Holds {
             None => first.is_beyond_the_records || theirs.may_be_mounted(),
         };
         if knew_more {
-            self.nodes.insert(node.into(), theirs.clone());
+            self.nodes.insert(node.into(), theirs.with_releases_of(self.nodes.get(node)));
         } else if self.nodes.get(node).is_some_and(|ours| ours.id != theirs.id) {
             self.take_silence(node, first);
         }

@@ -157,7 +157,11 @@ impl Setting {
     fn is_possible(&self, world: &World, step: Move) -> bool {
         let node_of = |claim: usize| &world.nodes[self.claims[claim].1];
         match step {
-            Move::Step(_) => world.controllers[0].is_none(),
+            // The two claims are alike, so it is enough that the first is the one to take a hold first.
+            Move::Step(1) | Move::Release(0) | Move::DeclareOff(0) if world.claims[0].holds_taken == 0 => false,
+            Move::Step(claim) => {
+                world.controllers[0].is_none() && matches!(self.next(world, claim), Some(Next::Step(_)))
+            }
             Move::Sweep(node) => {
                 // Otherwise it finds nothing that matters.
                 let is_of_use = world.nodes[node].boot > 0
