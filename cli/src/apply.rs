@@ -77,6 +77,7 @@ impl Declared {
         if !self.prune {
             return Ok((fleet, None));
         }
+        fleet.note_lost_labels();
         let prune = Prune::new(resources, &fleet, &self.selector);
         let served = Served::ask(bus, prune.needs()).await?;
         let refusal = prune.refusal(&served, self.max_prune);

@@ -7,7 +7,7 @@ use pillion_bus::{Bus, Error, NatsArgs};
 use pillion_runtime::WrongCall;
 use pillion_schemas::kinds::volume::Volume;
 use pillion_schemas::kinds::workload::{PART_OF, Workload};
-use pillion_schemas::{Change, Key, Kind};
+use pillion_schemas::{Change, Key, Kind, Labels};
 
 use crate::confirm::Confirm;
 use crate::files::{self, Reading, Resource};
@@ -62,6 +62,9 @@ impl Delete {
         for filter in if keys.is_empty() { [self.selection.filter()].into() } else { fleet::filters(keys.iter()) } {
             fleet.read_statuses(&bus, &filter).await?;
             fleet.read_messages(&bus, &filter).await?;
+        }
+        if keys.is_empty() && self.selection.key().is_none() && !self.selection.labels.matches(&Labels::new()) {
+            fleet.note_lost_labels();
         }
         keys = if keys.is_empty() { self.selected(&fleet)? } else { deletable(&declared, &fleet)? };
         for (part, workload) in parts_in_use(&bus, &fleet, &keys).await? {

@@ -10,6 +10,7 @@ use pillion_schemas::{Change, Desired, Invalid, Key, Kind, Labels, Stamp, State,
 use serde_json::Value;
 
 use crate::files::meaning;
+use crate::output::{note, words};
 use crate::read::status_in;
 use crate::send::Over;
 
@@ -135,6 +136,16 @@ impl Entry {
 pub(crate) struct Fleet(BTreeMap<String, Entry>);
 
 impl Fleet {
+    /// Names the resources that no selector finds, since NATS has lost their labels with their messages.
+    pub(crate) fn note_lost_labels(&self) {
+        for (key, _) in self.in_order().iter().filter(|(_, entry)| entry.is_rewound() && entry.labels().is_empty()) {
+            note(format_args!(
+                "{} is Rewound and has no labels, so it is not selected; apply it, or delete it by name",
+                words(key)
+            ));
+        }
+    }
+
     /// Statuses come first, so that none is newer than the message beside it.
     pub(crate) async fn read(bus: &Bus, filter: &str) -> Result<Self, Error> {
         let mut fleet = Self::default();

@@ -54,6 +54,7 @@ pub(crate) async fn look(bus: &Bus, awaited: &[Awaited], is_first: bool) -> Resu
     };
     for (one, entry, ready) in open {
         let finding = match (served.lack(&need(one, &ready)), entry) {
+            _ if served.is_about_to_look(&need(one, &ready)) => None,
             (None, _) => ready.map(Finding::Status),
             (Some((cause, fix)), None) => Some(Finding::Unserved(format!("{cause}; {fix}"), None)),
             (Some((cause, fix)), Some(entry)) => Some(Finding::Unserved(

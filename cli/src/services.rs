@@ -42,7 +42,7 @@ impl Services {
     pub(crate) async fn run(self, nats: &NatsArgs) -> anyhow::Result<()> {
         let answers = Bus::connect(nats, "pillion").await?.providers(PATIENCE, |_| false).await?;
         let mut processes = BTreeMap::<_, Vec<_>>::new();
-        for Provider { service, version, instance, kind, scope, name_prefix } in answers {
+        for Provider { service, version, instance, kind, scope, name_prefix, .. } in answers {
             processes.entry((service, instance, version)).or_default().push((kind, scope, name_prefix));
         }
         processes.values_mut().for_each(|served| served.sort());

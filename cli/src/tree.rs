@@ -50,7 +50,9 @@ impl Exclusions {
     fn excludes(&self, root: &Path, path: &Path) -> bool {
         let name = path.file_name().map_or(path, Path::new);
         let forms = [name, path.strip_prefix(root).unwrap_or(path), path].map(Path::to_string_lossy);
-        self.globs.iter().any(|glob| forms.iter().any(|form| matches(glob.trim_end_matches('/'), form)))
+        self.globs
+            .iter()
+            .any(|glob| forms.iter().any(|form| matches(glob.trim_end_matches('/').trim_start_matches("./"), form)))
     }
 }
 

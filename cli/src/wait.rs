@@ -126,6 +126,8 @@ impl Wait {
         while self.pending > 0 {
             let had_failed = self.failure.is_some();
             tokio::select! {
+                // A service publishes what it has found before it vouches for the rest.
+                biased;
                 Some(status) = self.changes.next() => self.hear(status),
                 findings = &mut round => {
                     let missing = match findings {

@@ -1,6 +1,5 @@
 //! What the runtime gives every service, shown on whichever is handiest.
 
-use futures::StreamExt;
 use pillion_tests::subjects::{Bootstrap, Form, Ingress};
 use pillion_tests::suites::converged;
 use pillion_tests::{Fault, Subject, World, assert_has, eventually, run, until};
@@ -240,9 +239,9 @@ async fn a_record_that_cannot_be_read_stalls_and_is_left_alone() {
 async fn services_answer_discovery_with_kind_and_scope() {
     let world = World::new().await;
     let _bootstrap = world.service("bootstrap", &["bootstrap"]).up().await;
-    let mut pongs = world.bus.0.subscribe("pongs").await.unwrap();
-    world.bus.0.publish_with_reply("$SRV.PING", "pongs", "".into()).await.unwrap();
-    let mut pong: Value = serde_json::from_slice(&pongs.next().await.unwrap().payload).unwrap();
+    let ping =
+        async || world.bus.request("$SRV.PING", b"").await.ok().filter(|pong| pong["metadata"]["standby"].is_null());
+    let mut pong = eventually("the first look", async || ping().await.ok_or("standing by")).await;
     assert!(pong["metadata"].as_object_mut().unwrap().remove("instance").unwrap().is_string());
     assert_eq!(json!([pong["name"], pong["metadata"]]), json!(["pillion-bootstrap", {"kind": "proxy", "scope": "n1"}]));
 }

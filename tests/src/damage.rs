@@ -66,7 +66,7 @@ impl Record {
         }
     }
 
-    async fn read(&self, world: &World) -> Vec<u8> {
+    pub async fn read(&self, world: &World) -> Vec<u8> {
         match self {
             Self::File(path) => std::fs::read(path).unwrap(),
             Self::InBucket(key) => {

@@ -41,6 +41,17 @@ pub(crate) fn target_suffix(volume_id: &str) -> String {
     format!("-{}", &short_hash(volume_id)[..8])
 }
 
+/// How a claim's target begins. A claim's name has a dot and a hash has none, so the two cannot meet.
+pub(crate) fn target_stem(claim: &str) -> String {
+    if claim.len() <= 40 { claim.into() } else { short_hash(claim) }
+}
+
+pub(crate) fn is_target_of(claim: &str, path: &str) -> bool {
+    path.rsplit_once('-').is_some_and(|(start, suffix)| {
+        start.ends_with(&format!("/claims/{}", target_stem(claim))) && !suffix.contains('/')
+    })
+}
+
 /// Whether a mount under a node's root is this volume's staging path or one of its targets, or lies in the former.
 pub(crate) fn is_place_of(volume_id: &str, path: &str) -> bool {
     path.contains(&format!("/staging/{}", short_hash(volume_id))) || path.ends_with(&target_suffix(volume_id))

@@ -109,6 +109,11 @@ impl Writer {
             survey.present = HashSet::new();
             return Ok(survey);
         }
+        // An entry with no marks may have been handed back by a lost message, so it no longer counts as drift.
+        let is_behind = |name: &Name| recorded.get(name).zip(survey.lost).is_some_and(|(own, lost)| own.precedes(lost));
+        for name in self.checkpoints.owners().iter().filter(|name| !survey.present.contains(*name) && is_behind(name)) {
+            self.checkpoints.set_owned(name, Vec::new()).await?;
+        }
         // Only defaults that we made are kept, since the token need not be able to read others by name.
         let (_, defaults) = self.list_everything(&flags).await?;
         let ours: HashSet<_> =

@@ -25,6 +25,8 @@ pub struct Provider {
     pub scope: String,
     /// Limits it to the names that start with this and a dot.
     pub name_prefix: Option<String>,
+    /// It waits for the lease, or has yet to look at each resource, so an old status may no longer be true.
+    pub is_standing_by: bool,
 }
 
 impl Provider {
@@ -44,12 +46,19 @@ impl Provider {
             kind: metadata.remove("kind")?,
             scope: metadata.remove("scope")?,
             name_prefix: metadata.remove("name_prefix"),
+            is_standing_by: metadata.contains_key("standby"),
         })
     }
 }
 
-/// Answers `$SRV.PING`, `$SRV.INFO` and `$SRV.STATS` for as long as the process runs.
-pub struct Announcement(#[expect(dead_code, reason = "held for its subscriptions")] Service);
+/// Answers `$SRV.PING`, `$SRV.INFO` and `$SRV.STATS` until it is withdrawn.
+pub struct Announcement(Service);
+
+impl Announcement {
+    pub async fn withdraw(self) -> Result<(), Error> {
+        self.0.stop().await.map_err(Error::other)
+    }
+}
 
 impl Bus {
     pub async fn announce(&self, provider: Provider) -> Result<Announcement, Error> {
@@ -59,6 +68,7 @@ impl Bus {
             ("instance".into(), provider.instance),
         ]);
         metadata.extend(provider.name_prefix.map(|prefix| ("name_prefix".into(), prefix)));
+        metadata.extend(provider.is_standing_by.then(|| ("standby".into(), "true".into())));
         let started = self.client.service_builder().metadata(metadata).start(provider.service, provider.version);
         started.await.map(Announcement).map_err(Error::other)
     }

@@ -381,3 +381,18 @@ async fn a_detach_that_failed_once_still_finishes_the_deletion_that_it_interrupt
     cli(world, "volume detach disk v a --assume-detached --yes", "").await.exits(0);
     assert_eq!(world.bus.status(claim).await.unwrap()["state"], "deleted");
 }
+
+#[tokio::test]
+async fn an_old_ready_is_not_believed_until_a_restarted_service_has_looked() {
+    let world = World::with_consul().await;
+    let mut writer = world.service("ingress", &["ingress"]).up().await;
+    world.write("edge.yaml", "{kind: ingress, scope: dc1, name: edge, spec: {entry: {listeners: []}}}");
+    world.cli(&["apply", "-f", "edge.yaml", "--wait"], "").await.exits(0);
+    writer.kill();
+    world.consul.delete("config/ingress-gateway/edge").await;
+    // It stands by until the lease of the one that was killed has run out.
+    writer.start();
+    writer.ready().await;
+    world.cli(&["apply", "-f", "edge.yaml", "--wait"], "").await.exits(0);
+    assert_eq!(world.consul.gateway_names().await, ["edge"]);
+}

@@ -567,7 +567,7 @@ mod a_rewind {
             nothing_is_undone(&world, &writer, before).await;
         }
         new_messages_are_acted_on(&world).await;
-        assert_eq!(world.consul.gateway_names().await, ["changed", "deleted", "full", "same"]);
+        assert_eq!(world.consul.gateway_names().await, ["changed", "deleted", "full", "orphaned", "same"]);
     }
 
     #[tokio::test]

@@ -1,4 +1,4 @@
-//! What a node holds outranks any record, and `ready` means that the volume is there. The plugin is a fake.
+//! What a node holds outranks any record, and `ready` means that the volume is there. The plugin is a fake, but for one test.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use pillion_runtime::mounts;
 use pillion_tests::damage::{Damage, Record};
 use pillion_tests::fake_csi::Abilities;
-use pillion_tests::{Fault, Storage, assert_has, path_in, target, until};
+use pillion_tests::subjects::{Csi, CsiNode, Form};
+use pillion_tests::{Fault, Storage, Subject, World, assert_has, path_in, target, until};
 use serde_json::{Value, json};
 
 use crate::volumes::{ON_A, ON_B};
@@ -216,4 +217,66 @@ async fn a_second_claim_does_not_publish_from_a_staging_path_that_has_lost_its_m
     write_rows(&s, ON_A).await;
     mounts::detach_all(&s.world.path("a.root/disk/staging")).unwrap();
     assert!(s.publish("claim.a.disk.second", "v").await.join("rows").exists());
+}
+
+#[tokio::test]
+async fn a_rewound_claim_keeps_its_guard_and_stays_rewound_through_a_second_restore() {
+    let Some(mut s) = Storage::start().await else { return };
+    s.declare("w", "single-node-writer").await;
+    s.world.bus.delete_and_wait(ON_A).await;
+    let copy = s.world.copy_nats().await;
+    let file = write_rows(&s, ON_A).await;
+    restore(&mut s, Some(&copy)).await;
+    s.world.bus.status_where(ON_A, |status| status["reason"] == "Rewound").await;
+    s.world.rewind_nats(&copy).await;
+    s.world.bus.status_where(ON_A, |status| status["reason"] == "Rewound").await;
+
+    for changed in [json!({"volume": "w"}), json!({"volume": "v", "read_only": true})] {
+        s.world.bus.apply_until(ON_A, &changed, "Conflict").await;
+    }
+    assert_eq!((s.plugin.take_calls().as_str(), file.exists()), ("", true));
+    s.world.bus.delete_and_wait(ON_A).await;
+    s.assert_clean();
+}
+
+#[tokio::test]
+async fn a_mount_whose_records_are_all_lost_keeps_its_claim_from_being_called_deleted() {
+    let Some(mut s) = Storage::start().await else { return };
+    let file = write_rows(&s, ON_A).await;
+    s.node("a").service.kill();
+    for record in Record::all(&s.world).await.iter().filter(|record| record.key().starts_with("site.")) {
+        record.spoil(&s.world, Damage::BitFlipped).await;
+    }
+    restore(&mut s, None).await;
+    let deleting = s.world.bus.post(ON_A, None).await;
+    s.world.bus.answers(ON_A, &deleting, "NodeUnreachable").await;
+    s.node("a").service.start();
+    s.world.bus.answers(ON_A, &deleting, "StillMounted").await;
+    assert!(file.exists());
+    mounts::detach_all(&s.world.path("a.root")).unwrap();
+    s.world.bus.answers(ON_A, &deleting, "deleted").await;
+}
+
+#[tokio::test]
+async fn a_dead_node_that_the_records_have_lost_is_detached_by_a_plugin_that_lists_nothing() {
+    let mut world = World::new().await;
+    let mut csi = Csi::start(&mut world).await;
+    let n2 = CsiNode::start(&world, "n2").await;
+    let (mut node, there) = (n2.service(&world).up().await, "claim.n2.dir.app");
+    until("the roll call", async || {
+        let roster = Record::InBucket("memory.dir.controller".into()).read(&world).await;
+        roster.windows(2).any(|name| name == b"n2")
+    })
+    .await;
+    let copy = world.copy_nats().await;
+    world.bus.apply_until(there, &Csi::spec(Form::First), "ready").await;
+    node.kill();
+    csi.services[0].kill();
+    mounts::detach_all(&world.path("root-n2")).unwrap();
+    world.rewind_nats(&copy).await;
+    world.bus.expire_leases().await;
+    csi.services[0].start();
+
+    world.cli(&["volume", "detach", "dir", "db", "n2", "--node-is-off", "--yes"], "").await.exits(0);
+    world.bus.apply_until(Csi::KEY, &Csi::spec(Form::First), "ready").await;
 }

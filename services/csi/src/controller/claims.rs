@@ -6,6 +6,7 @@ use pillion_runtime::{Goal, Plan, Reconciler, Waker};
 use pillion_schemas::kinds::claim::{Claim, ClaimResult, ClaimSpec, ClaimStep, Existing, Want};
 use pillion_schemas::{Change, Fault, Invalid, Key, Reason, Warning};
 
+use super::grants::UNMOUNT_BY_HAND;
 use super::steps::{Receipt, Turn, receipt_name};
 use super::{Controller, PLUGIN};
 use crate::calls::Volume;
@@ -72,7 +73,15 @@ impl Reconciler for Claims {
             // If it is silent, each step that needs its word says so.
             let _ = controller.sweep_if_due(node).await;
         }
-        let Some(name) = self.volume_of(goal)? else { return Ok(None) };
+        let Some(name) = self.volume_of(goal)? else {
+            controller.on_node.add(node, waker);
+            if controller.declared_off(&goal.key).is_none() && !controller.is_excused(node) {
+                controller.nodes.check_heard(node)?;
+            }
+            self.check_nothing_is_left(&goal.key)?;
+            controller.on_node.remove(node, waker);
+            return Ok(None);
+        };
         // Before looking, so that no change can slip in unseen.
         controller.on_volume.add(&name, waker);
         [node, PLUGIN].into_iter().for_each(|topic| controller.on_node.add(topic, waker));
@@ -83,6 +92,9 @@ impl Reconciler for Claims {
             // Boxed, since most passes take no step and should not carry its state.
             seen = Box::pin(self.prepare(goal, seen, waker)).await?;
             next = seen.next();
+        }
+        if next == Ok(Next::Released) {
+            self.check_nothing_is_left(&goal.key)?;
         }
         if matches!(next, Ok(Next::Published(_) | Next::Released)) {
             controller.on_volume.remove(&name, waker);
@@ -131,6 +143,13 @@ impl Claims {
             controller.holds.get(name).ok().flatten().is_some_and(|holds| holds.of(&goal.key).is_some())
         };
         Ok(names.into_iter().find(has_it).or_else(|| goal.last_spec().map(|spec| spec.volume.to_string())))
+    }
+
+    /// For a claim with no hold. Both sides may have lost their records of its mount.
+    fn check_nothing_is_left(&self, claim: &Key) -> Result<(), Fault> {
+        self.0.nodes.stray_at(claim).map_or(Ok(()), |path| {
+            Err(Fault::awaited(Reason::StillMounted, format!("{path} is still mounted")).with_hint(UNMOUNT_BY_HAND))
+        })
     }
 
     /// Gets the word of each node that the next step depends on. A sweep takes volumes' locks, so this one's is given up meanwhile.
@@ -188,10 +207,19 @@ impl Claims {
         let existing = goal.wanted().and_then(|spec| spec.existing.as_ref().map(Existing::tidied));
         let receipt = controller.receipt(claim, existing.as_ref()).await?;
         let declared = controller.declared(goal.last_spec().map_or(name, |spec| spec.volume.as_str()))?;
-        let is_another = holds
-            .as_ref()
-            .zip(declared.as_ref())
-            .is_some_and(|(holds, declared)| holds.of(claim).is_some() && holds.volume.id != declared.id);
+        let hold = holds.as_ref().and_then(|holds| holds.of(claim)).map(|(_, hold)| hold);
+        let held = holds.as_ref().map(|holds| &holds.volume).zip(hold);
+        let is_another = held.zip(declared.as_ref()).is_some_and(|((held, _), declared)| held.id != declared.id);
+        // What `admit` refuses, for a hold that a node reported when there was no spec to compare with.
+        if let Some((spec, (held, hold))) = goal.wanted().filter(|spec| spec.want == Want::Published).zip(held)
+            && hold.is_adopted()
+            && (is_another || hold.read_only != (spec.read_only || held.is_read_only()))
+        {
+            let message = format!(
+                "the claim holds `{name}`, and its `volume` and `read_only` cannot change until it is released"
+            );
+            return Err(Fault::stalled(Reason::Conflict, message).with_hint("Apply it as it was, or release it first"));
+        }
         let wish = match goal.wanted() {
             Some(spec) if spec.want == Want::Published && !is_another => Wish::Publish { read_only: spec.read_only },
             _ => Wish::Release {
@@ -199,7 +227,6 @@ impl Claims {
                 existing: existing.filter(|existing| receipt.existing.as_ref() != Some(existing)),
             },
         };
-        let hold = holds.as_ref().and_then(|holds| holds.of(claim)).map(|(_, hold)| hold);
         if let (Wish::Release { .. }, Some(hold)) = (&wish, hold.filter(|hold| !hold.releasing)) {
             controller.claims.world_shows(claim, hold.asked)?;
         }

@@ -7,22 +7,25 @@ use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use pillion_csi_spec::{LIST_VOLUMES_PUBLISHED_NODES, PUBLISH_UNPUBLISH_VOLUME};
 use pillion_schemas::kinds::claim::{ClaimSpec, ClaimStep, Want};
 use pillion_schemas::{Fault, Key, Reason};
 use tokio::sync::watch;
 
 use super::Controller;
 use super::attachments::Attachment;
-use super::nodes::id_digest;
 use crate::calls::Volume;
+
+pub(super) const UNMOUNT_BY_HAND: &str =
+    "The node has no record of it. Stop what uses it, and unmount it there by hand";
 
 #[derive(Default)]
 struct Term {
     /// By volume, the claims that have no hold on record and whose node had not been heard.
     unheard_claims: HashMap<String, BTreeSet<Key>>,
     has_every_claim: bool,
-    /// The ids of the volumes for which a node was declared off. The plugin's list no longer holds them up.
-    excused: BTreeSet<String>,
+    /// The nodes that were declared off, each with the ids of the volumes that it was said for.
+    excused: HashMap<String, BTreeSet<String>>,
 }
 
 #[derive(Default)]
@@ -82,10 +85,15 @@ impl Controller {
             (spec.volume.as_str() == name && !self.was_released(claim, &spec)).then_some(spec)
         };
         let mut term = self.grants.term.lock();
-        let claims = term.unheard_claims.get_mut(name)?;
+        let Term { unheard_claims, excused, .. } = &mut *term;
+        let is_excused = |claim: &Key| {
+            self.declared_off(claim).is_some()
+                && excused.get(claim.scope.as_str()).is_some_and(|ids| ids.contains(&volume.id))
+        };
+        let claims = unheard_claims.get_mut(name)?;
         claims.retain(|claim| open_spec(claim).is_some());
         let excludes = |claim: &&Key| open_spec(claim).is_some_and(|spec| volume.excludes([read_only, spec.read_only]));
-        claims.iter().filter(|claim| claim.scope.as_str() != node).find(excludes).cloned()
+        claims.iter().filter(|claim| claim.scope.as_str() != node && !is_excused(claim)).find(excludes).cloned()
     }
 
     /// Fails if another node may have the volume, although no hold says so. `wait_for` is told which node that is.
@@ -116,13 +124,12 @@ impl Controller {
         }
         if let Some((other, path)) = self.nodes.stray_of(&volume.id, node) {
             let message = format!("the volume is mounted at {path} on `{other}`, where no claim explains it");
-            return Err(Fault::awaited(Reason::VolumeInUse, message)
-                .with_hint("Apply that node's claim again, or unmount it there by hand"));
+            return Err(Fault::awaited(Reason::VolumeInUse, message).with_hint(UNMOUNT_BY_HAND));
         }
         match self.attached_to_the_unheard(&volume.id).await?.first() {
             None => Ok(()),
             Some(id) => {
-                let known = memory.roster.iter().find(|(_, digest)| **digest == id_digest(id));
+                let known = memory.roster.iter().find(|(_, known)| *known == id);
                 silent(
                     known.map_or("NODE", |(name, _)| name),
                     format!("the plugin says that the volume is attached to `{id}`"),
@@ -136,11 +143,12 @@ impl Controller {
         let found = || {
             let attached = self.grants.attached.lock();
             let ids = attached.as_ref()?.iter().filter(|(volume, _)| volume == volume_id).map(|(_, id)| id.clone());
-            let is_heard = |id: &String| self.nodes.heard().iter().any(|(_, heard)| *heard == id_digest(id));
+            let is_heard = |id: &String| self.nodes.heard().iter().any(|(_, heard)| heard == id);
             Some(ids.filter(|id| !is_heard(id)).collect::<Vec<_>>())
         };
         let _alone = self.grants.listing.lock().await;
-        if self.grants.term.lock().excused.contains(volume_id) || found().is_some_and(|ids| ids.is_empty()) {
+        let is_excused = self.grants.term.lock().excused.values().any(|ids| ids.contains(volume_id));
+        if is_excused || found().is_some_and(|ids| ids.is_empty()) {
             return Ok(Vec::new());
         }
         let listed = match self.unexplained_attachments().await {
@@ -152,21 +160,28 @@ impl Controller {
         Ok(found().unwrap_or_default())
     }
 
-    /// Takes the word that a node is off. Gives its id if the plugin has the volume attached there, and no hold says so.
-    pub(super) async fn stop_waiting_for(&self, node: &str, volume_id: Option<&str>) -> Result<Option<String>, Fault> {
-        let mut attached = None;
-        if let Some(volume_id) = volume_id {
-            let known = self.memory.record()?.roster.get(node).copied();
-            let ids = self.attached_to_the_unheard(volume_id).await?;
-            attached = ids.into_iter().find(|id| known.map_or(id == node, |known| known == id_digest(id)));
-            self.grants.term.lock().excused.insert(volume_id.into());
+    /// The plugin's id for a node that is off, if the volume may be attached there although no hold says so.
+    pub(super) async fn id_to_detach_from(&self, node: &str, volume_id: &str) -> Result<Option<String>, Fault> {
+        if self.grants.term.lock().excused.get(node).is_some_and(|ids| ids.contains(volume_id)) {
+            return Ok(None);
         }
-        let forget = |record: &mut super::memory::Record| {
-            record.awaited.remove(node);
-            record.roster.remove(node);
-        };
-        self.memory.change(forget).await?;
+        let (can, known) = (self.caller.capabilities().await?, self.memory.record()?.roster.get(node).cloned());
+        if !can.has(LIST_VOLUMES_PUBLISHED_NODES) {
+            return Ok(known.filter(|id| !id.is_empty() && can.has(PUBLISH_UNPUBLISH_VOLUME)));
+        }
+        let id = known.unwrap_or_else(|| node.into());
+        Ok(self.attached_to_the_unheard(volume_id).await?.contains(&id).then_some(id))
+    }
+
+    /// Takes the word that a node is off.
+    pub(super) async fn stop_waiting_for(&self, node: &str, volume_id: Option<&str>) -> Result<(), Fault> {
+        self.memory.change(|record| _ = record.awaited.remove(node)).await?;
+        self.grants.term.lock().excused.entry(node.into()).or_default().extend(volume_id.map(Into::into));
         self.on_node.wake(node);
-        Ok(attached)
+        Ok(())
+    }
+
+    pub(super) fn is_excused(&self, node: &str) -> bool {
+        self.grants.term.lock().excused.contains_key(node)
     }
 }

@@ -24,9 +24,9 @@ pub(super) struct Record {
     /// What is added to a revision to make a fence. It grows when NATS goes back, so that fences never do.
     #[serde(default)]
     pub(super) fence_offset: u64,
-    /// The nodes that have answered of late, each with the digest of the plugin's id for it.
+    /// The nodes that have answered of late, each with the plugin's id for it, if it has one.
     #[serde(default)]
-    pub(super) roster: BTreeMap<String, u64>,
+    pub(super) roster: BTreeMap<String, String>,
     /// Those that have not answered since the records were seen to have gone back. They may hold anything.
     #[serde(default)]
     pub(super) awaited: BTreeSet<String>,

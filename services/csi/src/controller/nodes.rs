@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use pillion_runtime::Locks;
-use pillion_schemas::{Fault, Reason, digest};
+use pillion_schemas::{Fault, Key, Reason};
 
-use crate::calls::{NodeId, Survey, is_place_of};
+use crate::calls::{Survey, is_place_of, is_target_of};
 
 enum Standing {
     /// In this session of the node's.
@@ -20,8 +20,8 @@ enum Standing {
 /// The last word of a node whose first is on record.
 struct Heard {
     at: Instant,
-    /// The digest of the plugin's id for it.
-    id: u64,
+    /// The plugin's id for it, or nothing.
+    id: String,
     strays: Vec<String>,
 }
 
@@ -45,10 +45,6 @@ impl Term {
 pub(super) struct Nodes {
     term: Mutex<Term>,
     pub(super) locks: Locks,
-}
-
-pub(super) fn id_digest(id: &str) -> u64 {
-    digest(id.as_bytes())
 }
 
 impl Nodes {
@@ -115,8 +111,8 @@ impl Nodes {
     pub(super) fn hear(&self, node: &str, survey: &Survey) {
         let (mut term, at) = (self.term.lock(), Instant::now());
         term.connected_since = term.connected_since.min(at.checked_sub(survey.connected_for).unwrap_or(at));
-        let id = survey.machine.node_id.as_ref().map(|id: &NodeId| id_digest(&String::from(id)));
-        let id = id.or(term.heard.get(node).map(|heard| heard.id)).unwrap_or_default();
+        let id = survey.machine.node_id.as_ref().map(String::from);
+        let id = id.or_else(|| term.heard.get(node).map(|heard| heard.id.clone())).unwrap_or_default();
         term.heard.insert(node.into(), Heard { at, id, strays: survey.strays.clone() });
     }
 
@@ -151,9 +147,20 @@ impl Nodes {
         term.heard.get(node).map_or(term.began, |heard| heard.at).elapsed()
     }
 
-    /// The nodes that have been heard, each with the digest of its id.
-    pub(super) fn heard(&self) -> Vec<(String, u64)> {
-        self.term.lock().heard.iter().map(|(node, heard)| (node.clone(), heard.id)).collect()
+    /// The nodes that have been heard, each with its id.
+    pub(super) fn heard(&self) -> Vec<(String, String)> {
+        self.term.lock().heard.iter().map(|(node, heard)| (node.clone(), heard.id.clone())).collect()
+    }
+
+    /// A mount that the node has no record of, at a target of the claim.
+    pub(super) fn stray_at(&self, claim: &Key) -> Option<String> {
+        let term = self.term.lock();
+        term.heard
+            .get(claim.scope.as_str())?
+            .strays
+            .iter()
+            .find(|path| is_target_of(claim.name.as_str(), path))
+            .cloned()
     }
 
     /// Another node than `besides` that has a mount of the volume and no record of it, and that mount.

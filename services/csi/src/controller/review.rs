@@ -144,6 +144,10 @@ impl Controller {
         let Ok(stored) = self.holds.get(name) else { return Ok(None) };
         // Nearly always there is nothing, and then a slow call on this volume is no reason to wait.
         let findings = self.review(case, stored.as_ref(), is_first);
+        if let Some(mut holds) = stored.clone().filter(|_| is_first && !findings.adopted) {
+            // The record can have outlasted a rewind that the claim's message and status have not.
+            self.outdate_what_the_node_has_passed(node, name, &mut holds)?;
+        }
         if findings.holds.is_none() && (is_first || findings.tidy.is_none()) {
             return Ok(None);
         }

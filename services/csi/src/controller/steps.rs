@@ -68,7 +68,7 @@ impl Controller {
                 }
                 let (stay, _) = holds.of(&turn.claim).ok_or_else(no_hold)?;
                 self.written_off.put(&stay.id.to_string(), Some(&true)).await?;
-                self.stop_waiting_for(turn.claim.scope.as_str(), None).await?;
+                self.stop_waiting_for(turn.claim.scope.as_str(), Some(&holds.volume.id)).await?;
                 holds.write_off(&turn.claim);
                 holds
             }
@@ -121,11 +121,14 @@ impl Controller {
     pub(super) async fn pass_over(&self, turn: &Turn, volume: Option<&Volume>) -> Result<bool, Fault> {
         let node = turn.claim.scope.as_str();
         self.confirm_off(node, None).await?;
-        let attached = self.stop_waiting_for(node, volume.map(|volume| volume.id.as_str())).await?;
-        let (Some(volume), Some(id)) = (volume, attached) else { return Ok(false) };
-        let mut holds = turn.holds.clone().unwrap_or_else(|| Holds::new(volume.clone()));
-        holds.take_attachment(&turn.claim, id.try_into().ok(), &self.terms(turn)?);
-        self.record(&turn.name, &holds).await.map(|()| true)
+        let Some(volume) = volume else { return self.stop_waiting_for(node, None).await.map(|()| false) };
+        let attached = self.id_to_detach_from(node, &volume.id).await?;
+        if let Some(id) = attached.clone() {
+            let mut holds = turn.holds.clone().unwrap_or_else(|| Holds::new(volume.clone()));
+            holds.take_attachment(&turn.claim, id.try_into().ok(), &self.terms(turn)?);
+            self.record(&turn.name, &holds).await?;
+        }
+        self.stop_waiting_for(node, Some(&volume.id)).await.map(|()| attached.is_some())
     }
 
     /// A record may be older than what the node holds, so its word comes before a detach or the end of a hold.

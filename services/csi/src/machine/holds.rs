@@ -87,6 +87,13 @@ pub(crate) struct Hold {
     pub(crate) asked: Stamp,
 }
 
+impl Hold {
+    /// Whether it is in force on a node's word, or after a refuted `node_is_off`.
+    pub(crate) fn is_adopted(&self) -> bool {
+        !self.releasing && self.lapsed == Some(0)
+    }
+}
+
 /// What the controller adds to a node's [`Placement`].
 pub(crate) struct Terms {
     /// A number that no earlier hold had.

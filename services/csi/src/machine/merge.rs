@@ -38,9 +38,6 @@ impl OnNode {
         for hold in merged.claims.values_mut() {
             hold.releasing |= record.claims.values().any(|own| own.id == hold.id && own.releasing);
         }
-        if record.attach.is_unsettled() && merged.claims.values().all(|hold| hold.releasing) {
-            merged.attach = record.attach;
-        }
         merged
     }
 

@@ -96,7 +96,10 @@ impl Review<'_> {
         };
         let mut merged = holds.clone().unwrap_or_else(|| Holds::new(tenancy.volume.clone()));
         let knew_more = merged.take_report(self.node, &tenancy.node, first);
+        let unsettled = stay.map(|stay| stay.attach).filter(|attach| attach.is_unsettled());
         if let Some(stay) = merged.nodes.get_mut(self.node).filter(|_| knew_more) {
+            // A node that was declared off may have a detach under way. With its mounts gone, that is safe to repeat.
+            stay.attach = unsettled.filter(|_| stay.machine.boot != self.machine.boot).unwrap_or(stay.attach);
             stay.is_idle = false;
             // The node answers, so whatever says that it is off speaks of another time.
             stay.claims.iter_mut().for_each(|(name, hold)| hold.lapsed = (self.declared_off)(name).or(Some(0)));

@@ -12,7 +12,7 @@ use pillion_schemas::{Fault, Reason};
 use super::desk::Desk;
 use super::existing;
 use super::targets;
-use crate::calls::{NodeId, Placement, Survey, short_hash, target_suffix};
+use crate::calls::{NodeId, Placement, Survey, short_hash, target_stem, target_suffix};
 use crate::machine::{Layer, Machine, Progress, Report, Site, Tenancy};
 
 /// So many of the largest reports fit into one of NATS's messages.
@@ -56,9 +56,7 @@ impl Desk {
             let Existing { target_path, staging_path } = existing.clone();
             return Ok(Placement { machine, session, staging_path, target_path, foreign: Some(others) });
         }
-        // A claim's name has a dot and a hash has none, so the two cannot meet.
-        let target = if claim.len() <= 40 { claim.into() } else { short_hash(claim) };
-        let target = target + &target_suffix(volume_id);
+        let target = target_stem(claim) + &target_suffix(volume_id);
         let path = |area: &str, name: String| worker.root.join(area).join(name).display().to_string();
         let staging_path = can.has(STAGE_UNSTAGE_VOLUME).then(|| path("staging", short_hash(volume_id)));
         Ok(Placement { machine, session, staging_path, target_path: path("claims", target), foreign: None })

@@ -46,8 +46,12 @@ impl Agenda {
 
     pub(super) fn resync(&self, ids: impl Iterator<Item = Arc<str>>) {
         let (mut schedule, now) = (self.schedule.lock(), Instant::now());
-        ids.for_each(|id| schedule.request(&id, Lane::Timed, now));
+        ids.for_each(|id| schedule.resync(&id, now));
         self.changed.notify_one();
+    }
+
+    pub(super) fn is_resyncing(&self) -> bool {
+        self.schedule.lock().is_resyncing()
     }
 
     /// Runs until dropped, which cuts off the passes under way and empties the schedule.

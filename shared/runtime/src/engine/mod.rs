@@ -144,6 +144,8 @@ impl<R: Reconciler> Engine<R> {
 /// An engine, whatever its kind.
 pub(crate) trait AnyEngine: Send + Sync {
     fn wake_all(&self);
+    /// Whether every pass that [`Self::wake_all`] has asked for is over.
+    fn has_looked_at_all(&self) -> bool;
     /// Drops the messages that another replica will now deal with.
     fn forget(&self);
     /// Runs passes until dropped. The records must be loaded.
@@ -153,6 +155,10 @@ pub(crate) trait AnyEngine: Send + Sync {
 impl<R: Reconciler> AnyEngine for Engine<R> {
     fn wake_all(&self) {
         self.resources.wake_all();
+    }
+
+    fn has_looked_at_all(&self) -> bool {
+        !self.resources.agenda.is_resyncing()
     }
 
     fn forget(&self) {

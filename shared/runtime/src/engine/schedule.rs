@@ -49,6 +49,8 @@ struct Slot {
     state: Option<State>,
     /// The pass under way is to count as failed, however it ends.
     hurried: bool,
+    /// A resync was asked for, and no pass that began since has ended.
+    is_resyncing: bool,
 }
 
 #[derive(Default)]
@@ -57,6 +59,7 @@ pub(super) struct Schedule {
     queue: VecDeque<Arc<str>>,
     timers: BTreeMap<(Instant, u64), Arc<str>>,
     slots_made: u64,
+    resyncing: usize,
 }
 
 impl Schedule {
@@ -71,6 +74,17 @@ impl Schedule {
             (_, Lane::Woken) => Place::Queued,
         };
         self.place(id, next);
+    }
+
+    pub(super) fn resync(&mut self, id: &Arc<str>, now: Instant) {
+        self.request(id, Lane::Timed, now);
+        if self.slots.get_mut(id).is_some_and(|slot| !std::mem::replace(&mut slot.is_resyncing, true)) {
+            self.resyncing += 1;
+        }
+    }
+
+    pub(super) fn is_resyncing(&self) -> bool {
+        self.resyncing > 0
     }
 
     /// A new message starts with a clean record of failures.
@@ -132,6 +146,9 @@ impl Schedule {
             }
         };
         let after = slot.state;
+        if slot.place != (Place::Running { again: true }) && std::mem::take(&mut slot.is_resyncing) {
+            self.resyncing -= 1;
+        }
         match (slot.place, pause) {
             (Place::Running { again: true }, _) => self.place(id, Place::Queued),
             (_, Some(pause)) => self.place(id, Place::Until(now + pause)),
@@ -154,6 +171,7 @@ impl Schedule {
                 failing_since: None,
                 state: None,
                 hurried: false,
+                is_resyncing: false,
             }
         });
         if let Place::Until(due) = std::mem::replace(&mut slot.place, place) {

@@ -16,8 +16,11 @@ impl Unit {
         let lease = Lease::new(&self.host, &self.scope, self.tenure());
         self.host.leases.lock().push(lease.clone());
         let mut handovers = lease.handovers().await?;
-        let _announcements = self.announce().await?;
-        match self.keep_trying(async || self.term(&lease, &mut handovers).await).await {}
+        let announcing = self.announce().await?;
+        tokio::select! {
+            never = self.keep_trying(async || self.term(&lease, &mut handovers).await) => match never {},
+            Err(error) = announcing => Err(error.into()),
+        }
     }
 
     async fn term(&self, lease: &Lease, handovers: &mut Calls) -> Result<Infallible, Error> {

@@ -1,5 +1,6 @@
 //! A unit is what one lease, or one state directory, covers: some kinds and their checkpoints.
 
+mod announce;
 mod cluster;
 mod facts;
 mod lease;
@@ -11,12 +12,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::{LocalBoxFuture, select_all};
-use pillion_bus::{Announcement, Consumer, Error, Event, Provider, Stream, Watch};
+use pillion_bus::{Consumer, Error, Event, Provider, Stream, Watch};
 use pillion_schemas::kinds::node::Node;
 use pillion_schemas::{Kind, Token};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
 pub(crate) use lease::{Lease, Tenure};
@@ -59,6 +60,8 @@ pub struct Unit {
     tables: Vec<Arc<Table>>,
     engines: Vec<Arc<dyn AnyEngine>>,
     providers: Vec<Provider>,
+    /// Whether it serves, and has looked at each resource since it began to.
+    vouches: watch::Sender<bool>,
     feeds: Vec<Feed>,
     chores: Vec<Chore>,
 }
@@ -103,8 +106,20 @@ impl Unit {
     fn new(host: &Host, scope: &str, home: Home, tenure: Tenure, doubt: Arc<Notify>) -> Self {
         host.health.set(scope, Some("waiting for NATS".into()));
         host.metrics.set_active(scope, false);
-        let (tables, engines, providers, feeds, chores) = Default::default();
-        Self { host: host.clone(), scope: scope.into(), home, tenure, doubt, tables, engines, providers, feeds, chores }
+        let (tables, engines, providers, vouches, feeds, chores) = Default::default();
+        Self {
+            host: host.clone(),
+            scope: scope.into(),
+            home,
+            tenure,
+            doubt,
+            tables,
+            engines,
+            providers,
+            vouches,
+            feeds,
+            chores,
+        }
     }
 
     fn tenure(&self) -> Tenure {
@@ -172,6 +187,7 @@ impl Unit {
             kind: kind.into(),
             scope,
             name_prefix,
+            is_standing_by: true,
         });
     }
 
@@ -197,11 +213,6 @@ impl Unit {
         Ok(table)
     }
 
-    async fn announce(&self) -> Result<Vec<Announcement>, Error> {
-        futures::future::try_join_all(self.providers.iter().map(|provider| self.host.bus.announce(provider.clone())))
-            .await
-    }
-
     /// Runs `attempt` again and again, each time on one unbroken connection.
     async fn keep_trying(&self, mut attempt: impl AsyncFnMut() -> Result<Infallible, Error>) -> Infallible {
         let mut failures = 0;
@@ -212,6 +223,7 @@ impl Unit {
                 ended = attempt() => ended,
                 () = session.ended() => Err(Error::Disconnected),
             };
+            self.vouches.send_replace(false);
             self.feeds.iter().for_each(|feed| (feed.take)(Delivery::Broken));
             self.host.metrics.set_active(&self.scope, false);
             if self.host.health.set(&self.scope, Some(error.to_string())) {
@@ -250,7 +262,7 @@ impl Unit {
     /// Passes on new messages until a watch breaks or a bucket is replaced.
     async fn follow(&self, watches: Vec<Watch>) -> Result<Infallible, Error> {
         let mut tasks: Vec<LocalBoxFuture<'_, Result<Infallible, Error>>> =
-            vec![Box::pin(self.check_buckets()), Box::pin(self.retire_names())];
+            vec![Box::pin(self.check_buckets()), Box::pin(self.retire_names()), Box::pin(self.vouch())];
         for (feed, mut watch) in self.feeds.iter().zip(watches) {
             tasks.push(Box::pin(async move {
                 loop {

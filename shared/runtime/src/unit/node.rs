@@ -21,7 +21,7 @@ impl Unit {
         };
         let on_the_bus = async {
             let presence = Presence::establish(&self.host, &self.scope).await?;
-            let _announcements = self.announce().await?;
+            let announcing = self.announce().await?;
             let follow = self.keep_trying(async || -> Result<Infallible, Error> {
                 let watches = self.catch_up().await?;
                 caught_up.notify_one();
@@ -30,6 +30,7 @@ impl Unit {
             });
             tokio::select! {
                 never = follow => match never {},
+                Err(error) = announcing => Err(error.into()),
                 rival = presence.defend() => Err(rival),
                 ended = duty => ended,
             }
