@@ -105,14 +105,19 @@ impl Writer {
                 Err(fault) => tracing::warn!(%fault, "cannot list the gateways of every namespace"),
             }
         }
-        if survey.lost.is_none() {
+        let Some(lost) = survey.lost else {
             survey.present = HashSet::new();
             return Ok(survey);
-        }
+        };
         // An entry with no marks may have been handed back by a lost message, so it no longer counts as drift.
-        let is_behind = |name: &Name| recorded.get(name).zip(survey.lost).is_some_and(|(own, lost)| own.precedes(lost));
-        for name in self.checkpoints.owners().iter().filter(|name| !survey.present.contains(*name) && is_behind(name)) {
-            self.checkpoints.set_owned(name, Vec::new()).await?;
+        let is_behind = |name: &Name| recorded.get(name).is_some_and(|own| own.precedes(lost));
+        let unmarked =
+            self.checkpoints.owners().into_iter().filter(|name| !survey.present.contains(name) && is_behind(name));
+        for key in unmarked.filter_map(|name| self.key_of(name.as_str())) {
+            if self.resources.world_shows(&key, lost).is_err() {
+                self.withdraw(&key);
+            }
+            self.checkpoints.set_owned(&key.name, Vec::new()).await?;
         }
         // Only defaults that we made are kept, since the token need not be able to read others by name.
         let (_, defaults) = self.list_everything(&flags).await?;

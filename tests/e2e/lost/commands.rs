@@ -41,12 +41,13 @@ async fn a_tree_with_a_hole_prunes_nothing_unless_the_hole_is_excluded() {
     world.write("repo/kept.yaml", images(1));
     world.write("repo/docs/README.md", "No resource was ever here.");
     let (before, apply) = (last_sequence(&world).await, format!("apply -f repo {PRUNE}"));
-    let holes: [(&str, &dyn Fn(&std::path::Path) -> std::io::Result<()>); 5] = [
-        ("zero.yaml", &|path| std::fs::write(path, "")),
-        ("comments.yml", &|path| std::fs::write(path, "# gone\n---\n")),
-        ("list.json", &|path| std::fs::write(path, "[]")),
-        ("module", &|path| std::fs::create_dir(path)),
-        ("linked", &|path| symlink("nowhere", path)),
+    type Make = fn(&std::path::Path) -> std::io::Result<()>;
+    let holes: [(&str, Make); 5] = [
+        ("zero.yaml", |path| std::fs::write(path, "")),
+        ("comments.yml", |path| std::fs::write(path, "# gone\n---\n")),
+        ("list.json", |path| std::fs::write(path, "[]")),
+        ("module", |path| std::fs::create_dir(path)),
+        ("linked", |path| symlink("nowhere", path)),
     ];
     for (name, make) in holes {
         make(&world.path(&format!("repo/docs/{name}"))).unwrap();

@@ -3,6 +3,8 @@
 //! A controller that was restored along with NATS cannot tell that from a restart. So the first word of each node
 //! after a start outranks the record, and only what the controller has done since outranks the node.
 
+use std::cmp::Reverse;
+
 use pillion_schemas::Stamp;
 
 use super::{Hold, Holds, OnNode, Progress};
@@ -82,13 +84,17 @@ impl Holds {
         stay.attach.doubt();
     }
 
-    /// Of two stays that exclude each other, one was granted after the other had ended. That is the one with nothing mounted.
+    /// Of two stays that exclude each other, one was granted after the other had ended. That is the one with nothing
+    /// mounted, or else the older.
     pub(super) fn end_idle_rivals(&mut self) {
-        let in_use = self.nodes.values().filter(|stay| !stay.is_idle).flat_map(|stay| stay.claims.values());
-        let in_use: Vec<_> = in_use.filter(|hold| !hold.releasing).map(|hold| hold.read_only).collect();
-        let clashes = |hold: &Hold| in_use.iter().any(|other| self.volume.excludes([hold.read_only, *other]));
-        for stay in self.nodes.values_mut().filter(|stay| stay.is_idle && stay.claims.values().any(clashes)) {
-            stay.give_up();
+        let (mut stays, mut in_force) = (Vec::from_iter(self.nodes.values_mut()), Vec::new());
+        stays.sort_by_key(|stay| (stay.is_idle, Reverse(stay.ordered_after)));
+        for stay in stays {
+            let clashes = |hold: &Hold| in_force.iter().any(|other| self.volume.excludes([hold.read_only, *other]));
+            if stay.is_idle && stay.claims.values().any(clashes) {
+                stay.give_up();
+            }
+            in_force.extend(stay.claims.values().filter(|hold| !hold.releasing).map(|hold| hold.read_only));
         }
     }
 
