@@ -80,6 +80,8 @@ impl Holds {
         stay.is_idle = true;
         if stay.ordered_after > 0 && first.departed > Some(stay.ordered_after) {
             stay.give_up();
+            // Only once, since a new claim may join the stay before the node gets its next order.
+            stay.ordered_after = 0;
         }
         stay.attach.doubt();
     }
