@@ -1,8 +1,8 @@
 //! From files and what is stored to the messages that `apply` sends. No I/O.
 
 use anyhow::bail;
-use pillion_runtime::WrongCall;
 use pillion_schemas::{Change, State};
+use pillion_sys::UsageError;
 
 use crate::files::Resource;
 use crate::fleet::{Entry, Fleet};
@@ -11,12 +11,12 @@ use crate::output::words;
 use crate::send::Over;
 
 /// A resource that lacked the labels could never be pruned.
-pub(crate) fn check_labels(resources: &[Resource], selector: &Selector) -> Result<(), WrongCall> {
+pub(crate) fn check_labels(resources: &[Resource], selector: &Selector) -> Result<(), UsageError> {
     let is_stray = |resource: &&Resource| {
         matches!(resource.desired.change, Change::Apply(_)) && !selector.matches(&resource.desired.labels)
     };
     resources.iter().find(is_stray).map_or(Ok(()), |stray| {
-        Err(WrongCall(format!("{} lacks the labels {selector}; add them to its `labels`", words(&stray.key))))
+        Err(UsageError(format!("{} lacks the labels {selector}; add them to its `labels`", words(&stray.key))))
     })
 }
 

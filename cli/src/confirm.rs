@@ -3,7 +3,7 @@
 use std::io::IsTerminal;
 
 use anyhow::ensure;
-use pillion_runtime::WrongCall;
+use pillion_sys::UsageError;
 
 use crate::output::note;
 
@@ -28,7 +28,7 @@ impl Confirm {
             return Ok(false);
         }
         if !std::io::stdin().is_terminal() {
-            return Err(WrongCall(format!("{warning} There is no terminal to confirm on, so add --yes")).into());
+            return Err(UsageError(format!("{warning} There is no terminal to confirm on, so add --yes")).into());
         }
         note(format_args!("{warning}\nType `{word}` to go on:"));
         let mut answer = String::new();

@@ -4,10 +4,10 @@ use std::path::PathBuf;
 
 use anyhow::{bail, ensure};
 use pillion_bus::{Bus, Error, NatsArgs};
-use pillion_runtime::WrongCall;
 use pillion_schemas::kinds::volume::Volume;
 use pillion_schemas::kinds::workload::{PART_OF, Workload};
 use pillion_schemas::{Change, Key, Kind, Labels};
+use pillion_sys::UsageError;
 
 use crate::confirm::Confirm;
 use crate::files::{self, Reading, Resource};
@@ -50,7 +50,7 @@ impl Delete {
     pub(crate) async fn run(self, nats: &NatsArgs) -> anyhow::Result<()> {
         if self.paths.is_empty() && self.selection.key().is_none() && self.selection.labels.is_empty() && !self.all {
             let problem = "give KIND SCOPE NAME or -l, or add --all to delete everything that is selected";
-            return Err(WrongCall(problem.into()).into());
+            return Err(UsageError(problem.into()).into());
         }
         let (mut keys, mut declared) = (Vec::new(), Vec::new());
         if !self.paths.is_empty() {

@@ -50,7 +50,7 @@ impl Dev {
             .transpose()?
             .unwrap_or_default();
         let (nats, consul) = (provision::NATS.find()?, provision::CONSUL.find()?);
-        let stop = pillion_runtime::stop_signal()?;
+        let stop = pillion_sys::stop_signal()?;
         let scratch = Scratch::new("pillion-dev-")?;
         let (nats, consul) = (NatsServer::new(&nats, scratch.path())?, ConsulAgent::new(&consul, scratch.path())?);
         let mut stack = Stack { services: Vec::new(), consul, nats, scratch };

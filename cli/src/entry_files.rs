@@ -3,7 +3,7 @@
 use pillion_schemas::kinds::ingress::{ENTRY_KIND, Ingress};
 use pillion_schemas::kinds::{Tenancy, field, fold_key};
 use pillion_schemas::text::quote;
-use pillion_schemas::{Invalid, Kind, Token};
+use pillion_schemas::{Invalid, Kind, Segment};
 use serde_json::{Value, json};
 
 use crate::labels::Selector;
@@ -13,7 +13,7 @@ use crate::labels::Selector;
 pub(crate) struct EntryArgs {
     /// Their scope: the primary datacenter [default: dc1]
     #[arg(long, env = "PILLION_DATACENTER", value_name = "NAME")]
-    datacenter: Option<Token>,
+    datacenter: Option<Segment>,
     /// Take over entries that exist
     #[arg(long, env = "PILLION_ADOPT", value_parser = pillion_consul::boolean)]
     adopt: bool,
@@ -47,7 +47,7 @@ impl EntryArgs {
             }
             let mut resource = json!({
                 "kind": Ingress::NAME,
-                "scope": self.datacenter.as_ref().map_or("dc1", Token::as_str),
+                "scope": self.datacenter.as_ref().map_or("dc1", Segment::as_str),
                 "name": pillion_ingress::export::resource_name(name, &Tenancy::of(fields)),
                 "spec": {"entry": entry, "adopt": self.adopt, "manage_protocols": self.manage_protocols},
             });

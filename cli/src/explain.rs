@@ -1,9 +1,9 @@
 //! `explain`.
 
-use pillion_runtime::WrongCall;
 use pillion_schemas::documents::Field;
 use pillion_schemas::kinds::{self, AnyKind};
 use pillion_schemas::{Reason, text};
+use pillion_sys::UsageError;
 
 use crate::output::{print, table};
 
@@ -34,7 +34,7 @@ impl Explain {
         let known = Reason::ALL.iter().map(|reason| reason.as_str()).chain(kinds::ALL.iter().map(|kind| kind.name));
         let offer = text::nearest(&topic, known)
             .map_or("`pillion explain` lists them".into(), |name| format!("did you mean `{name}`?"));
-        Err(WrongCall(format!("{} is neither a reason nor a kind; {offer}", text::quote(&topic))).into())
+        Err(UsageError(format!("{} is neither a reason nor a kind; {offer}", text::quote(&topic))).into())
     }
 }
 

@@ -3,11 +3,11 @@
 use anyhow::{anyhow, bail, ensure};
 use pillion_bus::{Bus, NatsArgs};
 use pillion_consul::{Consul, ConsulArgs, TenancyArgs};
-use pillion_runtime::WrongCall;
 use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::kinds::ingress::{ENTRY_KIND, Ingress};
 use pillion_schemas::kinds::workload::PART_OF;
-use pillion_schemas::{Fault, Key, Kind, State, Token, decode, kinds};
+use pillion_schemas::{Fault, Key, Kind, Segment, State, decode, kinds};
+use pillion_sys::UsageError;
 use serde::Serialize;
 use serde_json::Value;
 
@@ -45,7 +45,7 @@ pub(crate) struct Export {
     syntax: Syntax,
     /// With --from consul: the primary datacenter [default: ask the agent]
     #[arg(long, env = "PILLION_DATACENTER", value_name = "NAME")]
-    datacenter: Option<Token>,
+    datacenter: Option<Segment>,
     #[command(flatten)]
     consul: ConsulArgs,
     #[command(flatten)]
@@ -73,7 +73,7 @@ impl Export {
         let (resources, missing) = match self.from {
             Origin::Nats => self.messages(&Bus::connect(nats, "pillion").await?).await?,
             Origin::Consul if self.selection.kind.is_some() || !self.selection.labels.is_empty() => {
-                return Err(WrongCall("--from consul takes no KIND and no selector".into()).into());
+                return Err(UsageError("--from consul takes no KIND and no selector".into()).into());
             }
             Origin::Consul => (self.entries().await?, 0),
         };
@@ -144,7 +144,7 @@ impl Export {
     }
 
     async fn entries(&self) -> anyhow::Result<Vec<Value>> {
-        let consul = Consul::new(&self.consul).map_err(WrongCall)?.within(&self.tenancy.tenancy());
+        let consul = Consul::new(&self.consul).map_err(UsageError)?.within(&self.tenancy.tenancy());
         let explained = |fault: Fault| anyhow!("{fault}\nhint: {}", fault.hint());
         let datacenter = match &self.datacenter {
             Some(given) => given.clone(),

@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use pillion_files::{File, Item};
-use pillion_runtime::WrongCall;
 use pillion_schemas::kinds::Checked;
 use pillion_schemas::{Change, Desired, Invalid, Key, Warning, decode, kinds};
+use pillion_sys::UsageError;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -38,7 +38,7 @@ pub(crate) struct Reading {
 }
 
 impl Files {
-    pub(crate) fn load(&self, selector: &Selector, is_pruning: bool) -> Result<Vec<Resource>, WrongCall> {
+    pub(crate) fn load(&self, selector: &Selector, is_pruning: bool) -> Result<Vec<Resource>, UsageError> {
         load(&self.paths, &self.reading, selector, is_pruning)
     }
 }
@@ -142,7 +142,7 @@ pub(crate) fn load(
     reading: &Reading,
     selector: &Selector,
     is_pruning: bool,
-) -> Result<Vec<Resource>, WrongCall> {
+) -> Result<Vec<Resource>, UsageError> {
     let mut loader = Loader { is_pruning, reading: reading.clone(), selector: selector.clone(), ..Loader::default() };
     paths.iter().for_each(|path| loader.visit(path));
     let Loader { mut resources, mut problems, total, .. } = loader;
@@ -160,10 +160,10 @@ pub(crate) fn load(
                 false => "it is empty, or holds only comments or empty lists",
             };
             let places = Vec::from_iter(paths.iter().map(|path| path.to_string_lossy())).join(", ");
-            Err(WrongCall(format!("no resources were found in {places}; {why}")))
+            Err(UsageError(format!("no resources were found in {places}; {why}")))
         }
-        (1, _) => Err(WrongCall(problems.concat())),
-        _ => Err(WrongCall(format!("{}:\n  {}", count(total, "problem"), problems.join("\n  ")))),
+        (1, _) => Err(UsageError(problems.concat())),
+        _ => Err(UsageError(format!("{}:\n  {}", count(total, "problem"), problems.join("\n  ")))),
     }
 }
 

@@ -18,7 +18,7 @@ use crate::served::{Need, Served};
   pillion gc --older-than 7d")]
 pub(crate) struct Gc {
     /// Keep deletions that finished less than this long ago
-    #[arg(long, env = "PILLION_OLDER_THAN", value_name = "DURATION", value_parser = pillion_runtime::span, default_value = "24h")]
+    #[arg(long, env = "PILLION_OLDER_THAN", value_name = "DURATION", value_parser = pillion_sys::span, default_value = "24h")]
     older_than: Duration,
     #[command(flatten)]
     dry_run: DryRun,

@@ -2,9 +2,9 @@
 
 use anyhow::ensure;
 use pillion_oci::RegistryArgs;
-use pillion_runtime::WrongCall;
 use pillion_schemas::kinds::Platform;
 use pillion_schemas::kinds::image::{ImageSpec, Template, Verify, Version};
+use pillion_sys::UsageError;
 use serde_json::json;
 
 use crate::output::{self, Format, Output, count, note};
@@ -36,17 +36,17 @@ pub(crate) struct Check {
 }
 
 impl Check {
-    fn spec(&self) -> Result<ImageSpec, WrongCall> {
+    fn spec(&self) -> Result<ImageSpec, UsageError> {
         let versions: Result<Vec<Version>, _> = self.what.iter().map(|text| text.trim().parse()).collect();
         let (image, versions) = match (versions, &self.what[..]) {
             (Ok(versions), _) => (self.image.clone(), Some(versions)),
             (Err(_), [image]) if self.image.is_none() => {
-                (Some(image.parse::<Template>().map_err(|invalid| WrongCall(invalid.to_string()))?), None)
+                (Some(image.parse::<Template>().map_err(|invalid| UsageError(invalid.to_string()))?), None)
             }
-            (Err(invalid), _) => return Err(WrongCall(format!("{invalid}; give one image, or only versions"))),
+            (Err(invalid), _) => return Err(UsageError(format!("{invalid}; give one image, or only versions"))),
         };
         if image.as_ref().is_some_and(|image| image.has_variable() != versions.is_some()) {
-            return Err(WrongCall("a name that holds ${NOMAD_envoy_version} goes in --image, beside a list of versions; any other goes alone".into()));
+            return Err(UsageError("a name that holds ${NOMAD_envoy_version} goes in --image, beside a list of versions; any other goes alone".into()));
         }
         Ok(ImageSpec { image, versions, verify: Verify::Require, ..ImageSpec::default() })
     }

@@ -42,7 +42,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use pillion_bus::NatsArgs;
-use pillion_runtime::WrongCall;
+use pillion_sys::UsageError;
 
 /// Keeps the plumbing beside a Consul service mesh correct, over NATS
 #[derive(Parser)]
@@ -181,10 +181,9 @@ fn finish_or(failure: u8, command: impl Future<Output = anyhow::Result<()>>) -> 
         Err(error) if error.is::<output::Findings>() => ExitCode::FAILURE,
         Err(error) => {
             output::note(format_args!("{} {error:#}", colour::note(colour::BAD.bold(), "error:")));
-            ExitCode::from(match WrongCall::exit_code_for(&error) {
-                1 => failure,
-                wrong_call => wrong_call,
-            })
+            let is_usage_error =
+                error.is::<UsageError>() || matches!(error.downcast_ref(), Some(pillion_bus::Error::Settings(_)));
+            ExitCode::from(if is_usage_error { 2 } else { failure })
         }
     }
 }

@@ -10,7 +10,7 @@ use pillion_schemas::kinds::image::Image;
 use pillion_schemas::kinds::node::{self, AGENT, NodeSpec};
 use pillion_schemas::kinds::volume::Volume;
 use pillion_schemas::kinds::workload::Workload;
-use pillion_schemas::{Change, Code, Desired, Key, Kind, Labels, Reason, State, Status, Token, decode, kinds};
+use pillion_schemas::{Change, Code, Desired, Key, Kind, Labels, Reason, Segment, State, Status, decode, kinds};
 use serde_json::json;
 
 use crate::confirm::{Confirm, DryRun};
@@ -37,7 +37,7 @@ pub(crate) enum Node {
 #[derive(clap::Args)]
 pub(crate) struct Drain {
     /// The node's name
-    name: Token,
+    name: Segment,
     #[command(flatten)]
     sending: Sending,
 }
@@ -47,13 +47,13 @@ pub(crate) struct Drain {
   pillion node forget pi4")]
 pub(crate) struct Forget {
     /// The node's name
-    name: Token,
+    name: Segment,
     #[command(flatten)]
     confirm: Confirm,
     #[command(flatten)]
     dry_run: DryRun,
     /// How long to wait for the resolver and the CSI controllers to let go
-    #[arg(long, env = "PILLION_TIMEOUT", value_name = "DURATION", value_parser = pillion_runtime::span, default_value = "1m")]
+    #[arg(long, env = "PILLION_TIMEOUT", value_name = "DURATION", value_parser = pillion_sys::span, default_value = "1m")]
     timeout: Duration,
     #[command(flatten)]
     output: Output,

@@ -4,9 +4,10 @@ use std::collections::BTreeSet;
 
 use pillion_bus::{Consumer, Grants, Stream, USUAL_INBOX, inbox};
 use pillion_consul::Permission;
-use pillion_runtime::{MONITOR, WrongCall};
-use pillion_schemas::Token;
+use pillion_runtime::MONITOR;
+use pillion_schemas::Segment;
 use pillion_schemas::kinds::ConsulName;
+use pillion_sys::UsageError;
 use serde_json::json;
 
 use crate::output;
@@ -64,13 +65,13 @@ pub(crate) struct Permissions {
     roles: Vec<Role>,
     /// The node's name
     #[arg(long, env = "PILLION_NODE", value_name = "NAME")]
-    node: Option<Token>,
+    node: Option<Segment>,
     /// The federation's primary datacenter
     #[arg(long, env = "PILLION_DATACENTER", value_name = "NAME")]
-    datacenter: Option<Token>,
+    datacenter: Option<Segment>,
     /// A CSI plugin's id. It can be repeated
     #[arg(long, value_name = "ID", value_delimiter = ',')]
-    plugin: Vec<Token>,
+    plugin: Vec<Segment>,
     /// Limit bootstrap and workload to this service and its sidecar. It can be repeated [default: any service]
     #[arg(long, value_name = "NAME")]
     service: Vec<ConsulName>,
@@ -79,7 +80,7 @@ pub(crate) struct Permissions {
     manage_protocols: bool,
     /// What pillion-nomad's --cluster is
     #[arg(long, env = "PILLION_CLUSTER", value_name = "NAME", default_value = "main")]
-    cluster: Token,
+    cluster: Segment,
     /// Let pillion-nomad pin and undo
     #[arg(long, env = "PILLION_PIN", value_parser = pillion_consul::boolean)]
     pin: bool,
@@ -117,7 +118,7 @@ impl Permissions {
         ];
         output::print(match self.format {
             Format::Text => Vec::from_iter(parts.into_iter().flatten()).join("\n\n"),
-            Format::Nats if !needs_nats => return Err(WrongCall("an audit needs no NATS user".into()).into()),
+            Format::Nats if !needs_nats => return Err(UsageError("an audit needs no NATS user".into()).into()),
             Format::Nomad if nomad.is_empty() => "# No token is needed.".into(),
             Format::Nomad => nomad,
             Format::Nats => nats,
@@ -128,10 +129,10 @@ impl Permissions {
         })
     }
 
-    fn of_nats(&self, role: Role, grants: &mut Grants) -> Result<(), WrongCall> {
+    fn of_nats(&self, role: Role, grants: &mut Grants) -> Result<(), UsageError> {
         let missing = |flag: &str| {
             let name = clap::ValueEnum::to_possible_value(&role).unwrap_or_default();
-            WrongCall(format!("the role {} needs {flag}", name.get_name()))
+            UsageError(format!("the role {} needs {flag}", name.get_name()))
         };
         let node = || self.node.as_ref().ok_or_else(|| missing("--node"));
         let plugins = || Some(&self.plugin).filter(|all| !all.is_empty()).ok_or_else(|| missing("--plugin"));
@@ -140,10 +141,12 @@ impl Permissions {
             Role::Ingress => {
                 pillion_ingress::needs(grants, self.datacenter.as_ref().ok_or_else(|| missing("--datacenter"))?)
             }
-            Role::CsiController => plugins()?.iter().for_each(|plugin| pillion_csi::needs::controller(grants, plugin)),
+            Role::CsiController => {
+                plugins()?.iter().for_each(|plugin| pillion_csi::permissions::controller(grants, plugin))
+            }
             Role::CsiNode => {
                 let node = node()?;
-                plugins()?.iter().for_each(|plugin| pillion_csi::needs::node(grants, plugin, node));
+                plugins()?.iter().for_each(|plugin| pillion_csi::permissions::node(grants, plugin, node));
             }
             Role::Bootstrap => pillion_bootstrap::needs(grants, node()?),
             Role::Node => pillion_node::needs(grants, node()?),

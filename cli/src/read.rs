@@ -34,7 +34,7 @@ pub(crate) struct Query {
   pillion get --stuck 10m")]
 pub(crate) struct Get {
     /// List only what has not been ready for this long, or whose service has stopped; exit 1 if there is any
-    #[arg(long, value_name = "DURATION", value_parser = pillion_runtime::span)]
+    #[arg(long, value_name = "DURATION", value_parser = pillion_sys::span)]
     stuck: Option<Duration>,
     #[command(flatten)]
     query: Query,

@@ -1,6 +1,6 @@
 //! `[KIND [SCOPE [NAME]]] [-l KEY=VALUE]`.
 
-use pillion_schemas::{Invalid, Key, Name, Token, kinds};
+use pillion_schemas::{Invalid, Key, Name, Segment, kinds};
 
 use crate::labels::Selector;
 
@@ -8,16 +8,16 @@ use crate::labels::Selector;
 pub(crate) struct Selection {
     /// A kind; `pillion explain` lists them
     #[arg(value_parser = kind)]
-    pub(crate) kind: Option<Token>,
+    pub(crate) kind: Option<Segment>,
     /// A node, a datacenter or a plugin, depending on the kind
-    scope: Option<Token>,
+    scope: Option<Segment>,
     /// A resource's name
     name: Option<Name>,
     #[command(flatten)]
     pub(crate) labels: Selector,
 }
 
-fn kind(text: &str) -> Result<Token, Invalid> {
+fn kind(text: &str) -> Result<Segment, Invalid> {
     kinds::find(text)?.name.parse()
 }
 

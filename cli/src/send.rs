@@ -33,7 +33,7 @@ pub(crate) struct Sending {
     #[arg(long, env = "PILLION_WAIT", value_parser = pillion_consul::boolean)]
     wait: bool,
     /// How long to wait; implies --wait [default: 5m, or 10s for a scope that no service serves]
-    #[arg(long, env = "PILLION_TIMEOUT", value_name = "DURATION", value_parser = pillion_runtime::span)]
+    #[arg(long, env = "PILLION_TIMEOUT", value_name = "DURATION", value_parser = pillion_sys::span)]
     timeout: Option<Duration>,
     #[command(flatten)]
     pub(crate) dry_run: DryRun,

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{bail, ensure};
 use pillion_bus::{Bus, NatsArgs};
 use pillion_schemas::kinds::claim::{Claim, ClaimSpec, Want};
-use pillion_schemas::{Change, Desired, Invalid, Key, Kind, Name, State, Token, kinds};
+use pillion_schemas::{Change, Desired, Invalid, Key, Kind, Name, Segment, State, kinds};
 use serde_json::json;
 
 use crate::confirm::{Confirm, DryRun};
@@ -35,11 +35,11 @@ pub(crate) enum Volume {
   pillion volume detach disk shop-db pi4 --node-is-off")]
 pub(crate) struct Detach {
     /// The plugin's id
-    plugin: Token,
+    plugin: Segment,
     /// The volume's name
     volume: Name,
     /// The node that holds it
-    node: Token,
+    node: Segment,
     /// Declare that the machine is powered off, so that the volume is detached without it
     #[arg(long)]
     node_is_off: bool,
@@ -51,13 +51,13 @@ pub(crate) struct Detach {
     #[command(flatten)]
     dry_run: DryRun,
     /// How long to wait [default: 5m]
-    #[arg(long, env = "PILLION_TIMEOUT", value_name = "DURATION", value_parser = pillion_runtime::span)]
+    #[arg(long, env = "PILLION_TIMEOUT", value_name = "DURATION", value_parser = pillion_sys::span)]
     timeout: Option<Duration>,
     #[command(flatten)]
     output: Output,
 }
 
-pub(crate) fn messenger(node: &Token, plugin: &str) -> Result<Key, Invalid> {
+pub(crate) fn messenger(node: &Segment, plugin: &str) -> Result<Key, Invalid> {
     Key::new(Claim::NAME, node.as_str(), &format!("{plugin}.{MESSENGER}"))
 }
 

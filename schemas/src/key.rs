@@ -56,7 +56,7 @@ fn is_token(text: &str) -> bool {
 
 checked_string!(
     /// One to 63 of `a-z 0-9 _ -`.
-    Token,
+    Segment,
     |text| {
         let valid = is_token(text) && !text.bytes().any(|b| b.is_ascii_uppercase());
         Invalid::unless(valid, || format!("{} must be 1 to 63 of a-z, 0-9, `_` and `-`", quote(text)))
@@ -79,8 +79,8 @@ checked_string!(
 /// A resource's address: `<kind>.<scope>.<name>`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Key {
-    pub kind: Token,
-    pub scope: Token,
+    pub kind: Segment,
+    pub scope: Segment,
     pub name: Name,
 }
 

@@ -18,7 +18,7 @@ pub mod text;
 pub use decode::Invalid;
 pub use desired::{Change, Desired, Labels};
 pub use fault::{Fault, Severity, rules_beyond};
-pub use key::{Key, Name, Token};
+pub use key::{Key, Name, Segment};
 pub use kinds::Kind;
 pub use reason::{Area, Code, Reason};
 pub use secret::SecretName;

@@ -35,7 +35,7 @@ async fn the_file_is_what_consuls_own_command_prints() {
     let (world, _bootstrap, status) = converged::<Bootstrap>().await;
     let consul = world.consul_bootstrap("-sidecar-for web");
     assert_eq!(file(&status), run(consul, b"").await.exits(0).json());
-    assert_eq!(status["result"]["sha256"], pillion_runtime::sha256(&std::fs::read(path_in(&status)).unwrap()));
+    assert_eq!(status["result"]["sha256"], pillion_sys::sha256(&std::fs::read(path_in(&status)).unwrap()));
     assert_eq!(path_in(&status).metadata().unwrap().permissions().mode() & 0o777, 0o600);
 }
 

@@ -88,7 +88,7 @@ async fn a_busy_mount_is_retried_until_it_is_free_and_never_detached() {
 
     drop(in_use);
     world.bus.reaches(KEY, generation, "deleted").await;
-    assert_eq!(pillion_runtime::mounts::under(world.directory()).unwrap().len(), 0);
+    assert_eq!(pillion_sys::mounts::under(world.directory()).unwrap().len(), 0);
 }
 
 #[tokio::test]

@@ -32,7 +32,7 @@ fn left_behind(scratch: &Scratch) -> Vec<String> {
         let read = |name| fs::read(entry.path().join(name)).map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
         read("environ").ok()?.contains(directory).then(|| read("cmdline").unwrap_or_default())
     });
-    let mounts = pillion_runtime::mounts::under(scratch.path()).unwrap();
+    let mounts = pillion_sys::mounts::under(scratch.path()).unwrap();
     processes.chain(mounts.iter().map(|point| point.display().to_string())).collect()
 }
 

@@ -151,6 +151,6 @@ async fn a_plugins_own_binary_keeps_data_from_one_claim_to_the_next() {
         assert_eq!(fs::read_to_string(&file).ok(), expected);
         fs::write(&file, "rows").unwrap();
         world.bus.delete_and_wait(key).await;
-        assert!(!file.exists() && pillion_runtime::mounts::under(&world.path("state")).unwrap().is_empty());
+        assert!(!file.exists() && pillion_sys::mounts::under(&world.path("state")).unwrap().is_empty());
     }
 }

@@ -73,11 +73,11 @@ async fn defaults_come_first_and_go_last_and_a_service_leaves_only_when_it_must(
 async fn converges_when_killed_at_each_step(has_acls: bool, changes: impl Iterator<Item = (&str, &str)>) {
     let (world, mut writer) = start(has_acls).await;
     for (from, to) in changes {
-        for boundary in 1.. {
+        for failpoint in 1.. {
             world.bus.apply_until(EDGE, &spec(from), "ready").await;
             writer.stop().await;
             let generation = world.bus.apply(EDGE, &spec(to)).await;
-            writer.start_doomed(boundary);
+            writer.start_doomed(failpoint);
             let was_killed = tokio::select! {
                 biased;
                 () = until("its death", async || writer.has_ended()) => true,
@@ -88,10 +88,10 @@ async fn converges_when_killed_at_each_step(has_acls: bool, changes: impl Iterat
             world.bus.expire_leases().await;
             writer.start();
             world.bus.reaches(EDGE, generation, "ready").await;
-            assert_eq!(state(&world, "edge").await, settled(to), "{from} to {to}, killed at {boundary}");
+            assert_eq!(state(&world, "edge").await, settled(to), "{from} to {to}, killed at {failpoint}");
             writer.ready().await;
             if !was_killed {
-                assert!(boundary > 6);
+                assert!(failpoint > 6);
                 break;
             }
         }

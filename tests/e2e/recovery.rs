@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::Duration;
 
-use pillion_runtime::mounts;
+use pillion_sys::mounts;
 use pillion_tests::fake_csi::{Abilities, Call, Twist};
 use pillion_tests::{Fault, Storage, assert_has, path_in, until};
 use serde_json::{Value, json};

@@ -170,13 +170,13 @@ async fn a_status_write_that_timed_out_and_landed_is_put_right() {
     let bootstrap = world.service("bootstrap", &["bootstrap"]).up().await;
     let (secret, mut spec) = (world.path("secrets/token"), Bootstrap::spec(Form::First));
     spec["token"] = "token".into();
-    pillion_runtime::files::replace(&secret, b"t").unwrap();
+    pillion_sys::files::replace(&secret, b"t").unwrap();
     let generation = world.bus.apply_until(Bootstrap::KEY, &spec, "ready").await["generation"].as_u64().unwrap();
 
     world.to_nats.set(Fault::Hold("SecretMissing"));
     std::fs::remove_file(&secret).unwrap();
     until("the write", async || world.to_nats.strikes() > 0).await;
-    pillion_runtime::files::replace(&secret, b"t").unwrap();
+    pillion_sys::files::replace(&secret, b"t").unwrap();
     until("its timeout", async || bootstrap.log().contains("cannot write the status")).await;
     let heard = world.bus.listen().await;
     world.to_nats.set(Fault::None);

@@ -49,7 +49,7 @@ async fn cycle(bus: &Client, user: u64, rng: &mut Rng) {
         tokio::time::sleep(Duration::from_millis(rng.u64(..40))).await;
     } else {
         let path = path_in(&bus.reaches(&key, generation, "ready").await);
-        assert!(pillion_runtime::mounts::under(&path).unwrap().contains(&path), "{key} is ready, and not mounted");
+        assert!(pillion_sys::mounts::under(&path).unwrap().contains(&path), "{key} is ready, and not mounted");
     }
     bus.delete_and_wait(&key).await;
 }

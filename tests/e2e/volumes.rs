@@ -4,7 +4,7 @@ use std::fs;
 use std::io::Write;
 
 use futures::StreamExt;
-use pillion_runtime::mounts;
+use pillion_sys::mounts;
 use pillion_tests::fake_csi::{Abilities, Gate, Twist};
 use pillion_tests::{Fault, Storage, assert_has, path_in, until};
 use serde_json::json;
@@ -53,11 +53,11 @@ async fn a_call_that_times_out_and_lands_later_is_settled_and_then_undone() {
 #[tokio::test]
 async fn teardown_finishes_when_the_node_service_is_killed_after_each_step() {
     let Some(mut s) = Storage::start().await else { return };
-    for boundary in 1..=4 {
+    for failpoint in 1..=4 {
         s.publish(ON_A, "v").await;
         s.more_sweeps("a").await;
-        // Each of the two orders has a boundary after its record, and one after its call.
-        s.node("a").service.start_doomed(boundary);
+        // Each of the two orders has a failpoint after its record, and one after its call.
+        s.node("a").service.start_doomed(failpoint);
         let generation = s.world.bus.delete(ON_A).await;
         until("its death", async || s.node("a").service.has_ended()).await;
         s.node("a").service.start();

@@ -78,7 +78,7 @@ impl Client {
     /// Sends a spec, or a tombstone, and keeps what tells it from any other message.
     pub async fn post(&self, key: &str, spec: Option<&Value>) -> Sent {
         let body = spec.map_or_else(|| json!({"deleted": true}), |spec| json!({"spec": spec})).to_string();
-        let digest = pillion_runtime::sha256(body.as_bytes())[..16].into();
+        let digest = pillion_sys::sha256(body.as_bytes())[..16].into();
         Sent { generation: self.send_bytes(key, body.as_bytes()).await, digest }
     }
 

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 /// The status and the body.
 pub async fn http(method: Method, url: &str, token: &str, body: String) -> reqwest::Result<(u16, String)> {
-    pillion_runtime::install_tls();
+    pillion_tls::install_provider();
     let client = reqwest::Client::builder().tls_certs_only([]).no_proxy().build()?;
     let response = client.request(method, url).header("X-Consul-Token", token).body(body).send().await?;
     Ok((response.status().as_u16(), response.text().await?))

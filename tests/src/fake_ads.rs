@@ -62,7 +62,7 @@ impl FakeAds {
 }
 
 fn acceptor(directory: &Path) -> TlsAcceptor {
-    let provider = Arc::new(pillion_runtime::tls_provider());
+    let provider = Arc::new(pillion_tls::provider());
     let certificate = |name| CertificateDer::from_pem_file(directory.join(name)).unwrap();
     let mut roots = rustls::RootCertStore::empty();
     roots.add(certificate("ca.pem")).unwrap();

@@ -89,7 +89,7 @@ pub enum RequestError {
 
 /// Sends one GET to a loopback port, and gives the body. Its connection is new, so the intentions are checked anew.
 pub async fn request(port: u16, host: Option<&str>) -> Result<String, RequestError> {
-    pillion_runtime::install_tls();
+    pillion_tls::install_provider();
     let client = reqwest::Client::builder().tls_certs_only([]).no_proxy().timeout(REQUEST_TIMEOUT).build().unwrap();
     let mut get = client.get(format!("http://127.0.0.1:{port}/"));
     if let Some(host) = host {

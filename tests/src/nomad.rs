@@ -143,7 +143,7 @@ impl NomadAgent {
 
     /// With the management token, and past the proxy.
     pub async fn call(&self, method: Method, path: &str, body: &Value) -> Result<Value, String> {
-        pillion_runtime::install_tls();
+        pillion_tls::install_provider();
         let client = reqwest::Client::builder().tls_certs_only([]).no_proxy().build().unwrap();
         let request =
             client.request(method, format!("http://{}/v1/{path}", self.address())).header("X-Nomad-Token", MANAGEMENT);
@@ -201,7 +201,7 @@ impl NomadAgent {
 
     /// The Secret ID of a new token with these rules.
     pub async fn token(&self, rules: &str) -> String {
-        let name = pillion_runtime::sha256(rules.as_bytes());
+        let name = pillion_sys::sha256(rules.as_bytes());
         self.post(&format!("acl/policy/{name}"), &json!({"Name": name, "Rules": rules})).await;
         self.post("acl/token", &json!({"Type": "client", "Policies": [name]})).await["SecretID"]
             .as_str()

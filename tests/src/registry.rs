@@ -10,7 +10,7 @@ use crate::images::Image;
 use crate::{FaultProxy, Service, World, program};
 
 pub fn digest(bytes: &[u8]) -> String {
-    format!("sha256:{}", pillion_runtime::sha256(bytes))
+    format!("sha256:{}", pillion_sys::sha256(bytes))
 }
 
 pub struct Registry {
@@ -41,7 +41,7 @@ impl Registry {
         server.arg("serve").arg(file);
         let mut process = Process::start("registry", server, world.directory()).unwrap();
         process.wait_until(async || tokio::net::TcpStream::connect(port.address()).await.is_ok()).await.unwrap();
-        pillion_runtime::install_tls();
+        pillion_tls::install_provider();
         let http = reqwest::Client::builder().tls_certs_only([]).no_proxy().build().unwrap();
         Self { proxy: FaultProxy::tcp(port.address()).await, docker_types: false, store, http, port, _process: process }
     }
@@ -69,7 +69,7 @@ impl Registry {
 
     /// Changes a stored blob behind the registry's back.
     pub fn corrupt(&self, blob: &[u8], with: &[u8]) {
-        let hex = pillion_runtime::sha256(blob);
+        let hex = pillion_sys::sha256(blob);
         std::fs::write(self.store.join(format!("docker/registry/v2/blobs/sha256/{}/{hex}/data", &hex[..2])), with)
             .unwrap();
     }

@@ -120,7 +120,7 @@ impl Service {
         self.spawn(self.command());
     }
 
-    /// Starts it so that it gets SIGKILL at its `count`th boundary between steps.
+    /// Starts it so that it gets SIGKILL at its `count`th failpoint between steps.
     pub fn start_doomed(&mut self, count: u32) {
         let mut command = self.command();
         command.env("PILLION_TEST_KILL_AT", count.to_string());

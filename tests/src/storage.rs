@@ -111,7 +111,7 @@ impl Storage {
         let state = self.plugin.state();
         assert_eq!(state.violations, [""; 0]);
         assert!(state.is_empty(), "{:?} {:?}", state.attached, state.mounted);
-        assert_eq!(pillion_runtime::mounts::under(self.world.directory()).unwrap(), [""; 0].map(PathBuf::from));
+        assert_eq!(pillion_sys::mounts::under(self.world.directory()).unwrap(), [""; 0].map(PathBuf::from));
     }
 }
 
@@ -121,5 +121,5 @@ pub fn path_in(status: &Value) -> PathBuf {
 
 /// Where a node puts a claim, under a plugin's part of its root.
 pub fn target(root: &Path, claim: &str, volume_id: &str) -> PathBuf {
-    root.join(format!("claims/{claim}-{}", &pillion_runtime::sha256(volume_id.as_bytes())[..8]))
+    root.join(format!("claims/{claim}-{}", &pillion_sys::sha256(volume_id.as_bytes())[..8]))
 }

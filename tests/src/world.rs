@@ -177,12 +177,12 @@ impl World {
     }
 
     pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
-        pillion_runtime::files::replace(&self.path(name), contents.as_ref()).unwrap();
+        pillion_sys::files::replace(&self.path(name), contents.as_ref()).unwrap();
     }
 
     /// Makes a Consul token with these rules, and writes it to the secret `name`.
     pub async fn token(&self, name: &str, rules: &str) -> Value {
-        let policy = json!({"Name": pillion_runtime::sha256(format!("{name}{rules}").as_bytes()), "Rules": rules});
+        let policy = json!({"Name": pillion_sys::sha256(format!("{name}{rules}").as_bytes()), "Rules": rules});
         let policy = self.consul.put("acl/policy", &policy).await;
         let token = self.consul.put("acl/token", &json!({"Policies": [{"ID": policy["ID"]}]})).await;
         self.write(&format!("secrets/{name}"), format!("{}\n", token["SecretID"].as_str().unwrap()));

@@ -15,7 +15,7 @@ use pillion_consul::{Consul, ConsulArgs};
 use pillion_nomad::versions::{VersionArgs, Versions};
 use pillion_nomad_api::{Nomad, NomadArgs};
 use pillion_oci::RegistryArgs;
-use pillion_runtime::WrongCall;
+use pillion_sys::UsageError;
 
 use crate::output::{Findings, Output};
 use report::{Check, Report};
@@ -35,7 +35,7 @@ pub(crate) struct Audit {
     #[arg(long, env = "PILLION_ALLOW_UNCHECKED", value_parser = pillion_consul::boolean)]
     allow_unchecked: bool,
     /// How long a volume may stay with an allocation that has ended
-    #[arg(long, env = "PILLION_GRACE", value_name = "DURATION", default_value = "2m", value_parser = pillion_runtime::span)]
+    #[arg(long, env = "PILLION_GRACE", value_name = "DURATION", default_value = "2m", value_parser = pillion_sys::span)]
     grace: Duration,
     /// The nodes' `infra_image`, so that their agents need not be asked. It takes a job's variables; `default` is Nomad's own
     #[arg(long, env = "PILLION_PAUSE_IMAGE", value_name = "IMAGE")]
@@ -55,8 +55,8 @@ pub(crate) struct Audit {
 impl Audit {
     pub(crate) async fn run(self) -> anyhow::Result<()> {
         let (nomad, consul) =
-            (Nomad::new(&self.nomad).map_err(WrongCall)?, Consul::new(&self.consul).map_err(WrongCall)?);
-        let versions = Versions::new(&self.consul, self.versions).map_err(WrongCall)?;
+            (Nomad::new(&self.nomad).map_err(UsageError)?, Consul::new(&self.consul).map_err(UsageError)?);
+        let versions = Versions::new(&self.consul, self.versions).map_err(UsageError)?;
         let mut report = Report::without(self.skip);
         let namespace = self.namespace.filter(|name| !matches!(name.as_str(), "" | "*"));
         let survey = Survey::take(&nomad, namespace, &mut report).await;

@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Kind, is_default};
-use crate::{Invalid, Key, Name, Token};
+use crate::{Invalid, Key, Name, Segment};
 
 pub struct Claim;
 
@@ -41,7 +41,7 @@ impl Kind for Claim {
 }
 
 /// The plugin that a claim's name starts with.
-pub fn plugin_of(key: &Key) -> Option<Token> {
+pub fn plugin_of(key: &Key) -> Option<Segment> {
     key.name.as_str().split_once('.')?.0.parse().ok()
 }
 

@@ -10,11 +10,12 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use pillion_consul::Consul;
-use pillion_runtime::{Ledger, Locks};
+use pillion_runtime::Store;
 use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::kinds::proxy::{Proxy, Registration};
 use pillion_schemas::text::quote;
-use pillion_schemas::{Fault, Key, Kind, Reason, SecretName, Token};
+use pillion_schemas::{Fault, Key, Kind, Reason, SecretName, Segment};
+use pillion_sys::Locks;
 use serde::{Deserialize, Serialize};
 
 use crate::patrol::Patrol;
@@ -69,14 +70,14 @@ struct Progress {
 
 pub(crate) struct Aftermath {
     /// These three go by the resource's name.
-    stored: Ledger<Removals>,
+    stored: Store<Removals>,
     progress: Mutex<HashMap<String, Progress>>,
     locks: Locks,
     tokens: Tokens,
 }
 
 impl Aftermath {
-    pub(crate) fn new(stored: Ledger<Removals>, tokens: Tokens) -> Self {
+    pub(crate) fn new(stored: Store<Removals>, tokens: Tokens) -> Self {
         Self { stored, progress: Mutex::default(), locks: Locks::default(), tokens }
     }
 
@@ -125,7 +126,7 @@ impl Aftermath {
         }
     }
 
-    pub(crate) async fn run(&self, node: &Token, patrol: &Patrol) -> Infallible {
+    pub(crate) async fn run(&self, node: &Segment, patrol: &Patrol) -> Infallible {
         loop {
             tokio::time::sleep(PAUSE).await;
             for key in self.stored.names().iter().filter_map(|name| Key::new(Proxy::NAME, node.as_str(), name).ok()) {

@@ -3,11 +3,11 @@
 use std::time::SystemTime;
 
 use pillion_consul::{Certificate, Consul, ConsulArgs, Depth, GrpcArgs, Permission, TenancyArgs};
-use pillion_runtime::WrongCall;
 use pillion_schemas::kinds::ConsulName;
 use pillion_schemas::kinds::proxy::ProxySpec;
 use pillion_schemas::text::quote;
 use pillion_schemas::{Code, Fault, Reason, Warning};
+use pillion_sys::UsageError;
 use serde::Serialize;
 
 use crate::bound::Bound;
@@ -101,8 +101,8 @@ impl Report {
 }
 
 impl Args {
-    pub async fn examine(&self) -> Result<Vec<Finding>, WrongCall> {
-        let (consul, mut report) = (Consul::new(&self.consul).map_err(WrongCall)?, Report::default());
+    pub async fn examine(&self) -> Result<Vec<Finding>, UsageError> {
+        let (consul, mut report) = (Consul::new(&self.consul).map_err(UsageError)?, Report::default());
         self.steps(&consul.within(&self.tenancy.tenancy()), &mut report).await;
         let optional = [self.service.as_ref().map(|_| "service"), self.proxy_id.as_ref().map(|_| "proxy")];
         for check in ["leader", "token", "connect", "grpc"].into_iter().chain(optional.into_iter().flatten()) {

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use pillion_runtime::sha256;
 use pillion_schemas::kinds::proxy::{Check, Registration, is_known_key};
 use pillion_schemas::text::{duration, quote};
+use pillion_sys::sha256;
 use serde_json::{Map, Value};
 
 /// `consul maint` puts a check with this prefix on a service. It is an operator's word, and no part of a definition.

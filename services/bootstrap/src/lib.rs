@@ -26,9 +26,10 @@ use std::sync::Arc;
 
 use pillion_bus::{Grants, NatsArgs};
 use pillion_consul::{Consul, ConsulArgs, GrpcArgs, TenancyArgs};
-use pillion_runtime::{Needs, NodeArgs, Selector, ServiceArgs, WrongCall};
-use pillion_schemas::Token;
+use pillion_runtime::{NodeArgs, Permissions, Selector, ServiceArgs};
+use pillion_schemas::Segment;
 use pillion_schemas::kinds::proxy::Proxy;
+use pillion_sys::UsageError;
 
 pub use once::parse_arguments;
 
@@ -66,20 +67,20 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
         return command.run();
     }
     pillion_runtime::run(NAME, Some(&args.node), nats, &args.service, async |host| {
-        let consul = Consul::new(&args.consul).map_err(WrongCall)?;
+        let consul = Consul::new(&args.consul).map_err(UsageError)?;
         let output_dir = match args.output_dir {
             Some(given) => std::path::absolute(given)?,
             None => args.node.directory_of(NAME)?.join("proxies"),
         };
-        let (node, mut unit) = (args.node.name()?, host.node_unit(&args.node)?);
+        let (node, mut manager) = (args.node.name()?, host.node_manager(&args.node)?);
         let tokens = tokens::Tokens { own: consul.clone(), secrets: host.secrets.clone() };
-        let aftermath = Arc::new(aftermath::Aftermath::new(unit.cache("removed")?, tokens.clone()));
+        let aftermath = Arc::new(aftermath::Aftermath::new(manager.cache("removed")?, tokens.clone()));
         let patrol = Arc::<patrol::Patrol>::default();
         let runner = runner::Runner {
             consul,
             tenancy: args.tenancy.tenancy(),
             shares_token: args.share_token,
-            assigned: unit.cache("assigned")?,
+            assigned: manager.cache("assigned")?,
             claims: Default::default(),
             choosing_a_port: Default::default(),
             writes: Default::default(),
@@ -91,17 +92,17 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
             patrol: patrol.clone(),
             aftermath: aftermath.clone(),
         };
-        let proxies = unit.resources::<Proxy>(&Selector::Scope(node.clone()))?;
-        unit.reconcile(proxies, runner);
-        // Not a duty of the unit, which would wait for NATS.
+        let proxies = manager.resources::<Proxy>(&Selector::Scope(node.clone()))?;
+        manager.reconcile(proxies, runner);
+        // Not a duty of the manager, which would wait for NATS.
         tokio::select! {
-            ended = unit.run() => ended,
+            ended = manager.run() => ended,
             never = patrol.run() => match never {},
             never = aftermath.run(&node, &patrol) => match never {},
         }
     })
 }
 
-pub fn needs(grants: &mut Grants, node: &Token) {
-    Needs::node_unit(grants, NAME, node.as_str()).resources::<Proxy>(&Selector::Scope(node.clone()));
+pub fn needs(grants: &mut Grants, node: &Segment) {
+    Permissions::node_manager(grants, NAME, node.as_str()).resources::<Proxy>(&Selector::Scope(node.clone()));
 }

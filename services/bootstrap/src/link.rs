@@ -5,10 +5,10 @@ use std::time::SystemTime;
 use std::{fs, io};
 
 use pillion_consul::{Certificate, Consul, Depth, GrpcArgs, GrpcTls, Identity, Resources, Route, XdsProbe, is_older};
-use pillion_runtime::files;
 use pillion_schemas::kinds::proxy::{ProxySpec, Registration, Xds, XdsAddress};
 use pillion_schemas::text::quote;
 use pillion_schemas::{Fault, Reason, Warning};
+use pillion_sys::files;
 use pillion_tls::pem;
 use secrecy::ExposeSecret;
 

@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 
 use futures::future::try_join_all;
 use pillion_consul::{Consul, Depth, Route, empty_if_enterprise_only};
-use pillion_runtime::{Goal, Waker, files, sha256};
+use pillion_runtime::{Goal, Waker};
 use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::kinds::proxy::{Listener, ProxyResult, ProxySpec, Registration, Service, Xds};
 use pillion_schemas::{Fault, Key, Reason};
+use pillion_sys::{files, sha256};
 use secrecy::ExposeSecret;
 
 use crate::bound::Bound;

@@ -6,8 +6,8 @@ use std::os::unix::fs::{MetadataExt, fchown};
 use std::path::Path;
 use std::str::FromStr;
 
-use pillion_runtime::files;
 use pillion_schemas::text::quote;
+use pillion_sys::files;
 
 #[derive(clap::Args)]
 pub(crate) struct OutputArgs {

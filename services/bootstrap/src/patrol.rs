@@ -12,10 +12,11 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use pillion_consul::{Consul, Route};
-use pillion_runtime::{Waker, files, sha256};
+use pillion_runtime::Waker;
 use pillion_schemas::Key;
 use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::kinds::proxy::{Registration, Xds, XdsAddress};
+use pillion_sys::{files, sha256};
 use tokio::time::{Instant, MissedTickBehavior};
 
 const ROUND: Duration = Duration::from_secs(2);

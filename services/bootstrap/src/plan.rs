@@ -5,11 +5,12 @@ use std::fmt;
 use std::path::PathBuf;
 
 use pillion_consul::Route;
-use pillion_runtime::{Goal, Plan, sha256};
+use pillion_runtime::{Goal, Plan};
 use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::kinds::proxy::{ProxyResult, ProxySpec, Registration, Service, XdsAddress};
 use pillion_schemas::text::quote;
 use pillion_schemas::{Fault, Key, Reason, SecretName, Warning};
+use pillion_sys::sha256;
 use serde::{Deserialize, Serialize};
 
 use crate::aftermath::{Removal, Removals};

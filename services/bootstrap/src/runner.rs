@@ -5,10 +5,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use pillion_consul::{Consul, GrpcArgs};
-use pillion_runtime::{Goal, Ledger, Plan, Reconciler, Waker, files};
+use pillion_runtime::{Goal, Plan, Reconciler, Store, Waker};
 use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::kinds::proxy::{Proxy, ProxyResult, ProxySpec, Registration, Service};
 use pillion_schemas::{Fault, Key};
+use pillion_sys::files;
 use secrecy::SecretString;
 use tokio::sync::{Mutex, RwLock};
 
@@ -33,7 +34,7 @@ pub(crate) struct Runner {
     pub(crate) grpc: GrpcArgs,
     pub(crate) environment: Environment,
     /// By the resource's name.
-    pub(crate) assigned: Ledger<Assignments>,
+    pub(crate) assigned: Store<Assignments>,
     pub(crate) claims: Claims,
     /// Consul 1.8 gives one port to all the sidecars that it registers at the same moment.
     pub(crate) choosing_a_port: Mutex<()>,
@@ -129,7 +130,7 @@ impl Reconciler for Runner {
     }
 
     /// Registering an orphan's services as they were declared takes the marks off.
-    async fn let_go(&self, goal: &Goal<ProxySpec>) -> Result<(), Fault> {
+    async fn orphan(&self, goal: &Goal<ProxySpec>) -> Result<(), Fault> {
         self.aftermath.forget(&goal.key).await?;
         self.forget(&goal.key);
         if goal.last_spec().is_none() {

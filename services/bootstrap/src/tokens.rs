@@ -1,8 +1,8 @@
 //! The tokens that may remove a registration.
 
 use pillion_consul::Consul;
-use pillion_runtime::Secrets;
 use pillion_schemas::{Fault, Reason, SecretName};
+use pillion_sys::Secrets;
 
 #[derive(Clone)]
 pub(crate) struct Tokens {

@@ -1,10 +1,10 @@
 //! A spec's services as they are to be registered: where, with which marks, and what the agent should then hold. No I/O.
 
 use pillion_consul::{Need, Permission};
-use pillion_runtime::sha256;
 use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::kinds::proxy::{ProxySpec, Registration, Service};
 use pillion_schemas::{Invalid, Key, SecretName};
+use pillion_sys::sha256;
 use secrecy::{ExposeSecret, SecretString};
 
 pub(crate) const RESOURCE: &str = "pillion-resource";

@@ -31,7 +31,7 @@ impl Plugin {
         work: impl FnOnce(&Volumes, &str) -> Changed + Send + 'static,
     ) -> Reply<T> {
         let volumes = self.volumes.clone();
-        let done = pillion_runtime::files::blocking(move || {
+        let done = pillion_sys::files::blocking(move || {
             let _alone = volumes.lock()?;
             let done = work(&volumes, &volume);
             match &done {

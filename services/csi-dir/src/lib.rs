@@ -15,7 +15,7 @@ use anyhow::{Context, ensure};
 use pillion_csi_spec::controller_server::ControllerServer;
 use pillion_csi_spec::identity_server::IdentityServer;
 use pillion_csi_spec::node_server::NodeServer;
-use pillion_runtime::LogArgs;
+use pillion_sys::LogArgs;
 use tokio::net::{UnixListener, UnixStream};
 use tokio_stream::wrappers::UnixListenerStream;
 
@@ -43,7 +43,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> ExitCode {
-    pillion_runtime::run_until_signal(&args.log, async |stop| {
+    pillion_sys::run_until_signal(&args.log, async |stop| {
         let volumes = volumes::Volumes::open(&args.data_dir, args.links);
         let volumes = volumes.with_context(|| format!("cannot use {} (--data-dir)", args.data_dir.display()))?;
         tracing::info!("publishing volumes as {}", if volumes.mounts { "bind mounts" } else { "links" });
@@ -60,7 +60,7 @@ pub fn run(args: Args) -> ExitCode {
         let _ = std::fs::remove_file(&args.endpoint);
         if let Some(directory) = &args.unmount_on_exit {
             let _no_call_is_running = plugin.volumes.lock()?;
-            pillion_runtime::mounts::detach_all(directory)?;
+            pillion_sys::mounts::detach_all(directory)?;
         }
         Ok(())
     })

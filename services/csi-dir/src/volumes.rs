@@ -8,8 +8,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use pillion_csi_spec::Mode;
-use pillion_runtime::files::ignore_missing;
-use pillion_runtime::mounts;
+use pillion_sys::files::ignore_missing;
+use pillion_sys::mounts;
 use rustix::mount::{MountFlags, UnmountFlags, mount_bind, mount_remount, unmount};
 use tonic::Status;
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use pillion_schemas::kinds::claim::Existing;
 use pillion_schemas::kinds::volume::{AccessMode, AttachmentMode, VolumeSpec};
-use pillion_schemas::{Fault, SecretName, Token};
+use pillion_schemas::{Fault, SecretName, Segment};
 use serde::{Deserialize, Serialize};
 
 use crate::machine::{Machine, Order, Report};
@@ -16,23 +16,23 @@ pub(crate) type Context = BTreeMap<String, String>;
 /// a slow call is missed in seconds, not at the call's deadline.
 pub(crate) const PROGRESS: Duration = Duration::from_secs(2);
 
-pub(crate) fn node_address(plugin: &Token, node: &str) -> String {
+pub(crate) fn node_address(plugin: &Segment, node: &str) -> String {
     format!("csi.{plugin}.node.{node}")
 }
 
 /// Where a node says that it is back.
-pub(crate) fn return_address(plugin: &Token, node: &str) -> String {
+pub(crate) fn return_address(plugin: &Segment, node: &str) -> String {
     format!("csi.{plugin}.up.{node}")
 }
 
 /// Where every node of a plugin answers with its name.
-pub(crate) fn roll_call_address(plugin: &Token) -> String {
+pub(crate) fn roll_call_address(plugin: &Segment) -> String {
     format!("csi.{plugin}.roll-call")
 }
 
 /// Volume ids are opaque and may hold slashes, and a plugin need not take a path over 128 bytes.
 pub(crate) fn short_hash(text: &str) -> String {
-    pillion_runtime::sha256(text.as_bytes())[..24].into()
+    pillion_sys::sha256(text.as_bytes())[..24].into()
 }
 
 /// How a claim's target ends. With it, a claim that is pointed at another volume never gets the path of a mount that is

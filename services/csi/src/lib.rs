@@ -7,15 +7,16 @@
 mod calls;
 mod controller;
 mod machine;
-pub mod needs;
 mod node;
+pub mod permissions;
 mod plugin;
 
 use std::collections::BTreeSet;
 use std::process::ExitCode;
 
 use pillion_bus::NatsArgs;
-use pillion_runtime::{NodeArgs, ServiceArgs, WrongCall};
+use pillion_runtime::{NodeArgs, ServiceArgs};
+use pillion_sys::UsageError;
 
 use plugin::{Plugin, PluginArg};
 
@@ -63,7 +64,7 @@ impl Plugins {
     fn connect(&self) -> anyhow::Result<Vec<Plugin>> {
         let mut ids = BTreeSet::new();
         if let Some(twice) = self.plugin.iter().find(|plugin| !ids.insert(&plugin.id)) {
-            return Err(WrongCall(format!("--plugin names `{}` twice", twice.id)).into());
+            return Err(UsageError(format!("--plugin names `{}` twice", twice.id)).into());
         }
         self.plugin.iter().map(Plugin::new).collect()
     }

@@ -11,9 +11,9 @@ use pillion_csi_spec::identity_client::IdentityClient;
 use pillion_csi_spec::node_client::NodeClient;
 use pillion_csi_spec::volume_capability::AccessType;
 use pillion_csi_spec::{Access, Mode, Mount, Nothing, VolumeCapability};
-use pillion_runtime::Secrets;
 use pillion_schemas::kinds::volume::{AccessMode, AttachmentMode};
-use pillion_schemas::{Fault, Reason, Token};
+use pillion_schemas::{Fault, Reason, Segment};
+use pillion_sys::Secrets;
 use secrecy::ExposeSecret;
 use tokio::sync::Notify;
 use tonic::transport::{Channel, Endpoint};
@@ -29,7 +29,7 @@ const LOOK_AGAIN: Duration = Duration::from_millis(200);
 
 #[derive(Clone)]
 pub(crate) struct PluginArg {
-    pub(crate) id: Token,
+    pub(crate) id: Segment,
     socket: PathBuf,
 }
 
@@ -47,7 +47,7 @@ impl FromStr for PluginArg {
 
 #[derive(Clone)]
 pub(crate) struct Plugin {
-    pub(crate) id: Token,
+    pub(crate) id: Segment,
     socket: PathBuf,
     channel: Channel,
     missed: Arc<Notify>,

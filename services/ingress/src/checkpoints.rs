@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use pillion_consul::ConfigEntry;
-use pillion_runtime::Ledger;
+use pillion_runtime::Store;
 use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::{Fault, Name};
 use serde::{Deserialize, Serialize};
@@ -24,7 +24,7 @@ pub(crate) enum Row {
     },
 }
 
-pub(crate) struct Checkpoints(pub(crate) Ledger<Row>);
+pub(crate) struct Checkpoints(pub(crate) Store<Row>);
 
 /// No resource's name has a `=`.
 fn undo_row(name: &Name) -> String {

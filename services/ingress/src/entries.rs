@@ -3,7 +3,7 @@
 use pillion_consul::ConfigEntry;
 use pillion_schemas::kinds::ingress::{ENTRY_KIND, Entry, IngressSpec, Protocol};
 use pillion_schemas::kinds::{Tenancy, field};
-use pillion_schemas::{Key, Token};
+use pillion_schemas::{Key, Segment};
 use serde_json::{Map, Value, json};
 
 use crate::address::{Address, Fallback, qualified, set_tenancy};
@@ -70,7 +70,7 @@ pub(crate) fn protocol(defaults: Option<&ConfigEntry>, global: Option<&ConfigEnt
 pub(crate) fn defaults(
     service: &Address,
     protocol: Protocol,
-    owner: &Token,
+    owner: &Segment,
     current: Option<&ConfigEntry>,
 ) -> ConfigEntry {
     let mut entry = current.cloned().unwrap_or_else(|| ConfigEntry {
@@ -89,7 +89,7 @@ pub(crate) fn defaults(
 }
 
 /// Whether pillion made it, and nobody has added anything since.
-pub(crate) fn is_only_our_protocol(entry: &ConfigEntry, owner: &Token) -> bool {
+pub(crate) fn is_only_our_protocol(entry: &ConfigEntry, owner: &Segment) -> bool {
     let has_only = |name: &String| matches!(name.as_str(), "Protocol" | "Namespace" | "Partition");
     entry.meta(OWNER) == Some(owner.as_str())
         && entry.meta.iter().flatten().count() == 1

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use pillion_consul::ConfigEntry;
 use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::kinds::ingress::Ingress;
-use pillion_schemas::{Kind, Name, Token};
+use pillion_schemas::{Kind, Name, Segment};
 use serde_json::{Value, json};
 
 use crate::address::{DEFAULT, qualified, without_implied};
@@ -26,12 +26,12 @@ pub fn resource_name(entry_name: &str, tenancy: &Tenancy) -> String {
     format!(
         "{}-{}",
         words.chars().map(plain).take(50).collect::<String>(),
-        &pillion_runtime::sha256(format!("{entry_name}{place}").as_bytes())[..8]
+        &pillion_sys::sha256(format!("{entry_name}{place}").as_bytes())[..8]
     )
 }
 
 /// An entry that no pillion has written gets `adopt`. Another installation's does not: that takes a person's word.
-pub fn resources(datacenter: &Token, entries: Vec<ConfigEntry>) -> Vec<Value> {
+pub fn resources(datacenter: &Segment, entries: Vec<ConfigEntry>) -> Vec<Value> {
     let mut taken = BTreeSet::new();
     let resource = |entry: ConfigEntry| {
         let marked = any_resource(&entry).filter(|name| name.parse::<Name>().is_ok()).map(String::from);

@@ -28,9 +28,10 @@ use std::time::Duration;
 
 use pillion_bus::{Grants, NatsArgs};
 use pillion_consul::{Consul, ConsulArgs, TenancyArgs};
-use pillion_runtime::{Host, Needs, Selector, ServiceArgs, WrongCall};
-use pillion_schemas::Token;
+use pillion_runtime::{Permissions, Runtime, Selector, ServiceArgs};
+use pillion_schemas::Segment;
 use pillion_schemas::kinds::ingress::Ingress;
+use pillion_sys::UsageError;
 
 const NAME: &str = "ingress";
 const CHECKPOINTS: &str = "entry";
@@ -41,10 +42,10 @@ const CHECKPOINTS: &str = "entry";
 pub struct Args {
     /// The federation's primary datacenter, which is the scope served [default: ask the agent]
     #[arg(long, env = "PILLION_DATACENTER", value_name = "NAME")]
-    datacenter: Option<Token>,
+    datacenter: Option<Segment>,
     /// This installation's name, written into each entry's Meta. Entries of other owners are left alone
     #[arg(long, env = "PILLION_OWNER", value_name = "NAME", default_value = "pillion")]
-    owner: Token,
+    owner: Segment,
     /// The most writes to Consul in a second, on average; 0 for no limit
     #[arg(long, env = "PILLION_WRITES_PER_SECOND", value_name = "N", default_value = "50")]
     writes_per_second: u32,
@@ -58,15 +59,15 @@ pub struct Args {
 
 pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
     pillion_runtime::run(NAME, None, nats, &args.service, async |host| {
-        let consul = Consul::new(&args.consul).map_err(WrongCall)?;
+        let consul = Consul::new(&args.consul).map_err(UsageError)?;
         let datacenter = match args.datacenter {
             Some(given) => given,
             None => primary_datacenter(host, &consul).await?,
         };
-        let mut unit = host.cluster_unit(datacenter.as_str());
+        let mut manager = host.cluster_manager(datacenter.as_str());
         let writer = Arc::new(writer::Writer {
-            resources: unit.resources::<Ingress>(&Selector::Scope(datacenter.clone()))?,
-            checkpoints: checkpoints::Checkpoints(unit.cache(CHECKPOINTS)?),
+            resources: manager.resources::<Ingress>(&Selector::Scope(datacenter.clone()))?,
+            checkpoints: checkpoints::Checkpoints(manager.cache(CHECKPOINTS)?),
             surveys: survey::Surveys::default(),
             mirror: mirror::Mirror::new(consul.within(&args.tenancy.tenancy()), datacenter),
             owner: args.owner,
@@ -74,27 +75,27 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
             memos: Default::default(),
             limit: pace::RateLimit::new(args.writes_per_second),
         });
-        unit.reconcile(writer.resources.clone(), writer::Passes(writer.clone()));
+        manager.reconcile(writer.resources.clone(), writer::Passes(writer.clone()));
         let bus = host.bus.clone();
-        unit.chore(move || writer.clone().attend(bus.clone()));
-        unit.run().await
+        manager.background_task(move || writer.clone().attend(bus.clone()));
+        manager.run().await
     })
 }
 
-pub fn needs(grants: &mut Grants, datacenter: &Token) {
-    let mut unit = Needs::cluster_unit(grants, NAME, datacenter.as_str());
-    unit.resources::<Ingress>(&Selector::Scope(datacenter.clone()));
-    unit.ledger(CHECKPOINTS);
+pub fn needs(grants: &mut Grants, datacenter: &Segment) {
+    let mut manager = Permissions::cluster_manager(grants, NAME, datacenter.as_str());
+    manager.resources::<Ingress>(&Selector::Scope(datacenter.clone()));
+    manager.store(CHECKPOINTS);
     grants.listen(&preview::address(datacenter.as_str()));
 }
 
 /// Waits for the agent: without the scope there is not even a status to report its absence in.
-async fn primary_datacenter(host: &Host, consul: &Consul) -> anyhow::Result<Token> {
+async fn primary_datacenter(host: &Runtime, consul: &Consul) -> anyhow::Result<Segment> {
     loop {
         match consul.agent().await {
             Ok(agent) => {
                 let name = agent.primary_datacenter.parse();
-                return name.map_err(|e| WrongCall(format!("the datacenter will not do as a scope: {e}")).into());
+                return name.map_err(|e| UsageError(format!("the datacenter will not do as a scope: {e}")).into());
             }
             Err(fault) => {
                 host.waiting(format!("cannot learn the datacenter: {fault}. {}, or set --datacenter", fault.hint()))

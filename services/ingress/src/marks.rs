@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use pillion_consul::ConfigEntry;
-use pillion_schemas::{Stamp, Token};
+use pillion_schemas::{Segment, Stamp};
 
 pub(crate) const OWNER: &str = "pillion-owner";
 pub(crate) const RESOURCE: &str = "pillion-resource";
@@ -41,7 +41,7 @@ impl Message {
 }
 
 /// The resource that the marks name, if they are `owner`'s.
-pub(crate) fn resource<'a>(entry: &'a ConfigEntry, owner: &Token) -> Option<&'a str> {
+pub(crate) fn resource<'a>(entry: &'a ConfigEntry, owner: &Segment) -> Option<&'a str> {
     any_resource(entry).filter(|_| entry.meta(OWNER) == Some(owner.as_str()))
 }
 
@@ -49,7 +49,7 @@ pub(crate) fn any_resource(entry: &ConfigEntry) -> Option<&str> {
     entry.meta(RESOURCE)?.split(' ').next()
 }
 
-pub(crate) fn marked(entry: &ConfigEntry, owner: &Token, resource: &str, message: Message) -> ConfigEntry {
+pub(crate) fn marked(entry: &ConfigEntry, owner: &Segment, resource: &str, message: Message) -> ConfigEntry {
     let mut entry = unmarked(entry);
     let meta = entry.meta.get_or_insert_default();
     meta.extend([(OWNER.into(), owner.to_string()), (RESOURCE.into(), resource.into())]);

@@ -16,7 +16,7 @@ use pillion_consul::{ConfigEntry, Consul, Listing, PackedEntry};
 use pillion_runtime::{Waiters, Waker};
 use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::kinds::ingress::{ENTRY_KIND, fold_name};
-use pillion_schemas::{Fault, Token};
+use pillion_schemas::{Fault, Segment};
 use tokio::sync::Notify;
 
 use crate::address::{Address, Fallback, qualified};
@@ -44,7 +44,7 @@ struct Shelf {
 pub(crate) struct Mirror {
     /// It has the writer's own namespace and partition.
     consul: Consul,
-    pub(crate) primary: Token,
+    pub(crate) primary: Segment,
     /// By kind and [`scope`].
     shelves: Mutex<HashMap<(String, Tenancy), Shelf>>,
     /// The scopes to follow. One is added only after a read in it has worked, so a refused one is not polled.
@@ -70,7 +70,7 @@ fn slot(namespace: Option<&str>, name: &str) -> String {
 }
 
 impl Mirror {
-    pub(crate) fn new(consul: Consul, primary: Token) -> Self {
+    pub(crate) fn new(consul: Consul, primary: Segment) -> Self {
         let scopes = Mutex::new([scope(consul.tenancy())].into());
         let (shelves, scope_added, chosen, waiters) = Default::default();
         Self { consul, primary, shelves, scopes, scope_added, chosen, waiters }

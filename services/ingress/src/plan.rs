@@ -7,7 +7,7 @@ use pillion_consul::ConfigEntry;
 use pillion_runtime::{Goal, Plan};
 use pillion_schemas::kinds::ingress::{ENTRY_KIND, Entry, Ingress, IngressResult, IngressSpec};
 use pillion_schemas::text::quote;
-use pillion_schemas::{Fault, Key, Kind, Reason, Token, Warning};
+use pillion_schemas::{Fault, Key, Kind, Reason, Segment, Warning};
 
 use crate::address::{Address, Fallback};
 use crate::compare::same;
@@ -21,7 +21,7 @@ use crate::{entries, protocols};
 /// Services go by their ids.
 #[derive(Clone)]
 pub(crate) struct Seen {
-    pub(crate) owner: Token,
+    pub(crate) owner: Segment,
     /// The one that is being acted on.
     pub(crate) message: Message,
     pub(crate) fallback: Fallback,

@@ -9,7 +9,7 @@ use pillion_bus::Bus;
 use pillion_consul::ConfigEntry;
 use pillion_runtime::{Goal, Plan, Reconciler, Resources, Waker};
 use pillion_schemas::kinds::ingress::{ENTRY_KIND, Ingress, IngressResult, IngressSpec, fold_name};
-use pillion_schemas::{Fault, Key, Kind, Name, Reason, Severity, Token};
+use pillion_schemas::{Fault, Key, Kind, Name, Reason, Segment, Severity};
 use tokio::time::Instant;
 
 use crate::address::{Address, id};
@@ -31,7 +31,7 @@ pub(crate) struct Writer {
     pub(crate) checkpoints: Checkpoints,
     pub(crate) surveys: Surveys,
     pub(crate) mirror: Mirror,
-    pub(crate) owner: Token,
+    pub(crate) owner: Segment,
     pub(crate) wants: Wants,
     /// By the resource's name.
     pub(crate) memos: Mutex<HashMap<Name, Box<Memo>>>,
@@ -276,7 +276,7 @@ impl Reconciler for Passes {
         Duty::all(key, spec, &self.0.mirror.fallback())
     }
 
-    async fn let_go(&self, goal: &Goal<IngressSpec>) -> Result<(), Fault> {
+    async fn orphan(&self, goal: &Goal<IngressSpec>) -> Result<(), Fault> {
         let (writer, key) = (&self.0, &goal.key);
         writer.withdraw(key);
         if !writer.checkpoints.undo(&key.name)?.entries.is_empty() {

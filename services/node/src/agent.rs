@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use pillion_consul::Consul;
-use pillion_runtime::{Goal, Host, Ledger, Plan, Reconciler, Waker, files};
+use pillion_runtime::{Goal, Plan, Reconciler, Runtime, Store, Waker};
 use pillion_schemas::kinds::node::{ConsulFacts, Node, NodeResult, NodeSpec};
 use pillion_schemas::{Fault, Key, Reason};
+use pillion_sys::files;
 
 use crate::ec2::Ec2;
 use crate::host::Machine;
@@ -22,8 +23,8 @@ pub(crate) struct Agent {
     pub(crate) ec2: Ec2,
     pub(crate) consul: Consul,
     /// What Consul last said, for a start while it is away.
-    pub(crate) remembered: Ledger<ConsulFacts>,
-    pub(crate) host: Host,
+    pub(crate) remembered: Store<ConsulFacts>,
+    pub(crate) host: Runtime,
 }
 
 impl Reconciler for Agent {
@@ -31,7 +32,7 @@ impl Reconciler for Agent {
     type Seen = Seen;
     type Step = Remember;
 
-    fn standing(&self) -> Option<(Key, NodeSpec)> {
+    fn implicit(&self) -> Option<(Key, NodeSpec)> {
         Some((self.key.clone(), NodeSpec::default()))
     }
 

@@ -13,10 +13,11 @@ use std::process::ExitCode;
 
 use pillion_bus::{Grants, NatsArgs};
 use pillion_consul::{Consul, ConsulArgs};
-use pillion_runtime::{Needs, NodeArgs, Selector, ServiceArgs, WrongCall};
+use pillion_runtime::{NodeArgs, Permissions, Selector, ServiceArgs};
 use pillion_schemas::kinds::Platform;
 use pillion_schemas::kinds::node::{AGENT, Node, check_meta};
-use pillion_schemas::{Key, Kind, Token};
+use pillion_schemas::{Key, Kind, Segment};
+use pillion_sys::UsageError;
 
 use host::{HostNetwork, Machine};
 
@@ -68,12 +69,12 @@ fn pairs(text: &str) -> Result<BTreeMap<String, String>, &'static str> {
 pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
     pillion_runtime::run(Node::NAME, Some(&args.node), nats, &args.service, async |host| {
         let meta = args.meta.into_iter().flatten().collect();
-        check_meta(&meta).map_err(|invalid| WrongCall(format!("--meta: {invalid}")))?;
+        check_meta(&meta).map_err(|invalid| UsageError(format!("--meta: {invalid}")))?;
         let machine = Machine::new(args.host_root);
-        machine.memory().map_err(|error| WrongCall(format!("{error}; is /proc mounted, and --host-root right?")))?;
+        machine.memory().map_err(|error| UsageError(format!("{error}; is /proc mounted, and --host-root right?")))?;
         host.export(metrics::HostMetrics(machine.clone()));
 
-        let (name, mut unit) = (args.node.name()?, host.node_unit(&args.node)?);
+        let (name, mut manager) = (args.node.name()?, host.node_manager(&args.node)?);
         let agent = agent::Agent {
             key: Key::new(Node::NAME, name.as_str(), AGENT)?,
             settings: plan::Settings {
@@ -85,18 +86,18 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
             },
             machine,
             ec2: ec2::Ec2::new(args.ec2)?,
-            consul: Consul::new(&args.consul).map_err(WrongCall)?,
-            remembered: unit.cache("facts")?,
+            consul: Consul::new(&args.consul).map_err(UsageError)?,
+            remembered: manager.cache("facts")?,
             host: host.clone(),
         };
-        let nodes = unit.resources::<Node>(&Selector::Scope(name))?;
-        unit.reconcile(nodes, agent);
-        unit.run().await
+        let nodes = manager.resources::<Node>(&Selector::Scope(name))?;
+        manager.reconcile(nodes, agent);
+        manager.run().await
     })
 }
 
-pub fn needs(grants: &mut Grants, node: &Token) {
-    Needs::node_unit(grants, Node::NAME, node.as_str()).resources::<Node>(&Selector::Scope(node.clone()));
+pub fn needs(grants: &mut Grants, node: &Segment) {
+    Permissions::node_manager(grants, Node::NAME, node.as_str()).resources::<Node>(&Selector::Scope(node.clone()));
     // A CSI controller asks whether the node is up, before it believes that it is off.
     grants.reply_to(&pillion_bus::inbox("csi", None));
 }

@@ -7,9 +7,10 @@ use std::time::{Duration, Instant};
 
 use futures::StreamExt;
 use pillion_nomad_api::{Node, NodeMeta, NodeStub, Nomad};
-use pillion_runtime::{Host, boundary};
+use pillion_runtime::Runtime;
 use pillion_schemas::kinds::image::Role;
 use pillion_schemas::{Fault, Reason};
+use pillion_sys::failpoint;
 use tokio::sync::Notify;
 
 use crate::filter::Filter;
@@ -24,7 +25,7 @@ use crate::{AT_ONCE, ROLES};
 const PAUSE: Duration = Duration::from_secs(1);
 
 pub(crate) struct Bridge {
-    pub(crate) host: Host,
+    pub(crate) host: Runtime,
     pub(crate) nomad: Nomad,
     pub(crate) versions: Versions,
     pub(crate) images: Images,
@@ -162,7 +163,7 @@ impl Bridge {
                 (false, _) => self.nomad.node_meta(&seen.node.id).await,
                 (true, false) => {
                     has_written = true;
-                    boundary("before a node's meta is written");
+                    failpoint("before a node's meta is written");
                     self.nomad.set_node_meta(&seen.node.id, &write).await
                 }
                 (true, true) => {

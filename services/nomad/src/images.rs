@@ -7,7 +7,7 @@ use pillion_bus::{Bus, Consumer, Error, Grants, Stream};
 use pillion_nomad_api::Node;
 use pillion_schemas::kinds::image::{Image, ImageSpec, Role};
 use pillion_schemas::text::one_line;
-use pillion_schemas::{Change, Code, Desired, Fault, Key, Kind, Reason, State, Status, Token};
+use pillion_schemas::{Change, Code, Desired, Fault, Key, Kind, Reason, Segment, State, Status};
 use serde_json::json;
 
 use crate::NAME;
@@ -19,7 +19,7 @@ const PATIENCE: Duration = Duration::from_secs(30);
 
 pub(crate) struct Images {
     pub(crate) bus: Bus,
-    pub(crate) cluster: Token,
+    pub(crate) cluster: Segment,
 }
 
 /// What NATS holds of them, by key.
@@ -50,15 +50,15 @@ struct Message {
     change: Option<Change<ImageSpec>>,
 }
 
-fn filter(cluster: &Token) -> String {
+fn filter(cluster: &Segment) -> String {
     format!("{}.*.{NAME}.{cluster}.>", Image::NAME)
 }
 
-fn consumer(cluster: &Token) -> String {
+fn consumer(cluster: &Segment) -> String {
     format!("{NAME}_{cluster}_{}", Image::NAME)
 }
 
-pub(crate) fn needs(grants: &mut Grants, cluster: &Token) {
+pub(crate) fn needs(grants: &mut Grants, cluster: &Segment) {
     for stream in [Stream::Desired, Stream::Status] {
         grants.inspect(stream);
         grants.watch(stream, &filter(cluster), Consumer::Named(&consumer(cluster)));
@@ -71,7 +71,7 @@ impl Images {
     /// The scope is what `pillion-node` would call the machine. Nomad's names need not be unique, so the id is in the name.
     fn key(&self, node: &Node, role: Role) -> String {
         let label = node.name.split('.').next().unwrap_or_default().to_lowercase();
-        let scope = if label.parse::<Token>().is_ok() { &label } else { &node.id };
+        let scope = if label.parse::<Segment>().is_ok() { &label } else { &node.id };
         format!("{}.{scope}.{NAME}.{}.{}.{}", Image::NAME, self.cluster, node.id, role_name(role))
     }
 

@@ -16,9 +16,10 @@ use std::rc::Rc;
 use pillion_bus::{Grants, NatsArgs};
 use pillion_consul::ConsulArgs;
 use pillion_nomad_api::{Nomad, NomadArgs};
-use pillion_runtime::{Needs, Selector, ServiceArgs, WrongCall};
-use pillion_schemas::Token;
+use pillion_runtime::{Permissions, Selector, ServiceArgs};
+use pillion_schemas::Segment;
 use pillion_schemas::kinds::image::Role;
+use pillion_sys::UsageError;
 
 const NAME: &str = "nomad";
 const ROLES: [Role; 2] = [Role::Sidecar, Role::Gateway];
@@ -39,7 +40,7 @@ pub struct Args {
     filter: filter::Filter,
     /// Tells this Nomad region from others that share the same NATS
     #[arg(long, env = "PILLION_CLUSTER", value_name = "NAME", default_value = "main")]
-    cluster: Token,
+    cluster: Segment,
     #[command(flatten)]
     versions: versions::VersionArgs,
     #[command(flatten)]
@@ -62,21 +63,21 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
     }
     pillion_runtime::run(NAME, None, nats, &args.service, async |host| {
         let bridge = Rc::new(bridge::Bridge {
-            nomad: Nomad::new(&args.nomad).map_err(WrongCall)?,
-            versions: versions::Versions::new(&args.consul, args.versions).map_err(WrongCall)?,
+            nomad: Nomad::new(&args.nomad).map_err(UsageError)?,
+            versions: versions::Versions::new(&args.consul, args.versions).map_err(UsageError)?,
             images: images::Images { bus: host.bus.clone(), cluster: args.cluster.clone() },
             may_pin: args.pin.then_some(args.filter),
             report: report::Report::default(),
             host: host.clone(),
         });
         host.export(bridge.report.clone());
-        let mut unit = host.cluster_unit(args.cluster.as_str());
-        unit.provide(NAME, &Selector::Scope(args.cluster));
-        unit.chore(move || bridge.clone().attend());
-        unit.run().await
+        let mut manager = host.cluster_manager(args.cluster.as_str());
+        manager.provide(NAME, &Selector::Scope(args.cluster));
+        manager.background_task(move || bridge.clone().attend());
+        manager.run().await
     })
 }
 
-pub fn needs(grants: &mut Grants, cluster: &Token) {
-    images::needs(Needs::cluster_unit(grants, NAME, cluster.as_str()).grants, cluster);
+pub fn needs(grants: &mut Grants, cluster: &Segment) {
+    images::needs(Permissions::cluster_manager(grants, NAME, cluster.as_str()).grants, cluster);
 }

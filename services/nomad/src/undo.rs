@@ -5,8 +5,8 @@ use std::process::ExitCode;
 use anyhow::{anyhow, ensure};
 use futures::StreamExt;
 use pillion_nomad_api::{NodeStub, Nomad, NomadArgs};
-use pillion_runtime::{LogArgs, WrongCall};
 use pillion_schemas::Fault;
+use pillion_sys::{LogArgs, UsageError};
 
 use crate::filter::Filter;
 use crate::images::role_name;
@@ -30,7 +30,7 @@ pub(crate) struct Undo {
 
 impl Undo {
     pub(crate) fn run(self) -> ExitCode {
-        pillion_runtime::run_until_signal(&self.log, async |stop| {
+        pillion_sys::run_until_signal(&self.log, async |stop| {
             tokio::select! {
                 ended = self.restore_all() => ended,
                 () = stop => Err(anyhow!("stopped before every node was restored; run it again")),
@@ -39,7 +39,7 @@ impl Undo {
     }
 
     async fn restore_all(&self) -> anyhow::Result<()> {
-        let nomad = Nomad::new(&self.nomad).map_err(WrongCall)?;
+        let nomad = Nomad::new(&self.nomad).map_err(UsageError)?;
         let (stubs, _) = nomad.nodes(0).await.map_err(|fault| anyhow!("{fault}. {}", fault.hint()))?;
         let restore = async |stub: &NodeStub| {
             let restored = self.restore(&nomad, stub).await;

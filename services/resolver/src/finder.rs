@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use pillion_oci::{Error, Finding, Inspector, Verdict, Verdicts};
-use pillion_runtime::Locks;
 use pillion_schemas::Fault;
 use pillion_schemas::kinds::Reference;
 use pillion_schemas::kinds::image::ImageResult;
+use pillion_sys::Locks;
 
 use crate::choose::{Answer, Chooser, Knowledge, Stop, Tags};
 use crate::question::Question;

@@ -14,9 +14,10 @@ use std::time::Duration;
 use pillion_bus::{Grants, NatsArgs};
 use pillion_consul::{AgentCache, Consul, ConsulArgs};
 use pillion_oci::{Inspector, RegistryArgs};
-use pillion_runtime::{Needs, Selector, ServiceArgs, WrongCall};
+use pillion_runtime::{Permissions, Selector, ServiceArgs};
 use pillion_schemas::Fault;
 use pillion_schemas::kinds::image::{Image, ImageResult, ImageSpec};
+use pillion_sys::UsageError;
 
 use finder::Finder;
 use resolver::{Kept, Resolver};
@@ -30,7 +31,7 @@ const VERDICTS: &str = "verdict";
   pillion-resolver --nats nats://10.0.0.1:4222 --http 127.0.0.1:9100")]
 pub struct Args {
     /// How long a tag is trusted before the registry is asked again, with a HEAD
-    #[arg(long, env = "PILLION_RECHECK", value_name = "DURATION", default_value = "5m", value_parser = pillion_runtime::period)]
+    #[arg(long, env = "PILLION_RECHECK", value_name = "DURATION", default_value = "5m", value_parser = pillion_sys::period)]
     recheck: Duration,
     #[command(flatten)]
     registries: RegistryArgs,
@@ -42,21 +43,21 @@ pub struct Args {
 
 pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
     pillion_runtime::run(NAME, None, nats, &args.service, async |host| {
-        let agent = AgentCache::new(Consul::new(&args.consul).map_err(WrongCall)?);
-        let mut unit = host.cluster_unit(SCOPE);
-        let finder = Finder::new(Inspector::new(args.registries, Kept(unit.cache(VERDICTS)?)), args.recheck);
-        let (images, nodes) = (unit.resources::<Image>(&Selector::All)?, Arc::<nodes::Nodes>::default());
-        unit.reconcile(images.clone(), Resolver { agent, nodes: nodes.clone(), images, finder });
-        unit.follow_nodes("*", move |name, facts| nodes.update(name, facts));
-        unit.run().await
+        let agent = AgentCache::new(Consul::new(&args.consul).map_err(UsageError)?);
+        let mut manager = host.cluster_manager(SCOPE);
+        let finder = Finder::new(Inspector::new(args.registries, Kept(manager.cache(VERDICTS)?)), args.recheck);
+        let (images, nodes) = (manager.resources::<Image>(&Selector::All)?, Arc::<nodes::Nodes>::default());
+        manager.reconcile(images.clone(), Resolver { agent, nodes: nodes.clone(), images, finder });
+        manager.follow_nodes("*", move |name, facts| nodes.update(name, facts));
+        manager.run().await
     })
 }
 
 pub fn needs(grants: &mut Grants) {
-    let mut unit = Needs::cluster_unit(grants, NAME, SCOPE);
-    unit.ledger(VERDICTS);
-    unit.resources::<Image>(&Selector::All);
-    unit.follow_nodes("*");
+    let mut manager = Permissions::cluster_manager(grants, NAME, SCOPE);
+    manager.store(VERDICTS);
+    manager.resources::<Image>(&Selector::All);
+    manager.follow_nodes("*");
 }
 
 /// What the service would answer to each spec, with no NATS, no Consul and no node.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use pillion_consul::AgentCache;
 use pillion_oci::{Finding, Verdicts};
-use pillion_runtime::{Goal, Ledger, Plan, Reconciler, Resources, Waker};
+use pillion_runtime::{Goal, Plan, Reconciler, Resources, Store, Waker};
 use pillion_schemas::kinds::image::{Image, ImageResult, ImageSpec};
 use pillion_schemas::{Code, Fault, Reason};
 
@@ -22,7 +22,7 @@ pub(crate) struct Resolver {
 }
 
 /// Verdicts in the bus, so that restarts and replicas download nothing again.
-pub(crate) struct Kept(pub(crate) Ledger<Finding>);
+pub(crate) struct Kept(pub(crate) Store<Finding>);
 
 impl Verdicts for Kept {
     fn get(&self, name: &str) -> Option<Finding> {

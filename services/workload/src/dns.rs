@@ -5,8 +5,8 @@ use std::fmt::Write;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use pillion_runtime::files;
 use pillion_schemas::kinds::workload::Dns;
+use pillion_sys::files;
 
 use crate::settings::Settings;
 

@@ -6,16 +6,17 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use pillion_runtime::{NodeArgs, sha256};
+use pillion_runtime::NodeArgs;
 use pillion_schemas::kinds::workload::{Label, Volume};
-use pillion_schemas::{Name, Token};
+use pillion_schemas::{Name, Segment};
+use pillion_sys::sha256;
 
 use crate::NAME;
 
 /// The runner's directory.
 #[derive(Clone)]
 pub(crate) struct Home {
-    node: Token,
+    node: Segment,
     pub(crate) path: PathBuf,
 }
 
@@ -25,7 +26,7 @@ pub(crate) struct Group {
     /// Short enough for any name that is made from it, and unlike that of another runner's group on the same machine.
     pub(crate) id: String,
     pub(crate) directory: PathBuf,
-    pub(crate) node: Token,
+    pub(crate) node: Segment,
 }
 
 impl Home {

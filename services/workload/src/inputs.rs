@@ -6,8 +6,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use pillion_consul::Endpoint;
-use pillion_runtime::{Secrets, files, sha256};
 use pillion_schemas::{Fault, Reason};
+use pillion_sys::{Secrets, files, sha256};
 use secrecy::ExposeSecret;
 
 use crate::environment::tls_files;

@@ -29,9 +29,10 @@ use std::sync::Arc;
 
 use pillion_bus::{Grants, NatsArgs};
 use pillion_consul::{AgentCache, Consul, ConsulArgs, TenancyArgs};
-use pillion_runtime::{Needs, NodeArgs, Selector, ServiceArgs, WrongCall};
-use pillion_schemas::Token;
+use pillion_runtime::{NodeArgs, Permissions, Selector, ServiceArgs};
+use pillion_schemas::Segment;
 use pillion_schemas::kinds::workload::Workload;
+use pillion_sys::UsageError;
 
 pub use drivers::run_as_shim;
 
@@ -68,15 +69,15 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
         return logs.run();
     }
     pillion_runtime::run(NAME, Some(&args.node), nats, &args.service, async |host| {
-        let consul = Consul::new(&args.consul).map_err(WrongCall)?.within(&args.tenancy.tenancy());
-        let (mut unit, node) = (host.node_unit(&args.node)?, args.node.name()?);
+        let consul = Consul::new(&args.consul).map_err(UsageError)?.within(&args.tenancy.tenancy());
+        let (mut manager, node) = (host.node_manager(&args.node)?, args.node.name()?);
         let (home, settings) = (group::Home::create(&args.node)?, Arc::new(args.settings.completed(&args.node)?));
         let drivers = Arc::new(drivers::Drivers::new(&settings, &home));
         let (groups, figures) =
-            (unit.resources::<Workload>(&Selector::Scope(node.clone()))?, metrics::Figures::default());
+            (manager.resources::<Workload>(&Selector::Scope(node.clone()))?, metrics::Figures::default());
         let strays = strays::Strays {
             home: home.clone(),
-            memories: Arc::new(unit.ledger("group")?),
+            memories: Arc::new(manager.store("group")?),
             parts: Arc::new(parts::Parts::new(host.bus.clone(), node)),
             drivers: drivers.clone(),
             switched_on: settings.driver.iter().copied().collect(),
@@ -84,7 +85,7 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
         let runner = runner::Runner {
             groups: groups.clone(),
             memories: strays.memories.clone(),
-            standing: unit.cache("standing")?,
+            standing: manager.cache("standing")?,
             facts: host.own_node(),
             parts: strays.parts.clone(),
             duties: duties::Duties::new(drivers.clone(), consul.clone(), host.secrets.clone()),
@@ -98,7 +99,7 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
             home,
         };
         host.export(figures);
-        unit.reconcile(groups.clone(), runner);
+        manager.reconcile(groups.clone(), runner);
         let mut facts = host.own_node();
         let follow_the_node = async {
             while facts.changed().await.is_ok() {
@@ -112,9 +113,9 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
                 never = strays.keep_deleting_parts() => match never {},
             }
         };
-        // Not duties of the unit, which would wait for NATS.
+        // Not duties of the manager, which would wait for NATS.
         tokio::select! {
-            ended = unit.run_with(follow_the_parts) => ended,
+            ended = manager.run_with(follow_the_parts) => ended,
             never = strays.keep_removing_containers() => match never {},
             ended = follow_the_node => ended,
             never = dns::follow(&settings, || groups.wake_all()) => match never {},
@@ -122,7 +123,7 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
     })
 }
 
-pub fn needs(grants: &mut Grants, node: &Token) {
-    Needs::node_unit(grants, NAME, node.as_str()).resources::<Workload>(&Selector::Scope(node.clone()));
+pub fn needs(grants: &mut Grants, node: &Segment) {
+    Permissions::node_manager(grants, NAME, node.as_str()).resources::<Workload>(&Selector::Scope(node.clone()));
     parts::needs(grants, node);
 }

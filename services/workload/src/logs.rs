@@ -4,8 +4,9 @@ use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
-use pillion_runtime::{LogArgs, NodeArgs};
+use pillion_runtime::NodeArgs;
 use pillion_schemas::Name;
+use pillion_sys::LogArgs;
 
 use crate::drivers::{Engine, exec_logs};
 use crate::group::{Home, names_in};
@@ -27,7 +28,7 @@ pub(crate) struct Logs {
 
 impl Logs {
     pub(crate) fn run(self) -> ExitCode {
-        pillion_runtime::run_until_signal(&self.log, async |stop| {
+        pillion_sys::run_until_signal(&self.log, async |stop| {
             tokio::select! {
                 ended = self.print() => ended,
                 () = stop => Ok(()),

@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use pillion_consul::Endpoint;
-use pillion_runtime::{Goal, Waker, files, mounts};
+use pillion_runtime::{Goal, Waker};
 use pillion_schemas::kinds::proxy::XdsAddress;
 use pillion_schemas::kinds::workload::{Driver, WorkloadSpec};
 use pillion_schemas::{Fault, Reason, Severity, Warning};
+use pillion_sys::{files, mounts};
 
 use crate::dns::HostDns;
 use crate::drivers::{HOLDER, Instance, State};

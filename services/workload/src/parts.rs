@@ -8,7 +8,7 @@ use pillion_bus::{Bus, Consumer, Error, Grants, Stored, Stream};
 use pillion_runtime::Resources;
 use pillion_schemas::kinds::node::{AGENT, Node};
 use pillion_schemas::kinds::workload::{PART_OF, Workload};
-use pillion_schemas::{Code, Fault, Key, Kind, Name, Reason, State, Status, Token, kinds};
+use pillion_schemas::{Code, Fault, Key, Kind, Name, Reason, Segment, State, Status, kinds};
 use serde_json::{Map, Value, json};
 use tokio::sync::{Mutex, Notify};
 
@@ -18,19 +18,19 @@ use crate::memory::{Part, Time};
 /// How long a part's service may take to say anything at all.
 const PATIENCE: Duration = Duration::from_secs(10);
 
-fn filters(node: &Token) -> [String; 3] {
+fn filters(node: &Segment) -> [String; 3] {
     [format!("image.{node}.{NAME}.>"), format!("proxy.{node}.{NAME}.>"), format!("claim.{node}.*.{NAME}.>")]
 }
 
-fn agent(node: &Token) -> String {
+fn agent(node: &Segment) -> String {
     format!("{}.{node}.{AGENT}", Node::NAME)
 }
 
-fn consumer(node: &Token) -> String {
+fn consumer(node: &Segment) -> String {
     format!("{NAME}_{node}_parts")
 }
 
-pub(crate) fn needs(grants: &mut Grants, node: &Token) {
+pub(crate) fn needs(grants: &mut Grants, node: &Segment) {
     for filter in filters(node) {
         grants.write(Stream::Desired, &filter);
         for stream in [Stream::Desired, Stream::Status] {
@@ -60,7 +60,7 @@ pub(crate) async fn follow(parts: &Parts, groups: &Resources<Workload>) -> anyho
 
 pub(crate) struct Parts {
     pub(crate) bus: Bus,
-    node: Token,
+    node: Segment,
     /// Rung when a part's service says that NATS has gone back in time.
     pub(crate) rewound: Notify,
     /// All listings go through one consumer.
@@ -130,7 +130,7 @@ fn message(group: &Name, spec: Option<&Value>) -> Value {
 }
 
 impl Parts {
-    pub(crate) fn new(bus: Bus, node: Token) -> Self {
+    pub(crate) fn new(bus: Bus, node: Segment) -> Self {
         Self { bus, node, rewound: Notify::new(), listing: Mutex::new(()) }
     }
 

@@ -7,10 +7,11 @@ use std::sync::Arc;
 use std::{fs, io};
 
 use pillion_consul::{AgentCache, Consul};
-use pillion_runtime::{Goal, Ledger, Locks, Plan, Reconciler, Resources, Secrets, Waker, files, mounts};
+use pillion_runtime::{Goal, Plan, Reconciler, Resources, Store, Waker};
 use pillion_schemas::kinds::node::NodeResult;
 use pillion_schemas::kinds::workload::{Workload, WorkloadResult, WorkloadSpec};
 use pillion_schemas::{Change, Fault, Invalid, Key, Kind, Reason};
+use pillion_sys::{Locks, Secrets, files, mounts};
 use tokio::sync::watch;
 
 use crate::drivers::Drivers;
@@ -30,8 +31,8 @@ pub(crate) struct Runner {
     pub(crate) settings: Arc<Settings>,
     pub(crate) groups: Arc<Resources<Workload>>,
     /// By workload's name.
-    pub(crate) memories: Arc<Ledger<Memory>>,
-    pub(crate) standing: Ledger<Standing>,
+    pub(crate) memories: Arc<Store<Memory>>,
+    pub(crate) standing: Store<Standing>,
     pub(crate) facts: watch::Receiver<Option<Arc<NodeResult>>>,
     pub(crate) parts: Arc<Parts>,
     pub(crate) drivers: Arc<Drivers>,

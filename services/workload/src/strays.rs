@@ -8,7 +8,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use pillion_runtime::Ledger;
+use pillion_runtime::Store;
 use pillion_schemas::kinds::workload::Driver;
 use pillion_schemas::{Fault, Reason};
 
@@ -24,7 +24,7 @@ const RETRY: Duration = Duration::from_secs(5);
 
 pub(crate) struct Strays {
     pub(crate) home: Home,
-    pub(crate) memories: Arc<Ledger<Memory>>,
+    pub(crate) memories: Arc<Store<Memory>>,
     pub(crate) parts: Arc<Parts>,
     pub(crate) drivers: Arc<Drivers>,
     pub(crate) switched_on: BTreeSet<Driver>,

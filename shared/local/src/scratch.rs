@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use pillion_runtime::mounts;
+use pillion_sys::mounts;
 
 pub struct Scratch(PathBuf);
 

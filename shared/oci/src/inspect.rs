@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
-use pillion_runtime::Locks;
 use pillion_schemas::kinds::{Digest, Platform, Reference};
+use pillion_sys::Locks;
 use tokio::sync::{Semaphore, mpsc};
 
 use crate::cache::Cache;
@@ -54,7 +54,7 @@ fn verdict_name(digest: &Digest, platform: &Platform) -> String {
 }
 
 fn tag_name(image: &Reference, platform: &Platform) -> String {
-    format!("tag.{}", pillion_runtime::sha256(format!("{image} {platform}").as_bytes()))
+    format!("tag.{}", pillion_sys::sha256(format!("{image} {platform}").as_bytes()))
 }
 
 impl Inspector<()> {
@@ -201,7 +201,7 @@ impl<V: Verdicts> Inspector<V> {
         let (chunks, incoming) = mpsc::channel(4);
         let list = async {
             let listed =
-                pillion_runtime::files::blocking(move || layer::list(Chunks { incoming, current: Bytes::new() })).await;
+                pillion_sys::files::blocking(move || layer::list(Chunks { incoming, current: Bytes::new() })).await;
             listed.map_err(|error| unusable(error.to_string()))
         };
         let download = async move {

@@ -49,7 +49,7 @@ fn header(response: &Response, name: impl reqwest::header::AsHeaderName) -> Opti
 }
 
 fn digest_of(bytes: &[u8]) -> Result<Digest, Error> {
-    format!("sha256:{}", pillion_runtime::sha256(bytes)).parse().map_err(|_| Error::unknown("a digest cannot be made"))
+    format!("sha256:{}", pillion_sys::sha256(bytes)).parse().map_err(|_| Error::unknown("a digest cannot be made"))
 }
 
 fn rate_limited(host: &str, retry_after: Option<Duration>) -> Error {
@@ -305,7 +305,7 @@ impl Registry {
                 }
             }
         }
-        let tls = rustls::ClientConfig::builder_with_provider(pillion_runtime::tls_provider().into())
+        let tls = rustls::ClientConfig::builder_with_provider(pillion_tls::provider().into())
             .with_safe_default_protocol_versions()?;
         let builder = Client::builder()
             .tls_backend_preconfigured(tls.with_root_certificates(Arc::new(roots)).with_no_client_auth())

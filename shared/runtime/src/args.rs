@@ -4,11 +4,8 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use pillion_schemas::Token;
-use pillion_schemas::text::duration;
-use tracing::level_filters::LevelFilter;
-
-use crate::WrongCall;
+use pillion_schemas::Segment;
+use pillion_sys::{LogArgs, UsageError, period};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Service")]
@@ -27,34 +24,18 @@ pub struct ServiceArgs {
 }
 
 #[derive(clap::Args)]
-pub struct LogArgs {
-    /// How log lines are written to standard error
-    #[arg(long, env = "PILLION_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
-    pub(crate) log_format: LogFormat,
-    /// One of error, warn, info, debug
-    #[arg(long, env = "PILLION_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
-    pub(crate) log_level: LevelFilter,
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-pub(crate) enum LogFormat {
-    Text,
-    Json,
-}
-
-#[derive(clap::Args)]
 #[command(next_help_heading = "Node")]
 pub struct NodeArgs {
     /// This node's name [default: the host name's first label, in lower case]
     #[arg(long, env = "PILLION_NODE", value_name = "NAME")]
-    node: Option<Token>,
+    node: Option<Segment>,
     /// Where accepted specs are kept [default: /var/lib/pillion as root, else ~/.local/state/pillion]
     #[arg(long, env = "PILLION_STATE_DIR", value_name = "DIR")]
     state_dir: Option<PathBuf>,
 }
 
 impl NodeArgs {
-    pub fn name(&self) -> anyhow::Result<Token> {
+    pub fn name(&self) -> anyhow::Result<Segment> {
         if let Some(node) = &self.node {
             return Ok(node.clone());
         }
@@ -62,7 +43,7 @@ impl NodeArgs {
         let label = host.split('.').next().unwrap_or_default();
         label
             .parse()
-            .map_err(|e| WrongCall(format!("the host name will not do as a node's name: {e}; set --node")).into())
+            .map_err(|e| UsageError(format!("the host name will not do as a node's name: {e}; set --node")).into())
     }
 
     /// The directory of one service. Each has its own, so a node's services can share one setting.
@@ -74,7 +55,7 @@ impl NodeArgs {
             }
             Some(variable("XDG_STATE_HOME").or_else(|| Some(variable("HOME")?.join(".local/state")))?.join("pillion"))
         });
-        let root = root.ok_or_else(|| WrongCall("there is no home directory; set --state-dir".into()))?;
+        let root = root.ok_or_else(|| UsageError("there is no home directory; set --state-dir".into()))?;
         Ok(std::path::absolute(root)?.join(service))
     }
 }
@@ -86,17 +67,4 @@ fn listen_address(text: &str) -> Result<SocketAddr, String> {
         _ => text.into(),
     };
     full.parse().map_err(|_| "expected IP:PORT or :PORT".into())
-}
-
-/// Reads a flag that gives a length of time. The limit keeps every sum with a clock's time in range.
-pub fn span(text: &str) -> Result<Duration, String> {
-    let span = duration(text).ok_or("expected a duration with its unit, such as 30s, 5m or 1h 30m")?;
-    if span <= Duration::from_hours(24 * 366 * 10) { Ok(span) } else { Err("expected 10 years at most".into()) }
-}
-
-/// Reads a flag that says how often to do something.
-pub fn period(text: &str) -> Result<Duration, String> {
-    let period = span(text)?;
-    let allowed = Duration::from_millis(100)..=Duration::from_secs(24 * 3600);
-    if allowed.contains(&period) { Ok(period) } else { Err("expected 100ms to 24h".into()) }
 }

@@ -13,12 +13,12 @@ use hyper_util::rt::TokioIo;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
-use crate::Host;
+use crate::Runtime;
 
 const MAX_CONNECTIONS: usize = 64;
 const DEADLINE: Duration = Duration::from_secs(10);
 
-pub(crate) async fn serve(listener: TcpListener, host: Host) {
+pub(crate) async fn serve(listener: TcpListener, host: Runtime) {
     let mut connections = JoinSet::new();
     loop {
         while connections.try_join_next().is_some() {}
@@ -38,7 +38,7 @@ pub(crate) async fn serve(listener: TcpListener, host: Host) {
     }
 }
 
-fn respond(host: &Host, path: &str) -> Response<Full<Bytes>> {
+fn respond(host: &Runtime, path: &str) -> Response<Full<Bytes>> {
     const TEXT: &str = "text/plain; charset=utf-8";
     const METRICS: &str = "text/plain; version=0.0.4; charset=utf-8";
     let (status, content_type, body) = match path {

@@ -32,7 +32,7 @@ pub trait Reconciler: Send + Sync + 'static {
     }
 
     /// A resource that exists with no message, and the spec that it has until one comes, and after a tombstone.
-    fn standing(&self) -> Option<(Key, SpecOf<Self>)> {
+    fn implicit(&self) -> Option<(Key, SpecOf<Self>)> {
         None
     }
 
@@ -42,7 +42,7 @@ pub trait Reconciler: Send + Sync + 'static {
     }
 
     /// Runs in place of a pass when the resource is orphaned. A fault keeps it on record.
-    fn let_go(&self, _goal: &Goal<SpecOf<Self>>) -> impl Future<Output = Result<(), Fault>> + Send {
+    fn orphan(&self, _goal: &Goal<SpecOf<Self>>) -> impl Future<Output = Result<(), Fault>> + Send {
         async { Ok(()) }
     }
 

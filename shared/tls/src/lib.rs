@@ -11,3 +11,13 @@ pub mod transport;
 pub use certificate::Certificate;
 pub use settings::{Product, Settings, boolean, optional_path, secret_in, secret_variable};
 pub use tls::{GrpcTls, Identity, Tls};
+
+#[allow(deprecated, reason = "ring lacks post-quantum key exchange, but keeps the build small and portable")]
+pub fn provider() -> rustls::crypto::CryptoProvider {
+    rustls::crypto::ring::default_provider()
+}
+
+/// For TLS clients that take the process's default provider. Call it before building one.
+pub fn install_provider() {
+    let _ = provider().install_default();
+}

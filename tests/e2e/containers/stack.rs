@@ -43,7 +43,7 @@ async fn the_example_becomes_ready_on_least_permissions_and_no_secret_shows() {
     rig.cli("publisher", &["apply", "--wait", "-f", example.to_str().unwrap()]).await.exits(0);
     rig.cli("subscriber", &["get", "--stuck", "0s"]).await.exits(0);
     let mounted = pillion_tests::path_in(&rig.bus.status("claim.dev.dir.shop-db").await.unwrap());
-    assert!(pillion_runtime::mounts::under(&mounted).unwrap().contains(&mounted), "the host does not see the mount");
+    assert!(pillion_sys::mounts::under(&mounted).unwrap().contains(&mounted), "the host does not see the mount");
     assert_eq!(rig.consul.gateway_names().await, ["edge"]);
 
     // Secrets that specs name: one that works, one that fails, and a plugin's.

@@ -209,8 +209,8 @@ mod a_blocked_change {
     async fn kill_while_off(world: &World, writer: &mut Service, spec: &Value) -> u64 {
         writer.stop().await;
         let generation = world.bus.apply(EDGE, spec).await;
-        for boundary in 1.. {
-            writer.start_doomed(boundary);
+        for failpoint in 1.. {
+            writer.start_doomed(failpoint);
             until("its death", async || writer.has_ended()).await;
             world.bus.expire_leases().await;
             if routes(&world.consul, "edge").await.is_empty() {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use fastrand::Rng;
-use pillion_runtime::mounts;
+use pillion_sys::mounts;
 use pillion_tests::subjects::Form::{self, First, Second};
 use pillion_tests::subjects::{Bootstrap, Ingress, Node, Resolver};
 use pillion_tests::{Sent, Service, Storage, Subject, eventually};

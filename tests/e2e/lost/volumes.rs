@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use pillion_runtime::mounts;
+use pillion_sys::mounts;
 use pillion_tests::damage::{Damage, Record};
 use pillion_tests::fake_csi::Abilities;
 use pillion_tests::subjects::{Csi, CsiNode, Form};

@@ -11,7 +11,7 @@ const NODES: &str = r#"node_prefix "" { policy = "read" }"#;
 /// The status of a sidecar with this `proxy` block, whose token may read all nodes and these services.
 async fn status_with(world: &World, proxy: &Value, services: &[&str]) -> Value {
     let reads = String::from_iter(services.iter().map(|name| format!(r#"service "{name}" {{ policy = "read" }} "#)));
-    let secret = format!("token-{}", &pillion_runtime::sha256(format!("{proxy}{reads}").as_bytes())[..8]);
+    let secret = format!("token-{}", &pillion_sys::sha256(format!("{proxy}{reads}").as_bytes())[..8]);
     world.token(&secret, &format!("{} {NODES} {reads}", rules("web"))).await;
     let mut spec = with_sidecar("web", json!({"proxy": proxy}));
     spec["token"] = secret.into();

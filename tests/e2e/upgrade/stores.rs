@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use pillion_runtime::mounts;
+use pillion_sys::mounts;
 use rustix::mount::{MountFlags, mount_bind, mount_remount};
 use serde_json::{Value, json};
 

@@ -87,7 +87,7 @@ async fn a_group_stops_in_order_and_starts_on_another_node_with_its_data() {
     world.bus.apply_until("workload.n1.shop", &spec, "ready").await;
     services.runner.kill();
     csi_node.kill();
-    pillion_runtime::mounts::detach_all(&world.path("root-n1")).unwrap();
+    pillion_sys::mounts::detach_all(&world.path("root-n1")).unwrap();
     services.runner.start();
     world.bus.status_where("workload.n1.shop", |status| status["state"] != "ready").await;
     assert_eq!(super::site::output(&format!("runc --root {}/workload/runc list --quiet", one.state.display())), "");
@@ -96,7 +96,7 @@ async fn a_group_stops_in_order_and_starts_on_another_node_with_its_data() {
     world.bus.delete_and_wait("workload.n1.shop").await;
 }
 
-/// `PILLION_KILL_STRIDE=1` kills at every boundary.
+/// `PILLION_KILL_STRIDE=1` kills at every failpoint.
 #[tokio::test]
 async fn after_a_kill_at_any_step_a_deletion_leaves_nothing() {
     if is_lacking() {
@@ -123,9 +123,9 @@ async fn after_a_kill_at_any_step_a_deletion_leaves_nothing() {
     world.bus.delete_and_wait(KEY).await;
 
     let runner = &mut services.runner;
-    for boundary in (1..).step_by(setting("PILLION_KILL_STRIDE", 13) as usize) {
+    for failpoint in (1..).step_by(setting("PILLION_KILL_STRIDE", 13) as usize) {
         runner.stop().await;
-        runner.start_doomed(boundary);
+        runner.start_doomed(failpoint);
         for (message, word) in [(json!({"spec": spec}), "ready"), (json!({"deleted": true}), "deleted")] {
             let generation = world.bus.send(KEY, &message).await;
             tokio::select! {
@@ -136,10 +136,10 @@ async fn after_a_kill_at_any_step_a_deletion_leaves_nothing() {
         let (was_killed, generation) = (runner.has_ended(), world.bus.delete(KEY).await);
         runner.start();
         world.bus.reaches(KEY, generation, "deleted").await;
-        assert_eq!(site.leftovers(&world, &id).await, [""; 0], "after boundary {boundary}");
+        assert_eq!(site.leftovers(&world, &id).await, [""; 0], "after failpoint {failpoint}");
         if !was_killed {
-            assert!(boundary > 50, "only {boundary} boundaries were found");
-            return println!("no step is left at boundary {boundary}");
+            assert!(failpoint > 50, "only {failpoint} failpoints were found");
+            return println!("no step is left at failpoint {failpoint}");
         }
     }
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use pillion_csi_spec::volume_capability::AccessType;
 use pillion_csi_spec::{Mode, VolumeCapability};
-use pillion_runtime::mounts;
+use pillion_sys::mounts;
 use rustix::mount::{MountFlags, UnmountFlags, mount_bind, mount_remount, unmount};
 use tonic::Status;
 

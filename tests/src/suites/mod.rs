@@ -127,15 +127,15 @@ pub async fn repeats<S: Subject>() {
     assert!(mine.map(|status| status["generation"].as_u64().unwrap()).is_sorted());
 }
 
-/// Takes the resource through its life again and again, killing a service one boundary later each
+/// Takes the resource through its life again and again, killing a service one failpoint later each
 /// time. With `abandon`, the resource is deleted while that service is down.
 pub async fn kills<S: Subject>(abandon: bool) {
     let mut world = World::new().await;
     let mut subject = S::start(&mut world).await;
     for victim in 0..subject.services().len() {
-        for boundary in 1.. {
+        for failpoint in 1.. {
             subject.services()[victim].stop().await;
-            subject.services()[victim].start_doomed(boundary);
+            subject.services()[victim].start_doomed(failpoint);
             let mut killed = false;
             for mut form in [Some(First), Some(Second), Some(First), None] {
                 let mut generation = send::<S>(&world, form).await;
@@ -159,12 +159,12 @@ pub async fn kills<S: Subject>(abandon: bool) {
                 subject
                     .check(&world, form)
                     .await
-                    .unwrap_or_else(|problem| panic!("after boundary {boundary}: {problem}"));
+                    .unwrap_or_else(|problem| panic!("after failpoint {failpoint}: {problem}"));
                 if form.is_none() {
                     break;
                 }
             }
-            // The last boundaries come after `deleted` is published.
+            // The last failpoints come after `deleted` is published.
             let service = &mut subject.services()[victim];
             if !killed {
                 let done = async |service: &crate::Service| {
@@ -177,7 +177,7 @@ pub async fn kills<S: Subject>(abandon: bool) {
                 killed = service.has_ended();
             }
             if !killed {
-                assert!(boundary > 4, "only {boundary} boundaries were found");
+                assert!(failpoint > 4, "only {failpoint} failpoints were found");
                 service.kill();
                 world.bus.expire_leases().await;
                 service.start();

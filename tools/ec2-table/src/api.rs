@@ -119,7 +119,7 @@ pub(crate) struct Api {
 
 impl Api {
     pub(crate) fn new(args: &AwsArgs) -> anyhow::Result<Self> {
-        pillion_runtime::install_tls();
+        pillion_tls::install_provider();
         let http = reqwest::Client::builder()
             .timeout(Duration::from_secs(120))
             .redirect(reqwest::redirect::Policy::none())
@@ -205,7 +205,7 @@ impl Api {
                 http::Request::post(self.endpoint.clone().unwrap_or_else(|| format!("https://{}/", region.host)))
                     .header("content-type", "application/x-www-form-urlencoded")
                     // Without it, the signature would not cover the body, and EC2 would refuse it.
-                    .header("x-amz-content-sha256", pillion_runtime::sha256(body.as_bytes()))
+                    .header("x-amz-content-sha256", pillion_sys::sha256(body.as_bytes()))
                     .body(())?
                     .into_parts();
             signer

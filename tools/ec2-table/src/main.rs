@@ -67,7 +67,7 @@ async fn run(args: Args) -> anyhow::Result<()> {
         let default = if args.aws.has_other_endpoint() { "a server other than AWS's" } else { "the EC2 API" };
         let today = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
         let text = table.render(args.origin.as_deref().unwrap_or(default), &today[..10]);
-        pillion_runtime::files::replace(&args.output, text.as_bytes())
+        pillion_sys::files::replace(&args.output, text.as_bytes())
             .and_then(|()| std::fs::set_permissions(&args.output, PermissionsExt::from_mode(0o644)))
             .with_context(|| format!("cannot write {path}"))?;
         println!("wrote {path}, with {} types; {} changed", table.len(), changed.len());

@@ -82,7 +82,7 @@ fn fake(answer: impl Fn(&str, &str) -> (u16, String) + Send + 'static) -> Genera
 /// A fake EC2 with three enabled regions. `answer` gets the region that a request is signed for, and its page.
 fn fake_ec2(answer: impl Fn(&str, &str) -> (u16, String) + Send + 'static) -> Generator {
     fake(move |head, body| {
-        assert!(head.contains(&format!("x-amz-content-sha256: {}", pillion_runtime::sha256(body.as_bytes()))));
+        assert!(head.contains(&format!("x-amz-content-sha256: {}", pillion_sys::sha256(body.as_bytes()))));
         if body.contains("Action=DescribeRegions&") {
             let region = |(name, opt_in)| {
                 format!(

@@ -22,7 +22,7 @@ struct Policy {
 
 impl Admin {
     async fn call(&self, method: Method, path: &str, token: &str, body: Value) -> anyhow::Result<String> {
-        pillion_runtime::install_tls();
+        pillion_tls::install_provider();
         let client =
             reqwest::Client::builder().tls_certs_only([]).no_proxy().timeout(Duration::from_secs(10)).build()?;
         let request = client.request(method, format!("http://127.0.0.1:{}/v1/acl/{path}", self.port));

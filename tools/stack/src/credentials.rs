@@ -24,7 +24,7 @@ impl Credentials {
     fn write(&self, name: &str, contents: &str) -> anyhow::Result<()> {
         let path = self.0.join(name);
         open_directory(path.parent().unwrap_or(&self.0), 0o755)?;
-        pillion_runtime::files::replace(&path, contents.as_bytes())?;
+        pillion_sys::files::replace(&path, contents.as_bytes())?;
         Ok(fs::set_permissions(path, Permissions::from_mode(0o644))?)
     }
 

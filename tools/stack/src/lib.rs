@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use pillion_local::provision::{CONSUL, NATS_NEWEST};
-use pillion_runtime::mounts;
+use pillion_sys::mounts;
 use rustix::mount::{MountPropagationFlags, mount_bind, mount_change};
 use tokio::process::Command;
 
@@ -201,7 +201,7 @@ impl Stack {
         // By name, since the directory may be a mount point, or have had other things put in it.
         for path in DIRECTORIES.map(|name| self.directory.join(name)) {
             mounts::detach_all(&path)
-                .and_then(|()| pillion_runtime::files::ignore_missing(std::fs::remove_dir_all(&path)))
+                .and_then(|()| pillion_sys::files::ignore_missing(std::fs::remove_dir_all(&path)))
                 .with_context(|| format!("cannot remove {}", path.display()))?;
         }
         std::fs::remove_file(self.mark())?;

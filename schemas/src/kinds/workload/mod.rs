@@ -20,7 +20,7 @@ pub use variables::variable;
 use super::{Kind, is_default};
 use crate::key::checked_string;
 use crate::text::{duration, quote};
-use crate::{Invalid, Key, Name, Token};
+use crate::{Invalid, Key, Name, Segment};
 
 pub struct Workload;
 
@@ -121,7 +121,7 @@ fn no_repeats(what: &str, mut all: impl Iterator<Item = String>) -> Result<(), I
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Volume {
-    pub plugin: Token,
+    pub plugin: Segment,
     /// The name of a `volume` of that plugin.
     pub volume: Name,
     #[serde(default, skip_serializing_if = "is_default")]

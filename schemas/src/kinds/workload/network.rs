@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Label, no_repeats};
 use crate::kinds::is_default;
-use crate::{Invalid, Token};
+use crate::{Invalid, Segment};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -69,12 +69,12 @@ pub struct Port {
     pub to: Option<i64>,
     /// One of the node's networks. By default, `default`.
     #[serde(default, skip_serializing_if = "is_default")]
-    pub host_network: Option<Token>,
+    pub host_network: Option<Segment>,
 }
 
 impl Port {
     pub fn network(&self) -> &str {
-        self.host_network.as_ref().map_or("default", Token::as_str)
+        self.host_network.as_ref().map_or("default", Segment::as_str)
     }
 
     pub fn inner(&self) -> Option<u16> {

@@ -4,11 +4,11 @@ use std::path::PathBuf;
 use std::rc::Rc;
 
 use pillion_files::File;
-use pillion_runtime::WrongCall;
 use pillion_schemas::kinds::proxy::{Proxy, ProxySpec, Service};
 use pillion_schemas::kinds::{field, fold_key};
 use pillion_schemas::text::{quote, unknown};
 use pillion_schemas::{Change, Desired, Invalid, Key, Kind, decode};
+use pillion_sys::UsageError;
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::Value;
 
@@ -33,32 +33,32 @@ struct Origin {
 }
 
 impl Definitions {
-    pub(super) fn load(paths: &[PathBuf], inline: Option<&str>) -> Result<Self, WrongCall> {
+    pub(super) fn load(paths: &[PathBuf], inline: Option<&str>) -> Result<Self, UsageError> {
         let mut all = Self::default();
         let inline = inline.map(|text| File::new("--definition".as_ref(), text.as_bytes()));
         for file in paths.iter().map(|path| File::open(path)).chain(inline) {
-            let file = Rc::new(file.map_err(WrongCall)?);
+            let file = Rc::new(file.map_err(UsageError)?);
             let before = (all.spec.services.len(), all.has_resource);
             for (index, item) in file.items().enumerate() {
-                let paths = all.add(item.value).map_err(|invalid| WrongCall(item.origin.place(&invalid)))?;
+                let paths = all.add(item.value).map_err(|invalid| UsageError(item.origin.place(&invalid)))?;
                 all.origins.extend(paths.into_iter().map(|path| Origin { file: file.clone(), item: index, path }));
             }
             if before == (all.spec.services.len(), all.has_resource) {
-                return Err(WrongCall(format!(
+                return Err(UsageError(format!(
                     "{}: it holds neither a service nor a proxy resource",
                     file.path.display()
                 )));
             }
         }
-        all.spec.check_services().map_err(|invalid| WrongCall(invalid.to_string()))?;
+        all.spec.check_services().map_err(|invalid| UsageError(invalid.to_string()))?;
         Ok(all)
     }
 
     /// The problem of the service at `index`, with its file and line.
-    pub(super) fn place(&self, index: usize, invalid: Invalid) -> WrongCall {
-        let Some(Origin { file, item, path }) = self.origins.get(index) else { return WrongCall(invalid.to_string()) };
+    pub(super) fn place(&self, index: usize, invalid: Invalid) -> UsageError {
+        let Some(Origin { file, item, path }) = self.origins.get(index) else { return UsageError(invalid.to_string()) };
         let invalid = if path.is_empty() { invalid } else { invalid.within(path) };
-        WrongCall(file.items().nth(*item).map_or_else(|| invalid.to_string(), |item| item.origin.place(&invalid)))
+        UsageError(file.items().nth(*item).map_or_else(|| invalid.to_string(), |item| item.origin.place(&invalid)))
     }
 
     /// Gives the path of each service that it has added.

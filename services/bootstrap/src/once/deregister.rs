@@ -4,11 +4,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use pillion_consul::{Consul, ConsulArgs, TenancyArgs};
-use pillion_runtime::WrongCall;
 use pillion_schemas::kinds::proxy::Registration;
 use pillion_schemas::kinds::{ConsulName, Tenancy};
 use pillion_schemas::text::quote;
 use pillion_schemas::{Fault, Reason};
+use pillion_sys::UsageError;
 
 use super::definitions::Definitions;
 use super::login::{LoginArgs, Session};
@@ -33,7 +33,7 @@ pub(crate) struct Deregister {
     #[arg(long, env = "PILLION_SERVICE_ID", value_name = "ID")]
     id: Vec<ConsulName>,
     /// How long to go on trying; 0 tries once
-    #[arg(long, env = "PILLION_TIMEOUT", value_name = "DURATION", default_value = "20s", value_parser = pillion_runtime::span)]
+    #[arg(long, env = "PILLION_TIMEOUT", value_name = "DURATION", default_value = "20s", value_parser = pillion_sys::span)]
     timeout: Duration,
     /// Only list what would be deregistered
     #[arg(long, env = "PILLION_DRY_RUN", value_parser = pillion_consul::boolean)]
@@ -48,7 +48,7 @@ pub(crate) struct Deregister {
 
 impl Deregister {
     pub(super) async fn run(self) -> Result<(), Failure> {
-        let consul = Consul::new(&self.consul).map_err(WrongCall)?;
+        let consul = Consul::new(&self.consul).map_err(UsageError)?;
         let definitions = Definitions::load(&self.files, self.definition.as_deref())?;
         let consul = consul.within(&definitions.spec.tenancy().or(&self.tenancy.tenancy()));
         let of_files = definitions.spec.services.iter().map(|service| Removal {

@@ -33,7 +33,7 @@ pub(crate) struct Once {
     #[arg(long, env = "PILLION_INSTALL", value_name = "DIR")]
     pub(super) install: Option<PathBuf>,
     /// How long to go on trying; 0 tries once
-    #[arg(long, env = "PILLION_TIMEOUT", value_name = "DURATION", default_value = "1m", value_parser = pillion_runtime::span)]
+    #[arg(long, env = "PILLION_TIMEOUT", value_name = "DURATION", default_value = "1m", value_parser = pillion_sys::span)]
     pub(super) timeout: Duration,
     /// The proxy to write a bootstrap for [default: the one in the files]
     #[arg(long, env = "CONNECT_PROXY_ID", value_name = "ID", value_parser = name)]

@@ -9,7 +9,7 @@ use std::num::NonZeroU64;
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
 
-use pillion_runtime::files;
+use pillion_sys::files;
 use rustix::fs::{Advice, fadvise};
 
 const PIECE: usize = 256 << 10;

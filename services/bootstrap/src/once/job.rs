@@ -5,10 +5,10 @@ use std::io::Write;
 
 use futures::FutureExt;
 use pillion_consul::{Consul, Route};
-use pillion_runtime::{WrongCall, files};
 use pillion_schemas::kinds::proxy::Registration;
 use pillion_schemas::text::quote;
 use pillion_schemas::{Fault, Reason};
+use pillion_sys::{UsageError, files};
 use secrecy::SecretString;
 
 use super::definitions::Definitions;
@@ -55,13 +55,13 @@ impl Once {
         self.output =
             self.output.filter(|path| path.as_os_str() != "-").map(|path| path.canonicalize().unwrap_or(path));
         if self.output.is_some() && self.files.iter().any(|file| file.canonicalize().ok() == self.output) {
-            return Err(WrongCall("--output names one of the files to register".into()).into());
+            return Err(UsageError("--output names one of the files to register".into()).into());
         }
-        let consul = Consul::new(&self.consul).map_err(WrongCall)?;
+        let consul = Consul::new(&self.consul).map_err(UsageError)?;
         let mut definitions = Definitions::load(&self.files, self.definition.as_deref())?;
         self.envoy.lay_over(&mut definitions.spec);
         let consul = consul.within(&definitions.spec.tenancy().or(&self.tenancy.tenancy()));
-        let target = self.target(&definitions.spec).map_err(WrongCall)?;
+        let target = self.target(&definitions.spec).map_err(UsageError)?;
         let job = Job { flags: &self, definitions: &definitions, target };
         job.check_listeners(&consul)?;
         // First, so that whatever gets registered can be deregistered by the hook.
@@ -93,7 +93,7 @@ impl Job<'_> {
     }
 
     /// The services of the files, and then any gateway that the flags define. With no `route`, it gets the usual port.
-    fn wanted(&self, consul: &Consul, route: Option<&Route>) -> Result<Vec<Wanted>, WrongCall> {
+    fn wanted(&self, consul: &Consul, route: Option<&Route>) -> Result<Vec<Wanted>, UsageError> {
         let spec = &self.definitions.spec;
         let mut services = spec.services.clone();
         if let Some(Target::NewGateway(kind)) = &self.target {
@@ -122,10 +122,10 @@ impl Job<'_> {
         }
     }
 
-    fn check_listeners(&self, consul: &Consul) -> Result<(), WrongCall> {
+    fn check_listeners(&self, consul: &Consul) -> Result<(), UsageError> {
         let wanted = self.wanted(consul, None)?;
         let id = self.own(&wanted).map(|(_, proxy)| proxy.id.as_str());
-        self.definitions.spec.check_listeners(id).map_err(|invalid| WrongCall(invalid.to_string()))
+        self.definitions.spec.check_listeners(id).map_err(|invalid| UsageError(invalid.to_string()))
     }
 
     /// Gives the bootstrap, if it is to be printed.

@@ -4,9 +4,9 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use pillion_consul::Consul;
-use pillion_runtime::{Secrets, files};
 use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::{Fault, Reason};
+use pillion_sys::{Secrets, files};
 use pillion_tls::secret_in;
 use secrecy::{ExposeSecret, SecretString};
 

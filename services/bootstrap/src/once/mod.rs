@@ -16,8 +16,8 @@ use std::io::Write;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use pillion_runtime::WrongCall;
 use pillion_schemas::{Fault, Reason, rules_beyond};
+use pillion_sys::UsageError;
 use tokio::time::Instant;
 
 pub use arguments::parse_arguments;
@@ -35,7 +35,7 @@ pub(crate) enum Command {
 }
 
 enum Failure {
-    WrongCall(WrongCall),
+    UsageError(UsageError),
     /// It may pass, so it is tried again.
     Fault(Fault),
     /// Waiting would not end it, or would only wait for another program's service to go.
@@ -43,9 +43,9 @@ enum Failure {
     Other(String),
 }
 
-impl From<WrongCall> for Failure {
-    fn from(wrong: WrongCall) -> Self {
-        Self::WrongCall(wrong)
+impl From<UsageError> for Failure {
+    fn from(wrong: UsageError) -> Self {
+        Self::UsageError(wrong)
     }
 }
 
@@ -80,7 +80,7 @@ impl Command {
         });
         let (code, text) = match ended {
             Ok(()) => return ExitCode::SUCCESS,
-            Err(Failure::WrongCall(wrong)) => (2, wrong.0),
+            Err(Failure::UsageError(wrong)) => (2, wrong.0),
             Err(Failure::Fault(fault) | Failure::Refused(fault)) => (1, explained(&fault)),
             Err(Failure::Other(problem)) => (1, problem),
         };
@@ -92,7 +92,7 @@ impl Command {
 /// Tries until `patience` is used up or a signal comes. Each new failure is shown at once.
 async fn persist<T>(patience: Duration, mut attempt: impl AsyncFnMut() -> Result<T, Failure>) -> Result<T, Failure> {
     // A container's first process is sent no signal that it does not catch.
-    let stop = pillion_runtime::stop_signal().map_err(|error| Failure::Other(error.to_string()))?;
+    let stop = pillion_sys::stop_signal().map_err(|error| Failure::Other(error.to_string()))?;
     let (began, mut last) = (Instant::now(), None::<Fault>);
     let attempts = async {
         let mut pause = Duration::from_millis(50);

@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, HashMap};
 
 use parking_lot::Mutex;
-use pillion_runtime::Ledger;
+use pillion_runtime::Store;
 use pillion_schemas::Fault;
 
 use crate::machine::Holds;
 
 /// Records go by the `volume` resource's name.
 pub(super) struct Book {
-    ledger: Ledger<Holds>,
+    ledger: Store<Holds>,
     /// For each node, the records that may have it. A name goes in before the write, which may land unanswered.
     by_node: Mutex<HashMap<String, BTreeMap<Box<str>, SeenAt>>>,
 }
@@ -19,7 +19,7 @@ pub(super) struct Book {
 type SeenAt = Option<u64>;
 
 impl Book {
-    pub(super) fn new(ledger: Ledger<Holds>) -> Self {
+    pub(super) fn new(ledger: Store<Holds>) -> Self {
         Self { ledger, by_node: Mutex::default() }
     }
 
@@ -70,7 +70,7 @@ impl Book {
         self.ledger.get(name)
     }
 
-    /// See [`Ledger::settled`]. It may turn up another replica's write.
+    /// See [`Store::settled`]. It may turn up another replica's write.
     pub(super) async fn settled(&self, name: &str) -> Result<Option<Holds>, Fault> {
         Ok(self.ledger.settled(name).await?.inspect(|holds| self.index(name, holds, Some(self.revision(name)))))
     }

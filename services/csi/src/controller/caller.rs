@@ -7,7 +7,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use pillion_bus::Error;
 use pillion_csi_spec::{Attach, CONTROLLER_SERVICE, Capabilities, Detach, Nothing};
-use pillion_runtime::Host;
+use pillion_runtime::Runtime;
 use pillion_schemas::kinds::node::Node;
 use pillion_schemas::{Fault, Kind, Reason};
 use serde::de::DeserializeOwned;
@@ -22,7 +22,7 @@ const NODE_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) struct Caller {
     pub(super) plugin: Plugin,
-    pub(super) host: Host,
+    pub(super) host: Runtime,
     /// Rung when a node is back: a question sent while it was away will get no answer.
     returns: Mutex<HashMap<String, Arc<Notify>>>,
 }
@@ -36,7 +36,7 @@ pub(super) enum Presence {
 }
 
 impl Caller {
-    pub(super) fn new(plugin: Plugin, host: Host) -> Self {
+    pub(super) fn new(plugin: Plugin, host: Runtime) -> Self {
         Self { plugin, host, returns: Mutex::default() }
     }
 

@@ -59,7 +59,7 @@ impl Reconciler for Claims {
         Invalid::unless(!held, || format!("{refused} while the claim holds `{}`; release it first", current.volume))
     }
 
-    async fn let_go(&self, goal: &Goal<ClaimSpec>) -> Result<(), Fault> {
+    async fn orphan(&self, goal: &Goal<ClaimSpec>) -> Result<(), Fault> {
         self.0.receipts.put(&receipt_name(&goal.key), None).await
     }
 
@@ -101,7 +101,7 @@ impl Reconciler for Claims {
             [node, PLUGIN].into_iter().for_each(|topic| controller.on_node.remove(topic, waker));
         }
         if matches!((&next, goal.wanted()), (Ok(Next::Published(_)), _) | (Ok(Next::Released), None)) {
-            self.let_go(goal).await?;
+            self.orphan(goal).await?;
         }
         Ok(Some(seen))
     }

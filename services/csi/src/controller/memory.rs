@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use pillion_runtime::Ledger;
+use pillion_runtime::Store;
 use pillion_schemas::{Fault, Reason};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Mutex, Notify};
@@ -33,7 +33,7 @@ pub(super) struct Record {
 }
 
 pub(super) struct Memory {
-    ledger: Ledger<Record>,
+    ledger: Store<Record>,
     /// As of a revision. Every pass reads it, and it grows with the fleet.
     decoded: parking_lot::Mutex<(u64, Arc<Record>)>,
     writing: Mutex<()>,
@@ -41,9 +41,9 @@ pub(super) struct Memory {
 }
 
 impl Memory {
-    pub(super) fn new(unit: &mut pillion_runtime::Unit) -> anyhow::Result<Self> {
+    pub(super) fn new(manager: &mut pillion_runtime::Manager) -> anyhow::Result<Self> {
         let (decoded, writing, completed) = Default::default();
-        Ok(Self { ledger: unit.cache("memory")?, decoded, writing, completed })
+        Ok(Self { ledger: manager.cache("memory")?, decoded, writing, completed })
     }
 
     /// Call this whenever the records have been loaded.

@@ -16,10 +16,11 @@ mod volumes;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use pillion_runtime::{Host, Ledger, Locks, Resources, Selector, Waiters};
+use pillion_runtime::{Resources, Runtime, Selector, Store, Waiters};
 use pillion_schemas::kinds::claim::Claim;
 use pillion_schemas::kinds::volume::Volume;
-use pillion_schemas::{Fault, Key, Kind, Reason, Token};
+use pillion_schemas::{Fault, Key, Kind, Reason, Segment};
+use pillion_sys::Locks;
 use tokio::sync::Notify;
 
 use crate::plugin::Plugin;
@@ -30,16 +31,16 @@ const PLUGIN: &str = "*";
 
 /// What the passes of both kinds, and the sweep, share. Volumes go by the `volume` resource's name.
 struct Controller {
-    plugin: Token,
+    plugin: Segment,
     caller: caller::Caller,
     volumes: Arc<Resources<Volume>>,
     claims: Arc<Resources<Claim>>,
     holds: book::Book,
     /// Held from reading a volume's record until the call that was planned from it has ended.
     locks: Locks,
-    receipts: Ledger<steps::Receipt>,
+    receipts: Store<steps::Receipt>,
     /// By id, the stays that ended without their node, until it has cleared them away.
-    written_off: Ledger<bool>,
+    written_off: Store<bool>,
     memory: memory::Memory,
     /// The highest fence that this process has given out.
     last_order: AtomicU64,
@@ -69,19 +70,19 @@ impl Controller {
     }
 }
 
-pub(crate) async fn serve(host: &Host, plugin: Plugin, boards: Boards) -> anyhow::Result<()> {
+pub(crate) async fn serve(host: &Runtime, plugin: Plugin, boards: Boards) -> anyhow::Result<()> {
     let id = plugin.id.clone();
-    let mut unit = host.cluster_unit(id.as_str());
+    let mut manager = host.cluster_manager(id.as_str());
     let controller = Arc::new(Controller {
         caller: caller::Caller::new(plugin, host.clone()),
-        volumes: unit.resources(&Selector::Scope(id.clone()))?,
-        claims: unit.resources(&Selector::NamePrefix(id.clone()))?,
+        volumes: manager.resources(&Selector::Scope(id.clone()))?,
+        claims: manager.resources(&Selector::NamePrefix(id.clone()))?,
         // The nodes' first words make a damaged one anew, and its claims speak for those that are silent.
-        holds: book::Book::new(unit.cache("holds")?),
+        holds: book::Book::new(manager.cache("holds")?),
         locks: Locks::default(),
-        receipts: unit.ledger("receipt")?,
-        written_off: unit.ledger("written-off")?,
-        memory: memory::Memory::new(&mut unit)?,
+        receipts: manager.store("receipt")?,
+        written_off: manager.store("written-off")?,
+        memory: memory::Memory::new(&mut manager)?,
         last_order: AtomicU64::default(),
         nodes: nodes::Nodes::new(),
         grants: grants::Grants::default(),
@@ -91,15 +92,16 @@ pub(crate) async fn serve(host: &Host, plugin: Plugin, boards: Boards) -> anyhow
         on_node: Waiters::default(),
         plugin: id,
     });
-    unit.reconcile(controller.volumes.clone(), volumes::Volumes::new(controller.clone()));
-    unit.reconcile(controller.claims.clone(), claims::Claims(controller.clone()));
+    manager.reconcile(controller.volumes.clone(), volumes::Volumes::new(controller.clone()));
+    manager.reconcile(controller.claims.clone(), claims::Claims(controller.clone()));
     let (sweeper, period) = (controller.clone(), host.resync);
-    unit.chore(move || sweeper.clone().sweep_for_ever(period));
-    unit.run_with(async {
-        loop {
-            controller.caller.plugin.returned().await;
-            controller.on_node.wake(PLUGIN);
-        }
-    })
-    .await
+    manager.background_task(move || sweeper.clone().sweep_for_ever(period));
+    manager
+        .run_with(async {
+            loop {
+                controller.caller.plugin.returned().await;
+                controller.on_node.wake(PLUGIN);
+            }
+        })
+        .await
 }

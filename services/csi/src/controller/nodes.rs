@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use pillion_runtime::Locks;
 use pillion_schemas::{Fault, Key, Reason};
+use pillion_sys::Locks;
 
 use crate::calls::{Survey, is_place_of, is_target_of};
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use pillion_schemas::{Reason, Token, Warning};
+use pillion_schemas::{Reason, Segment, Warning};
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::DescriptorEncoder;
 use prometheus_client::metrics::MetricType;
@@ -24,11 +24,11 @@ type Board = BTreeMap<String, Vec<Notice>>;
 
 /// One board for each plugin, since a metric can be described only once.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Boards(Arc<Mutex<BTreeMap<Token, Board>>>);
+pub(crate) struct Boards(Arc<Mutex<BTreeMap<Segment, Board>>>);
 
 pub(super) struct Notices {
     pub(super) boards: Boards,
-    pub(super) plugin: Token,
+    pub(super) plugin: Segment,
 }
 
 impl Notices {

@@ -1,9 +1,9 @@
 //! Carrying out one step of a volume's state machine, with its checkpoints.
 
 use pillion_csi_spec::{PUBLISH_READONLY, PUBLISH_UNPUBLISH_VOLUME};
-use pillion_runtime::{Held, boundary};
 use pillion_schemas::kinds::claim::Existing;
 use pillion_schemas::{Fault, Key, Reason};
+use pillion_sys::{LockGuard, failpoint};
 use serde::{Deserialize, Serialize};
 
 use super::Controller;
@@ -30,7 +30,7 @@ pub(super) struct Turn {
     pub(super) name: String,
     pub(super) holds: Option<Holds>,
     pub(super) assume_detached: bool,
-    pub(super) _lock: Held,
+    pub(super) _lock: LockGuard,
 }
 
 fn no_hold() -> Fault {
@@ -217,7 +217,7 @@ impl Controller {
             (_, Err(fault)) => Err(fault.into()),
             (_, Ok(())) => self.on_node(turn, &task, &holds.volume, stay).await.map(|()| None),
         };
-        boundary("after a call");
+        failpoint("after a call");
 
         let stay = holds.nodes.get_mut(claim.scope.as_str()).ok_or_else(no_hold)?;
         let after = stay.conclude(&task, outcome.as_ref().err().map(|failure| failure.effect));

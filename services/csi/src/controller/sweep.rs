@@ -10,7 +10,7 @@ use futures::StreamExt;
 use futures::future::join_all;
 use futures::stream::FuturesUnordered;
 use pillion_schemas::kinds::claim::Claim;
-use pillion_schemas::{Fault, Kind, Reason, Token};
+use pillion_schemas::{Fault, Kind, Reason, Segment};
 
 use super::steps::Turn;
 use super::{Controller, key};
@@ -107,8 +107,8 @@ impl Controller {
 
     async fn sweep_all(&self) -> Result<(), Fault> {
         let unasked = |error| Fault::passing(Reason::StateUnavailable, format!("cannot call the roll: {error}"));
-        let nodes = self.caller.host.bus.gather::<Token>(&roll_call_address(&self.plugin), QUIET).await;
-        let nodes: BTreeSet<_> = nodes.map_err(unasked)?.iter().map(Token::to_string).collect();
+        let nodes = self.caller.host.bus.gather::<Segment>(&roll_call_address(&self.plugin), QUIET).await;
+        let nodes: BTreeSet<_> = nodes.map_err(unasked)?.iter().map(Segment::to_string).collect();
         let sweeps = futures::stream::iter(&nodes).map(async |node| {
             let _alone = self.nodes.locks.lock(node.as_str()).await;
             self.sweep(node.as_str()).await

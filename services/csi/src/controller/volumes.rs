@@ -52,7 +52,7 @@ impl Reconciler for Volumes {
     }
 
     /// A claim may have been taking its hold while the message was admitted.
-    async fn let_go(&self, goal: &Goal<VolumeSpec>) -> Result<(), Fault> {
+    async fn orphan(&self, goal: &Goal<VolumeSpec>) -> Result<(), Fault> {
         Self::plan(goal, &(self.settled_holds(&goal.key).await?, Vec::new())).map(drop)
     }
 

@@ -6,8 +6,9 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::time::Instant;
 
 use parking_lot::Mutex;
-use pillion_runtime::{Ledger, Locks, boundary};
+use pillion_runtime::Store;
 use pillion_schemas::{Fault, Reason};
+use pillion_sys::{Locks, failpoint};
 use tokio::sync::watch;
 
 use super::work::Worker;
@@ -26,7 +27,7 @@ pub(super) struct Desk {
     pub(super) session: AtomicU64,
     pub(super) connected_at: Mutex<Instant>,
     /// Shared by all plugins.
-    sites: Arc<Ledger<Site>>,
+    sites: Arc<Store<Site>>,
     /// Sites with an outcome that is not on disk. Losing one only has a call made again, so a release does not wait for the disk twice.
     newer: Mutex<HashMap<String, Site>>,
     locks: Locks,
@@ -36,7 +37,7 @@ pub(super) struct Desk {
 }
 
 impl Desk {
-    pub(super) fn new(worker: Worker, machine: Machine, sites: Arc<Ledger<Site>>) -> Self {
+    pub(super) fn new(worker: Worker, machine: Machine, sites: Arc<Store<Site>>) -> Self {
         let (newer, locks, latest, departures) = Default::default();
         let (session, connected_at) = (u64::from(fastrand::u32(..)).into(), Instant::now().into());
         Self { worker, machine, session, connected_at, sites, newer, locks, latest, departures }
@@ -156,7 +157,7 @@ impl Desk {
 
         let outcome = self.worker.carry_out(&order.tenancy, task, &site.mounted).await;
         tracing::info!(volume, ok = outcome.is_ok(), "{}", task.call);
-        boundary("after a step");
+        failpoint("after a step");
         site.tenancy.as_mut().map(|own| own.node.conclude(task, outcome.as_ref().err().map(|failure| failure.effect)));
         site.mounted.extend(outcome.clone().unwrap_or_default());
         self.newer.lock().insert(name.into(), site.clone());

@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use pillion_runtime::files;
-use pillion_runtime::mounts::{self, Mount};
 use pillion_schemas::kinds::claim::Existing;
 use pillion_schemas::{Fault, Reason};
+use pillion_sys::files;
+use pillion_sys::mounts::{self, Mount};
 
 use super::work::Worker;
 

@@ -13,8 +13,9 @@ use std::time::Instant;
 
 use anyhow::Context;
 use pillion_bus::Bus;
-use pillion_runtime::{Host, NodeArgs, Selector, WrongCall};
-use pillion_schemas::Token;
+use pillion_runtime::{NodeArgs, Runtime, Selector};
+use pillion_schemas::Segment;
+use pillion_sys::UsageError;
 use tokio::task::JoinSet;
 
 use crate::calls::{Request, node_address, return_address, roll_call_address};
@@ -39,12 +40,12 @@ pub(crate) struct Places {
 /// The mount table has paths with their links resolved.
 fn resolved(path: &Path, flag: &str) -> anyhow::Result<PathBuf> {
     let path = path.canonicalize().with_context(|| format!("cannot use {} ({flag})", path.display()))?;
-    path.to_str().ok_or_else(|| WrongCall(format!("{flag} must be UTF-8, as CSI's paths are")))?;
+    path.to_str().ok_or_else(|| UsageError(format!("{flag} must be UTF-8, as CSI's paths are")))?;
     Ok(path)
 }
 
-pub(crate) async fn serve(host: &Host, args: &NodeArgs, places: Places, plugins: Vec<Plugin>) -> anyhow::Result<()> {
-    let (name, mut unit) = (args.name()?, host.node_unit(args)?);
+pub(crate) async fn serve(host: &Runtime, args: &NodeArgs, places: Places, plugins: Vec<Plugin>) -> anyhow::Result<()> {
+    let (name, mut manager) = (args.name()?, host.node_manager(args)?);
     let root =
         places.root.map_or_else(|| args.directory_of("csi-node").map(|directory| directory.join("volumes")), Ok)?;
     std::fs::create_dir_all(&root).with_context(|| format!("cannot use {} (--root)", root.display()))?;
@@ -55,24 +56,24 @@ pub(crate) async fn serve(host: &Host, args: &NodeArgs, places: Places, plugins:
     let boot = std::fs::read_to_string(&places.boot_id_file);
     let boot = boot.with_context(|| format!("cannot read {} (--boot-id-file)", places.boot_id_file.display()))?;
     // The controller's next order makes a damaged site anew, and until then the mount table speaks for it.
-    let (identity, sites) = (unit.cache("machine")?, Arc::new(unit.cache::<Site>("site")?));
+    let (identity, sites) = (manager.cache("machine")?, Arc::new(manager.cache::<Site>("site")?));
     let in_a_site =
         || sites.names().iter().find_map(|name| Some(sites.get(name).ok()??.tenancy?.node.machine.state_id));
     let state_id = identity.get("id")?.or_else(in_a_site).unwrap_or_else(|| fastrand::u64(..));
     identity.put("id", Some(&state_id)).await?;
     let machine = Machine { boot: boot.trim().into(), state_id, node_id: None };
 
-    unit.provide("csi-node", &Selector::Scope(name.clone()));
+    manager.provide("csi-node", &Selector::Scope(name.clone()));
     let desks = plugins.into_iter().map(|plugin| {
         let (root, existing_roots, secrets) =
             (root.join(plugin.id.as_str()), existing_roots.clone(), host.secrets.clone());
         let desk = Desk::new(Worker { plugin, root, existing_roots, secrets }, machine.clone(), sites.clone());
         attend(Arc::new(desk), &host.bus, &name)
     });
-    unit.run_with(async { futures::future::try_join_all(desks).await.map(drop) }).await
+    manager.run_with(async { futures::future::try_join_all(desks).await.map(drop) }).await
 }
 
-async fn attend(desk: Arc<Desk>, bus: &Bus, node: &Token) -> anyhow::Result<()> {
+async fn attend(desk: Arc<Desk>, bus: &Bus, node: &Segment) -> anyhow::Result<()> {
     let plugin = &desk.worker.plugin;
     let mut calls = bus.listen(&node_address(&plugin.id, node.as_str())).await?;
     let mut roll_calls = bus.listen(&roll_call_address(&plugin.id)).await?;

@@ -5,9 +5,9 @@ use std::path::Path;
 use std::sync::atomic::Ordering;
 
 use pillion_csi_spec::{Nothing, STAGE_UNSTAGE_VOLUME};
-use pillion_runtime::{files, mounts};
 use pillion_schemas::kinds::claim::Existing;
 use pillion_schemas::{Fault, Reason};
+use pillion_sys::{files, mounts};
 
 use super::desk::Desk;
 use super::existing;

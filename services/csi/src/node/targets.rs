@@ -5,7 +5,7 @@ use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 use std::{fs, io};
 
-use pillion_runtime::files;
+use pillion_sys::files;
 
 /// Whether it is a link or a device, which is how a plugin publishes without a mount. What is written to anything else
 /// stays on the node's own disk.

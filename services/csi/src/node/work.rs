@@ -5,8 +5,8 @@ use std::fs;
 use std::path::{Component, Path, PathBuf};
 
 use pillion_csi_spec::{Publish, Stage, Undo};
-use pillion_runtime::{Secrets, files, mounts};
 use pillion_schemas::{Fault, Reason};
+use pillion_sys::{Secrets, files, mounts};
 
 use super::targets::{self, remove_if_empty};
 use crate::calls::{Context, Effect, Outcome};

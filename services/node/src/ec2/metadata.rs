@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use pillion_runtime::WrongCall;
+use pillion_sys::UsageError;
 use reqwest::{Client, RequestBuilder, Url};
 
 const TIMEOUT: Duration = Duration::from_secs(2);
@@ -15,8 +15,8 @@ pub(super) struct Metadata {
 impl Metadata {
     pub(super) fn new(endpoint: &str) -> anyhow::Result<Self> {
         let url = Url::parse(endpoint).ok().filter(|url| url.scheme() == "http");
-        let url = url.ok_or_else(|| WrongCall("--ec2-metadata-endpoint must be an http:// URL".into()))?;
-        pillion_runtime::install_tls();
+        let url = url.ok_or_else(|| UsageError("--ec2-metadata-endpoint must be an http:// URL".into()))?;
+        pillion_tls::install_provider();
         // It is link-local and plain HTTP, so a proxy, a redirect and CAs are all out of place.
         let client = Client::builder()
             .no_proxy()

@@ -5,11 +5,11 @@ use std::net::IpAddr;
 use std::str::FromStr;
 
 use ipnet::IpNet;
-use pillion_schemas::Token;
+use pillion_schemas::Segment;
 
 #[derive(Clone)]
 pub(crate) struct HostNetwork {
-    pub(crate) name: Token,
+    pub(crate) name: Segment,
     members: Members,
 }
 

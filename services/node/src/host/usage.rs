@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use pillion_runtime::mounts::unescape;
+use pillion_sys::mounts::unescape;
 
 use super::Machine;
 

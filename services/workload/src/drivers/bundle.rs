@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use pillion_runtime::files;
+use pillion_sys::files;
 use serde_json::{Value, json};
 
 use crate::SYSTEM_PATH;

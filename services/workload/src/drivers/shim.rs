@@ -8,7 +8,7 @@ use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
 
-use pillion_runtime::files;
+use pillion_sys::files;
 use rustix::process::{Pid, WaitOptions, getpid, set_child_subreaper, setsid, wait};
 
 use super::{Exit, LOG_BYTES, bundle};

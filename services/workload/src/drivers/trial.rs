@@ -7,9 +7,9 @@ use std::time::Duration;
 use bollard::models::{ContainerConfig, ContainerCreateBody};
 use bollard::query_parameters::{ContainerArchiveInfoOptions, DownloadFromContainerOptions};
 use futures::TryStreamExt;
-use pillion_runtime::files;
 use pillion_schemas::text::quote;
 use pillion_schemas::{Fault, Reason};
+use pillion_sys::files;
 
 use super::docker::{Engine, labels, unless_absent};
 use super::exec::Runc;

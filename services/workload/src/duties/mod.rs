@@ -9,9 +9,10 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use pillion_consul::Consul;
-use pillion_runtime::{Secrets, Waker};
+use pillion_runtime::Waker;
 use pillion_schemas::kinds::workload::Driver;
 use pillion_schemas::{Fault, Name, Warning};
+use pillion_sys::Secrets;
 use tokio_util::task::AbortOnDropHandle;
 
 pub(crate) use relay::Target;

@@ -8,9 +8,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use pillion_consul::Endpoint;
-use pillion_runtime::files;
 use pillion_schemas::kinds::proxy::XdsAddress;
 use pillion_schemas::{Fault, Reason};
+use pillion_sys::files;
 use tokio::io::copy_bidirectional;
 use tokio::net::{TcpStream, UnixListener, UnixStream};
 use tokio::task::JoinSet;

@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pillion_consul::{Consul, Health};
-use pillion_runtime::Secrets;
 use pillion_schemas::kinds::workload::Driver;
 use pillion_schemas::{Fault, SecretName};
+use pillion_sys::Secrets;
 use tokio::time::MissedTickBehavior;
 
 use crate::drivers::{Drivers, Ran};

@@ -7,10 +7,10 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use ipnet::IpNet;
-use pillion_runtime::{files, mounts};
 use pillion_schemas::kinds::workload::Dns;
 use pillion_schemas::text::quote;
 use pillion_schemas::{Fault, Reason};
+use pillion_sys::{files, mounts};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;

@@ -6,8 +6,8 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::path::Path;
 
 use nix::sched::{CloneFlags, setns};
-use pillion_runtime::files;
 use pillion_schemas::kinds::workload::{Mapping, Mode, WorkloadSpec};
+use pillion_sys::files;
 use serde_json::json;
 
 use super::{Wanted, cni};

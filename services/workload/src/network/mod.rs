@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use nix::sched::{CloneFlags, unshare};
-use pillion_runtime::{boundary, files, mounts};
 use pillion_schemas::kinds::workload::{Driver, Mapping, Mode, WorkloadSpec};
 use pillion_schemas::{Fault, Reason};
+use pillion_sys::{failpoint, files, mounts};
 use serde_json::{Value, json};
 
 use crate::drivers::HOLDER;
@@ -81,7 +81,7 @@ impl Runner {
         )
         .await?;
         for plugin in cni::plugins(&attachment.configuration.clone()) {
-            boundary("before a CNI plugin");
+            failpoint("before a CNI plugin");
             attachment.result = Some(cni.call("ADD", plugin, &attachment).await?);
             attachment.added += 1;
             self.remember(seen, |memory| memory.network = Some(attachment.clone())).await?;
@@ -108,7 +108,7 @@ impl Runner {
                     Err(fault) if index >= attachment.added => tracing::warn!("{fault}; it had not finished its ADD"),
                     undone => drop(undone?),
                 }
-                boundary("after a CNI plugin");
+                failpoint("after a CNI plugin");
             }
         }
         files::attempt("unmount", &group.namespace(), |path| {

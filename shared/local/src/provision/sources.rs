@@ -34,7 +34,7 @@ impl Source {
     /// Its directory in the cache. Asking for other packages gives another.
     pub(super) fn id(&self) -> String {
         let (Self::Debian { package: name, .. } | Self::Pip { name, .. } | Self::Conda { name, .. }) = self;
-        format!("{name}-{}", &pillion_runtime::sha256(self.to_string().as_bytes())[..8])
+        format!("{name}-{}", &pillion_sys::sha256(self.to_string().as_bytes())[..8])
     }
 
     pub(super) fn path(&self) -> &'static str {

@@ -52,7 +52,7 @@ impl ResourceType {
         };
         Ok(Resource {
             name: Named::decode(v2)?.name,
-            version: pillion_runtime::sha256(&value),
+            version: pillion_sys::sha256(&value),
             resource: Some(Any { type_url: self.v3_url(), value }),
         })
     }

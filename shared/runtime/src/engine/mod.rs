@@ -28,7 +28,7 @@ use record::{Fate, Record, Summary};
 pub(crate) use schedule::backoff;
 
 use crate::store::{StoreError, Table, decode};
-use crate::{Host, Reconciler, Tenure};
+use crate::{Reconciler, Runtime, Tenure};
 
 /// The accepted resources of one kind, for a reconciler of another kind to consult.
 pub struct Resources<K: Kind> {
@@ -129,7 +129,7 @@ impl<K: Kind> Resources<K> {
 pub(crate) struct Engine<R: Reconciler> {
     pub(crate) reconciler: R,
     pub(crate) resources: Arc<Resources<R::Kind>>,
-    pub(crate) host: Host,
+    pub(crate) host: Runtime,
     pub(crate) tenure: Tenure,
 }
 
@@ -172,7 +172,7 @@ impl<R: Reconciler> AnyEngine for Engine<R> {
             let held = resources.records.keys().into_iter().filter_map(|id| Some((resources.summary(&id)?.held, id)));
             resources.owners.rebuild(held);
             resources.wake_all();
-            if let Some((key, _)) = self.reconciler.standing() {
+            if let Some((key, _)) = self.reconciler.implicit() {
                 resources.wake(&key);
             }
             let gauge = |state| self.host.metrics.resources(R::Kind::NAME, state);

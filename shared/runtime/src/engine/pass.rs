@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use pillion_schemas::{Fault, Key, Kind, Labels, Reason, State};
+use pillion_sys::failpoint;
 use serde_json::Value;
 use tokio::sync::OwnedSemaphorePermit;
 use tracing::Instrument;
@@ -18,7 +19,7 @@ use super::schedule::Ending;
 use super::{Engine, Resources};
 use crate::reconciler::SpecOf;
 use crate::store::{StoreError, encode};
-use crate::{Goal, Plan, Reconciler, Waker, Want, boundary};
+use crate::{Goal, Plan, Reconciler, Waker, Want};
 
 /// A pass that takes longer says `reconciling`, and stops counting against the limit on passes.
 const SLOW: Duration = Duration::from_millis(500);
@@ -179,7 +180,7 @@ impl<R: Reconciler> Engine<R> {
     }
 
     fn standing(&self, key: &Key, message: MessageId) -> Option<Record<SpecOf<R>>> {
-        let (_, spec) = self.reconciler.standing().filter(|(standing, _)| standing == key)?;
+        let (_, spec) = self.reconciler.implicit().filter(|(standing, _)| standing == key)?;
         Some(Record::new(message, Labels::new(), Some(spec)))
     }
 
@@ -196,7 +197,7 @@ impl<R: Reconciler> Engine<R> {
         }
         let acted = match (conflict, record.fate) {
             (Some(conflict), _) => return (Err(conflict), self.make_way(goal, waker).await),
-            (None, Fate::Orphaned) => self.reconciler.let_go(goal).await.map(|()| Outcome::Gone),
+            (None, Fate::Orphaned) => self.reconciler.orphan(goal).await.map(|()| Outcome::Gone),
             // Only the record is left. Looking at the world again could take back a `deleted`.
             (None, Fate::Deleted) if self.resources.is_reported_deleted(&waker.id, record.in_force()) => {
                 Ok(Outcome::Gone)
@@ -235,7 +236,7 @@ impl<R: Reconciler> Engine<R> {
                     let message = format!("after {} rounds of changes, the next step is still: {step}", R::ROUNDS);
                     return Err(Fault::awaited(Reason::NotConverging, message));
                 }
-                boundary("before a step");
+                failpoint("before a step");
                 // As late as it can be: some outside systems can be neither fenced nor written conditionally.
                 if !self.tenure.holds() {
                     return Err(StoreError::Deposed.into());
@@ -245,7 +246,7 @@ impl<R: Reconciler> Engine<R> {
                 self.host.metrics.step(R::Kind::NAME, applied.is_ok());
                 applied.inspect_err(|fault| tracing::debug!(%fault, "failed: {name}"))?;
                 tracing::info!("{name}");
-                boundary("after a step");
+                failpoint("after a step");
             }
         }
     }

@@ -6,8 +6,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
-
-use crate::files;
+use pillion_sys::files;
 
 pub(crate) struct StateDir {
     records: PathBuf,

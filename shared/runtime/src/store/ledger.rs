@@ -11,8 +11,8 @@ use super::{StoreError, Table, decode, encode};
 
 /// Named values that are kept, and written back, like accepted specs.
 ///
-/// Two passes must not change one name at once: take its lock in a [`crate::Locks`] first.
-pub struct Ledger<T> {
+/// Two passes must not change one name at once: take its lock in a [`pillion_sys::Locks`] first.
+pub struct Store<T> {
     table: Arc<Table>,
     prefix: String,
     /// All that it holds can be found out again, so a damaged value counts as none.
@@ -20,7 +20,7 @@ pub struct Ledger<T> {
     value: PhantomData<fn(T) -> T>,
 }
 
-impl<T: Serialize + DeserializeOwned> Ledger<T> {
+impl<T: Serialize + DeserializeOwned> Store<T> {
     pub(crate) fn new(table: Arc<Table>, prefix: String, is_cache: bool) -> Self {
         Self { table, prefix, is_cache, value: PhantomData }
     }

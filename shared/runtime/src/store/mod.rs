@@ -10,7 +10,7 @@ use pillion_schemas::{Fault, Reason};
 
 pub(crate) use directory::StateDir;
 pub(crate) use format::{decode, encode};
-pub use ledger::Ledger;
+pub use ledger::Store;
 pub(crate) use table::{Home, Table};
 
 #[derive(Debug, thiserror::Error)]

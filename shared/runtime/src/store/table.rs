@@ -10,12 +10,13 @@ use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 use pillion_bus::{Bus, Consumer, Error, Stored, Stream};
+use pillion_sys::failpoint;
 use tokio::sync::{Notify, RwLock};
 
 use super::rows::{ByKey, Row, Rows};
 use super::{StateDir, StoreError};
+use crate::Tenure;
 use crate::metrics::Metrics;
-use crate::{Tenure, boundary};
 
 const WRITES_IN_FLIGHT: usize = 64;
 
@@ -132,7 +133,7 @@ impl Table {
             }
         };
         self.metrics.write(store);
-        boundary(store);
+        failpoint(store);
         Ok(())
     }
 

@@ -4,43 +4,21 @@ use std::io::IsTerminal;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use pillion_bus::NatsArgs;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-use crate::args::LogFormat;
-use crate::{Host, LogArgs, NodeArgs, ServiceArgs};
+use crate::flags::{LogArgs, LogFormat};
 
 /// A mistake in flags or variables, which exits with 2.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct WrongCall(pub String);
+pub struct UsageError(pub String);
 
-impl WrongCall {
+impl UsageError {
     pub fn exit_code_for(error: &anyhow::Error) -> u8 {
-        if error.is::<Self>() || matches!(error.downcast_ref(), Some(pillion_bus::Error::Settings(_))) { 2 } else { 1 }
+        if error.is::<Self>() { 2 } else { 1 }
     }
-}
-
-/// Runs a service, of the cluster or of one `node`, until it fails or is told to stop.
-pub fn run(
-    name: &'static str,
-    node: Option<&NodeArgs>,
-    nats: &NatsArgs,
-    args: &ServiceArgs,
-    serve: impl AsyncFnOnce(&Host) -> anyhow::Result<()>,
-) -> ExitCode {
-    run_until_signal(&args.log, async |stop| {
-        let host = Host::start(name, node, nats, args).await?;
-        tokio::select! {
-            ended = serve(&host) => ended?,
-            () = stop => tracing::info!("stopping"),
-        }
-        // Passes are cut off where they are. Each is safe to kill, so waiting would only delay the standby.
-        host.stop().await;
-        Ok(())
-    })
 }
 
 type Stop = std::pin::Pin<Box<dyn Future<Output = ()>>>;
@@ -57,7 +35,7 @@ pub fn run_until_signal(log: &LogArgs, program: impl AsyncFnOnce(Stop) -> anyhow
         });
     let Err(error) = ended else { return ExitCode::SUCCESS };
     tracing::error!("{error:#}");
-    ExitCode::from(WrongCall::exit_code_for(&error))
+    ExitCode::from(UsageError::exit_code_for(&error))
 }
 
 /// Catches SIGTERM and SIGINT from now on. The future ends when one has come.

@@ -8,7 +8,7 @@ use tokio::sync::{Mutex, OwnedMutexGuard};
 #[derive(Clone, Default)]
 pub struct Locks(Arc<DashMap<String, Arc<Mutex<()>>>>);
 
-pub struct Held {
+pub struct LockGuard {
     guard: Option<OwnedMutexGuard<()>>,
     locks: Locks,
     name: String,
@@ -20,15 +20,15 @@ impl Locks {
     }
 
     /// Waiters get the lock in the order in which they came.
-    pub async fn lock(&self, name: &str) -> Held {
+    pub async fn lock(&self, name: &str) -> LockGuard {
         let lock = self.0.entry(name.into()).or_default().clone();
-        let mut held = Held { guard: None, locks: self.clone(), name: name.into() };
+        let mut held = LockGuard { guard: None, locks: self.clone(), name: name.into() };
         held.guard = Some(lock.lock_owned().await);
         held
     }
 }
 
-impl Drop for Held {
+impl Drop for LockGuard {
     fn drop(&mut self) {
         self.guard = None;
         self.locks.0.remove_if(&self.name, |_, lock| Arc::strong_count(lock) == 1);

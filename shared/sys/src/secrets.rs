@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use pillion_schemas::{Fault, Reason, SecretName};
 use secrecy::SecretString;
 
-use crate::files;
+use crate::{files, text};
 
 const MAX_BYTES: usize = 64 * 1024;
 
@@ -31,13 +31,16 @@ impl Secrets {
         };
         let path = directory.join(name.as_str());
         let read = files::blocking(move || {
-            let mut text = String::new();
-            std::fs::File::open(path)?.take(MAX_BYTES as u64 + 1).read_to_string(&mut text).map(|_| text)
+            let mut bytes = Vec::new();
+            std::fs::File::open(path)?.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+            Ok(bytes)
         });
-        let text =
-            read.await.map_err(|error| missing(&format!("cannot be read from {}: {error}", directory.display())))?;
-        match text.trim_start_matches('\u{feff}').trim() {
-            _ if text.len() > MAX_BYTES => Err(missing("is over 64 KiB")),
+        let unreadable = |error| missing(&format!("cannot be read from {}: {error}", directory.display()));
+        let bytes = read.await.map_err(unreadable)?;
+        if bytes.len() > MAX_BYTES {
+            return Err(missing("is over 64 KiB"));
+        }
+        match text::decode(&bytes).map_err(unreadable)?.trim() {
             "" => Err(missing("is empty")),
             secret => Ok(secret.into()),
         }

@@ -6,7 +6,7 @@ use anyhow::anyhow;
 use pillion_bus::{Calls, Error};
 use serde::{Deserialize, Serialize};
 
-use crate::{Host, names};
+use crate::{Runtime, names};
 
 /// A rival's connection can outlive its machine, and then takes a question without answering.
 const TIMEOUT: Duration = Duration::from_secs(1);
@@ -19,13 +19,13 @@ struct Claimant {
 }
 
 pub(super) struct Presence<'a> {
-    host: &'a Host,
+    host: &'a Runtime,
     node: &'a str,
     me: Claimant,
     questions: Calls,
 }
 
-impl Host {
+impl Runtime {
     /// Whether this service answers on `node`. An error means that the question could not be asked.
     pub async fn is_present(&self, service: &str, node: &str) -> Result<bool, Error> {
         match self.bus.call::<Claimant>(&names::presence(service, node), &None::<Claimant>, TIMEOUT).await {
@@ -35,7 +35,7 @@ impl Host {
     }
 }
 
-fn taken(host: &Host, node: &str, rival: &Claimant) -> anyhow::Error {
+fn taken(host: &Runtime, node: &str, rival: &Claimant) -> anyhow::Error {
     anyhow!(
         "another pillion-{} ({}) already serves the node `{node}`; stop it, or set another --node",
         host.name,
@@ -45,7 +45,7 @@ fn taken(host: &Host, node: &str, rival: &Claimant) -> anyhow::Error {
 
 impl<'a> Presence<'a> {
     /// Waits for NATS, and fails if anyone answers for the node.
-    pub(super) async fn establish(host: &'a Host, node: &'a str) -> anyhow::Result<Self> {
+    pub(super) async fn establish(host: &'a Runtime, node: &'a str) -> anyhow::Result<Self> {
         loop {
             host.bus.session().await;
             match host.bus.call(&names::presence(host.name, node), &None::<Claimant>, TIMEOUT).await {

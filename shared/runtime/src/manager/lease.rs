@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use crate::store::{decode, encode};
-use crate::{Host, names};
+use crate::{Runtime, names};
 
 const RENEW_RETRY: Duration = Duration::from_millis(500);
 
@@ -107,7 +107,7 @@ pub(crate) struct Lease {
 }
 
 impl Lease {
-    pub(super) fn new(host: &Host, scope: &str, tenure: Tenure) -> Self {
+    pub(super) fn new(host: &Runtime, scope: &str, tenure: Tenure) -> Self {
         let key = names::lease(host.name, scope);
         Self { bus: host.bus.clone(), key, instance: host.instance.clone(), tenure, memory: Arc::default() }
     }

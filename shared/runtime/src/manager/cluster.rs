@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use pillion_bus::{Calls, Error};
 
-use super::Unit;
+use super::Manager;
 use super::lease::{Bid, Lease};
 
 /// How often a standby looks at the lease. A handover also nudges it.
 const STANDBY_POLL: Duration = Duration::from_secs(1);
 
-impl Unit {
+impl Manager {
     pub(super) async fn run_in_cluster(&self) -> anyhow::Result<()> {
         let lease = Lease::new(&self.host, &self.scope, self.tenure());
         self.host.leases.lock().push(lease.clone());

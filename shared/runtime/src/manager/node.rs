@@ -6,13 +6,13 @@ use std::time::Duration;
 use pillion_bus::Error;
 use tokio::sync::Notify;
 
-use super::Unit;
+use super::Manager;
 use super::presence::Presence;
 
 /// How long stored specs wait for newer ones at start, so that NATS's absence delays repair only so much.
 const HEAD_START: Duration = Duration::from_secs(2);
 
-impl Unit {
+impl Manager {
     pub(super) async fn run_on_node(&self, duty: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
         let caught_up = Notify::new();
         let repair = async {

@@ -7,11 +7,11 @@ use pillion_bus::Stream;
 use pillion_schemas::kinds::node::{AGENT, Node, NodeResult};
 use pillion_schemas::{Key, Kind, Stamp};
 
-use super::{Feed, Unit};
+use super::{Feed, Manager};
 use crate::engine::Delivery;
 use crate::names;
 
-impl Unit {
+impl Manager {
     /// Tells `take` of the facts of `node`, or with `*`, of every node: all before the first pass, then each change.
     pub fn follow_nodes(&mut self, node: &str, take: impl Fn(&str, Option<NodeResult>) + 'static) {
         let (newest, snapshot_end) = (RefCell::new(HashMap::<Box<str>, Stamp>::new()), Cell::new(0));

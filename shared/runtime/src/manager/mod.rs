@@ -1,4 +1,4 @@
-//! A unit is what one lease, or one state directory, covers: some kinds and their checkpoints.
+//! A manager is what one lease, or one state directory, covers: some kinds and their checkpoints.
 
 mod announce;
 mod cluster;
@@ -14,7 +14,7 @@ use std::time::Duration;
 use futures::future::{LocalBoxFuture, select_all};
 use pillion_bus::{Consumer, Error, Event, Provider, Stream, Watch};
 use pillion_schemas::kinds::node::Node;
-use pillion_schemas::{Kind, Token};
+use pillion_schemas::{Kind, Segment};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::{Notify, watch};
@@ -24,20 +24,20 @@ pub(crate) use lease::{Lease, Tenure};
 
 use crate::engine::{AnyEngine, Delivery, Engine, backoff};
 use crate::store::{Home, StateDir, Table};
-use crate::{Host, Ledger, NodeArgs, Reconciler, Resources, names};
+use crate::{NodeArgs, Reconciler, Resources, Runtime, Store, names};
 
 /// How often the buckets are checked for having been made anew or put back, when nothing suggests it.
 const CHECK_BUCKETS: Duration = Duration::from_secs(30);
 /// A name that is over stays in memory for one or two resyncs, and no less than this.
 const SHORTEST_MEMORY: Duration = Duration::from_secs(5);
 
-/// Which resources of a kind a unit serves.
+/// Which resources of a kind a manager serves.
 #[derive(Clone)]
 pub enum Selector {
     All,
-    Scope(Token),
+    Scope(Segment),
     /// In every scope, the names that start with this and a dot.
-    NamePrefix(Token),
+    NamePrefix(Segment),
 }
 
 impl Selector {
@@ -50,8 +50,8 @@ impl Selector {
     }
 }
 
-pub struct Unit {
-    host: Host,
+pub struct Manager {
+    host: Runtime,
     scope: String,
     /// Where records are kept.
     home: Home,
@@ -63,10 +63,10 @@ pub struct Unit {
     /// Whether it serves, and has looked at each resource since it began to.
     vouches: watch::Sender<bool>,
     feeds: Vec<Feed>,
-    chores: Vec<Chore>,
+    background_tasks: Vec<BackgroundTask>,
 }
 
-type Chore = Box<dyn Fn() -> LocalBoxFuture<'static, Infallible>>;
+type BackgroundTask = Box<dyn Fn() -> LocalBoxFuture<'static, Infallible>>;
 
 /// Keys of one stream, and who takes them.
 struct Feed {
@@ -76,37 +76,37 @@ struct Feed {
     take: Box<dyn Fn(Delivery)>,
 }
 
-impl Host {
-    /// A unit that any number of replicas may run. The one with the lease for `scope` serves it.
-    pub fn cluster_unit(&self, scope: &str) -> Unit {
+impl Runtime {
+    /// A manager that any number of replicas may run. The one with the lease for `scope` serves it.
+    pub fn cluster_manager(&self, scope: &str) -> Manager {
         let doubt = Arc::<Notify>::default();
         let home = Home::Bucket { bus: self.bus.clone(), stream: Stream::State, doubt: doubt.clone() };
-        Unit::new(self, scope, home, Tenure::vacant(), doubt)
+        Manager::new(self, scope, home, Tenure::vacant(), doubt)
     }
 
-    /// A unit that keeps its records on the node, and goes on working while NATS is away.
-    pub fn node_unit(&self, args: &NodeArgs) -> anyhow::Result<Unit> {
+    /// A manager that keeps its records on the node, and goes on working while NATS is away.
+    pub fn node_manager(&self, args: &NodeArgs) -> anyhow::Result<Manager> {
         let directory = StateDir::lock(&args.directory_of(self.name)?)?;
         let (node, metrics) = (args.name()?, self.metrics.clone());
-        let mut unit =
-            Unit::new(self, node.as_str(), Home::Directory(directory.into()), Tenure::unlimited(), Arc::default());
+        let mut manager =
+            Manager::new(self, node.as_str(), Home::Directory(directory.into()), Tenure::unlimited(), Arc::default());
         metrics.label(node.as_str(), None);
         if self.name != Node::NAME {
             let own_node = self.own_node.clone();
-            unit.follow_nodes(node.as_str(), move |node, facts| {
+            manager.follow_nodes(node.as_str(), move |node, facts| {
                 metrics.label(node, facts.as_ref());
                 own_node.send_replace(facts.map(Arc::new));
             });
         }
-        Ok(unit)
+        Ok(manager)
     }
 }
 
-impl Unit {
-    fn new(host: &Host, scope: &str, home: Home, tenure: Tenure, doubt: Arc<Notify>) -> Self {
+impl Manager {
+    fn new(host: &Runtime, scope: &str, home: Home, tenure: Tenure, doubt: Arc<Notify>) -> Self {
         host.health.set(scope, Some("waiting for NATS".into()));
         host.metrics.set_active(scope, false);
-        let (tables, engines, providers, vouches, feeds, chores) = Default::default();
+        let (tables, engines, providers, vouches, feeds, background_tasks) = Default::default();
         Self {
             host: host.clone(),
             scope: scope.into(),
@@ -118,7 +118,7 @@ impl Unit {
             providers,
             vouches,
             feeds,
-            chores,
+            background_tasks,
         }
     }
 
@@ -149,28 +149,27 @@ impl Unit {
         });
     }
 
-    /// Runs `chore` beside the passes: from when the records are loaded, until they can no longer be trusted.
-    pub fn chore<F: Future<Output = Infallible> + 'static>(&mut self, chore: impl Fn() -> F + 'static) {
-        self.chores.push(Box::new(move || Box::pin(chore())));
+    /// Runs `background_task` beside the passes: from when the records are loaded, until they can no longer be trusted.
+    pub fn background_task<F: Future<Output = Infallible> + 'static>(
+        &mut self,
+        background_task: impl Fn() -> F + 'static,
+    ) {
+        self.background_tasks.push(Box::new(move || Box::pin(background_task())));
     }
 
     /// Opens the checkpoints called `name`, which must not be a kind's.
-    pub fn ledger<T: Serialize + DeserializeOwned>(&mut self, name: &str) -> anyhow::Result<Ledger<T>> {
-        self.open_ledger(name, false)
+    pub fn store<T: Serialize + DeserializeOwned>(&mut self, name: &str) -> anyhow::Result<Store<T>> {
+        self.open_store(name, false)
     }
 
-    /// Like [`Self::ledger`], for values that can be found out again. A damaged one reads as absent.
-    pub fn cache<T: Serialize + DeserializeOwned>(&mut self, name: &str) -> anyhow::Result<Ledger<T>> {
-        self.open_ledger(name, true)
+    /// Like [`Self::store`], for values that can be found out again. A damaged one reads as absent.
+    pub fn cache<T: Serialize + DeserializeOwned>(&mut self, name: &str) -> anyhow::Result<Store<T>> {
+        self.open_store(name, true)
     }
 
-    fn open_ledger<T: Serialize + DeserializeOwned>(
-        &mut self,
-        name: &str,
-        is_cache: bool,
-    ) -> anyhow::Result<Ledger<T>> {
+    fn open_store<T: Serialize + DeserializeOwned>(&mut self, name: &str, is_cache: bool) -> anyhow::Result<Store<T>> {
         let prefix = format!("{name}.{}.", self.scope);
-        Ok(Ledger::new(self.table(self.home.clone(), &format!("{prefix}>"))?, prefix, is_cache))
+        Ok(Store::new(self.table(self.home.clone(), &format!("{prefix}>"))?, prefix, is_cache))
     }
 
     /// Answers service discovery for `kind`.
@@ -312,8 +311,12 @@ impl Unit {
     }
 
     async fn drive(&self) -> Infallible {
-        let chores = futures::future::join_all(self.chores.iter().map(|chore| chore()));
-        futures::join!(chores, futures::future::join_all(self.engines.iter().map(|engine| engine.clone().drive())));
+        let background_tasks =
+            futures::future::join_all(self.background_tasks.iter().map(|background_task| background_task()));
+        futures::join!(
+            background_tasks,
+            futures::future::join_all(self.engines.iter().map(|engine| engine.clone().drive()))
+        );
         std::future::pending().await
     }
 }

@@ -7,12 +7,12 @@ use futures::future::try_join_all;
 use pillion_bus::{Announcement, Error, Provider};
 use tokio::time::Instant;
 
-use super::Unit;
+use super::Manager;
 
 /// A pass that hangs must not make every other resource look unattended.
 const FIRST_ROUND: Duration = Duration::from_secs(15);
 
-impl Unit {
+impl Manager {
     /// Answers from when this returns, and for as long as the result is polled.
     pub(super) async fn announce(&self) -> Result<impl Future<Output = Result<Infallible, Error>>, Error> {
         let (mut vouches, mut said) = (self.vouches.subscribe(), false);

@@ -7,17 +7,18 @@ use std::time::Duration;
 use anyhow::Context;
 use parking_lot::Mutex;
 use pillion_bus::{Bus, NatsArgs};
-use pillion_schemas::Token;
+use pillion_schemas::Segment;
 use pillion_schemas::kinds::node::NodeResult;
+use pillion_sys::Secrets;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
+use crate::manager::Lease;
 use crate::metrics::Metrics;
-use crate::unit::Lease;
-use crate::{NodeArgs, Secrets, ServiceArgs, http};
+use crate::{NodeArgs, ServiceArgs, http};
 
 #[derive(Clone)]
-pub struct Host {
+pub struct Runtime {
     /// Such as `resolver`.
     pub(crate) name: &'static str,
     /// Tells this process from its replicas.
@@ -31,14 +32,14 @@ pub struct Host {
     pub secrets: Secrets,
 }
 
-impl Host {
+impl Runtime {
     pub(crate) async fn start(
         name: &'static str,
         node: Option<&NodeArgs>,
         nats: &NatsArgs,
         args: &ServiceArgs,
     ) -> anyhow::Result<Self> {
-        let inbox = pillion_bus::inbox(name, node.map(NodeArgs::name).transpose()?.as_ref().map(Token::as_str));
+        let inbox = pillion_bus::inbox(name, node.map(NodeArgs::name).transpose()?.as_ref().map(Segment::as_str));
         let host = Self {
             name,
             instance: format!("{}-{:016x}", rustix::system::uname().nodename().to_string_lossy(), fastrand::u64(..))
@@ -71,18 +72,18 @@ impl Host {
     }
 
     /// For the node's agent, which knows the facts first-hand.
-    pub fn label_metrics(&self, node: &Token, facts: &NodeResult) {
+    pub fn label_metrics(&self, node: &Segment, facts: &NodeResult) {
         self.metrics.label(node.as_str(), Some(facts));
     }
 
-    /// Says, in the log and at `/readyz`, what the service waits for before it can have a unit.
+    /// Says, in the log and at `/readyz`, what the service waits for before it can have a manager.
     pub fn waiting(&self, why: String) {
         if self.health.starting.lock().replace(why.clone()).as_ref() != Some(&why) {
             tracing::warn!("{why}");
         }
     }
 
-    /// For a service that has no unit: what `/readyz` says.
+    /// For a service that has no manager: what `/readyz` says.
     pub fn report_health(&self, problem: Option<String>) {
         if self.health.set(self.name, problem.clone()) {
             problem.map_or_else(|| tracing::info!("serving"), |problem| tracing::warn!("{problem}"));

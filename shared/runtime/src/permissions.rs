@@ -1,4 +1,4 @@
-//! The NATS permissions that a unit takes. Each method goes with the one of that name on [`crate::Unit`].
+//! The NATS permissions that a manager takes. Each method goes with the one of that name on [`crate::Manager`].
 
 use pillion_bus::{Consumer, Grants, Stream, USUAL_INBOX, inbox};
 use pillion_schemas::Kind;
@@ -9,15 +9,15 @@ use crate::{Selector, names};
 /// The service that pings all others, as the command line does.
 pub const MONITOR: &str = "monitor";
 
-pub struct Needs<'a> {
+pub struct Permissions<'a> {
     pub grants: &'a mut Grants,
     service: &'a str,
     scope: &'a str,
     is_on_node: bool,
 }
 
-impl<'a> Needs<'a> {
-    pub fn cluster_unit(grants: &'a mut Grants, service: &'a str, scope: &'a str) -> Self {
+impl<'a> Permissions<'a> {
+    pub fn cluster_manager(grants: &'a mut Grants, service: &'a str, scope: &'a str) -> Self {
         let lease = names::lease(service, scope);
         grants.take_replies(&inbox(service, None));
         grants.inspect(Stream::State);
@@ -29,7 +29,7 @@ impl<'a> Needs<'a> {
         Self { grants, service, scope, is_on_node: false }.provide()
     }
 
-    pub fn node_unit(grants: &'a mut Grants, service: &'a str, node: &'a str) -> Self {
+    pub fn node_manager(grants: &'a mut Grants, service: &'a str, node: &'a str) -> Self {
         grants.take_replies(&inbox(service, Some(node)));
         grants.reply_to(&inbox(service, Some(node)));
         grants.call(&names::presence(service, node));
@@ -58,8 +58,8 @@ impl<'a> Needs<'a> {
         }
     }
 
-    /// Only for a cluster's unit: a node keeps its own on disk.
-    pub fn ledger(&mut self, name: &str) {
+    /// Only for a cluster's manager: a node keeps its own on disk.
+    pub fn store(&mut self, name: &str) {
         self.table(Stream::State, &format!("{name}.{}.>", self.scope));
     }
 
@@ -69,7 +69,7 @@ impl<'a> Needs<'a> {
         self.grants.watch(Stream::Status, &format!("{}.{node}.{AGENT}", Node::NAME), Consumer::Named(&consumer));
     }
 
-    /// For [`crate::Host::is_present`], on any node.
+    /// For [`crate::Runtime::is_present`], on any node.
     pub fn ask_presence(&mut self, service: &str) {
         self.grants.call(&names::presence(service, "*"));
     }
