@@ -1,6 +1,7 @@
 //! `pillion-workload`: serves `workload` for one node, as a client of the other services.
 #![doc(hidden)]
 
+mod children;
 mod dns;
 mod drivers;
 mod duties;
@@ -13,7 +14,6 @@ mod memory;
 mod metrics;
 mod network;
 mod observe;
-mod parts;
 mod plan;
 mod ports;
 mod prepare;
@@ -78,7 +78,7 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
         let strays = strays::Strays {
             home: home.clone(),
             memories: Arc::new(manager.store("group")?),
-            parts: Arc::new(parts::Parts::new(host.bus.clone(), node)),
+            parts: Arc::new(children::Children::new(host.bus.clone(), node)),
             drivers: drivers.clone(),
             switched_on: settings.driver.iter().copied().collect(),
         };
@@ -109,7 +109,7 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
         };
         let follow_the_parts = async {
             tokio::select! {
-                ended = parts::follow(&strays.parts, &groups) => ended,
+                ended = children::follow(&strays.parts, &groups) => ended,
                 never = strays.keep_deleting_parts() => match never {},
             }
         };
@@ -125,5 +125,5 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
 
 pub fn needs(grants: &mut Grants, node: &Segment) {
     Permissions::node_manager(grants, NAME, node.as_str()).resources::<Workload>(&Selector::Scope(node.clone()));
-    parts::needs(grants, node);
+    children::needs(grants, node);
 }

@@ -10,6 +10,7 @@ use pillion_schemas::kinds::workload::{Driver, WorkloadSpec};
 use pillion_schemas::{Fault, Reason, Severity, Warning};
 use pillion_sys::{files, mounts};
 
+use crate::children::Reading;
 use crate::dns::HostDns;
 use crate::drivers::{HOLDER, Instance, State};
 use crate::duties::Duty;
@@ -18,7 +19,6 @@ use crate::inputs::{Input, Sources};
 use crate::launch::{check_drivers, members};
 use crate::memory::{Memory, Standing, Time};
 use crate::network::Wanted;
-use crate::parts::Reading;
 use crate::ports::{self, Ports};
 use crate::runner::Runner;
 

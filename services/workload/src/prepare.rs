@@ -6,6 +6,7 @@ use pillion_schemas::kinds::workload::{Driver, Volume, WorkloadSpec};
 use pillion_schemas::{Fault, Reason};
 use serde_json::{Value, json};
 
+use crate::children::{Progress, progress};
 use crate::drivers::Trial;
 use crate::duties::Duty;
 use crate::environment::interpolate;
@@ -13,7 +14,6 @@ use crate::group::Group;
 use crate::inputs::Sources;
 use crate::launch::{Member, members};
 use crate::observe::Seen;
-use crate::parts::{Progress, progress};
 use crate::ports::Ports;
 use crate::registration::Place;
 use crate::runner::Runner;

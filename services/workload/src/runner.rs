@@ -14,6 +14,7 @@ use pillion_schemas::{Change, Fault, Invalid, Key, Kind, Reason};
 use pillion_sys::{Locks, Secrets, files, mounts};
 use tokio::sync::watch;
 
+use crate::children::Children;
 use crate::drivers::Drivers;
 use crate::duties::Duties;
 use crate::group::{Group, Home};
@@ -21,7 +22,6 @@ use crate::launch::{KILL_TIMEOUT, Launch};
 use crate::memory::{Memory, Standing, Time};
 use crate::metrics::Figures;
 use crate::observe::Seen;
-use crate::parts::Parts;
 use crate::plan::{Step, failure, plan};
 use crate::ports::{self, Ports, Requests};
 use crate::settings::Settings;
@@ -34,7 +34,7 @@ pub(crate) struct Runner {
     pub(crate) memories: Arc<Store<Memory>>,
     pub(crate) standing: Store<Standing>,
     pub(crate) facts: watch::Receiver<Option<Arc<NodeResult>>>,
-    pub(crate) parts: Arc<Parts>,
+    pub(crate) parts: Arc<Children>,
     pub(crate) drivers: Arc<Drivers>,
     pub(crate) duties: Duties,
     pub(crate) consul: Consul,

@@ -7,11 +7,11 @@ use pillion_runtime::Goal;
 use pillion_schemas::Fault;
 use pillion_schemas::kinds::workload::WorkloadSpec;
 
+use crate::children::{Progress, progress};
 use crate::drivers::HOLDER;
 use crate::group::Group;
 use crate::launch::KILL_TIMEOUT;
 use crate::memory::{Attempt, Memory, Part, Time};
-use crate::parts::{Progress, progress};
 use crate::runner::Runner;
 
 impl Runner {

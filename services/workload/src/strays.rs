@@ -12,10 +12,10 @@ use pillion_runtime::Store;
 use pillion_schemas::kinds::workload::Driver;
 use pillion_schemas::{Fault, Reason};
 
+use crate::children::Children;
 use crate::drivers::{Drivers, HOLDER};
 use crate::group::{Group, Home};
 use crate::memory::Memory;
-use crate::parts::Parts;
 
 /// For a stream that is put back under a connection that stays up.
 const PARTS_PERIOD: Duration = Duration::from_secs(600);
@@ -25,7 +25,7 @@ const RETRY: Duration = Duration::from_secs(5);
 pub(crate) struct Strays {
     pub(crate) home: Home,
     pub(crate) memories: Arc<Store<Memory>>,
-    pub(crate) parts: Arc<Parts>,
+    pub(crate) parts: Arc<Children>,
     pub(crate) drivers: Arc<Drivers>,
     pub(crate) switched_on: BTreeSet<Driver>,
 }

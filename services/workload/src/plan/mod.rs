@@ -18,13 +18,13 @@ use serde_json::Value;
 
 pub(crate) use tasks::failure;
 
+use crate::children::{Progress, progress};
 use crate::duties::Duty;
 use crate::inputs::Input;
 use crate::launch::Launch;
 use crate::memory::{Memory, Part};
 use crate::network::Wanted;
 use crate::observe::{Seen, gravest};
-use crate::parts::{Progress, progress};
 use crate::ports::Requests;
 use crate::prepare::parts_ahead;
 

@@ -43,7 +43,7 @@ pub(crate) fn needs(grants: &mut Grants, node: &Segment) {
 }
 
 /// Wakes a group when one of its parts has a new status. After a disconnect, the runtime wakes them all.
-pub(crate) async fn follow(parts: &Parts, groups: &Resources<Workload>) -> anyhow::Result<()> {
+pub(crate) async fn follow(parts: &Children, groups: &Resources<Workload>) -> anyhow::Result<()> {
     let filters = filters(&parts.node);
     let changes = futures::future::try_join_all(filters.iter().map(|filter| parts.bus.status_changes(filter))).await?;
     let mut changes = futures::stream::select_all(changes);
@@ -58,7 +58,7 @@ pub(crate) async fn follow(parts: &Parts, groups: &Resources<Workload>) -> anyho
     anyhow::bail!("the connection to NATS was closed")
 }
 
-pub(crate) struct Parts {
+pub(crate) struct Children {
     pub(crate) bus: Bus,
     node: Segment,
     /// Rung when a part's service says that NATS has gone back in time.
@@ -129,7 +129,7 @@ fn message(group: &Name, spec: Option<&Value>) -> Value {
     spec.map_or_else(|| json!({"deleted": true, "labels": labels}), |spec| json!({"spec": spec, "labels": labels}))
 }
 
-impl Parts {
+impl Children {
     pub(crate) fn new(bus: Bus, node: Segment) -> Self {
         Self { bus, node, rewound: Notify::new(), listing: Mutex::new(()) }
     }
