@@ -22,6 +22,39 @@ pub fn field<'a>(fields: &'a Rest, folded: &str) -> Option<&'a Value> {
     fields.iter().find(|(key, _)| fold_key(key) == folded).map(|(_, value)| value)
 }
 
+/// Gives one spelling to all the names that Consul takes as the same entry's.
+///
+/// Go lowers each letter by itself, to one letter. `str::to_lowercase` does otherwise for `İ` and a final `Σ`.
+pub fn fold_name(name: &str) -> String {
+    name.chars().filter_map(|c| c.to_lowercase().next()).collect()
+}
+
+/// Whether this is one of Go's zero values, which Consul cannot tell from a field that was left out.
+pub fn is_zero(value: &Value) -> bool {
+    match value {
+        Value::Null | Value::Bool(false) => true,
+        Value::Bool(true) => false,
+        Value::Number(number) => number.as_f64() == Some(0.0),
+        Value::String(text) => text.is_empty(),
+        Value::Array(items) => items.is_empty(),
+        Value::Object(fields) => fields.values().all(is_zero),
+    }
+}
+
+/// Reads a quoted boolean as Consul does, with Go's `strconv.ParseBool`.
+pub fn parse_bool(text: &str) -> Option<bool> {
+    match text {
+        "1" | "t" | "T" | "true" | "True" | "TRUE" => Some(true),
+        "0" | "f" | "F" | "false" | "False" | "FALSE" => Some(false),
+        _ => None,
+    }
+}
+
+/// Whether this key of `Meta` is kept for pillion's ownership marks.
+pub fn is_reserved_meta_key(key: &str) -> bool {
+    key.starts_with("pillion-")
+}
+
 /// Consul would honour a third spelling of a field that we read, while we would miss it.
 pub(super) fn check_spelling(rest: &Rest, known: &[&str]) -> Result<(), Invalid> {
     for key in rest.keys() {
@@ -34,7 +67,7 @@ pub(super) fn check_spelling(rest: &Rest, known: &[&str]) -> Result<(), Invalid>
 
 /// pillion marks what it owns in `Meta`, so a spec must not forge those marks.
 pub(super) fn check_meta<'a>(mut keys: impl Iterator<Item = &'a String>) -> Result<(), Invalid> {
-    match keys.find(|key| key.starts_with("pillion-")) {
+    match keys.find(|key| is_reserved_meta_key(key)) {
         Some(key) => Err(Invalid::new(format!("{} is reserved, like every `pillion-` key", quote(key))).within("Meta")),
         None => Ok(()),
     }

@@ -6,7 +6,7 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::consul_shape::{Rest, check_meta, check_spelling, field, or_default};
+use super::consul_shape::{Rest, check_meta, check_spelling, field, fold_name, or_default, parse_bool};
 use super::{ConsulName, Kind, Tenancy, is_default};
 use crate::text::{is_printable, quote};
 use crate::{Invalid, Key, Reason, Warning};
@@ -15,13 +15,6 @@ pub struct Ingress;
 
 /// What Consul calls this kind of entry.
 pub const ENTRY_KIND: &str = "ingress-gateway";
-
-/// One spelling for all that Consul takes as the same entry's name.
-///
-/// Go lowers each letter by itself, to one letter. `str::to_lowercase` does otherwise for `İ` and a final `Σ`.
-pub fn fold_name(name: &str) -> String {
-    name.chars().filter_map(|c| c.to_lowercase().next()).collect()
-}
 
 impl Kind for Ingress {
     const NAME: &'static str = "ingress";
@@ -214,8 +207,7 @@ fn check_name(name: &ConsulName) -> Result<(), Invalid> {
 fn enables_tls(fields: &Rest) -> bool {
     let tls = field(fields, "tls").map(|tls| tls.get(0).unwrap_or(tls));
     let enabled = tls.and_then(|tls| field(tls.as_object()?, "enabled"));
-    enabled
-        .is_some_and(|value| matches!(value.to_string().trim_matches('"'), "true" | "True" | "TRUE" | "t" | "T" | "1"))
+    enabled.is_some_and(|value| parse_bool(value.to_string().trim_matches('"')) == Some(true))
 }
 
 impl Listener {

@@ -19,7 +19,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-pub use consul_shape::{ConsulName, field, fold_key};
+pub use consul_shape::{ConsulName, field, fold_key, fold_name, is_reserved_meta_key, is_zero, parse_bool};
 pub use platform::Platform;
 pub use reference::{Digest, Reference};
 pub use tenancy::{Tenancy, TenancyName};

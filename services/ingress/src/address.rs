@@ -5,7 +5,8 @@
 
 use pillion_consul::ConfigEntry;
 use pillion_schemas::Key;
-use pillion_schemas::kinds::ingress::{IngressSpec, Route, fold_name};
+use pillion_schemas::kinds::fold_name;
+use pillion_schemas::kinds::ingress::{IngressSpec, Route};
 use pillion_schemas::kinds::{Tenancy, fold_key};
 use serde_json::{Map, Value};
 

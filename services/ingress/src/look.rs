@@ -8,7 +8,8 @@ use pillion_consul::{
 };
 use pillion_runtime::{Goal, Want};
 use pillion_schemas::kinds::Tenancy;
-use pillion_schemas::kinds::ingress::{ENTRY_KIND, Ingress, IngressSpec, Protocol, fold_name};
+use pillion_schemas::kinds::fold_name;
+use pillion_schemas::kinds::ingress::{ENTRY_KIND, Ingress, IngressSpec, Protocol};
 use pillion_schemas::{Fault, Key, Kind, Severity};
 
 use crate::address::{Address, Fallback, id};

@@ -15,7 +15,8 @@ use parking_lot::Mutex;
 use pillion_consul::{ConfigEntry, Consul, Listing, PackedEntry};
 use pillion_runtime::{Waiters, Waker};
 use pillion_schemas::kinds::Tenancy;
-use pillion_schemas::kinds::ingress::{ENTRY_KIND, fold_name};
+use pillion_schemas::kinds::fold_name;
+use pillion_schemas::kinds::ingress::ENTRY_KIND;
 use pillion_schemas::{Fault, Segment};
 use tokio::sync::Notify;
 
@@ -145,15 +146,11 @@ impl Mirror {
         scope: &Tenancy,
     ) -> Result<impl Iterator<Item = ConfigEntry> + use<>, Fault> {
         let entries = self.consul.within(scope).follow_config(self.primary.as_str(), kind, 0).await?.entries;
-        if let Some((_, answered)) = entries.first().and_then(PackedEntry::head) {
+        if let Some((_, answered)) = entries.first().and_then(PackedEntry::name_and_tenancy) {
             self.learn(kind, scope, answered);
         }
         let scope = scope.clone();
-        Ok(entries.into_iter().filter_map(move |packed| {
-            let mut entry = packed.unpack(&scope)?;
-            entry.place_in(&scope);
-            Some(entry)
-        }))
+        Ok(entries.into_iter().filter_map(move |packed| packed.unpack(&scope)))
     }
 
     /// For a kind that is not followed.
@@ -263,11 +260,11 @@ impl Mirror {
     }
 
     fn take(&self, kind: &str, scope: &Tenancy, Listing { entries, index, .. }: Listing<PackedEntry>) {
-        if let Some((_, answered)) = entries.first().and_then(PackedEntry::head) {
+        if let Some((_, answered)) = entries.first().and_then(PackedEntry::name_and_tenancy) {
             self.learn(kind, scope, answered);
         }
         let with_slot = |entry: PackedEntry| {
-            let (name, answered) = entry.head()?;
+            let (name, answered) = entry.name_and_tenancy()?;
             Some((slot(scope.namespace.as_ref().and(answered.namespace.as_deref()), &name), entry))
         };
         let mut changed = Vec::new();

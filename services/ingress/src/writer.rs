@@ -8,7 +8,8 @@ use parking_lot::Mutex;
 use pillion_bus::Bus;
 use pillion_consul::ConfigEntry;
 use pillion_runtime::{Goal, Plan, Reconciler, Resources, Waker};
-use pillion_schemas::kinds::ingress::{ENTRY_KIND, Ingress, IngressResult, IngressSpec, fold_name};
+use pillion_schemas::kinds::fold_name;
+use pillion_schemas::kinds::ingress::{ENTRY_KIND, Ingress, IngressResult, IngressSpec};
 use pillion_schemas::{Fault, Key, Kind, Name, Reason, Segment, Severity};
 use tokio::time::Instant;
 

@@ -1,4 +1,4 @@
-//! Configuration entries.
+//! The calls that read, write and delete config entries. `pillion-consul-config` knows what the entries mean.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -16,19 +16,19 @@ use crate::Consul;
 use crate::client::{Answer, Call};
 use crate::permission::Permission;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub struct ConfigEntry {
     pub kind: String,
     pub name: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub meta: Option<BTreeMap<String, String>>,
-    /// 0 for an entry that does not exist yet.
+    /// The index is 0 for an entry that does not exist yet.
     #[serde(default, skip_serializing)]
     pub modify_index: u64,
     #[serde(default, skip_serializing)]
     pub create_index: u64,
-    /// The namespace and partition that a write or a deletion sends. For an entry that was read, those of the read.
+    /// A write or a deletion sends this namespace and partition. An entry that was read has those of the read.
     #[serde(skip)]
     pub tenancy: Tenancy,
     #[serde(flatten)]
@@ -40,8 +40,8 @@ impl ConfigEntry {
         self.meta.as_ref()?.get(key).map(String::as_str)
     }
 
-    /// Addresses an entry that was listed in `scope`.
-    pub fn place_in(&mut self, scope: &Tenancy) {
+    /// Gives an entry that was listed in `scope` the tenancy that addresses it alone.
+    fn place_in(&mut self, scope: &Tenancy) {
         self.tenancy = scope.clone();
         if scope.namespace.as_deref() == Some(Listing::ALL_NAMESPACES) {
             self.tenancy.namespace = Tenancy::of(&self.fields).namespace;
@@ -54,8 +54,8 @@ impl ConfigEntry {
 pub struct PackedEntry(Box<RawValue>);
 
 impl PackedEntry {
-    /// Its name, and where Consul says that it is.
-    pub fn head(&self) -> Option<(String, Tenancy)> {
+    /// Parses only the entry's name, and where Consul says that it is.
+    pub fn name_and_tenancy(&self) -> Option<(String, Tenancy)> {
         #[derive(Deserialize)]
         #[serde(rename_all = "PascalCase")]
         struct Head {
@@ -67,9 +67,11 @@ impl PackedEntry {
         Some((name, Tenancy::new(partition.as_deref(), namespace.as_deref())))
     }
 
-    /// Gives the entry as a read by name in `tenancy` would.
-    pub fn unpack(&self, tenancy: &Tenancy) -> Option<ConfigEntry> {
-        Some(ConfigEntry { tenancy: tenancy.clone(), ..serde_json::from_str(self.0.get()).ok()? })
+    /// Parses an entry that was listed in `scope`, and gives it as a read by name would.
+    pub fn unpack(&self, scope: &Tenancy) -> Option<ConfigEntry> {
+        let mut entry: ConfigEntry = serde_json::from_str(self.0.get()).ok()?;
+        entry.place_in(scope);
+        Some(entry)
     }
 }
 
@@ -83,7 +85,7 @@ impl PartialEq for PackedEntry {
 pub struct Listing<Entry = ConfigEntry> {
     pub entries: Vec<Entry>,
     pub index: u64,
-    /// Whether some are known to be missing.
+    /// Whether Consul has said that it left some entries out.
     pub is_filtered: bool,
 }
 
@@ -152,7 +154,7 @@ fn read<'a>(path: &'a [&'a str], primary: &str) -> Call<'a> {
 /// Each call names the primary datacenter, since that is where writes go and a secondary's copy lags. A read
 /// goes to the client's namespace and partition, and a write or a deletion to the entry's.
 impl Consul {
-    /// With the index that the answer is current to. Names are compared without regard to case.
+    /// Reads one entry, and the index that the answer is current to. Names are compared without regard to case.
     pub async fn config_entry(
         &self,
         primary: &str,
@@ -175,7 +177,7 @@ impl Consul {
         Ok(listing)
     }
 
-    /// With an index above 0 as `after`, it waits up to a minute for a change.
+    /// Lists the entries unparsed. With an index above 0 as `after`, the call waits up to a minute for a change.
     pub async fn follow_config(&self, primary: &str, kind: &str, after: u64) -> Result<Listing<PackedEntry>, Fault> {
         self.list_config(primary, kind, after).await
     }

@@ -6,9 +6,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::Service;
-use super::spelling::is_zero;
 use crate::kinds::Tenancy;
-use crate::kinds::consul_shape::{Rest, or_default};
+use crate::kinds::consul_shape::{Rest, is_zero, or_default};
 use crate::{Invalid, decode};
 
 /// The field that makes a check one of a kind, and Consul's name for that kind.

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::Service;
 use crate::Invalid;
 use crate::kinds::consul_shape::Rest;
-use crate::kinds::fold_key;
+use crate::kinds::{fold_key, is_zero};
 use crate::text::{nearest, quote};
 
 /// The keys that Consul has in a registration, at any depth. Others are passed on for it to judge.
@@ -37,18 +37,6 @@ pub(super) fn spelt(key: &str, parent: &str) -> String {
         ("Check" | "Checks", "id") => "CheckID".into(),
         ("Check" | "Checks", "args") => "ScriptArgs".into(),
         _ => KEYS.split(' ').find(|known| known.eq_ignore_ascii_case(&folded)).map_or(key.replace('_', ""), Into::into),
-    }
-}
-
-/// Go cannot tell such a value from one that was left out.
-pub(super) fn is_zero(value: &Value) -> bool {
-    match value {
-        Value::Null | Value::Bool(false) => true,
-        Value::Bool(true) => false,
-        Value::Number(number) => number.as_f64() == Some(0.0),
-        Value::String(text) => text.is_empty(),
-        Value::Array(items) => items.is_empty(),
-        Value::Object(fields) => fields.values().all(is_zero),
     }
 }
 

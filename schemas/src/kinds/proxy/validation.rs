@@ -8,9 +8,9 @@ use serde_json::{Value, json};
 
 use super::Service;
 use super::registration::PROBES;
-use super::spelling::{each_block, is_zero, spelt};
+use super::spelling::{each_block, spelt};
 use crate::Invalid;
-use crate::kinds::consul_shape::{Rest, check_meta, check_spelling, field};
+use crate::kinds::consul_shape::{Rest, check_meta, check_spelling, field, is_zero};
 use crate::kinds::{Tenancy, fold_key};
 use crate::secret::INLINE_TOKEN;
 use crate::text::{is_printable, quote, unknown};

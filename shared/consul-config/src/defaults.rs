@@ -1,0 +1,32 @@
+//! The service-defaults and proxy-defaults entries, which decide a service's protocol.
+
+use pillion_consul::ConfigEntry;
+use pillion_schemas::kinds::{Tenancy, field};
+use serde_json::Value;
+
+use crate::address::{Address, DEFAULT_TENANCY, ImpliedTenancy};
+
+pub const SERVICE_DEFAULTS: &str = "service-defaults";
+pub const PROXY_DEFAULTS: &str = "proxy-defaults";
+/// The only name that a proxy-defaults entry can have.
+pub const GLOBAL: &str = "global";
+
+/// The address of the proxy-defaults that apply to `service`. A partition has one such entry, in its namespace `default`.
+pub fn proxy_defaults_address(service: &Address, implied: &ImpliedTenancy) -> Address {
+    let chooses_default = implied.chosen.namespace.as_deref().is_none_or(|name| name == DEFAULT_TENANCY);
+    let must_name_it = service.tenancy.namespace.is_some() || !chooses_default;
+    let tenancy = Tenancy::new(service.tenancy.partition.as_deref(), must_name_it.then_some(DEFAULT_TENANCY));
+    Address { tenancy, name: GLOBAL.into() }
+}
+
+/// Reads a field that names a protocol. Consul takes an empty name as none.
+pub fn protocol_name(field: Option<&Value>) -> Option<&str> {
+    field?.as_str().filter(|name| !name.is_empty())
+}
+
+/// A service's protocol comes from its own defaults, or else from the proxy-defaults, or else is tcp.
+pub fn service_protocol(service_defaults: Option<&ConfigEntry>, proxy_defaults: Option<&ConfigEntry>) -> String {
+    let own = service_defaults.and_then(|entry| entry.fields.get("Protocol"));
+    let shared = proxy_defaults.and_then(|entry| field(entry.fields.get("Config")?.as_object()?, "protocol"));
+    protocol_name(own).or(protocol_name(shared)).unwrap_or("tcp").to_lowercase()
+}
