@@ -18,7 +18,7 @@ macro_rules! borrow {
 borrow! {
     auth = "../../shared/oci/src/auth.rs",
     certificate = "../../shared/tls/src/certificate.rs",
-    envoy_settings = "../../services/bootstrap/src/envoy/settings.rs",
+    envoy_settings = "../../shared/envoy/src/bootstrap/settings.rs",
     expiry = "../../shared/tls/src/expiry.rs",
     hcl = "../../shared/files/src/hcl/mod.rs",
     layer = "../../shared/oci/src/layer.rs",

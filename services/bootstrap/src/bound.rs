@@ -5,12 +5,11 @@
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
+use pillion_envoy::{XdsConnector, bootstrap as envoy};
 use pillion_schemas::kinds::proxy::{Listener, Registration, XdsAddress, overlap};
 use pillion_schemas::text::quote;
 use pillion_schemas::{Fault, Reason, Warning};
 
-use crate::envoy;
-use crate::link::Approach;
 use crate::ports::Place;
 
 /// Empty unless the Envoy is in the agent's network.
@@ -28,7 +27,7 @@ pub(crate) fn conflict(Listener { purpose, address }: &Listener, holder: &str) -
 }
 
 impl Bound {
-    pub(crate) fn new(approach: &Approach<'_>, proxy: &Registration, options: &envoy::Options) -> Self {
+    pub(crate) fn new(approach: &XdsConnector<'_>, proxy: &Registration, options: &envoy::Options) -> Self {
         let XdsAddress::Tcp { address: grpc, .. } = approach.route.address else { return Self::default() };
         if !grpc.ip().is_loopback() || approach.spec.probe_address.is_some() {
             return Self::default();

@@ -2,7 +2,8 @@
 
 use std::time::SystemTime;
 
-use pillion_consul::{Certificate, Consul, ConsulArgs, Depth, GrpcArgs, Permission, TenancyArgs};
+use pillion_consul::{Certificate, Consul, ConsulArgs, GrpcArgs, Permission, TenancyArgs};
+use pillion_envoy::{ProbeDepth, XdsConnector, bootstrap as envoy};
 use pillion_schemas::kinds::ConsulName;
 use pillion_schemas::kinds::proxy::ProxySpec;
 use pillion_schemas::text::quote;
@@ -11,8 +12,7 @@ use pillion_sys::UsageError;
 use serde::Serialize;
 
 use crate::bound::Bound;
-use crate::envoy;
-use crate::link::{self, Approach};
+use crate::link;
 use crate::ports::{check_among, on_ports_of};
 use crate::readiness::{Candidate, Review};
 
@@ -124,8 +124,8 @@ impl Args {
         let connect = report.judge("connect", consul.check_connect().await, |()| "Connect is on".into());
 
         let spec = ProxySpec::default();
-        let approach = |route| Approach { consul, grpc: &self.grpc, spec: &spec, route };
-        let port = async { Ok(approach(self.grpc.route(consul, None).await?).open(Depth::Version).await?.0) };
+        let approach = |route| XdsConnector { consul, grpc: &self.grpc, spec: &spec, route };
+        let port = async { Ok(approach(self.grpc.endpoint(consul, None).await?).open(ProbeDepth::Version).await?.0) };
         let port = report.judge("grpc", port.await, |link| {
             let version =
                 link.route.agent.as_ref().map_or(String::new(), |agent| format!(", from Consul {}", agent.version));

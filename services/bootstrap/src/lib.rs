@@ -4,8 +4,6 @@
 mod aftermath;
 mod bound;
 pub mod doctor;
-mod drift;
-mod envoy;
 mod link;
 mod observe;
 mod once;
@@ -14,6 +12,7 @@ mod patrol;
 mod plan;
 mod ports;
 mod readiness;
+mod registration;
 mod runner;
 mod survey;
 mod tokens;
@@ -88,7 +87,7 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
             output_dir,
             owner: args.output.output_owner,
             grpc: args.grpc,
-            environment: envoy::environment(),
+            environment: pillion_envoy::bootstrap::environment(),
             patrol: patrol.clone(),
             aftermath: aftermath.clone(),
         };

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use futures::future::try_join_all;
-use pillion_consul::{Consul, Depth, Route, empty_if_enterprise_only};
+use pillion_consul::{Consul, GrpcEndpoint, empty_if_enterprise_only};
+use pillion_envoy::{ProbeDepth, XdsConnection, XdsConnector, bootstrap as envoy};
 use pillion_runtime::{Goal, Waker};
 use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::kinds::proxy::{Listener, ProxyResult, ProxySpec, Registration, Service, Xds};
@@ -13,13 +14,13 @@ use pillion_sys::{files, sha256};
 use secrecy::ExposeSecret;
 
 use crate::bound::Bound;
-use crate::link::{self, Approach, Link};
+use crate::link;
+use crate::output;
 use crate::patrol::{Admission, Carried};
 use crate::plan::{Bootstrap, Seen, assignments, is_registered, left_over};
 use crate::readiness::{Candidate, Review};
 use crate::runner::Runner;
 use crate::wanted::{RESOURCE, Wanted, tenancy_of, tenancy_of_proxy};
-use crate::{envoy, output};
 
 fn options(spec: &ProxySpec, review: &Review) -> envoy::Options {
     envoy::Options { entry_ports: review.entry_ports().into(), ..spec.into() }
@@ -72,7 +73,7 @@ impl Runner {
         let as_read = seen.registered.clone();
         let bound = match (&reviewed, identity.as_ref().and_then(|identity| as_read.get(identity))) {
             (Some((review, Ok(route))), Some(proxy)) => {
-                let approach = Approach { consul, grpc: &self.grpc, spec, route: route.clone() };
+                let approach = XdsConnector { consul, grpc: &self.grpc, spec, route: route.clone() };
                 Bound::new(&approach, proxy, &options(spec, review))
             }
             _ => Bound::default(),
@@ -92,7 +93,7 @@ impl Runner {
         if let Some((review, route)) = reviewed {
             // The stream is tried with just what the file will hold.
             let consul = &consul.with_token(token.filter(|_| !self.is_token_private(spec)));
-            let approach = Approach { consul, grpc: &self.grpc, spec, route: route? };
+            let approach = XdsConnector { consul, grpc: &self.grpc, spec, route: route? };
             let link = self.admit(key, &approach, &review, proxy, carried.admission).await?;
             seen.bootstrap = Some(self.bootstrap(key, &approach, &review, proxy, &link).await?);
         }
@@ -176,8 +177,8 @@ impl Runner {
         seen: &Seen,
         consul: &Consul,
         identity: Option<&str>,
-        known_route: Option<Route>,
-    ) -> Result<Option<(Review, Result<Route, Fault>)>, Fault> {
+        known_route: Option<GrpcEndpoint>,
+    ) -> Result<Option<(Review, Result<GrpcEndpoint, Fault>)>, Fault> {
         let needs = Vec::from_iter(seen.wanted.iter().flat_map(Wanted::needs));
         let Some(identity) = identity else {
             return Review::new(consul, needs, None).await?.check_rights(true, None).map(|()| None);
@@ -194,7 +195,7 @@ impl Runner {
         let route = async {
             match known_route {
                 Some(route) => Ok(route),
-                None => self.grpc.route(consul, spec.xds_address.as_ref()).await,
+                None => self.grpc.endpoint(consul, spec.xds_address.as_ref()).await,
             }
         };
         let (review, route) = futures::join!(Review::new(consul, needs, proxy), route);
@@ -218,18 +219,18 @@ impl Runner {
     async fn admit(
         &self,
         key: &Key,
-        approach: &Approach<'_>,
+        approach: &XdsConnector<'_>,
         review: &Review,
         proxy: &Registration,
         earlier: Option<Admission>,
-    ) -> Result<Link, Fault> {
+    ) -> Result<XdsConnection, Fault> {
         let token = approach.consul.token().await?;
         let inputs = (&approach.route.address, &approach.route.agent, approach.spec, &proxy.fields, review);
         let inputs = sha256(format!("{inputs:?}{}", token.as_ref().map_or("", ExposeSecret::expose_secret)).as_bytes());
         let link = match earlier.filter(|earlier| earlier.inputs == inputs).map(|earlier| earlier.xds) {
             Some(Xds::V3) => {
                 let (opened, ()) =
-                    futures::try_join!(approach.open(Depth::Connection), approach.consul.check_connect())?;
+                    futures::try_join!(approach.open(ProbeDepth::Connection), approach.consul.check_connect())?;
                 opened.0
             }
             known => {
@@ -243,10 +244,10 @@ impl Runner {
     async fn bootstrap(
         &self,
         key: &Key,
-        Approach { consul, spec, .. }: &Approach<'_>,
+        XdsConnector { consul, spec, .. }: &XdsConnector<'_>,
         review: &Review,
         proxy: &Registration,
-        link: &Link,
+        link: &XdsConnection,
     ) -> Result<Bootstrap, Fault> {
         let token = consul.token().await?;
         let text = envoy::render(proxy, link, token.as_ref(), &options(spec, review), &self.environment)?;

@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use pillion_consul::{Consul, Route};
+use pillion_consul::{Consul, GrpcEndpoint};
 use pillion_runtime::Waker;
 use pillion_schemas::Key;
 use pillion_schemas::kinds::Tenancy;
@@ -75,7 +75,7 @@ pub(crate) struct Carried {
     pub(crate) just_registered: BTreeSet<String>,
     pub(crate) admission: Option<Admission>,
     /// The agent is slow to describe itself, so it is not asked again after a step. With the spec's `xds_address`.
-    pub(crate) route: Option<(Option<XdsAddress>, Route)>,
+    pub(crate) route: Option<(Option<XdsAddress>, GrpcEndpoint)>,
 }
 
 /// What the last pass saw of one proxy.

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::path::PathBuf;
 
-use pillion_consul::Route;
+use pillion_consul::GrpcEndpoint;
 use pillion_runtime::{Goal, Plan};
 use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::kinds::proxy::{ProxyResult, ProxySpec, Registration, Service, XdsAddress};
@@ -14,8 +14,8 @@ use pillion_sys::sha256;
 use serde::{Deserialize, Serialize};
 
 use crate::aftermath::{Removal, Removals};
-use crate::drift::{drift, maintenance};
 use crate::ports::{Neighbour, Place, check_alone};
+use crate::registration::drift::{drift, maintenance};
 use crate::wanted::{RESOURCE, Wanted, secret_of};
 
 /// What is kept in the state directory of one registration, beside its spec.
@@ -23,7 +23,7 @@ use crate::wanted::{RESOURCE, Wanted, secret_of};
 pub(crate) struct Assigned {
     /// What Consul chose for a sidecar that names none.
     port: Option<u16>,
-    /// The [digest](crate::drift::Drift::additions) of what it merged in.
+    /// The [digest](crate::registration::drift::Drift::additions) of what it merged in.
     additions: Option<String>,
     /// The one that registered it, for a deletion after the resource's record is lost.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -54,7 +54,7 @@ pub(crate) struct Seen {
     /// Whether a service could be in one of those places without being listed.
     pub(crate) may_miss_neighbours: bool,
     /// To be [carried](crate::patrol::Carried) past a step.
-    pub(crate) route: Option<(Option<XdsAddress>, Route)>,
+    pub(crate) route: Option<(Option<XdsAddress>, GrpcEndpoint)>,
     pub(crate) path: PathBuf,
     pub(crate) file: Option<Vec<u8>>,
     /// Made only once the registrations are right.

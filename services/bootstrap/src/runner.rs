@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use pillion_consul::{Consul, GrpcArgs};
+use pillion_envoy::bootstrap::Environment;
 use pillion_runtime::{Goal, Plan, Reconciler, Store, Waker};
 use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::kinds::proxy::{Proxy, ProxyResult, ProxySpec, Registration, Service};
@@ -14,7 +15,6 @@ use secrecy::SecretString;
 use tokio::sync::{Mutex, RwLock};
 
 use crate::aftermath::{Aftermath, Removal, Removals, outlast};
-use crate::envoy::Environment;
 use crate::output::{self, Owner};
 use crate::patrol::{Carried, Patrol};
 use crate::plan::{Assignments, Seen, Step, Target, is_ours, plan};

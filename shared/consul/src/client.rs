@@ -25,7 +25,6 @@ use crate::{Certificate, ConsulArgs, Endpoint, Identity, diagnosis};
 const TIMEOUT: Duration = Duration::from_secs(15);
 /// An agent resets connections beyond 200 from one address, which all programs on the node share.
 const MAX_REQUESTS: usize = 16;
-const MAX_STREAMS: usize = 32;
 /// A connection that stayed busy for ever would hide that a certificate has expired, or been renewed.
 const POOL_LIFETIME: Duration = Duration::from_secs(30);
 
@@ -50,7 +49,6 @@ struct Shared {
     token: Option<SecretString>,
     basic_auth: Option<SecretString>,
     requests: Semaphore,
-    streams: Semaphore,
     known: Known,
 }
 
@@ -116,7 +114,7 @@ pub(crate) struct Answer {
     pub(crate) is_filtered: bool,
 }
 
-pub(crate) fn token_header(token: &SecretString) -> Result<HeaderValue, Fault> {
+pub fn token_header(token: &SecretString) -> Result<HeaderValue, Fault> {
     let mut value = HeaderValue::from_str(token.expose_secret()).map_err(|_| {
         Fault::stalled(Reason::TokenNotFound, "the token's file holds more than a token")
             .with_hint("Put the token's SecretID alone in the file")
@@ -125,7 +123,7 @@ pub(crate) fn token_header(token: &SecretString) -> Result<HeaderValue, Fault> {
     Ok(value)
 }
 
-pub(crate) fn redacted(text: String, secret: Option<&SecretString>) -> String {
+pub fn redacted(text: String, secret: Option<&SecretString>) -> String {
     secret.iter().fold(text, |text, secret| text.replace(secret.expose_secret(), "<token>"))
 }
 
@@ -142,7 +140,6 @@ impl Consul {
             token: secret_variable("CONSUL_HTTP_TOKEN"),
             basic_auth: secret_variable("CONSUL_HTTP_AUTH"),
             requests: Semaphore::new(MAX_REQUESTS),
-            streams: Semaphore::new(MAX_STREAMS),
             known: Known::default(),
         };
         Ok(Self { shared: Arc::new(shared), token: Token::OfTheSettings, tenancy: Tenancy::default() })
@@ -218,11 +215,6 @@ impl Consul {
         &self.shared.known
     }
 
-    /// Leave to open one connection to the gRPC port.
-    pub(crate) async fn stream_slot(&self) -> impl Sized {
-        self.shared.streams.acquire().await
-    }
-
     pub(crate) async fn json<T: DeserializeOwned>(&self, call: Call<'_>) -> Result<T, Fault> {
         self.parse(&self.send(call, |_| false).await?)
     }
@@ -261,7 +253,7 @@ impl Consul {
         })
     }
 
-    pub(crate) async fn denial(&self, words: &str, token: Option<&SecretString>, needs: &[Permission]) -> Fault {
+    pub async fn denial(&self, words: &str, token: Option<&SecretString>, needs: &[Permission]) -> Fault {
         self.known().doubt_acls();
         let outage = self.outage(token).await;
         outage.unwrap_or_else(|| diagnosis::denial(words, token.is_some(), needs, &self.tenancy))

@@ -22,7 +22,7 @@ pub(crate) fn not_consul(at: &str) -> Fault {
     )
 }
 
-pub(crate) fn rate_limited(at: &str, words: &str) -> Fault {
+pub fn rate_limited(at: &str, words: &str) -> Fault {
     let said = Some(words.trim()).filter(|words| !words.is_empty()).map_or(String::new(), |words| format!(": {words}"));
     let fault = Fault::passing(Reason::ConsulOverloaded, format!("Consul at {at} is limiting requests{said}"));
     // An agent's own limit is an `RPC rate limit`. These words are the servers'.
@@ -41,7 +41,7 @@ pub(crate) fn plain(body: &str) -> String {
     body.replace("rpc error making call: ", "")
 }
 
-pub(crate) fn no_leader(at: &str, body: &str) -> Option<Fault> {
+pub fn no_leader(at: &str, body: &str) -> Option<Fault> {
     let signs = [
         ("No cluster leader", "no leader"),
         ("leadership lost", "no leader"),

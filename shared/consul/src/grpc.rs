@@ -67,13 +67,13 @@ impl GrpcAddr {
 
 /// Where the gRPC port is.
 #[derive(Clone)]
-pub struct Route {
+pub struct GrpcEndpoint {
     pub address: XdsAddress,
     /// Only if it had to be asked.
     pub agent: Option<Agent>,
 }
 
-impl Route {
+impl GrpcEndpoint {
     /// The port that Consul's own command gives a gateway that names none.
     pub fn gateway_port(&self) -> u16 {
         if self.agent.as_ref().is_some_and(|agent| is_older(&agent.version, [1, 9, 0])) { 443 } else { 8443 }
@@ -95,10 +95,10 @@ impl GrpcArgs {
     }
 
     /// An address that is `given` wins over the settings, and those over what the agent says.
-    pub async fn route(&self, consul: &Consul, given: Option<&XdsAddress>) -> Result<Route, Fault> {
+    pub async fn endpoint(&self, consul: &Consul, given: Option<&XdsAddress>) -> Result<GrpcEndpoint, Fault> {
         let given = if given.is_some() { given.cloned() } else { self.given_address().await? };
         if let Some(address) = given {
-            return Ok(Route { address, agent: None });
+            return Ok(GrpcEndpoint { address, agent: None });
         }
         let agent = consul.agent().await.map_err(|fault| match fault.reason {
             Reason::TokenDenied => {
@@ -107,7 +107,7 @@ impl GrpcArgs {
             }
             _ => fault,
         })?;
-        Ok(Route { address: self.address_of(consul, &agent)?, agent: Some(agent) })
+        Ok(GrpcEndpoint { address: self.address_of(consul, &agent)?, agent: Some(agent) })
     }
 
     /// The file or directory of the gRPC port's CA.

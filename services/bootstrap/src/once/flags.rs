@@ -6,13 +6,13 @@ use std::time::Duration;
 
 use clap::ArgAction::Set;
 use pillion_consul::{ConsulArgs, GrpcArgs, TenancyArgs};
+use pillion_envoy::bootstrap::Options;
 use pillion_schemas::decode;
 use pillion_schemas::kinds::ConsulName;
 use pillion_schemas::kinds::proxy::{Bind, ProxySpec, Xds, XdsAddress};
 
 use super::gateway::GatewayArgs;
 use super::login::LoginArgs;
-use crate::envoy::Options;
 use crate::output::OutputArgs;
 
 #[derive(clap::Args)]

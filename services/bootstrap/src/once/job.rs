@@ -4,7 +4,8 @@ use std::fmt::Display;
 use std::io::Write;
 
 use futures::FutureExt;
-use pillion_consul::{Consul, Route};
+use pillion_consul::{Consul, GrpcEndpoint};
+use pillion_envoy::{XdsConnector, bootstrap as envoy};
 use pillion_schemas::kinds::proxy::Registration;
 use pillion_schemas::text::quote;
 use pillion_schemas::{Fault, Reason};
@@ -18,11 +19,11 @@ use super::register::{check_room, doubt_about_port, give_up_port, register};
 use super::target::{Target, not_in_catalog};
 use super::{Failure, install, note, persist};
 use crate::bound::Bound;
-use crate::link::{self, Approach};
+use crate::link;
+use crate::output;
 use crate::ports::{check_among, on_ports_of};
 use crate::readiness::{Candidate, Review};
 use crate::wanted::{Wanted, tenancy_of};
-use crate::{envoy, output};
 
 /// How often a sidecar asks Consul for a port of its own before that counts as a fault.
 const PORT_TRIES: usize = 8;
@@ -93,14 +94,14 @@ impl Job<'_> {
     }
 
     /// The services of the files, and then any gateway that the flags define. With no `route`, it gets the usual port.
-    fn wanted(&self, consul: &Consul, route: Option<&Route>) -> Result<Vec<Wanted>, UsageError> {
+    fn wanted(&self, consul: &Consul, route: Option<&GrpcEndpoint>) -> Result<Vec<Wanted>, UsageError> {
         let spec = &self.definitions.spec;
         let mut services = spec.services.clone();
         if let Some(Target::NewGateway(kind)) = &self.target {
             services.push(self.flags.gateway.definition(
                 kind,
                 self.flags.proxy_id(),
-                route.map_or(8443, Route::gateway_port),
+                route.map_or(8443, GrpcEndpoint::gateway_port),
             ));
         }
         let wanted = services.into_iter().enumerate().map(|(index, service)| {
@@ -148,7 +149,7 @@ impl Job<'_> {
             return self.register(consul, &wanted, source, async { None }).await.map(|_| Attempt::Done(None));
         };
         // The agent is slow to describe itself, so that goes on beside the rest.
-        let route = self.flags.grpc.route(consul, self.definitions.spec.xds_address.as_ref()).shared();
+        let route = self.flags.grpc.endpoint(consul, self.definitions.spec.xds_address.as_ref()).shared();
         let early_route = if matches!(target, Target::NewGateway(_)) { route.clone().await.ok() } else { None };
         let wanted = self.wanted(consul, early_route.as_ref())?;
         let registered = self.register(consul, &wanted, source, route.clone().map(Result::err));
@@ -167,7 +168,7 @@ impl Job<'_> {
         // A server reads for a proxy of the catalog with the token of its stream.
         review.check_rights(own.is_some() || is_in_catalog, route.as_ref().err())?;
 
-        let approach = Approach { consul, grpc: &self.flags.grpc, spec: &self.definitions.spec, route: route? };
+        let approach = XdsConnector { consul, grpc: &self.flags.grpc, spec: &self.definitions.spec, route: route? };
         let node_name = self.flags.envoy.node_name();
         let candidate = Candidate { proxy: &proxy, node_name, awaits_resources: own.is_none() };
         let gateway = self.flags.gateway.ready_address(approach.route.gateway_port());

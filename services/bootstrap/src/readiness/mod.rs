@@ -7,18 +7,15 @@
 mod destinations;
 mod rights;
 
-use std::collections::BTreeMap;
-
 use futures::future::try_join_all;
-use pillion_consul::{Consul, Depth, Need, Permission, ProbedProxy, Resources, denied};
+use pillion_consul::{Consul, Need, Permission, denied};
+use pillion_envoy::{ProbeDepth, ProbedProxy, XdsConnection, XdsConnector, XdsResources, node_metadata};
 use pillion_schemas::kinds::proxy::Registration;
 use pillion_schemas::text::quote;
 use pillion_schemas::{Fault, Reason, Warning};
 
 use destinations::{Destination, Destinations};
 use rights::Reach;
-
-use crate::link::{Approach, Link};
 
 #[derive(Debug)]
 pub(crate) struct Review {
@@ -136,9 +133,13 @@ impl Review {
         (!rules.is_empty()).then(|| Warning::new(Reason::TokenDenied, message))
     }
 
-    pub(crate) async fn admit(&self, approach: &Approach<'_>, candidate: Candidate<'_>) -> Result<Link, Fault> {
+    pub(crate) async fn admit(
+        &self,
+        approach: &XdsConnector<'_>,
+        candidate: Candidate<'_>,
+    ) -> Result<XdsConnection, Fault> {
         let Candidate { proxy, node_name, awaits_resources } = candidate;
-        let expected = if awaits_resources { self.expected(approach.consul).await? } else { Resources::default() };
+        let expected = if awaits_resources { self.expected(approach.consul).await? } else { XdsResources::default() };
         let probed = ProbedProxy {
             id: &proxy.id,
             service: proxy.service(),
@@ -146,12 +147,12 @@ impl Review {
             may_be_silent: proxy.is_gateway() && self.destinations.named.is_empty(),
             expected: &expected,
         };
-        match approach.open(Depth::Proxy(&probed)).await {
+        match approach.open(ProbeDepth::Proxy(&probed)).await {
             Ok((link, missing)) if missing.is_empty() => Ok(link),
             Ok((_, missing)) => Err(self.denial(None).unwrap_or_else(|| self.not_served(&missing))),
             // Consul 1.8 serves nothing at all while one upstream is hidden.
             Err(fault) if fault.reason == Reason::GrpcUnreachable => match self.denial(None) {
-                Some(denial) if approach.open(Depth::Connection).await.is_ok() => Err(denial),
+                Some(denial) if approach.open(ProbeDepth::Connection).await.is_ok() => Err(denial),
                 _ => Err(fault),
             },
             Err(fault) => Err(fault),
@@ -159,20 +160,20 @@ impl Review {
     }
 
     /// Each destination's listener, and endpoints for those that have instances or whose instances are out of sight.
-    async fn expected(&self, consul: &Consul) -> Result<Resources, Fault> {
+    async fn expected(&self, consul: &Consul) -> Result<XdsResources, Fault> {
         let clusters = self.reaches().map(async |(_, reach)| {
             let Some(target) = &reach.sole_target else { return Ok(None) };
             let is_expected = !reach.lacking.is_empty()
                 || consul.within(&target.tenancy).instances(&target.service, "").await?.visible > 0;
             Ok::<_, Fault>(is_expected.then(|| target.cluster.clone()))
         });
-        Ok(Resources {
+        Ok(XdsResources {
             listener_ports: self.reaches().filter_map(|(destination, _)| destination.port).collect(),
             clusters: try_join_all(clusters).await?.into_iter().flatten().collect(),
         })
     }
 
-    fn not_served(&self, missing: &Resources) -> Fault {
+    fn not_served(&self, missing: &XdsResources) -> Fault {
         let (mut lacks, mut rules) = (Vec::new(), Vec::new());
         for (destination, reach) in self.reaches() {
             let name = quote(&destination.name);
@@ -192,11 +193,4 @@ impl Review {
             .with_hint(hint)
             .with_policy(denied(&rules, &rules, true).policy())
     }
-}
-
-/// What Envoy tells Consul beside the proxy's id, so that it is found.
-pub(crate) fn node_metadata<'a>(proxy: &'a Registration, node_name: Option<&'a str>) -> BTreeMap<&'a str, &'a str> {
-    let tenancy = [("namespace", &proxy.tenancy.namespace), ("partition", &proxy.tenancy.partition)];
-    let tenancy = tenancy.into_iter().map(|(key, name)| (key, name.as_deref().unwrap_or("default")));
-    tenancy.chain(node_name.map(|name| ("node_name", name))).collect()
 }

@@ -11,22 +11,20 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::Request;
+use pillion_consul::{Consul, Permission, no_leader, rate_limited, redacted, token_header};
 use pillion_schemas::kinds::proxy::{Xds, XdsAddress};
 use pillion_schemas::{Fault, Reason};
-use pillion_tls::Tls;
 use pillion_tls::transport::{self, Breakdown, Socket};
+use pillion_tls::{Certificate, GrpcTls, Tls};
 use rustls::pki_types::ServerName;
 use secrecy::SecretString;
 use tokio::net::{TcpStream, UnixStream};
+use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
-pub use messages::Resources;
 use messages::Type;
+pub use messages::XdsResources;
 use stream::Answer;
-
-use crate::client::{redacted, token_header};
-use crate::permission::Permission;
-use crate::{Certificate, Consul, GrpcTls, diagnosis};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Consul mostly answers within milliseconds or not at all. A late answer still counts while the stand-in is asked.
@@ -34,18 +32,21 @@ const SILENCE: Duration = Duration::from_millis(150);
 /// Consul gathers a proxy's changes for 200 ms before it sends them. What has not come after this is not coming.
 const PATIENCE: Duration = Duration::from_secs(2);
 
+/// Limits how many probes of this process are connected at once.
+static CONNECTIONS: Semaphore = Semaphore::const_new(32);
+
 /// All that Envoy will come with.
-pub struct XdsProbe<'a> {
+pub(crate) struct XdsProbe<'a> {
     pub address: &'a XdsAddress,
     pub tls: Option<&'a GrpcTls>,
     /// The versions to try, in turn.
     pub versions: &'a [Xds],
-    pub depth: Depth<'a>,
+    pub depth: ProbeDepth<'a>,
 }
 
 /// How far a probe goes. From 1.10, Consul logs an error for each stream that its client ends.
 #[derive(Clone, Copy)]
-pub enum Depth<'a> {
+pub enum ProbeDepth<'a> {
     /// It opens no stream, and takes the first version on trust.
     Connection,
     /// It opens a stream for no proxy, to learn the version.
@@ -62,17 +63,17 @@ pub struct ProbedProxy<'a> {
     /// Consul says nothing to a gateway that has no entry yet.
     pub may_be_silent: bool,
     /// With none, any configuration will do.
-    pub expected: &'a Resources,
+    pub expected: &'a XdsResources,
 }
 
 #[derive(Clone, Debug)]
-pub struct ProbeResult {
+pub(crate) struct ProbeResult {
     pub xds: Xds,
     /// Those that the connection rested on.
     pub certificates: Vec<Certificate>,
     pub wants_client_certificate: bool,
     /// What was expected and did not come.
-    pub missing: Resources,
+    pub missing: XdsResources,
 }
 
 enum Failure {
@@ -100,16 +101,17 @@ struct Visit<'a> {
     at: String,
 }
 
-impl Consul {
+impl XdsProbe<'_> {
     /// Succeeds only if Envoy, with this very token, would be given its configuration.
-    pub async fn probe_xds(&self, probe: &XdsProbe<'_>) -> Result<ProbeResult, Fault> {
+    pub(crate) async fn run(&self, consul: &Consul) -> Result<ProbeResult, Fault> {
+        let probe = self;
         let at = match probe.address {
             XdsAddress::Tcp { address, .. } => address.to_string(),
             unix => unix.to_string(),
         };
         let tls = probe.tls.map(|given| Tls::like_envoy(given, &at));
-        let visit = Visit { consul: self, probe, tls, token: self.token().await?, at };
-        let _slot = self.stream_slot().await;
+        let visit = Visit { consul, probe, tls, token: consul.token().await?, at };
+        let _slot = CONNECTIONS.acquire().await;
         match visit.run().await {
             Ok((xds, missing)) => Ok(ProbeResult {
                 xds,
@@ -139,7 +141,7 @@ impl Visit<'_> {
         }
     }
 
-    async fn run(&self) -> Result<(Xds, Resources), Failure> {
+    async fn run(&self) -> Result<(Xds, XdsResources), Failure> {
         let socket =
             timeout(CONNECT_TIMEOUT, self.connect()).await.map_err(Into::into).flatten().map_err(Failure::Io)?;
         let (sender, mut connection) = h2::client::handshake(socket).await?;
@@ -182,11 +184,11 @@ impl Visit<'_> {
         &self,
         sender: h2::client::SendRequest<Bytes>,
         xds: Xds,
-    ) -> Result<Option<Resources>, Failure> {
+    ) -> Result<Option<XdsResources>, Failure> {
         let proxy = match self.probe.depth {
-            Depth::Connection => return Ok(Some(Resources::default())),
-            Depth::Version => None,
-            Depth::Proxy(proxy) => Some(proxy),
+            ProbeDepth::Connection => return Ok(Some(XdsResources::default())),
+            ProbeDepth::Version => None,
+            ProbeDepth::Proxy(proxy) => Some(proxy),
         };
         let scheme = if self.tls.is_some() { "https" } else { "http" };
         let mut request = Request::post(format!("{scheme}://local_agent/{}", messages::method(xds)))
@@ -229,14 +231,14 @@ impl Visit<'_> {
             7 | 16 => {
                 self.consul.denial(&words, self.token.as_ref(), &[Permission::WriteService(proxy.service.into())]).await
             }
-            8 => diagnosis::rate_limited(&self.at, &words),
+            8 => rate_limited(&self.at, &words),
             _ if words.starts_with("failed to generate") => {
                 // The cause comes after two preambles, which would fill the message.
                 let cause = words.split_once("\": ").map_or(words.as_str(), |(_, cause)| cause);
                 Fault::stalled(Reason::InvalidProxyConfig, format!("Consul cannot configure the proxy: {cause}"))
                     .with_hint("Correct that setting in the `config` of the proxy or its upstream, or in its defaults")
             }
-            _ => diagnosis::no_leader(&self.at, &words)
+            _ => no_leader(&self.at, &words)
                 .unwrap_or_else(|| self.unreachable(format_args!("it ended the stream with status {code}: {words}"))),
         }
     }

@@ -8,13 +8,13 @@ use prost::{DecodeError, Message};
 
 /// Some of what Consul serves to a proxy.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Resources {
+pub struct XdsResources {
     pub listener_ports: BTreeSet<u16>,
     /// The clusters that have at least one endpoint, healthy or not.
     pub clusters: BTreeSet<String>,
 }
 
-impl Resources {
+impl XdsResources {
     pub fn is_empty(&self) -> bool {
         *self == Self::default()
     }

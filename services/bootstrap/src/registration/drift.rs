@@ -23,10 +23,10 @@ pub(crate) struct Drift {
 }
 
 /// Each value that is set, by its path.
-type Leaves = BTreeMap<Vec<String>, String>;
+type FlatFields = BTreeMap<Vec<String>, String>;
 
 pub(crate) fn drift(expected: &Registration, found: &Registration) -> Drift {
-    let (wanted, mut held) = (leaves(&expected.fields), leaves(&found.fields));
+    let (wanted, mut held) = (flatten(&expected.fields), flatten(&found.fields));
     let overrides_tags = wanted.contains_key(&["EnableTagOverride".to_owned()][..]);
     let is_others = |path: &[String]| overrides_tags && path[0] == "Tags";
     let mut changed = None;
@@ -47,8 +47,8 @@ pub(crate) fn maintenance(found: &Registration) -> Option<&str> {
     found.checks.iter().find(|check| check.id.starts_with(MAINTENANCE)).map(|check| check.notes.as_str())
 }
 
-fn leaves(fields: &Map<String, Value>) -> Leaves {
-    fn walk(value: &Value, path: &mut Vec<String>, all: &mut Leaves) {
+fn flatten(fields: &Map<String, Value>) -> FlatFields {
+    fn walk(value: &Value, path: &mut Vec<String>, all: &mut FlatFields) {
         let inner: Vec<(String, &Value)> = match value {
             Value::Object(fields) => fields.iter().map(|(key, value)| (key.clone(), value)).collect(),
             Value::Array(items) => items.iter().enumerate().map(|(index, item)| (index.to_string(), item)).collect(),
@@ -63,7 +63,7 @@ fn leaves(fields: &Map<String, Value>) -> Leaves {
             path.pop();
         }
     }
-    let mut all = Leaves::new();
+    let mut all = FlatFields::new();
     fields.iter().for_each(|(key, value)| walk(value, &mut vec![key.clone()], &mut all));
     all
 }

@@ -8,10 +8,10 @@ use pillion_schemas::text::duration;
 use pillion_schemas::{Fault, Reason};
 use serde_json::{Map, Value};
 
-pub(crate) type Environment = BTreeMap<String, String>;
+pub type Environment = BTreeMap<String, String>;
 
 /// The variables that a sink's URL may name.
-pub(crate) fn environment() -> Environment {
+pub fn environment() -> Environment {
     std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok())).collect()
 }
 

@@ -6,7 +6,7 @@ use h2::{RecvStream, SendStream};
 use http::HeaderMap;
 use pillion_schemas::kinds::proxy::Xds;
 
-use super::messages::{self, Resources};
+use super::messages::{self, XdsResources};
 
 pub(super) enum Answer {
     Configuration(RecvStream, BytesMut),
@@ -46,7 +46,7 @@ async fn next_data(body: &mut RecvStream) -> Result<Option<Bytes>, h2::Error> {
 
 /// Reads on, and takes out of `awaited` what comes, until it is empty or the stream ends.
 pub(super) async fn wait_for(
-    awaited: &mut Resources,
+    awaited: &mut XdsResources,
     xds: Xds,
     (mut body, mut received): (RecvStream, BytesMut),
     requests: &mut SendStream<Bytes>,

@@ -2,7 +2,7 @@
 
 use std::net::{Ipv6Addr, SocketAddr};
 
-use pillion_consul::Route;
+use pillion_consul::GrpcEndpoint;
 use pillion_schemas::kinds::proxy::{Listener, Registration, Xds, check_listeners};
 use pillion_schemas::{Fault, Reason};
 use serde_json::{Value, json};
@@ -27,13 +27,13 @@ fn reachable(bound: SocketAddr) -> SocketAddr {
     }
 }
 
-fn ready_address(proxy: &Registration, route: &Route, options: &Options) -> Option<SocketAddr> {
+fn ready_address(proxy: &Registration, route: &GrpcEndpoint, options: &Options) -> Option<SocketAddr> {
     let of_gateway = options.gateway.unwrap_or(loopback(route.gateway_port()));
     options.ready.or((proxy.kind == "ingress-gateway").then_some(of_gateway))
 }
 
 /// What the bootstrap itself has Envoy listen on, but for any address that cannot be read.
-pub(crate) fn static_listeners(proxy: &Registration, route: &Route, options: &Options) -> Vec<Listener> {
+pub fn static_listeners(proxy: &Registration, route: &GrpcEndpoint, options: &Options) -> Vec<Listener> {
     let config = proxy.proxy.iter().filter(|_| !options.ignore_proxy_config).flat_map(|details| details.config.clone());
     let binds = config.filter(|(key, _)| key.to_lowercase().ends_with("_bind_addr")).collect();
     let settings = Settings::read(Some(&binds), Xds::V3, &Environment::default()).unwrap_or_default();

@@ -8,38 +8,37 @@ mod stats;
 
 use std::net::{Ipv4Addr, SocketAddr};
 
-use pillion_consul::GrpcTls;
 use pillion_schemas::Fault;
 use pillion_schemas::kinds::proxy::{ProxySpec, Registration, Xds, XdsAddress};
+use pillion_tls::GrpcTls;
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::{Value, json};
 
-pub(crate) use listeners::static_listeners;
+pub use listeners::static_listeners;
 use settings::Settings;
-pub(crate) use settings::{Environment, environment};
+pub use settings::{Environment, environment};
 
-use crate::link::Link;
-use crate::readiness::node_metadata;
+use crate::connector::{XdsConnection, node_metadata};
 
 /// Consul's own configuration refers to the agent's cluster by this name.
 const AGENT: &str = "local_agent";
 
 /// What is chosen on this machine, rather than in Consul.
 #[derive(Default)]
-pub(crate) struct Options {
-    pub(crate) admin: Option<SocketAddr>,
-    pub(crate) ready: Option<SocketAddr>,
+pub struct Options {
+    pub admin: Option<SocketAddr>,
+    pub ready: Option<SocketAddr>,
     /// Where an ingress gateway serves `/ready`, if `ready` does not say.
-    pub(crate) gateway: Option<SocketAddr>,
+    pub gateway: Option<SocketAddr>,
     /// The ports that a gateway's entry has it listen on.
-    pub(crate) entry_ports: Vec<u16>,
-    pub(crate) access_log: Option<String>,
-    pub(crate) node_name: Option<String>,
-    pub(crate) envoy_version: Option<String>,
-    pub(crate) scrape_path: Option<String>,
+    pub entry_ports: Vec<u16>,
+    pub access_log: Option<String>,
+    pub node_name: Option<String>,
+    pub envoy_version: Option<String>,
+    pub scrape_path: Option<String>,
     /// The port of a program that merges Envoy's metrics with the application's.
-    pub(crate) prometheus_backend: Option<u16>,
-    pub(crate) ignore_proxy_config: bool,
+    pub prometheus_backend: Option<u16>,
+    pub ignore_proxy_config: bool,
 }
 
 impl Options {
@@ -58,15 +57,15 @@ struct Bootstrap<'a> {
     xds: Xds,
     proxy: &'a Registration,
     service: &'a str,
-    link: &'a Link,
+    link: &'a XdsConnection,
     token: &'a str,
     options: &'a Options,
     settings: Settings,
 }
 
-pub(crate) fn render(
+pub fn render(
     proxy: &Registration,
-    link: &Link,
+    link: &XdsConnection,
     token: Option<&SecretString>,
     options: &Options,
     environment: &Environment,
