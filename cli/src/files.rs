@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use pillion_files::{File, Item};
+use pillion_files::File;
 use pillion_schemas::kinds::Checked;
 use pillion_schemas::{Change, Desired, Invalid, Key, Warning, decode, kinds};
 use pillion_sys::UsageError;
@@ -217,16 +217,17 @@ impl Loader {
     }
 
     fn add_file(&mut self, path: &Path) -> Result<(), String> {
-        let mut file = File::open_with(path, |item| match self.reading.entries.wrap(&item, &self.selector) {
-            Some(wrapped) => wrapped.and_then(|resource| check(&resource)).map_err(|e| e.out_of("spec.entry")),
-            None => check(&item),
-        })?;
+        let file = File::open(path)?;
         if file.items().next().is_none() {
             self.note_hole(&file.path, "holds no resources");
         }
-        for Item { value: checked, origin } in file.drain() {
-            if let Err(invalid) = checked.and_then(|checked| self.add_resource(origin.path, checked)) {
-                self.complain(|| origin.place(&invalid));
+        for item in file.items() {
+            let checked = match self.reading.entries.wrap(item.value, &self.selector) {
+                Some(wrapped) => wrapped.and_then(|resource| check(&resource)).map_err(|e| e.out_of("spec.entry")),
+                None => check(item.value),
+            };
+            if let Err(invalid) = checked.and_then(|checked| self.add_resource(&file.path, checked)) {
+                self.complain(|| item.locate(&invalid));
             }
         }
         Ok(())

@@ -97,6 +97,7 @@ async fn broken_and_hostile_files_are_refused_with_a_cause() {
         (b"".to_vec(), "no resources were found"),
         (b"kind: [image\n".into(), "line"),
         (b"kind: image\nname: caf\xe9\n".into(), "line 2 is not UTF-8"),
+        (CLEAN.encode_utf16().flat_map(u16::to_le_bytes).collect(), "UTF-16 with no byte order mark"),
         (b"kind: image\nkind: proxy\n".into(), "kind"),
         (b"kind: image\nscope: !env NODE\n".into(), "line 2"),
         (b"kind: image\nscope: {{ node }}\n".into(), "line 2 has a template that was not filled in"),

@@ -1,4 +1,4 @@
-//! The line on which a field stands. Worked out only when there is an error to place.
+//! Finds the line of a field. This parses the text again, so that a file with no errors pays nothing for it.
 
 use std::fmt;
 use std::ops::Range;
@@ -7,18 +7,20 @@ use pillion_schemas::kinds::fold_key;
 use serde::de::{Deserialize, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_saphyr::Spanned;
 
-/// The line of `path` (such as `spec.services[0].port`) in a document, or of the nearest field above it.
-pub(super) fn find(text: &str, document: usize, path: &str) -> Option<u64> {
+use crate::{hcl, parse};
+
+/// Finds the line of `path` (such as `spec.services[0].port`) in a document, or of the nearest field above it.
+pub(crate) fn find(text: &str, document: usize, path: &str) -> Option<u64> {
     let steps = path.split(['.', '[', ']']).filter(|step| !step.is_empty());
-    if crate::hcl::starts_like_it(text) {
-        return crate::hcl::line_of(text, steps);
+    if hcl::starts_like_hcl(text) {
+        return hcl::line_of(text, steps);
     }
     // One JSON document after another is not YAML, but each alone is.
     let (lines_before, text, document) = match json_document(text, document) {
         Some(range) => (text[..range.start].matches('\n').count() as u64, &text[range], 0),
         None => (0, text, document),
     };
-    let documents: Vec<Spanned<Outline>> = super::parse::yaml(text).ok()?;
+    let documents: Vec<Spanned<Outline>> = parse::yaml(text).ok()?;
     let top = documents.get(document)?;
     let (mut line, mut outline) = (top.referenced.line(), &top.value);
     for step in steps {
@@ -28,18 +30,22 @@ pub(super) fn find(text: &str, document: usize, path: &str) -> Option<u64> {
     Some(lines_before + line)
 }
 
-/// Where a document lies, if the text is JSON. As elsewhere, empty ones do not count.
+/// Finds where a document lies, if the text is JSON. Empty documents do not count, as in [`parse::documents`].
 fn json_document(text: &str, document: usize) -> Option<Range<usize>> {
     let mut values = serde_json::Deserializer::from_str(text).into_iter::<Option<IgnoredAny>>();
-    let (mut ranges, mut start) = (Vec::new(), 0);
+    let mut ranges = Vec::new();
+    let mut start = 0;
     while let Some(value) = values.next() {
-        let range = std::mem::replace(&mut start, values.byte_offset())..values.byte_offset();
-        ranges.extend(value.ok()?.map(|_| range));
+        let end = values.byte_offset();
+        if value.ok()?.is_some() {
+            ranges.push(start..end);
+        }
+        start = end;
     }
     ranges.into_iter().nth(document)
 }
 
-/// A value's shape, with a list's items named by their positions.
+/// An outline holds the names and lines of a value's fields. A list's items are named by their positions.
 #[derive(Default)]
 struct Outline(Vec<Child>);
 

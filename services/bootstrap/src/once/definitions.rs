@@ -40,7 +40,7 @@ impl Definitions {
             let file = Rc::new(file.map_err(UsageError)?);
             let before = (all.spec.services.len(), all.has_resource);
             for (index, item) in file.items().enumerate() {
-                let paths = all.add(item.value).map_err(|invalid| UsageError(item.origin.place(&invalid)))?;
+                let paths = all.add(item.value).map_err(|invalid| UsageError(item.locate(&invalid)))?;
                 all.origins.extend(paths.into_iter().map(|path| Origin { file: file.clone(), item: index, path }));
             }
             if before == (all.spec.services.len(), all.has_resource) {
@@ -58,7 +58,7 @@ impl Definitions {
     pub(super) fn place(&self, index: usize, invalid: Invalid) -> UsageError {
         let Some(Origin { file, item, path }) = self.origins.get(index) else { return UsageError(invalid.to_string()) };
         let invalid = if path.is_empty() { invalid } else { invalid.within(path) };
-        UsageError(file.items().nth(*item).map_or_else(|| invalid.to_string(), |item| item.origin.place(&invalid)))
+        UsageError(file.items().nth(*item).map_or_else(|| invalid.to_string(), |item| item.locate(&invalid)))
     }
 
     /// Gives the path of each service that it has added.

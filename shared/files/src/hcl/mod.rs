@@ -1,4 +1,4 @@
-//! HCL as Consul reads it, which is version 1.
+//! Reads HCL as Consul does, which is version 1.
 //!
 //! The HCL crates read version 2, and so refuse what Consul's own manual shows: a block inside a
 //! block on one line, commas between fields, quoted keys, and `${NAME}` as plain text.
@@ -9,33 +9,36 @@ use pillion_schemas::kinds::fold_key;
 use pillion_schemas::text::quote;
 use serde_json::{Map, Value};
 
-use syntax::{Node, Reader, Shape};
+use syntax::{Node, Parser, Shape};
 
 /// A block of one of these names is a list's item, even if it is the only one.
 const LISTS: [&str; 8] =
     ["services", "checks", "upstreams", "paths", "listeners", "envoyextensions", "routes", "splits"];
 /// Blocks of these names may be repeated.
 const REPEATABLE: [&str; 2] = ["service", "check"];
-/// The keys inside these are the user's own words.
-const FREE: [&str; 4] = ["meta", "config", "header", "arguments"];
+/// The keys inside these blocks are the user's own words, so the rules above do not hold there.
+const FREE_FORM: [&str; 4] = ["meta", "config", "header", "arguments"];
 
-/// `None` for a file with nothing in it.
+/// Returns `None` for a file with nothing in it.
 pub(crate) fn parse(text: &str) -> Result<Option<Value>, String> {
-    let value = Reader::new(text).file().and_then(|node| value(&node, false));
-    let value = value.map_err(|(line, problem)| format!("bad HCL on line {line}: {problem}"))?;
-    Ok(Some(value).filter(|value| *value != Value::Object(Map::new())))
+    let parsed = Parser::new(text).file().and_then(|node| to_json(&node, false));
+    match parsed {
+        Ok(Value::Object(fields)) if fields.is_empty() => Ok(None),
+        Ok(value) => Ok(Some(value)),
+        Err((line, problem)) => Err(format!("bad HCL on line {line}: {problem}")),
+    }
 }
 
-/// For text with no telling file name: a word and then `=` or `{` starts neither YAML nor JSON of ours.
-pub(crate) fn starts_like_it(text: &str) -> bool {
+/// Tells HCL by its start: no YAML or JSON that pillion takes begins with a word and then `=` or `{`.
+pub(crate) fn starts_like_hcl(text: &str) -> bool {
     // To HCL, YAML's `---` and `-` are words.
     let first = text.lines().map(str::trim).find(|line| !line.is_empty() && !line.starts_with('#'));
-    !first.is_some_and(|line| line.starts_with('-')) && Reader::new(text).starts_with_a_field()
+    !first.is_some_and(|line| line.starts_with('-')) && Parser::new(text).starts_with_a_field()
 }
 
-/// The line of the field at `path`, or of the nearest one above it.
+/// Finds the line of the field at `path`, or of the nearest one above it.
 pub(crate) fn line_of<'a>(text: &str, path: impl Iterator<Item = &'a str>) -> Option<u64> {
-    let top = Reader::new(text).file().ok()?;
+    let top = Parser::new(text).file().ok()?;
     let mut found = vec![&top];
     for step in path {
         let next: Vec<_> = match (step.parse::<usize>(), &found[0].shape) {
@@ -54,16 +57,16 @@ pub(crate) fn line_of<'a>(text: &str, path: impl Iterator<Item = &'a str>) -> Op
     Some(found[0].line)
 }
 
-fn value(node: &Node, free: bool) -> Result<Value, syntax::Error> {
+fn to_json(node: &Node, is_free_form: bool) -> Result<Value, syntax::Error> {
     let fields = match &node.shape {
         Shape::Scalar(value) => return Ok(value.clone()),
-        Shape::List(items) => return items.iter().map(|item| value(item, free)).collect(),
+        Shape::List(items) => return items.iter().map(|item| to_json(item, is_free_form)).collect(),
         Shape::Block(fields) => fields,
     };
     let mut map = Map::new();
     for (key, node) in fields {
-        let is = |names: &[&str]| !free && names.contains(&fold_key(key).as_str());
-        let mut new = value(node, free || is(&FREE))?;
+        let is = |names: &[&str]| !is_free_form && names.contains(&fold_key(key).as_str());
+        let mut new = to_json(node, is_free_form || is(&FREE_FORM))?;
         if is(&LISTS) && new.is_object() {
             new = Value::Array(vec![new]);
         }
@@ -79,7 +82,7 @@ fn value(node: &Node, free: bool) -> Result<Value, syntax::Error> {
                 Value::Array(items)
             }
             (Some(first), new) if is(&REPEATABLE) => vec![first, new].into(),
-            // As `tagged_addresses "lan" {}` and `tagged_addresses "wan" {}` do.
+            // Blocks with labels merge, such as `tagged_addresses "lan" {}` and `tagged_addresses "wan" {}`.
             (Some(Value::Object(mut first)), Value::Object(more))
                 if more.keys().all(|key| !first.contains_key(key)) =>
             {
@@ -126,7 +129,7 @@ mod tests {
         assert_eq!(parse(text).unwrap().unwrap(), expected);
         assert_eq!(parse(&text.replace('\n', "\r\n")).unwrap().unwrap(), expected);
         assert_eq!(line_of(text, ["service", "Check", "1", "absent"].into_iter()), Some(12));
-        assert!(starts_like_it(text) && !starts_like_it("kind: proxy") && !starts_like_it("{}"));
+        assert!(starts_like_hcl(text) && !starts_like_hcl("kind: proxy") && !starts_like_hcl("{}"));
     }
 
     #[test]
@@ -147,11 +150,11 @@ mod tests {
     #[test]
     fn a_block_may_be_repeated_very_often() {
         let text = "check {} checks {}\n".repeat(20_000);
-        // Against the time to read them, and in up to three tries, since the machine may be slow or busy.
+        // The machine may be slow or busy, so the limit is a multiple of the time to parse, with three tries.
         assert!((0..3).any(|_| {
             let start = std::time::Instant::now();
-            let (top, reading) = (Reader::new(&text).file().unwrap(), start.elapsed());
-            assert_eq!(value(&top, false).unwrap()["checks"].as_array().unwrap().len(), 20_000);
+            let (top, reading) = (Parser::new(&text).file().unwrap(), start.elapsed());
+            assert_eq!(to_json(&top, false).unwrap()["checks"].as_array().unwrap().len(), 20_000);
             start.elapsed() < reading * 20
         }));
     }

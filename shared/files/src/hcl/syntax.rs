@@ -1,9 +1,9 @@
-//! From HCL 1 text to a tree that knows its lines.
+//! Parses HCL 1 text into a tree whose nodes know their lines.
 
 use pillion_schemas::decode::MAX_DEPTH;
 use serde_json::{Number, Value};
 
-/// A line, and what is wrong there. It never quotes a value, which may be a token.
+/// An error is a line and what is wrong there. It never quotes a value, which may be a token.
 pub(super) type Error = (u64, String);
 
 pub(super) struct Node {
@@ -17,12 +17,12 @@ pub(super) enum Shape {
     Block(Vec<(String, Node)>),
 }
 
-pub(super) struct Reader<'a> {
+pub(super) struct Parser<'a> {
     rest: &'a str,
     line: u64,
 }
 
-impl<'a> Reader<'a> {
+impl<'a> Parser<'a> {
     pub(super) fn new(text: &'a str) -> Self {
         Self { rest: text, line: 1 }
     }
@@ -72,7 +72,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// Up to the `}` that closes the block opened on the line `opened`, or else the file's end.
+    /// Parses fields up to the `}` of the block that began on the line `opened`, or else to the end of the file.
     fn fields(&mut self, depth: usize, opened: Option<u64>) -> Result<Shape, Error> {
         let mut fields = Vec::new();
         loop {
@@ -92,7 +92,7 @@ impl<'a> Reader<'a> {
     fn field(&mut self, depth: usize) -> Result<(String, Node), Error> {
         self.check_depth(depth)?;
         let line = self.line;
-        let key = if self.eat("\"") { self.text()? } else { self.word().into() };
+        let key = if self.eat("\"") { self.string()? } else { self.word().into() };
         if key.is_empty() {
             return Err(self.error("expected a field's name"));
         }
@@ -120,11 +120,13 @@ impl<'a> Reader<'a> {
         } else if self.eat("[") {
             self.list(depth, line)?
         } else if self.eat("\"") {
-            Shape::Scalar(self.text()?.into())
+            Shape::Scalar(self.string()?.into())
         } else if self.eat("<<") {
             Shape::Scalar(self.heredoc()?.into())
         } else {
-            Shape::Scalar(bare(self.word()).ok_or_else(|| self.error("expected a value; text goes in double quotes"))?)
+            Shape::Scalar(
+                literal(self.word()).ok_or_else(|| self.error("expected a value; text goes in double quotes"))?,
+            )
         };
         Ok(Node { line, shape })
     }
@@ -146,8 +148,8 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// What follows an opening quote. Inside `${...}`, everything stands as it is written.
-    fn text(&mut self) -> Result<String, Error> {
+    /// Parses what follows an opening quote. Inside `${...}`, everything stands as it is written.
+    fn string(&mut self) -> Result<String, Error> {
         let (mut text, mut braces) = (String::new(), 0);
         loop {
             let next = self.rest.chars().next().filter(|c| *c != '\n');
@@ -181,9 +183,11 @@ impl<'a> Reader<'a> {
         char::from_u32(code)
     }
 
-    /// What follows `<<`. With a dash, the lines lose the closing word's indentation.
+    /// Parses what follows `<<`. With a dash, the lines lose the closing word's indentation.
     fn heredoc(&mut self) -> Result<String, Error> {
-        let (opened, indented, end) = (self.line, self.eat("-"), self.word());
+        let opened = self.line;
+        let indented = self.eat("-");
+        let end = self.word();
         if end.is_empty() || !self.take_while(|c| c != '\n').trim().is_empty() {
             return Err(self.error("a heredoc opens with one word, which ends its line"));
         }
@@ -201,7 +205,7 @@ impl<'a> Reader<'a> {
     }
 }
 
-fn bare(word: &str) -> Option<Value> {
+fn literal(word: &str) -> Option<Value> {
     let whole = match word.strip_prefix('0') {
         Some(hex) if hex.starts_with(['x', 'X']) => i64::from_str_radix(&hex[1..], 16).ok(),
         Some(octal) if octal.starts_with(|c: char| c.is_ascii_digit()) => Some(i64::from_str_radix(octal, 8).ok()?),
