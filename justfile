@@ -2,7 +2,7 @@ set shell := ["bash", "-euo", "pipefail", "-c"]
 
 triple := `rustc --print host-tuple`
 target := absolute_path(env("CARGO_TARGET_DIR", "target"))
-arm64 := target / "aarch64-unknown-linux-gnu/release"
+arm64 := target / "aarch64-unknown-linux-gnu/dist"
 programs := "pillion pillion-resolver pillion-bootstrap pillion-ingress pillion-csi pillion-node pillion-nomad pillion-workload pillion-csi-dir pillion-health"
 
 # List the recipes
@@ -74,18 +74,18 @@ generate:
 ec2-table *FLAGS:
     cargo run -p pillion-ec2-table -- --output services/node/src/ec2/cpus.tsv "$@"
 
-# Build static release binaries, of these packages or of all, into target/<triple>/release
+# Build the static binaries that ship, of these packages or of all, into target/<triple>/dist
 build *PACKAGES=programs:
-    RUSTFLAGS="-C target-feature=+crt-static" deploy/images/release "{{ PACKAGES }}" cargo build --target {{ triple }}
+    RUSTFLAGS="-C target-feature=+crt-static" cargo build --profile dist --target {{ triple }} $(printf -- '--package=%s ' {{ PACKAGES }})
 
 # Build the images, as pillion-<service>:TAG, and check their sizes
 images TAG="latest": build
-    deploy/images/build {{ target }}/{{ triple }}/release {{ TAG }}
+    deploy/images/build {{ target }}/{{ triple }}/dist {{ TAG }}
     deploy/images/sizes {{ TAG }}
 
 # Build the images for arm64, on amd64
 images-arm64 TAG="arm64":
-    deploy/images/release "{{ programs }}" deploy/images/cross
+    deploy/images/cross --profile dist $(printf -- '--package=%s ' {{ programs }})
     deploy/images/build {{ arm64 }} {{ TAG }}
     deploy/images/sizes {{ TAG }}
 
@@ -114,11 +114,11 @@ stack *ARGUMENTS:
 # Run the benchmarks, or some of: latency, scale, idle, churn, images, bootstrap, reasons, init, csi, ingress, fleet, failover, limits, nomad, workloads
 bench *NAMES: build
     cargo build --profile bench-driver -p pillion-tests --bins
-    PILLION_BENCH_PROGRAMS={{ target }}/{{ triple }}/release {{ target }}/bench-driver/pillion-bench {{ NAMES }}
+    PILLION_BENCH_PROGRAMS={{ target }}/{{ triple }}/dist {{ target }}/bench-driver/pillion-bench {{ NAMES }}
 
 # Draw docs/plots from the figures that `just bench` saved; it needs matplotlib
 plots:
-    python3 tests/bench/plot.py {{ target }}/{{ triple }}/release/figures docs/plots
+    python3 tests/bench/plot.py {{ target }}/{{ triple }}/dist/figures docs/plots
 
 # Install from Git and from packaged crates, and run the quickstart outside the checkout
 check-install *FLAGS:

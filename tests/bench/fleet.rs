@@ -1,10 +1,11 @@
-//! `get`, and an `apply` with nothing to change, beside a program that only replays the same stream.
+//! Times `get` beside a program that only replays the same stream, and an `apply` with nothing to change.
 
 use pillion_tests::{World, until};
 
 use crate::{Report, median, serving, timed};
 
 const RESOURCES: usize = 10_000;
+const TURNS: usize = 11;
 
 fn resource(index: usize) -> String {
     let (scope, name) = (index % 200, index / 200);
@@ -22,21 +23,16 @@ pub(crate) async fn run(report: &mut Report) {
     until("every status", async || world.bus.stream("KV_pillion_status").await["state"]["messages"] == RESOURCES).await;
     world.write("fleet.json", world.cli(&["export", "-o", "json"], "").await.exits(0).out);
 
+    let replay = ["replay", "KV_pillion_status"];
+    let turn = |_| (timed(&world, "pillion", &["get"]), timed(&world, "pillion-bench", &replay));
+    let (ours, bare) = (0..TURNS).map(turn).unzip();
+    let (ours, bare) = (median(ours), median(bare));
+    report.figure(&format!("10,000 resources, get: {ours:.0} ms, bare {bare:.0} ms"), ours / bare, "x", Some(3.0));
+
     let sent = world.bus.stream("PILLION_DESIRED").await["state"]["last_seq"].take();
-    for (what, arguments, stream) in [
-        ("get", &["get"][..], "KV_pillion_status"),
-        ("apply of unchanged YAML", &["apply", "-f", "fleet.yaml"], "PILLION_DESIRED"),
-        ("apply of unchanged JSON", &["apply", "-f", "fleet.json"], "PILLION_DESIRED"),
-    ] {
-        let turn = |_| (timed(&world, "pillion", arguments), timed(&world, "pillion-bench", &["replay", stream]));
-        let (ours, bare) = (0..11).map(turn).unzip();
-        let (ours, bare) = (median(ours), median(bare));
-        report.figure(
-            &format!("10,000 resources, {what}: {ours:.0} ms, bare {bare:.0} ms"),
-            ours / bare,
-            "x",
-            Some(3.0),
-        );
+    for (format, file) in [("YAML", "fleet.yaml"), ("JSON", "fleet.json")] {
+        let times = (0..TURNS).map(|_| timed(&world, "pillion", &["apply", "-f", file])).collect();
+        report.figure(&format!("10,000 resources, apply of unchanged {format}"), median(times), "ms", Some(1000.0));
     }
     assert_eq!(world.bus.stream("PILLION_DESIRED").await["state"]["last_seq"], sent, "an apply sent something");
 }

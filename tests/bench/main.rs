@@ -1,4 +1,4 @@
-//! `just bench`: release builds of the services, each beside its floor, in one run.
+//! `just bench`: `dist` builds of the services, each beside its floor, in one run.
 
 mod bare;
 mod bootstrap;
@@ -94,7 +94,7 @@ async fn main() -> ExitCode {
     ExitCode::FAILURE
 }
 
-/// A release build, or the benchmark itself.
+/// Finds a program that `just build` made, or the benchmark itself.
 fn built(program: &str) -> PathBuf {
     if program == "pillion-bench" {
         return std::env::current_exe().unwrap();
