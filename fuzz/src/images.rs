@@ -5,9 +5,9 @@ use std::sync::Arc;
 use tar::{EntryType, Header};
 
 use crate::layer::{Listing, MAX_WEIGHT, list};
-use crate::manifest::{Configuration, Label, Manifest, offered};
+use crate::manifest::{Configuration, ImagePlatform, Manifest, describe_platforms};
 use crate::programs::{Judge, judge_entry_point, judge_envoy};
-use crate::rootfs::{Rootfs, Unsettled};
+use crate::rootfs::{Rootfs, Undecided};
 
 /// With [`Error`], stands in for the type at the root of `pillion-oci`.
 #[derive(Debug, PartialEq)]
@@ -44,9 +44,9 @@ pub fn layer(bytes: &[u8]) {
 pub fn image(bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes);
     let (document, layers) = text.split_once("\n\n").unwrap_or((&text, ""));
-    let node = Label::from(&"linux/arm64".parse().unwrap());
+    let node = ImagePlatform::from(&"linux/arm64".parse().unwrap());
     if let Ok(Manifest::Index { manifests }) = serde_json::from_str(document) {
-        assert!(node.choose(&manifests).len() <= 4 && !offered(&manifests).is_empty());
+        assert!(node.choose(&manifests).len() <= 4 && !describe_platforms(&manifests).is_empty());
     }
     let Ok(Configuration { platform, config: Some(launch) }) = serde_json::from_str(document) else { return };
     assert!(platform.runs(&platform));
@@ -54,13 +54,14 @@ pub fn image(bytes: &[u8]) {
     for judge in [judge_envoy as Judge, judge_entry_point] {
         let from = |layers, whole| judge(&Rootfs::new(layers, whole), &launch, &platform.architecture);
         let verdict = match from(&layers, true) {
-            Ok(verdict) => verdict,
-            Err(Unsettled::TooTangled) => continue,
-            Err(Unsettled::ReadMore) => panic!("it asks for a layer below the last"),
+            Ok(verdict) => Some(verdict),
+            Err(Undecided::Unreadable(_)) => None,
+            Err(Undecided::TooManySteps) => continue,
+            Err(Undecided::ReadMore) => panic!("it asks for a layer below the last"),
         };
         // Stopping early must not change the verdict. It is allowed to only by what is in an sbin, which is not awaited.
         for read in (0..layers.len()).filter(|_| !text.contains("sbin")) {
-            assert!(from(&layers[..read], false).ok().is_none_or(|early| early == verdict));
+            assert!(from(&layers[..read], false).ok().is_none_or(|early| Some(early) == verdict));
         }
     }
 }

@@ -48,7 +48,7 @@ pub fn name(bytes: &[u8]) {
 /// As a `WWW-Authenticate` value, and as a value inside one.
 fn challenge(text: &str) {
     Challenge::parse(text);
-    if !text.contains(['"', '\\']) {
+    if text.bytes().all(|byte| matches!(byte, b' '..=b'~') && !matches!(byte, b'"' | b'\\')) {
         let parsed = Challenge::parse(&format!(r#"Bearer scope="{text}", realm="{text}",service="{text}""#));
         assert_eq!(parsed, Some(Challenge::Bearer { realm: text.into(), service: Some(text.into()) }));
     }

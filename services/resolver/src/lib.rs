@@ -1,11 +1,16 @@
-//! `pillion-resolver`: serves `image`, for every node.
+//! `pillion-resolver` answers each `image` with an Envoy image that the node's Consul supports and the node can run.
+//!
+//! Start at `reconciler`. It makes a `query`, lets `fetch` read what the `search` needs, and leaves the choice to
+//! `plan`.
 #![doc(hidden)]
 
-mod choose;
-mod finder;
+mod fetch;
 mod nodes;
-mod question;
-mod resolver;
+mod plan;
+mod query;
+mod reconciler;
+mod search;
+mod verdicts;
 
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -19,8 +24,10 @@ use pillion_schemas::Fault;
 use pillion_schemas::kinds::image::{Image, ImageResult, ImageSpec};
 use pillion_sys::UsageError;
 
-use finder::Finder;
-use resolver::{Kept, Resolver};
+use fetch::Fetcher;
+use query::Query;
+use reconciler::Resolver;
+use verdicts::StoredVerdicts;
 
 const NAME: &str = "resolver";
 const SCOPE: &str = "all";
@@ -42,12 +49,14 @@ pub struct Args {
 }
 
 pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
-    pillion_runtime::run(NAME, None, nats, &args.service, async |host| {
+    pillion_runtime::run(NAME, None, nats, &args.service, async |runtime| {
         let agent = AgentCache::new(Consul::new(&args.consul).map_err(UsageError)?);
-        let mut manager = host.cluster_manager(SCOPE);
-        let finder = Finder::new(Inspector::new(args.registries, Kept(manager.cache(VERDICTS)?)), args.recheck);
-        let (images, nodes) = (manager.resources::<Image>(&Selector::All)?, Arc::<nodes::Nodes>::default());
-        manager.reconcile(images.clone(), Resolver { agent, nodes: nodes.clone(), images, finder });
+        let mut manager = runtime.cluster_manager(SCOPE);
+        let verdicts = Arc::new(StoredVerdicts::new(manager.cache(VERDICTS)?));
+        let fetcher = Fetcher::new(Inspector::new(args.registries, verdicts.clone()), args.recheck);
+        manager.background_task(move || verdicts.clone().save_forever());
+        let (images, nodes) = (manager.resources::<Image>(&Selector::All)?, Arc::<nodes::NodeCache>::default());
+        manager.reconcile(images.clone(), Resolver { agent, nodes: nodes.clone(), images, fetcher });
         manager.follow_nodes("*", move |name, facts| nodes.update(name, facts));
         manager.run().await
     })
@@ -60,9 +69,12 @@ pub fn needs(grants: &mut Grants) {
     manager.follow_nodes("*");
 }
 
-/// What the service would answer to each spec, with no NATS, no Consul and no node.
+/// Returns what the service would answer to each spec, with no NATS, no Consul and no node.
 pub async fn check(registries: RegistryArgs, specs: &[ImageSpec]) -> Vec<Result<ImageResult, Fault>> {
-    let finder = Finder::new(Inspector::new(registries, ()), Duration::from_secs(3600));
-    let answer = async |spec| Ok(finder.answer(&question::question("", spec, None, None)?, None).await?.result);
+    let fetcher = Fetcher::new(Inspector::new(registries, Arc::new(())), Duration::from_secs(3600));
+    let answer = async |spec| {
+        let seen = fetcher.observe(Query::new("", spec, None, None)?, || None).await?;
+        seen.resolve().map(|(result, _)| result)
+    };
     futures::future::join_all(specs.iter().map(answer)).await
 }

@@ -1,6 +1,6 @@
 use clap::Parser;
 
-/// With 100,000 resources, glibc's allocator takes a fifth of a restart.
+/// With 100,000 resources, glibc's allocator would take a fifth of a restart.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 

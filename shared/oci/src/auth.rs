@@ -1,4 +1,4 @@
-//! Credentials as Docker keeps them, and a registry's challenge. No error here quotes either's contents.
+//! Finds credentials as Docker keeps them, and reads a registry's challenge. No error here quotes either's contents.
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
@@ -8,20 +8,21 @@ use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use pillion_schemas::kinds::Reference;
+use pillion_sys::{files, text};
 use secrecy::SecretString;
 use serde::Deserialize;
 use tokio::io::AsyncWriteExt;
 
-use crate::Error;
+use crate::verdict::Error;
 
 const HELPER_TIMEOUT: Duration = Duration::from_secs(20);
-/// What Docker files its own registry under.
+/// Docker files the credentials for its own registry under this key.
 const HUB_KEY: &str = "https://index.docker.io/v1/";
 
 pub enum Credentials {
-    /// A whole `Authorization` value.
+    /// The secret is a whole `Authorization` value.
     Basic(SecretString),
-    /// An OAuth refresh token.
+    /// The secret is an OAuth refresh token.
     Identity(SecretString),
 }
 
@@ -33,22 +34,22 @@ impl Credentials {
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Config {
-    auths: BTreeMap<String, Stored>,
+struct DockerConfig {
+    auths: BTreeMap<String, AuthEntry>,
     cred_helpers: BTreeMap<String, String>,
     creds_store: String,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Stored {
+struct AuthEntry {
     auth: String,
     username: String,
     password: String,
     identitytoken: String,
 }
 
-/// Read at each login, so that rotating them needs no restart.
+/// Credentials are read at each login, so that rotating them needs no restart.
 pub async fn credentials(directory: Option<&Path>, image: &Reference) -> Result<Option<Credentials>, Error> {
     let host = image.host.as_str();
     let in_home = || std::env::var_os("HOME").map(|home| PathBuf::from(home).join(".docker"));
@@ -56,16 +57,17 @@ pub async fn credentials(directory: Option<&Path>, image: &Reference) -> Result<
         return Ok(None);
     };
     let unusable = |why: String| Error::unknown(format!("cannot use {}: {why}", path.display()));
-    let text = match tokio::fs::read_to_string(&path).await {
+    let file = path.clone();
+    let text = match files::blocking(move || text::read(file)).await {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
         // A service often inherits a HOME that is not its own, and Docker Hub wants a login even from the anonymous.
         Err(error) if error.kind() == ErrorKind::PermissionDenied && directory.is_none() => return Ok(None),
         read => read.map_err(|error| unusable(error.to_string()))?,
     };
-    let config: Config = serde_json::from_str(text.trim_start_matches('\u{feff}'))
+    let config: DockerConfig = serde_json::from_str(&text)
         .map_err(|error| unusable(format!("it is not Docker's JSON (line {})", error.line())))?;
 
-    // How closely a key fits. Podman's may go on with a part of the path; Docker's older ones are URLs.
+    // The key with the longest path wins. Podman's keys may include a part of the path; Docker's older ones are URLs.
     let fit = |key: &str| {
         let (is_url, bare) = key.split_once("://").map_or((false, key), |(_, rest)| (true, rest));
         let (named, path) = bare.split_once('/').unwrap_or((bare, ""));
@@ -73,20 +75,21 @@ pub async fn credentials(directory: Option<&Path>, image: &Reference) -> Result<
         let inside = path.is_empty() || format!("{}/", image.path).starts_with(&format!("{path}/"));
         (inside && Reference::parse_host(named).is_ok_and(|named| named == host)).then_some(path.len())
     };
-    let helper = config
-        .cred_helpers
-        .iter()
-        .find(|(key, _)| fit(key).is_some())
-        .map_or(&config.creds_store, |(_, helper)| helper);
+    let own_helper = config.cred_helpers.iter().find(|(key, _)| fit(key).is_some());
+    let helper = own_helper.map_or(&config.creds_store, |(_, helper)| helper);
     if !helper.is_empty()
         && let Some(found) = ask_helper(helper, if host == Reference::DOCKER_HUB { HUB_KEY } else { host }).await?
     {
         return Ok(Some(found));
     }
     let usable = |stored| match stored {
-        Stored { identitytoken, .. } if !identitytoken.is_empty() => Some(Credentials::Identity(identitytoken.into())),
-        Stored { auth, .. } if !auth.is_empty() => Some(Credentials::Basic(format!("Basic {}", auth.trim()).into())),
-        Stored { username, password, .. } => (!username.is_empty()).then(|| Credentials::basic(&username, &password)),
+        AuthEntry { identitytoken, .. } if !identitytoken.is_empty() => {
+            Some(Credentials::Identity(identitytoken.into()))
+        }
+        AuthEntry { auth, .. } if !auth.is_empty() => Some(Credentials::Basic(format!("Basic {}", auth.trim()).into())),
+        AuthEntry { username, password, .. } => {
+            (!username.is_empty()).then(|| Credentials::basic(&username, &password))
+        }
     };
     let fitting = config.auths.into_iter().filter_map(|(key, stored)| fit(&key).zip(usable(stored)));
     Ok(fitting.max_by_key(|(fit, _)| *fit).map(|(_, credentials)| credentials))
@@ -95,23 +98,18 @@ pub async fn credentials(directory: Option<&Path>, image: &Reference) -> Result<
 async fn ask_helper(name: &str, server: &str) -> Result<Option<Credentials>, Error> {
     #[derive(Deserialize)]
     #[serde(rename_all = "PascalCase")]
-    struct Answer {
+    struct HelperOutput {
         username: String,
         secret: String,
     }
     let program = format!("docker-credential-{}", name.replace('/', "_"));
     let failed = |why: String| Error::unknown(format!("the credential helper {program} {why}"));
     let run = async {
-        let mut helper = tokio::process::Command::new(&program);
-        let mut helper = helper
-            .arg("get")
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::null())
-            .kill_on_drop(true)
-            .spawn()?;
+        let mut command = tokio::process::Command::new(&program);
+        command.arg("get").stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
+        let mut helper = command.kill_on_drop(true).spawn()?;
         if let Some(mut input) = helper.stdin.take() {
-            // A helper that does not read says what it has to say all the same.
+            // A helper that does not read its input may still give an answer.
             let _ = input.write_all(server.as_bytes()).await;
         }
         helper.wait_with_output().await
@@ -119,8 +117,12 @@ async fn ask_helper(name: &str, server: &str) -> Result<Option<Credentials>, Err
     let output = tokio::time::timeout(HELPER_TIMEOUT, run).await.map_err(|_| failed("timed out".into()))?;
     let output = output.map_err(|error| failed(format!("cannot be run: {error}")))?;
     match serde_json::from_slice(&output.stdout) {
-        Ok(Answer { username, secret }) if username == "<token>" => Ok(Some(Credentials::Identity(secret.into()))),
-        Ok(Answer { username, secret }) => Ok((!secret.is_empty()).then(|| Credentials::basic(&username, &secret))),
+        Ok(HelperOutput { username, secret }) if username == "<token>" => {
+            Ok(Some(Credentials::Identity(secret.into())))
+        }
+        Ok(HelperOutput { username, secret }) => {
+            Ok((!secret.is_empty()).then(|| Credentials::basic(&username, &secret)))
+        }
         Err(_) if String::from_utf8_lossy(&output.stdout).contains("credentials not found") => Ok(None),
         Err(_) => Err(failed(format!("gave no credentials ({})", output.status))),
     }
@@ -133,23 +135,19 @@ pub(crate) enum Challenge {
 }
 
 impl Challenge {
-    /// Reads a `WWW-Authenticate` value.
+    /// Returns the first challenge in a `WWW-Authenticate` value that pillion can answer.
     pub(crate) fn parse(header: &str) -> Option<Self> {
-        let (scheme, mut rest) = header.split_once(' ').unwrap_or((header, ""));
-        let mut values = BTreeMap::new();
-        while let Some((name, after)) = rest.split_once('=') {
-            let (value, after) = match after.strip_prefix('"') {
-                Some(quoted) => quoted.split_once('"')?,
-                None => after.split_once(',').unwrap_or((after, "")),
+        http_auth::ChallengeParser::new(header).flatten().find_map(|challenge| {
+            let parameter = |wanted: &str| {
+                let (_, value) = challenge.params.iter().find(|(name, _)| name.eq_ignore_ascii_case(wanted))?;
+                Some(value.to_unescaped())
             };
-            values.insert(name.trim_matches([',', ' ']).to_lowercase(), value.to_owned());
-            rest = after;
-        }
-        match scheme.to_lowercase().as_str() {
-            "basic" => Some(Self::Basic),
-            "bearer" => Some(Self::Bearer { realm: values.remove("realm")?, service: values.remove("service") }),
-            _ => None,
-        }
+            match challenge.scheme.to_lowercase().as_str() {
+                "basic" => Some(Self::Basic),
+                "bearer" => Some(Self::Bearer { realm: parameter("realm")?, service: parameter("service") }),
+                _ => None,
+            }
+        })
     }
 }
 
@@ -166,5 +164,12 @@ mod tests {
             Some(Challenge::Bearer { realm: "https://a.test/t?x=1".into(), service: Some("hub".into()) })
         );
         assert_eq!([Challenge::parse("Basic"), Challenge::parse("Bearer realm=\"x")], [Some(Challenge::Basic), None]);
+    }
+
+    #[test]
+    fn a_scheme_that_pillion_does_not_speak_is_passed_over() {
+        let parsed = Challenge::parse(r#"Negotiate, Bearer realm="https://a.test/t",service="""#);
+        assert_eq!(parsed, Some(Challenge::Bearer { realm: "https://a.test/t".into(), service: Some("".into()) }));
+        assert_eq!(Challenge::parse(r#"BASIC realm="Sonatype Nexus", charset="UTF-8""#), Some(Challenge::Basic));
     }
 }

@@ -1,4 +1,4 @@
-//! Recent things by digest, up to a total size. The oldest go first.
+//! Keeps recent values by digest, up to a total size. The oldest are dropped first.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -6,12 +6,13 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use pillion_schemas::kinds::Digest;
 
-pub(crate) struct Cache<T> {
+#[derive(Default)]
+pub(crate) struct DigestCache<T> {
     entries: Mutex<VecDeque<(Digest, Arc<T>, usize)>>,
     limit: usize,
 }
 
-impl<T> Cache<T> {
+impl<T> DigestCache<T> {
     pub(crate) fn new(limit: usize) -> Self {
         Self { entries: Mutex::default(), limit }
     }
@@ -20,7 +21,7 @@ impl<T> Cache<T> {
         self.entries.lock().iter().find(|(known, ..)| known == digest).map(|(_, value, _)| value.clone())
     }
 
-    /// Gives the value back, since one that is over the limit is not kept.
+    /// Returns the value, since one that is over the limit is not kept.
     pub(crate) fn insert(&self, digest: &Digest, size: usize, value: T) -> Arc<T> {
         let (mut entries, value) = (self.entries.lock(), Arc::new(value));
         entries.push_back((digest.clone(), value.clone(), size));

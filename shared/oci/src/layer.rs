@@ -1,4 +1,4 @@
-//! One pass over a layer's tar, which keeps a few bytes for each file and none of its data.
+//! Lists a layer's tar in one pass, keeping a few bytes for each file and none of its data.
 
 use std::cell::Cell;
 use std::collections::HashMap;
@@ -9,23 +9,23 @@ use std::sync::LazyLock;
 use pillion_schemas::kinds::Platform;
 use tar::EntryType;
 
-/// What one layer may inflate to.
+/// One layer may inflate to this many bytes.
 pub(crate) const MAX_INFLATED: u64 = 2 << 30;
-/// What the listings of one image may take, as [`Listing::weight`] counts: about 200,000 files.
+/// The listings of one image may have this [`Listing::weight`], which is about 200,000 files.
 pub(crate) const MAX_WEIGHT: usize = 8 << 20;
-/// For an entry's headers. The tar reader holds a long name in memory, whatever its length.
+/// An entry's headers need a limit, since the tar reader holds a long name in memory, whatever its length.
 const MAX_HEADERS: u64 = 1 << 20;
-/// 16 MiB. zstd's levels up to 19 use half of that.
+/// The window may be 16 MiB. zstd's levels up to 19 use half of that.
 const MAX_ZSTD_WINDOW_LOG: u32 = 24;
 const SCRIPT_HEAD: u64 = 16 << 10;
 
-/// Programs through which an entry script may start Envoy.
+/// An entry script may start Envoy through these programs.
 pub(crate) const LAUNCHERS: [&str; 4] = ["su-exec", "gosu", "dumb-init", "tini"];
 
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Node {
+pub(crate) enum Inode {
     Directory,
-    /// Hides this path in lower layers.
+    /// A whiteout hides its path in lower layers.
     Whiteout,
     Link(Box<str>),
     File(File),
@@ -33,11 +33,11 @@ pub(crate) enum Node {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum File {
-    /// With the architecture that it is built for.
+    /// The program is built for this architecture.
     Elf(&'static str),
-    /// With which of [`LAUNCHERS`] it mentions.
+    /// The flags say which of [`LAUNCHERS`] the script mentions.
     Script([bool; LAUNCHERS.len()]),
-    /// Executable, but of no format that Linux runs; or a hard link to a lower layer.
+    /// The file is executable but of no format that Linux runs, or it is a hard link to a lower layer.
     Other,
     NotExecutable,
 }
@@ -45,7 +45,7 @@ pub(crate) enum File {
 /// Paths are kept as hashes, under a random key so that no image can arrange a collision.
 #[derive(Default)]
 pub(crate) struct Listing {
-    nodes: HashMap<u64, Node>,
+    nodes: HashMap<u64, Inode>,
     link_bytes: usize,
 }
 
@@ -61,44 +61,44 @@ pub(crate) fn parts(path: &str) -> Vec<&str> {
 }
 
 impl Listing {
-    pub(crate) fn get(&self, path: &[&str]) -> Option<&Node> {
+    pub(crate) fn get(&self, path: &[&str]) -> Option<&Inode> {
         self.nodes.get(&hash(path))
     }
 
-    /// Whether the directory hides all that lower layers have in it.
+    /// An opaque directory hides all that lower layers have in it.
     pub(crate) fn is_opaque(&self, directory: &[&str]) -> bool {
         self.get(&[directory, &[OPAQUE]].concat()).is_some()
     }
 
-    /// Roughly its bytes in memory.
+    /// Estimates the listing's bytes in memory.
     pub(crate) fn weight(&self) -> usize {
         self.nodes.len() * 40 + self.link_bytes
     }
 
-    fn add(&mut self, path: &[&str], node: Node) {
+    fn add(&mut self, path: &[&str], node: Inode) {
         // A tar need not list the directories above a file. Those that are known have theirs known too.
         for depth in (1..path.len()).rev() {
-            if self.get(&path[..depth]) == Some(&Node::Directory) {
+            if self.get(&path[..depth]) == Some(&Inode::Directory) {
                 break;
             }
-            self.put(&path[..depth], Node::Directory);
+            self.put(&path[..depth], Inode::Directory);
         }
         self.put(path, node);
     }
 
-    fn put(&mut self, path: &[&str], node: Node) {
+    fn put(&mut self, path: &[&str], node: Inode) {
         let Some((name, directory)) = path.split_last() else { return };
         let (path, node) = match name.strip_prefix(".wh.").filter(|_| *name != OPAQUE) {
-            Some(hidden) => ([directory, &[hidden]].concat(), Node::Whiteout),
+            Some(hidden) => ([directory, &[hidden]].concat(), Inode::Whiteout),
             None => (path.to_vec(), node),
         };
-        if let Node::Link(target) = &node {
+        if let Inode::Link(target) = &node {
             self.link_bytes += target.len() + 16;
         }
         // A whiteout acts on lower layers only, wherever it stands in the tar. Beside a directory, it empties that.
         let kept = match (self.nodes.remove(&hash(&path)), node) {
-            (Some(kept), Node::Whiteout) | (Some(Node::Whiteout), kept) => {
-                self.nodes.insert(hash(&[&path[..], &[OPAQUE]].concat()), Node::Whiteout);
+            (Some(kept), Inode::Whiteout) | (Some(Inode::Whiteout), kept) => {
+                self.nodes.insert(hash(&[&path[..], &[OPAQUE]].concat()), Inode::Whiteout);
                 kept
             }
             (_, node) => node,
@@ -107,10 +107,10 @@ impl Listing {
     }
 }
 
-/// A reader that fails once its allowance is used up.
-struct Rationed<'a, R>(R, &'a Cell<u64>);
+/// This reader fails once its allowance of bytes is used up.
+struct LimitedReader<'a, R>(R, &'a Cell<u64>);
 
-impl<R: Read> Read for Rationed<'_, R> {
+impl<R: Read> Read for LimitedReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.0.read(buffer)?;
         self.1.set(self.1.get().checked_sub(count as u64).ok_or_else(too_large)?);
@@ -129,7 +129,7 @@ pub(crate) fn list(mut layer: impl BufRead) -> io::Result<Listing> {
     let layer = magic.chain(layer);
     match magic {
         [0x1f, 0x8b, ..] => list_tar(flate2::bufread::MultiGzDecoder::new(layer)),
-        // A zstd frame, or a skippable one before it.
+        // The layer starts with a zstd frame, or with a skippable one before it.
         [0x28, 0xb5, 0x2f, 0xfd] | [0x50..=0x5f, 0x2a, 0x4d, 0x18] => {
             let mut decoder = zstd::Decoder::with_buffer(layer)?;
             decoder.window_log_max(MAX_ZSTD_WINDOW_LOG)?;
@@ -141,12 +141,12 @@ pub(crate) fn list(mut layer: impl BufRead) -> io::Result<Listing> {
 
 fn list_tar(tar: impl Read) -> io::Result<Listing> {
     let (total, allowance) = (Cell::new(MAX_INFLATED), Cell::new(MAX_HEADERS));
-    let mut archive = tar::Archive::new(Rationed(Rationed(tar, &total), &allowance));
+    let mut archive = tar::Archive::new(LimitedReader(LimitedReader(tar, &total), &allowance));
     // Inflating in large pieces is a good deal faster than in those that `io::copy` would ask for.
     let (mut listing, mut buffer) = (Listing::default(), vec![0; 256 << 10]);
     for entry in archive.entries()? {
         let mut entry = entry?;
-        // Known from the header, before any of it is inflated.
+        // The header gives the size before any of the entry is inflated.
         if entry.size() > total.get() {
             return Err(too_large());
         }
@@ -161,15 +161,15 @@ fn list_tar(tar: impl Read) -> io::Result<Listing> {
         let path = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
         let target = String::from_utf8_lossy(&entry.link_name_bytes().unwrap_or_default()).into_owned();
         let node = match entry.header().entry_type() {
-            EntryType::Directory => Node::Directory,
-            EntryType::Symlink if target.len() <= 4096 => Node::Link(target.into()),
-            EntryType::Link => listing.get(&parts(&target)).cloned().unwrap_or(Node::File(File::Other)),
+            EntryType::Directory => Inode::Directory,
+            EntryType::Symlink if target.len() <= 4096 => Inode::Link(target.into()),
+            EntryType::Link => listing.get(&parts(&target)).cloned().unwrap_or(Inode::File(File::Other)),
             EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse
                 if entry.header().mode()? & 0o111 != 0 =>
             {
-                Node::File(classify(&mut entry)?)
+                Inode::File(classify(&mut entry)?)
             }
-            _ => Node::File(File::NotExecutable),
+            _ => Inode::File(File::NotExecutable),
         };
         if entry.header().entry_type() != EntryType::GNUSparse {
             while entry.read(&mut buffer)? > 0 {}

@@ -1,4 +1,4 @@
-//! Indexes, manifests and configurations, and which platform runs what. No I/O.
+//! Describes indexes, manifests and configurations, and decides which platform runs what.
 
 use std::cmp::Reverse;
 use std::fmt;
@@ -25,53 +25,50 @@ pub(crate) struct Descriptor {
     pub(crate) digest: Digest,
     #[serde(default)]
     pub(crate) size: u64,
-    pub(crate) platform: Option<Label>,
+    pub(crate) platform: Option<ImagePlatform>,
 }
 
 #[derive(Deserialize)]
 pub(crate) struct Configuration {
     #[serde(flatten)]
-    pub(crate) platform: Label,
-    pub(crate) config: Option<Launch>,
+    pub(crate) platform: ImagePlatform,
+    pub(crate) config: Option<RunConfig>,
 }
 
-/// How a container of the image starts.
+/// This part of a configuration says how a container of the image starts.
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub(crate) struct Launch {
+pub(crate) struct RunConfig {
     pub(crate) entrypoint: Option<Vec<String>>,
     pub(crate) cmd: Option<Vec<String>>,
     pub(crate) env: Option<Vec<String>>,
     pub(crate) working_dir: Option<String>,
 }
 
-/// The platform that an image claims.
+/// An image claims this platform, and its programs may not match it.
 #[derive(Deserialize)]
-pub(crate) struct Label {
+pub(crate) struct ImagePlatform {
     os: String,
     pub(crate) architecture: String,
     variant: Option<String>,
 }
 
-impl From<&Platform> for Label {
+impl From<&Platform> for ImagePlatform {
     fn from(platform: &Platform) -> Self {
         let mut parts = platform.as_str().split('/').map(String::from);
-        Self {
-            os: parts.next().unwrap_or_default(),
-            architecture: parts.next().unwrap_or_default(),
-            variant: parts.next(),
-        }
+        let os = parts.next().unwrap_or_default();
+        Self { os, architecture: parts.next().unwrap_or_default(), variant: parts.next() }
     }
 }
 
-impl fmt::Display for Label {
+impl fmt::Display for ImagePlatform {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}/{}", self.os, self.architecture)?;
         self.variant.iter().filter(|variant| !variant.is_empty()).try_for_each(|variant| write!(f, "/{variant}"))
     }
 }
 
-impl Label {
+impl ImagePlatform {
     /// `arm64` means `arm64/v8`, `arm` means `arm/v7`, and `amd64` means `amd64/v1`.
     fn level(&self) -> (u32, u32) {
         let given = self.variant.as_deref().and_then(|variant| {
@@ -91,8 +88,8 @@ impl Label {
         (&self.os, &self.architecture) == (&image.os, &image.architecture) && image.level() <= self.level()
     }
 
-    /// The entry that the node's engine would pull: the highest variant that it runs, and the first of equals.
-    /// With none, those that have no platform, such as nested indexes, of which any may be the one.
+    /// Returns the entry that the node's engine would pull: the highest variant that it runs, and the first of equals.
+    /// If there is none, any entry without a platform, such as a nested index, may be the one.
     pub(crate) fn choose<'a>(&self, entries: &'a [Descriptor]) -> Vec<&'a Descriptor> {
         let labelled = images(entries).filter(|entry| entry.platform.as_ref().is_some_and(|label| self.runs(label)));
         match labelled.min_by_key(|entry| Reverse(entry.platform.as_ref().map(Self::level))) {
@@ -102,7 +99,7 @@ impl Label {
     }
 }
 
-/// Less attestations, which say `unknown/unknown`, and whatever else is not an image.
+/// Leaves out attestations, which say `unknown/unknown`, and whatever else is not an image.
 fn images(entries: &[Descriptor]) -> impl Iterator<Item = &Descriptor> {
     entries.iter().filter(|entry| {
         let is_manifest = entry.media_type.is_empty() || ACCEPTED.split(", ").any(|known| known == entry.media_type);
@@ -110,8 +107,7 @@ fn images(entries: &[Descriptor]) -> impl Iterator<Item = &Descriptor> {
     })
 }
 
-/// The platforms of an index, in words.
-pub(crate) fn offered(entries: &[Descriptor]) -> String {
+pub(crate) fn describe_platforms(entries: &[Descriptor]) -> String {
     let labels: Vec<_> = images(entries).filter_map(|entry| Some(entry.platform.as_ref()?.to_string())).collect();
     if labels.is_empty() { "no platform".into() } else { labels.join(", ") }
 }

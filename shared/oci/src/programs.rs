@@ -1,14 +1,14 @@
-//! Which of an image's programs must run, and whether they will. No I/O.
+//! Decides which of an image's programs must run, and whether they will.
 
 use crate::layer::{File, LAUNCHERS};
-use crate::manifest::Launch;
-use crate::rootfs::{Found, Rootfs, Unsettled};
-use crate::{Error, Verdict};
+use crate::manifest::RunConfig;
+use crate::rootfs::{Found, Rootfs, Undecided};
+use crate::verdict::Verdict;
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const USUAL_ENVOY: &str = "/usr/local/bin/envoy";
 
-impl Launch {
+impl RunConfig {
     /// Finds a program as the engine, or a shell, would.
     fn find(&self, rootfs: &Rootfs<'_>, name: &str) -> Found {
         let from_here = |path: &str| match path.starts_with('/') {
@@ -25,7 +25,7 @@ impl Launch {
             match from_here(&format!("{directory}/{name}")) {
                 Ok(None | Some((_, File::NotExecutable))) => {}
                 // An sbin comes first on the usual PATH and holds none of these. Proving that would take every layer.
-                Err(Unsettled::ReadMore) if directory.ends_with("/sbin") => absent = Err(Unsettled::ReadMore),
+                Err(Undecided::ReadMore) if directory.ends_with("/sbin") => absent = Err(Undecided::ReadMore),
                 found => return found,
             }
         }
@@ -42,56 +42,52 @@ fn cannot_run((path, file): &(String, File), architecture: &str) -> Option<Strin
         // Unlike 32-bit ARM on arm64, this works on every amd64 processor.
         File::Elf("386") if architecture == "amd64" => None,
         File::Elf(found) if found != architecture => {
-            Some(format!("{path} is built for {}, not {}", spoken(found), spoken(architecture)))
+            Some(format!("{path} is built for {}, not {}", with_alias(found), with_alias(architecture)))
         }
         File::NotExecutable => Some(format!("{path} is not executable")),
         _ => None,
     }
 }
 
-fn not_elf(path: &str) -> Error {
-    Error::costly(format!("{path} is not an ELF program, so its architecture cannot be read"))
+fn not_elf(path: &str) -> Undecided {
+    Undecided::Unreadable(format!("{path} is not an ELF program, so its architecture cannot be read"))
 }
 
-/// It asks for more layers only while those could change the verdict.
-pub(crate) type Judge = fn(&Rootfs<'_>, &Launch, &str) -> Result<Result<Verdict, Error>, Unsettled>;
+/// A judge asks for more layers only while those could change the verdict.
+pub(crate) type Judge = fn(&Rootfs<'_>, &RunConfig, &str) -> Result<Verdict, Undecided>;
 
 /// Judges the one program that the engine starts.
 pub(crate) fn judge_entry_point(
     rootfs: &Rootfs<'_>,
-    launch: &Launch,
+    run: &RunConfig,
     architecture: &str,
-) -> Result<Result<Verdict, Error>, Unsettled> {
-    let Some(first) = launch.entrypoint.iter().chain(&launch.cmd).flatten().next() else {
-        return Ok(Ok(Verdict::Bad("it has no entry point".into())));
+) -> Result<Verdict, Undecided> {
+    let Some(first) = run.entrypoint.iter().chain(&run.cmd).flatten().next() else {
+        return Ok(Verdict::Bad("it has no entry point".into()));
     };
-    let Some(entry) = launch.find(rootfs, first)? else {
-        return Ok(Ok(Verdict::Bad(format!("its entry point {first} is not in the image"))));
+    let Some(entry) = run.find(rootfs, first)? else {
+        return Ok(Verdict::Bad(format!("its entry point {first} is not in the image")));
     };
-    Ok(match (cannot_run(&entry, architecture), entry.1) {
+    match (cannot_run(&entry, architecture), entry.1) {
         (Some(why), _) => Ok(Verdict::Bad(why)),
         (None, File::Elf(_)) => Ok(Verdict::Good),
         (None, _) => Err(not_elf(&entry.0)),
-    })
+    }
 }
 
 /// Judges Envoy, and what starts it.
-pub(crate) fn judge_envoy(
-    rootfs: &Rootfs<'_>,
-    launch: &Launch,
-    architecture: &str,
-) -> Result<Result<Verdict, Error>, Unsettled> {
-    let bad = |why: String| Ok(Ok(Verdict::Bad(why)));
+pub(crate) fn judge_envoy(rootfs: &Rootfs<'_>, run: &RunConfig, architecture: &str) -> Result<Verdict, Undecided> {
+    let bad = |why: String| Ok(Verdict::Bad(why));
     let fault = |program: &(String, File)| cannot_run(program, architecture);
 
-    let command: Vec<&str> = launch.entrypoint.iter().chain(&launch.cmd).flatten().map(String::as_str).collect();
+    let command: Vec<&str> = run.entrypoint.iter().chain(&run.cmd).flatten().map(String::as_str).collect();
     // In the shell form, the whole command line is one argument.
     let words =
         || command.iter().flat_map(|argument| argument.split_whitespace()).filter(|word| !word.starts_with('-'));
     let named = words().find(|word| base_name(word) == "envoy");
     let mut envoy = None;
     for name in named.into_iter().chain(["envoy", USUAL_ENVOY]) {
-        envoy = launch.find(rootfs, name)?;
+        envoy = run.find(rootfs, name)?;
         if envoy.is_some() {
             break;
         }
@@ -103,23 +99,19 @@ pub(crate) fn judge_envoy(
         return bad("it has no `envoy` on its PATH".into());
     }
 
-    // The entry point, and the launchers that the command or the entry script names.
+    // Envoy is started by the entry point, and by the launchers that the command or the entry script names.
     let mut starters = Vec::new();
     let mut launchers: Vec<&str> = words().filter(|word| LAUNCHERS.contains(&base_name(word))).collect();
     if let Some(first) = command.first() {
-        let Some(entry) = launch.find(rootfs, first)? else {
+        let Some(entry) = run.find(rootfs, first)? else {
             return bad(format!("its entry point {first} is not in the image"));
         };
         match entry.1 {
             // The standard image's launcher counts even if it is not named: a script may call a script that calls it.
             File::Script(mentions) => {
-                launchers.extend(
-                    LAUNCHERS
-                        .into_iter()
-                        .zip(mentions)
-                        .filter(|(name, named)| *named || *name == "su-exec")
-                        .map(|(name, _)| name),
-                );
+                let mentioned = LAUNCHERS.into_iter().zip(mentions);
+                let counted = mentioned.filter(|(name, is_named)| *is_named || *name == "su-exec");
+                launchers.extend(counted.map(|(name, _)| name));
             }
             File::Elf(_) if envoy.is_none() && base_name(first).starts_with("envoy") => envoy = Some(entry.clone()),
             _ => {}
@@ -127,26 +119,22 @@ pub(crate) fn judge_envoy(
         starters.push(entry);
     }
     for name in launchers {
-        starters.extend(launch.find(rootfs, name)?);
+        starters.extend(run.find(rootfs, name)?);
     }
     if let Some(why) = starters.iter().find_map(fault) {
         return bad(why);
     }
     let Some(envoy) = envoy else {
-        return Ok(Err(Error::costly("its command does not say where Envoy is, and it is not on the PATH")));
+        return Err(Undecided::Unreadable("its command does not say where Envoy is, and it is not on the PATH".into()));
     };
-    let unreadable = starters
-        .iter()
-        .find(|(_, file)| *file == File::Other)
-        .or(Some(&envoy).filter(|(_, file)| !matches!(file, File::Elf(_))));
-    Ok(match unreadable {
-        Some((path, _)) => Err(not_elf(path)),
-        None => Ok(Verdict::Good),
-    })
+    if let Some((path, _)) = starters.iter().find(|(_, file)| *file == File::Other) {
+        return Err(not_elf(path));
+    }
+    if matches!(envoy.1, File::Elf(_)) { Ok(Verdict::Good) } else { Err(not_elf(&envoy.0)) }
 }
 
-/// Under both its names, since `file` and `uname` use the other.
-fn spoken(architecture: &str) -> &str {
+/// Gives both names of an architecture, since `file` and `uname` do not use Go's.
+fn with_alias(architecture: &str) -> &str {
     match architecture {
         "amd64" => "amd64 (x86-64)",
         "arm64" => "arm64 (aarch64)",

@@ -1,8 +1,7 @@
-//! A registry's HTTP API: logging in, following redirects, and telling "missing" from "unknown".
+//! Speaks a registry's HTTP API: logs in, follows redirects, and tells "missing" from "unknown".
 //!
-//! This is not the `oci-client` crate, which hides `Retry-After` and the status of a 429, turns a
-//! free HEAD into a counted GET on any error, keeps the first credentials for good, and puts no
-//! limit on a manifest's size.
+//! The `oci-client` crate will not do. It hides `Retry-After` and the status of a 429, turns a free HEAD into a counted
+//! GET on any error, keeps the first credentials for good, and puts no limit on a manifest's size.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -10,9 +9,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use pillion_schemas::kinds::{Digest, Reference};
-use reqwest::header::{
-    ACCEPT, AUTHORIZATION, CONTENT_TYPE, HeaderValue, LINK, LOCATION, RETRY_AFTER, WWW_AUTHENTICATE,
-};
+use reqwest::header::{self, HeaderValue};
 use reqwest::{Client, Method, RequestBuilder, Response, StatusCode, Url};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
@@ -20,31 +17,34 @@ use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
 
 use crate::auth::{Challenge, Credentials, credentials};
-use crate::cache::Cache;
+use crate::cache::DigestCache;
 use crate::manifest::ACCEPTED;
-use crate::{Error, RegistryArgs, Unknown};
+use crate::settings::RegistryArgs;
+use crate::verdict::{Error, Unknown};
 
 const MAX_DOCUMENT: usize = 4 << 20;
 const DOCUMENT_CACHE: usize = 512 << 10;
 const MAX_REDIRECTS: usize = 5;
 const MAX_TAG_PAGES: usize = 100;
-/// For a request's head, and for a document's whole body.
+const MAX_TAGS: usize = 20_000;
+/// This deadline applies to a response's head, and again to a document's whole body.
 const TIMEOUT: Duration = Duration::from_secs(15);
 const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
 
+#[derive(Default)]
 pub(crate) struct Registry {
     pub(crate) args: RegistryArgs,
-    /// For HTTP and for HTTPS. Each is made at its first use, since loading CAs takes time and memory.
+    /// The clients for HTTP and for HTTPS are made at their first use, since loading CAs takes time and memory.
     clients: Mutex<[Option<Client>; 2]>,
-    /// For each repository, what last got in. It is replaced when a 401 says that it has expired.
+    /// Each repository's last login is used until a 401 says that it has expired.
     logins: Mutex<HashMap<(String, String), SecretString>>,
-    /// Hosts that have said when to come back. Their quota is shared with the nodes' real pulls.
+    /// These hosts have said when to come back. Their quota is shared with the nodes' real pulls.
     paused: Mutex<HashMap<String, Instant>>,
-    /// Recent manifests and configurations, since each GET of a manifest counts against that quota and retries would repeat it.
-    documents: Cache<Vec<u8>>,
+    /// Manifests and configurations are cached, since a retry would repeat a GET that counts against the quota.
+    documents: DigestCache<Vec<u8>>,
 }
 
-fn header(response: &Response, name: impl reqwest::header::AsHeaderName) -> Option<&str> {
+fn header(response: &Response, name: impl header::AsHeaderName) -> Option<&str> {
     response.headers().get(name)?.to_str().ok()
 }
 
@@ -56,7 +56,7 @@ fn rate_limited(host: &str, retry_after: Option<Duration>) -> Error {
     Error::Unknown(Unknown { cause: format!("{host} is limiting requests"), retry_after, costly: false })
 }
 
-/// Only the root cause: the others repeat the URL, whose query may be a signature.
+/// Reports only the root cause, since the others repeat the URL, whose query may be a signature.
 fn transport(host: &str, error: &reqwest::Error) -> Error {
     let root = std::iter::successors(std::error::Error::source(error), |cause| cause.source()).last();
     let root = root.map_or("no answer".into(), ToString::to_string);
@@ -72,26 +72,20 @@ fn transport(host: &str, error: &reqwest::Error) -> Error {
 
 impl Registry {
     pub(crate) fn new(args: RegistryArgs) -> Self {
-        Self {
-            args,
-            clients: Mutex::default(),
-            logins: Mutex::default(),
-            paused: Mutex::default(),
-            documents: Cache::new(DOCUMENT_CACHE),
-        }
+        Self { args, documents: DigestCache::new(DOCUMENT_CACHE), ..Self::default() }
     }
 
-    /// What the image's tag points at now. A HEAD does not count against Docker Hub's quota.
+    /// Asks what the image's tag points at now. A HEAD does not count against Docker Hub's quota.
     pub(crate) async fn digest(&self, image: &Reference) -> Result<Digest, Error> {
         let path = format!("manifests/{}", image.version());
         let head = self.request(Method::HEAD, image, self.url(image, &path)?).await?;
         match image.digest.clone().or_else(|| header(&head, "docker-content-digest")?.parse().ok()) {
             Some(digest) => Ok(digest),
-            None => digest_of(&document(&image.host, self.get(image, &path).await?).await?),
+            None => digest_of(&read_body(&image.host, self.get(image, &path).await?).await?),
         }
     }
 
-    /// A manifest or a configuration (`area` is `manifests` or `blobs`), checked against its digest.
+    /// Fetches a manifest or a configuration (`area` is `manifests` or `blobs`), and checks it against its digest.
     pub(crate) async fn json<T: serde::de::DeserializeOwned>(
         &self,
         image: &Reference,
@@ -105,7 +99,7 @@ impl Registry {
         if let Some(bytes) = self.documents.get(digest) {
             return parse(&bytes);
         }
-        let bytes = document(&image.host, self.get(image, &format!("{area}/{digest}")).await?).await?;
+        let bytes = read_body(&image.host, self.get(image, &format!("{area}/{digest}")).await?).await?;
         if digest_of(&bytes)? != *digest {
             return Err(Error::costly(format!("what {} sent for {digest} has another digest", image.host)));
         }
@@ -125,14 +119,15 @@ impl Registry {
         for _ in 0..MAX_TAG_PAGES {
             let Some(url) = next.take() else { break };
             let response = self.request(Method::GET, image, url.clone()).await?;
-            next = header(&response, LINK).and_then(|link| url.join(link.split_once('<')?.1.split_once('>')?.0).ok());
-            let page: Result<Page, _> = serde_json::from_slice(&document(&image.host, response).await?);
-            // Only those that could hold a version: some repositories have a tag for every commit.
-            let tags =
-                page.map_err(|_| Error::unknown(format!("{} lists no tags", image.host)))?.tags.into_iter().flatten();
-            all.extend(
-                tags.filter(|tag| tag.contains('.') && tag.len() <= 128).take(20_000_usize.saturating_sub(all.len())),
-            );
+            next = header(&response, header::LINK)
+                .and_then(|link| url.join(link.split_once('<')?.1.split_once('>')?.0).ok());
+            let body = read_body(&image.host, response).await?;
+            let Ok(Page { tags }) = serde_json::from_slice(&body) else {
+                return Err(Error::unknown(format!("{} lists no tags", image.host)));
+            };
+            // Some repositories have a tag for every commit, so only tags that could hold a version are kept.
+            all.extend(tags.into_iter().flatten().filter(|tag| tag.contains('.') && tag.len() <= 128));
+            all.truncate(MAX_TAGS);
         }
         Ok(all)
     }
@@ -145,18 +140,18 @@ impl Registry {
     }
 
     async fn request(&self, method: Method, image: &Reference, mut url: Url) -> Result<Response, Error> {
-        let (host, home) = (image.host.as_str(), self.url(image, "")?);
+        let (host, base) = (image.host.as_str(), self.url(image, "")?);
         let pause = self.paused.lock().get(host).and_then(|until| until.checked_duration_since(Instant::now()));
         if pause.is_some() {
             return Err(rate_limited(host, pause));
         }
         let (repository, mut logged_in) = ((image.host.clone(), image.path.clone()), false);
         for _ in 0..=MAX_REDIRECTS + 2 {
-            let mut request = self.builder(method.clone(), &url, &home)?.header(ACCEPT, ACCEPTED);
+            let mut request = self.builder(method.clone(), &url, &base)?.header(header::ACCEPT, ACCEPTED);
             // Blobs often come from a CDN, which must never see the login.
-            let at_home = url.origin() == home.origin();
-            if let Some(login) = self.logins.lock().get(&repository).filter(|_| at_home) {
-                request = request.header(AUTHORIZATION, sensitive(login)?);
+            let is_registry = url.origin() == base.origin();
+            if let Some(login) = self.logins.lock().get(&repository).filter(|_| is_registry) {
+                request = request.header(header::AUTHORIZATION, sensitive(login)?);
             }
             let response = self.send(host, request).await?;
             if let Some(next) = redirect(&url, &response) {
@@ -166,19 +161,16 @@ impl Registry {
             match response.status() {
                 status if status.is_success() => return Ok(response),
                 // A token may grant nothing, so a second 401 is the answer.
-                StatusCode::UNAUTHORIZED if at_home && !logged_in => {
-                    let challenge = response
-                        .headers()
-                        .get_all(WWW_AUTHENTICATE)
-                        .iter()
-                        .find_map(|value| Challenge::parse(value.to_str().ok()?));
-                    let login = self.log_in(image, &home, challenge).await?;
+                StatusCode::UNAUTHORIZED if is_registry && !logged_in => {
+                    let mut challenges = response.headers().get_all(header::WWW_AUTHENTICATE).iter();
+                    let challenge = challenges.find_map(|value| Challenge::parse(value.to_str().ok()?));
+                    let login = self.log_in(image, &base, challenge).await?;
                     self.logins.lock().insert(repository.clone(), login);
                     logged_in = true;
                 }
-                // Some registries answer a stale token so. Without it, the next try gets a challenge.
+                // Some registries answer a stale token with these. Without the token, the next try gets a challenge.
                 StatusCode::BAD_REQUEST | StatusCode::FORBIDDEN
-                    if at_home && !logged_in && self.logins.lock().remove(&repository).is_some() => {}
+                    if is_registry && !logged_in && self.logins.lock().remove(&repository).is_some() => {}
                 StatusCode::NOT_FOUND => return Err(Error::Missing),
                 _ => return Err(self.refusal(image, &response)),
             }
@@ -190,10 +182,11 @@ impl Registry {
         let Reference { host, path, .. } = image;
         match response.status() {
             StatusCode::TOO_MANY_REQUESTS => {
-                let pause =
-                    header(response, RETRY_AFTER).and_then(|seconds| seconds.parse().ok()).map(Duration::from_secs);
-                let pause = pause.map(|pause| pause.min(LONGEST_PAUSE));
-                self.paused.lock().extend(pause.map(|pause| (host.clone(), Instant::now() + pause)));
+                let seconds = header(response, header::RETRY_AFTER).and_then(|seconds| seconds.parse().ok());
+                let pause = seconds.map(|seconds| Duration::from_secs(seconds).min(LONGEST_PAUSE));
+                if let Some(pause) = pause {
+                    self.paused.lock().insert(host.clone(), Instant::now() + pause);
+                }
                 rate_limited(host, pause)
             }
             StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => denied(host, path),
@@ -202,47 +195,41 @@ impl Registry {
     }
 
     /// Returns a value for `Authorization`.
-    async fn log_in(&self, image: &Reference, home: &Url, challenge: Option<Challenge>) -> Result<SecretString, Error> {
-        #[derive(Deserialize)]
-        struct Grant {
+    async fn log_in(&self, image: &Reference, base: &Url, challenge: Option<Challenge>) -> Result<SecretString, Error> {
+        #[derive(Default, Deserialize)]
+        struct TokenResponse {
             token: Option<String>,
             access_token: Option<String>,
         }
         let Reference { host, path, .. } = image;
-        let (realm, service, credentials) =
-            match (challenge, credentials(self.args.docker_config.as_deref(), image).await?) {
-                (Some(Challenge::Basic), Some(Credentials::Basic(login))) => return Ok(login),
-                (Some(Challenge::Bearer { realm, service }), credentials) => (realm, service, credentials),
-                _ => return Err(denied(host, path)),
-            };
+        let credentials = credentials(self.args.docker_config.as_deref(), image).await?;
+        let (realm, service) = match (challenge, &credentials) {
+            (Some(Challenge::Basic), Some(Credentials::Basic(login))) => return Ok(login.clone()),
+            (Some(Challenge::Bearer { realm, service }), _) => (realm, service),
+            _ => return Err(denied(host, path)),
+        };
         let realm = Url::parse(&realm).map_err(|_| Error::unknown(format!("{host} names no usable token service")))?;
         let mut url = realm.clone();
-        url.query_pairs_mut()
-            .append_pair("scope", &format!("repository:{path}:pull"))
-            .extend_pairs(service.map(|service| ("service", service)));
+        url.query_pairs_mut().append_pair("scope", &format!("repository:{path}:pull"));
+        url.query_pairs_mut().extend_pairs(service.map(|service| ("service", service)));
         let mut form = url.clone();
         if let Some(Credentials::Identity(token)) = &credentials {
-            // The URL only encodes the form; the token goes in the body.
-            form.query_pairs_mut().extend_pairs([
-                ("grant_type", "refresh_token"),
-                ("client_id", "pillion"),
-                ("refresh_token", token.expose_secret()),
-            ]);
+            // This URL only encodes the form; the token goes in the body.
+            form.query_pairs_mut().extend_pairs([("grant_type", "refresh_token"), ("client_id", "pillion")]);
+            form.query_pairs_mut().append_pair("refresh_token", token.expose_secret());
             url = realm.clone();
         }
         let mut redirects = 0..MAX_REDIRECTS;
         let response = loop {
             let request = match credentials.as_ref().filter(|_| url.origin() == realm.origin()) {
-                None => self.builder(Method::GET, &url, home)?,
+                None => self.builder(Method::GET, &url, base)?,
                 Some(Credentials::Basic(login)) => {
-                    self.builder(Method::GET, &url, home)?.header(AUTHORIZATION, sensitive(login)?)
+                    self.builder(Method::GET, &url, base)?.header(header::AUTHORIZATION, sensitive(login)?)
                 }
-                Some(Credentials::Identity(_)) => {
-                    let body = form.query().unwrap_or_default().to_owned();
-                    self.builder(Method::POST, &url, home)?
-                        .header(CONTENT_TYPE, "application/x-www-form-urlencoded")
-                        .body(body)
-                }
+                Some(Credentials::Identity(_)) => self
+                    .builder(Method::POST, &url, base)?
+                    .header(header::CONTENT_TYPE, "application/x-www-form-urlencoded")
+                    .body(form.query().unwrap_or_default().to_owned()),
             };
             let response = self.send(host, request).await?;
             match redirect(&url, &response).filter(|_| redirects.next().is_some()) {
@@ -253,18 +240,15 @@ impl Registry {
         if !response.status().is_success() {
             return Err(self.refusal(image, &response));
         }
-        let grant = serde_json::from_slice::<Grant>(&document(host, response).await?).ok();
-        let token = grant
-            .and_then(|grant| [grant.token, grant.access_token].into_iter().flatten().find(|token| !token.is_empty()));
-        token
-            .map(|token| format!("Bearer {token}").into())
-            .ok_or_else(|| Error::unknown(format!("the token service of {host} gave no token")))
+        let granted: TokenResponse = serde_json::from_slice(&read_body(host, response).await?).unwrap_or_default();
+        match [granted.token, granted.access_token].into_iter().flatten().find(|token| !token.is_empty()) {
+            Some(token) => Ok(format!("Bearer {token}").into()),
+            None => Err(Error::unknown(format!("the token service of {host} gave no token"))),
+        }
     }
 
     async fn send(&self, host: &str, request: RequestBuilder) -> Result<Response, Error> {
-        let sent = tokio::time::timeout(TIMEOUT, request.send())
-            .await
-            .map_err(|_| Error::unknown(format!("{host} timed out")))?;
+        let sent = with_deadline(host, request.send()).await?;
         sent.map_err(|error| {
             // The CA file may have been replaced since.
             self.clients.lock()[1] = None;
@@ -272,22 +256,17 @@ impl Registry {
         })
     }
 
-    fn builder(&self, method: Method, url: &Url, home: &Url) -> Result<RequestBuilder, Error> {
+    fn builder(&self, method: Method, url: &Url, base: &Url) -> Result<RequestBuilder, Error> {
         let secure = url.scheme() == "https";
-        if !secure && home.scheme() == "https" && !self.args.plain_http.iter().any(|host| host == url.authority()) {
-            return Err(Error::unknown(format!(
-                "{} points at {}, which has no TLS",
-                home.authority(),
-                url.host_str().unwrap_or_default()
-            )));
+        if !secure && base.scheme() == "https" && !self.args.plain_http.iter().any(|host| host == url.authority()) {
+            let (from, to) = (base.authority(), url.host_str().unwrap_or_default());
+            return Err(Error::unknown(format!("{from} points at {to}, which has no TLS")));
         }
         let slot = &mut self.clients.lock()[usize::from(secure)];
+        let no_tls = |error| Error::unknown(format!("cannot set up TLS for registries: {error}"));
         let client = match slot {
             Some(client) => client,
-            None => slot.insert(
-                self.client(secure)
-                    .map_err(|error| Error::unknown(format!("cannot set up TLS for registries: {error}")))?,
-            ),
+            None => slot.insert(self.client(secure).map_err(no_tls)?),
         };
         Ok(client.request(method, url.clone()))
     }
@@ -297,10 +276,9 @@ impl Registry {
         if secure {
             roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
             if let Some(path) = &self.args.registry_ca {
-                let own = CertificateDer::pem_file_iter(path)
-                    .and_then(Iterator::collect::<Result<Vec<_>, _>>)
-                    .unwrap_or_default();
-                if roots.add_parsable_certificates(own).0 == 0 {
+                let own: Result<Vec<_>, _> = CertificateDer::pem_file_iter(path).and_then(Iterator::collect);
+                let (added, _) = roots.add_parsable_certificates(own.unwrap_or_default());
+                if added == 0 {
                     return Err(format!("no certificate can be read from {} (--registry-ca)", path.display()).into());
                 }
             }
@@ -318,13 +296,12 @@ impl Registry {
 }
 
 fn redirect(from: &Url, response: &Response) -> Option<Url> {
-    from.join(header(response, LOCATION).filter(|_| response.status().is_redirection())?).ok()
+    from.join(header(response, header::LOCATION).filter(|_| response.status().is_redirection())?).ok()
 }
 
 fn denied(host: &str, path: &str) -> Error {
-    Error::unknown(format!(
-        "{host} refuses access to {path}; check the name, and the credentials in Docker's config.json"
-    ))
+    let hint = "check the name, and the credentials in Docker's config.json";
+    Error::unknown(format!("{host} refuses access to {path}; {hint}"))
 }
 
 fn sensitive(login: &SecretString) -> Result<HeaderValue, Error> {
@@ -334,7 +311,7 @@ fn sensitive(login: &SecretString) -> Result<HeaderValue, Error> {
     Ok(value)
 }
 
-async fn document(host: &str, mut response: Response) -> Result<Vec<u8>, Error> {
+async fn read_body(host: &str, mut response: Response) -> Result<Vec<u8>, Error> {
     let read = async {
         let mut bytes = Vec::new();
         while let Some(chunk) = response.chunk().await.map_err(|error| transport(host, &error))? {
@@ -345,5 +322,9 @@ async fn document(host: &str, mut response: Response) -> Result<Vec<u8>, Error> 
         }
         Ok(bytes)
     };
-    tokio::time::timeout(TIMEOUT, read).await.unwrap_or_else(|_| Err(Error::unknown(format!("{host} timed out"))))
+    with_deadline(host, read).await?
+}
+
+async fn with_deadline<T>(host: &str, work: impl Future<Output = T>) -> Result<T, Error> {
+    tokio::time::timeout(TIMEOUT, work).await.map_err(|_| Error::unknown(format!("{host} timed out")))
 }

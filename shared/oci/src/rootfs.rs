@@ -1,57 +1,58 @@
-//! Finding a path among an image's layers, of which only the top few may have been read. No I/O.
+//! Finds a path among an image's layers, of which only the top few may have been read.
 
 use std::cell::Cell;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use crate::layer::{File, Listing, Node, parts};
+use crate::layer::{File, Inode, Listing, parts};
 
-/// As in Linux.
+/// Linux follows as many links.
 const MAX_LINKS: usize = 40;
 
-/// Looks into a layer, for one verdict. A real image takes a few thousand, and no image may hold up the service.
+/// One verdict may take this many lookups. A real image takes a few thousand, and none may hold up the service.
 const MAX_STEPS: usize = 200_000;
 
 pub(crate) struct Rootfs<'a> {
-    /// From the top down.
+    /// The top layer comes first.
     layers: &'a [Arc<Listing>],
-    /// Whether they are all of the image's.
-    whole: bool,
+    has_every_layer: bool,
     steps: Cell<usize>,
 }
 
-pub(crate) enum Unsettled {
+pub(crate) enum Undecided {
     /// The answer lies in a layer that has not been read.
     ReadMore,
-    TooTangled,
+    TooManySteps,
+    /// No further layer would tell, for this reason.
+    Unreadable(String),
 }
 
-/// A file, under the path that it really has.
-pub(crate) type Found = Result<Option<(String, File)>, Unsettled>;
+/// A file is found under the path that it has once links are resolved.
+pub(crate) type Found = Result<Option<(String, File)>, Undecided>;
 
 impl<'a> Rootfs<'a> {
-    pub(crate) fn new(layers: &'a [Arc<Listing>], whole: bool) -> Self {
-        Self { layers, whole, steps: Cell::new(0) }
+    pub(crate) fn new(layers: &'a [Arc<Listing>], has_every_layer: bool) -> Self {
+        Self { layers, has_every_layer, steps: Cell::new(0) }
     }
 
-    fn spend(&self, steps: usize) -> Result<(), Unsettled> {
+    fn spend(&self, steps: usize) -> Result<(), Undecided> {
         self.steps.update(|spent| spent + steps);
-        if self.steps.get() > MAX_STEPS { Err(Unsettled::TooTangled) } else { Ok(()) }
+        if self.steps.get() > MAX_STEPS { Err(Undecided::TooManySteps) } else { Ok(()) }
     }
 
-    /// What is at `path`, whose parents are known to be directories.
-    fn node(&self, path: &[&str]) -> Result<Option<&Node>, Unsettled> {
+    /// Returns what is at `path`, whose parents are known to be directories.
+    fn node(&self, path: &[&str]) -> Result<Option<&Inode>, Undecided> {
         for layer in self.layers {
             self.spend(path.len())?;
             if let Some(node) = layer.get(path) {
-                return Ok(Some(node).filter(|node| **node != Node::Whiteout));
+                return Ok(Some(node).filter(|node| **node != Inode::Whiteout));
             }
-            let replaced = |depth| layer.get(&path[..depth]).is_some_and(|parent| *parent != Node::Directory);
+            let replaced = |depth| layer.get(&path[..depth]).is_some_and(|parent| *parent != Inode::Directory);
             if (0..path.len()).any(|depth| replaced(depth) || layer.is_opaque(&path[..depth])) {
                 return Ok(None);
             }
         }
-        if self.whole { Ok(None) } else { Err(Unsettled::ReadMore) }
+        if self.has_every_layer { Ok(None) } else { Err(Undecided::ReadMore) }
     }
 
     /// Follows links, inside the image's root.
@@ -65,9 +66,11 @@ impl<'a> Rootfs<'a> {
             }
             here.push(part);
             match self.node(&here)? {
-                Some(Node::Directory) => {}
-                Some(Node::File(file)) if ahead.is_empty() => return Ok(Some((format!("/{}", here.join("/")), *file))),
-                Some(Node::Link(target)) if links < MAX_LINKS => {
+                Some(Inode::Directory) => {}
+                Some(Inode::File(file)) if ahead.is_empty() => {
+                    return Ok(Some((format!("/{}", here.join("/")), *file)));
+                }
+                Some(Inode::Link(target)) if links < MAX_LINKS => {
                     links += 1;
                     self.spend(target.len() / 8)?;
                     here.truncate(if target.starts_with('/') { 0 } else { here.len() - 1 });

@@ -1,4 +1,4 @@
-//! How to reach registries.
+//! The flags that say how to reach registries.
 
 use std::path::PathBuf;
 
@@ -25,7 +25,7 @@ pub struct RegistryArgs {
 struct Mirror {
     of: String,
     host: String,
-    /// Empty, or with a slash at its end.
+    /// The prefix is empty or ends with a slash.
     prefix: String,
 }
 
@@ -41,7 +41,7 @@ fn mirror(text: &str) -> Result<Mirror, Box<dyn std::error::Error + Send + Sync>
 }
 
 impl RegistryArgs {
-    /// Where nodes get the image. A copy can differ from its original, so it is the copy that is checked and named.
+    /// Returns where nodes get the image. A copy can differ from its original, so the copy is checked and named.
     pub fn mirrored(&self, image: Reference) -> Reference {
         match self.mirror.iter().find(|mirror| mirror.of == image.host) {
             Some(Mirror { host, prefix, .. }) => {

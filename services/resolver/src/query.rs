@@ -1,26 +1,27 @@
-//! From a spec and a node's facts to the images worth trying. No I/O.
+//! Works out which images are worth trying, from a spec and a node's facts. It does no I/O.
 
 use pillion_consul::is_older;
-use pillion_schemas::kinds::Platform;
+use pillion_oci::RegistryArgs;
 use pillion_schemas::kinds::image::{ImageSpec, Role, Source, Template, Verify, Version};
 use pillion_schemas::kinds::node::{ConsulFacts, NodeResult};
+use pillion_schemas::kinds::{Platform, Reference};
 use pillion_schemas::{Fault, Invalid, Reason, Warning};
 
 const DEFAULT: &str = "docker.io/envoyproxy/envoy:v${NOMAD_envoy_version}";
-/// What every Consul that is too old to list versions can drive.
+/// Every Consul that is too old to list versions can drive this Envoy.
 const LEGACY_VERSION: &str = "1.11.2";
 const LEGACY: &str =
     "docker.io/envoyproxy/envoy:v1.11.2@sha256:a7769160c9c1a55bb8d07a3b71ce5d64f72b1f665f10d81aa1581bc3cf850d09";
 
 #[derive(Debug)]
-pub(crate) struct Question {
+pub(crate) struct Query {
     pub(crate) template: Template,
     pub(crate) source: Source,
-    /// Newest first. Empty if the template names its version outright.
+    /// The newest version comes first. There are none if the template names its version outright.
     pub(crate) versions: Vec<Version>,
-    /// `None` with `verify: off`.
+    /// With `verify: off` there is no platform.
     pub(crate) platform: Option<Platform>,
-    pub(crate) required: bool,
+    pub(crate) must_verify: bool,
     pub(crate) consul_version: Option<String>,
     pub(crate) warnings: Vec<Warning>,
 }
@@ -30,69 +31,71 @@ enum Supported {
     Legacy,
 }
 
-pub(crate) fn unusable(invalid: Invalid) -> Fault {
+fn unusable(invalid: Invalid) -> Fault {
     Fault::stalled(Reason::InvalidMessage, invalid.to_string())
 }
 
-/// `own_agent` is the resolver's own, if neither the spec nor a node's status can give the versions.
-pub(crate) fn question(
-    name: &str,
-    spec: &ImageSpec,
-    node: Option<&NodeResult>,
-    own_agent: Option<Result<ConsulFacts, Fault>>,
-) -> Result<Question, Fault> {
-    let platform = match (spec.verify, spec.platform.as_ref().or(node.map(|node| &node.platform))) {
-        (Verify::Off, _) => None,
-        (_, None) => {
-            return Err(Fault::awaited(Reason::NodeUnknown, format!("the platform of the node `{name}` is not known")));
-        }
-        (_, known) => known.cloned(),
-    };
-    // Another agent's list would be a guess: the point of a node's status is that agents differ.
-    let unheard = || {
-        Fault::awaited(
-            Reason::NodeUnknown,
-            format!("the node `{name}` has not been able to read its Consul agent's Envoy versions"),
-        )
-        .with_hint(format!("See the warning in `pillion get node {name}`, or set `versions` in the spec"))
-    };
-    let agent = match (&spec.versions, node) {
-        (Some(_), _) => None,
-        (None, Some(node)) => Some(node.consul.clone().ok_or_else(unheard)),
-        (None, None) => own_agent,
-    };
-    let supported = match &agent {
-        Some(agent) => agent.as_ref().map_err(Fault::clone).and_then(supported_by),
-        None => Ok(Supported::Listed(spec.versions.clone().unwrap_or_default())),
-    };
+impl Query {
+    /// `own_agent` is the resolver's own Consul agent, which is asked if neither the spec nor a node gives the versions.
+    pub(crate) fn new(
+        name: &str,
+        spec: &ImageSpec,
+        node: Option<&NodeResult>,
+        own_agent: Option<Result<ConsulFacts, Fault>>,
+    ) -> Result<Query, Fault> {
+        let platform = match (spec.verify, spec.platform.as_ref().or(node.map(|node| &node.platform))) {
+            (Verify::Off, _) => None,
+            (_, None) => {
+                return Err(Fault::awaited(
+                    Reason::NodeUnknown,
+                    format!("the platform of the node `{name}` is not known"),
+                ));
+            }
+            (_, known) => known.cloned(),
+        };
+        // Another agent's list would be a guess: the point of a node's status is that agents differ.
+        let unknown_versions = || {
+            let message = format!("the node `{name}` has not been able to read its Consul agent's Envoy versions");
+            let hint = format!("See the warning in `pillion get node {name}`, or set `versions` in the spec");
+            Fault::awaited(Reason::NodeUnknown, message).with_hint(hint)
+        };
+        let agent = match (&spec.versions, node) {
+            (Some(_), _) => None,
+            (None, Some(node)) => Some(node.consul.clone().ok_or_else(unknown_versions)),
+            (None, None) => own_agent,
+        };
+        let supported = match &agent {
+            Some(agent) => agent.as_ref().map_err(Fault::clone).and_then(supported_by),
+            None => Ok(Supported::Listed(spec.versions.clone().unwrap_or_default())),
+        };
 
-    let (mut template, mut source) = template(name, spec, node)?;
-    let (mut versions, mut warnings) = (Vec::new(), Vec::new());
-    match supported {
-        // An image that names its version needs no list, so Consul's absence does not hold it up.
-        Ok(Supported::Listed(list)) if !template.has_variable() => warnings.extend(unsupported(&template, &list)),
-        _ if !template.has_variable() => {}
-        Err(fault) => return Err(fault),
-        Ok(Supported::Legacy) if source == Source::Default => {
-            (template, source) = (LEGACY.parse().map_err(unusable)?, Source::LegacyFallback)
+        let (mut template, mut source) = template(name, spec, node)?;
+        let (mut versions, mut warnings) = (Vec::new(), Vec::new());
+        match supported {
+            // An image that names its version needs no list, so Consul's absence does not hold it up.
+            Ok(Supported::Listed(list)) if !template.has_variable() => warnings.extend(unsupported(&template, &list)),
+            _ if !template.has_variable() => {}
+            Err(fault) => return Err(fault),
+            Ok(Supported::Legacy) if source == Source::Default => {
+                (template, source) = (LEGACY.parse().map_err(unusable)?, Source::LegacyFallback)
+            }
+            // Whoever names a registry may be unable to reach any other.
+            Ok(Supported::Legacy) => versions.push(LEGACY_VERSION.parse().map_err(unusable)?),
+            Ok(Supported::Listed(list)) if list.is_empty() => return Err(no_versions()),
+            Ok(Supported::Listed(list)) => versions = list,
         }
-        // Whoever names a registry may be unable to reach any other.
-        Ok(Supported::Legacy) => versions.push(LEGACY_VERSION.parse().map_err(unusable)?),
-        Ok(Supported::Listed(list)) if list.is_empty() => return Err(no_versions()),
-        Ok(Supported::Listed(list)) => versions = list,
+        versions.sort_by(|a, b| b.cmp(a));
+        versions.dedup();
+        let consul_version = agent.and_then(Result::ok).map(|agent| agent.version);
+        let must_verify = spec.verify == Verify::Require;
+        Ok(Self { template, source, versions, platform, must_verify, consul_version, warnings })
     }
-    versions.sort_by(|a, b| b.cmp(a));
-    versions.dedup();
-    let consul_version = agent.and_then(Result::ok).map(|agent| agent.version);
-    Ok(Question {
-        template,
-        source,
-        versions,
-        platform,
-        required: spec.verify == Verify::Require,
-        consul_version,
-        warnings,
-    })
+
+    /// Returns the name under which nodes would pull this version.
+    pub(crate) fn image(&self, version: Option<&Version>, registries: &RegistryArgs) -> Result<Reference, Fault> {
+        let name = version.map_or_else(|| self.template.to_string(), |version| self.template.fill(version));
+        Ok(registries.mirrored(name.parse().map_err(unusable)?))
+    }
 }
 
 fn template(name: &str, spec: &ImageSpec, node: Option<&NodeResult>) -> Result<(Template, Source), Fault> {
@@ -127,10 +130,9 @@ fn supported_by(agent: &ConsulFacts) -> Result<Supported, Fault> {
 fn unsupported(pinned: &Template, list: &[Version]) -> Option<Warning> {
     let version = Version::in_tag(&pinned.as_str().parse().ok()?)?;
     let listed = list.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
-    let known = list.is_empty() || list.iter().any(|other| other.same_minor(&version));
-    (!known).then(|| {
-        Warning::new(Reason::Unsupported, format!("the image is Envoy {version}, and Consul supports {listed}"))
-    })
+    let is_supported = list.is_empty() || list.iter().any(|other| other.same_minor(&version));
+    let message = || format!("the image is Envoy {version}, and Consul supports {listed}");
+    if is_supported { None } else { Some(Warning::new(Reason::Unsupported, message())) }
 }
 
 #[cfg(test)]
@@ -148,14 +150,14 @@ mod tests {
         })
     }
 
-    fn ask(image: Option<&str>, agent: Result<ConsulFacts, Fault>) -> Result<Question, Fault> {
+    fn ask(image: Option<&str>, agent: Result<ConsulFacts, Fault>) -> Result<Query, Fault> {
         let spec =
             ImageSpec { image: image.map(|text| text.parse().unwrap()), verify: Verify::Off, ..ImageSpec::default() };
-        question("pi4", &spec, None, Some(agent))
+        Query::new("pi4", &spec, None, Some(agent))
     }
 
-    fn versions(question: &Question) -> Vec<String> {
-        question.versions.iter().map(ToString::to_string).collect()
+    fn versions(query: &Query) -> Vec<String> {
+        query.versions.iter().map(ToString::to_string).collect()
     }
 
     #[test]
