@@ -1,51 +1,24 @@
-//! The `pillion` command.
+//! The `pillion` command: arguments in, a library call, text out.
+//!
+//! Start at `Command` below, which names each module in `commands`. `args` has the flags that commands share, and
+//! `output` the printing. What a command decides is in `pillion-client`, or in the service that it concerns.
 #![doc(hidden)]
 
-mod apply;
-mod audit;
-mod changes;
-mod colour;
-mod completions;
-mod confirm;
-mod delete;
-mod dev;
-mod diff;
-mod doctor;
-mod entry_files;
-mod escape;
-mod explain;
-mod export;
-mod fields;
-mod files;
-mod fleet;
-mod gc;
-mod image;
-mod labels;
-mod look;
-mod monitor;
-mod node;
+mod args;
+mod commands;
 mod output;
-mod permissions;
-mod prune;
-mod read;
-mod selection;
-mod send;
-mod served;
-mod services;
-mod setup;
-mod stuck;
-mod tree;
-mod volume;
-mod wait;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::CommandFactory;
 use pillion_bus::NatsArgs;
 use pillion_sys::UsageError;
 
+use commands::*;
+use output::colour::{BAD, STDERR};
+
 /// Keeps the plumbing beside a Consul service mesh correct, over NATS
-#[derive(Parser)]
+#[derive(clap::Parser)]
 #[command(
     name = "pillion",
     version,
@@ -64,10 +37,10 @@ enum Command {
     /// Send the resources in files that have changed, as desired state
     Apply(apply::Apply),
     /// Show statuses
-    Get(read::Get),
+    Get(get::Get),
     /// Show statuses, then each change
     #[command(after_help = "Examples:\n  pillion watch claim\n  pillion watch -l repo=shop -o json")]
-    Watch(read::Query),
+    Watch(get::Query),
     /// Delete resources, and clean up what they made
     Delete(delete::Delete),
     /// Show what apply would change; exit 1 if anything, and 3 if it cannot compare
@@ -75,7 +48,7 @@ enum Command {
     /// Print resources as files that apply takes
     Export(export::Export),
     /// Check files, with no server
-    Validate(files::Validate),
+    Validate(validate::Validate),
     /// Explain a reason code or a kind
     Explain(explain::Explain),
     /// Find what is broken in a Nomad and Consul cluster, with no NATS; it only reads
@@ -126,7 +99,7 @@ enum Service {
     /// Pin verified Envoy images on the nodes of an unmodified Nomad
     Nomad(pillion_nomad::Args),
     /// Give Prometheus what is stuck or about to expire, in the whole fleet
-    Monitor(monitor::Args),
+    Monitor(pillion_monitor::Args),
     /// A CSI plugin whose volumes are directories, for trying pillion
     CsiDir(pillion_csi_dir::Args),
 }
@@ -145,7 +118,7 @@ pub fn main() -> ExitCode {
         Command::Serve(Service::Workload(args)) => pillion_workload::run(&nats, args),
         Command::Serve(Service::Nomad(args)) => pillion_nomad::run(&nats, args),
         Command::Serve(Service::CsiDir(args)) => pillion_csi_dir::run(args),
-        Command::Serve(Service::Monitor(args)) => monitor::run(&nats, &args),
+        Command::Serve(Service::Monitor(args)) => pillion_monitor::run(&nats, &args),
         Command::Services(services) => finish(services.run(&nats)),
         Command::Node(node) => finish(node.run(&nats)),
         Command::Gc(gc) => finish(gc.run(&nats)),
@@ -163,7 +136,7 @@ pub fn main() -> ExitCode {
         Command::Export(export) => finish(export.run(&nats)),
         Command::Setup(setup) => finish(setup.run(&nats)),
         Command::Permissions(permissions) => finish(async { permissions.run() }),
-        Command::Completions(completions) => finish(async { completions.run() }),
+        Command::Completions(completions) => finish(async { completions.run(Program::command()) }),
         Command::Dev(dev) => finish(dev.run()),
     }
 }
@@ -172,7 +145,7 @@ fn finish(command: impl Future<Output = anyhow::Result<()>>) -> ExitCode {
     finish_or(1, command)
 }
 
-/// `failure` is the exit code for what is neither a finding nor a wrong call.
+/// `failure` is the exit code for what is neither a finding nor a usage error.
 fn finish_or(failure: u8, command: impl Future<Output = anyhow::Result<()>>) -> ExitCode {
     let executor = tokio::runtime::Builder::new_current_thread().enable_all().build();
     match executor.map_err(Into::into).and_then(|executor| executor.block_on(command)) {
@@ -180,7 +153,7 @@ fn finish_or(failure: u8, command: impl Future<Output = anyhow::Result<()>>) -> 
         Err(error) if error.is::<output::PipeClosed>() => ExitCode::SUCCESS,
         Err(error) if error.is::<output::Findings>() => ExitCode::FAILURE,
         Err(error) => {
-            output::note(format_args!("{} {error:#}", colour::note(colour::BAD.bold(), "error:")));
+            output::note(format_args!("{} {error:#}", STDERR.paint(BAD.bold(), "error:")));
             let is_usage_error =
                 error.is::<UsageError>() || matches!(error.downcast_ref(), Some(pillion_bus::Error::Settings(_)));
             ExitCode::from(if is_usage_error { 2 } else { failure })
@@ -190,11 +163,11 @@ fn finish_or(failure: u8, command: impl Future<Output = anyhow::Result<()>>) -> 
 
 #[cfg(test)]
 mod tests {
-    use clap::CommandFactory;
+    use clap::Parser;
 
     use super::*;
 
-    /// The words of an example, as `pillion` takes them.
+    /// Returns the words of an example, as `pillion` takes them.
     fn arguments(line: &str) -> Option<Vec<String>> {
         let line = line.strip_prefix("  ")?.split(" > ").next()?.replace("pillion-", "pillion serve ");
         let line = line.replace(" -sidecar-for", " --sidecar-for");

@@ -1,9 +1,10 @@
 //! Reads the YAML, JSON and HCL files that people give to pillion, and finds the line of a problem in them.
 //!
 //! Start at [`File`]. `parse` chooses the format and reads JSON and YAML, `hcl` reads Consul's HCL, and `lines` finds
-//! the line of a field.
+//! the line of a field. `directory` finds the files below a directory.
 #![doc(hidden)]
 
+mod directory;
 mod hcl;
 mod lines;
 mod parse;
@@ -13,6 +14,8 @@ use std::path::{Path, PathBuf};
 
 use pillion_schemas::Invalid;
 use serde_json::Value;
+
+pub use directory::{Found, search};
 
 const MAX_BYTES: u64 = 64 << 20;
 

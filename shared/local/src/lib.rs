@@ -1,6 +1,7 @@
 //! Real servers on this machine's loopback, for `pillion dev` and the tests.
 #![doc(hidden)]
 
+pub mod dev;
 mod port;
 mod process;
 pub mod provision;

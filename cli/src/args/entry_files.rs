@@ -1,0 +1,74 @@
+//! Consul's own files for ingress-gateway entries, taken as resources.
+
+use pillion_client::LabelSelector;
+use pillion_schemas::kinds::ingress::{ENTRY_KIND, Ingress};
+use pillion_schemas::kinds::{Tenancy, field, fold_key};
+use pillion_schemas::text::quote;
+use pillion_schemas::{Invalid, Kind, Segment};
+use serde_json::{Value, json};
+
+#[derive(Default, clap::Args)]
+#[command(next_help_heading = "For Consul's own entry files")]
+pub(crate) struct EntryArgs {
+    /// Their scope: the primary datacenter [default: dc1]
+    #[arg(long, env = "PILLION_DATACENTER", value_name = "NAME")]
+    datacenter: Option<Segment>,
+    /// Take over entries that exist
+    #[arg(long, env = "PILLION_ADOPT", value_parser = pillion_consul::boolean)]
+    adopt: bool,
+    /// Write the service-defaults that their listeners need
+    #[arg(long, env = "PILLION_MANAGE_PROTOCOLS", value_parser = pillion_consul::boolean)]
+    manage_protocols: bool,
+}
+
+impl EntryArgs {
+    /// Returns `None` if the item is not one of Consul's entries.
+    pub(crate) fn wrap(&self, item: &Value, selector: &LabelSelector) -> Option<Result<Value, Invalid>> {
+        let fields = item
+            .as_object()
+            .filter(|fields| !["spec", "scope", "deleted"].iter().any(|name| fields.contains_key(*name)))?;
+        // Every kind of Consul's but `mesh` has a hyphen, and none of ours has.
+        let kind = field(fields, "kind")?.as_str().filter(|kind| kind.contains('-') || *kind == "mesh")?;
+        if kind != ENTRY_KIND {
+            let problem = format!(
+                "of Consul's entries, pillion takes only `{ENTRY_KIND}`; write {} with `consul config write`",
+                quote(kind)
+            );
+            return Some(Err(Invalid::new(problem).within("Kind")));
+        }
+        let name = field(fields, "name").and_then(Value::as_str).filter(|name| !name.is_empty());
+        Some(name.ok_or_else(|| Invalid::new("the entry needs a `Name`, as text")).map(|name| {
+            let mut entry = item.clone();
+            tidy(&mut entry);
+            // A file that was saved from `consul config read` still has pillion's marks.
+            if let Some(meta) = entry.get_mut("Meta").and_then(Value::as_object_mut) {
+                meta.retain(|key, _| !key.starts_with("pillion-"));
+            }
+            let mut resource = json!({
+                "kind": Ingress::NAME,
+                "scope": self.datacenter.as_ref().map_or("dc1", Segment::as_str),
+                "name": pillion_ingress::export::resource_name(name, &Tenancy::of(fields)),
+                "spec": {"entry": entry, "adopt": self.adopt, "manage_protocols": self.manage_protocols},
+            });
+            selector.pairs.iter().for_each(|(key, value)| resource["labels"][key] = json!(value));
+            resource
+        }))
+    }
+}
+
+/// Consul's command takes keys in any case, and one item in place of a list.
+fn tidy(value: &mut Value) {
+    const LISTS: [&str; 3] = ["Listeners", "Services", "Hosts"];
+    let Some(fields) = value.as_object_mut() else { return };
+    for name in ["Kind", "Name", "Meta", "Port", "Protocol"].into_iter().chain(LISTS) {
+        let spellings: Vec<_> = fields.keys().filter(|key| fold_key(key) == fold_key(name)).cloned().collect();
+        // Two spellings are left for validation to name.
+        let [spelling] = &spellings[..] else { continue };
+        let Some(mut inner) = fields.remove(spelling) else { continue };
+        if LISTS.contains(&name) && (inner.is_object() || inner.is_string()) {
+            inner = Value::Array(vec![inner]);
+        }
+        inner.as_array_mut().into_iter().flatten().for_each(tidy);
+        fields.insert(name.into(), inner);
+    }
+}

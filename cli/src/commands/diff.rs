@@ -1,0 +1,141 @@
+//! `pillion diff`.
+
+use futures::StreamExt;
+use pillion_bus::{Bus, Error, NatsArgs};
+use pillion_client::operations::apply::Comparison;
+use pillion_client::text::words;
+use pillion_client::{Fleet, Message, StoredResource, body_of};
+use pillion_ingress::preview::{self, Difference, Preview};
+use pillion_schemas::kinds::Tenancy;
+use pillion_schemas::kinds::ingress::Ingress;
+use pillion_schemas::text::one_line;
+use pillion_schemas::{Change, Key, Kind};
+use serde_json::{Value, json};
+
+use crate::args::Declared;
+use crate::output::colour::{self, STDOUT};
+use crate::output::{Findings, Format, Output, fault_json, fields, note, print, print_json};
+
+/// A failure exits with this code, since 1 says that there are changes.
+pub(crate) const NOT_COMPARED: u8 = 3;
+
+/// This keeps a request to the ingress writer well within the size of a message.
+const MAX_BESIDE: usize = 2000;
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  pillion diff -f web.yaml
+  pillion diff -f . --prune -l repo=shop")]
+pub(crate) struct Diff {
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    declared: Declared,
+}
+
+struct ResourceDiff<'a> {
+    key: &'a Key,
+    action: &'static str,
+    /// NATS has lost the resource's newest message, so `fields` may not be what changes.
+    is_rewound: bool,
+    fields: Vec<Difference>,
+    consul: Preview,
+}
+
+impl<'a> ResourceDiff<'a> {
+    fn new(message: &'a Message, fleet: &Fleet, consul: Preview) -> Self {
+        let stored = fleet.get(&message.key).and_then(StoredResource::desired).and_then(Result::ok);
+        let before = stored.filter(|stored| matches!(stored.change, Change::Apply(_))).as_ref().map(body_of);
+        let action = match (&message.desired.change, &before) {
+            _ if message.is_unchanged() => "unchanged",
+            (Change::Delete, _) => "delete",
+            (Change::Orphan, _) => "orphan",
+            (Change::Apply(_), None) => "create",
+            (Change::Apply(_), Some(_)) => "update",
+        };
+        let fields = match message.is_tombstone() {
+            true => Vec::new(),
+            false => fields::differences(&before.unwrap_or_default(), &body_of(&message.desired)),
+        };
+        let is_rewound = fleet.get(&message.key).is_some_and(StoredResource::is_rewound);
+        Self { key: &message.key, action, is_rewound, fields, consul }
+    }
+
+    fn text(&self) -> String {
+        let mut lines = vec![format!("{}: {}", words(self.key), self.action)];
+        if self.is_rewound {
+            lines.push("  Rewound: NATS has lost its newest message, so it is sent again whatever is stored".into());
+        }
+        lines.extend(self.fields.iter().map(|field| format!("  {}", field_line(field))));
+        for write in &self.consul.writes {
+            lines.push(format!(
+                "  in Consul, {} {} {}{}",
+                format!("{:?}", write.action).to_lowercase(),
+                write.kind,
+                json!(write.name),
+                Tenancy::new(write.partition.as_deref(), write.namespace.as_deref())
+            ));
+            lines.extend(write.fields.iter().map(|field| format!("    {}", field_line(field))));
+        }
+        lines.extend(
+            self.consul.obstacle.iter().map(|fault| format!("  it would stall with {fault}\n  hint: {}", fault.hint())),
+        );
+        lines.join("\n")
+    }
+
+    fn json(&self) -> Value {
+        let stall = self.consul.obstacle.as_ref().map(fault_json);
+        json!({"kind": self.key.kind, "scope": self.key.scope, "name": self.key.name, "action": self.action, "rewound": self.is_rewound, "fields": self.fields, "consul": self.consul.writes, "stall": stall})
+    }
+}
+
+fn field_line(Difference { path, before, after }: &Difference) -> String {
+    let path = one_line(path, 300);
+    match (before, after) {
+        (Value::Null, _) => STDOUT.paint(colour::GOOD, format_args!("+ {path}: {after}")),
+        (_, Value::Null) => STDOUT.paint(colour::BAD, format_args!("- {path}: {before}")),
+        _ => STDOUT.paint(colour::UNSETTLED, format_args!("~ {path}: {before} -> {after}")),
+    }
+}
+
+async fn in_consul(bus: &Bus, message: &Message, changed: &[&Key]) -> anyhow::Result<Preview> {
+    if message.key.kind.as_str() != Ingress::NAME {
+        return Ok(Preview::default());
+    }
+    let beside = changed.iter().filter(|key| key.scope == message.key.scope && **key != &message.key);
+    let beside = beside.take(MAX_BESIDE).map(|key| key.name.to_string()).collect();
+    let why = match preview::ask(bus, &message.key, &message.body, beside).await {
+        Err(Error::NoResponders) => "no writer serves its scope".into(),
+        Err(denied @ Error::Denied(_)) => denied.to_string(),
+        answer => return Ok(answer?),
+    };
+    note(format_args!("{}: not compared with Consul: {why}", words(&message.key)));
+    Ok(Preview::default())
+}
+
+impl Diff {
+    pub(crate) async fn run(self, nats: &NatsArgs) -> anyhow::Result<()> {
+        let mut messages = self.declared.load()?;
+        let client = super::connect(nats).await?;
+        let Comparison { fleet, refusal } = self.declared.options.compare(&client, &mut messages).await?;
+        if let Some(refusal) = refusal {
+            note(format_args!("warning: `apply` would send nothing, since {refusal}"));
+        }
+        let changed = messages.iter().filter(|message| !message.is_unchanged()).map(|message| &message.key);
+        let changed: Vec<_> = changed.filter(|key| key.kind.as_str() == Ingress::NAME).collect();
+        let mut previews =
+            futures::stream::iter(&messages).map(|message| in_consul(&client.bus, message, &changed)).buffered(8);
+        let mut diffs = Vec::new();
+        for message in &messages {
+            let consul = previews.next().await.transpose()?.unwrap_or_default();
+            if !message.is_unchanged() || !consul.writes.is_empty() || consul.obstacle.is_some() {
+                diffs.push(ResourceDiff::new(message, &fleet, consul));
+            }
+        }
+        let printed = match self.output.format {
+            Format::Json => print_json(&Value::from_iter(diffs.iter().map(ResourceDiff::json))),
+            Format::Text => diffs.iter().try_for_each(|diff| print(diff.text())),
+        };
+        if diffs.is_empty() { printed } else { Err(Findings.into()) }
+    }
+}

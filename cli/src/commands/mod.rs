@@ -1,0 +1,34 @@
+//! One module for each command: its flags, a call into a library, and what it prints.
+
+pub(crate) mod apply;
+pub(crate) mod audit;
+pub(crate) mod completions;
+pub(crate) mod delete;
+pub(crate) mod dev;
+pub(crate) mod diff;
+pub(crate) mod doctor;
+pub(crate) mod explain;
+pub(crate) mod export;
+pub(crate) mod gc;
+pub(crate) mod get;
+pub(crate) mod image;
+pub(crate) mod node;
+pub(crate) mod permissions;
+pub(crate) mod services;
+pub(crate) mod setup;
+pub(crate) mod validate;
+pub(crate) mod volume;
+
+use pillion_bus::{Bus, NatsArgs};
+use pillion_client::{Client, Notice};
+
+use crate::output::{note, status};
+
+async fn connect(nats: &NatsArgs) -> anyhow::Result<Client> {
+    Ok(Client::new(Bus::connect(nats, "pillion").await?, |notice| match notice {
+        Notice::Text(text) => note(text),
+        Notice::Progress { settled, total, status } => {
+            note(format_args!("[{settled}/{total}] {}", status::line(status)))
+        }
+    }))
+}

@@ -1,0 +1,209 @@
+//! `pillion permissions`: the least that each role needs of NATS, Consul and Nomad.
+
+use std::collections::BTreeSet;
+
+use pillion_bus::{Grants, Stream, USUAL_INBOX};
+use pillion_consul::Permission;
+use pillion_schemas::Segment;
+use pillion_schemas::kinds::ConsulName;
+use pillion_sys::UsageError;
+use serde_json::json;
+
+use crate::output;
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Role {
+    /// pillion-resolver
+    Resolver,
+    /// pillion-ingress, for --datacenter
+    Ingress,
+    /// pillion-csi controller, for each --plugin
+    CsiController,
+    /// pillion-csi node, on --node, for each --plugin
+    CsiNode,
+    /// pillion-bootstrap, on --node
+    Bootstrap,
+    /// pillion-node, on --node
+    Node,
+    /// pillion-workload, on --node
+    Workload,
+    /// pillion-nomad, for --cluster
+    Nomad,
+    /// pillion audit, which needs no NATS
+    Audit,
+    /// pillion-monitor
+    Monitor,
+    /// Reads everything and changes nothing: get, watch, diff, export, services
+    Subscriber,
+    /// Also sends desired state: apply, delete, node drain, volume detach
+    Publisher,
+    /// Also makes streams and removes messages: setup, gc, node forget
+    Admin,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Format {
+    /// Every part, with headings
+    Text,
+    /// A user's `permissions`, for nats-server's configuration
+    Nats,
+    /// The rules of a Consul policy
+    Consul,
+    /// The rules of a Nomad policy
+    Nomad,
+    Json,
+}
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "Examples:\n  pillion permissions publisher\n  pillion permissions node bootstrap csi-node --node pi4 --plugin disk -o nats"
+)]
+pub(crate) struct Permissions {
+    /// With several, one user can play them all
+    #[arg(value_name = "ROLE", required = true)]
+    roles: Vec<Role>,
+    /// The node's name
+    #[arg(long, env = "PILLION_NODE", value_name = "NAME")]
+    node: Option<Segment>,
+    /// The federation's primary datacenter
+    #[arg(long, env = "PILLION_DATACENTER", value_name = "NAME")]
+    datacenter: Option<Segment>,
+    /// A CSI plugin's id. It can be repeated
+    #[arg(long, value_name = "ID", value_delimiter = ',')]
+    plugin: Vec<Segment>,
+    /// Limit bootstrap and workload to this service and its sidecar. It can be repeated [default: any service]
+    #[arg(long, value_name = "NAME")]
+    service: Vec<ConsulName>,
+    /// Let ingress write service-defaults, for `manage_protocols`
+    #[arg(long, env = "PILLION_MANAGE_PROTOCOLS", value_parser = pillion_consul::boolean)]
+    manage_protocols: bool,
+    /// What pillion-nomad's --cluster is
+    #[arg(long, env = "PILLION_CLUSTER", value_name = "NAME", default_value = "main")]
+    cluster: Segment,
+    /// Let pillion-nomad pin and undo
+    #[arg(long, env = "PILLION_PIN", value_parser = pillion_consul::boolean)]
+    pin: bool,
+    /// What is printed
+    #[arg(short = 'o', long = "output", value_name = "FORMAT", default_value = "text")]
+    format: Format,
+}
+
+impl Permissions {
+    pub(crate) fn run(self) -> anyhow::Result<()> {
+        let mut grants = Grants::default();
+        self.roles.iter().try_for_each(|role| self.of_nats(*role, &mut grants))?;
+        let mut rules: BTreeSet<_> =
+            self.roles.iter().flat_map(|role| self.of_consul(*role)).map(|permission| permission.rule()).collect();
+        if rules.contains(&Permission::WriteServices.rule()) {
+            rules.remove(&Permission::ReadServices.rule());
+        }
+        let policy = Vec::from_iter(rules).join("\n");
+        let list = |subjects: &BTreeSet<String>| -> String {
+            subjects.iter().map(|subject| format!("    {}\n", json!(subject))).collect()
+        };
+        let nats = format!(
+            "permissions {{\n  publish: [\n{}  ]\n  subscribe: [\n{}  ]\n}}",
+            list(&grants.publish),
+            list(&grants.subscribe)
+        );
+        let consul = if policy.is_empty() { "# No token is needed." } else { &policy };
+        let nomad = self.of_nomad().join("\n");
+        // A user whose lists are empty may do anything.
+        let needs_nats = !grants.publish.is_empty();
+        let parts = [
+            needs_nats.then(|| format!("# NATS: in the user's entry\n{nats}")),
+            Some(format!("# Consul: the token's policy\n{consul}")),
+            (!nomad.is_empty()).then(|| format!("# Nomad: the token's policy\n{nomad}")),
+        ];
+        output::print(match self.format {
+            Format::Text => Vec::from_iter(parts.into_iter().flatten()).join("\n\n"),
+            Format::Nats if !needs_nats => return Err(UsageError("an audit needs no NATS user".into()).into()),
+            Format::Nomad if nomad.is_empty() => "# No token is needed.".into(),
+            Format::Nomad => nomad,
+            Format::Nats => nats,
+            Format::Consul => consul.into(),
+            Format::Json => serde_json::to_string_pretty(
+                &json!({"nats": needs_nats.then_some(grants), "consul": policy, "nomad": nomad}),
+            )?,
+        })
+    }
+
+    fn of_nats(&self, role: Role, grants: &mut Grants) -> Result<(), UsageError> {
+        let missing = |flag: &str| {
+            let name = clap::ValueEnum::to_possible_value(&role).unwrap_or_default();
+            UsageError(format!("the role {} needs {flag}", name.get_name()))
+        };
+        let node = || self.node.as_ref().ok_or_else(|| missing("--node"));
+        let plugins = || Some(&self.plugin).filter(|all| !all.is_empty()).ok_or_else(|| missing("--plugin"));
+        match role {
+            Role::Resolver => pillion_resolver::needs(grants),
+            Role::Ingress => {
+                pillion_ingress::needs(grants, self.datacenter.as_ref().ok_or_else(|| missing("--datacenter"))?)
+            }
+            Role::CsiController => {
+                plugins()?.iter().for_each(|plugin| pillion_csi::permissions::controller(grants, plugin))
+            }
+            Role::CsiNode => {
+                let node = node()?;
+                plugins()?.iter().for_each(|plugin| pillion_csi::permissions::node(grants, plugin, node));
+            }
+            Role::Bootstrap => pillion_bootstrap::needs(grants, node()?),
+            Role::Node => pillion_node::needs(grants, node()?),
+            Role::Workload => pillion_workload::needs(grants, node()?),
+            Role::Nomad => pillion_nomad::needs(grants, &self.cluster),
+            Role::Audit => {}
+            Role::Monitor => pillion_monitor::permissions(grants),
+            Role::Subscriber => {
+                pillion_client::grant_survey(grants, USUAL_INBOX);
+                grants.hear_statuses(">");
+                grants.read(Stream::Desired, ">");
+                grants.read(Stream::Status, ">");
+                grants.call(&pillion_ingress::preview::address("*"));
+            }
+            Role::Publisher => {
+                self.of_nats(Role::Subscriber, grants)?;
+                grants.write(Stream::Desired, ">");
+            }
+            Role::Admin => {
+                self.of_nats(Role::Publisher, grants)?;
+                Stream::ALL.into_iter().for_each(|stream| grants.administer(stream));
+            }
+        }
+        Ok(())
+    }
+
+    fn of_nomad(&self) -> Vec<String> {
+        use pillion_nomad_api::Permission::{ReadAgent, ReadNodes, WriteNodes};
+        let [bridges, audits] = [Role::Nomad, Role::Audit].map(|role| self.roles.contains(&role));
+        let nodes = (bridges || audits).then_some(if bridges && self.pin { WriteNodes } else { ReadNodes });
+        let mut rules = Vec::from_iter(nodes.map(|permission| permission.rule()));
+        if audits {
+            let capabilities = json!(["list-jobs", "read-job", "read-fs", "csi-list-volume", "csi-read-volume"]);
+            rules.extend([ReadAgent.rule(), format!(r#"namespace "*" {{ capabilities = {capabilities} }}"#)]);
+        }
+        rules
+    }
+
+    fn of_consul(&self, role: Role) -> Vec<Permission> {
+        use Permission::{ReadAgent, ReadNodes, ReadServices, WriteOperator, WriteService, WriteServices};
+        match role {
+            Role::Resolver | Role::Node | Role::Nomad => vec![ReadAgent],
+            // The runner's token reports the script checks of services that name no token.
+            Role::Workload if self.service.is_empty() => vec![ReadAgent, WriteServices],
+            Role::Workload => {
+                self.service.iter().map(|name| WriteService(name.to_string())).chain([ReadAgent]).collect()
+            }
+            Role::Audit => vec![ReadAgent, ReadServices],
+            Role::Ingress => {
+                vec![ReadAgent, WriteOperator, if self.manage_protocols { WriteServices } else { ReadServices }]
+            }
+            // The runner reads services to see who shares a port. With `--share-token`, Envoy finds its upstreams with it too.
+            Role::Bootstrap if self.service.is_empty() => vec![ReadAgent, ReadNodes, WriteServices],
+            Role::Bootstrap => {
+                let names = self.service.iter().flat_map(|name| [name.to_string(), format!("{name}-sidecar-proxy")]);
+                names.map(WriteService).chain([ReadAgent, ReadNodes, ReadServices]).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+}
