@@ -1,12 +1,13 @@
-//! The writer's rules, for judging entries that others write. No I/O.
+//! The writer's rules, for judging entries that others write.
 
 use pillion_consul::ConfigEntry;
+pub use pillion_consul_config::Difference;
+use pillion_consul_config::defaults::service_protocol;
+use pillion_consul_config::entry_id;
+use pillion_consul_config::marks::OWNER;
 use pillion_schemas::kinds::Tenancy;
 
-use crate::address;
-pub use crate::compare::Difference;
-use crate::entries;
-use crate::marks::OWNER;
+use crate::gateway::routes;
 
 /// The installation of pillion that declares the entry, if one does.
 pub fn owner(entry: &ConfigEntry) -> Option<&str> {
@@ -16,7 +17,7 @@ pub fn owner(entry: &ConfigEntry) -> Option<&str> {
 /// Their Meta aside, and the case of their names.
 pub fn differences(stored: &ConfigEntry, declared: &ConfigEntry) -> Vec<Difference> {
     let like_stored = ConfigEntry { name: stored.name.clone(), meta: stored.meta.clone(), ..declared.clone() };
-    crate::compare::differences(Some(stored), Some(&like_stored))
+    pillion_consul_config::differences(Some(stored), &like_stored)
 }
 
 pub struct Mismatch {
@@ -29,9 +30,9 @@ pub struct Mismatch {
 /// `defaults` are all the service-defaults, and `global` the proxy-defaults.
 pub fn mismatches(gateway: &ConfigEntry, defaults: &[ConfigEntry], global: Option<&ConfigEntry>) -> Vec<Mismatch> {
     let mut mismatches = std::collections::BTreeMap::new();
-    for (id, listener_speaks) in entries::routes(gateway) {
+    for (id, listener_speaks) in routes(gateway) {
         let (tenancy, name) = Tenancy::split(&id);
-        let service_speaks = entries::protocol(defaults.iter().find(|entry| address::id(entry) == id), global);
+        let service_speaks = service_protocol(defaults.iter().find(|entry| entry_id(entry) == id), global);
         let listener_speaks = listener_speaks.to_lowercase();
         if name != "*" && listener_speaks != service_speaks {
             let mismatch =

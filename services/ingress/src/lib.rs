@@ -1,25 +1,19 @@
-//! `pillion-ingress`: serves `ingress`, for one Consul federation.
+//! `pillion-ingress`, the writer: it keeps one ingress-gateway entry in Consul for each `ingress` of one federation.
+//!
+//! Start with `plan/mod.rs`, which makes every decision. `writer/` does the I/O around it: `observe.rs` reads, and
+//! `apply.rs` writes. What holds for entries of every kind is in `pillion-consul-config`.
 #![doc(hidden)]
 
-mod address;
-mod checkpoints;
-mod compare;
-mod dependents;
-mod entries;
 pub mod export;
 pub mod foreign;
-mod look;
-mod marks;
-mod memo;
-mod mirror;
-mod ownership;
-mod pace;
+mod gateway;
+mod history;
+mod identity;
+mod pacing;
+mod peers;
 mod plan;
 pub mod preview;
-mod protocols;
-mod survey;
-mod undo;
-mod wants;
+mod store;
 mod writer;
 
 use std::process::ExitCode;
@@ -28,13 +22,18 @@ use std::time::Duration;
 
 use pillion_bus::{Grants, NatsArgs};
 use pillion_consul::{Consul, ConsulArgs, TenancyArgs};
+use pillion_consul_config::Cache;
 use pillion_runtime::{Permissions, Runtime, Selector, ServiceArgs};
 use pillion_schemas::Segment;
 use pillion_schemas::kinds::ingress::Ingress;
 use pillion_sys::UsageError;
 
+use crate::pacing::RateLimit;
+use crate::store::EntryStore;
+use crate::writer::{IngressReconciler, Writer};
+
 const NAME: &str = "ingress";
-const CHECKPOINTS: &str = "entry";
+const STORE: &str = "entry";
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:
@@ -58,26 +57,23 @@ pub struct Args {
 }
 
 pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
-    pillion_runtime::run(NAME, None, nats, &args.service, async |host| {
+    pillion_runtime::run(NAME, None, nats, &args.service, async |runtime| {
         let consul = Consul::new(&args.consul).map_err(UsageError)?;
         let datacenter = match args.datacenter {
             Some(given) => given,
-            None => primary_datacenter(host, &consul).await?,
+            None => primary_datacenter(runtime, &consul).await?,
         };
-        let mut manager = host.cluster_manager(datacenter.as_str());
-        let writer = Arc::new(writer::Writer {
-            resources: manager.resources::<Ingress>(&Selector::Scope(datacenter.clone()))?,
-            checkpoints: checkpoints::Checkpoints(manager.cache(CHECKPOINTS)?),
-            surveys: survey::Surveys::default(),
-            mirror: mirror::Mirror::new(consul.within(&args.tenancy.tenancy()), datacenter),
-            owner: args.owner,
-            wants: wants::Wants::default(),
-            memos: Default::default(),
-            limit: pace::RateLimit::new(args.writes_per_second),
-        });
-        manager.reconcile(writer.resources.clone(), writer::Passes(writer.clone()));
-        let bus = host.bus.clone();
-        manager.background_task(move || writer.clone().attend(bus.clone()));
+        let mut manager = runtime.cluster_manager(datacenter.as_str());
+        let writer = Arc::new(Writer::new(
+            manager.resources::<Ingress>(&Selector::Scope(datacenter.clone()))?,
+            EntryStore(manager.cache(STORE)?),
+            Cache::new(consul.within(&args.tenancy.tenancy()), datacenter),
+            args.owner,
+            RateLimit::new(args.writes_per_second),
+        ));
+        manager.reconcile(writer.resources.clone(), IngressReconciler(writer.clone()));
+        let bus = runtime.bus.clone();
+        manager.background_task(move || writer.clone().lead(bus.clone()));
         manager.run().await
     })
 }
@@ -85,12 +81,12 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
 pub fn needs(grants: &mut Grants, datacenter: &Segment) {
     let mut manager = Permissions::cluster_manager(grants, NAME, datacenter.as_str());
     manager.resources::<Ingress>(&Selector::Scope(datacenter.clone()));
-    manager.store(CHECKPOINTS);
+    manager.store(STORE);
     grants.listen(&preview::address(datacenter.as_str()));
 }
 
 /// Waits for the agent: without the scope there is not even a status to report its absence in.
-async fn primary_datacenter(host: &Runtime, consul: &Consul) -> anyhow::Result<Segment> {
+async fn primary_datacenter(runtime: &Runtime, consul: &Consul) -> anyhow::Result<Segment> {
     loop {
         match consul.agent().await {
             Ok(agent) => {
@@ -98,7 +94,7 @@ async fn primary_datacenter(host: &Runtime, consul: &Consul) -> anyhow::Result<S
                 return name.map_err(|e| UsageError(format!("the datacenter will not do as a scope: {e}")).into());
             }
             Err(fault) => {
-                host.waiting(format!("cannot learn the datacenter: {fault}. {}, or set --datacenter", fault.hint()))
+                runtime.waiting(format!("cannot learn the datacenter: {fault}. {}, or set --datacenter", fault.hint()))
             }
         }
         tokio::time::sleep(Duration::from_millis(500)).await;
