@@ -1,15 +1,11 @@
 //! The message that a publisher sends to `pillion.desired.<kind>.<scope>.<name>`.
 
-use std::collections::BTreeMap;
-
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
 
 use crate::text::quote;
-use crate::{Invalid, Key, Kind, decode};
-
-pub type Labels = BTreeMap<String, String>;
+use crate::{Invalid, Key, Kind, Labels, decode, labels};
 
 /// A valid message.
 #[derive(Clone, Debug, PartialEq)]
@@ -68,7 +64,7 @@ impl<Spec: serde::de::DeserializeOwned> Desired<Spec> {
             }
         }
         K::check_key(key)?;
-        check_labels(&envelope.labels).map_err(|e| e.within("labels"))?;
+        labels::check(&envelope.labels).map_err(|e| e.within("labels"))?;
 
         let change = match (envelope.spec, envelope.deleted, envelope.orphan) {
             (Some(spec), false, false) => {
@@ -85,14 +81,4 @@ impl<Spec: serde::de::DeserializeOwned> Desired<Spec> {
         };
         Ok(Self { change, labels: envelope.labels })
     }
-}
-
-/// Labels are copied into every status, so they have to stay small.
-fn check_labels(labels: &Labels) -> Result<(), Invalid> {
-    Invalid::unless(labels.len() <= 64, || format!("there are {}, over the limit of 64", labels.len()))?;
-    labels.iter().try_for_each(|(key, value)| {
-        Invalid::unless((1..=128).contains(&key.len()) && value.len() <= 256, || {
-            format!("{} needs a key of 1 to 128 bytes and a value of at most 256", quote(key))
-        })
-    })
 }

@@ -1,5 +1,8 @@
 //! Everything that pillion puts on the wire, and the rules for reading it. No I/O.
 //!
+//! Start at `desired.rs` and `status.rs`, the two messages. `kinds` has each kind's spec and result, and `reason.rs` has
+//! every reason with its fix.
+//!
 //! The supported interface is the wire contract, not these Rust items.
 #![doc(hidden)]
 
@@ -8,7 +11,9 @@ mod desired;
 pub mod documents;
 mod fault;
 mod key;
+mod kind;
 pub mod kinds;
+mod labels;
 mod reason;
 mod secret;
 mod stamp;
@@ -16,10 +21,11 @@ mod status;
 pub mod text;
 
 pub use decode::Invalid;
-pub use desired::{Change, Desired, Labels};
+pub use desired::{Change, Desired};
 pub use fault::{Fault, Severity, rules_beyond};
 pub use key::{Key, Name, Segment};
-pub use kinds::Kind;
+pub use kind::Kind;
+pub use labels::Labels;
 pub use reason::{Area, Code, Reason};
 pub use secret::SecretName;
 pub use stamp::{Stamp, digest};

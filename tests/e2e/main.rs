@@ -11,6 +11,7 @@ mod dev;
 mod diagnosis;
 mod drift;
 mod entries;
+mod fake_bus;
 mod files;
 mod gitops;
 mod images;

@@ -24,7 +24,6 @@ mod service;
 mod storage;
 pub mod subjects;
 pub mod suites;
-mod users;
 mod world;
 
 use std::fmt::Debug;

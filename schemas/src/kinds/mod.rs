@@ -12,11 +12,7 @@ mod tenancy;
 pub mod volume;
 pub mod workload;
 
-use std::fmt::Debug;
-
-use schemars::{JsonSchema, Schema, SchemaGenerator};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+use schemars::{Schema, SchemaGenerator};
 use serde_json::Value;
 
 pub use consul_shape::{ConsulName, field, fold_key, fold_name, is_reserved_meta_key, is_zero, parse_bool};
@@ -25,35 +21,7 @@ pub use reference::{Digest, Reference};
 pub use tenancy::{Tenancy, TenancyName};
 
 use crate::desired::Envelope;
-use crate::{Change, Desired, Invalid, Key, Warning, text};
-
-pub trait Kind: 'static {
-    const NAME: &'static str;
-    const SUMMARY: &'static str;
-    /// What a resource's scope names.
-    const SCOPE: &'static str;
-    /// The command that serves a scope, with `{scope}` standing for it.
-    const SERVED_BY: &'static str;
-
-    /// A tombstone only resets the spec, so the result is not another resource's after it.
-    const OUTLIVES_DELETION: bool = false;
-
-    type Spec: Clone + Debug + PartialEq + Serialize + DeserializeOwned + JsonSchema + Send + Sync;
-    type Result: Debug + Serialize + JsonSchema + Send;
-
-    /// Rules for the resource's name, which hold for tombstones too.
-    fn check_key(_key: &Key) -> Result<(), Invalid> {
-        Ok(())
-    }
-
-    /// Rules that span fields. They run on arrival only, so a stored spec always opens.
-    fn check(key: &Key, spec: &Self::Spec) -> Result<(), Invalid>;
-
-    /// What is valid, and probably not what was meant.
-    fn warnings(_spec: &Self::Spec) -> Vec<Warning> {
-        Vec::new()
-    }
-}
+use crate::{Change, Desired, Invalid, Key, Kind, Warning, text};
 
 /// A kind, for code that learns which one it has at run time.
 pub struct AnyKind {
@@ -71,7 +39,7 @@ pub struct AnyKind {
 /// A valid message, whatever its kind.
 #[derive(Clone, Debug)]
 pub struct Checked {
-    /// With its spec as the service understands it, so that two spellings of one spec are equal.
+    /// The spec is as the service understands it, so that two spellings of one spec are equal.
     pub desired: Desired<Value>,
     pub warnings: Vec<Warning>,
 }

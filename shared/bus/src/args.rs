@@ -63,7 +63,7 @@ impl NatsArgs {
         parsed.map_err(|_| Error::Settings("--nats (NATS_URL) must be URLs such as nats://127.0.0.1:4222".into()))
     }
 
-    /// The user and the password. A user with no password is a token.
+    /// Returns the user and the password. A user with no password is a token.
     fn login(&self) -> Result<Option<(String, Option<String>)>, Error> {
         let servers = self.servers()?;
         let in_url = servers.iter().find(|server| server.has_user_pass());
@@ -72,7 +72,7 @@ impl NatsArgs {
         let set = |text: &Option<String>| text.clone().filter(|text| !text.is_empty());
         let user = set(&self.user).or_else(|| in_url?.username().map(decoded));
         let in_file = self.password_file.as_ref().map(|path| read("--password-file", path)).transpose()?;
-        let in_file = in_file.map(|text| text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).into());
+        let in_file = in_file.map(|text| text.trim_end_matches(['\r', '\n']).into());
         let password = in_file.or_else(|| set(&self.password)).or_else(|| in_url?.password().map(decoded));
         match (user, password) {
             (None, Some(_)) => Err(Error::Settings("a password needs --user (NATS_USER)".into())),
@@ -105,7 +105,7 @@ impl NatsArgs {
         Ok(options)
     }
 
-    /// What [`Self::options`] has the library say in its `CONNECT`, for a detour.
+    /// Gives the lenient connection the same `CONNECT` that [`Self::options`] has the library send.
     pub(crate) fn greeting(&self, nonce: &str) -> Result<Value, Error> {
         let mut greeting = json!({"name": "pillion detour", "verbose": false, "headers": true});
         match self.login()? {
@@ -125,7 +125,7 @@ impl NatsArgs {
         Ok(greeting)
     }
 
-    /// The TLS that [`Self::options`] has the library use, for a detour.
+    /// Gives the lenient connection the same TLS that [`Self::options`] has the library use.
     pub(crate) fn tls(&self, server_wants_it: bool) -> Result<Option<TlsConnector>, Error> {
         let is_in_url = self.servers()?.iter().any(ServerAddr::tls_required);
         if !(server_wants_it || is_in_url || self.tlsca.is_some() || self.tlscert.is_some()) {
@@ -156,13 +156,13 @@ impl NatsArgs {
 
 fn read(flag: &str, path: &Path) -> Result<String, Error> {
     // The path is left out, in case the secret itself was given in its place.
-    std::fs::read_to_string(path).map_err(|e| Error::Settings(format!("cannot read the file that {flag} names: {e}")))
+    pillion_sys::text::read(path).map_err(|e| Error::Settings(format!("cannot read the file that {flag} names: {e}")))
 }
 
 /// `nk` prints the public key too, and `nsc` puts lines of dashes around the seed.
 fn seed_in(flag: &str, path: &Path) -> Result<String, Error> {
     let text = read(flag, path)?;
-    let seed = text.trim_start_matches('\u{feff}').split_whitespace().find(|word| word.starts_with("SU"));
+    let seed = text.split_whitespace().find(|word| word.starts_with("SU"));
     let no_seed = || Error::Settings(format!("{} holds no user's NKey seed, which starts with SU", path.display()));
     seed.map(Into::into).ok_or_else(no_seed)
 }

@@ -1,3 +1,5 @@
+//! What can go wrong on the bus, in words that name the fix.
+
 use async_nats::jetstream::{self, ErrorCode};
 
 #[derive(Debug, thiserror::Error)]
@@ -60,7 +62,7 @@ impl Error {
 
 impl From<jetstream::Error> for Error {
     fn from(error: jetstream::Error) -> Self {
-        /// What a cluster answers when two conditional writes are in flight at once.
+        /// A cluster answers this when two conditional writes are in flight at once.
         const CONCURRENT_WRITE: ErrorCode = ErrorCode(10164);
         match error.error_code() {
             ErrorCode::STREAM_WRONG_LAST_SEQUENCE | CONCURRENT_WRITE => Self::Conflict,

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use crate::discovery::PING;
-use crate::layout::STATUS;
+use crate::provider::PING;
+use crate::stream::STATUS;
 use crate::{Consumer, Stream, rpc};
 
-/// Where any client gets its replies, unless it is told otherwise.
+/// Any client gets its replies here, unless it is told otherwise.
 pub const USUAL_INBOX: &str = "_INBOX";
 
 /// The subjects that a user is allowed. Filters and addresses may hold wildcards.
@@ -26,7 +26,7 @@ impl Grants {
         self.publish.insert(format!("{inbox}.>"));
     }
 
-    /// For `incarnation` and `ensure`.
+    /// Allows `incarnation` and `ensure`.
     pub fn inspect(&mut self, stream: Stream) {
         self.publish.insert(format!("$JS.API.STREAM.INFO.{}", stream.name()));
     }
@@ -59,7 +59,7 @@ impl Grants {
         self.subscribe.insert(format!("{STATUS}{filter}"));
     }
 
-    /// For `call`, `tell`, `nudge` and `gather`.
+    /// Allows `call`, `tell`, `nudge` and `gather`.
     pub fn call(&mut self, address: &str) {
         self.publish.insert(rpc::subject(address));
     }
@@ -76,10 +76,10 @@ impl Grants {
         self.publish.insert(PING.into());
     }
 
-    /// For `set_up` and `remove`. Removing cannot be limited to some subjects.
+    /// Allows `set_up` and `remove`. Removing cannot be limited to some subjects.
     pub fn administer(&mut self, stream: Stream) {
         let verbs = ["INFO", "CREATE", "UPDATE", "MSG.DELETE"];
         self.publish.extend(verbs.map(|verb| format!("$JS.API.STREAM.{verb}.{}", stream.name())));
-        self.publish.insert(stream.scaffold());
+        self.publish.insert(stream.staging_subject());
     }
 }

@@ -1,29 +1,30 @@
 //! pillion's view of NATS: the streams, conditional writes, watches, calls and discovery.
 //!
-//! Nothing here retries. A call fails as soon as the connection is known to be down, and the
-//! caller decides what comes next.
+//! Start at [`Transport`], which lists all that pillion needs of a bus. `nats` implements it, and `fake` does so in
+//! memory for tests. Programs hold a [`Bus`].
+//!
+//! Nothing here retries. A call fails as soon as the connection is known to be down, and the caller decides what comes next.
 #![doc(hidden)]
 
 mod args;
-mod connection;
-mod detour;
-mod discovery;
+mod bus;
 mod error;
-mod frame;
+#[cfg(feature = "fake")]
+pub mod fake;
 mod grants;
-mod layout;
-mod link;
+mod nats;
+mod provider;
 mod rpc;
-mod store;
-mod watch;
+mod session;
+mod stream;
+mod transport;
 
 pub use args::NatsArgs;
-pub use connection::{Bus, inbox};
-pub use discovery::{Announcement, Provider};
+pub use bus::{Bus, inbox};
 pub use error::{Denial, Error};
 pub use grants::{Grants, USUAL_INBOX};
-pub use layout::{Incarnation, Stream};
-pub use link::Session;
+pub use provider::Provider;
 pub use rpc::{Call, Calls};
-pub use store::Stored;
-pub use watch::{Consumer, Event, Watch};
+pub use session::Session;
+pub use stream::{Incarnation, Stored, Stream};
+pub use transport::{Announcement, Consumer, Event, Transport, Watch};

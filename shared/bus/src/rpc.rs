@@ -1,14 +1,16 @@
-//! Calls between services: MessagePack with named fields, under `pillion.rpc.`.
+//! Calls between services, which are MessagePack with named fields under `pillion.rpc.`, and asking who is there.
 
 use std::time::Duration;
 
-use async_nats::{Message, Request, StatusCode, Subscriber};
+use async_nats::{Message, StatusCode};
 use bytes::Bytes;
 use futures::StreamExt;
+use futures::stream::BoxStream;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::{Bus, Error};
+use crate::provider::PING;
+use crate::{Bus, Error, Provider};
 
 pub(crate) fn subject(address: &str) -> String {
     format!("pillion.rpc.{address}")
@@ -22,8 +24,8 @@ impl Bus {
         timeout: Duration,
     ) -> Result<R, Error> {
         let body = rmp_serde::to_vec_named(request).map_err(Error::other)?;
-        let reply = self.request(subject(address), Request::new().payload(body.into()), timeout).await?;
-        rmp_serde::from_slice(&reply.payload).map_err(Error::other)
+        let reply = self.request(subject(address), body.into(), timeout).await?;
+        rmp_serde::from_slice(&reply).map_err(Error::other)
     }
 
     /// Tells whoever listens that it is worth looking again. It may be lost.
@@ -31,18 +33,17 @@ impl Bus {
         self.tell(address, &()).await;
     }
 
-    /// Like [`Self::call`], with no answer and no promise that it arrives.
+    /// Sends a message that gets no answer, and may be lost.
     pub async fn tell(&self, address: &str, message: &impl Serialize) {
         if let (Ok(_), Ok(body)) = (self.current_session(), rmp_serde::to_vec_named(message)) {
-            let _ = self.client.publish(subject(address), body.into()).await;
+            let _ = self.publish(subject(address), None, body.into()).await;
         }
     }
 
     /// Asks all who listen, and takes answers until none has come for `quiet`.
     pub async fn gather<R: DeserializeOwned>(&self, address: &str, quiet: Duration) -> Result<Vec<R>, Error> {
-        let (session, inbox) = (self.current_session()?, self.client.new_inbox());
-        let mut replies = self.client.subscribe(inbox.clone()).await.map_err(Error::other)?;
-        self.client.publish_with_reply(subject(address), inbox, Bytes::new()).await.map_err(Error::other)?;
+        let session = self.current_session()?;
+        let mut replies = self.broadcast(subject(address)).await?;
         let mut answers = Vec::new();
         while let Ok(Some(reply)) = tokio::time::timeout(quiet, replies.next()).await
             && reply.status != Some(StatusCode::NO_RESPONDERS)
@@ -55,16 +56,50 @@ impl Bus {
         if self.current_session()?.number == session.number { Ok(answers) } else { Err(Error::Disconnected) }
     }
 
+    /// Lists the services that answer within `timeout`. It ends early once `is_enough` has said so of an answer.
+    pub async fn providers(
+        &self,
+        timeout: Duration,
+        mut is_enough: impl FnMut(&Provider) -> bool,
+    ) -> Result<Vec<Provider>, Error> {
+        let mut session = self.current_session()?;
+        let pongs = self.broadcast(PING.into()).await?;
+        let mut pongs = std::pin::pin!(pongs.take_until(tokio::time::sleep(timeout)));
+        let mut all = Vec::new();
+        loop {
+            // Silence says nothing if it was our own connection that broke, or if we may not ask.
+            let pong = tokio::select! {
+                biased;
+                why = session.unanswerable(PING) => return Err(why),
+                pong = pongs.next() => pong,
+            };
+            let Some(pong) = pong else { return Ok(all) };
+            let Some(provider) = Provider::from_pong(&pong.payload) else { continue };
+            let is_last = is_enough(&provider);
+            all.push(provider);
+            if is_last {
+                return Ok(all);
+            }
+        }
+    }
+
+    async fn broadcast(&self, subject: String) -> Result<BoxStream<'static, Message>, Error> {
+        let inbox = self.new_inbox();
+        let replies = self.subscribe(inbox.clone()).await?;
+        self.publish(subject, Some(inbox), Bytes::new()).await?;
+        Ok(replies)
+    }
+
     /// Receives calls and nudges, across reconnects.
     pub async fn listen(&self, address: &str) -> Result<Calls, Error> {
-        let incoming = self.client.subscribe(subject(address)).await.map_err(Error::other)?;
+        let incoming = self.subscribe(subject(address)).await?;
         Ok(Calls { bus: self.clone(), incoming })
     }
 }
 
 pub struct Calls {
     bus: Bus,
-    incoming: Subscriber,
+    incoming: BoxStream<'static, Message>,
 }
 
 impl Calls {
@@ -82,7 +117,7 @@ pub struct Call {
 }
 
 impl Call {
-    /// The last token of the address, for a listener with a wildcard there.
+    /// Returns the last segment of the address, for a listener with a wildcard there.
     pub fn last_token(&self) -> &str {
         self.message.subject.rsplit('.').next().unwrap_or_default()
     }
@@ -94,7 +129,7 @@ impl Call {
     /// A reply that is lost shows at the caller, as a timeout.
     pub async fn reply(self, answer: &impl Serialize) {
         if let (Some(to), Ok(body)) = (self.message.reply, rmp_serde::to_vec_named(answer)) {
-            let _ = self.bus.client.publish(to, body.into()).await;
+            let _ = self.bus.publish(to.into_string(), None, body.into()).await;
         }
     }
 }

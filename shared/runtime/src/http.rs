@@ -1,4 +1,4 @@
-//! `/metrics`, `/healthz` and `/readyz`.
+//! Serving `/metrics`, `/healthz` and `/readyz`.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -18,7 +18,7 @@ use crate::Runtime;
 const MAX_CONNECTIONS: usize = 64;
 const DEADLINE: Duration = Duration::from_secs(10);
 
-pub(crate) async fn serve(listener: TcpListener, host: Runtime) {
+pub(crate) async fn serve(listener: TcpListener, runtime: Runtime) {
     let mut connections = JoinSet::new();
     loop {
         while connections.try_join_next().is_some() {}
@@ -26,26 +26,26 @@ pub(crate) async fn serve(listener: TcpListener, host: Runtime) {
             connections.join_next().await;
         }
         let Ok((socket, _)) = listener.accept().await else {
-            // Out of descriptors, most likely; trying again at once would spin.
+            // The process is most likely out of descriptors, and trying again at once would spin.
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
-        let host = host.clone();
+        let runtime = runtime.clone();
         let answer =
-            service_fn(move |request| std::future::ready(Ok::<_, Infallible>(respond(&host, request.uri().path()))));
+            service_fn(move |request| std::future::ready(Ok::<_, Infallible>(respond(&runtime, request.uri().path()))));
         let connection = http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(socket), answer);
         connections.spawn(tokio::time::timeout(DEADLINE, connection));
     }
 }
 
-fn respond(host: &Runtime, path: &str) -> Response<Full<Bytes>> {
+fn respond(runtime: &Runtime, path: &str) -> Response<Full<Bytes>> {
     const TEXT: &str = "text/plain; charset=utf-8";
     const METRICS: &str = "text/plain; version=0.0.4; charset=utf-8";
     let (status, content_type, body) = match path {
-        "/metrics" => (StatusCode::OK, METRICS, host.metrics.render()),
+        "/metrics" => (StatusCode::OK, METRICS, runtime.metrics.render()),
         "/healthz" => (StatusCode::OK, TEXT, "ok\n".into()),
         "/readyz" => {
-            let mut problems = Vec::from_iter([host.bus.trouble(), host.health.problem()].into_iter().flatten());
+            let mut problems = Vec::from_iter([runtime.bus.problem(), runtime.health.problem()].into_iter().flatten());
             problems.dedup();
             if problems.is_empty() {
                 (StatusCode::OK, TEXT, "ok\n".into())

@@ -22,7 +22,7 @@ pub(crate) struct Metrics {
     damaged: Counter,
     resources: Family<Labels<2>, Gauge>,
     active: Family<[(&'static str, String); 1], Gauge>,
-    /// The labels of a node service. They are added when rendering, so no series outlives a change in them.
+    /// The labels of a node service are added when rendering, so no series outlives a change in them.
     node: Mutex<Vec<(&'static str, String)>>,
     extra: Mutex<Vec<MakeCollector>>,
 }

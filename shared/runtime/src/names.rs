@@ -1,16 +1,16 @@
 //! What a service calls its consumers, lease and listeners. Permissions name these, so they must not change.
 
-/// Of desired messages.
-pub(crate) fn feed(kind: &str, scope: &str) -> String {
+/// Names the consumer of a kind's desired messages.
+pub(crate) fn desired(kind: &str, scope: &str) -> String {
     format!("{kind}_{scope}")
 }
 
-/// Of the records or statuses that `filter` matches.
+/// Names the consumer of the records or statuses that `filter` matches.
 pub(crate) fn table(service: &str, scope: &str, filter: &str) -> String {
     format!("{service}_{scope}_{}", filter.split('.').next().unwrap_or_default())
 }
 
-/// Of nodes' facts.
+/// Names the consumer of nodes' facts.
 pub(crate) fn facts(service: &str, scope: &str) -> String {
     format!("{service}_{scope}_nodes")
 }

@@ -6,7 +6,7 @@ use pillion_schemas::kinds::node::{AGENT, Node};
 
 use crate::{Selector, names};
 
-/// The service that pings all others, as the command line does.
+/// The monitor pings all other services, as the command line does.
 pub const MONITOR: &str = "monitor";
 
 pub struct Permissions<'a> {
@@ -34,11 +34,11 @@ impl<'a> Permissions<'a> {
         grants.reply_to(&inbox(service, Some(node)));
         grants.call(&names::presence(service, node));
         grants.listen(&names::presence(service, node));
-        let mut needs = Self { grants, service, scope: node, is_on_node: true }.provide();
+        let mut permissions = Self { grants, service, scope: node, is_on_node: true }.provide();
         if service != Node::NAME {
-            needs.follow_nodes(node);
+            permissions.follow_nodes(node);
         }
-        needs
+        permissions
     }
 
     fn provide(self) -> Self {
@@ -51,14 +51,14 @@ impl<'a> Permissions<'a> {
     pub fn resources<K: Kind>(&mut self, selector: &Selector) {
         let filter = selector.filter(K::NAME);
         self.grants.inspect(Stream::Desired);
-        self.grants.watch(Stream::Desired, &filter, Consumer::Named(&names::feed(K::NAME, self.scope)));
+        self.grants.watch(Stream::Desired, &filter, Consumer::Named(&names::desired(K::NAME, self.scope)));
         self.table(Stream::Status, &filter);
         if !self.is_on_node {
             self.table(Stream::State, &filter);
         }
     }
 
-    /// Only for a cluster's manager: a node keeps its own on disk.
+    /// Only a cluster's manager permissions this, since a node keeps its stores on disk.
     pub fn store(&mut self, name: &str) {
         self.table(Stream::State, &format!("{name}.{}.>", self.scope));
     }
@@ -69,7 +69,7 @@ impl<'a> Permissions<'a> {
         self.grants.watch(Stream::Status, &format!("{}.{node}.{AGENT}", Node::NAME), Consumer::Named(&consumer));
     }
 
-    /// For [`crate::Runtime::is_present`], on any node.
+    /// Allows [`crate::Runtime::is_present`], on any node.
     pub fn ask_presence(&mut self, service: &str) {
         self.grants.call(&names::presence(service, "*"));
     }

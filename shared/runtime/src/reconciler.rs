@@ -15,15 +15,15 @@ pub(crate) type ResultOf<R> = <<R as Reconciler>::Kind as Kind>::Result;
 /// It is never told why it runs, and it may be dropped at any `await`. None of its methods retries.
 pub trait Reconciler: Send + Sync + 'static {
     type Kind: Kind;
-    /// All that the planner needs to know of the world.
+    /// This holds all that the planner needs to know of the world.
     type Seen: Send;
-    /// One effect. Its text goes into the log, so it must hold no secret.
+    /// A step is one effect. Its text goes into the log, so it must hold no secret.
     type Step: Display + Send;
 
-    /// How many plans one pass may apply before the world counts as not converging.
+    /// One pass may apply this many plans before the world counts as not converging.
     const ROUNDS: usize = 4;
 
-    /// The outside objects that a spec stands for, such as a service's id.
+    /// Names the outside objects that a spec stands for, such as a service's id.
     ///
     /// The runtime lets one resource at a time hold each, and keeps them on record from before the
     /// first effect until clean-up is seen to be done.
@@ -31,7 +31,7 @@ pub trait Reconciler: Send + Sync + 'static {
         BTreeSet::new()
     }
 
-    /// A resource that exists with no message, and the spec that it has until one comes, and after a tombstone.
+    /// Names a resource that exists with no message, and the spec that it has until one comes, and after a tombstone.
     fn implicit(&self) -> Option<(Key, SpecOf<Self>)> {
         None
     }
@@ -65,19 +65,19 @@ pub trait Reconciler: Send + Sync + 'static {
 pub struct Goal<Spec> {
     pub key: Key,
     pub want: Want<Spec>,
-    /// Identities that the resource holds and no longer wants. Their objects may never have been made.
+    /// The resource holds these identities and no longer wants them. Their objects may never have been made.
     pub stale: BTreeSet<String>,
 }
 
 #[derive(Clone, Debug)]
 pub enum Want<Spec> {
     Present(Spec),
-    /// With the last spec, unless the tombstone came for a resource that is not on record.
+    /// The last spec is kept, unless the tombstone came for a resource that is not on record.
     Gone(Option<Spec>),
 }
 
 impl<Spec> Goal<Spec> {
-    /// The spec to reach, unless the resource is being deleted.
+    /// Returns the spec to reach, unless the resource is being deleted.
     pub fn wanted(&self) -> Option<&Spec> {
         match &self.want {
             Want::Present(spec) => Some(spec),
@@ -85,7 +85,7 @@ impl<Spec> Goal<Spec> {
         }
     }
 
-    /// The spec to reach, or else the last one.
+    /// Returns the spec to reach, or else the last one.
     pub fn last_spec(&self) -> Option<&Spec> {
         match &self.want {
             Want::Present(spec) => Some(spec),

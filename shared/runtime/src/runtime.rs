@@ -1,27 +1,25 @@
 //! What all the parts of one running service share.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Context;
 use parking_lot::Mutex;
-use pillion_bus::{Bus, NatsArgs};
+use pillion_bus::Bus;
 use pillion_schemas::Segment;
 use pillion_schemas::kinds::node::NodeResult;
 use pillion_sys::Secrets;
-use tokio::net::TcpListener;
 use tokio::sync::watch;
 
-use crate::manager::Lease;
+use crate::health::Health;
+use crate::lease::Lease;
 use crate::metrics::Metrics;
-use crate::{NodeArgs, ServiceArgs, http};
+use crate::{Clock, Environment, Random};
 
 #[derive(Clone)]
 pub struct Runtime {
-    /// Such as `resolver`.
+    /// The service's short name, such as `resolver`.
     pub(crate) name: &'static str,
-    /// Tells this process from its replicas.
+    /// The instance tells this process from its replicas.
     pub(crate) instance: Arc<str>,
     pub resync: Duration,
     pub(crate) metrics: Arc<Metrics>,
@@ -29,36 +27,18 @@ pub struct Runtime {
     pub(crate) leases: Arc<Mutex<Vec<Lease>>>,
     pub(crate) own_node: watch::Sender<Option<Arc<NodeResult>>>,
     pub bus: Bus,
+    pub clock: Clock,
+    pub random: Random,
     pub secrets: Secrets,
 }
 
 impl Runtime {
-    pub(crate) async fn start(
-        name: &'static str,
-        node: Option<&NodeArgs>,
-        nats: &NatsArgs,
-        args: &ServiceArgs,
-    ) -> anyhow::Result<Self> {
-        let inbox = pillion_bus::inbox(name, node.map(NodeArgs::name).transpose()?.as_ref().map(Segment::as_str));
-        let host = Self {
-            name,
-            instance: format!("{}-{:016x}", rustix::system::uname().nodename().to_string_lossy(), fastrand::u64(..))
-                .into(),
-            resync: args.resync,
-            metrics: Arc::default(),
-            health: Arc::default(),
-            leases: Arc::default(),
-            own_node: watch::Sender::default(),
-            bus: Bus::connect_eventually(nats, &format!("pillion-{name}"), &inbox).await?,
-            secrets: Secrets::new(args.secrets_dir.clone()),
-        };
-        if let Some(address) = args.http {
-            let listener =
-                TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address} (--http)"))?;
-            tokio::spawn(http::serve(listener, host.clone()));
-        }
-        tracing::info!(version = env!("CARGO_PKG_VERSION"), "pillion-{name} started");
-        Ok(host)
+    pub fn new(name: &'static str, environment: Environment, resync: Duration, secrets: Secrets) -> Self {
+        let Environment { bus, clock, random } = environment;
+        let machine = rustix::system::uname();
+        let instance = format!("{}-{:016x}", machine.nodename().to_string_lossy(), random.fork().u64(..)).into();
+        let (metrics, health, leases, own_node) = Default::default();
+        Self { name, instance, resync, metrics, health, leases, own_node, bus, clock, random, secrets }
     }
 
     /// Adds metrics of the service's own, which are read at each scrape.
@@ -66,62 +46,43 @@ impl Runtime {
         self.metrics.export(collector);
     }
 
-    /// For a node's other services: what its agent last reported, once that has been heard.
+    /// Gives a node's other services what its agent last reported, once that has been heard.
     pub fn own_node(&self) -> watch::Receiver<Option<Arc<NodeResult>>> {
         self.own_node.subscribe()
     }
 
-    /// For the node's agent, which knows the facts first-hand.
+    /// Sets the node's labels on all metrics. Only the node's agent calls it, since other services follow its status.
     pub fn label_metrics(&self, node: &Segment, facts: &NodeResult) {
         self.metrics.label(node.as_str(), Some(facts));
     }
 
     /// Says, in the log and at `/readyz`, what the service waits for before it can have a manager.
     pub fn waiting(&self, why: String) {
-        if self.health.starting.lock().replace(why.clone()).as_ref() != Some(&why) {
+        if self.health.set_starting(&why) {
             tracing::warn!("{why}");
         }
     }
 
-    /// For a service that has no manager: what `/readyz` says.
+    /// Sets what `/readyz` says of a service that has no manager.
     pub fn report_health(&self, problem: Option<String>) {
         if self.health.set(self.name, problem.clone()) {
-            problem.map_or_else(|| tracing::info!("serving"), |problem| tracing::warn!("{problem}"));
+            match problem {
+                Some(problem) => tracing::warn!("{problem}"),
+                None => tracing::info!("serving"),
+            }
         }
     }
 
-    /// For a service that has no reconciler to count them.
+    /// Counts a pass of a service that has no reconciler.
     pub fn count_pass(&self, kind: &'static str, took: Duration) {
         self.metrics.pass(kind, took);
     }
 
-    pub(crate) async fn stop(&self) {
+    /// Hands over the leases, so that a standby need not wait for them to run out.
+    pub async fn stop(&self) {
         let leases = std::mem::take(&mut *self.leases.lock());
         let released = futures::future::join_all(leases.iter().map(Lease::release));
         let _ = tokio::time::timeout(Duration::from_secs(2), released).await;
         self.bus.flush().await;
-    }
-}
-
-/// What `/readyz` reports.
-#[derive(Default)]
-pub(crate) struct Health {
-    starting: Mutex<Option<String>>,
-    /// For each scope, why it is not being served, if it is not.
-    scopes: Mutex<BTreeMap<String, Option<String>>>,
-}
-
-impl Health {
-    /// Returns whether this is news.
-    pub(crate) fn set(&self, scope: &str, problem: Option<String>) -> bool {
-        self.scopes.lock().insert(scope.into(), problem.clone()) != Some(problem)
-    }
-
-    pub(crate) fn problem(&self) -> Option<String> {
-        let scopes = self.scopes.lock();
-        if scopes.is_empty() {
-            return Some(self.starting.lock().clone().unwrap_or_else(|| "starting".into()));
-        }
-        scopes.iter().find_map(|(scope, problem)| Some(format!("{scope}: {}", problem.as_ref()?)))
     }
 }

@@ -10,38 +10,39 @@ use pillion_schemas::{Kind, Stamp};
 use super::Resources;
 use crate::store::{StoreError, decode, encode};
 
-/// It lies among the records, where permissions already allow it, under a name that no resource can have.
+/// The horizon lies among the records, where permissions already allow it, under a name that no resource can have.
 pub(super) fn key(filter: &str) -> Arc<str> {
     filter.replace('*', "all").replace('>', "=horizon").into()
 }
 
 impl<K: Kind> Resources<K> {
     pub(super) fn horizon(&self) -> Stamp {
-        let stored = self.records.whole(&self.horizon_key).ok().flatten();
+        let stored = self.records.intact(&self.horizon_key).ok().flatten();
         stored.and_then(|bytes| decode(&bytes).ok()).unwrap_or_default()
     }
 
     /// Call this before the record of a finished tombstone is removed.
-    pub(super) async fn pass_horizon(&self, tombstone: Stamp) -> Result<(), StoreError> {
+    pub(super) async fn advance_horizon(&self, tombstone: Stamp) -> Result<(), StoreError> {
         let _alone = self.horizon_lock.lock().await;
-        if tombstone.precedes(self.horizon().successor()) { Ok(()) } else { self.move_horizon().await }
+        let is_covered = tombstone.precedes(self.horizon().successor());
+        if is_covered { Ok(()) } else { self.move_horizon().await }
     }
 
-    /// For a stream that is behind the horizon. Under a clock that has gone back too, new resources would pass for old.
+    /// Moves the horizon back to a stream that is behind it. Under a clock that has gone back too, new resources would pass for old.
     pub(super) async fn pull_horizon_back(&self) -> Result<(), StoreError> {
         let _alone = self.horizon_lock.lock().await;
         self.move_horizon().await
     }
 
     async fn move_horizon(&self) -> Result<(), StoreError> {
-        if !self.feed.lock().is_caught_up {
+        if !self.watch.lock().is_caught_up {
             return Err(StoreError::Unloaded);
         }
-        // All that has been read, so that a thousand deletions take few writes. But a new resource that is still
+        // The horizon covers all that has been read, so that a thousand deletions take few writes. But a new resource that is still
         // waiting for its record must not pass for a deleted one after a crash.
         let waiting = self.inbox.oldest(|id| self.records.get(id).is_none());
         let before = |first: Stamp| Stamp { generation: first.generation - 1, ..first };
-        let reached = waiting.map(before).or(self.feed.lock().read).unwrap_or_default();
+        let reached = waiting.map(before).or(self.watch.lock().read).unwrap_or_default();
         self.records.put(&self.horizon_key, Some(&encode(&reached)?)).await
     }
 }

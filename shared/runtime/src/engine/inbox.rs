@@ -6,9 +6,9 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use pillion_schemas::{Desired, Stamp};
 
-use super::record::{MessageId, News, Rejection};
+use super::record::{MessageId, Pending, Rejection};
 
-pub(super) struct Inbox<Spec>(Mutex<HashMap<Arc<str>, Box<News<Spec>>>>);
+pub(super) struct Inbox<Spec>(Mutex<HashMap<Arc<str>, Box<Pending<Spec>>>>);
 
 impl<Spec> Default for Inbox<Spec> {
     fn default() -> Self {
@@ -17,18 +17,18 @@ impl<Spec> Default for Inbox<Spec> {
 }
 
 impl<Spec: Clone> Inbox<Spec> {
-    pub(super) fn peek(&self, id: &str) -> News<Spec> {
-        self.0.lock().get(id).map(|news| (**news).clone()).unwrap_or_default()
+    pub(super) fn peek(&self, id: &str) -> Pending<Spec> {
+        self.0.lock().get(id).map(|pending| (**pending).clone()).unwrap_or_default()
     }
 
     pub(super) fn latest(&self, id: &str) -> Option<MessageId> {
         self.0.lock().get(id)?.latest()
     }
 
-    /// The oldest valid message among the resources that `counts`.
+    /// Finds the oldest valid message among the resources that `counts`.
     pub(super) fn oldest(&self, counts: impl Fn(&str) -> bool) -> Option<Stamp> {
         let all = self.0.lock();
-        let valid = all.iter().filter(|(id, _)| counts(id)).filter_map(|(_, news)| news.valid.as_ref());
+        let valid = all.iter().filter(|(id, _)| counts(id)).filter_map(|(_, pending)| pending.valid.as_ref());
         valid.map(|(message, _)| message.stamp()).min_by_key(|stamp| stamp.generation)
     }
 
@@ -43,7 +43,7 @@ impl<Spec: Clone> Inbox<Spec> {
     /// Drops what is now on record, unless more has come since.
     pub(super) fn settle(&self, id: &str, recorded: MessageId) {
         let mut all = self.0.lock();
-        if all.get(id).is_some_and(|news| news.latest() == Some(recorded)) {
+        if all.get(id).is_some_and(|pending| pending.latest() == Some(recorded)) {
             all.remove(id);
             // After a bulk apply, give the room back.
             if all.is_empty() {
@@ -54,23 +54,28 @@ impl<Spec: Clone> Inbox<Spec> {
 
     pub(super) fn add(&self, id: &Arc<str>, sent: MessageId, message: Result<Desired<Spec>, String>) {
         let mut all = self.0.lock();
-        let news = all.entry(id.clone()).or_default();
+        let pending = all.entry(id.clone()).or_default();
         match message {
-            Ok(desired) => (news.valid, news.rejected) = (Some((sent, desired)), None),
-            Err(problem) => news.rejected = Some(Rejection::new(sent, problem)),
+            Ok(desired) => (pending.valid, pending.rejected) = (Some((sent, desired)), None),
+            Err(problem) => pending.rejected = Some(Rejection::new(sent, problem)),
         }
     }
 
     /// Puts back a rejection whose record is gone, unless more has come since.
     pub(super) fn keep(&self, id: &Arc<str>, rejection: Rejection) {
-        self.0.lock().entry(id.clone()).or_insert_with(|| News { rejected: Some(rejection), ..News::default() }.into());
+        self.0
+            .lock()
+            .entry(id.clone())
+            .or_insert_with(|| Pending { rejected: Some(rejection), ..Pending::default() }.into());
     }
 
-    pub(super) fn cures(&self, id: &str) -> Option<u64> {
-        self.0.lock().get(id)?.cures
+    pub(super) fn ends_rewind(&self, id: &str) -> Option<u64> {
+        self.0.lock().get(id)?.ends_rewind
     }
 
-    pub(super) fn set_cures(&self, id: &str, cures: Option<u64>) {
-        self.0.lock().get_mut(id).into_iter().for_each(|news| news.cures = cures);
+    pub(super) fn set_ends_rewind(&self, id: &str, ends_rewind: Option<u64>) {
+        if let Some(pending) = self.0.lock().get_mut(id) {
+            pending.ends_rewind = ends_rewind;
+        }
     }
 }

@@ -13,7 +13,7 @@ use crate::{Waiters, Waker};
 pub(super) struct Owners {
     by_identity: Mutex<HashMap<String, Arc<str>>>,
     waiters: Waiters,
-    /// What each resource in conflict waits for, so that it stops when its spec changes.
+    /// Each resource in conflict waits for this identity, and stops when its spec changes.
     awaited: Mutex<HashMap<Arc<str>, String>>,
 }
 

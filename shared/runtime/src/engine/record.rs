@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) struct MessageId {
     pub(super) generation: u64,
-    /// The first release stored none.
+    /// The first release stored no origin.
     pub(super) origin: Option<Origin>,
 }
 
@@ -37,25 +37,26 @@ impl MessageId {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Record<Spec> {
-    /// Of the spec or tombstone in force.
+    /// This is the generation of the spec or tombstone in force.
     pub(super) generation: u64,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     origin: Option<Origin>,
-    /// What the last accepted generation counts as, if NATS went back and gave it a lower number than an earlier one had.
+    /// The last accepted generation counts as this, if NATS went back and gave it a lower number than an earlier one had.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     rank: Option<u64>,
-    pub(super) fate: Fate,
+    #[serde(rename = "fate")]
+    pub(super) lifecycle: Lifecycle,
     /// A tombstone keeps the last spec, which its clean-up may need.
     pub(super) spec: Option<Spec>,
     #[serde(default, skip_serializing_if = "Labels::is_empty")]
     pub(super) labels: Labels,
-    /// The outside objects that this resource may have made.
+    /// This resource may have made the outside objects with these identities.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub(super) held: BTreeSet<String>,
-    /// A spec that waits for the tombstone to finish.
+    /// This spec waits for the tombstone to finish.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) next: Option<Next<Spec>>,
-    /// The latest message, if it was refused.
+    /// The latest message is kept here if it was refused.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) rejected: Option<Rejection>,
 }
@@ -64,7 +65,7 @@ pub(super) type Summary = Record<serde::de::IgnoredAny>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(super) enum Fate {
+pub(super) enum Lifecycle {
     Live,
     Deleted,
     Orphaned,
@@ -99,21 +100,21 @@ impl Rejection {
 
 /// What has been read for a resource and is not yet on record.
 #[derive(Clone, Debug)]
-pub(super) struct News<Spec> {
+pub(super) struct Pending<Spec> {
     pub(super) valid: Option<(MessageId, Desired<Spec>)>,
-    /// Kept beside `valid`, so that a bad message cannot displace a good one that came just before it.
+    /// A rejection is kept beside `valid`, so that a bad message cannot displace a good one that came just before it.
     pub(super) rejected: Option<Rejection>,
-    /// If it ends a rewind: a rank that it has to exceed.
-    pub(super) cures: Option<u64>,
+    /// A message that ends a rewind has to exceed this rank.
+    pub(super) ends_rewind: Option<u64>,
 }
 
-impl<Spec> Default for News<Spec> {
+impl<Spec> Default for Pending<Spec> {
     fn default() -> Self {
-        Self { valid: None, rejected: None, cures: None }
+        Self { valid: None, rejected: None, ends_rewind: None }
     }
 }
 
-impl<Spec> News<Spec> {
+impl<Spec> Pending<Spec> {
     pub(super) fn latest(&self) -> Option<MessageId> {
         self.rejected.as_ref().map(Rejection::id).or(self.valid.as_ref().map(|(id, _)| *id))
     }
@@ -121,38 +122,38 @@ impl<Spec> News<Spec> {
 
 impl<Spec> Record<Spec> {
     pub(super) fn new(MessageId { generation, origin }: MessageId, labels: Labels, spec: Option<Spec>) -> Self {
-        let (fate, held) = (Fate::Live, BTreeSet::new());
-        Self { generation, origin, rank: None, fate, spec, labels, held, next: None, rejected: None }
+        let (lifecycle, held) = (Lifecycle::Live, BTreeSet::new());
+        Self { generation, origin, rank: None, lifecycle, spec, labels, held, next: None, rejected: None }
     }
 
     pub(super) fn in_force(&self) -> MessageId {
         MessageId { generation: self.generation, origin: self.origin }
     }
 
-    /// The last accepted message, and its labels.
+    /// Returns the last accepted message, and its labels.
     pub(super) fn accepted(&self) -> (MessageId, &Labels) {
         let waiting = |next: &Next<Spec>| MessageId { generation: next.generation, origin: next.origin };
         self.next.as_ref().map_or((self.in_force(), &self.labels), |next| (waiting(next), &next.labels))
     }
 
-    /// Of the last accepted message, with a generation that only rises while the record lasts.
+    /// Stamps the last accepted message, with a generation that only rises while the record lasts.
     pub(super) fn stamp(&self) -> Stamp {
         let stamp = self.accepted().0.stamp();
         Stamp { generation: self.rank.unwrap_or(stamp.generation), ..stamp }
     }
 
-    /// The last accepted spec and its [rank](Self::stamp), which is 0 if a tombstone has come since.
+    /// Returns the last accepted spec and its [rank](Self::stamp), which is 0 if a tombstone has come since.
     pub(super) fn newest_spec(self) -> Option<(u64, Spec)> {
-        let rank = if self.fate == Fate::Live || self.next.is_some() { self.stamp().generation } else { 0 };
+        let rank = if self.lifecycle == Lifecycle::Live || self.next.is_some() { self.stamp().generation } else { 0 };
         self.next.map(|next| next.spec).or(self.spec).map(|spec| (rank, spec))
     }
 
-    /// The last message, accepted or not.
+    /// Returns the last message, accepted or not.
     pub(super) fn latest(&self) -> MessageId {
         self.rejected.as_ref().map_or(self.accepted().0, Rejection::id)
     }
 
-    /// The record that follows a finished tombstone, if a spec was waiting for it.
+    /// Makes the record that follows a finished tombstone, if a spec was waiting for it.
     pub(super) fn successor(self) -> Option<Self> {
         let id = self.accepted().0;
         let next = self.next?;
@@ -174,17 +175,19 @@ impl<Spec> Record<Spec> {
     fn take(&mut self, id: MessageId, Desired { change, labels }: Desired<Spec>, above: u64) {
         let MessageId { generation, origin } = id;
         if self.accepted().0 != id {
-            self.rank = Some(self.stamp().generation.max(above) + 1).filter(|rank| *rank > generation);
+            let lowest = self.stamp().generation.max(above) + 1;
+            self.rank = if generation < lowest { Some(lowest) } else { None };
         }
         self.rejected = None;
-        match (change, self.fate) {
-            (Change::Apply(spec), Fate::Live) => {
+        match (change, self.lifecycle) {
+            (Change::Apply(spec), Lifecycle::Live) => {
                 (self.generation, self.origin, self.spec, self.labels) = (generation, origin, Some(spec), labels)
             }
             (Change::Apply(spec), _) => self.next = Some(Next { generation, origin, spec, labels }),
             (tombstone, _) => {
                 (self.generation, self.origin) = (generation, origin);
-                self.fate = if matches!(tombstone, Change::Orphan) { Fate::Orphaned } else { Fate::Deleted };
+                self.lifecycle =
+                    if matches!(tombstone, Change::Orphan) { Lifecycle::Orphaned } else { Lifecycle::Deleted };
                 // Whoever selects by label should see the deletion too.
                 let last = self.next.take().map_or_else(|| std::mem::take(&mut self.labels), |next| next.labels);
                 self.labels = if labels.is_empty() { last } else { labels };
@@ -194,39 +197,39 @@ impl<Spec> Record<Spec> {
 }
 
 impl Summary {
-    /// All but the specs, so that one which cannot be read can still be replaced or deleted.
+    /// Keeps all but the specs, so that one which cannot be read can still be replaced or deleted.
     pub(super) fn without_spec<Spec>(self) -> Record<Spec> {
-        let Self { generation, origin, rank, fate, labels, held, rejected, .. } = self;
-        Record { generation, origin, rank, fate, spec: None, labels, held, next: None, rejected }
+        let Self { generation, origin, rank, lifecycle, labels, held, rejected, .. } = self;
+        Record { generation, origin, rank, lifecycle, spec: None, labels, held, next: None, rejected }
     }
 }
 
-/// Folds the news into the record. Invalid messages alone make no record.
+/// Folds the pending messages into the record. Invalid messages alone make no record.
 pub(super) fn accept<Spec>(
     mut record: Option<Record<Spec>>,
-    news: News<Spec>,
+    pending: Pending<Spec>,
     admit: impl FnOnce(&Spec, &Change<Spec>) -> Result<(), Invalid>,
 ) -> Option<Record<Spec>> {
     // The write of an earlier pass may have landed unanswered.
-    if record.as_ref().is_some_and(|record| Some(record.latest()) == news.latest()) {
+    if record.as_ref().is_some_and(|record| Some(record.latest()) == pending.latest()) {
         return record;
     }
-    if let Some((id, desired)) = news.valid {
+    if let Some((id, desired)) = pending.valid {
         let record = record.get_or_insert_with(|| Record::new(MessageId::default(), Labels::new(), None));
         let is_spec = matches!(desired.change, Change::Apply(_));
         // A spec that follows a tombstone replaces nothing: it starts a new life.
-        let replaced = record.spec.as_ref().filter(|_| record.fate == Fate::Live || !is_spec);
+        let replaced = record.spec.as_ref().filter(|_| record.lifecycle == Lifecycle::Live || !is_spec);
         let admitted = replaced.map_or(Ok(()), |spec| admit(spec, &desired.change));
         match (record.complete(id), admitted) {
             // The stored spec had no checksum, so it is taken from the message once more.
             (true, _) if is_spec && record.rejected.is_none() => record.take(id, desired, 0),
             (true, _) => {}
-            (false, Ok(())) => record.take(id, desired, news.cures.unwrap_or_default()),
+            (false, Ok(())) => record.take(id, desired, pending.ends_rewind.unwrap_or_default()),
             (false, Err(invalid)) => record.rejected = Some(Rejection::new(id, invalid.to_string())),
         }
     }
     let mut record = record?;
-    if let Some(rejection) = news.rejected.filter(|rejection| !record.complete(rejection.id())) {
+    if let Some(rejection) = pending.rejected.filter(|rejection| !record.complete(rejection.id())) {
         record.rejected = Some(rejection);
     }
     Some(record)
@@ -237,7 +240,7 @@ mod tests {
     use super::*;
     use crate::store::{decode, encode};
 
-    /// As the first release stored it.
+    /// Names a message as the first release stored it.
     fn bare(generation: u64) -> MessageId {
         MessageId { generation, origin: None }
     }
@@ -246,21 +249,21 @@ mod tests {
         MessageId { generation, origin: Some(Origin(100 + generation, 0)) }
     }
 
-    fn sent(id: MessageId, change: Change<char>) -> News<char> {
-        News { valid: Some((id, Desired { change, labels: Labels::new() })), ..News::default() }
+    fn sent(id: MessageId, change: Change<char>) -> Pending<char> {
+        Pending { valid: Some((id, Desired { change, labels: Labels::new() })), ..Pending::default() }
     }
 
-    fn valid(generation: u64, change: Change<char>) -> News<char> {
+    fn valid(generation: u64, change: Change<char>) -> Pending<char> {
         sent(id(generation), change)
     }
 
-    fn garbage(generation: u64) -> News<char> {
-        News { rejected: Some(Rejection::new(id(generation), "bad".into())), ..News::default() }
+    fn garbage(generation: u64) -> Pending<char> {
+        Pending { rejected: Some(Rejection::new(id(generation), "bad".into())), ..Pending::default() }
     }
 
-    fn after(all: impl IntoIterator<Item = News<char>>) -> Option<Record<char>> {
+    fn after(all: impl IntoIterator<Item = Pending<char>>) -> Option<Record<char>> {
         let admit = |_: &char, next: &Change<char>| Invalid::unless(*next != Change::Apply('!'), || "held".into());
-        all.into_iter().fold(None, |record, news| accept(record, news, admit))
+        all.into_iter().fold(None, |record, pending| accept(record, pending, admit))
     }
 
     #[test]
@@ -276,7 +279,7 @@ mod tests {
 
     #[test]
     fn a_good_spec_survives_garbage_that_came_before_its_pass() {
-        let record = after([News { rejected: garbage(2).rejected, ..valid(1, Change::Apply('a')) }]).unwrap();
+        let record = after([Pending { rejected: garbage(2).rejected, ..valid(1, Change::Apply('a')) }]).unwrap();
         assert_eq!((record.spec, record.latest()), (Some('a'), id(2)));
     }
 
@@ -284,7 +287,7 @@ mod tests {
     fn a_tombstone_finishes_before_the_name_is_used_again() {
         let record =
             after([valid(1, Change::Apply('a')), valid(2, Change::Delete), valid(3, Change::Apply('!'))]).unwrap();
-        assert_eq!((record.fate, record.spec, record.latest()), (Fate::Deleted, Some('a'), id(3)));
+        assert_eq!((record.lifecycle, record.spec, record.latest()), (Lifecycle::Deleted, Some('a'), id(3)));
         assert_eq!(record.successor(), Some(Record::new(id(3), Labels::new(), Some('!'))));
     }
 
@@ -292,7 +295,7 @@ mod tests {
     fn a_later_tombstone_replaces_the_earlier_one_and_the_waiting_spec() {
         let messages = [Change::Apply('a'), Change::Delete, Change::Apply('b'), Change::Orphan];
         let record = after((1..).zip(messages).map(|(generation, change)| valid(generation, change))).unwrap();
-        assert_eq!((record.fate, record.generation, record.next), (Fate::Orphaned, 4, None));
+        assert_eq!((record.lifecycle, record.generation, record.next), (Lifecycle::Orphaned, 4, None));
     }
 
     #[test]

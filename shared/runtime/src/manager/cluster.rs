@@ -6,31 +6,34 @@ use std::time::Duration;
 use pillion_bus::{Calls, Error};
 
 use super::Manager;
-use super::lease::{Bid, Lease};
+use crate::lease::{Acquisition, Lease};
+use crate::names;
 
-/// How often a standby looks at the lease. A handover also nudges it.
+/// A standby looks at the lease this often. A handover also nudges it.
 const STANDBY_POLL: Duration = Duration::from_secs(1);
 
 impl Manager {
     pub(super) async fn run_in_cluster(&self) -> anyhow::Result<()> {
-        let lease = Lease::new(&self.host, &self.scope, self.tenure());
-        self.host.leases.lock().push(lease.clone());
+        let key = names::lease(self.runtime.name, &self.scope);
+        let lease = Lease::new(self.runtime.bus.clone(), key, self.runtime.instance.clone(), self.leadership.clone());
+        self.runtime.leases.lock().push(lease.clone());
         let mut handovers = lease.handovers().await?;
         let announcing = self.announce().await?;
         tokio::select! {
-            never = self.keep_trying(async || self.term(&lease, &mut handovers).await) => match never {},
+            never = self.retry_per_connection(async || self.lead(&lease, &mut handovers).await) => match never {},
             Err(error) = announcing => Err(error.into()),
         }
     }
 
-    async fn term(&self, lease: &Lease, handovers: &mut Calls) -> Result<Infallible, Error> {
-        let grant = loop {
-            match lease.bid().await? {
-                Bid::Won(grant) => break grant,
-                Bid::Wait => {}
-                Bid::Taken { by_a_survivor } => self.yield_to_holder(lease, by_a_survivor).await?,
+    /// Stands by until the lease is won, and then serves until it is lost.
+    async fn lead(&self, lease: &Lease, handovers: &mut Calls) -> Result<Infallible, Error> {
+        let held = loop {
+            match lease.acquire().await? {
+                Acquisition::Won(held) => break held,
+                Acquisition::Wait => {}
+                Acquisition::Taken { by_a_survivor } => self.yield_to_holder(lease, by_a_survivor).await?,
             }
-            if self.host.health.set(&self.scope, None) {
+            if self.runtime.health.set(&self.scope, None) {
                 tracing::info!(scope = self.scope, "standing by");
             }
             let _ = tokio::time::timeout(STANDBY_POLL, handovers.next()).await;
@@ -44,7 +47,7 @@ impl Manager {
             }
         };
         tokio::select! {
-            lost = lease.keep(grant) => lost,
+            lost = lease.renew(held) => lost,
             broken = serve => broken,
         }
     }
@@ -60,7 +63,7 @@ impl Manager {
             table.forget().await;
         }
         self.engines.iter().for_each(|engine| engine.forget());
-        lease.forget_the_records();
+        lease.forget_records();
         Ok(())
     }
 }

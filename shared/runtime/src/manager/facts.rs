@@ -7,17 +7,17 @@ use pillion_bus::Stream;
 use pillion_schemas::kinds::node::{AGENT, Node, NodeResult};
 use pillion_schemas::{Key, Kind, Stamp};
 
-use super::{Feed, Manager};
-use crate::engine::Delivery;
+use super::{Manager, Subscription};
+use crate::engine::WatchEvent;
 use crate::names;
 
 impl Manager {
     /// Tells `take` of the facts of `node`, or with `*`, of every node: all before the first pass, then each change.
     pub fn follow_nodes(&mut self, node: &str, take: impl Fn(&str, Option<NodeResult>) + 'static) {
         let (newest, snapshot_end) = (RefCell::new(HashMap::<Box<str>, Stamp>::new()), Cell::new(0));
-        let take = move |delivery| match delivery {
-            Delivery::Begun(bucket) => snapshot_end.set(bucket.last_sequence),
-            Delivery::Message(stored) => {
+        let take = move |event| match event {
+            WatchEvent::Begun(bucket) => snapshot_end.set(bucket.last_sequence),
+            WatchEvent::Message(stored) => {
                 let Some((_, node, _)) = Key::split(&stored.key) else { return };
                 let (stamp, mut newest) = (Stamp::new(stored.revision, stored.at), newest.borrow_mut());
                 // An older status has come back with NATS. The agent is about to replace it.
@@ -28,13 +28,16 @@ impl Manager {
                 }
                 newest.insert(node.into(), stamp);
                 // A status with no facts in it says nothing. Only its removal says that the node is gone.
-                if let facts @ (None | Some(Some(_))) = stored.body.as_deref().map(NodeResult::in_status) {
-                    take(node, facts.flatten());
+                match stored.body.as_deref().map(NodeResult::in_status) {
+                    None => take(node, None),
+                    Some(Some(facts)) => take(node, Some(facts)),
+                    Some(None) => {}
                 }
             }
-            Delivery::CaughtUp | Delivery::Broken => {}
+            WatchEvent::CaughtUp | WatchEvent::Broken => {}
         };
-        let (filter, consumer) = (format!("{}.{node}.{AGENT}", Node::NAME), names::facts(self.host.name, &self.scope));
-        self.feeds.push(Feed { stream: Stream::Status, filter, consumer, take: Box::new(take) });
+        let (filter, consumer) =
+            (format!("{}.{node}.{AGENT}", Node::NAME), names::facts(self.runtime.name, &self.scope));
+        self.subscriptions.push(Subscription { stream: Stream::Status, filter, consumer, take: Box::new(take) });
     }
 }

@@ -9,20 +9,20 @@ use tokio::sync::Notify;
 use super::Manager;
 use super::presence::Presence;
 
-/// How long stored specs wait for newer ones at start, so that NATS's absence delays repair only so much.
+/// At start, stored specs wait at most this long for newer ones, so that NATS's absence delays repair only so much.
 const HEAD_START: Duration = Duration::from_secs(2);
 
 impl Manager {
-    pub(super) async fn run_on_node(&self, duty: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    pub(super) async fn run_on_node(&self, task: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
         let caught_up = Notify::new();
         let repair = async {
             let _ = tokio::time::timeout(HEAD_START, caught_up.notified()).await;
             self.drive().await
         };
         let on_the_bus = async {
-            let presence = Presence::establish(&self.host, &self.scope).await?;
+            let presence = Presence::establish(&self.runtime, &self.scope).await?;
             let announcing = self.announce().await?;
-            let follow = self.keep_trying(async || -> Result<Infallible, Error> {
+            let follow = self.retry_per_connection(async || -> Result<Infallible, Error> {
                 let watches = self.catch_up().await?;
                 caught_up.notify_one();
                 self.engines.iter().for_each(|engine| engine.wake_all());
@@ -32,7 +32,7 @@ impl Manager {
                 never = follow => match never {},
                 Err(error) = announcing => Err(error.into()),
                 rival = presence.defend() => Err(rival),
-                ended = duty => ended,
+                ended = task => ended,
             }
         };
         tokio::select! {

@@ -30,7 +30,7 @@ impl StateDir {
         }
     }
 
-    /// The records whose keys start with `prefix`.
+    /// Reads the records whose keys start with `prefix`.
     pub(super) fn load(&self, prefix: &str) -> anyhow::Result<Vec<(String, Vec<u8>)>> {
         let unreadable = |path: &Path| format!("cannot read {}", path.display());
         let mut found = Vec::new();

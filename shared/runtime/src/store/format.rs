@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::StoreError;
 
 const FORMAT: u32 = 1;
-/// How the last field begins: its name, and the mark of a 64-bit number. The number covers every byte before this.
+/// The last field begins with its name and the mark of a 64-bit number. The number covers every byte before this.
 const SUM: &[u8] = b"\xa3sum\xcf";
 
 #[derive(Serialize, Deserialize)]
@@ -26,7 +26,7 @@ pub(crate) fn encode<T: Serialize>(value: &T) -> Result<Vec<u8>, StoreError> {
 }
 
 /// Records of the first release have no checksum, so only damage to their shape shows.
-pub(super) fn is_whole(bytes: &[u8]) -> bool {
+pub(super) fn is_intact(bytes: &[u8]) -> bool {
     match bytes.split_last_chunk().and_then(|(rest, sum)| Some((rest.strip_suffix(SUM)?, sum))) {
         Some((covered, sum)) => pillion_schemas::digest(covered) == u64::from_be_bytes(*sum),
         None => rmp_serde::from_slice::<Versioned<IgnoredAny>>(bytes).is_ok(),
@@ -65,11 +65,11 @@ mod tests {
     fn no_flipped_bit_and_no_cut_gives_another_value() {
         let value = ("port".to_owned(), 8080_u16);
         let whole = encode(&value).unwrap();
-        assert!(is_whole(&whole) && (0..whole.len()).all(|length| !is_whole(&whole[..length])));
+        assert!(is_intact(&whole) && (0..whole.len()).all(|length| !is_intact(&whole[..length])));
         for bit in 0..whole.len() * 8 {
             let mut flipped = whole.clone();
             flipped[bit / 8] ^= 1 << (bit % 8);
-            assert!(!is_whole(&flipped) || decode::<(String, u16)>(&flipped).unwrap() == value, "bit {bit}");
+            assert!(!is_intact(&flipped) || decode::<(String, u16)>(&flipped).unwrap() == value, "bit {bit}");
         }
     }
 }

@@ -1,17 +1,19 @@
 //! Where a service keeps things: an in-memory table over a bucket or a directory.
 
+mod bucket;
 mod directory;
 mod format;
-mod ledger;
 mod rows;
 mod table;
+mod typed;
 
 use pillion_schemas::{Fault, Reason};
 
+pub(crate) use bucket::Bucket;
 pub(crate) use directory::StateDir;
 pub(crate) use format::{decode, encode};
-pub use ledger::Store;
-pub(crate) use table::{Home, Table};
+pub(crate) use table::{Backend, Table};
+pub use typed::Store;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum StoreError {
@@ -25,7 +27,7 @@ pub(crate) enum StoreError {
     #[error("it is not loaded from NATS yet")]
     Unloaded,
     #[error("this replica's lease has run out")]
-    Deposed,
+    NotLeader,
     #[error("it is damaged")]
     Damaged,
     #[error("{0}")]

@@ -5,9 +5,9 @@ use std::io;
 use async_nats::{HeaderMap, HeaderName, HeaderValue, Message, ServerInfo};
 use bytes::BytesMut;
 
-pub(crate) enum Frame {
+pub(super) enum Frame {
     Info(Box<ServerInfo>),
-    /// With the headers that can be read.
+    /// A message keeps those of its headers that can be read.
     Message {
         message: Box<Message>,
         is_malformed: bool,
@@ -19,7 +19,7 @@ pub(crate) enum Frame {
 
 impl Frame {
     /// Takes the first frame, if all of it is there.
-    pub(crate) fn take(buffer: &mut BytesMut) -> io::Result<Option<Self>> {
+    pub(super) fn take(buffer: &mut BytesMut) -> io::Result<Option<Self>> {
         let Some(start) = buffer.windows(2).position(|pair| pair == b"\r\n").map(|end| end + 2) else {
             return Ok(None);
         };

@@ -1,5 +1,7 @@
 //! One test's servers, in one scratch directory.
 
+mod users;
+
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -207,7 +209,7 @@ impl World {
     /// A service for the node `n1`, not yet started. `name` names its log.
     pub fn service(&self, name: &str, arguments: &[&str]) -> Service {
         let (service, login) =
-            (Service::new(name, arguments, self.directory()), crate::users::login(self.directory(), arguments));
+            (Service::new(name, arguments, self.directory()), users::login(self.directory(), arguments));
         login
             .into_iter()
             .fold(service, |service, (variable, value)| service.with(variable, value))

@@ -5,27 +5,27 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::engine::Agenda;
+use super::WorkQueue;
 
-/// Asks for another pass over one resource.
+/// A waker asks for another pass over one resource.
 #[derive(Clone)]
 pub struct Waker {
     pub(crate) id: Arc<str>,
-    pub(crate) agenda: Arc<Agenda>,
+    pub(crate) queue: Arc<WorkQueue>,
 }
 
 impl Waker {
     pub fn wake(&self) {
-        self.agenda.wake(&self.id);
+        self.queue.wake(&self.id);
     }
 
-    /// From within a pass: even if it ends `ready`, the next comes after a backoff and not a whole resync.
+    /// Call this during a pass. Even if that ends `ready`, the next then comes after a backoff and not a whole resync.
     pub fn look_again_soon(&self) {
-        self.agenda.hurry(&self.id);
+        self.queue.force_backoff(&self.id);
     }
 }
 
-/// Resources, by the topic that they wait on.
+/// The resources that wait, by the topic that they wait on.
 #[derive(Default)]
 pub struct Waiters(Mutex<HashMap<Box<str>, Waiting>>);
 
@@ -35,7 +35,7 @@ enum Waiting {
     Many(Box<ById>),
 }
 
-type ById = HashMap<Arc<str>, Arc<Agenda>>;
+type ById = HashMap<Arc<str>, Arc<WorkQueue>>;
 
 impl Waiters {
     /// Call this before looking at the thing, or a change in between is missed.
@@ -48,10 +48,10 @@ impl Waiters {
         match waiting {
             Waiting::One(first) if first.id == waker.id => {}
             Waiting::One(first) => {
-                let both = [first.clone(), waker.clone()].map(|Waker { id, agenda }| (id, agenda));
+                let both = [first.clone(), waker.clone()].map(|Waker { id, queue }| (id, queue));
                 *waiting = Waiting::Many(Box::new(both.into()));
             }
-            Waiting::Many(all) => drop(all.insert(waker.id.clone(), waker.agenda.clone())),
+            Waiting::Many(all) => drop(all.insert(waker.id.clone(), waker.queue.clone())),
         }
     }
 
@@ -75,7 +75,7 @@ impl Waiters {
         let waiting = self.0.lock().remove(topic);
         match waiting {
             Some(Waiting::One(only)) => only.wake(),
-            Some(Waiting::Many(all)) => all.iter().for_each(|(id, agenda)| agenda.wake(id)),
+            Some(Waiting::Many(all)) => all.iter().for_each(|(id, queue)| queue.wake(id)),
             None => {}
         }
     }

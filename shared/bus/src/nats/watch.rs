@@ -1,7 +1,4 @@
-//! A snapshot of a stream, then its changes.
-//!
-//! A watch never resumes: a resumed consumer can go silent for good on a recreated stream. Any
-//! doubt ends it with an error, and the caller starts another.
+//! Watching a stream through a push consumer.
 
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -14,32 +11,17 @@ use futures::StreamExt;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use crate::detour::Detour;
-use crate::layout::Placement;
-use crate::store::number_header;
-use crate::{Bus, Error, Session, Stored, Stream};
+use super::Nats;
+use super::keys::{number_header, stored};
+use super::lenient::LenientConnection;
+use super::setup::Placement;
+use crate::{Consumer, Error, Event, Session, Stored, Stream, Watch};
 
 const HEARTBEAT: Duration = Duration::from_secs(5);
-/// Two missed heartbeats.
+/// A watch that has missed two heartbeats is broken.
 const SILENCE: Duration = Duration::from_secs(12);
-/// With five replicas, all of these miss the leader once in a billion times.
-const DRAWS: usize = 100;
-
-#[derive(Debug)]
-pub enum Event {
-    Stored(Stored),
-    /// The snapshot is whole. It comes once, also when there was nothing in it.
-    CaughtUp,
-}
-
-/// What a watch's consumer is called.
-#[derive(Clone, Copy)]
-pub enum Consumer<'a> {
-    /// It replaces any of that name. Permissions can then confine a service to its own.
-    Named(&'a str),
-    /// A new name each time. It is left to expire, so a reader needs no right to delete consumers.
-    Throwaway,
-}
+/// With five replicas, this many placements all miss the leader once in a billion times.
+const MAX_PLACEMENTS: usize = 100;
 
 #[derive(PartialEq)]
 enum Phase {
@@ -48,8 +30,8 @@ enum Phase {
     Live,
 }
 
-pub struct Watch {
-    bus: Bus,
+struct PushConsumer {
+    nats: Nats,
     session: Session,
     stream: Stream,
     name: String,
@@ -60,15 +42,15 @@ pub struct Watch {
 }
 
 enum Deliveries {
-    Usual(Subscriber),
-    Detour(Detour),
+    Shared(Subscriber),
+    Lenient(LenientConnection),
 }
 
 impl Deliveries {
     async fn next(&mut self) -> Result<Message, Error> {
         match self {
-            Self::Usual(subscriber) => subscriber.next().await.ok_or(Error::Disconnected),
-            Self::Detour(detour) => detour.next().await,
+            Self::Shared(subscriber) => subscriber.next().await.ok_or(Error::Disconnected),
+            Self::Lenient(lenient) => lenient.next().await,
         }
     }
 }
@@ -87,13 +69,12 @@ struct Delivered {
     consumer_seq: u64,
 }
 
-impl Bus {
-    /// Watches the keys that match `filter`. That is in the request's subject, so that permissions can confine a
-    /// node to its own keys.
-    pub async fn watch(&self, stream: Stream, filter: &str, consumer: Consumer<'_>) -> Result<Watch, Error> {
+impl Nats {
+    /// The filter is in the request's subject, so that permissions can confine a node to its own keys.
+    pub(super) async fn consume(&self, stream: Stream, filter: &str, consumer: Consumer<'_>) -> Result<Watch, Error> {
         let session = self.current_session()?;
-        let detour = self.begin_read(stream, filter).await?;
-        // Not `push::Config`: it serializes under names that newer servers refuse.
+        let lenient = self.begin_read(stream, filter).await?;
+        // `push::Config` would not do: it serializes under names that newer servers refuse.
         let config = Config {
             filter_subject: stream.subject(filter),
             deliver_policy: DeliverPolicy::LastPerSubject,
@@ -106,15 +87,17 @@ impl Bus {
             ..Config::default()
         };
         let (inbox, info) = self.place_consumer(stream, consumer, config).await?;
-        // Only now, so that the consumers which were passed over have sent nothing.
-        let deliveries = match detour {
-            Some(mut detour) => detour.subscribe(&inbox).await.map(|()| Deliveries::Detour(detour))?,
-            None => Deliveries::Usual(self.client.subscribe(inbox).await.map_err(Error::other)?),
+        // The subscription comes only now, so that the consumers which were passed over have sent nothing.
+        let deliveries = match lenient {
+            Some(mut lenient) => lenient.subscribe(&inbox).await.map(|()| Deliveries::Lenient(lenient))?,
+            None => Deliveries::Shared(self.client.subscribe(inbox).await.map_err(Error::other)?),
         };
-        let (bus, name, filter) = (self.clone(), info.name.clone(), filter.into());
-        let mut watch = Watch { bus, session, stream, name, filter, deliveries, delivered: 0, phase: Phase::Snapshot };
-        watch.end_snapshot_if_drained(&info);
-        Ok(watch)
+        let (nats, name, filter) = (self.clone(), info.name.clone(), filter.into());
+        let mut consumer =
+            PushConsumer { nats, session, stream, name, filter, deliveries, delivered: 0, phase: Phase::Snapshot };
+        consumer.end_snapshot_if_drained(&info);
+        let events = futures::stream::unfold(consumer, async |mut consumer| Some((consumer.next().await, consumer)));
+        Ok(Watch(events.boxed()))
     }
 
     /// Makes a consumer on the stream's leader, and gives the subject that it delivers to.
@@ -128,21 +111,21 @@ impl Bus {
         consumer: Consumer<'_>,
         mut config: Config,
     ) -> Result<(String, ConsumerInfo), Error> {
-        let mut patiences =
+        let mut timeouts =
             [500, 500, 500, 1000, 1000, 1000, 2000, 5000].map(Duration::from_millis).into_iter().peekable();
-        for _ in 0..DRAWS {
-            let patience = *patiences.peek().ok_or(Error::Timeout)?;
+        for _ in 0..MAX_PLACEMENTS {
+            let timeout = *timeouts.peek().ok_or(Error::Timeout)?;
             let leader = self.leader(stream).await?;
             let name = match consumer {
-                Consumer::Named(name) => self.delete_consumer(stream, name, patience).await.map(|()| name.into())?,
+                Consumer::Named(name) => self.delete_consumer(stream, name, timeout).await.map(|()| name.into())?,
                 Consumer::Throwaway => format!("reader_{:016x}", fastrand::u64(..)),
             };
             let subject = format!("$JS.API.CONSUMER.CREATE.{}.{name}.{}", stream.name(), config.filter_subject);
             let inbox = self.client.new_inbox();
             (config.name, config.deliver_subject) = (Some(name), Some(inbox.clone()));
             let body = serde_json::json!({"stream_name": stream.name(), "config": config}).to_string();
-            match self.jetstream_within::<ConsumerInfo>(patience, subject, Request::new().payload(body.into())).await {
-                Err(Error::Timeout) => _ = patiences.next(),
+            match self.jetstream_within::<ConsumerInfo>(timeout, subject, Request::new().payload(body.into())).await {
+                Err(Error::Timeout) => _ = timeouts.next(),
                 Ok(info) if leader.is_some_and(|leader| leader != info.cluster.leader) => {}
                 created => return Ok((inbox, created?)),
             }
@@ -150,29 +133,10 @@ impl Bus {
         Err(Error::WatchBroken("NATS places no consumer on the stream's leader"))
     }
 
-    /// Hands every key that matches `filter` to `take`. An error means that some may be missing.
-    pub async fn replay(
-        &self,
-        stream: Stream,
-        filter: &str,
-        consumer: Consumer<'_>,
-        mut take: impl FnMut(Stored),
-    ) -> Result<(), Error> {
-        let mut watch = self.watch(stream, filter, consumer).await?;
-        while let Event::Stored(stored) = watch.next().await? {
-            take(stored);
-        }
-        if let Consumer::Named(name) = consumer {
-            // Left alone, it expires.
-            let _ = self.delete_consumer(stream, name, Duration::from_millis(500)).await;
-        }
-        Ok(())
-    }
-
     /// A consumer on a dead server is deleted too, but with no answer.
-    async fn delete_consumer(&self, stream: Stream, name: &str, patience: Duration) -> Result<(), Error> {
+    pub(super) async fn delete_consumer(&self, stream: Stream, name: &str, timeout: Duration) -> Result<(), Error> {
         let subject = format!("$JS.API.CONSUMER.DELETE.{}.{name}", stream.name());
-        match self.jetstream_within::<IgnoredAny>(patience, subject, Request::new()).await {
+        match self.jetstream_within::<IgnoredAny>(timeout, subject, Request::new()).await {
             Err(Error::Timeout) => Ok(()),
             Err(error) if !error.has_code(ErrorCode::CONSUMER_NOT_FOUND) => Err(error),
             _ => Ok(()),
@@ -180,12 +144,12 @@ impl Bus {
     }
 }
 
-impl Watch {
-    pub async fn next(&mut self) -> Result<Event, Error> {
+impl PushConsumer {
+    async fn next(&mut self) -> Result<Event, Error> {
         loop {
             if self.phase == Phase::SnapshotEnded {
-                let detour = if let Deliveries::Detour(detour) = &self.deliveries { Some(detour) } else { None };
-                self.bus.end_read(self.stream, &self.filter, detour);
+                let lenient = if let Deliveries::Lenient(lenient) = &self.deliveries { Some(lenient) } else { None };
+                self.nats.end_read(self.stream, &self.filter, lenient);
                 self.phase = Phase::Live;
                 return Ok(Event::CaughtUp);
             }
@@ -217,7 +181,7 @@ impl Watch {
             self.phase = Phase::SnapshotEnded;
         }
         let at = Some(UNIX_EPOCH + Duration::from_nanos(position.nanoseconds));
-        Ok(Stored { at, ..Stored::new(self.stream, key, position.stream, message) })
+        Ok(Stored { at, ..stored(self.stream, key, position.stream, message) })
     }
 
     /// Handles a heartbeat or a flow-control request.
@@ -231,12 +195,12 @@ impl Watch {
             if let Some(denial) = self.session.denial(subject) {
                 return Err(Error::Denied(denial));
             }
-            return self.bus.client.publish(subject.to_owned(), Bytes::new()).await.map_err(Error::other);
+            return self.nats.client.publish(subject.to_owned(), Bytes::new()).await.map_err(Error::other);
         }
         // The snapshot's last message may have been removed before it was sent.
         if self.phase == Phase::Snapshot {
             let subject = format!("$JS.API.CONSUMER.INFO.{}.{}", self.stream.name(), self.name);
-            let info = self.bus.jetstream(subject, Request::new()).await?;
+            let info = self.nats.jetstream(subject, Request::new()).await?;
             self.end_snapshot_if_drained(&info);
         }
         Ok(())

@@ -1,4 +1,4 @@
-//! The stream and the three buckets, and making them.
+//! Making the streams on a NATS server, and checking the ones that exist.
 
 use std::sync::atomic::Ordering;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -9,55 +9,16 @@ use async_nats::jetstream::publish::PublishAck;
 use async_nats::jetstream::stream::{Config, DiscardPolicy, Republish};
 use serde::Deserialize;
 
-use crate::{Bus, Error};
+use super::Nats;
+use crate::stream::{LEASE, STATUS};
+use crate::{Error, Incarnation, Stream};
 
-/// Longer than a cluster takes to elect a leader, during which no lease can be renewed.
-const LEASE: Duration = Duration::from_secs(15);
-/// Wherever there are that many servers, unless someone has chosen another number.
+/// A stream gets this many replicas wherever there are that many servers, unless someone has chosen another number.
 const REPLICAS: usize = 3;
-/// In the metadata of a stream that has one replica because someone chose that.
+/// This metadata key marks a stream that has one replica because someone chose that.
 const CHOSEN: &str = "pillion_replicas";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stream {
-    Desired,
-    Status,
-    State,
-    Leases,
-}
-
 impl Stream {
-    /// `Desired` is made last, so that no message is taken before its status has a place.
-    pub const ALL: [Self; 4] = [Self::Status, Self::State, Self::Leases, Self::Desired];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Desired => "PILLION_DESIRED",
-            Self::Status => "KV_pillion_status",
-            Self::State => "KV_pillion_state",
-            Self::Leases => "KV_pillion_leases",
-        }
-    }
-
-    /// What stands before a key in the subject that stores it.
-    pub(crate) fn prefix(self) -> &'static str {
-        match self {
-            Self::Desired => "pillion.desired.",
-            Self::Status => "$KV.pillion_status.",
-            Self::State => "$KV.pillion_state.",
-            Self::Leases => "$KV.pillion_leases.",
-        }
-    }
-
-    pub(crate) fn subject(self, key: &str) -> String {
-        format!("{}{key}", self.prefix())
-    }
-
-    /// The stream's only subject while it is being made.
-    pub(crate) fn scaffold(self) -> String {
-        format!("pillion.rpc.setup.{}", self.name())
-    }
-
     fn config(self) -> Config {
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
         let common = Config {
@@ -78,7 +39,7 @@ impl Stream {
             ..Config::default()
         };
         match self {
-            // Above the limit for a message, so that one too large gets a status that says so.
+            // The size is above pillion's limit for a message, so that one too large gets a status that says so.
             Self::Desired => Config { max_messages: 10_000_000, max_message_size: 1 << 20, ..common },
             Self::Status => {
                 let republish =
@@ -91,7 +52,7 @@ impl Stream {
     }
 
     /// A stream that someone else made under our name would lose data without a word.
-    fn check(self, Info { config, state, ts, .. }: &Info) -> Result<Incarnation, Error> {
+    fn check(self, StreamInfo { config, state, ts, .. }: &StreamInfo) -> Result<Incarnation, Error> {
         let id = config.first_sequence.unwrap_or_default();
         let needs = [
             (id > 0, "`first_seq`"),
@@ -114,43 +75,28 @@ impl Stream {
     }
 }
 
-/// How creators of one stream take turns: each waits half a second for each that is ahead of it.
-const BETWEEN_LOOKS: Duration = Duration::from_millis(10);
-const LOOKS_A_PLACE: u64 = 50;
+/// Creators of one stream take turns: each waits half a second for each that is ahead of it.
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
+const POLLS_PER_PLACE: u64 = 50;
 const LAST_PLACE: u64 = 6;
 
-/// What stands before a key in the subject that announces its status.
-pub(crate) const STATUS: &str = "pillion.status.";
-
-/// One life of a stream.
-#[derive(Clone, Copy, Debug)]
-pub struct Incarnation {
-    /// Its first sequence. The creation time would not do: 2.10 changes it on a restart.
-    pub id: u64,
-    /// The last that it has given out.
-    pub last_sequence: u64,
-    /// By NATS's clock.
-    pub now: SystemTime,
-    pub max_age: Duration,
-}
-
 #[derive(Deserialize)]
-struct Info {
+struct StreamInfo {
     config: Config,
-    state: Extent,
+    state: StreamState,
     ts: String,
     #[serde(default)]
     cluster: Placement,
 }
 
 #[derive(Default, Deserialize)]
-pub(crate) struct Placement {
-    /// A server's name, or nothing during an election.
+pub(super) struct Placement {
+    /// The leader's name is empty during an election.
     #[serde(default)]
-    pub(crate) leader: String,
+    pub(super) leader: String,
 }
 
-/// The replica count, unless it is one only for want of more servers, or of anyone asking.
+/// Returns the replica count, unless it is one only for want of more servers, or of anyone asking.
 fn settled_replicas(config: &Config) -> Option<usize> {
     (config.num_replicas > 1 || config.metadata.contains_key(CHOSEN)).then_some(config.num_replicas)
 }
@@ -163,33 +109,33 @@ fn with_replicas(mut config: Config, replicas: usize) -> Config {
 }
 
 #[derive(Deserialize)]
-struct Extent {
+struct StreamState {
     last_seq: u64,
 }
 
-impl Bus {
-    async fn stream_api(&self, verb: &str, stream: Stream, config: Option<&Config>) -> Result<Info, Error> {
+impl Nats {
+    async fn stream_api(&self, verb: &str, stream: Stream, config: Option<&Config>) -> Result<StreamInfo, Error> {
         let body = config.map(serde_json::to_vec).transpose().map_err(Error::other)?.unwrap_or_default();
         let subject = format!("$JS.API.STREAM.{verb}.{}", stream.name());
         self.jetstream(subject, Request::new().payload(body.into())).await
     }
 
-    /// `None` if it is missing, or only half made.
-    async fn finished(&self, stream: Stream) -> Result<Option<Info>, Error> {
+    /// Returns `None` if the stream is missing, or only half made.
+    async fn finished(&self, stream: Stream) -> Result<Option<StreamInfo>, Error> {
         match self.stream_api("INFO", stream, None).await {
             Err(Error::NoStream) => Ok(None),
-            found => Ok(Some(found?).filter(|info| info.config.subjects != [stream.scaffold()])),
+            found => Ok(Some(found?).filter(|info| info.config.subjects != [stream.staging_subject()])),
         }
     }
 
-    pub async fn incarnation(&self, stream: Stream) -> Result<Incarnation, Error> {
+    pub(super) async fn inspect(&self, stream: Stream) -> Result<Incarnation, Error> {
         let info = self.finished(stream).await?.ok_or(Error::NoStream)?;
         self.replicas.store(settled_replicas(&info.config).unwrap_or(0), Ordering::Relaxed);
         stream.check(&info)
     }
 
-    /// The server that leads the stream, if others have copies that may be behind.
-    pub(crate) async fn leader(&self, stream: Stream) -> Result<Option<String>, Error> {
+    /// Names the server that leads the stream, if others have copies that may be behind.
+    pub(super) async fn leader(&self, stream: Stream) -> Result<Option<String>, Error> {
         if self.is_one_server() {
             return Ok(None);
         }
@@ -210,8 +156,8 @@ impl Bus {
         Some(self.replicas.load(Ordering::Relaxed)).filter(|seen| *seen > 0)
     }
 
-    /// Sends `config` with the default count of replicas. `None` if NATS has fewer servers.
-    async fn try_replicated(&self, verb: &str, stream: Stream, config: &Config) -> Result<Option<Info>, Error> {
+    /// Sends `config` with the default count of replicas. Returns `None` if NATS has fewer servers.
+    async fn try_replicated(&self, verb: &str, stream: Stream, config: &Config) -> Result<Option<StreamInfo>, Error> {
         const NO_PEERS: ErrorCode = ErrorCode(10005);
         const NOT_CLUSTERED: ErrorCode = ErrorCode(10074);
         if self.is_one_server() {
@@ -227,10 +173,9 @@ impl Bus {
         }
     }
 
-    /// Looks at one stream. If it is missing, makes all that are.
-    pub async fn ensure(&self, stream: Stream) -> Result<Incarnation, Error> {
+    pub(super) async fn inspect_or_create(&self, stream: Stream) -> Result<Incarnation, Error> {
         self.check_version()?;
-        match self.incarnation(stream).await {
+        match self.inspect(stream).await {
             Err(Error::NoStream) => {
                 for missing in Stream::ALL {
                     match self.create(missing, self.replicas_last_seen()).await {
@@ -238,14 +183,13 @@ impl Bus {
                         made => made?,
                     };
                 }
-                self.incarnation(stream).await
+                self.inspect(stream).await
             }
             found => found,
         }
     }
 
-    /// Makes the stream, or changes its replica count. Returns whether it had to.
-    pub async fn set_up(&self, stream: Stream, replicas: Option<usize>) -> Result<bool, Error> {
+    pub(super) async fn create_or_update(&self, stream: Stream, replicas: Option<usize>) -> Result<bool, Error> {
         self.check_version()?;
         if replicas > Some(1) && self.is_one_server() {
             return Err(Error::Settings("more than one replica needs a NATS cluster".into()));
@@ -253,7 +197,7 @@ impl Bus {
         if self.create(stream, replicas.or(self.replicas_last_seen())).await? {
             return Ok(true);
         }
-        self.incarnation(stream).await?;
+        self.inspect(stream).await?;
         let config = self.stream_api("INFO", stream, None).await?.config;
         match (replicas, settled_replicas(&config)) {
             (None, None) => Ok(self.try_replicated("UPDATE", stream, &config).await?.is_some()),
@@ -272,7 +216,7 @@ impl Bus {
             return Ok(false);
         }
         let wanted = stream.config();
-        let closed = Config { subjects: vec![stream.scaffold()], republish: None, ..wanted.clone() };
+        let closed = Config { subjects: vec![stream.staging_subject()], republish: None, ..wanted.clone() };
         let made = match replicas {
             Some(count) => self.stream_api("CREATE", stream, Some(&with_replicas(closed, count))).await,
             None => match self.try_replicated("CREATE", stream, &closed).await.transpose() {
@@ -285,11 +229,11 @@ impl Bus {
             made => made?,
         }
         .config;
-        let filler = match self.jetstream::<PublishAck>(stream.scaffold(), Request::new()).await {
+        let filler = match self.jetstream::<PublishAck>(stream.staging_subject(), Request::new()).await {
             Err(_) if self.finished(stream).await?.is_some() => return Ok(false),
             stored => stored?,
         };
-        match self.remove(stream, filler.sequence).await {
+        match self.delete_message(stream, filler.sequence).await {
             // Another creator's filler has replaced ours, which does as well.
             Ok(_) | Err(Error::Refused(_)) => {}
             Err(error) => return Err(error),
@@ -297,8 +241,8 @@ impl Bus {
         // Two updates that cross make nats-server 2.10 subscribe twice, and then store each message twice. So the
         // first filler's sender goes on at once, and each later one only if those before it seem to have stopped.
         let place = filler.sequence.saturating_sub(made.first_sequence.unwrap_or_default()).min(LAST_PLACE);
-        for _ in 0..place * LOOKS_A_PLACE {
-            tokio::time::sleep(BETWEEN_LOOKS).await;
+        for _ in 0..place * POLLS_PER_PLACE {
+            tokio::time::sleep(POLL_INTERVAL).await;
             if self.finished(stream).await?.is_some() {
                 return Ok(false);
             }

@@ -1,4 +1,4 @@
-//! A way around a stored message that the client library cannot read.
+//! A second, lenient connection, for a stored message that the client library cannot read.
 //!
 //! The server stores any header, but the library drops the connection on one that is malformed, such as a name with a
 //! space. Every new snapshot would meet that message again. So a read of desired state that has died with its
@@ -13,17 +13,17 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use crate::connection::TIMEOUT;
-use crate::frame::Frame;
-use crate::{Bus, Error, NatsArgs, Stream};
+use super::frame::Frame;
+use super::{Nats, TIMEOUT};
+use crate::{Error, NatsArgs, Stream};
 
-/// The reads that have begun and not ended well, each with the connection on which it first did.
+/// The reads that have begun and not ended well, each with the number of the connection on which it began.
 #[derive(Default)]
-pub(crate) struct Unfinished(Mutex<HashMap<String, u64>>);
+pub(super) struct UnfinishedReads(Mutex<HashMap<String, u64>>);
 
-impl Bus {
-    /// Notes that a read of `what` begins, and gives a detour if it needs one.
-    pub(crate) async fn begin_read(&self, stream: Stream, what: &str) -> Result<Option<Detour>, Error> {
+impl Nats {
+    /// Notes that a read of `what` begins, and opens a lenient connection if the last such read died.
+    pub(super) async fn begin_read(&self, stream: Stream, what: &str) -> Result<Option<LenientConnection>, Error> {
         let now = self.current_session()?.number;
         if stream != Stream::Desired || *self.unfinished.0.lock().entry(what.into()).or_insert(now) == now {
             return Ok(None);
@@ -31,8 +31,8 @@ impl Bus {
         let mut failure = io::Error::from(io::ErrorKind::TimedOut);
         let pool = tokio::time::timeout(TIMEOUT, self.client.server_pool()).await.map_err(|_| Error::Disconnected)?;
         for server in pool.map_err(Error::other)? {
-            match tokio::time::timeout(TIMEOUT, Detour::open(&self.args, &server.addr)).await {
-                Ok(Ok(detour)) => return Ok(Some(detour)),
+            match tokio::time::timeout(TIMEOUT, LenientConnection::open(&self.args, &server.addr)).await {
+                Ok(Ok(lenient)) => return Ok(Some(lenient)),
                 Ok(Err(error)) => failure = error,
                 Err(_) => {}
             }
@@ -42,9 +42,9 @@ impl Bus {
         Err(Error::other(format_args!("cannot open a second connection, to get past a malformed header: {failure}")))
     }
 
-    /// The next read goes the usual way, unless this one's detour was needed.
-    pub(crate) fn end_read(&self, stream: Stream, what: &str, detour: Option<&Detour>) {
-        if stream == Stream::Desired && !detour.is_some_and(|detour| detour.was_needed) {
+    /// The next read goes the usual way, unless this one has met a malformed message.
+    pub(super) fn end_read(&self, stream: Stream, what: &str, lenient: Option<&LenientConnection>) {
+        if stream == Stream::Desired && !lenient.is_some_and(|lenient| lenient.met_malformed) {
             self.unfinished.0.lock().remove(what);
         }
     }
@@ -53,43 +53,43 @@ impl Bus {
 trait Socket: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin> Socket for T {}
 
-/// A connection with one subscription.
-pub(crate) struct Detour {
+/// A connection that has one subscription, and skips the headers that it cannot read.
+pub(super) struct LenientConnection {
     socket: Box<dyn Socket>,
     buffer: BytesMut,
-    was_needed: bool,
+    met_malformed: bool,
 }
 
-impl Detour {
+impl LenientConnection {
     async fn open(args: &NatsArgs, server: &ServerAddr) -> io::Result<Self> {
         let socket = TcpStream::connect((server.host(), server.port())).await?;
         socket.set_nodelay(true)?;
-        let mut detour = Self { socket: Box::new(socket), buffer: BytesMut::new(), was_needed: false };
-        let Frame::Info(info) = detour.frame().await? else { return Err(io::Error::other("it is no NATS server")) };
+        let mut lenient = Self { socket: Box::new(socket), buffer: BytesMut::new(), met_malformed: false };
+        let Frame::Info(info) = lenient.frame().await? else { return Err(io::Error::other("it is no NATS server")) };
         if let Some(tls) = args.tls(info.tls_required).map_err(io::Error::other)? {
             let name = server.host().to_owned().try_into().map_err(io::Error::other)?;
-            detour.socket = Box::new(tls.connect(name, detour.socket).await?);
+            lenient.socket = Box::new(tls.connect(name, lenient.socket).await?);
         }
         let greeting = args.greeting(&info.nonce).map_err(io::Error::other)?;
-        detour.send(&format!("CONNECT {greeting}\r\nPING\r\n")).await?;
-        while !matches!(detour.frame().await?, Frame::Pong) {}
-        Ok(detour)
+        lenient.send(&format!("CONNECT {greeting}\r\nPING\r\n")).await?;
+        while !matches!(lenient.frame().await?, Frame::Pong) {}
+        Ok(lenient)
     }
 
-    pub(crate) async fn subscribe(&mut self, inbox: &str) -> Result<(), Error> {
+    pub(super) async fn subscribe(&mut self, inbox: &str) -> Result<(), Error> {
         self.send(&format!("SUB {inbox} 1\r\n")).await.map_err(Error::other)
     }
 
-    pub(crate) async fn request(&mut self, subject: &str, inbox: &str) -> Result<Message, Error> {
+    pub(super) async fn request(&mut self, subject: &str, inbox: &str) -> Result<Message, Error> {
         self.subscribe(inbox).await?;
         self.send(&format!("PUB {subject} {inbox} 0\r\n\r\n")).await.map_err(Error::other)?;
         tokio::time::timeout(TIMEOUT, self.next()).await.map_err(|_| Error::Timeout)?
     }
 
-    pub(crate) async fn next(&mut self) -> Result<Message, Error> {
+    pub(super) async fn next(&mut self) -> Result<Message, Error> {
         loop {
             if let Frame::Message { message, is_malformed } = self.frame().await.map_err(Error::other)? {
-                self.was_needed |= is_malformed;
+                self.met_malformed |= is_malformed;
                 return Ok(*message);
             }
         }

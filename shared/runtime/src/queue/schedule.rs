@@ -1,9 +1,10 @@
-//! When each resource gets its next pass. Time is an input; there is no I/O.
+//! When each resource gets its next pass. Time and chance are inputs; there is no I/O.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
+use fastrand::Rng;
 use foldhash::HashMap;
 use pillion_schemas::State;
 use tokio::time::Instant;
@@ -11,10 +12,10 @@ use tokio::time::Instant;
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
 
-/// The pause after `failures` in a row: doubling, capped, and jittered so that many do not retry as one.
-pub(crate) fn backoff(failures: u32) -> Duration {
+/// Gives the pause after `failures` in a row. It doubles up to a cap, and is jittered so that many do not retry as one.
+pub(crate) fn backoff(failures: u32, rng: &mut Rng) -> Duration {
     let ceiling = FIRST_RETRY.saturating_mul(1 << failures.saturating_sub(1).min(20)).min(LONGEST_RETRY);
-    ceiling.mul_f64(0.5 + fastrand::f64() / 2.0)
+    ceiling.mul_f64(0.5 + rng.f64() / 2.0)
 }
 
 /// Work that was just asked for has its own lane, so no crowd of retries or resyncs can delay it.
@@ -24,13 +25,20 @@ pub(super) enum Lane {
     Timed,
 }
 
-/// How a pass ended, and the state that the resource is in.
+/// When a resource gets its next pass, and the state that the last one left it in.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Ending {
-    Settled(State),
-    Failed(State),
+pub(crate) enum Requeue {
+    Resync(State),
+    Backoff(State),
     /// Nothing is left to do for this name.
-    Forgotten,
+    Never,
+}
+
+/// A resource's state before and after a pass.
+#[derive(Default)]
+pub(super) struct Transition {
+    pub(super) from: Option<State>,
+    pub(super) to: Option<State>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -41,14 +49,14 @@ enum Place {
 }
 
 struct Slot {
-    /// Tells timers of one instant apart, more cheaply than names would.
+    /// The number tells timers of one instant apart, more cheaply than names would.
     number: u64,
     place: Place,
     failures: u32,
     failing_since: Option<Instant>,
     state: Option<State>,
     /// The pass under way is to count as failed, however it ends.
-    hurried: bool,
+    is_backoff_forced: bool,
     /// A resync was asked for, and no pass that began since has ended.
     is_resyncing: bool,
 }
@@ -78,7 +86,10 @@ impl Schedule {
 
     pub(super) fn resync(&mut self, id: &Arc<str>, now: Instant) {
         self.request(id, Lane::Timed, now);
-        if self.slots.get_mut(id).is_some_and(|slot| !std::mem::replace(&mut slot.is_resyncing, true)) {
+        if let Some(slot) = self.slots.get_mut(id)
+            && !slot.is_resyncing
+        {
+            slot.is_resyncing = true;
             self.resyncing += 1;
         }
     }
@@ -87,20 +98,19 @@ impl Schedule {
         self.resyncing > 0
     }
 
-    /// A new message starts with a clean record of failures.
-    pub(super) fn forgive(&mut self, id: &str) {
+    pub(super) fn reset_backoff(&mut self, id: &str) {
         if let Some(slot) = self.slots.get_mut(id) {
             (slot.failures, slot.failing_since) = (0, None);
         }
     }
 
-    pub(super) fn hurry(&mut self, id: &str) {
+    pub(super) fn force_backoff(&mut self, id: &str) {
         if let Some(slot) = self.slots.get_mut(id) {
-            slot.hurried = true;
+            slot.is_backoff_forced = true;
         }
     }
 
-    /// When the lane next has work.
+    /// Says when the lane next has work.
     pub(super) fn due(&self, lane: Lane, now: Instant) -> Option<Instant> {
         match lane {
             Lane::Woken => self.queue.front().map(|_| now),
@@ -119,42 +129,44 @@ impl Schedule {
         Some((id, failing_for))
     }
 
-    /// Returns the resource's state before and after the pass.
     pub(super) fn finish(
         &mut self,
         id: &Arc<str>,
-        ending: Ending,
+        requeue: Requeue,
         resync: Duration,
         now: Instant,
-    ) -> [Option<State>; 2] {
-        let Some(slot) = self.slots.get_mut(id) else { return [None; 2] };
-        let before = slot.state;
-        let hurried = std::mem::take(&mut slot.hurried);
-        let pause = match ending {
-            Ending::Settled(state) if !hurried => {
+        rng: &mut Rng,
+    ) -> Transition {
+        let Some(slot) = self.slots.get_mut(id) else { return Transition::default() };
+        let from = slot.state;
+        let is_backoff_forced = std::mem::take(&mut slot.is_backoff_forced);
+        let pause = match requeue {
+            Requeue::Resync(state) if !is_backoff_forced => {
                 (slot.state, slot.failures, slot.failing_since) = (Some(state), 0, None);
-                Some(resync.mul_f64(0.75 + fastrand::f64() / 4.0))
+                Some(resync.mul_f64(0.75 + rng.f64() / 4.0))
             }
-            Ending::Settled(state) | Ending::Failed(state) => {
+            Requeue::Resync(state) | Requeue::Backoff(state) => {
                 (slot.state, slot.failures) = (Some(state), slot.failures.saturating_add(1));
                 slot.failing_since.get_or_insert(now);
-                Some(backoff(slot.failures).min(resync))
+                Some(backoff(slot.failures, rng).min(resync))
             }
-            Ending::Forgotten => {
+            Requeue::Never => {
                 slot.state = None;
                 None
             }
         };
-        let after = slot.state;
-        if slot.place != (Place::Running { again: true }) && std::mem::take(&mut slot.is_resyncing) {
+        let to = slot.state;
+        let runs_again = slot.place == Place::Running { again: true };
+        if slot.is_resyncing && !runs_again {
+            slot.is_resyncing = false;
             self.resyncing -= 1;
         }
-        match (slot.place, pause) {
-            (Place::Running { again: true }, _) => self.place(id, Place::Queued),
-            (_, Some(pause)) => self.place(id, Place::Until(now + pause)),
-            (_, None) => drop(self.slots.remove(id)),
+        match pause {
+            _ if runs_again => self.place(id, Place::Queued),
+            Some(pause) => self.place(id, Place::Until(now + pause)),
+            None => drop(self.slots.remove(id)),
         }
-        [before, after]
+        Transition { from, to }
     }
 
     pub(super) fn states(&self) -> impl Iterator<Item = State> {
@@ -170,7 +182,7 @@ impl Schedule {
                 failures: 0,
                 failing_since: None,
                 state: None,
-                hurried: false,
+                is_backoff_forced: false,
                 is_resyncing: false,
             }
         });
@@ -202,7 +214,7 @@ mod tests {
                 [Lane::Woken, Lane::Timed, Lane::Woken].into_iter().for_each(|lane| schedule.request(&id, lane, now));
             }
             assert_eq!([schedule.start(Lane::Woken, now), schedule.start(Lane::Timed, now)], [None, None]);
-            schedule.finish(&id, Ending::Settled(State::Ready), RESYNC, now);
+            schedule.finish(&id, Requeue::Resync(State::Ready), RESYNC, now, &mut Rng::with_seed(1));
         }
         assert_eq!(passes, 2);
         assert!((now + RESYNC * 3 / 4..=now + RESYNC).contains(&schedule.due(Lane::Timed, now).unwrap()));
@@ -215,7 +227,7 @@ mod tests {
         schedule.request(&id, Lane::Timed, now);
         for _ in 0..100 {
             assert_eq!(schedule.start(Lane::Timed, now).unwrap().1, now - began);
-            schedule.finish(&id, Ending::Failed(State::Stalled), RESYNC, now);
+            schedule.finish(&id, Requeue::Backoff(State::Stalled), RESYNC, now, &mut Rng::with_seed(1));
             assert_eq!(schedule.start(Lane::Timed, now), None);
             pauses.push(schedule.due(Lane::Timed, now).unwrap() - now);
             now += pauses[pauses.len() - 1];
@@ -223,7 +235,7 @@ mod tests {
         assert!(pauses[0] <= FIRST_RETRY);
         assert!(pauses[10..].iter().all(|pause| (LONGEST_RETRY / 2..=LONGEST_RETRY).contains(pause)));
 
-        schedule.forgive(&id);
+        schedule.reset_backoff(&id);
         schedule.request(&id, Lane::Woken, now);
         assert_eq!(schedule.due(Lane::Timed, now), None);
         assert_eq!(schedule.start(Lane::Woken, now), Some((id, Duration::ZERO)));
@@ -234,7 +246,7 @@ mod tests {
         let (mut schedule, id, now) = (Schedule::default(), Arc::from("a"), Instant::now());
         schedule.request(&id, Lane::Woken, now);
         schedule.start(Lane::Woken, now);
-        schedule.finish(&id, Ending::Forgotten, RESYNC, now);
+        schedule.finish(&id, Requeue::Never, RESYNC, now, &mut Rng::with_seed(1));
         assert!(schedule.slots.is_empty() && schedule.timers.is_empty());
     }
 }

@@ -1,4 +1,4 @@
-//! Checkpoints that belong to no single resource, such as who holds a volume.
+//! Stored values that belong to no single resource, such as who holds a volume.
 
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use super::{StoreError, Table, decode, encode};
 pub struct Store<T> {
     table: Arc<Table>,
     prefix: String,
-    /// All that it holds can be found out again, so a damaged value counts as none.
+    /// All that a cache holds can be found out again, so a damaged value counts as none.
     is_cache: bool,
     value: PhantomData<fn(T) -> T>,
 }
@@ -25,7 +25,7 @@ impl<T: Serialize + DeserializeOwned> Store<T> {
         Self { table, prefix, is_cache, value: PhantomData }
     }
 
-    /// The value to plan from. If the last write got no answer, the known value is written again
+    /// Returns the value to plan from. If the last write got no answer, the known value is written again
     /// first: that either shuts the lost write out, or fails and shows that it landed.
     pub async fn settled(&self, name: &str) -> Result<Option<T>, Fault> {
         let key = self.key(name).into();
@@ -35,12 +35,12 @@ impl<T: Serialize + DeserializeOwned> Store<T> {
         self.get(name)
     }
 
-    /// Whether a write is under way, or got no answer.
+    /// Says whether a write is under way, or got no answer.
     pub fn in_doubt(&self, name: &str) -> bool {
         self.table.in_doubt(&self.key(name))
     }
 
-    /// The last value known to be stored. It will do for a report.
+    /// Returns the last value known to be stored. It will do for a report.
     pub fn get(&self, name: &str) -> Result<Option<T>, Fault> {
         match self.read(name) {
             Err(StoreError::Damaged) if self.is_cache => Ok(None),
@@ -54,15 +54,15 @@ impl<T: Serialize + DeserializeOwned> Store<T> {
     }
 
     fn read(&self, name: &str) -> Result<Option<T>, StoreError> {
-        self.table.whole(&self.key(name))?.map(|bytes| decode(&bytes)).transpose()
+        self.table.intact(&self.key(name))?.map(|bytes| decode(&bytes)).transpose()
     }
 
-    /// In a cluster, a number that rises with each write, unless NATS goes back in time.
+    /// In a cluster, the revision rises with each write, unless NATS goes back in time.
     pub fn revision(&self, name: &str) -> u64 {
         self.table.revision(&self.key(name))
     }
 
-    /// The highest [revision](Self::revision) of any name, removed ones too.
+    /// Returns the highest [revision](Self::revision) of any name, removed ones too.
     pub fn last_revision(&self) -> u64 {
         self.table.last_revision()
     }

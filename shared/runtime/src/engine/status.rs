@@ -6,11 +6,11 @@ use pillion_schemas::text::{LINE_LIMIT, one_line};
 use pillion_schemas::{Code, Enforced, Fault, Key, Labels, Reason, Severity, State, Status, Timestamp, Warning};
 use serde_json::{Map, Value};
 
-use super::feed::Rewind;
+use super::intake::Rewind;
 use super::record::{MessageId, Rejection};
 
-/// How long something awaited may be missing before someone has to look.
-const PATIENCE: Duration = Duration::from_secs(5);
+/// Something awaited may be missing for this long before someone has to look.
+const GRACE: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]
 pub(super) enum Outcome {
@@ -21,16 +21,16 @@ pub(super) enum Outcome {
 }
 
 /// All that a status is made from, beside the one before it.
-pub(super) struct Report<'a> {
+pub(super) struct StatusInput<'a> {
     pub(super) id: &'a str,
-    /// The last accepted message, its labels, and how it is doing.
+    /// This is the last accepted message, with its labels and how it is doing.
     pub(super) accepted: Option<(MessageId, &'a Labels, &'a Outcome)>,
     pub(super) rejected: Option<&'a Rejection>,
     /// The message follows a tombstone, so the earlier result is another resource's.
     pub(super) new_life: bool,
 }
 
-impl Report<'_> {
+impl StatusInput<'_> {
     pub(super) fn status(&self, previous: Option<&Status>, rewind: Option<Rewind>, now: Timestamp) -> Status {
         let (kind, scope, name) = Key::split(self.id).unwrap_or_default();
         // After `deleted`, the name is a new resource, unless this is only the deletion again.
@@ -104,7 +104,7 @@ impl Report<'_> {
     }
 }
 
-/// How the last accepted message is doing, whether or not a rejection stands in front of it.
+/// Says how the last accepted message is doing, whether or not a rejection stands in front of it.
 fn in_force(status: &Status) -> Enforced {
     status.enforced.clone().unwrap_or_else(|| Enforced {
         generation: status.generation,
@@ -120,7 +120,7 @@ fn state_of(fault: &Fault, failing_for: Duration, before: Option<Enforced>) -> S
         before.is_some_and(|before| before.state == State::Stalled && before.reason == Some(Code::Known(fault.reason)));
     match fault.severity {
         Severity::Stalled => State::Stalled,
-        Severity::Awaited if was_stalled || failing_for >= PATIENCE => State::Stalled,
+        Severity::Awaited if was_stalled || failing_for >= GRACE => State::Stalled,
         Severity::Awaited | Severity::Passing => State::Reconciling,
     }
 }
@@ -156,7 +156,7 @@ mod tests {
         let (labels, rejected) =
             (Labels::new(), rejected.map(|generation| Rejection::new(id(generation), "bad".into())));
         let accepted = outcome.as_ref().map(|outcome| (id(5), &labels, outcome));
-        Report { id: "proxy.n.a.b", accepted, rejected: rejected.as_ref(), new_life: false }.status(
+        StatusInput { id: "proxy.n.a.b", accepted, rejected: rejected.as_ref(), new_life: false }.status(
             previous,
             None,
             at(second),

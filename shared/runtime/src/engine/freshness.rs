@@ -1,4 +1,4 @@
-//! Whether what a snapshot of the stream shows of a resource is news, known, or older than what is known. No I/O.
+//! Whether what a snapshot of the stream shows of a resource is new, known, or older than what is known. No I/O.
 
 use pillion_schemas::{Code, Reason, Stamp, State};
 use serde::Deserialize;
@@ -6,7 +6,7 @@ use serde::de::IgnoredAny;
 
 /// The part of a status that tells which message it answers.
 #[derive(Clone, Debug, Deserialize)]
-pub(super) struct Answer {
+pub(super) struct StatusHead {
     pub(super) generation: u64,
     #[serde(default)]
     stored_at: u64,
@@ -15,12 +15,12 @@ pub(super) struct Answer {
     enforced: Option<IgnoredAny>,
 }
 
-impl Answer {
+impl StatusHead {
     pub(super) fn stamp(&self) -> Stamp {
         Stamp { generation: self.generation, stored_at: self.stored_at }
     }
 
-    /// It says that a newer message was lost, of which the service has no copy.
+    /// A status on hold says that a newer message was lost, of which the service has no copy.
     fn is_on_hold(&self) -> bool {
         self.reason == Some(Reason::Rewound.into()) && self.enforced.is_none()
     }
@@ -28,17 +28,17 @@ impl Answer {
 
 /// The stream, as it was when a watch began.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Extent {
+pub(super) struct StreamExtent {
     pub(super) first: u64,
-    /// Its last sequence, and the time by NATS's clock.
+    /// The end is the stream's last sequence, and the time by NATS's clock.
     pub(super) end: Stamp,
 }
 
-impl Extent {
+impl StreamExtent {
     /// Streams begin at their maker's time in microseconds, so this is a minute, and more than any rewind loses.
     const FAR: u64 = 60_000_000;
 
-    /// Whether a message is of an earlier stream, under a clock that was fast. It only looks newer than this one's.
+    /// Says whether a message is of an earlier stream, under a clock that was fast. It only looks newer than this one's.
     pub(super) fn has_outlived(self, message: Stamp) -> bool {
         message.stored_at > self.end.stored_at && message.generation > self.end.generation + Self::FAR
     }
@@ -46,16 +46,16 @@ impl Extent {
 
 /// What the service knows of one resource.
 #[derive(Clone, Default)]
-pub(super) struct Knowledge {
-    /// The last message that it has, on record or waiting.
+pub(super) struct KnownState {
+    /// The service has this as the last message, on record or waiting.
     pub(super) latest: Option<Stamp>,
-    pub(super) status: Option<Answer>,
-    /// If it has no trace of the resource: a message up to this one belongs to a resource that was deleted since.
+    pub(super) status: Option<StatusHead>,
+    /// If the service has no trace of the resource, a message up to this one belongs to a resource that was deleted since.
     pub(super) horizon: Stamp,
 }
 
 #[derive(Debug, PartialEq)]
-pub(super) enum Verdict {
+pub(super) enum Freshness {
     New,
     Known,
     /// NATS has lost a newer message, which the service has and keeps in force.
@@ -64,9 +64,9 @@ pub(super) enum Verdict {
     Outdated,
 }
 
-impl Knowledge {
-    /// Without what cannot be compared with the stream's messages.
-    pub(super) fn within(self, stream: Extent) -> Self {
+impl KnownState {
+    /// Leaves out what cannot be compared with the stream's messages.
+    pub(super) fn within(self, stream: StreamExtent) -> Self {
         let counts = |known: &Stamp| !stream.has_outlived(*known);
         Self {
             latest: self.latest.filter(counts),
@@ -75,36 +75,36 @@ impl Knowledge {
         }
     }
 
-    /// For a message that was already stored when the watch began. Any later one is new.
-    pub(super) fn of_message(&self, message: Stamp, is_spec: bool) -> Verdict {
+    /// Judges a message that was already stored when the watch began. Any later one is new.
+    pub(super) fn of_message(&self, message: Stamp, is_spec: bool) -> Freshness {
         let kept = self.latest.filter(|latest| message.precedes(*latest));
         let answer = self.status.as_ref().filter(|status| status.stamp().is_same(message));
-        if answer.is_some_and(Answer::is_on_hold) || self.has_answered_after(kept.unwrap_or(message)) {
-            return Verdict::Outdated;
+        if answer.is_some_and(StatusHead::is_on_hold) || self.has_answered_after(kept.unwrap_or(message)) {
+            return Freshness::Outdated;
         }
         match (self.latest, answer.map(|status| (status.state, status.enforced))) {
-            _ if kept.is_some() => Verdict::Behind,
-            (Some(latest), _) if latest.is_same(message) => Verdict::Known,
-            (None, Some((State::Deleted, _))) => Verdict::Known,
+            _ if kept.is_some() => Freshness::Behind,
+            (Some(latest), _) if latest.is_same(message) => Freshness::Known,
+            (None, Some((State::Deleted, _))) => Freshness::Known,
             // It left no record because an earlier version refused it.
-            (None, Some((State::Rejected, None))) => Verdict::New,
+            (None, Some((State::Rejected, None))) => Freshness::New,
             (None, _) if is_spec && self.horizon.generation > 0 && message.precedes(self.horizon.successor()) => {
-                Verdict::Outdated
+                Freshness::Outdated
             }
-            _ => Verdict::New,
+            _ => Freshness::New,
         }
     }
 
-    /// For a resource that has no message. Sequences below `first` are of a stream that is gone, and never come again.
-    pub(super) fn of_absence(&self, first: u64) -> Verdict {
+    /// Judges a resource that has no message. Sequences below `first` are of a stream that is gone, and never come again.
+    pub(super) fn of_absence(&self, first: u64) -> Freshness {
         let is_cared_for =
-            |status: &Answer| status.generation == 0 || matches!(status.state, State::Deleted | State::Rejected);
+            |status: &StatusHead| status.generation == 0 || matches!(status.state, State::Deleted | State::Rejected);
         match (self.latest, &self.status) {
-            (_, Some(status)) if status.is_on_hold() => Verdict::Outdated,
-            (Some(latest), _) if self.has_answered_after(latest) => Verdict::Outdated,
-            (Some(latest), _) if latest.generation >= first => Verdict::Behind,
-            (None, Some(status)) if !is_cared_for(status) => Verdict::Outdated,
-            _ => Verdict::Known,
+            (_, Some(status)) if status.is_on_hold() => Freshness::Outdated,
+            (Some(latest), _) if self.has_answered_after(latest) => Freshness::Outdated,
+            (Some(latest), _) if latest.generation >= first => Freshness::Behind,
+            (None, Some(status)) if !is_cared_for(status) => Freshness::Outdated,
+            _ => Freshness::Known,
         }
     }
 
@@ -115,49 +115,51 @@ impl Knowledge {
 
 #[cfg(test)]
 mod tests {
-    use super::Verdict::{Behind, Known, New, Outdated};
+    use super::Freshness::{Behind, Known, New, Outdated};
     use super::*;
 
-    /// Messages of one unbroken history.
+    /// Makes the messages of one unbroken history.
     fn at(generation: u64) -> Stamp {
         Stamp { generation, stored_at: 100 + generation }
     }
 
-    /// One that was sent after a rewind.
+    /// Makes a message that was sent after a rewind.
     fn again(generation: u64) -> Stamp {
         Stamp { generation, stored_at: 200 }
     }
 
-    fn knowing(latest: Option<u64>, status: Option<(u64, State)>) -> Knowledge {
+    fn knowing(latest: Option<u64>, status: Option<(u64, State)>) -> KnownState {
         let answer = |(generation, state)| {
             let reason = (state == State::Stalled).then(|| Reason::Rewound.into());
-            Answer { generation, stored_at: at(generation).stored_at, state, reason, enforced: None }
+            StatusHead { generation, stored_at: at(generation).stored_at, state, reason, enforced: None }
         };
-        Knowledge { latest: latest.map(at), status: status.map(answer), horizon: at(9) }
+        KnownState { latest: latest.map(at), status: status.map(answer), horizon: at(9) }
     }
 
     #[test]
     fn a_record_tells_an_old_message_from_a_new_one_with_its_sequence() {
         let known = knowing(Some(7), Some((7, State::Ready)));
-        let verdicts = [at(5), at(7), at(8), again(5), again(7)].map(|message| known.of_message(message, true));
-        assert_eq!(verdicts, [Behind, Known, New, New, New]);
+        let found = [at(5), at(7), at(8), again(5), again(7)].map(|message| known.of_message(message, true));
+        assert_eq!(found, [Behind, Known, New, New, New]);
         assert_eq!([known.of_absence(1), known.of_absence(50)], [Behind, Known]);
     }
 
     #[test]
     fn a_new_stream_under_a_corrected_clock_is_no_rewind_but_a_short_one_is() {
-        let verdict = |generation| {
-            let known = Knowledge { latest: Some(Stamp { generation, stored_at: 900 }), ..Knowledge::default() };
-            known.within(Extent { first: 1, end: Stamp { generation: 5, stored_at: 300 } }).of_message(at(5), true)
+        let freshness = |generation| {
+            let known = KnownState { latest: Some(Stamp { generation, stored_at: 900 }), ..KnownState::default() };
+            known
+                .within(StreamExtent { first: 1, end: Stamp { generation: 5, stored_at: 300 } })
+                .of_message(at(5), true)
         };
-        assert_eq!([verdict(3_600_000_000), verdict(7)], [New, Behind]);
+        assert_eq!([freshness(3_600_000_000), freshness(7)], [New, Behind]);
     }
 
     #[test]
     fn a_spec_from_before_a_deletion_makes_nothing_again() {
         let forgotten = knowing(None, Some((5, State::Ready)));
-        let verdicts = [at(5), at(9), at(10), again(5)].map(|message| forgotten.of_message(message, true));
-        assert_eq!(verdicts, [Outdated, Outdated, New, New]);
+        let found = [at(5), at(9), at(10), again(5)].map(|message| forgotten.of_message(message, true));
+        assert_eq!(found, [Outdated, Outdated, New, New]);
         assert_eq!(forgotten.of_message(at(6), false), New);
         let deleted = knowing(None, Some((7, State::Deleted)));
         assert_eq!([deleted.of_message(at(7), false), deleted.of_message(again(7), true)], [Known, New]);
