@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use pillion_consul::{ConfigEntry, Consul, Listing, is_enterprise_only};
-use pillion_ingress::foreign::{self, Difference, Mismatch};
+use pillion_consul_config::defaults::{GLOBAL, PROXY_DEFAULTS, SERVICE_DEFAULTS};
+use pillion_consul_config::{DEFAULT_TENANCY, Difference, differences, marks};
+use pillion_ingress::mismatch::{Mismatch, mismatches};
 use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::kinds::ingress::ENTRY_KIND;
 use pillion_schemas::text::quote;
@@ -38,7 +40,7 @@ async fn read(consul: &Consul, jobs_name_namespaces: bool) -> Result<ConsulEntri
     let primary = consul.agent().await.map(|agent| agent.primary_datacenter).unwrap_or_default();
     let list = async |consul: &Consul| {
         let gateways = consul.config_entries(&primary, ENTRY_KIND).await?;
-        Ok::<_, Fault>((gateways, consul.config_entries(&primary, "service-defaults").await?))
+        Ok::<_, Fault>((gateways, consul.config_entries(&primary, SERVICE_DEFAULTS).await?))
     };
     let first_tenancy = |(gateways, defaults): &(Listing, Listing)| {
         let first = gateways.entries.iter().chain(&defaults.entries).next();
@@ -52,15 +54,15 @@ async fn read(consul: &Consul, jobs_name_namespaces: bool) -> Result<ConsulEntri
             Err(fault) if is_enterprise_only(&fault) => {}
             everywhere => {
                 lists = everywhere?;
-                global_tenancy = Tenancy::new(None, Some("default"));
+                global_tenancy = Tenancy::new(None, Some(DEFAULT_TENANCY));
                 home = home.or(&global_tenancy).or(&first_tenancy(&lists));
             }
         }
     }
     let (gateways, defaults) = lists;
-    let (global, _) = consul.within(&global_tenancy).config_entry(&primary, "proxy-defaults", "global").await?;
+    let (global, _) = consul.within(&global_tenancy).config_entry(&primary, PROXY_DEFAULTS, GLOBAL).await?;
     // A listing leaves out what the token may not read, and before 1.11 does not say so. Only a rule for all services allows any name.
-    let denied = match consul.config_entry(&primary, "service-defaults", "any-service-at-all").await {
+    let denied = match consul.config_entry(&primary, SERVICE_DEFAULTS, "any-service-at-all").await {
         Ok(_) => false,
         Err(fault) if fault.is_denial() => true,
         Err(fault) => return Err(fault),
@@ -96,7 +98,7 @@ pub(crate) async fn check(inventory: &Inventory, consul: &Consul, report: &mut A
         let Some(ConsulEntries { defaults, global, .. }) = whole else { continue };
         for entry in gateway.stored.iter().chain(gateway.declared.values()) {
             for Mismatch { service, namespace, listener_speaks, service_speaks } in
-                foreign::mismatches(entry, defaults, global.as_ref())
+                mismatches(entry, defaults, global.as_ref())
             {
                 let service = format!("{}{}", quote(&service), Tenancy::new(None, namespace.as_deref()));
                 let fault = Fault::stalled(Reason::ProtocolMismatch, format!("a listener for {service} speaks {listener_speaks}, and that service {service_speaks}, so Consul refuses the entry"))
@@ -126,15 +128,8 @@ fn gateways(inventory: &Inventory, stored: Option<&ConsulEntries>) -> BTreeMap<S
             } else {
                 let mut fields = fields.clone();
                 fields.extend([("Namespace".into(), namespace.into()), ("Partition".into(), partition.into())]);
-                let entry = ConfigEntry {
-                    kind: ENTRY_KIND.into(),
-                    name: name.into(),
-                    meta: None,
-                    modify_index: 0,
-                    create_index: 0,
-                    tenancy,
-                    fields,
-                };
+                let entry =
+                    ConfigEntry { kind: ENTRY_KIND.into(), name: name.into(), tenancy, fields, ..Default::default() };
                 gateway.declared.insert(region.job_subject(job), entry);
             }
         }
@@ -145,7 +140,8 @@ fn gateways(inventory: &Inventory, stored: Option<&ConsulEntries>) -> BTreeMap<S
 impl Gateway {
     /// With `sees_all`, an entry that was not listed is not there.
     fn judge(&self, sees_all: bool) -> Option<Fault> {
-        let owner = self.stored.as_ref().and_then(foreign::owner).map(|owner| format!("the pillion {}", quote(owner)));
+        let owner = self.stored.as_ref().and_then(|entry| entry.meta(marks::OWNER));
+        let owner = owner.map(|owner| format!("the pillion {}", quote(owner)));
         let writers = Vec::from_iter(self.declared.keys().cloned().chain(owner));
         if writers.len() > 1 {
             let message = format!("{} declare it, and the last to write wins", writers.join(" and "));
@@ -174,7 +170,9 @@ impl Gateway {
                     |value: &serde_json::Value| if value.is_null() { "unset".into() } else { value.to_string() };
                 let field =
                     |Difference { path, before, after }| format!("{path} is {}, not {}", shown(&before), shown(&after));
-                let fields = Vec::from_iter(foreign::differences(stored, declared).into_iter().map(field));
+                // A job sets no `Meta`, and the case of a name makes no other entry.
+                let declared = ConfigEntry { name: stored.name.clone(), meta: stored.meta.clone(), ..declared.clone() };
+                let fields = Vec::from_iter(differences(Some(stored), &declared).into_iter().map(field));
                 (!fields.is_empty()).then(|| {
                     Fault::stalled(Reason::EntryDiffers, format!("it differs from {job}: {}", fields.join("; ")))
                 })

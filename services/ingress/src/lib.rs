@@ -5,10 +5,10 @@
 #![doc(hidden)]
 
 pub mod export;
-pub mod foreign;
 mod gateway;
 mod history;
 mod identity;
+pub mod mismatch;
 mod pacing;
 mod peers;
 mod plan;

@@ -1,24 +1,11 @@
-//! The writer's rules, for judging entries that others write.
+//! Finding listeners that differ from their services' protocols, for the audit of gateways that others write.
 
 use pillion_consul::ConfigEntry;
-pub use pillion_consul_config::Difference;
 use pillion_consul_config::defaults::service_protocol;
 use pillion_consul_config::entry_id;
-use pillion_consul_config::marks::OWNER;
 use pillion_schemas::kinds::Tenancy;
 
 use crate::gateway::routes;
-
-/// The installation of pillion that declares the entry, if one does.
-pub fn owner(entry: &ConfigEntry) -> Option<&str> {
-    entry.meta(OWNER)
-}
-
-/// Their Meta aside, and the case of their names.
-pub fn differences(stored: &ConfigEntry, declared: &ConfigEntry) -> Vec<Difference> {
-    let like_stored = ConfigEntry { name: stored.name.clone(), meta: stored.meta.clone(), ..declared.clone() };
-    pillion_consul_config::differences(Some(stored), &like_stored)
-}
 
 pub struct Mismatch {
     pub service: String,
