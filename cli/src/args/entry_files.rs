@@ -1,8 +1,9 @@
 //! Consul's own files for ingress-gateway entries, taken as resources.
 
 use pillion_client::LabelSelector;
+use pillion_consul_config::fields::respell;
 use pillion_schemas::kinds::ingress::{ENTRY_KIND, Ingress};
-use pillion_schemas::kinds::{Tenancy, field, fold_key};
+use pillion_schemas::kinds::{Tenancy, field, is_reserved_meta_key};
 use pillion_schemas::text::quote;
 use pillion_schemas::{Invalid, Kind, Segment};
 use serde_json::{Value, json};
@@ -39,10 +40,10 @@ impl EntryArgs {
         let name = field(fields, "name").and_then(Value::as_str).filter(|name| !name.is_empty());
         Some(name.ok_or_else(|| Invalid::new("the entry needs a `Name`, as text")).map(|name| {
             let mut entry = item.clone();
-            tidy(&mut entry);
+            respell(&mut entry, &["Kind", "Name", "Meta", "Port", "Protocol"], &["Listeners", "Services", "Hosts"]);
             // A file that was saved from `consul config read` still has pillion's marks.
             if let Some(meta) = entry.get_mut("Meta").and_then(Value::as_object_mut) {
-                meta.retain(|key, _| !key.starts_with("pillion-"));
+                meta.retain(|key, _| !is_reserved_meta_key(key));
             }
             let mut resource = json!({
                 "kind": Ingress::NAME,
@@ -53,22 +54,5 @@ impl EntryArgs {
             selector.pairs.iter().for_each(|(key, value)| resource["labels"][key] = json!(value));
             resource
         }))
-    }
-}
-
-/// Consul's command takes keys in any case, and one item in place of a list.
-fn tidy(value: &mut Value) {
-    const LISTS: [&str; 3] = ["Listeners", "Services", "Hosts"];
-    let Some(fields) = value.as_object_mut() else { return };
-    for name in ["Kind", "Name", "Meta", "Port", "Protocol"].into_iter().chain(LISTS) {
-        let spellings: Vec<_> = fields.keys().filter(|key| fold_key(key) == fold_key(name)).cloned().collect();
-        // Two spellings are left for validation to name.
-        let [spelling] = &spellings[..] else { continue };
-        let Some(mut inner) = fields.remove(spelling) else { continue };
-        if LISTS.contains(&name) && (inner.is_object() || inner.is_string()) {
-            inner = Value::Array(vec![inner]);
-        }
-        inner.as_array_mut().into_iter().flatten().for_each(tidy);
-        fields.insert(name.into(), inner);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use pillion_ingress::preview::Difference;
+use pillion_consul_config::Difference;
 use serde_json::Value;
 
 pub(crate) fn differences(before: &Value, after: &Value) -> Vec<Difference> {

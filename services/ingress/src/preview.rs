@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use pillion_bus::Bus;
-pub use pillion_consul_config::Difference;
+use pillion_consul_config::Difference;
 use pillion_schemas::{Fault, Key};
 use serde::{Deserialize, Serialize};
 
