@@ -170,7 +170,7 @@ impl Gateway {
                     |value: &serde_json::Value| if value.is_null() { "unset".into() } else { value.to_string() };
                 let field =
                     |Difference { path, before, after }| format!("{path} is {}, not {}", shown(&before), shown(&after));
-                // A job sets no `Meta`, and the case of a name makes no other entry.
+                // Neither `Meta` nor the case of the name is compared.
                 let declared = ConfigEntry { name: stored.name.clone(), meta: stored.meta.clone(), ..declared.clone() };
                 let fields = Vec::from_iter(differences(Some(stored), &declared).into_iter().map(field));
                 (!fields.is_empty()).then(|| {

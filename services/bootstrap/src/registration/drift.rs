@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use pillion_consul_config::fields::{PathPart, each_leaf};
 use pillion_schemas::kinds::proxy::{Check, Registration, is_known_key};
 use pillion_schemas::text::{duration, quote};
 use pillion_sys::sha256;
@@ -48,23 +49,14 @@ pub(crate) fn maintenance(found: &Registration) -> Option<&str> {
 }
 
 fn flatten(fields: &Map<String, Value>) -> FlatFields {
-    fn walk(value: &Value, path: &mut Vec<String>, all: &mut FlatFields) {
-        let inner: Vec<(String, &Value)> = match value {
-            Value::Object(fields) => fields.iter().map(|(key, value)| (key.clone(), value)).collect(),
-            Value::Array(items) => items.iter().enumerate().map(|(index, item)| (index.to_string(), item)).collect(),
-            leaf => {
-                all.extend(set_value(path, leaf).map(|text| (path.clone(), text)));
-                return;
-            }
-        };
-        for (step, value) in inner {
-            path.push(step);
-            walk(value, path, all);
-            path.pop();
-        }
-    }
     let mut all = FlatFields::new();
-    fields.iter().for_each(|(key, value)| walk(value, &mut vec![key.clone()], &mut all));
+    each_leaf(fields, |path, leaf| {
+        let path = Vec::from_iter(path.iter().map(|part| match part {
+            PathPart::Key(key) => key.to_string(),
+            PathPart::Index(index) => index.to_string(),
+        }));
+        all.extend(set_value(&path, leaf).map(|text| (path, text)));
+    });
     all
 }
 
