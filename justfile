@@ -3,7 +3,7 @@ set shell := ["bash", "-euo", "pipefail", "-c"]
 triple := `rustc --print host-tuple`
 target := absolute_path(env("CARGO_TARGET_DIR", "target"))
 arm64 := target / "aarch64-unknown-linux-gnu/dist"
-programs := "pillion pillion-resolver pillion-bootstrap pillion-ingress pillion-csi pillion-node pillion-nomad pillion-workload pillion-csi-dir pillion-health"
+programs := "pillion pillion-resolver pillion-bootstrap pillion-ingress pillion-csi pillion-node pillion-nomad pillion-monitor pillion-workload pillion-csi-dir pillion-health"
 
 # List the recipes
 default:

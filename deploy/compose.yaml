@@ -96,8 +96,7 @@ services:
 
   monitor:
     <<: *confined
-    image: pillion-cli:${PILLION_TAG:-latest}
-    command: [serve, monitor]
+    image: pillion-monitor:${PILLION_TAG:-latest}
     environment: *environment
     volumes: ["${PILLION_STACK}/credentials/monitor:/run/credentials:ro"]
     mem_limit: ${MONITOR_MEMORY:-64m}

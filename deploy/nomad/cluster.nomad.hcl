@@ -76,7 +76,7 @@ locals {
   services = {
     resolver = { count = 2, image = "pillion-resolver", args = [], volumes = [] }
     ingress  = { count = 2, image = "pillion-ingress", args = ["--datacenter", var.consul_datacenter], volumes = [] }
-    monitor  = { count = 1, image = "pillion-cli", args = ["serve", "monitor"], volumes = [] }
+    monitor  = { count = 1, image = "pillion-monitor", args = [], volumes = [] }
     csi-controller = {
       count   = 2
       image   = "pillion-csi"

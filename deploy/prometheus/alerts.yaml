@@ -1,4 +1,4 @@
-# Scrape /metrics on every service, in a job called `pillion`. The rules on the fleet need `pillion serve monitor`.
+# Scrape /metrics on every service, in a job called `pillion`. The rules on the fleet need `pillion-monitor`.
 groups:
   - name: pillion
     rules:

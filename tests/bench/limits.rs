@@ -56,7 +56,7 @@ pub(crate) async fn run(report: &mut Report) {
         world.bus.reaches(&key, generation, "ready").await;
     }
     let port = pillion_local::Port::reserve().unwrap();
-    services.push(("MONITOR", launch(&world, "pillion", &["serve", "monitor", "--http", &port.address().to_string()])));
+    services.push(("MONITOR", launch(&world, "pillion-monitor", &["--http", &port.address().to_string()])));
     let url = format!("http://{}/readyz", port.address());
     let readiness = async || pillion_tests::http(reqwest::Method::GET, &url, "", String::new()).await;
     until("the monitor", async || readiness().await.is_ok_and(|(status, _)| status == 200)).await;

@@ -84,7 +84,7 @@ impl Stack {
         let bridge = ["--pin", "--nomad-addr", &address, "--nomad-token-file", &token];
         services.push(("Nomad bridge", launch(&world, "pillion-nomad", &bridge)));
         let http = Port::reserve().unwrap().address().to_string();
-        services.push(("monitor", launch(&world, "pillion", &["serve", "monitor", "--http", &http])));
+        services.push(("monitor", launch(&world, "pillion-monitor", &["--http", &http])));
         services.push(("standby resolver", launch_as(&world, "standby", "pillion-resolver", &[])));
 
         // One resource each, so that the code which does the work has been paged in.
