@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use futures::StreamExt;
+use pillion_client::{Fleet, StoredResource};
 use pillion_nomad_api::{Node, NodeMeta, NodeStub, Nomad};
 use pillion_runtime::Runtime;
 use pillion_schemas::kinds::image::Role;
@@ -13,32 +14,32 @@ use pillion_schemas::{Fault, Reason};
 use pillion_sys::failpoint;
 use tokio::sync::Notify;
 
-use crate::filter::Filter;
-use crate::images::{Images, Published, role_name};
-use crate::plan::{Answer, Standing, Supported, plan, question};
-use crate::report::{Report, Row};
-use crate::setting::Setting;
+use crate::filter::NodeFilter;
+use crate::images::{Images, role_name};
+use crate::meta::ImageMeta;
+use crate::plan::{PinState, Resolution, Supported, image_spec, plan, resolution};
+use crate::states::{NodeState, PinStates};
 use crate::versions::Versions;
-use crate::{AT_ONCE, ROLES};
+use crate::{CONCURRENCY, ROLES};
 
-/// Between two sweeps, however much changes.
+/// Two passes are at least this far apart, however much changes.
 const PAUSE: Duration = Duration::from_secs(1);
 
 pub(crate) struct Bridge {
-    pub(crate) host: Runtime,
+    pub(crate) runtime: Runtime,
     pub(crate) nomad: Nomad,
     pub(crate) versions: Versions,
     pub(crate) images: Images,
-    /// With none, it only reports.
-    pub(crate) may_pin: Option<Filter>,
-    pub(crate) report: Report,
+    /// If this is not set, the bridge only reports.
+    pub(crate) may_pin: Option<NodeFilter>,
+    pub(crate) states: PinStates,
 }
 
-/// One reading of a node. It serves until the node's index moves, or a resync is due.
-struct Reading {
+/// What was observed of a node is kept until its index moves, or a resync is due.
+struct CachedNode {
     index: u64,
     at: Instant,
-    /// With none, the node runs no proxies.
+    /// This is `None` for a node that runs no proxies.
     seen: Result<Option<Seen>, Fault>,
 }
 
@@ -48,14 +49,14 @@ struct Seen {
     supported: Supported,
 }
 
-/// By node id.
-type Readings = BTreeMap<String, Reading>;
+/// The key is a node's id.
+type Cache = BTreeMap<String, CachedNode>;
 
 impl Bridge {
-    pub(crate) async fn attend(self: Rc<Self>) -> Infallible {
+    pub(crate) async fn run(self: Rc<Self>) -> Infallible {
         let nodes_changed = Notify::new();
         tokio::select! {
-            never = self.keep_sweeping(&nodes_changed) => never,
+            never = self.run_passes(&nodes_changed) => never,
             never = self.watch_nodes(&nodes_changed) => never,
         }
     }
@@ -72,17 +73,17 @@ impl Bridge {
         }
     }
 
-    async fn keep_sweeping(&self, nodes_changed: &Notify) -> Infallible {
-        let (mut readings, _shown) = (Readings::new(), self.report.while_active());
+    async fn run_passes(&self, nodes_changed: &Notify) -> Infallible {
+        let (mut cache, _shown) = (Cache::new(), self.states.while_active());
         loop {
-            let changes = self.images.changes().await;
-            let problem = self.sweep(&mut readings).await.err().map(|problem| problem.to_string());
+            let changes = self.images.status_changes().await;
+            let problem = self.pass(&mut cache).await.err().map(|problem| problem.to_string());
             let changes = changes.ok().filter(|_| problem.is_none());
-            self.host.report_health(problem.or_else(|| self.report.denial()));
-            tokio::time::sleep(PAUSE.min(self.host.resync)).await;
+            self.runtime.report_health(problem.or_else(|| self.states.denial()));
+            tokio::time::sleep(PAUSE.min(self.runtime.resync)).await;
             if let Some(mut changes) = changes {
                 tokio::select! {
-                    () = tokio::time::sleep(self.host.resync.saturating_sub(PAUSE)) => {}
+                    () = tokio::time::sleep(self.runtime.resync.saturating_sub(PAUSE)) => {}
                     _ = changes.next() => {}
                     () = nodes_changed.notified() => {}
                 }
@@ -90,74 +91,81 @@ impl Bridge {
         }
     }
 
-    async fn sweep(&self, readings: &mut Readings) -> anyhow::Result<()> {
+    async fn pass(&self, cache: &mut Cache) -> anyhow::Result<()> {
         let began = Instant::now();
         let (stubs, _) = self.nomad.nodes(0).await.map_err(|fault| anyhow::anyhow!("{fault}. {}", fault.hint()))?;
-        let (published, mut earlier) = (self.images.read().await?, std::mem::take(readings));
+        let images = self.images.list().await?;
+        let mut earlier = std::mem::take(cache);
         let visits = stubs.iter().filter(|stub| stub.is_ready()).map(|stub| {
-            let is_fresh = |last: &Reading| last.index == stub.modify_index && last.at.elapsed() < self.host.resync;
-            self.visit(stub, earlier.remove(&stub.id).filter(is_fresh), &published)
+            let is_fresh =
+                |last: &CachedNode| last.index == stub.modify_index && last.at.elapsed() < self.runtime.resync;
+            self.visit(stub, earlier.remove(&stub.id).filter(is_fresh), &images)
         });
-        let visited: Vec<_> = futures::stream::iter(visits).buffer_unordered(AT_ONCE).collect().await;
-        let mut rows = Vec::new();
+        let visited: Vec<_> = futures::stream::iter(visits).buffer_unordered(CONCURRENCY).collect().await;
+        let mut states = Vec::new();
         for visit in visited {
-            let (id, reading, more) = visit?;
-            readings.insert(id, reading);
-            rows.extend(more);
+            let (id, cached, of_node) = visit?;
+            cache.insert(id, cached);
+            states.extend(of_node);
         }
-        self.report.update(rows);
-        let listed = |stub: &'_ NodeStub| {
-            readings.get(&stub.id).and_then(|reading| Some(&reading.seen.as_ref().ok()?.as_ref()?.node))
-        };
-        let listed: BTreeMap<_, _> = stubs.iter().map(|stub| (stub.id.as_str(), listed(stub))).collect();
-        self.images.tidy(&published, |id| listed.get(id).copied()).await?;
-        self.host.count_pass(crate::NAME, began.elapsed());
+        self.states.update(states);
+        let node_of = |id: &str| Some(&cache.get(id)?.seen.as_ref().ok()?.as_ref()?.node);
+        let listed: BTreeMap<_, _> = stubs.iter().map(|stub| (stub.id.as_str(), node_of(&stub.id))).collect();
+        self.images.delete_stale(&images, |id| listed.get(id).copied()).await?;
+        self.runtime.count_pass(crate::NAME, began.elapsed());
         Ok(())
     }
 
     async fn visit(
         &self,
         stub: &NodeStub,
-        last: Option<Reading>,
-        published: &Published,
-    ) -> Result<(String, Reading, Vec<Row>), pillion_bus::Error> {
-        let mut reading = match last {
+        last: Option<CachedNode>,
+        images: &Fleet,
+    ) -> Result<(String, CachedNode, Vec<NodeState>), pillion_bus::Error> {
+        let mut cached = match last {
             Some(last) => last,
-            None => Reading { index: stub.modify_index, at: Instant::now(), seen: self.look(&stub.id).await },
+            None => CachedNode { index: stub.modify_index, at: Instant::now(), seen: self.observe(&stub.id).await },
         };
-        let mut rows = Vec::new();
+        let mut states = Vec::new();
         for role in ROLES {
-            let standing = match &mut reading.seen {
+            let state = match &mut cached.seen {
                 Ok(None) => continue,
-                Ok(Some(seen)) => self.settle(seen, role, published).await?,
-                Err(fault) => Standing::Failed(fault.clone()),
+                Ok(Some(seen)) => self.reconcile(seen, role, images).await?,
+                Err(fault) => PinState::Failed(fault.clone()),
             };
-            rows.push(Row { id: stub.id.clone(), name: stub.name.clone(), role: role_name(role), standing });
+            states.push(NodeState { id: stub.id.clone(), name: stub.name.clone(), role: role_name(role), state });
         }
-        Ok((stub.id.clone(), reading, rows))
+        Ok((stub.id.clone(), cached, states))
     }
 
-    async fn look(&self, id: &str) -> Result<Option<Seen>, Fault> {
+    async fn observe(&self, id: &str) -> Result<Option<Seen>, Fault> {
         let Some(node) = self.nomad.node(id).await?.filter(Node::runs_proxies) else { return Ok(None) };
         Ok(Some(Seen { meta: self.nomad.node_meta(id).await?, supported: self.versions.of(&node).await, node }))
     }
 
-    async fn settle(&self, seen: &mut Seen, role: Role, published: &Published) -> Result<Standing, pillion_bus::Error> {
+    async fn reconcile(&self, seen: &mut Seen, role: Role, images: &Fleet) -> Result<PinState, pillion_bus::Error> {
+        let (key, absent) = (self.images.key(&seen.node, role), StoredResource::default());
+        let stored = images.0.get(&key).unwrap_or(&absent);
+        let may_pin = self.may_pin.as_ref().is_some_and(|filter| filter.matches(&seen.node));
         let (mut is_current, mut has_written) = (false, false);
         loop {
-            let setting = match Setting::read(&seen.meta, role) {
-                Ok(setting) => setting,
-                Err(fault) => return Ok(Standing::Failed(fault)),
+            let image = match ImageMeta::read(&seen.meta, role) {
+                Ok(image) => image,
+                Err(fault) => return Ok(PinState::Failed(fault)),
             };
-            let answer = match question(&seen.node, role, &setting, &seen.supported) {
-                Ok(spec) => self.images.ask(published, &seen.node, spec, setting.pin.as_ref()).await?,
-                Err(fault) => Answer::Failed(fault),
+            let resolved = match image_spec(&key, &seen.node, role, &image, &seen.supported) {
+                Err(fault) => Resolution::Failed(fault),
+                Ok(spec) => match resolution(stored, &spec, image.pin.as_ref(), SystemTime::now()) {
+                    Some(resolved) => resolved,
+                    None => self
+                        .images
+                        .publish(&seen.node, &spec, stored.generation())
+                        .await
+                        .map(|_| Resolution::Pending)?,
+                },
             };
-            let (write, standing) = plan(&setting, &seen.supported, answer);
-            let Some(write) = write.filter(|_| self.may_pin.as_ref().is_some_and(|filter| filter.takes(&seen.node)))
-            else {
-                return Ok(standing);
-            };
+            let (write, state) = plan(&image, &seen.supported, resolved);
+            let Some(write) = write.filter(|_| may_pin) else { return Ok(state) };
             let meta = match (is_current, has_written) {
                 // Nomad has no compare-and-set for meta, so the plan is made again on a reading of this instant.
                 (false, _) => self.nomad.node_meta(&seen.node.id).await,
@@ -172,10 +180,10 @@ impl Bridge {
             };
             match meta {
                 Ok(meta) => (seen.meta, is_current) = (meta, true),
-                Err(fault) => return Ok(Standing::Failed(fault)),
+                Err(fault) => return Ok(PinState::Failed(fault)),
             }
-            if has_written && !matches!(standing, Standing::Unpinned(_)) {
-                tracing::info!(node = seen.node.name, role = role_name(role), image = setting.own, "restored");
+            if has_written && !matches!(state, PinState::Unpinned(_)) {
+                tracing::info!(node = seen.node.name, role = role_name(role), image = image.own, "restored");
             }
         }
     }

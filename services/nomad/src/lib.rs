@@ -1,12 +1,16 @@
-//! `pillion-nomad`: puts the resolver to work for an unmodified Nomad.
+//! `pillion-nomad`, the bridge, puts the resolver to work for an unmodified Nomad: it publishes an `image` for each
+//! node, and pins the verified result in the node's meta.
+//!
+//! Start at `bridge`, whose pass observes each node and applies what `plan` decides. `meta` says whose value a node's
+//! meta holds, and `images` publishes the resources.
 #![doc(hidden)]
 
 mod bridge;
 mod filter;
 mod images;
+mod meta;
 mod plan;
-mod report;
-mod setting;
+mod states;
 mod undo;
 pub mod versions;
 
@@ -23,8 +27,8 @@ use pillion_sys::UsageError;
 
 const NAME: &str = "nomad";
 const ROLES: [Role; 2] = [Role::Sidecar, Role::Gateway];
-/// How many nodes are dealt with at a time.
-const AT_ONCE: usize = 16;
+/// This many nodes are dealt with at a time.
+const CONCURRENCY: usize = 16;
 
 #[derive(clap::Args)]
 #[command(args_conflicts_with_subcommands = true)]
@@ -37,7 +41,7 @@ pub struct Args {
     #[arg(long, env = "PILLION_PIN", value_parser = pillion_consul::boolean)]
     pin: bool,
     #[command(flatten)]
-    filter: filter::Filter,
+    filter: filter::NodeFilter,
     /// Tells this Nomad region from others that share the same NATS
     #[arg(long, env = "PILLION_CLUSTER", value_name = "NAME", default_value = "main")]
     cluster: Segment,
@@ -61,23 +65,23 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
     if let Some(Command::Undo(undo)) = args.command {
         return undo.run();
     }
-    pillion_runtime::run(NAME, None, nats, &args.service, async |host| {
+    pillion_runtime::run(NAME, None, nats, &args.service, async |runtime| {
         let bridge = Rc::new(bridge::Bridge {
             nomad: Nomad::new(&args.nomad).map_err(UsageError)?,
             versions: versions::Versions::new(&args.consul, args.versions).map_err(UsageError)?,
-            images: images::Images { bus: host.bus.clone(), cluster: args.cluster.clone() },
+            images: images::Images::new(runtime.bus.clone(), args.cluster.clone()),
             may_pin: args.pin.then_some(args.filter),
-            report: report::Report::default(),
-            host: host.clone(),
+            states: states::PinStates::default(),
+            runtime: runtime.clone(),
         });
-        host.export(bridge.report.clone());
-        let mut manager = host.cluster_manager(args.cluster.as_str());
+        runtime.export(bridge.states.clone());
+        let mut manager = runtime.cluster_manager(args.cluster.as_str());
         manager.provide(NAME, &Selector::Scope(args.cluster));
-        manager.background_task(move || bridge.clone().attend());
+        manager.background_task(move || bridge.clone().run());
         manager.run().await
     })
 }
 
 pub fn needs(grants: &mut Grants, cluster: &Segment) {
-    images::needs(Permissions::cluster_manager(grants, NAME, cluster.as_str()).grants, cluster);
+    images::permissions(Permissions::cluster_manager(grants, NAME, cluster.as_str()).grants, cluster);
 }

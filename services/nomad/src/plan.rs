@@ -1,38 +1,79 @@
-//! What to ask the resolver about a node, and what to do with its answer. No I/O.
+//! What to ask the resolver about a node, and what to do with its answer. It does no I/O.
 
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use pillion_client::{Outcome, StoredResource, StoredStatus};
 use pillion_nomad_api::{Node, image_key};
-use pillion_schemas::kinds::image::{ImageResult, ImageSpec, Role, Template, Verify, Version};
-use pillion_schemas::{Fault, Reason};
+use pillion_schemas::kinds::image::{Image, ImageResult, ImageSpec, Role, Template, Verify, Version};
+use pillion_schemas::{Fault, Key, Reason};
 
-use crate::setting::{Pin, Setting, Write};
+use crate::meta::{ImageMeta, MetaWrite, Pin};
+
+/// This is longer than a standby resolver takes to get the lease.
+const RESOLVER_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(crate) type Supported = Result<Vec<Version>, Fault>;
 
-pub(crate) fn question(node: &Node, role: Role, setting: &Setting, supported: &Supported) -> Result<ImageSpec, Fault> {
-    let image: Template = node.interpolate(setting.own.trim()).parse().map_err(|invalid| {
+pub(crate) fn image_spec(
+    key: &str,
+    node: &Node,
+    role: Role,
+    meta: &ImageMeta,
+    supported: &Supported,
+) -> Result<ImageSpec, Fault> {
+    let image: Template = node.interpolate(meta.own.trim()).parse().map_err(|invalid| {
         Fault::stalled(Reason::Unsupported, format!("the meta `{}`: {invalid}", image_key(role)))
             .with_hint("Use only the node's own variables and `${NOMAD_envoy_version}` in it")
     })?;
     let platform = node.platform().map_err(|invalid| Fault::stalled(Reason::Unsupported, invalid.to_string()))?;
-    Ok(ImageSpec {
-        role,
-        image: Some(image),
-        platform: Some(platform),
-        versions: Some(supported.clone()?),
-        verify: Verify::Require,
-    })
+    let versions = Some(supported.clone()?);
+    key.parse::<Key>().map_err(|invalid| Fault::stalled(Reason::InvalidMessage, invalid.to_string()))?;
+    Ok(ImageSpec { role, image: Some(image), platform: Some(platform), versions, verify: Verify::Require })
 }
 
-pub(crate) enum Answer {
-    /// The resolver has not yet answered this very question.
-    Awaited,
-    /// With [its time](Pin::answered_at).
-    Given(ImageResult, u64),
+pub(crate) enum Resolution {
+    /// The resolver has not yet answered this very spec.
+    Pending,
+    /// The number is the result's [time](Pin::answered_at).
+    Resolved(ImageResult, u64),
     Failed(Fault),
 }
 
+/// Returns what the resolver has made of `spec`, or `None` if that has to be published. It is published again if NATS
+/// has gone back in time, which the resolver may say, or a status that is older than the node's `pin` may show.
+pub(crate) fn resolution(
+    stored: &StoredResource,
+    spec: &ImageSpec,
+    pin: Option<&Pin>,
+    now: SystemTime,
+) -> Option<Resolution> {
+    if stored.spec::<Image>().as_ref() != Some(spec) {
+        return None;
+    }
+    let Some(StoredStatus { status, at, .. }) = stored.current() else {
+        let is_overdue = stored.published_at.is_some_and(|at| at + RESOLVER_TIMEOUT < now);
+        let silence = Fault::stalled(Reason::NotServed, "the resolver does not answer");
+        return Some(if is_overdue {
+            Resolution::Failed(silence.with_hint("Run `pillion serve resolver`"))
+        } else {
+            Resolution::Pending
+        });
+    };
+    let [answered_at, now] =
+        [*at, now].map(|time| time.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as u64);
+    // A pin's time that is still to come is from a clock that has been set back since.
+    let is_older_than_pin = pin.is_some_and(|pin| answered_at < pin.answered_at && pin.answered_at <= now);
+    Some(match Outcome::of(status, Reason::Unsupported) {
+        _ if status.is_rewound() || is_older_than_pin => return None,
+        Outcome::Ready => serde_json::from_value(status.result.clone().into())
+            .map_or(Resolution::Pending, |result| Resolution::Resolved(result, answered_at)),
+        Outcome::Failed(fault) => Resolution::Failed(fault),
+        Outcome::Pending | Outcome::Deleted => Resolution::Pending,
+    })
+}
+
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Standing {
+pub(crate) enum PinState {
     Pinned(String),
     /// This image would be pinned, if that were allowed.
     Unpinned(String),
@@ -42,33 +83,31 @@ pub(crate) enum Standing {
     Failed(Fault),
 }
 
-/// The write that is called for, and how the node stands without it.
-pub(crate) fn plan(setting: &Setting, supported: &Supported, answer: Answer) -> (Option<Write>, Standing) {
-    let is_fixed = !setting.own.contains("${NOMAD_envoy_version}");
-    let fault = match answer {
-        Answer::Awaited => return (setting.restoring().filter(|_| is_fixed), Standing::Waiting),
-        Answer::Failed(fault) => fault,
-        Answer::Given(result, _) if !result.verified => {
+/// Returns the write that is called for, and the node's state without it.
+pub(crate) fn plan(meta: &ImageMeta, supported: &Supported, resolution: Resolution) -> (Option<MetaWrite>, PinState) {
+    let is_fixed = !meta.own.contains("${NOMAD_envoy_version}");
+    let fault = match resolution {
+        Resolution::Pending => return (meta.restoring().filter(|_| is_fixed), PinState::Waiting),
+        Resolution::Failed(fault) => fault,
+        Resolution::Resolved(result, _) if !result.verified => {
             Fault::passing(Reason::RegistryUnreachable, format!("{} is not verified", result.image))
         }
-        Answer::Given(..) if is_fixed => return (setting.restoring(), Standing::Fixed(setting.own.clone())),
-        Answer::Given(ImageResult { image, version, .. }, answered_at) => {
-            return match setting.pinning(&image, Pin { template: setting.own.clone(), version, answered_at }) {
-                None => (None, Standing::Pinned(image)),
-                write => (write, Standing::Unpinned(image)),
+        Resolution::Resolved(..) if is_fixed => return (meta.restoring(), PinState::Fixed(meta.own.clone())),
+        Resolution::Resolved(ImageResult { image, version, .. }, answered_at) => {
+            return match meta.pinning(&image, Pin { template: meta.own.clone(), version, answered_at }) {
+                None => (None, PinState::Pinned(image)),
+                write => (write, PinState::Unpinned(image)),
             };
         }
     };
     // An outage must not bring the broken image back. But a pin must not hide the operator's new
     // template, nor keep an Envoy that Consul can no longer drive.
-    let still_serves = setting.pin.as_ref().is_some_and(|Pin { template, version, .. }| {
-        let is_dropped = version
-            .as_ref()
-            .zip(supported.as_ref().ok())
-            .is_some_and(|(pinned, list)| !list.iter().any(|listed| listed.same_minor(pinned)));
-        *template == setting.own && !is_dropped
-    });
-    (setting.restoring().filter(|_| !still_serves), Standing::Failed(fault))
+    let is_dropped = |pin: &Pin| match (&pin.version, supported) {
+        (Some(pinned), Ok(list)) => !list.iter().any(|listed| listed.same_minor(pinned)),
+        _ => false,
+    };
+    let still_serves = meta.pin.as_ref().is_some_and(|pin| pin.template == meta.own && !is_dropped(pin));
+    (meta.restoring().filter(|_| !still_serves), PinState::Failed(fault))
 }
 
 #[cfg(test)]
@@ -76,13 +115,13 @@ mod tests {
     use pillion_schemas::kinds::image::Source;
 
     use super::*;
-    use crate::setting::tests::Meta;
+    use crate::meta::tests::Meta;
 
     const TEMPLATE: &str = "e:v${NOMAD_envoy_version}";
 
-    fn given(verified: bool) -> Answer {
+    fn given(verified: bool) -> Resolution {
         let (image, version) = ("e:v1.14.5@sha".into(), "1.14.5".parse().ok());
-        Answer::Given(
+        Resolution::Resolved(
             ImageResult { image, version, consul_version: None, source: Source::Spec, verified, skipped: Vec::new() },
             0,
         )
@@ -93,7 +132,7 @@ mod tests {
     }
 
     /// What new proxies get after the plan's write. A second plan must write nothing.
-    fn after(meta: &mut Meta, listed: Option<&str>, answer: impl Fn() -> Answer) -> String {
+    fn after(meta: &mut Meta, listed: Option<&str>, answer: impl Fn() -> Resolution) -> String {
         let supported = listed.map(|version| vec![version.parse().unwrap()]).ok_or_else(outage);
         meta.apply(plan(&meta.setting(), &supported, answer()).0);
         assert_eq!(plan(&meta.setting(), &supported, answer()).0, None);
@@ -107,9 +146,31 @@ mod tests {
     }
 
     #[test]
+    fn a_spec_is_published_unless_nats_has_it_with_a_status_that_is_not_older_than_the_pin() {
+        let (spec, at) = (ImageSpec::default(), |seconds| UNIX_EPOCH + Duration::from_secs(seconds));
+        let mut stored = StoredResource { key: "image.n1.web".into(), ..StoredResource::default() };
+        assert!(resolution(&stored, &spec, None, at(10)).is_none());
+
+        stored.message = Some(pillion_client::StoredMessage { generation: 5, body: br#"{"spec":{}}"#[..].into() });
+        stored.published_at = Some(at(10));
+        assert!(matches!(resolution(&stored, &spec, None, at(20)), Some(Resolution::Pending)));
+        assert!(matches!(resolution(&stored, &spec, None, at(50)), Some(Resolution::Failed(_))));
+
+        let status = r#"{"format": 1, "kind": "image", "scope": "n1", "name": "web", "generation": 5,
+            "state": "stalled", "reason": "ImageNotFound", "since": "1970-01-01T00:00:00Z"}"#;
+        let status = serde_json::from_str(status).unwrap();
+        stored.stored_status = Some(Box::new(StoredStatus { revision: 1, at: at(11), status }));
+        let is_published = |answered_at| {
+            resolution(&stored, &spec, Some(&Pin { template: String::new(), version: None, answered_at }), at(20))
+                .is_none()
+        };
+        assert_eq!([11_000, 12_000, 21_000].map(is_published), [false, true, false]);
+    }
+
+    #[test]
     fn only_a_verified_choice_is_pinned() {
         let mut meta = Meta::configured(TEMPLATE);
-        for answer in [|| given(false), || Answer::Awaited, || Answer::Failed(outage())] {
+        for answer in [|| given(false), || Resolution::Pending, || Resolution::Failed(outage())] {
             assert_eq!(after(&mut meta, Some("1.14.5"), answer), TEMPLATE);
         }
         assert!(meta.0.dynamic.is_empty());
@@ -118,10 +179,10 @@ mod tests {
 
     #[test]
     fn a_pin_outlasts_an_outage_unless_it_is_outdated() {
-        let failed = || Answer::Failed(outage());
+        let failed = || Resolution::Failed(outage());
         assert_eq!(after(&mut pinned(), Some("1.14.7"), failed), "e:v1.14.5@sha");
         assert_eq!(after(&mut pinned(), None, failed), "e:v1.14.5@sha");
-        assert_eq!(after(&mut pinned(), Some("1.18.0"), || Answer::Awaited), "e:v1.14.5@sha");
+        assert_eq!(after(&mut pinned(), Some("1.18.0"), || Resolution::Pending), "e:v1.14.5@sha");
         assert_eq!(after(&mut pinned(), Some("1.18.0"), failed), TEMPLATE);
 
         let mut meta = pinned();
@@ -129,6 +190,6 @@ mod tests {
         assert_eq!(after(&mut meta, Some("1.14.5"), failed), "other:v${NOMAD_envoy_version}");
         let mut meta = pinned();
         meta.configure("e:fixed");
-        assert_eq!(after(&mut meta, Some("1.14.5"), || Answer::Awaited), "e:fixed");
+        assert_eq!(after(&mut meta, Some("1.14.5"), || Resolution::Pending), "e:fixed");
     }
 }

@@ -8,10 +8,10 @@ use pillion_nomad_api::{NodeStub, Nomad, NomadArgs};
 use pillion_schemas::Fault;
 use pillion_sys::{LogArgs, UsageError};
 
-use crate::filter::Filter;
+use crate::filter::NodeFilter;
 use crate::images::role_name;
-use crate::setting::{Setting, record_key};
-use crate::{AT_ONCE, ROLES};
+use crate::meta::{ImageMeta, record_key};
+use crate::{CONCURRENCY, ROLES};
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:
@@ -21,7 +21,7 @@ pub(crate) struct Undo {
     #[arg(long, env = "PILLION_DRY_RUN", value_parser = pillion_consul::boolean)]
     dry_run: bool,
     #[command(flatten)]
-    filter: Filter,
+    filter: NodeFilter,
     #[command(flatten)]
     log: LogArgs,
     #[command(flatten)]
@@ -45,18 +45,19 @@ impl Undo {
             let restored = self.restore(&nomad, stub).await;
             restored.inspect_err(|fault| tracing::error!(node = stub.name, hint = fault.hint(), "{fault}")).ok()
         };
-        let counts: Vec<_> = futures::stream::iter(stubs.iter().map(restore)).buffer_unordered(AT_ONCE).collect().await;
-        let (failed, chosen) =
-            (counts.iter().filter(|count| count.is_none()).count(), counts.iter().flatten().flatten());
-        tracing::info!(nodes = chosen.clone().count(), images = chosen.clone().sum::<usize>(), "given back");
+        let counts: Vec<_> =
+            futures::stream::iter(stubs.iter().map(restore)).buffer_unordered(CONCURRENCY).collect().await;
+        let failed = counts.iter().filter(|count| count.is_none()).count();
+        let chosen = Vec::from_iter(counts.into_iter().flatten().flatten());
+        tracing::info!(nodes = chosen.len(), images = chosen.iter().sum::<usize>(), "given back");
         ensure!(failed == 0, "{failed} of the nodes could not be restored; run it again once that is mended");
-        ensure!(chosen.count() > 0 || stubs.is_empty(), "no node matches --only");
+        ensure!(!chosen.is_empty() || stubs.is_empty(), "no node matches --only");
         Ok(())
     }
 
-    /// Returns how many images it gave back, if the filter takes the node.
+    /// Returns how many images it gave back, if the node matches the filter.
     async fn restore(&self, nomad: &Nomad, stub: &NodeStub) -> Result<Option<usize>, Fault> {
-        let Some(node) = nomad.node(&stub.id).await?.filter(|node| self.filter.takes(node)) else { return Ok(None) };
+        let Some(node) = nomad.node(&stub.id).await?.filter(|node| self.filter.matches(node)) else { return Ok(None) };
         // A node that is up is asked even so: the servers hear of a pin only some seconds later.
         let may_be_pinned = ROLES.iter().any(|role| node.meta.contains_key(&record_key(*role)));
         let meta = match nomad.node_meta(&node.id).await {
@@ -64,17 +65,17 @@ impl Undo {
             read => read?,
         };
         let restore = async |role| {
-            let setting = Setting::read(&meta, role)?;
-            let Some(write) = setting.restoring() else { return Ok(0) };
+            let image = ImageMeta::read(&meta, role)?;
+            let Some(write) = image.restoring() else { return Ok(0) };
             if self.dry_run {
-                tracing::info!(node = node.name, role = role_name(role), image = setting.own, "would restore");
+                tracing::info!(node = node.name, role = role_name(role), image = image.own, "would restore");
                 return Ok(0);
             }
             nomad.set_node_meta(&node.id, &write).await?;
-            tracing::info!(node = node.name, role = role_name(role), image = setting.own, "restored");
+            tracing::info!(node = node.name, role = role_name(role), image = image.own, "restored");
             Ok(1)
         };
-        // One that fails does not keep the other pinned.
+        // A role that fails does not keep the other pinned.
         let mut counts = Vec::new();
         for role in ROLES.into_iter().filter(|role| meta.dynamic.contains_key(&record_key(*role))) {
             counts.push(restore(role).await);

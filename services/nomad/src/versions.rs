@@ -34,26 +34,21 @@ pub struct Versions {
     consul: Consul,
     own_agent: AgentCache,
     node_address: Option<String>,
-    /// By Consul's version, in Consul's order.
+    /// The key is Consul's version, and each list is in Consul's order.
     known: Mutex<HashMap<Version, Vec<Version>>>,
 }
 
 impl Versions {
     pub fn new(consul: &ConsulArgs, args: VersionArgs) -> Result<Self, String> {
         let consul = Consul::new(consul)?;
-        Ok(Self {
-            own_agent: AgentCache::new(consul.clone()),
-            consul,
-            // The `$` can be left out, or in a job Nomad would fill in the variables of the node that runs this.
-            node_address: args
-                .node_consul_addr
-                .filter(|address| !address.is_empty())
-                .map(|address| address.replace("${", "{").replace('{', "${")),
-            known: Mutex::new(args.envoy_versions.into_iter().collect()),
-        })
+        // The `$` can be left out, or in a job Nomad would fill in the variables of the node that runs this.
+        let address = args.node_consul_addr.filter(|address| !address.is_empty());
+        let node_address = address.map(|address| address.replace("${", "{").replace('{', "${"));
+        let known = Mutex::new(args.envoy_versions.into_iter().collect());
+        Ok(Self { own_agent: AgentCache::new(consul.clone()), consul, node_address, known })
     }
 
-    /// Never empty. Nomad takes the first.
+    /// Returns the versions for a node. The list is never empty, and Nomad takes the first.
     pub async fn of(&self, node: &Node) -> Result<Vec<Version>, Fault> {
         let text = node.attribute("consul.version").unwrap_or_default();
         let unknown = |why: &str| {
@@ -72,7 +67,7 @@ impl Versions {
             let consul = consul.ok_or_else(|| unknown("`--node-consul-addr` gives no address for this node"))?;
             asked = consul.agent().await.map(|agent| self.learn(&agent));
         }
-        known().ok_or_else(|| asked.map_or_else(|fault| fault, |other| unknown(&other)))
+        if let Some(list) = known() { Ok(list) } else { Err(unknown(&asked?)) }
     }
 
     /// Returns why this agent's answer may not do.

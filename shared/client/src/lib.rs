@@ -24,6 +24,6 @@ pub use fleet::Fleet;
 pub use liveness::PING_TIMEOUT;
 pub use message::{Message, body_of};
 pub use selection::{LabelSelector, Selection};
-pub use stored::{Outcome, StoredResource, StoredStatus, holders};
+pub use stored::{Outcome, StoredMessage, StoredResource, StoredStatus, holders};
 pub use stuck::{Stuck, grant_survey};
 pub use wait::DEFAULT_TIMEOUT;

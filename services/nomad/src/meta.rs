@@ -1,4 +1,4 @@
-//! Whose value a node's image meta holds. No I/O.
+//! Whose value a node's image meta holds. It does no I/O.
 //!
 //! What a pin replaced is recorded in the node's meta too, by the same write. So it needs no other store, and no
 //! crash can part the two.
@@ -13,14 +13,14 @@ use serde::{Deserialize, Serialize};
 const FORMAT: u32 = 1;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-struct Record {
+struct PinRecord {
     format: u32,
     /// While the key still holds this, nobody else has set it.
     wrote: String,
-    /// What the operator had set through the API. With none, the agent's configuration counts.
+    /// The operator had set this through the API. If it is not set, the agent's configuration counts.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     replaced: Option<String>,
-    /// With none, `wrote` is the operator's own value, given back.
+    /// If this is not set, `wrote` is the operator's own value, given back.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pin: Option<Pin>,
 }
@@ -30,72 +30,73 @@ struct Record {
 pub(crate) struct Pin {
     pub(crate) template: String,
     pub(crate) version: Option<Version>,
-    /// When NATS stored the resolver's answer, in milliseconds since 1970.
+    /// NATS stored the resolver's answer at this time, in milliseconds since 1970.
     #[serde(default)]
     pub(crate) answered_at: u64,
 }
 
 #[derive(Debug)]
-pub(crate) struct Setting {
+pub(crate) struct ImageMeta {
     role: Role,
-    /// What new proxies get.
+    /// New proxies get this image.
     pub(crate) effective: String,
-    /// What they would get, had pillion never written.
+    /// They would get this one, had pillion never written.
     pub(crate) own: String,
     pub(crate) pin: Option<Pin>,
     replaced: Option<String>,
 }
 
-pub(crate) type Write = BTreeMap<String, String>;
+pub(crate) type MetaWrite = BTreeMap<String, String>;
 
 pub(crate) fn record_key(role: Role) -> String {
     image_key(role).replace("connect.", "pillion.")
 }
 
-impl Setting {
+impl ImageMeta {
     pub(crate) fn read(meta: &NodeMeta, role: Role) -> Result<Self, Fault> {
         let (key, record_key) = (image_key(role), record_key(role));
-        let readable = |text: &String| {
-            serde_json::from_str::<Record>(text).ok().filter(|record| record.format == FORMAT).ok_or_else(|| {
-                Fault::stalled(
-                    Reason::StateUnavailable,
-                    format!("the meta `{record_key}` is damaged, or from a newer pillion"),
-                )
-                .with_hint(format!(
-                    "Upgrade, or set `{key}` yourself and run `nomad node meta apply -unset {record_key}`"
-                ))
-            })
+        let unreadable = || {
+            let message = format!("the meta `{record_key}` is damaged, or from a newer pillion");
+            let hint = format!("Upgrade, or set `{key}` yourself and run `nomad node meta apply -unset {record_key}`");
+            Fault::stalled(Reason::StateUnavailable, message).with_hint(hint)
         };
-        let record = meta.dynamic.get(&record_key).and_then(Option::as_ref).map(readable).transpose()?;
+        let parse =
+            |text: &String| serde_json::from_str::<PinRecord>(text).ok().filter(|record| record.format == FORMAT);
+        let record = match meta.dynamic.get(&record_key) {
+            Some(Some(text)) => Some(parse(text).ok_or_else(unreadable)?),
+            _ => None,
+        };
         let (configured, dynamic) = (meta.configured.get(key), meta.dynamic.get(key));
         let unset = || image_unset(role);
         let effective = dynamic.map_or(configured, Option::as_ref);
         let (replaced, pin) = match (record, effective) {
             // Unsetting a pin by hand takes the configured value with it, which is never what was meant.
-            (Some(Record { replaced, .. }), None) => (replaced, None),
-            (Some(Record { replaced, pin, wrote, .. }), Some(value)) if dynamic.is_some() && wrote == *value => {
+            (Some(PinRecord { replaced, .. }), None) => (replaced, None),
+            (Some(PinRecord { replaced, pin, wrote, .. }), Some(value)) if dynamic.is_some() && wrote == *value => {
                 (replaced, pin)
             }
-            (_, value) => (Some(value.ok_or_else(unset)?).filter(|value| Some(*value) != configured).cloned(), None),
+            (_, Some(value)) => ((effective != configured).then(|| value.clone()), None),
+            (None, None) => return Err(unset()),
         };
         let effective = effective.cloned().unwrap_or_default();
         let own = replaced.as_ref().or(configured).ok_or_else(unset)?.clone();
         Ok(Self { role, effective, own, pin, replaced })
     }
 
-    /// Nothing, if the node has it already.
-    pub(crate) fn pinning(&self, image: &str, pin: Pin) -> Option<Write> {
+    /// Returns the write that pins `image`, unless the node has that pin already.
+    pub(crate) fn pinning(&self, image: &str, pin: Pin) -> Option<MetaWrite> {
         let is_same = |held: &Pin| held.template == pin.template && held.version == pin.version;
         (self.effective != image || !self.pin.as_ref().is_some_and(is_same)).then(|| self.write(image, Some(pin)))
     }
 
-    /// Nomad cannot drop an override, and a null would take the configured value with it. So that value is written.
-    pub(crate) fn restoring(&self) -> Option<Write> {
+    /// Nomad's API cannot restore a meta key to the value in the agent's configuration, and a null would remove that
+    /// value too. So the value is written back as dynamic meta.
+    pub(crate) fn restoring(&self) -> Option<MetaWrite> {
         (self.effective != self.own).then(|| self.write(&self.own, None))
     }
 
-    fn write(&self, value: &str, pin: Option<Pin>) -> Write {
-        let record = Record { format: FORMAT, wrote: value.into(), replaced: self.replaced.clone(), pin };
+    fn write(&self, value: &str, pin: Option<Pin>) -> MetaWrite {
+        let record = PinRecord { format: FORMAT, wrote: value.into(), replaced: self.replaced.clone(), pin };
         [(image_key(self.role).into(), value.into()), (record_key(self.role), serde_json::json!(record).to_string())]
             .into()
     }
@@ -121,12 +122,12 @@ pub(crate) mod tests {
             self.0.configured.insert(KEY.into(), value.into());
         }
 
-        pub(crate) fn apply(&mut self, write: Option<Write>) {
+        pub(crate) fn apply(&mut self, write: Option<MetaWrite>) {
             self.0.dynamic.extend(write.into_iter().flatten().map(|(key, value)| (key, Some(value))));
         }
 
-        pub(crate) fn setting(&self) -> Setting {
-            Setting::read(&self.0, Role::Sidecar).unwrap()
+        pub(crate) fn setting(&self) -> ImageMeta {
+            ImageMeta::read(&self.0, Role::Sidecar).unwrap()
         }
 
         fn pin(&mut self, image: &str) {
@@ -166,7 +167,7 @@ pub(crate) mod tests {
             let mut meta = Meta::configured("file").0;
             meta.dynamic
                 .extend([(KEY.into(), value.map(Into::into)), ("pillion.sidecar_image".into(), Some(record.into()))]);
-            Setting::read(&meta, Role::Sidecar)
+            ImageMeta::read(&meta, Role::Sidecar)
         };
         let first =
             r#"{"format":1,"wrote":"e:1","replaced":"own","pin":{"template":"own","version":"1.14.5"},"later":0}"#;
