@@ -1,5 +1,6 @@
 //! End-to-end tests, on real servers.
 
+mod architecture;
 mod arm64;
 mod bootstrap;
 mod bus;
