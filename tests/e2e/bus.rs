@@ -1,6 +1,6 @@
 //! The streams: their settings, their loss, a cluster of servers, and credentials.
 
-use pillion_local::provision::{NATS_NEWEST, NATS_OLDEST, Part};
+use pillion_local::provision::{Dependency, NATS_NEWEST, NATS_OLDEST};
 use pillion_tests::subjects::{Bootstrap, Form, Ingress};
 use pillion_tests::suites::converged_on;
 use pillion_tests::{Client, Cluster, Fault, Subject, World, assert_has, eventually, pillion, run};
@@ -50,7 +50,7 @@ async fn a_stream_that_would_lose_specs_is_refused() {
 }
 
 /// No disconnect tells the service, and the newest server gives a consumer no sign either.
-async fn streams_are_deleted_under<S: Subject>(nats: &Part) {
+async fn streams_are_deleted_under<S: Subject>(nats: &Dependency) {
     let (world, subject, status) = converged_on::<S>(nats).await;
     for name in STREAMS {
         assert_eq!(world.bus.request(&format!("$JS.API.STREAM.DELETE.{name}"), b"").await.unwrap()["success"], true);

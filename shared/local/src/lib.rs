@@ -1,4 +1,6 @@
-//! Real servers on this machine's loopback, for `pillion dev` and the tests.
+//! Runs real servers on this machine's loopback, for `pillion dev` and the tests.
+//!
+//! Start at [`NatsServer`] and [`ConsulAgent`]. [`provision`] finds or unpacks their programs.
 #![doc(hidden)]
 
 pub mod dev;

@@ -1,4 +1,4 @@
-//! Free loopback ports that stay free until their server has bound them, and across its restarts.
+//! Reserves loopback ports that stay free until their server has bound them, and across its restarts.
 
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, UdpSocket};
 use std::os::linux::net::SocketAddrExt;
@@ -13,14 +13,15 @@ pub struct Port {
 }
 
 impl Port {
-    /// Above Consul's range for sidecars, and below the one from which Linux gives ports to outgoing connections.
+    /// These ports lie above Consul's range for sidecars, and below the one that Linux uses for outgoing connections.
     pub const RANGE: std::ops::Range<u16> = 22000..32000;
 
     pub fn reserve() -> anyhow::Result<Self> {
         let attempt = |number| {
             let name = net::SocketAddr::from_abstract_name(format!("pillion-port-{number}")).ok()?;
             let port = Self { number, _reservation: UnixDatagram::bind_addr(&name).ok()? };
-            (TcpListener::bind(port.address()).is_ok() && UdpSocket::bind(port.address()).is_ok()).then_some(port)
+            let is_free = TcpListener::bind(port.address()).is_ok() && UdpSocket::bind(port.address()).is_ok();
+            is_free.then_some(port)
         };
         (0..1000)
             .find_map(|_| attempt(fastrand::u16(Self::RANGE)))

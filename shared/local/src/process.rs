@@ -1,4 +1,4 @@
-//! Child processes that cannot outlive their parent.
+//! Starts child processes that cannot outlive their parent.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -15,15 +15,13 @@ use rustix::process::{Pid, getpid, getppid, kill_process, set_parent_process_dea
 
 const POLL: Duration = Duration::from_millis(10);
 const START_TIMEOUT: Duration = Duration::from_secs(60);
+const CLEARED_PREFIXES: [&str; 8] = ["NATS_", "CONSUL_", "NOMAD_", "PILLION_", "CSI_", "AWS_", "DOCKER_", "REGISTRY_"];
 
-/// A command that inherits none of the variables that could point it at the user's real servers.
+/// Makes a command that inherits none of the variables that could point it at the user's real servers.
 pub fn command(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
     for (name, _) in std::env::vars_os() {
-        if ["NATS_", "CONSUL_", "NOMAD_", "PILLION_", "CSI_", "AWS_", "DOCKER_", "REGISTRY_"]
-            .iter()
-            .any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
-        {
+        if CLEARED_PREFIXES.iter().any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes())) {
             command.env_remove(name);
         }
     }
@@ -42,10 +40,10 @@ impl Process {
     pub fn start(name: &str, mut command: Command, directory: &Path) -> anyhow::Result<Self> {
         let log = directory.join(format!("{name}.log"));
         let file = File::options().create(true).append(true).open(&log)?;
-        // Its own group, so that Ctrl-C reaches only us and the children stop in our order.
+        // The child gets its own process group, so that Ctrl-C reaches only us and the children stop in our order.
         command.stdin(Stdio::null()).stdout(file.try_clone()?).stderr(file).process_group(0);
         let program = command.get_program().to_owned();
-        let child = spawn_tied(command).with_context(|| format!("cannot start {}", program.display()))?;
+        let child = spawn_dying_with_parent(command).with_context(|| format!("cannot start {}", program.display()))?;
         Ok(Self { name: name.into(), child, log })
     }
 
@@ -68,7 +66,7 @@ impl Process {
         String::from_utf8_lossy(&std::fs::read(&self.log).unwrap_or_default()).into_owned()
     }
 
-    /// An error with its last words, if it has ended.
+    /// Fails with the end of its log, if the process has ended.
     pub fn check(&mut self) -> anyhow::Result<()> {
         match self.exit_status() {
             Some(status) => bail!("{} ended ({status}):\n{}", self.name, last_lines(&self.log())),
@@ -88,7 +86,7 @@ impl Process {
         Ok(())
     }
 
-    /// Sends SIGTERM and waits. `None` if it has not ended in time; dropping it then kills it.
+    /// Sends SIGTERM and waits. Returns `None` if the process has not ended in time; dropping it then kills it.
     pub async fn stop(&mut self) -> Option<ExitStatus> {
         self.signal(Signal::TERM);
         let began = Instant::now();
@@ -113,13 +111,15 @@ pub(crate) fn last_lines(text: &str) -> String {
 
 /// Spawns a child that gets SIGTERM when this process ends, even by SIGKILL.
 #[expect(unsafe_code, reason = "the signal can only be asked for between fork and exec")]
-pub(crate) fn spawn_tied(mut command: Command) -> io::Result<Child> {
+pub(crate) fn spawn_dying_with_parent(mut command: Command) -> io::Result<Child> {
     type Job = (Command, mpsc::Sender<io::Result<Child>>);
     // The kernel sends the signal when the spawning *thread* ends, so that must be one that never does.
     static SPAWNER: LazyLock<mpsc::Sender<Job>> = LazyLock::new(|| {
         let (jobs, queue) = mpsc::channel::<Job>();
         std::thread::spawn(move || {
-            queue.into_iter().for_each(|(mut command, reply)| drop(reply.send(command.spawn())))
+            for (mut command, reply) in queue {
+                let _ = reply.send(command.spawn());
+            }
         });
         jobs
     });

@@ -1,4 +1,4 @@
-//! A temporary directory that may have mounts in it.
+//! Makes and removes a temporary directory that may have mounts in it.
 
 use std::path::{Path, PathBuf};
 
@@ -10,8 +10,8 @@ pub struct Scratch(PathBuf);
 impl Scratch {
     pub fn new(prefix: &str) -> anyhow::Result<Self> {
         // Sockets go in here, and Linux allows their paths 107 bytes.
-        let base =
-            Some(std::env::temp_dir()).filter(|base| base.as_os_str().len() <= 50).unwrap_or_else(|| "/tmp".into());
+        let usual = std::env::temp_dir();
+        let base = if usual.as_os_str().len() <= 50 { usual } else { "/tmp".into() };
         let made = base.canonicalize().and_then(|base| tempfile::Builder::new().prefix(prefix).tempdir_in(base));
         Ok(Self(made.with_context(|| format!("cannot make a directory in {} (TMPDIR)", base.display()))?.keep()))
     }

@@ -1,4 +1,4 @@
-//! nats-server and a Consul dev agent, on loopback only.
+//! Runs nats-server and a Consul dev agent, on loopback only.
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -10,19 +10,19 @@ use tokio::net::TcpStream;
 
 use crate::{Port, Process, command, provision};
 
-/// Whether the answer to a GET holds `words`.
-async fn answers(address: SocketAddr, path: &str, words: &str) -> bool {
+async fn response_contains(address: SocketAddr, path: &str, words: &str) -> bool {
     let exchange = async {
-        let (mut socket, mut answer) = (TcpStream::connect(address).await?, String::new());
+        let mut socket = TcpStream::connect(address).await?;
         socket.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await?;
-        socket.read_to_string(&mut answer).await.map(|_| answer)
+        let mut response = String::new();
+        socket.read_to_string(&mut response).await.map(|_| response)
     };
-    exchange.await.is_ok_and(|answer| answer.contains(words))
+    exchange.await.is_ok_and(|response| response.contains(words))
 }
 
 pub struct NatsServer {
     pub process: Option<Process>,
-    /// More arguments and more configuration, for the next start.
+    /// The next start adds these arguments and this configuration.
     pub arguments: Vec<String>,
     pub config: String,
     program: PathBuf,
@@ -62,10 +62,12 @@ impl NatsServer {
         self.directory.join(format!("nats-{}", self.client.number))
     }
 
-    /// The file that a start or a SIGHUP reads. The store is named in it, since a reload forgets the flags.
+    /// Writes the file that a start or a SIGHUP reads. The store is named in it, since a reload forgets the flags.
     pub fn write_config(&self) -> std::io::Result<PathBuf> {
-        let (file, store) = (self.store().with_extension("conf"), json!(self.store().to_string_lossy()));
-        std::fs::write(&file, format!("jetstream {{ store_dir: {store} }}\n{}\n", self.config)).map(|()| file)
+        let file = self.store().with_extension("conf");
+        let store = json!(self.store().to_string_lossy());
+        std::fs::write(&file, format!("jetstream {{ store_dir: {store} }}\n{}\n", self.config))?;
+        Ok(file)
     }
 
     /// Starts it, after killing it if it runs. It is not waited for.
@@ -81,17 +83,17 @@ impl NatsServer {
 
     pub async fn start(&mut self) -> anyhow::Result<()> {
         let monitor = self.monitor.address();
-        self.launch()?.wait_until(async || answers(monitor, "/healthz", "200 OK").await).await
+        self.launch()?.wait_until(async || response_contains(monitor, "/healthz", "200 OK").await).await
     }
 }
 
 pub struct ConsulAgent {
     pub process: Option<Process>,
-    /// Its configuration and its program, for the next start.
+    /// The next start uses this configuration and this program.
     pub config: Value,
     pub program: PathBuf,
     directory: PathBuf,
-    /// HTTP, gRPC, and the two that servers use among themselves.
+    /// The ports are for HTTP, gRPC, gossip and RPC between servers.
     ports: [Port; 4],
 }
 
@@ -123,7 +125,7 @@ impl ConsulAgent {
         self.ports[2].address()
     }
 
-    /// The version that its program says it has.
+    /// Asks the program for its version.
     pub fn version(&self) -> anyhow::Result<[u64; 3]> {
         provision::version_of(&self.program)
             .with_context(|| format!("`{} --version` does not run, or gives no version", self.program.display()))
@@ -158,6 +160,6 @@ impl ConsulAgent {
 
     async fn start_until(&mut self, words: &str) -> anyhow::Result<()> {
         let address = self.address();
-        self.launch()?.wait_until(async || answers(address, "/v1/status/leader", words).await).await
+        self.launch()?.wait_until(async || response_contains(address, "/v1/status/leader", words).await).await
     }
 }

@@ -9,7 +9,7 @@ use std::path::Path;
 use std::process::Command;
 
 use futures::future::join_all;
-use pillion_local::provision::{CONSUL, NATS_OLDEST, NOMAD, Part, REGISTRY};
+use pillion_local::provision::{CONSUL, Dependency, NATS_OLDEST, NOMAD, REGISTRY};
 use pillion_tests::{FaultProxy, NomadAgent, Service, World, assert_has, eventually, program, skip_unless, usual_nats};
 use rustix::mount::{MountFlags, mount};
 use serde_json::{Value, json};
@@ -41,7 +41,7 @@ fn run_inside(fixture: &Path) {
     assert_has(said, " 1 passed");
 }
 
-async fn settle_inside(nats: &Part) -> Installation {
+async fn settle_inside(nats: &Dependency) -> Installation {
     assert!(Command::new("ip").args(["link", "set", "lo", "up"]).status().unwrap().success());
     rustix::system::sethostname(b"n1").unwrap();
     std::fs::create_dir_all(ROOT).unwrap();

@@ -4,7 +4,7 @@ mod setbacks;
 
 use std::time::Duration;
 
-use pillion_local::provision::{self, Part};
+use pillion_local::provision::{self, Dependency};
 use serde_json::{Value, json};
 
 pub use setbacks::{damaged_records, fast_clock, rewound_under, rewound_without, streams_rewound_apart};
@@ -43,15 +43,15 @@ macro_rules! fault_suites {
     )*};
 }
 
-pub const OLDEST: Part = provision::NATS_OLDEST;
-pub const NEWEST: Part = provision::NATS_NEWEST;
+pub const OLDEST: Dependency = provision::NATS_OLDEST;
+pub const NEWEST: Dependency = provision::NATS_NEWEST;
 
 /// Starts the subject, and brings its first form to `ready`.
 pub async fn converged<S: Subject>() -> (World, S, Value) {
     converged_on(&crate::usual_nats()).await
 }
 
-pub async fn converged_on<S: Subject>(nats: &Part) -> (World, S, Value) {
+pub async fn converged_on<S: Subject>(nats: &Dependency) -> (World, S, Value) {
     let mut world = World::on(nats).await;
     let subject = S::start(&mut world).await;
     let status = reach(&world, &subject, Some(First)).await;
@@ -198,7 +198,7 @@ fn holds_any<S: Subject>(metrics: &str) -> bool {
     metrics.lines().any(|line| line.starts_with("pillion_resources{") && line.contains(&kind) && !line.ends_with(" 0"))
 }
 
-pub async fn nats_restart<S: Subject>(nats: &Part) {
+pub async fn nats_restart<S: Subject>(nats: &Dependency) {
     let (mut world, mut subject, status) = converged_on::<S>(nats).await;
     stays(&world, &mut subject, First).await;
     let before = (subject.changes(&world), world.bus.write_marks().await);
@@ -217,7 +217,7 @@ pub async fn nats_restart<S: Subject>(nats: &Part) {
     reach(&world, &subject, None).await;
 }
 
-pub async fn nats_emptied<S: Subject>(nats: &Part) {
+pub async fn nats_emptied<S: Subject>(nats: &Dependency) {
     let (mut world, mut subject, status) = converged_on::<S>(nats).await;
     let changes = subject.changes(&world);
     world.empty_nats().await;

@@ -1,6 +1,6 @@
 //! What is stored comes back older, or damaged.
 
-use pillion_local::provision::Part;
+use pillion_local::provision::Dependency;
 use serde_json::Value;
 
 use super::{converged, converged_on, kill, reach, restart, stays};
@@ -21,7 +21,7 @@ async fn is_kept<S: Subject>(world: &World, subject: &mut S, form: Option<Form>)
 }
 
 /// Under running services. The client goes by the generation alone.
-pub async fn rewound_under<S: Subject>(nats: &Part) {
+pub async fn rewound_under<S: Subject>(nats: &Dependency) {
     let (mut world, mut subject, _) = converged_on::<S>(nats).await;
     let histories: [(&[Option<Form>], Option<Form>); 4] = [
         (&[Some(Second)], None),

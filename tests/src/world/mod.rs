@@ -5,18 +5,18 @@ mod users;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use pillion_local::provision::{self, Part};
+use pillion_local::provision::{self, Dependency};
 use pillion_local::{ConsulAgent, NatsServer, Port, Scratch, Signal};
 use serde_json::{Value, json};
 
 use crate::{Authority, Client, ConsulApi, FaultProxy, Run, Service, pillion, run, until};
 
-pub fn program(part: &Part) -> PathBuf {
+pub fn program(part: &Dependency) -> PathBuf {
     part.find().unwrap_or_else(|error| panic!("{error:#}"))
 }
 
 /// The server for tests that name no version.
-pub fn usual_nats() -> Part {
+pub fn usual_nats() -> Dependency {
     if std::env::var_os("PILLION_TEST_NEWEST_NATS").is_some() { provision::NATS_NEWEST } else { provision::NATS }
 }
 
@@ -57,7 +57,7 @@ impl World {
         Self::on(&usual_nats()).await
     }
 
-    pub async fn on(nats: &Part) -> Self {
+    pub async fn on(nats: &Dependency) -> Self {
         let scratch = Scratch::new("pillion-test-").unwrap();
         let mut nats = NatsServer::new(&program(nats), scratch.path()).unwrap();
         let agent = ConsulAgent::new(&program(&provision::CONSUL), scratch.path()).unwrap();

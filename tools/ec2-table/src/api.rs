@@ -1,4 +1,4 @@
-//! The two EC2 calls, signed, paged and retried.
+//! Makes the two EC2 calls, and signs, pages and retries them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -10,7 +10,7 @@ use reqsign_core::{OsEnv, Signer};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use crate::table::Figures;
+use crate::table::CpuSpec;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "AWS")]
@@ -87,26 +87,26 @@ struct Processor {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Refusal {
+struct ErrorResponse {
     errors: Errors,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct Errors {
-    error: Vec<Problem>,
+    error: Vec<ApiError>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Problem {
+struct ApiError {
     code: String,
     message: String,
 }
 
 enum Failure {
-    Passing(anyhow::Error),
-    Final(anyhow::Error),
+    Transient(anyhow::Error),
+    Permanent(anyhow::Error),
 }
 
 pub(crate) struct Api {
@@ -138,7 +138,7 @@ impl Api {
         })
     }
 
-    /// The account's enabled regions.
+    /// Lists the account's enabled regions.
     pub(crate) async fn regions(&self) -> anyhow::Result<Vec<Region>> {
         let domain = if self.home.starts_with("cn-") { "amazonaws.com.cn" } else { "amazonaws.com" };
         let home =
@@ -147,9 +147,11 @@ impl Api {
         Ok(all.region_info.item.into_iter().filter(|region| region.opt_in != "not-opted-in").collect())
     }
 
-    pub(crate) async fn instance_types(&self, region: &Region) -> anyhow::Result<BTreeMap<String, Figures>> {
-        let (signer, mut types) = (self.signer(region), BTreeMap::new());
-        let (mut tokens, mut more) = (BTreeSet::new(), String::new());
+    pub(crate) async fn instance_types(&self, region: &Region) -> anyhow::Result<BTreeMap<String, CpuSpec>> {
+        let signer = self.signer(region);
+        let mut types = BTreeMap::new();
+        let mut tokens = BTreeSet::new();
+        let mut more = String::new();
         loop {
             let page: Page = self.call(region, &signer, &format!("DescribeInstanceTypes&MaxResults=100{more}")).await?;
             for InstanceType { instance_type: name, v_cpu_info, processor_info } in page.instance_type_set.item {
@@ -157,11 +159,11 @@ impl Api {
                     !name.is_empty() && name.bytes().all(|b| b.is_ascii_alphanumeric() || b".-".contains(&b)),
                     "{name:?} is no type's name"
                 );
-                // Rounded, since 2.3 times 1000 can come out just under 2300.
+                // The speed is rounded, since 2.3 times 1000 can come out just under 2300.
                 let mhz = processor_info.and_then(|info| info.ghz).map(|ghz| (ghz * 1000.0).round() as u32);
                 let vcpus = v_cpu_info.and_then(|info| info.count);
                 types
-                    .insert(name, Figures { vcpus: vcpus.filter(|count| *count > 0), mhz: mhz.filter(|mhz| *mhz > 0) });
+                    .insert(name, CpuSpec { vcpus: vcpus.filter(|count| *count > 0), mhz: mhz.filter(|mhz| *mhz > 0) });
             }
             let Some(token) = page.next_token.filter(|token| !token.is_empty()) else { return Ok(types) };
             more = format!("&NextToken={}", utf8_percent_encode(&token, NON_ALPHANUMERIC));
@@ -170,7 +172,7 @@ impl Api {
     }
 
     fn signer(&self, region: &Region) -> Signer<Credential> {
-        // Left in, these two would call a metadata address whenever credentials are missing.
+        // These two providers would call a metadata address whenever credentials are missing.
         let credentials = DefaultCredentialProvider::builder().no_imds().no_ecs().build();
         Signer::new(self.context.clone(), credentials, RequestSigner::new("ec2", &region.name))
     }
@@ -186,25 +188,25 @@ impl Api {
             attempts += 1;
             match self.attempt(region, signer, action).await {
                 Ok(text) => return quick_xml::de::from_str(&text).context("the answer cannot be read"),
-                Err(Failure::Final(error)) => return Err(error),
-                Err(Failure::Passing(error)) if attempts >= self.max_attempts => {
+                Err(Failure::Permanent(error)) => return Err(error),
+                Err(Failure::Transient(error)) if attempts >= self.max_attempts => {
                     return Err(error.context(format!("after {attempts} tries")));
                 }
-                Err(Failure::Passing(_)) => {}
+                Err(Failure::Transient(_)) => {}
             }
             let ceiling = 100 << attempts.min(8);
             tokio::time::sleep(Duration::from_millis(fastrand::u64(ceiling / 2..=ceiling))).await;
         }
     }
 
-    /// Signed anew each time, since a signature ages.
+    /// Each attempt is signed anew, since a signature ages.
     async fn attempt(&self, region: &Region, signer: &Signer<Credential>, action: &str) -> Result<String, Failure> {
         let body = format!("Action={action}&Version=2016-11-15");
         let request = async {
             let (mut head, ()) =
                 http::Request::post(self.endpoint.clone().unwrap_or_else(|| format!("https://{}/", region.host)))
                     .header("content-type", "application/x-www-form-urlencoded")
-                    // Without it, the signature would not cover the body, and EC2 would refuse it.
+                    // Without this header, the signature would not cover the body, and EC2 would refuse it.
                     .header("x-amz-content-sha256", pillion_sys::sha256(body.as_bytes()))
                     .body(())?
                     .into_parts();
@@ -214,23 +216,26 @@ impl Api {
                 .context("no AWS credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE")?;
             anyhow::Ok(reqwest::Request::try_from(http::Request::from_parts(head, body))?)
         };
-        let passing = |error: reqwest::Error| Failure::Passing(error.into());
-        let response = self.http.execute(request.await.map_err(Failure::Final)?).await.map_err(passing)?;
-        let (status, text) = (response.status(), response.text().await.map_err(passing)?);
+        let transient = |error: reqwest::Error| Failure::Transient(error.into());
+        let response = self.http.execute(request.await.map_err(Failure::Permanent)?).await.map_err(transient)?;
+        let (status, text) = (response.status(), response.text().await.map_err(transient)?);
         if status.is_success() {
             return Ok(text);
         }
-        let problem =
-            quick_xml::de::from_str::<Refusal>(&text).ok().and_then(|refusal| refusal.errors.error.into_iter().next());
+        let problem = quick_xml::de::from_str::<ErrorResponse>(&text)
+            .ok()
+            .and_then(|refusal| refusal.errors.error.into_iter().next());
         let throttled = problem
             .as_ref()
             .is_some_and(|problem| problem.code == "RequestLimitExceeded" || problem.code.contains("Throttl"));
-        let error = problem
-            .map_or_else(|| anyhow!("EC2 answered {status}"), |Problem { code, message }| anyhow!("{code}: {message}"));
+        let error = problem.map_or_else(
+            || anyhow!("EC2 answered {status}"),
+            |ApiError { code, message }| anyhow!("{code}: {message}"),
+        );
         Err(if throttled || status.is_server_error() || status.as_u16() == 429 {
-            Failure::Passing(error)
+            Failure::Transient(error)
         } else {
-            Failure::Final(error)
+            Failure::Permanent(error)
         })
     }
 }

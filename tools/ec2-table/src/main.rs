@@ -1,4 +1,6 @@
 //! Writes the table of EC2 CPU figures. It is a program of its own, so that no service links an AWS client.
+//!
+//! Start at `run`. `api` asks EC2, and `table` makes the text.
 
 mod api;
 mod table;
@@ -51,12 +53,13 @@ async fn main() -> ExitCode {
 }
 
 async fn run(args: Args) -> anyhow::Result<()> {
-    let (table, path) = (read_all(&args).await.context("the table was left as it was")?, args.output.display());
+    let table = read_all(&args).await.context("the table was left as it was")?;
+    let path = args.output.display();
     let old = match std::fs::read_to_string(&args.output) {
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => String::new(),
         read => read.with_context(|| format!("cannot read {path}"))?,
     };
-    table.remarks().for_each(|remark| eprintln!("{remark}"));
+    table.warnings().for_each(|warning| eprintln!("{warning}"));
     let changed = table.differences(&old);
     if changed.is_empty() {
         println!("{path} is up to date, with {} types", table.len());
@@ -92,7 +95,7 @@ async fn read_all(args: &Args) -> anyhow::Result<Table> {
     let read = async |region: api::Region| {
         let failure = || format!("cannot read {0}; if it is meant to be closed to you, add `--skip {0}`", region.name);
         let types = api.instance_types(&region).await.with_context(failure)?;
-        // It would quietly drop whatever only this region offers.
+        // An empty listing would quietly drop whatever only this region offers.
         ensure!(!types.is_empty(), "{} lists no instance types", region.name);
         bar.inc(1);
         bar.suspend(|| eprintln!("{}: {} types", region.name, types.len()));

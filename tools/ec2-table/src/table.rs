@@ -1,22 +1,22 @@
-//! From the regions' listings to the table's text. No I/O.
+//! Turns the regions' listings into the table's text. It does no I/O.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Figures {
+pub(crate) struct CpuSpec {
     pub(crate) vcpus: Option<u32>,
     pub(crate) mhz: Option<u32>,
 }
 
 pub(crate) struct Table {
-    /// For each type, each of its sets of figures, and the regions that give it.
-    types: BTreeMap<String, BTreeMap<Figures, BTreeSet<String>>>,
+    /// Each instance type maps to its sets of figures, and each of those to the regions that give it.
+    types: BTreeMap<String, BTreeMap<CpuSpec, BTreeSet<String>>>,
     regions: usize,
 }
 
 impl Table {
-    pub(crate) fn new(listings: Vec<(String, BTreeMap<String, Figures>)>) -> Self {
+    pub(crate) fn new(listings: Vec<(String, BTreeMap<String, CpuSpec>)>) -> Self {
         let mut table = Self { types: BTreeMap::new(), regions: listings.len() };
         for (region, listing) in listings {
             for (name, figures) in listing {
@@ -39,9 +39,9 @@ impl Table {
             ranked.sort_by_key(|(figures, regions)| (figures.mhz.is_none(), Reverse(regions.len())));
             for (figures, regions) in ranked {
                 let mut columns = vec![name.clone(), number(figures.vcpus), number(figures.mhz)];
-                columns.extend(
-                    (variants.len() > 1).then(|| regions.iter().map(String::as_str).collect::<Vec<_>>().join(",")),
-                );
+                if variants.len() > 1 {
+                    columns.push(regions.iter().map(String::as_str).collect::<Vec<_>>().join(","));
+                }
                 rows.push(columns.join("\t"));
             }
         }
@@ -58,7 +58,7 @@ impl Table {
         )
     }
 
-    /// The types whose rows differ from those in `text`. Its head, with the date, does not count.
+    /// Lists the types whose rows differ from those in `text`. Its head, with the date, does not count.
     pub(crate) fn differences(&self, text: &str) -> BTreeSet<String> {
         let rows = self.rows();
         let new: BTreeSet<_> = rows.iter().map(String::as_str).collect();
@@ -66,15 +66,15 @@ impl Table {
         new.symmetric_difference(&old).filter_map(|row| row.split('\t').next()).map(Into::into).collect()
     }
 
-    /// What whoever runs this should know.
-    pub(crate) fn remarks(&self) -> impl Iterator<Item = String> {
-        let list = |what: &str, holds: fn(&BTreeMap<Figures, BTreeSet<String>>) -> bool| {
+    /// Warns of types whose figures are missing, or differ between regions.
+    pub(crate) fn warnings(&self) -> impl Iterator<Item = String> {
+        let list = |what: &str, holds: fn(&BTreeMap<CpuSpec, BTreeSet<String>>) -> bool| {
             let names: Vec<_> =
                 self.types.iter().filter(|(_, variants)| holds(variants)).map(|(name, _)| name.as_str()).collect();
             (!names.is_empty()).then(|| format!("{what}: {}", names.join(", ")))
         };
         let partial = list("no clock speed or vCPU count", |variants| {
-            variants.keys().any(|figures| figures.mhz.and(figures.vcpus).is_none())
+            variants.keys().any(|figures| figures.mhz.is_none() || figures.vcpus.is_none())
         });
         partial.into_iter().chain(list("regions disagree", |variants| variants.len() > 1))
     }

@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::process::ExitCode;
 use std::time::Duration;
 
-const PATIENCE: Duration = Duration::from_secs(4);
+const TIMEOUT: Duration = Duration::from_secs(4);
 
 fn main() -> ExitCode {
     let checked = match (std::env::var("CSI_ENDPOINT"), std::env::var("PILLION_HTTP")) {
@@ -23,12 +23,13 @@ fn readiness(listener: &str) -> io::Result<()> {
     let on_loopback = || Some((Ipv4Addr::LOCALHOST, listener.rsplit(':').next()?.parse::<u16>().ok()?).into());
     let address = listener.parse::<SocketAddr>().ok().or_else(on_loopback);
     let address = address.ok_or_else(|| io::Error::other("PILLION_HTTP is not an address"))?;
-    let (mut socket, mut answer) = (TcpStream::connect_timeout(&address, PATIENCE)?, String::new());
-    socket.set_read_timeout(Some(PATIENCE))?;
+    let mut socket = TcpStream::connect_timeout(&address, TIMEOUT)?;
+    socket.set_read_timeout(Some(TIMEOUT))?;
     socket.write_all(b"GET /readyz HTTP/1.0\r\n\r\n")?;
-    socket.read_to_string(&mut answer)?;
-    match answer.split(' ').nth(1) {
+    let mut response = String::new();
+    socket.read_to_string(&mut response)?;
+    match response.split(' ').nth(1) {
         Some("200") => Ok(()),
-        _ => Err(io::Error::other(answer.lines().last().unwrap_or("no answer").to_owned())),
+        _ => Err(io::Error::other(response.lines().last().unwrap_or("no answer").to_owned())),
     }
 }

@@ -1,4 +1,4 @@
-//! Giving each service's token its policy.
+//! Gives each service's token its policy.
 
 use std::time::Duration;
 
@@ -32,7 +32,7 @@ impl Admin {
         Ok(text)
     }
 
-    /// It can be run again.
+    /// Makes or updates the user's policy, and makes its token if Consul does not know it.
     pub(crate) async fn grant(&self, user: &str, secret: &str, rules: &str) -> anyhow::Result<()> {
         let name = format!("pillion-{user}");
         let policies: Vec<Policy> =

@@ -1,4 +1,4 @@
-//! A CA, an NKey for each user and Consul's tokens. Each container is shown only its own directory of them.
+//! Makes a CA, an NKey for each user and Consul's tokens. Each container sees only its own.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -9,26 +9,26 @@ use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, 
 use ring::rand::{SecureRandom, SystemRandom};
 use serde_json::{Value, json};
 
-/// What `pillion permissions -o json` prints.
+/// `pillion permissions -o json` prints this.
 #[derive(serde::Deserialize)]
-pub(crate) struct Rights {
+pub(crate) struct UserPermissions {
     pub(crate) nats: Value,
     pub(crate) consul: String,
 }
 
-/// What is there is kept, so that a second `up` locks nobody out.
+/// Credentials that already exist are kept, so that a second `up` locks nobody out.
 pub(crate) struct Credentials(pub(crate) PathBuf);
 
 impl Credentials {
-    /// Containers' users have to read it. The stack's own directory keeps the host's users out.
+    /// The containers' users have to read the file. The stack's own directory keeps the host's users out.
     fn write(&self, name: &str, contents: &str) -> anyhow::Result<()> {
         let path = self.0.join(name);
-        open_directory(path.parent().unwrap_or(&self.0), 0o755)?;
+        make_directory(path.parent().unwrap_or(&self.0), 0o755)?;
         pillion_sys::files::replace(&path, contents.as_bytes())?;
         Ok(fs::set_permissions(path, Permissions::from_mode(0o644))?)
     }
 
-    fn kept(&self, name: &str, make: impl FnOnce() -> anyhow::Result<String>) -> anyhow::Result<String> {
+    fn read_or_create(&self, name: &str, make: impl FnOnce() -> anyhow::Result<String>) -> anyhow::Result<String> {
         if !self.0.join(name).exists() {
             self.write(name, &make()?)?;
         }
@@ -37,7 +37,7 @@ impl Credentials {
 
     /// The CA's key is dropped once it has signed the servers' one certificate.
     fn authority(&self) -> anyhow::Result<String> {
-        self.kept("nats/ca.pem", || {
+        self.read_or_create("nats/ca.pem", || {
             let mut params = CertificateParams::default();
             params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
             params.distinguished_name.push(DnType::CommonName, "pillion stack CA");
@@ -49,15 +49,16 @@ impl Credentials {
         })
     }
 
-    /// Writes each user's files, and the servers' list of them. A user with no rights given may do anything.
-    pub(crate) fn for_nats(&self, users: &[(&str, Option<Rights>)]) -> anyhow::Result<()> {
-        let (ca, mut entries) = (self.authority()?, Vec::new());
-        for (name, rights) in users {
+    /// Writes each user's files, and the servers' list of them. A user with no permissions given may do anything.
+    pub(crate) fn for_nats(&self, users: &[(&str, Option<UserPermissions>)]) -> anyhow::Result<()> {
+        let ca = self.authority()?;
+        let mut entries = Vec::new();
+        for (name, permissions) in users {
             self.write(&format!("{name}/ca.pem"), &ca)?;
-            let seed = self.kept(&format!("{name}/nats.nk"), || Ok(nkeys::KeyPair::new_user().seed()?))?;
+            let seed = self.read_or_create(&format!("{name}/nats.nk"), || Ok(nkeys::KeyPair::new_user().seed()?))?;
             let mut entry = json!({"nkey": nkeys::KeyPair::from_seed(seed.trim())?.public_key()});
-            if let Some(rights) = rights {
-                entry["permissions"] = rights.nats.clone();
+            if let Some(permissions) = permissions {
+                entry["permissions"] = permissions.nats.clone();
             }
             entries.push(format!("# {name}\n{entry:#}\n"));
         }
@@ -65,7 +66,7 @@ impl Credentials {
     }
 
     pub(crate) fn consul_token(&self, user: &str) -> anyhow::Result<String> {
-        self.kept(&format!("{user}/consul-token"), || {
+        self.read_or_create(&format!("{user}/consul-token"), || {
             let mut bytes = [0; 16];
             SystemRandom::new().fill(&mut bytes).map_err(|_| anyhow!("the system gives no random bytes"))?;
             Ok([0..4, 4..6, 6..8, 8..10, 10..16].map(|part| hex::encode(&bytes[part])).join("-"))
@@ -81,7 +82,7 @@ impl Credentials {
 }
 
 /// Makes a directory with this mode, whatever the umask.
-pub(crate) fn open_directory(path: &Path, mode: u32) -> anyhow::Result<()> {
+pub(crate) fn make_directory(path: &Path, mode: u32) -> anyhow::Result<()> {
     let made = fs::create_dir_all(path).and_then(|()| fs::set_permissions(path, Permissions::from_mode(mode)));
     made.with_context(|| format!("cannot make {}", path.display()))
 }

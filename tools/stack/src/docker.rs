@@ -1,4 +1,4 @@
-//! Docker's command line.
+//! Runs Docker's command line.
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
@@ -8,7 +8,7 @@ use anyhow::{Context, ensure};
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
-/// Its standard output, or its standard error as the failure.
+/// Runs a command and returns its standard output. If it fails, the error holds its standard error.
 pub async fn output_of(command: &mut Command, input: &[u8]) -> anyhow::Result<String> {
     let name = command.as_std().get_program().display().to_string();
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
@@ -26,7 +26,7 @@ pub async fn docker(arguments: &[impl AsRef<OsStr>]) -> anyhow::Result<String> {
     output_of(Command::new("docker").args(arguments), b"").await
 }
 
-/// The plugin if there is one, else the older program.
+/// Chooses the compose plugin if there is one, and else the older program.
 pub(crate) fn compose() -> std::process::Command {
     let mut plugin = std::process::Command::new("docker");
     plugin.arg("compose");
@@ -45,9 +45,10 @@ pub async fn import(image: &str, name: &str, program: impl FnOnce() -> anyhow::R
     if docker(&["image", "inspect", image]).await.is_ok() {
         return Ok(());
     }
-    let (program, mut files) = (program()?, tar::Builder::new(Vec::new()));
+    let program = program()?;
+    let mut files = tar::Builder::new(Vec::new());
     files.append_path_with_name(&program, Path::new("usr/bin").join(name))?;
-    // It fails for a static program, which needs none.
+    // ldd fails for a static program, which needs none.
     let libraries = output_of(Command::new("ldd").arg(&program), b"").await.unwrap_or_default();
     for library in libraries.split_whitespace().filter(|word| word.starts_with('/')) {
         files.append_path_with_name(library, &library[1..])?;

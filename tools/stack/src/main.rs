@@ -1,4 +1,4 @@
-//! What `just up`, `just down` and `just compose` run.
+//! `just up`, `just down` and `just compose` run this program.
 
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};

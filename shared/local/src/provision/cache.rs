@@ -1,4 +1,4 @@
-//! The cache of unpacked programs. Any number of processes may fill it at once, and be killed doing so.
+//! Keeps unpacked programs in a cache. Any number of processes may fill it at once, and be killed doing so.
 
 use std::fs::{self, File};
 use std::path::PathBuf;
@@ -9,7 +9,7 @@ use indicatif::ProgressBar;
 
 use super::Source;
 
-/// Written last. A directory without it is a leftover.
+/// This file is written last. A directory without it is a leftover.
 const COMPLETE: &str = "complete";
 
 fn root() -> anyhow::Result<PathBuf> {
@@ -23,16 +23,17 @@ fn root() -> anyhow::Result<PathBuf> {
 
 pub(super) fn look_up(source: &Source) -> Option<PathBuf> {
     let place = root().ok()?.join(source.id());
-    Some(place.join("files").join(source.path())).filter(|program| place.join(COMPLETE).exists() && program.exists())
+    let program = place.join("files").join(source.path());
+    (place.join(COMPLETE).exists() && program.exists()).then_some(program)
 }
 
-pub(super) fn fill(source: &Source, what: &str) -> anyhow::Result<PathBuf> {
+pub(super) fn fill(source: &Source, description: &str) -> anyhow::Result<PathBuf> {
     let (root, id) = (root()?, source.id());
     let lock = fs::create_dir_all(&root).and_then(|()| File::create(root.join(format!("{id}.lock"))));
     let lock = lock.with_context(|| format!("cannot write to {} (PILLION_CACHE_DIR)", root.display()))?;
-    let progress = Progress::new(what);
+    let progress = Progress::new(description);
     if lock.try_lock().is_err() {
-        progress.say("waiting for another process that is unpacking it");
+        progress.report("waiting for another process that is unpacking it");
         lock.lock()?;
     }
     if let Some(unpacked_meanwhile) = look_up(source) {
@@ -48,28 +49,28 @@ pub(super) fn fill(source: &Source, what: &str) -> anyhow::Result<PathBuf> {
     source.unpack(&files, &work, &progress)?;
     ensure!(files.join(source.path()).exists(), "the package holds no {}", source.path());
     fs::remove_dir_all(&work)?;
-    // Or a power cut could leave the mark without the files.
+    // Without this, a power cut could leave the mark without the files.
     rustix::fs::syncfs(&lock)?;
     File::create(place.join(COMPLETE))?;
-    progress.say(&format!("unpacked into {}", place.display()));
+    progress.report(&format!("unpacked into {}", place.display()));
     Ok(files.join(source.path()))
 }
 
-/// A line for each stage, and on a terminal a spinner while it lasts.
+/// Progress is shown as a line for each stage, and on a terminal a spinner while it lasts.
 pub(super) struct Progress {
-    what: String,
+    description: String,
     spinner: ProgressBar,
 }
 
 impl Progress {
-    fn new(what: &str) -> Self {
+    fn new(description: &str) -> Self {
         let spinner = ProgressBar::new_spinner();
         spinner.enable_steady_tick(Duration::from_millis(100));
-        Self { what: what.into(), spinner }
+        Self { description: description.into(), spinner }
     }
 
-    pub(super) fn say(&self, stage: &str) {
-        self.spinner.suspend(|| eprintln!("{}: {stage}", self.what));
+    pub(super) fn report(&self, stage: &str) {
+        self.spinner.suspend(|| eprintln!("{}: {stage}", self.description));
     }
 }
 

@@ -1,10 +1,10 @@
-//! Getting hold of the real programs: from a variable, from PATH, or unpacked into a cache.
+//! Finds the real programs: by a variable, on PATH, or by unpacking them into a cache.
 //!
 //! Unpacking goes through the system's own package tools, so it uses their mirrors and checks
 //! their signatures. It needs no root and installs nothing outside the cache.
 
 mod cache;
-mod parts;
+mod catalog;
 mod sources;
 
 use std::fmt::Write;
@@ -13,20 +13,21 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{bail, ensure};
 
-pub use parts::*;
+pub use catalog::*;
 use sources::Source;
 
-pub struct Part {
-    what: &'static str,
-    /// Names the program to use, whatever its version.
+/// A dependency is a program, or a directory of files, that is not built from this repository.
+pub struct Dependency {
+    description: &'static str,
+    /// This variable names the program to use, whatever its version.
     variable: &'static str,
-    /// Its name on PATH and the oldest version that will do, unless one exact version is needed.
+    /// This gives the name on PATH and the oldest version that will do. It is `None` if one exact version is needed.
     on_path: Option<(&'static str, [u64; 3])>,
     sources: &'static [Source],
 }
 
-impl Part {
-    /// Blocks while it unpacks, with progress on standard error.
+impl Dependency {
+    /// Returns the path. It blocks while it unpacks, with progress on standard error.
     pub fn find(&self) -> anyhow::Result<PathBuf> {
         if let Some(named) = std::env::var_os(self.variable).filter(|value| !value.is_empty()).map(PathBuf::from) {
             let found = if named.components().count() == 1 { which(&named).next() } else { None };
@@ -48,14 +49,14 @@ impl Part {
             return Ok(cached);
         }
         for source in self.sources {
-            match cache::fill(source, self.what) {
+            match cache::fill(source, self.description) {
                 Ok(unpacked) => return Ok(unpacked),
                 Err(error) => drop(write!(tried, "\n- {source}: {error:#}")),
             }
         }
         let on_path = self.on_path.map_or(String::new(), |(name, _)| format!("put `{name}` on PATH, or "));
         let tried = if tried.is_empty() { tried } else { format!(" Tried:{tried}") };
-        bail!("cannot get {}. Install it, then {on_path}set {} to its path.{tried}", self.what, self.variable)
+        bail!("cannot get {}. Install it, then {on_path}set {} to its path.{tried}", self.description, self.variable)
     }
 }
 
