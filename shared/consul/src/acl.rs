@@ -1,8 +1,9 @@
-//! Tokens: what one says about itself, what it may do, and getting one through an auth method.
+//! Reads a token, asks what it may do, and gets one through an auth method.
 
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
+use pillion_http::{Response, redacted};
 use pillion_schemas::text::quote;
 use pillion_schemas::{Fault, Reason, Timestamp, Warning};
 use pillion_tls::expiry;
@@ -10,13 +11,13 @@ use reqwest::{Method, StatusCode};
 use secrecy::{ExposeSecret, SecretString};
 use serde::{Deserialize, Deserializer};
 
-use crate::client::{Answer, Call, redacted};
-use crate::permission::{Need, Segment};
+use crate::client::Request;
+use crate::permission::{Coverage, Need};
 use crate::{Consul, diagnosis};
 
 #[derive(Clone, Debug, Deserialize)]
-pub struct TokenFacts {
-    /// The token's public name.
+pub struct TokenInfo {
+    /// The accessor is the token's public name.
     #[serde(rename = "AccessorID")]
     pub accessor: String,
     #[serde(rename = "ExpirationTime", default, deserialize_with = "time")]
@@ -33,7 +34,7 @@ fn time<'de, D: Deserializer<'de>>(reader: D) -> Result<Option<Timestamp>, D::Er
     Ok(time.map(|time| SystemTime::from(time).into()))
 }
 
-impl TokenFacts {
+impl TokenInfo {
     pub fn warning(&self, now: Timestamp) -> Option<Warning> {
         let end = self.expires.filter(|end| expiry::is_near(self.created.unwrap_or(now), *end, now))?;
         let message = format!("the token with the accessor {} expires on {end}", self.accessor);
@@ -41,62 +42,62 @@ impl TokenFacts {
     }
 }
 
-fn acls_are_off(answer: &Answer) -> bool {
-    answer.status == StatusCode::UNAUTHORIZED && answer.body.contains("ACL support disabled")
+fn acls_are_off(response: &Response) -> bool {
+    response.status == StatusCode::UNAUTHORIZED && response.text().contains("ACL support disabled")
 }
 
 /// Only a rule for the prefix `""` matches an empty name, so that asks about all names.
-fn question(need: &Need) -> serde_json::Value {
+fn authorization_check(need: &Need) -> serde_json::Value {
     let (resource, segment, access) = need.permission.parts();
-    let segment = if let Segment::Named(name) = segment { name } else { "" };
+    let segment = if let Coverage::Named(name) = segment { name } else { "" };
     let scope = [("Namespace", &need.tenancy.namespace), ("Partition", &need.tenancy.partition)];
     let scope = scope.into_iter().filter_map(|(key, name)| Some((key, name.as_deref()?)));
     [("Resource", resource), ("Segment", segment), ("Access", access)].into_iter().chain(scope).collect()
 }
 
 impl Consul {
-    /// `None` if ACLs are off, and so any token is ignored.
-    pub async fn token_facts(&self) -> Result<Option<TokenFacts>, Fault> {
-        if self.known().acls_are_off() {
+    /// Returns `None` if ACLs are off, and so any token is ignored.
+    pub async fn token_facts(&self) -> Result<Option<TokenInfo>, Fault> {
+        if self.negative_cache().acls_are_off() {
             return Ok(None);
         }
         // From 1.15 an unknown token is a 404 here.
-        let unknown = |answer: &Answer| answer.status == StatusCode::NOT_FOUND && answer.body.contains("not");
-        let call = Call::new(Method::GET, &["acl", "token", "self"]);
-        match self.send(call, |answer| acls_are_off(answer) || unknown(answer)).await? {
-            answer if acls_are_off(&answer) => {
-                self.known().note_acls_are_off();
+        let unknown = |response: &Response| response.is_not_found("not");
+        let request = Request::get(&["acl", "token", "self"]);
+        match self.send_allowing(request, |response| acls_are_off(response) || unknown(response)).await? {
+            response if acls_are_off(&response) => {
+                self.negative_cache().note_acls_are_off();
                 Ok(None)
             }
-            answer if unknown(&answer) => Err(diagnosis::denial("ACL not found", true, &[], self.tenancy())),
-            answer => self.parse(&answer).map(Some),
+            response if unknown(&response) => Err(diagnosis::denial("ACL not found", true, &[], self.tenancy())),
+            response => self.parse(&response).map(Some),
         }
     }
 
-    /// Those of `needs` that the token lacks. `None` if ACLs are off.
+    /// Returns those of `needs` that the token lacks, or `None` if ACLs are off.
     pub async fn lacking(&self, needs: &[Need]) -> Result<Option<Vec<Need>>, Fault> {
         /// Consul refuses more in one call.
-        const MOST: usize = 64;
+        const MAX_CHECKS: usize = 64;
         #[derive(Deserialize)]
         #[serde(rename_all = "PascalCase")]
-        struct Verdict {
+        struct Decision {
             allow: bool,
         }
-        if self.known().acls_are_off() {
+        if self.negative_cache().acls_are_off() {
             return Ok(None);
         }
         let mut lacking = Vec::new();
-        for needs in needs.chunks(MOST) {
-            let questions = Vec::from_iter(needs.iter().map(question));
-            let call = Call::new(Method::POST, &["internal", "acl", "authorize"]).json(&questions)?;
-            let answer = self.send(call, acls_are_off).await?;
-            if acls_are_off(&answer) {
-                self.known().note_acls_are_off();
+        for needs in needs.chunks(MAX_CHECKS) {
+            let checks = Vec::from_iter(needs.iter().map(authorization_check));
+            let request = Request::new(Method::POST, &["internal", "acl", "authorize"]).json(&checks)?;
+            let response = self.send_allowing(request, acls_are_off).await?;
+            if acls_are_off(&response) {
+                self.negative_cache().note_acls_are_off();
                 return Ok(None);
             }
-            let verdicts: Vec<Verdict> = self.parse(&answer)?;
-            lacking
-                .extend(needs.iter().zip(verdicts).filter(|(_, verdict)| !verdict.allow).map(|(need, _)| need.clone()));
+            let decisions: Vec<Decision> = self.parse(&response)?;
+            let denied = needs.iter().zip(decisions).filter(|(_, decision)| !decision.allow);
+            lacking.extend(denied.map(|(need, _)| need.clone()));
         }
         Ok(Some(lacking))
     }
@@ -113,14 +114,16 @@ impl Consul {
             secret: String,
         }
         let body = serde_json::json!({"AuthMethod": method, "BearerToken": bearer.expose_secret(), "Meta": meta});
-        let call = Call::new(Method::POST, &["acl", "login"]).scoped().json(&body)?;
-        let answer =
-            self.with_token(None).send(call, |answer| matches!(answer.status.as_u16(), 401 | 403 | 500)).await?;
-        if answer.status.is_success() {
-            return Ok(self.parse::<Token>(&answer)?.secret.into());
+        let request = Request::new(Method::POST, &["acl", "login"]).scoped().json(&body)?;
+        let response = self
+            .with_token(None)
+            .send_allowing(request, |response| matches!(response.status.as_u16(), 401 | 403 | 500))
+            .await?;
+        if response.status.is_success() {
+            return Ok(self.parse::<Token>(&response)?.secret.into());
         }
-        let words = redacted(diagnosis::plain(&answer.body), Some(bearer));
-        let (cause, hint) = match answer.status.as_u16() {
+        let words = redacted(diagnosis::without_rpc_prefix(&response.text()), Some(bearer));
+        let (cause, hint) = match response.status.as_u16() {
             401 => ("ACLs are off", "Leave out `--auth-method`, or switch ACLs on"),
             _ if words.contains("not found") => {
                 ("there is no such method", "`consul acl auth-method list` has the names")
@@ -135,7 +138,7 @@ impl Consul {
 
     /// Destroys the token, which must come from a login. One that is already gone is no error.
     pub async fn logout(&self) -> Result<(), Fault> {
-        match self.send(Call::new(Method::POST, &["acl", "logout"]), |_| false).await {
+        match self.send(Request::new(Method::POST, &["acl", "logout"])).await {
             Err(fault) if fault.reason != Reason::TokenNotFound => Err(fault),
             _ => Ok(()),
         }
@@ -150,7 +153,7 @@ mod tests {
     fn times_are_read_in_the_servers_zone_and_gos_zero_time_is_never() {
         let expires = |text| {
             let facts = serde_json::json!({"AccessorID": "a", "ExpirationTime": text});
-            serde_json::from_value::<TokenFacts>(facts).unwrap().expires.map(String::from)
+            serde_json::from_value::<TokenInfo>(facts).unwrap().expires.map(String::from)
         };
         assert_eq!(expires("2027-01-01T01:30:00.123+02:00").unwrap(), "2026-12-31T23:30:00Z");
         assert_eq!(expires("0001-01-01T00:00:00Z"), None);

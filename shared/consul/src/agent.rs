@@ -1,4 +1,4 @@
-//! What an agent says about itself.
+//! Reads what an agent says about itself: its version, its datacenter and its gRPC ports.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
@@ -6,12 +6,11 @@ use std::time::{Duration, Instant};
 
 use pillion_schemas::Fault;
 use pillion_schemas::kinds::node::ConsulFacts;
-use reqwest::Method;
 use serde::Deserialize;
 use tokio::sync::Mutex;
 
 use crate::Consul;
-use crate::client::Call;
+use crate::client::Request;
 use crate::permission::Permission;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -19,11 +18,11 @@ pub struct Agent {
     pub version: String,
     pub datacenter: String,
     pub primary_datacenter: String,
-    /// The gRPC ports that are on, the one with TLS first.
+    /// These gRPC ports are on. The one with TLS comes first.
     pub(crate) grpc: Vec<GrpcPort>,
-    /// The path of the unix socket that serves gRPC, if no TCP address does.
+    /// This unix socket serves gRPC. It is set only if no TCP address does.
     pub(crate) grpc_socket: Option<String>,
-    /// Newest first. Empty when gRPC is off, and before 1.7.8 and 1.8.4.
+    /// The newest version comes first. The list is empty when gRPC is off, and before 1.7.8 and 1.8.4.
     pub envoy_versions: Vec<String>,
 }
 
@@ -53,7 +52,7 @@ pub fn is_older(version: &str, release: [u64; 3]) -> bool {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct SelfReport {
+struct AgentSelf {
     config: Config,
     #[serde(default)]
     debug_config: DebugConfig,
@@ -107,7 +106,7 @@ struct Ports {
 
 impl Agent {
     /// `reached_at` is the address on which its HTTP API answered.
-    fn new(SelfReport { config, debug_config: debug, xds }: SelfReport, reached_at: Option<IpAddr>) -> Self {
+    fn new(AgentSelf { config, debug_config: debug, xds }: AgentSelf, reached_at: Option<IpAddr>) -> Self {
         let xds = xds.unwrap_or_default();
         // Before 1.14 there is one gRPC port, which speaks TLS if the agent serves HTTPS.
         let shared_tls = is_older(&config.version, [1, 14, 0]) && debug.https_port > 0;
@@ -141,7 +140,8 @@ impl Agent {
     }
 }
 
-/// Where the HTTP API was reached, which from a pod is not loopback, unless gRPC listens only elsewhere.
+/// Chooses the address at which the HTTP API was reached, unless gRPC listens only elsewhere. From a pod, that
+/// address is not loopback.
 fn best_ip(listeners: &[String], reached_at: Option<IpAddr>) -> IpAddr {
     let near = reached_at.filter(|ip| !ip.is_loopback()).unwrap_or(Ipv4Addr::LOCALHOST.into());
     let ips = listeners.iter().filter_map(|url| url.strip_prefix("tcp://")?.parse::<SocketAddr>().ok());
@@ -152,18 +152,18 @@ fn best_ip(listeners: &[String], reached_at: Option<IpAddr>) -> IpAddr {
 
 impl Consul {
     pub async fn agent(&self) -> Result<Agent, Fault> {
-        let call = Call::new(Method::GET, &["agent", "self"]).needs(Permission::ReadAgent);
-        let answer = self.send(call, |_| false).await?;
-        Ok(Agent::new(self.parse(&answer)?, answer.from))
+        let request = Request::get(&["agent", "self"]).needs(Permission::ReadAgent);
+        let response = self.send(request).await?;
+        Ok(Agent::new(self.parse(&response)?, response.remote_ip))
     }
 }
 
-type Reading = Result<Arc<Agent>, Fault>;
+type AgentResult = Result<Arc<Agent>, Fault>;
 
-/// Lets thousands of passes share one question to the agent.
+/// This cache lets thousands of passes share one request to the agent.
 pub struct AgentCache {
     consul: Consul,
-    last: Mutex<Option<(Instant, Reading)>>,
+    last: Mutex<Option<(Instant, AgentResult)>>,
 }
 
 impl AgentCache {
@@ -171,14 +171,17 @@ impl AgentCache {
         Self { consul, last: Mutex::default() }
     }
 
-    pub async fn get(&self) -> Reading {
+    pub async fn get(&self) -> AgentResult {
         let mut last = self.last.lock().await;
-        let lifetime = |reading: &Reading| Duration::from_millis(if reading.is_ok() { 2000 } else { 50 });
-        if let Some((_, reading)) = last.as_ref().filter(|(taken, reading)| taken.elapsed() < lifetime(reading)) {
-            return reading.clone();
+        let lifetime = |result: &AgentResult| Duration::from_millis(if result.is_ok() { 2000 } else { 50 });
+        if let Some((fetched, result)) = &*last
+            && fetched.elapsed() < lifetime(result)
+        {
+            return result.clone();
         }
-        let reading = self.consul.agent().await.map(Arc::new);
-        last.insert((Instant::now(), reading)).1.clone()
+        let result = self.consul.agent().await.map(Arc::new);
+        *last = Some((Instant::now(), result.clone()));
+        result
     }
 }
 

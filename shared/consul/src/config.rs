@@ -1,8 +1,8 @@
 //! The calls that read, write and delete config entries. `pillion-consul-config` knows what the entries mean.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
+use pillion_http::Response;
 use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::text::quote;
 use pillion_schemas::{Fault, Reason};
@@ -13,7 +13,7 @@ use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
 use crate::Consul;
-use crate::client::{Answer, Call};
+use crate::client::{Request, is_filtered};
 use crate::permission::Permission;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -95,22 +95,22 @@ impl Listing {
 }
 
 /// The open-source build takes a namespace or a partition in an entry for an unknown key.
-fn refuses_tenancy(answer: &Answer) -> bool {
-    let words = answer.body.to_lowercase();
+fn refuses_tenancy(response: &Response) -> bool {
+    let words = response.text().to_lowercase();
     let mut keys = words.split("invalid config key \"").skip(1).filter_map(|rest| rest.split('"').next());
     let is_partition = |key: &str| key == "partition" || (key.contains(".services[") && key.ends_with("].partition"));
-    answer.status == StatusCode::BAD_REQUEST && (words.contains("enterprise feature") || keys.any(is_partition))
+    response.status == StatusCode::BAD_REQUEST && (words.contains("enterprise feature") || keys.any(is_partition))
 }
 
 const UNADDRESSABLE: &str = "Consul answered 400 to a URL with the name";
 
 /// Consul gives no words for a URL with a character that its version of Unicode cannot print.
-fn refuses_url(answer: &Answer) -> bool {
-    answer.status == StatusCode::BAD_REQUEST && answer.body.trim().is_empty()
+fn refuses_url(response: &Response) -> bool {
+    response.status == StatusCode::BAD_REQUEST && response.text().trim().is_empty()
 }
 
-fn check_addressable(answer: &Answer, name: &str) -> Result<(), Fault> {
-    if !refuses_url(answer) {
+fn check_addressable(response: &Response, name: &str) -> Result<(), Fault> {
+    if !refuses_url(response) {
         return Ok(());
     }
     Err(Fault::stalled(Reason::ConsulRefused, format!("{UNADDRESSABLE} {}", quote(name))).with_hint(
@@ -147,8 +147,8 @@ impl ConfigEntry {
 }
 
 /// Without `consistent`, a leader that has just started answers from however much of its log it has replayed.
-fn read<'a>(path: &'a [&'a str], primary: &str) -> Call<'a> {
-    Call::new(Method::GET, path).scoped().query("dc", primary).query("consistent", "")
+fn read<'a>(path: &'a [&'a str], primary: &str) -> Request<'a> {
+    Request::get(path).scoped().query("dc", primary).query("consistent", "")
 }
 
 /// Each call names the primary datacenter, since that is where writes go and a secondary's copy lags. A read
@@ -162,13 +162,12 @@ impl Consul {
         name: &str,
     ) -> Result<(Option<ConfigEntry>, u64), Fault> {
         let path = ["config", kind, name];
-        let call = read(&path, primary).needs(permission_to_read(kind, name));
-        let is_absent =
-            |answer: &Answer| answer.status == StatusCode::NOT_FOUND && answer.body.contains("Config entry not found");
-        let answer = self.send(call, |answer| is_absent(answer) || refuses_url(answer)).await?;
-        check_addressable(&answer, name)?;
-        let entry: Option<ConfigEntry> = answer.status.is_success().then(|| self.parse(&answer)).transpose()?;
-        Ok((entry.map(|entry| ConfigEntry { tenancy: self.tenancy().clone(), ..entry }), answer.index))
+        let request = read(&path, primary).needs(permission_to_read(kind, name));
+        let is_absent = |response: &Response| response.is_not_found("Config entry not found");
+        let response = self.send_allowing(request, |response| is_absent(response) || refuses_url(response)).await?;
+        check_addressable(&response, name)?;
+        let entry: Option<ConfigEntry> = self.parse_if_success(&response)?;
+        Ok((entry.map(|entry| ConfigEntry { tenancy: self.tenancy().clone(), ..entry }), response.index))
     }
 
     pub async fn config_entries(&self, primary: &str, kind: &str) -> Result<Listing, Fault> {
@@ -189,10 +188,9 @@ impl Consul {
         after: u64,
     ) -> Result<Listing<E>, Fault> {
         let path = ["config", kind];
-        let call = read(&path, primary).needs(Permission::ReadServices);
-        let answer =
-            self.send(if after > 0 { call.after(after, Duration::from_secs(60)) } else { call }, |_| false).await?;
-        Ok(Listing { entries: self.parse(&answer)?, index: answer.index, is_filtered: answer.is_filtered })
+        let request = read(&path, primary).needs(Permission::ReadServices);
+        let response = self.send(request.after(after)).await?;
+        Ok(Listing { entries: self.parse(&response)?, index: response.index, is_filtered: is_filtered(&response) })
     }
 
     /// Has Consul judge the entry by itself, and the token's right to write it. Nothing is written: no entry has the index 1.
@@ -202,28 +200,28 @@ impl Consul {
 
     /// Writes the entry if the stored one is still at its `modify_index`. Returns whether it was.
     pub async fn write_config_entry(&self, primary: &str, entry: &ConfigEntry) -> Result<bool, Fault> {
-        let call = Call::new(Method::PUT, &["config"])
+        let request = Request::new(Method::PUT, &["config"])
             .scoped()
             .needs(entry.permission_to_write())
             .query("dc", primary)
             .query("cas", entry.modify_index);
-        let answer = self.within(&entry.tenancy).send(call.json(entry)?, refuses_tenancy).await?;
-        if refuses_tenancy(&answer) {
-            return Err(Fault::stalled(Reason::Unsupported, format!("Consul answered 400: {}", answer.body)).with_hint(
+        let response = self.within(&entry.tenancy).send_allowing(request.json(entry)?, refuses_tenancy).await?;
+        if refuses_tenancy(&response) {
+            return Err(Fault::stalled(Reason::Unsupported, format!("Consul answered 400: {}", response.text())).with_hint(
                 "Only Consul Enterprise takes a `Namespace` or a `Partition`: remove them, and unset `CONSUL_NAMESPACE` and `CONSUL_PARTITION`",
             ));
         }
-        self.parse(&answer)
+        self.parse(&response)
     }
 
     /// Deletes the entry if it is still at its `modify_index`. Before 1.11, Consul deletes it regardless.
     pub async fn delete_config_entry(&self, primary: &str, entry: &ConfigEntry) -> Result<(), Fault> {
         let path = ["config", &entry.kind, &entry.name];
-        let call = Call::new(Method::DELETE, &path)
+        let request = Request::new(Method::DELETE, &path)
             .scoped()
             .needs(entry.permission_to_write())
             .query("dc", primary)
             .query("cas", entry.modify_index);
-        check_addressable(&self.within(&entry.tenancy).send(call, refuses_url).await?, &entry.name)
+        check_addressable(&self.within(&entry.tenancy).send_allowing(request, refuses_url).await?, &entry.name)
     }
 }

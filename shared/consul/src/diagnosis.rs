@@ -1,4 +1,4 @@
-//! From what went wrong to a reason, a message and a hint. No I/O.
+//! Turns what went wrong into a reason, a message and a hint. It does no I/O.
 //!
 //! Consul's errors are plain text with a status that says little: a bad entry and a lost leader
 //! are both 500. So this, unlike the rest of pillion, has to match on words.
@@ -23,8 +23,9 @@ pub(crate) fn not_consul(at: &str) -> Fault {
 }
 
 pub fn rate_limited(at: &str, words: &str) -> Fault {
-    let said = Some(words.trim()).filter(|words| !words.is_empty()).map_or(String::new(), |words| format!(": {words}"));
-    let fault = Fault::passing(Reason::ConsulOverloaded, format!("Consul at {at} is limiting requests{said}"));
+    let colon = if words.trim().is_empty() { "" } else { ": " };
+    let fault =
+        Fault::passing(Reason::ConsulOverloaded, format!("Consul at {at} is limiting requests{colon}{}", words.trim()));
     // An agent's own limit is an `RPC rate limit`. These words are the servers'.
     if words.starts_with("rate limit exceeded") {
         return fault.with_hint("It is tried again. If it lasts, raise `limits.request_limits` on the servers");
@@ -36,8 +37,8 @@ pub(crate) fn lacks(at: &str, lack: &str) -> Fault {
     Fault::passing(Reason::ConsulNoLeader, format!("the cluster of Consul at {at} has {lack}"))
 }
 
-/// Without the prefix that each hop between agents adds.
-pub(crate) fn plain(body: &str) -> String {
+/// Removes the prefix that each hop between agents adds.
+pub(crate) fn without_rpc_prefix(body: &str) -> String {
     body.replace("rpc error making call: ", "")
 }
 
@@ -73,9 +74,9 @@ pub(crate) fn denial(words: &str, has_token: bool, needs: &[Permission], tenancy
     }
 }
 
-/// For any status but 403, which is a [`denial`].
+/// Explains any status but 403, which is a [`denial`].
 pub(crate) fn refusal(at: &str, status: StatusCode, body: &str) -> Fault {
-    let words = plain(body);
+    let words = without_rpc_prefix(body);
     let says = |text| words.contains(text);
     if let Some(fault) = no_leader(at, body) {
         return fault;
@@ -114,7 +115,7 @@ pub(crate) fn refusal(at: &str, status: StatusCode, body: &str) -> Fault {
     }
 }
 
-/// Whether the open-source build refused a call for its namespace or partition.
+/// Tells whether the open-source build refused a call for its namespace or partition.
 pub fn is_enterprise_only(fault: &Fault) -> bool {
     fault.reason == Reason::Unsupported && fault.message().contains(ENTERPRISE_ONLY)
 }
@@ -124,8 +125,8 @@ pub fn empty_if_enterprise_only<T: Default>(read: Result<T, Fault>) -> Result<T,
     read.or_else(|fault| if is_enterprise_only(&fault) { Ok(T::default()) } else { Err(fault) })
 }
 
-pub(crate) fn breakdown(at: &str, breakdown: Breakdown) -> Fault {
-    match breakdown {
+pub(crate) fn connection_failure(at: &str, cause: Breakdown) -> Fault {
+    match cause {
         Breakdown::Named(fault) => fault,
         Breakdown::NotTls => Fault::stalled(Reason::SchemeMismatch, format!("Consul at {at} does not speak TLS"))
             .with_hint(format!("Set `CONSUL_HTTP_ADDR=http://{at}`, or use the agent's HTTPS port")),

@@ -1,4 +1,4 @@
-//! What a token sees of the mesh: where an upstream leads, its instances, and a gateway's entries.
+//! Reads what a token sees of the mesh: where an upstream leads, its instances, and a gateway's entries.
 //!
 //! Any server may answer these reads, so they go on through an election and spare the leader.
 
@@ -6,17 +6,17 @@ use std::collections::BTreeMap;
 
 use pillion_schemas::Fault;
 use pillion_schemas::kinds::proxy::{MeshGateway, Registration};
-use reqwest::{Method, StatusCode};
+use reqwest::StatusCode;
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Map, Value};
 
 use crate::Consul;
-use crate::client::Call;
+use crate::client::{Request, is_filtered};
 use crate::permission::Permission;
 use crate::services::any_of;
 
-/// The services that an upstream leads to, through its router, splitter and resolver.
+/// A discovery chain lists the services that an upstream leads to, through its router, splitter and resolver.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 pub struct DiscoveryChain {
@@ -35,20 +35,20 @@ pub struct Target {
     pub partition: String,
     pub datacenter: String,
     pub peer: String,
-    /// Its instances are not in the catalog.
+    /// The instances of an external target are not in the catalog.
     pub external: bool,
     pub mesh_gateway: MeshGateway,
-    /// The name of its cluster in Envoy.
+    /// Envoy's cluster for the target has this name.
     pub name: String,
 }
 
-/// The proxies and native instances of a service that the token may see.
+/// These counts cover the proxies and native instances of a service that the token may see.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Instances {
     pub visible: usize,
-    /// Of those, how many Envoy would send requests to.
+    /// Envoy would send requests to this many of the visible instances.
     pub healthy: usize,
-    /// Whether some are known to be hidden. Consul says so from 1.11.
+    /// Consul has said that it hid some instances, which it does from 1.11.
     pub is_filtered: bool,
 }
 
@@ -74,33 +74,32 @@ impl Instances {
 }
 
 /// An empty `datacenter` is the agent's own.
-fn read<'a>(path: &'a [&'a str], datacenter: &str) -> Call<'a> {
-    let call = Call::new(Method::GET, path).scoped().query("stale", "");
-    if datacenter.is_empty() { call } else { call.query("dc", datacenter) }
+fn read<'a>(path: &'a [&'a str], datacenter: &str) -> Request<'a> {
+    let request = Request::get(path).scoped().query("stale", "");
+    if datacenter.is_empty() { request } else { request.query("dc", datacenter) }
 }
 
 impl Consul {
-    /// The chain as it is in `datacenter`, or if that is empty, in the agent's own.
+    /// Reads the chain as it is in `datacenter`, or if that is empty, in the agent's own.
     pub async fn discovery_chain(&self, service: &str, datacenter: &str) -> Result<DiscoveryChain, Fault> {
         #[derive(Deserialize)]
         #[serde(rename_all = "PascalCase")]
-        struct Answer {
+        struct Compiled {
             chain: DiscoveryChain,
         }
         let path = ["discovery-chain", service];
-        let call = read(&path, "").needs(Permission::ReadService(service.into()));
-        let call = if datacenter.is_empty() { call } else { call.query("compile-dc", datacenter) };
-        Ok(self.json::<Answer>(call).await?.chain)
+        let request = read(&path, "").needs(Permission::ReadService(service.into()));
+        let request = if datacenter.is_empty() { request } else { request.query("compile-dc", datacenter) };
+        Ok(self.json::<Compiled>(request).await?.chain)
     }
 
     pub async fn instances(&self, service: &str, datacenter: &str) -> Result<Instances, Fault> {
         let path = ["health", "connect", service];
-        let answer =
-            self.send(read(&path, datacenter).needs(Permission::ReadService(service.into())), |_| false).await?;
-        Ok(Instances::count(self.parse(&answer)?, answer.is_filtered))
+        let response = self.send(read(&path, datacenter).needs(Permission::ReadService(service.into()))).await?;
+        Ok(Instances::count(self.parse(&response)?, is_filtered(&response)))
     }
 
-    /// The service that a prepared query leads to, and its instances. `None` if there is no such query.
+    /// Returns the service that a prepared query leads to and its instances, or `None` if there is no such query.
     pub async fn query_instances(&self, query: &str, datacenter: &str) -> Result<Option<(String, Instances)>, Fault> {
         #[derive(Deserialize)]
         #[serde(rename_all = "PascalCase")]
@@ -109,21 +108,21 @@ impl Consul {
             nodes: Option<Vec<Instance>>,
         }
         let path = ["query", query, "execute"];
-        let call = read(&path, datacenter).query("connect", true);
-        let answer = self.send(call, |answer| answer.status == StatusCode::NOT_FOUND).await?;
-        let found = answer.status.is_success().then(|| self.parse::<Found>(&answer)).transpose()?;
-        Ok(found.map(|found| (found.service, Instances::count(found.nodes, answer.is_filtered))))
+        let request = read(&path, datacenter).query("connect", true);
+        let response = self.send_allowing(request, |response| response.status == StatusCode::NOT_FOUND).await?;
+        let found: Option<Found> = self.parse_if_success(&response)?;
+        Ok(found.map(|found| (found.service, Instances::count(found.nodes, is_filtered(&response)))))
     }
 
     /// Mesh gateways may have any name, and only the web interface's list can be asked for them by kind.
     pub async fn sees_a_mesh_gateway(&self, datacenter: &str) -> Result<bool, Fault> {
-        let call = read(&["internal", "ui", "services"], datacenter);
+        let request = read(&["internal", "ui", "services"], datacenter);
         let all: Option<Vec<IgnoredAny>> =
-            self.json(call.query("filter", any_of("Service.Kind", ["mesh-gateway"]))).await?;
+            self.json(request.query("filter", any_of("Service.Kind", ["mesh-gateway"]))).await?;
         Ok(all.is_some_and(|all| !all.is_empty()))
     }
 
-    /// The names that the token may read. Unlike instances, they are listed whatever nodes it may read.
+    /// Lists the service names that the token may read. Unlike instances, they are listed whatever nodes it may read.
     pub async fn service_names(&self, datacenter: &str) -> Result<Vec<String>, Fault> {
         let all: BTreeMap<String, IgnoredAny> = self.json(read(&["catalog", "services"], datacenter)).await?;
         Ok(all.into_keys().collect())
@@ -134,7 +133,7 @@ impl Consul {
         Ok(all.is_some_and(|all| !all.is_empty()))
     }
 
-    /// A service of any node, with its central configuration. `None` also if the token may not read it or its node.
+    /// Reads a service of any node, with its central configuration. One that the token may not read counts as absent.
     pub async fn catalog_service(&self, node: &str, id: &str) -> Result<Option<Registration>, Fault> {
         #[derive(Deserialize)]
         #[serde(rename_all = "PascalCase")]
@@ -148,8 +147,8 @@ impl Consul {
             datacenter: Option<String>,
         }
         let path = ["catalog", "node-services", node];
-        let call = read(&path, "").query("filter", any_of("ID", [id])).query("merge-central-config", "");
-        let Some(Listing { node: Some(node), services }) = self.json(call).await? else { return Ok(None) };
+        let request = read(&path, "").query("filter", any_of("ID", [id])).query("merge-central-config", "");
+        let Some(Listing { node: Some(node), services }) = self.json(request).await? else { return Ok(None) };
         let Some(fields) = services.into_iter().flatten().next() else { return Ok(None) };
         let mut found = Registration { datacenter: node.datacenter, ..self.registration(fields)? };
         // The catalog gives every service a `Proxy`.
@@ -157,7 +156,7 @@ impl Consul {
         Ok(Some(found))
     }
 
-    /// An entry as this datacenter's proxies are given it. In a federation it may lag behind the primary's.
+    /// Reads an entry as this datacenter's proxies are given it. In a federation it may lag behind the primary's.
     pub async fn local_entry<T: DeserializeOwned>(&self, kind: &str, name: &str) -> Result<Option<T>, Fault> {
         #[derive(Deserialize)]
         #[serde(rename_all = "PascalCase")]
@@ -166,15 +165,15 @@ impl Consul {
         }
         // A 404 is an error in the agent's log, so an entry that was absent is looked for in the list.
         let entry = self.tenancy().qualify(&format!("{kind}/{name}"));
-        if self.known().was_absent(&entry) {
+        if self.negative_cache().was_absent(&entry) {
             let all: Option<Vec<Head>> = self.json(read(&["config", kind], "")).await?;
             if !all.iter().flatten().any(|head| head.name.eq_ignore_ascii_case(name)) {
                 return Ok(None);
             }
         }
         let path = ["config", kind, name];
-        let (found, _) = self.json_or_absent(read(&path, ""), "Config entry not found").await?;
-        self.known().note_absent(entry, found.is_none());
+        let found = self.json_or_absent(read(&path, ""), "Config entry not found").await?;
+        self.negative_cache().note_absent(entry, found.is_none());
         Ok(found)
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use pillion_schemas::kinds::proxy::XdsAddress;
 use pillion_schemas::text::quote;
 use pillion_schemas::{Fault, Reason};
-use pillion_tls::optional_path;
+use pillion_sys::optional_path;
 
 use crate::agent::GrpcPort;
 use crate::{Agent, Consul, is_older};

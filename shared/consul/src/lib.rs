@@ -1,5 +1,7 @@
 //! A client for the parts of Consul's HTTP API that pillion uses.
 //!
+//! Start at [`Consul`] in `client`; most other modules add the methods for one group of endpoints.
+//!
 //! Every failure comes back as a [`pillion_schemas::Fault`] that names its cause and its fix.
 //! Nothing here retries.
 #![doc(hidden)]
@@ -12,19 +14,21 @@ mod connect;
 mod diagnosis;
 mod discovery;
 mod grpc;
-mod known;
+mod negative_cache;
 mod permission;
 mod services;
 mod settings;
 
-pub use acl::TokenFacts;
+pub use acl::TokenInfo;
 pub use agent::{Agent, AgentCache, is_older};
-pub use client::{Consul, redacted, token_header};
+pub use client::{Consul, token_header};
 pub use config::{ConfigEntry, Listing, PackedEntry, is_unaddressable, is_unknown_kind};
 pub use diagnosis::{empty_if_enterprise_only, is_enterprise_only, no_leader, rate_limited};
 pub use discovery::{DiscoveryChain, Instances, Target};
 pub use grpc::{GrpcArgs, GrpcEndpoint};
 pub use permission::{Need, Permission, denied};
-pub use pillion_tls::{Certificate, Identity, boolean, optional_path};
+pub use pillion_http::redacted;
+pub use pillion_sys::{boolean, optional_path};
+pub use pillion_tls::{Certificate, Identity};
 pub use services::{Health, RegisterError};
 pub use settings::{ConsulArgs, Endpoint, TenancyArgs, tenancy_name};

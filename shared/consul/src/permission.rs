@@ -1,4 +1,4 @@
-//! What a call needs of its token, in words and as rules to paste into a policy.
+//! The ACL permissions that requests need, in words and as rules to paste into a policy.
 
 use std::fmt;
 
@@ -12,14 +12,14 @@ pub enum Permission {
     WriteService(String),
     WriteServices,
     ReadService(String),
-    /// On every service that is to be listed.
+    /// A listing shows only the services that the token may read.
     ReadServices,
     ReadNodes,
     ReadAgent,
     ReadMesh,
     /// Every version takes it for writing a gateway's entry. From 1.11, the narrower `mesh:write` will do.
     WriteOperator,
-    /// One that only Consul's own answer has named.
+    /// This holds any other permission, such as one that Consul names in a denial.
     Other {
         resource: String,
         access: String,
@@ -27,9 +27,9 @@ pub enum Permission {
     },
 }
 
-/// What a rule covers, of its kind of resource.
+/// A rule covers one, all or none of the names of its kind of resource.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Segment<'a> {
+pub(crate) enum Coverage<'a> {
     /// The resource has no names, as `mesh` has none.
     None,
     Named(&'a str),
@@ -37,24 +37,24 @@ pub(crate) enum Segment<'a> {
 }
 
 impl Permission {
-    /// Its resource, what it covers of that, and its level of access.
-    pub(crate) fn parts(&self) -> (&str, Segment<'_>, &str) {
+    /// Returns the kind of resource, the names that are covered, and the level of access.
+    pub(crate) fn parts(&self) -> (&str, Coverage<'_>, &str) {
         match self {
-            Self::WriteService(name) => ("service", Segment::Named(name), "write"),
-            Self::WriteServices => ("service", Segment::All, "write"),
-            Self::ReadService(name) => ("service", Segment::Named(name), "read"),
-            Self::ReadServices => ("service", Segment::All, "read"),
-            Self::ReadNodes => ("node", Segment::All, "read"),
-            Self::ReadAgent => ("agent", Segment::All, "read"),
-            Self::ReadMesh => ("mesh", Segment::None, "read"),
-            Self::WriteOperator => ("operator", Segment::None, "write"),
+            Self::WriteService(name) => ("service", Coverage::Named(name), "write"),
+            Self::WriteServices => ("service", Coverage::All, "write"),
+            Self::ReadService(name) => ("service", Coverage::Named(name), "read"),
+            Self::ReadServices => ("service", Coverage::All, "read"),
+            Self::ReadNodes => ("node", Coverage::All, "read"),
+            Self::ReadAgent => ("agent", Coverage::All, "read"),
+            Self::ReadMesh => ("mesh", Coverage::None, "read"),
+            Self::WriteOperator => ("operator", Coverage::None, "write"),
             Self::Other { resource, access, name } => {
-                (resource, name.as_deref().map_or(Segment::None, Segment::Named), access)
+                (resource, name.as_deref().map_or(Coverage::None, Coverage::Named), access)
             }
         }
     }
 
-    /// The one that a 403 names, in the words of Consul 1.12 and later, or in those that 1.8 has for a registration.
+    /// Parses the permission that a 403 names, in the words of Consul 1.12 and later, or those of 1.8 for a registration.
     pub(crate) fn named_in(words: &str) -> Option<Self> {
         if let Some((_, name)) = words.split_once("Missing service:write on ") {
             return Some(Self::WriteService(name.trim_end().into()));
@@ -82,12 +82,12 @@ impl Permission {
     pub fn rule(&self) -> String {
         // JSON's escapes are HCL's too.
         match self.parts() {
-            (resource, Segment::None, access) => format!(r#"{resource} = "{access}""#),
-            (resource, Segment::All, access) => format!(r#"{resource}_prefix "" {{ policy = "{access}" }}"#),
-            ("intention", Segment::Named(name), access) => {
+            (resource, Coverage::None, access) => format!(r#"{resource} = "{access}""#),
+            (resource, Coverage::All, access) => format!(r#"{resource}_prefix "" {{ policy = "{access}" }}"#),
+            ("intention", Coverage::Named(name), access) => {
                 format!(r#"service {} {{ policy = "read" intentions = "{access}" }}"#, json!(name))
             }
-            (resource, Segment::Named(name), access) => {
+            (resource, Coverage::Named(name), access) => {
                 format!(r#"{resource} {} {{ policy = "{access}" }}"#, json!(name))
             }
         }
@@ -109,13 +109,13 @@ impl fmt::Display for Permission {
         match (self, self.parts()) {
             (Self::ReadAgent, _) => f.write_str("agent:read on this node"),
             (Self::WriteOperator, _) => f.write_str("operator:write (mesh:write on newer versions)"),
-            (_, (resource, Segment::Named(name), access)) => write!(f, "{resource}:{access} on {}", quote(name)),
+            (_, (resource, Coverage::Named(name), access)) => write!(f, "{resource}:{access} on {}", quote(name)),
             (_, (resource, _, access)) => write!(f, "{resource}:{access}"),
         }
     }
 }
 
-/// A permission, in the namespace and partition where it is needed.
+/// This is a permission together with the namespace and partition where it is needed.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Need {
     pub permission: Permission,
@@ -129,7 +129,7 @@ impl Need {
         blocks.fold(self.permission.rule(), |inner, (block, name)| format!("{block} {} {{ {inner} }}", json!(name)))
     }
 
-    /// Read on every service in place of read on one, as a service identity has it.
+    /// Replaces read on one service with read on every service, as a service identity has it.
     fn widened(&self) -> Self {
         match self.permission {
             Permission::ReadService(_) => Permission::ReadServices.within(&self.tenancy),
@@ -149,7 +149,8 @@ fn joined(items: impl Iterator<Item = String>, separator: &str) -> String {
     Vec::from_iter(items.filter(|item| seen.insert(item.clone()))).join(separator)
 }
 
-/// The fault of a token that is known to lack `lacking`, or of having none. Its hint and policy have the rules for `wanted`.
+/// Makes the fault for a token that lacks `lacking`, or for having no token. Its hint and policy have the rules for
+/// `wanted`.
 pub fn denied(lacking: &[Need], wanted: &[Need], has_token: bool) -> Fault {
     let words = joined(lacking.iter().map(ToString::to_string), ", ");
     let (fault, advice) = if has_token {

@@ -1,11 +1,11 @@
-//! Where the agent is and how to talk to it, under the `consul` command's own variables.
+//! The flags that say where the agent is and how to talk to it. They use the `consul` command's own variables.
 
 use std::path::PathBuf;
 
 use pillion_schemas::Invalid;
 use pillion_schemas::kinds::{Tenancy, TenancyName};
-use pillion_tls::{Product, Settings, boolean, optional_path};
-use reqwest::Url;
+use pillion_sys::{boolean, optional_path};
+use pillion_tls::{Product, TlsSettings};
 
 /// The token itself (`CONSUL_HTTP_TOKEN`) and `CONSUL_HTTP_AUTH` have no flag, since other users can see arguments.
 #[derive(Clone, clap::Args)]
@@ -46,7 +46,7 @@ pub struct ConsulArgs {
     pub(crate) tls_server_name: Option<String>,
 }
 
-/// Apart from the rest, since only programs that read or write services and entries take them.
+/// These flags are apart from the rest, since only programs that read or write services and entries take them.
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Consul")]
 pub struct TenancyArgs {
@@ -76,48 +76,21 @@ fn boolean_or_true(text: &str) -> Result<bool, &'static str> {
     if text.is_empty() { Ok(true) } else { boolean(text) }
 }
 
-#[derive(Debug, PartialEq)]
-pub(crate) struct Address {
-    pub(crate) base: Url,
-    pub(crate) socket: Option<PathBuf>,
-    /// For messages.
-    pub(crate) shown: String,
-}
-
-impl Address {
-    pub(crate) fn parse(text: &str, https: bool) -> Result<Self, String> {
-        let text = Some(text.trim()).filter(|text| !text.is_empty()).unwrap_or("127.0.0.1:8500");
-        let (url, socket) = match text.split_once("://") {
-            Some(("unix", path)) => ("http://localhost".into(), Some(PathBuf::from(path))),
-            Some(_) => (text.to_owned(), None),
-            None => (format!("{}://{text}", if https { "https" } else { "http" }), None),
-        };
-        // The text is not quoted, in case it holds a password.
-        let base = Url::parse(&url).ok().filter(|url| matches!(url.scheme(), "http" | "https") && url.has_host());
-        let base = base.ok_or("CONSUL_HTTP_ADDR must be HOST:PORT, https://HOST:PORT or unix:///PATH")?;
-        if base.password().is_some() || !base.username().is_empty() {
-            return Err("CONSUL_HTTP_ADDR must hold no credentials; put them in CONSUL_HTTP_AUTH".into());
-        }
-        let shown = if socket.is_some() { text.into() } else { base.authority().into() };
-        Ok(Self { base, socket, shown })
-    }
-}
-
-/// The agent's HTTP API, for handing on to another program.
+/// An endpoint describes the agent's HTTP API, for handing on to another program.
 #[derive(Clone, Default)]
 pub struct Endpoint {
-    /// With one, the host and the port mean nothing.
+    /// If there is a unix socket, the host and the port mean nothing.
     pub socket: Option<PathBuf>,
-    /// With no brackets.
+    /// An IPv6 address has no brackets here.
     pub host: String,
     pub port: u16,
-    /// If it speaks HTTPS.
-    pub tls: Option<Settings>,
+    /// These settings are present if the agent speaks HTTPS.
+    pub tls: Option<TlsSettings>,
     pub tenancy: Tenancy,
 }
 
 impl Endpoint {
-    /// `HOST:PORT`.
+    /// Returns `HOST:PORT`.
     pub fn authority(&self) -> String {
         if self.host.contains(':') {
             format!("[{}]:{}", self.host, self.port)
@@ -138,25 +111,9 @@ impl ConsulArgs {
         self
     }
 
-    pub(crate) fn tls(&self) -> Settings {
+    pub(crate) fn tls(&self) -> TlsSettings {
         let Self { ca_file, ca_path, client_cert, client_key, tls_server_name: server_name, .. } = self.clone();
         let verify = self.http_ssl_verify.unwrap_or(true);
-        Settings { product: Product::Consul, verify, ca_file, ca_path, client_cert, client_key, server_name }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn addresses_are_read_as_consul_reads_them() {
-        let url = |text, https| Address::parse(text, https).map(|address| address.base.to_string());
-        assert_eq!(url("", false).unwrap(), "http://127.0.0.1:8500/");
-        assert_eq!(url("consul.test:8501", true).unwrap(), "https://consul.test:8501/");
-        assert_eq!(url("http://[::1]:8500", true).unwrap(), "http://[::1]:8500/");
-        assert_eq!(Address::parse("unix:///run/c.sock", false).unwrap().socket, Some("/run/c.sock".into()));
-        assert!(url("ftp://a", false).is_err());
-        assert!(!url("http://me:hunter2@a", false).unwrap_err().contains("hunter2"));
+        TlsSettings { product: Product::Consul, verify, ca_file, ca_path, client_cert, client_key, server_name }
     }
 }

@@ -1,4 +1,4 @@
-//! Allocations, and the files in their directories.
+//! Reads allocations, and the files in their directories.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -7,15 +7,16 @@ use pillion_schemas::Fault;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use crate::client::Call;
-use crate::{Nomad, or_default};
+use crate::Nomad;
+use crate::client::get_in;
+use crate::json::or_default;
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 pub struct Allocation {
     #[serde(rename = "ID")]
     pub id: String,
-    /// `<job>.<group>[<index>]`, which its replacement has too.
+    /// The name is `<job>.<group>[<index>]`, and the allocation's replacement has it too.
     pub name: String,
     pub namespace: String,
     #[serde(rename = "NodeID")]
@@ -59,7 +60,7 @@ impl Allocation {
 }
 
 impl TaskState {
-    /// What each event since the task last started says, newest first.
+    /// Lists what each event since the task last started says, newest first.
     pub fn since_last_start(&self) -> impl Iterator<Item = &str> {
         self.events
             .iter()
@@ -75,17 +76,17 @@ impl TaskState {
 
 impl Nomad {
     pub async fn allocations(&self, namespace: &str) -> Result<Vec<Allocation>, Fault> {
-        self.json(Call::get_in(&["allocations"], "read-job", namespace)).await
+        self.json(get_in(&["allocations"], "read-job", namespace)).await
     }
 
-    /// The first 4 KiB of a file in the allocation's directory, if it is there.
+    /// Reads the first 4 KiB of a file in the allocation's directory, if it is there.
     pub async fn start_of_file(&self, allocation: &Allocation, path: &str) -> Result<Option<String>, Fault> {
         let [stat, read] = ["stat", "readat"].map(|verb| ["client", "fs", verb, allocation.id.as_str()]);
-        let call = |segments| Call::get_in(segments, "read-fs", &allocation.namespace).query("path", path);
+        let request = |segments| get_in(segments, "read-fs", &allocation.namespace).query("path", path);
         // A read answers 200 even when it fails, with the error as the file's text.
-        if self.json_or_absent::<IgnoredAny>(call(&stat), "no such file").await?.is_none() {
+        if self.json_or_absent::<IgnoredAny>(request(&stat), "no such file").await?.is_none() {
             return Ok(None);
         }
-        Ok(Some(self.send(call(&read).query("offset", 0).query("limit", 4096), |_| false).await?.body))
+        Ok(Some(self.send(request(&read).query("offset", 0).query("limit", 4096)).await?.text().into()))
     }
 }

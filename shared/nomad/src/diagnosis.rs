@@ -1,4 +1,4 @@
-//! From what went wrong to a reason, a message and a hint. No I/O.
+//! Turns what went wrong into a reason, a message and a hint. It does no I/O.
 //!
 //! Nomad's errors are plain text, and most are a 500, so this has to match on words.
 
@@ -25,11 +25,6 @@ fn is_malformed_token(words: &str) -> bool {
 
 pub(crate) fn is_denial(status: StatusCode, words: &str) -> bool {
     matches!(status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) || is_malformed_token(words)
-}
-
-/// From the answer to reading the token itself.
-pub(crate) fn is_unknown_token(status: StatusCode, words: &str) -> bool {
-    !status.is_success() && is_denial(status, words)
 }
 
 pub(crate) fn unknown_token() -> Fault {
@@ -82,8 +77,8 @@ pub(crate) fn refusal(at: &str, status: StatusCode, words: &str) -> Fault {
     }
 }
 
-pub(crate) fn breakdown(at: &str, breakdown: Breakdown) -> Fault {
-    match breakdown {
+pub(crate) fn connection_failure(at: &str, cause: Breakdown) -> Fault {
+    match cause {
         Breakdown::Named(fault) => fault,
         Breakdown::NotTls => Fault::stalled(Reason::SchemeMismatch, format!("Nomad at {at} does not speak TLS"))
             .with_hint(format!("Set `NOMAD_ADDR=http://{at}`")),

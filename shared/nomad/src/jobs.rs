@@ -1,17 +1,18 @@
-//! Jobs as the servers store them, with the tasks that Nomad has injected.
+//! Reads jobs as the servers store them, with the tasks that Nomad has injected.
 
 use pillion_schemas::Fault;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::client::Call;
-use crate::{Nomad, or_default};
+use crate::Nomad;
+use crate::client::{Request, get_in};
+use crate::json::or_default;
 
 #[derive(Debug, Deserialize)]
 pub struct JobStub {
     #[serde(rename = "ID")]
     pub id: String,
-    /// Of the periodic or parameterized job that this is a run of.
+    /// A run of a periodic or parameterized job names that job here.
     #[serde(rename = "ParentID", default)]
     pub parent: String,
 }
@@ -93,45 +94,46 @@ struct Gateway {
 }
 
 impl Job {
-    /// The name, the Consul namespace and the fields of each ingress-gateway entry that submitting it writes. The
-    /// fields have Consul's own shape.
+    /// Lists the name, the Consul namespace and the fields of each ingress-gateway entry that submitting the job writes.
+    /// The fields have Consul's own shape.
     pub fn ingress_entries(&self) -> impl Iterator<Item = (&str, Option<&str>, &Map<String, Value>)> {
         self.task_groups.iter().flat_map(|group| {
             let namespace =
                 group.consul.as_ref().map(|consul| consul.namespace.as_str()).filter(|name| !name.is_empty());
             group.services.iter().filter_map(move |service| {
-                Some((service.name.as_str(), namespace, service.connect.as_ref()?.gateway.as_ref()?.ingress.as_ref()?))
+                let gateway = service.connect.as_ref()?.gateway.as_ref()?;
+                Some((service.name.as_str(), namespace, gateway.ingress.as_ref()?))
             })
         })
     }
 }
 
 impl Task {
-    /// If it is a sidecar or a gateway in a container.
+    /// Returns the task's image, if the task is a sidecar or a gateway in a container.
     pub fn envoy_image(&self) -> Option<&str> {
         let is_proxy = self.kind.starts_with("connect-") && !self.kind.starts_with("connect-native");
-        self.config.get("image")?.as_str().filter(|_| is_proxy)
+        if is_proxy { self.config.get("image")?.as_str() } else { None }
     }
 }
 
 impl Nomad {
-    /// Those in which the token may do anything at all.
+    /// Lists the namespaces in which the token may do anything at all.
     pub async fn namespaces(&self) -> Result<Vec<String>, Fault> {
         #[derive(Deserialize)]
         struct Namespace {
             #[serde(rename = "Name")]
             name: String,
         }
-        let all: Vec<Namespace> = self.json(Call::get(&["namespaces"], None)).await?;
+        let all: Vec<Namespace> = self.json(Request::get(&["namespaces"])).await?;
         Ok(all.into_iter().map(|namespace| namespace.name).collect())
     }
 
-    /// Of one namespace: for `*`, Nomad would leave out what the token may not see, and not say so.
+    /// Lists the jobs of one namespace. For `*`, Nomad would leave out what the token may not see, and not say so.
     pub async fn jobs(&self, namespace: &str) -> Result<Vec<JobStub>, Fault> {
-        self.json(Call::get_in(&["jobs"], "list-jobs", namespace)).await
+        self.json(get_in(&["jobs"], "list-jobs", namespace)).await
     }
 
     pub async fn job(&self, namespace: &str, id: &str) -> Result<Option<Job>, Fault> {
-        self.json_or_absent(Call::get_in(&["job", id], "read-job", namespace), "job not found").await
+        self.json_or_absent(get_in(&["job", id], "read-job", namespace), "job not found").await
     }
 }

@@ -1,5 +1,7 @@
 //! A client for the parts of Nomad's HTTP API that pillion uses. Its one write is a node's dynamic meta.
 //!
+//! Start at [`Nomad`] in `client`; most other modules add the methods for one group of endpoints.
+//!
 //! Every failure comes back as a [`pillion_schemas::Fault`] that names its cause and its fix.
 //! Nothing here retries.
 #![doc(hidden)]
@@ -8,20 +10,16 @@ mod allocations;
 mod client;
 mod diagnosis;
 mod jobs;
+mod json;
 mod nodes;
+mod permission;
 mod settings;
 mod volumes;
 
 pub use allocations::{Allocation, TaskState};
-pub use client::{Nomad, Permission, Regions};
+pub use client::{Nomad, Regions};
 pub use jobs::{Constraint, Group, Job, JobStub, Task};
 pub use nodes::{AgentSettings, Node, NodeMeta, NodeStub, image_key, image_unset};
+pub use permission::Permission;
 pub use settings::NomadArgs;
 pub use volumes::Volume;
-
-/// Go writes an empty list or map as null.
-fn or_default<'de, D: serde::Deserializer<'de>, T: Default + serde::Deserialize<'de>>(
-    reader: D,
-) -> Result<T, D::Error> {
-    <Option<T> as serde::Deserialize>::deserialize(reader).map(Option::unwrap_or_default)
-}

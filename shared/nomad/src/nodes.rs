@@ -1,19 +1,20 @@
-//! Client nodes, their variables and their meta.
+//! Reads client nodes and their variables, and reads and writes their meta.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use pillion_schemas::kinds::Platform;
 use pillion_schemas::kinds::image::Role;
-use pillion_schemas::text::fill_in;
+use pillion_schemas::text::{fill_in, quote};
 use pillion_schemas::{Fault, Invalid, Reason};
+use reqwest::Method;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::client::Call;
-use crate::{Nomad, Permission, or_default};
+use crate::client::Request;
+use crate::json::or_default;
+use crate::{Nomad, NomadArgs, Permission, diagnosis};
 
-/// The meta that names a node's Envoy image.
+/// Returns the meta key that names a node's Envoy image.
 pub fn image_key(role: Role) -> &'static str {
     match role {
         Role::Sidecar => "connect.sidecar_image",
@@ -21,7 +22,7 @@ pub fn image_key(role: Role) -> &'static str {
     }
 }
 
-/// For a node that lacks the [`image_key`].
+/// Makes the fault for a node that lacks the [`image_key`].
 pub fn image_unset(role: Role) -> Fault {
     let key = image_key(role);
     Fault::stalled(Reason::ImageNotFound, format!("the meta `{key}` is unset, so the node's proxies get no image"))
@@ -48,12 +49,12 @@ pub struct Node {
     node_class: String,
     pub node_pool: String,
     #[serde(rename = "HTTPAddr")]
-    pub(crate) http_address: String,
+    http_address: String,
     #[serde(rename = "TLSEnabled")]
-    pub(crate) has_tls: bool,
+    has_tls: bool,
     #[serde(deserialize_with = "or_default")]
     attributes: BTreeMap<String, String>,
-    /// As the servers have it, which is some seconds behind the node.
+    /// This is the servers' copy of the meta, which is some seconds behind the node.
     #[serde(deserialize_with = "or_default")]
     pub meta: BTreeMap<String, String>,
 }
@@ -69,7 +70,7 @@ impl Node {
         self.attributes.get(name).map(String::as_str)
     }
 
-    /// Whether the scheduler could put one of Nomad's own Envoys here.
+    /// Tells whether the scheduler could put one of Nomad's own Envoys here.
     pub fn runs_proxies(&self) -> bool {
         self.attribute("kernel.name") == Some("linux")
             && self.attribute("consul.grpc").and_then(|port| port.parse::<u16>().ok()).is_some_and(|port| port > 0)
@@ -86,7 +87,7 @@ impl Node {
         format!("{system}/{processor}{variant}").parse()
     }
 
-    /// One of the variables that a job can use, such as `attr.cpu.arch`.
+    /// Looks up one of the variables that a job can use, such as `attr.cpu.arch`.
     pub fn variable(&self, name: &str) -> Option<&str> {
         match name.split_once('.')? {
             ("attr", key) => self.attribute(key),
@@ -106,51 +107,63 @@ impl Node {
     }
 }
 
-/// As the node itself has it.
+/// This is the meta as the node itself has it.
 #[derive(Clone, Debug, Default, Deserialize)]
 pub struct NodeMeta {
-    /// Set through the API. A null hides the configured value too.
+    /// Dynamic meta is set through the API. A null hides the configured value too.
     #[serde(rename = "Dynamic", deserialize_with = "or_default")]
     pub dynamic: BTreeMap<String, Option<String>>,
-    /// From the agent's configuration, and Nomad's defaults.
+    /// Static meta comes from the agent's configuration, and from Nomad's defaults.
     #[serde(rename = "Static", deserialize_with = "or_default")]
     pub configured: BTreeMap<String, String>,
 }
 
 pub struct AgentSettings {
-    /// If the agent is a client.
+    /// Only an agent that is a client has a node id.
     pub node_id: Option<String>,
-    /// The Docker driver's pause image, unless it is the default.
+    /// This is the Docker driver's pause image, unless it is the default.
     pub infra_image: Option<String>,
 }
 
 impl Nomad {
-    /// With an index above 0 as `after`, it waits up to a minute for a change. Also gives the index.
+    /// Returns a client for the node's own agent, at the address and under the name that `nomad alloc logs` uses.
+    pub fn on_node(&self, node: &Node) -> Result<Self, Fault> {
+        let unusable = |why: &str| diagnosis::unreachable(&quote(&node.http_address), why);
+        if self.http.address.is_https() && !node.has_tls {
+            return Err(unusable("it has no TLS, and the token is not sent in the clear"));
+        }
+        let mut args = NomadArgs::clone(&self.args);
+        args.nomad_addr = format!("{}://{}", if node.has_tls { "https" } else { "http" }, node.http_address);
+        args.nomad_tls_server_name = Some(format!("client.{}.nomad", self.region()));
+        Self::new(&args).map_err(|_| unusable("that is no address"))
+    }
+
+    /// Lists the nodes, with the Raft index. With an index above 0 as `after`, it waits up to a minute for a change.
     pub async fn nodes(&self, after: u64) -> Result<(Vec<NodeStub>, u64), Fault> {
-        let call = Call::get(&["nodes"], Permission::ReadNodes);
-        let answer =
-            self.send(if after > 0 { call.after(after, Duration::from_secs(60)) } else { call }, |_| false).await?;
-        Ok((self.parse(&answer)?, answer.index))
+        let request = Request::get(&["nodes"]).needs(Permission::ReadNodes);
+        let response = self.send(request.after(after)).await?;
+        Ok((self.parse(&response)?, response.index))
     }
 
     pub async fn node(&self, id: &str) -> Result<Option<Node>, Fault> {
-        self.json_or_absent(Call::get(&["node", id], Permission::ReadNodes), "node not found").await
+        self.json_or_absent(Request::get(&["node", id]).needs(Permission::ReadNodes), "node not found").await
     }
 
     pub async fn node_meta(&self, id: &str) -> Result<NodeMeta, Fault> {
-        self.json(Call::get(&["client", "metadata"], Permission::ReadNodes).query("node_id", id)).await
+        self.json(Request::get(&["client", "metadata"]).needs(Permission::ReadNodes).query("node_id", id)).await
     }
 
     /// Sets these keys together, and leaves the others. It takes no null, since that would remove a default too.
     pub async fn set_node_meta(&self, id: &str, meta: &BTreeMap<String, String>) -> Result<NodeMeta, Fault> {
         let body = json!({"NodeID": id, "Meta": meta});
-        self.json(Call::post(&["client", "metadata"], Permission::WriteNodes, &body).query("node_id", id)).await
+        let request = Request::new(Method::POST, &["client", "metadata"]).needs(Permission::WriteNodes);
+        self.json(request.query("node_id", id).json(&body)?).await
     }
 
-    /// Of the very agent that this client talks to: servers do not forward the call.
+    /// Reads the settings of the very agent that this client talks to, since servers do not forward this request.
     pub async fn agent_settings(&self) -> Result<AgentSettings, Fault> {
         // A plugin's configuration has no fixed shape.
-        let agent: Value = self.json(Call::get(&["agent", "self"], Permission::ReadAgent)).await?;
+        let agent: Value = self.json(Request::get(&["agent", "self"]).needs(Permission::ReadAgent)).await?;
         let mut plugins = agent["config"]["Plugins"].as_array().into_iter().flatten();
         let image = plugins
             .find(|plugin| plugin["Name"] == "docker")

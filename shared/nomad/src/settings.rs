@@ -1,16 +1,22 @@
-//! Where Nomad is and how to talk to it, under the `nomad` command's own variables.
+//! The flags that say where Nomad is and how to talk to it. They use the `nomad` command's own variables.
 
 use std::path::PathBuf;
 
-use pillion_tls::{Product, Settings, boolean, optional_path};
-use reqwest::Url;
+use pillion_sys::{boolean, optional_path};
+use pillion_tls::{Product, TlsSettings};
 
 /// The token itself (`NOMAD_TOKEN`) and `NOMAD_HTTP_AUTH` have no flag, since other users can see arguments.
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Nomad")]
 pub struct NomadArgs {
     /// The HTTP API: http://HOST:PORT, https://HOST:PORT or unix:///PATH
-    #[arg(long, env = "NOMAD_ADDR", value_name = "ADDR", default_value = DEFAULT, hide_env_values = true)]
+    #[arg(
+        long,
+        env = "NOMAD_ADDR",
+        value_name = "ADDR",
+        default_value = "http://127.0.0.1:4646",
+        hide_env_values = true
+    )]
     pub(crate) nomad_addr: String,
     /// The region [default: the agent's; for an audit, all]
     #[arg(long, env = "NOMAD_REGION", value_name = "NAME")]
@@ -38,11 +44,9 @@ pub struct NomadArgs {
     pub(crate) nomad_tls_server_name: Option<String>,
 }
 
-const DEFAULT: &str = "http://127.0.0.1:4646";
-
 impl NomadArgs {
-    pub(crate) fn tls(&self) -> Settings {
-        Settings {
+    pub(crate) fn tls(&self) -> TlsSettings {
+        TlsSettings {
             product: Product::Nomad,
             verify: self.nomad_skip_verify != Some(true),
             ca_file: self.nomad_ca_file.clone(),
@@ -51,23 +55,6 @@ impl NomadArgs {
             client_key: self.nomad_client_key.clone(),
             server_name: self.nomad_tls_server_name.clone(),
         }
-    }
-
-    /// With the path of the socket, if it is one.
-    pub(crate) fn url(&self) -> Result<(Url, Option<PathBuf>), String> {
-        let text = Some(self.nomad_addr.trim()).filter(|text| !text.is_empty()).unwrap_or(DEFAULT);
-        let (url, socket) = match text.split_once("://") {
-            Some(("unix", path)) => ("http://localhost".into(), Some(path.into())),
-            Some(_) => (text.to_owned(), None),
-            None => (format!("http://{text}"), None),
-        };
-        // The text is not quoted, in case it holds a password.
-        let url = Url::parse(&url).ok().filter(|url| matches!(url.scheme(), "http" | "https") && url.has_host());
-        let url = url.ok_or("NOMAD_ADDR must be http://HOST:PORT, https://HOST:PORT or unix:///PATH")?;
-        if url.password().is_some() || !url.username().is_empty() {
-            return Err("NOMAD_ADDR must hold no credentials; put them in NOMAD_HTTP_AUTH".into());
-        }
-        Ok((url, socket))
     }
 }
 

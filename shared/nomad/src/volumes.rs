@@ -1,4 +1,4 @@
-//! CSI volumes. The API shows which allocations hold one, but not how far a release has come.
+//! Reads CSI volumes. The API shows which allocations hold one, but not how far a release has come.
 
 use std::collections::BTreeMap;
 
@@ -6,8 +6,9 @@ use pillion_schemas::Fault;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use crate::client::Call;
-use crate::{Allocation, Nomad, or_default};
+use crate::client::get_in;
+use crate::json::or_default;
+use crate::{Allocation, Nomad};
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
@@ -27,7 +28,7 @@ pub struct Volume {
 }
 
 impl Volume {
-    /// Each holder's id, and the allocation unless Nomad has forgotten it.
+    /// Lists each holder's id, and the allocation unless Nomad has forgotten it.
     pub fn holders(&self) -> impl Iterator<Item = (&str, Option<&Allocation>)> {
         let ids = self.write_allocs.keys().chain(self.read_allocs.keys());
         ids.map(|id| (id.as_str(), self.allocations.iter().find(|allocation| allocation.id == *id)))
@@ -36,12 +37,11 @@ impl Volume {
 
 impl Nomad {
     pub async fn volume_ids(&self, namespace: &str) -> Result<Vec<String>, Fault> {
-        let call = Call::get_in(&["volumes"], "csi-list-volume", namespace).query("type", "csi");
-        Ok(self.json::<Vec<Volume>>(call).await?.into_iter().map(|stub| stub.id).collect())
+        let request = get_in(&["volumes"], "csi-list-volume", namespace).query("type", "csi");
+        Ok(self.json::<Vec<Volume>>(request).await?.into_iter().map(|stub| stub.id).collect())
     }
 
     pub async fn volume(&self, namespace: &str, id: &str) -> Result<Option<Volume>, Fault> {
-        self.json_or_absent(Call::get_in(&["volume", "csi", id], "csi-read-volume", namespace), "volume not found")
-            .await
+        self.json_or_absent(get_in(&["volume", "csi", id], "csi-read-volume", namespace), "volume not found").await
     }
 }

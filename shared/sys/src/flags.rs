@@ -1,5 +1,7 @@
-//! The flags that every program reads in the same way: logging and durations.
+//! The flags that every program reads in the same way: logging, durations, booleans and paths.
 
+use std::convert::Infallible;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use pillion_schemas::text::duration;
@@ -32,4 +34,18 @@ pub fn period(text: &str) -> Result<Duration, String> {
     let period = span(text)?;
     let allowed = Duration::from_millis(100)..=Duration::from_secs(24 * 3600);
     if allowed.contains(&period) { Ok(period) } else { Err("expected 100ms to 24h".into()) }
+}
+
+/// Reads a boolean as Go does, so that a variable means the same to pillion as to `consul` and `nomad`.
+pub fn boolean(text: &str) -> Result<bool, &'static str> {
+    match text.to_ascii_lowercase().as_str() {
+        "1" | "t" | "true" => Ok(true),
+        "" | "0" | "f" | "false" => Ok(false),
+        _ => Err("expected true or false"),
+    }
+}
+
+/// Reads a path. Unlike clap's own parser, this lets a variable be empty.
+pub fn optional_path(text: &str) -> Result<PathBuf, Infallible> {
+    Ok(text.into())
 }

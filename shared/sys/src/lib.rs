@@ -14,10 +14,10 @@ mod secrets;
 pub mod text;
 
 pub use failpoint::{failpoint, on_failpoint};
-pub use flags::{LogArgs, period, span};
+pub use flags::{LogArgs, boolean, optional_path, period, span};
 pub use locks::{LockGuard, Locks};
 pub use process::{UsageError, run_until_signal, stop_signal};
-pub use secrets::Secrets;
+pub use secrets::{Secrets, read_secret, secret_variable};
 
 /// The SHA-256 of `bytes`, in hex.
 pub fn sha256(bytes: &[u8]) -> String {

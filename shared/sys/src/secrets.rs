@@ -1,7 +1,7 @@
 //! Secrets, read from files at each use so that rotating one needs no restart.
 
-use std::io::Read;
-use std::path::PathBuf;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
 
 use pillion_schemas::{Fault, Reason, SecretName};
 use secrecy::SecretString;
@@ -45,4 +45,18 @@ impl Secrets {
             secret => Ok(secret.into()),
         }
     }
+}
+
+/// Reads a token file. An empty file holds no token, as for the `consul` command.
+pub fn read_secret(path: &Path) -> io::Result<Option<SecretString>> {
+    Ok(unless_blank(&text::read(path)?))
+}
+
+pub fn secret_variable(name: &str) -> Option<SecretString> {
+    unless_blank(&std::env::var(name).ok()?)
+}
+
+fn unless_blank(text: &str) -> Option<SecretString> {
+    let secret = text.trim();
+    (!secret.is_empty()).then(|| secret.into())
 }

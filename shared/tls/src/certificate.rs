@@ -1,4 +1,4 @@
-//! What a person needs to know to find a certificate and renew it.
+//! Reads from a certificate what a person needs to find it and renew it.
 
 use std::net::IpAddr;
 use std::time::{Duration, UNIX_EPOCH};
@@ -14,12 +14,12 @@ use crate::expiry;
 
 #[derive(Clone, Debug)]
 pub struct Certificate {
-    /// Its part, such as `the client certificate`.
+    /// Messages call the certificate by its role, such as `the client certificate`.
     pub role: String,
     pub subject: String,
     pub not_after: Timestamp,
     pub(crate) issuer: String,
-    /// The host names and addresses that it is good for.
+    /// The certificate is valid for these host names and addresses.
     pub(crate) names: Vec<String>,
     not_before: Timestamp,
 }
@@ -38,10 +38,13 @@ impl Certificate {
             _ => None,
         });
         let names: Vec<_> = names.collect();
-        let subject = Some(parsed.subject().to_string()).filter(|subject| !subject.is_empty());
+        let mut subject = parsed.subject().to_string();
+        if subject.is_empty() {
+            subject = names.first().cloned().unwrap_or_default();
+        }
         Some(Self {
             role: role.into(),
-            subject: subject.or_else(|| names.first().cloned()).unwrap_or_default(),
+            subject,
             issuer: parsed.issuer().to_string(),
             names,
             not_before: time(parsed.validity().not_before).into(),
@@ -49,7 +52,7 @@ impl Certificate {
         })
     }
 
-    /// Of a bundle, the one that lasts longest: during a rotation the old CA stands beside the new.
+    /// Finds the certificate in a bundle that lasts longest, because during a rotation the old CA stands beside the new.
     pub(crate) fn last_to_expire(role: &str, pem: &str) -> Option<Self> {
         let all = CertificateDer::pem_slice_iter(pem.as_bytes()).flatten().filter_map(|der| Self::read(role, &der));
         all.max_by_key(|certificate| certificate.not_after)

@@ -1,4 +1,4 @@
-//! When to warn that something will expire. No I/O.
+//! Decides when to warn that a certificate or a token will expire.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use pillion_schemas::Timestamp;
 
 const HOUR: Duration = Duration::from_secs(3600);
 
-/// The last tenth of its life, so that what is renewed by itself every few days raises no alarm.
+/// Expiry is near in the last tenth of the lifetime, so that what renews itself every few days raises no alarm.
 pub fn is_near(start: Timestamp, end: Timestamp, now: Timestamp) -> bool {
     end.after(now) <= (end.after(start) / 10).clamp(HOUR, 14 * 24 * HOUR)
 }

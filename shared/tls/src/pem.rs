@@ -1,6 +1,6 @@
-//! Taking from a PEM file only what is asked for. Such files often hold a key beside their certificates.
+//! Takes from a PEM file only what is asked for. Such files often hold a key beside their certificates.
 
-/// The whole blocks whose labels are `wanted`, with nothing that stands around them.
+/// Returns the whole blocks whose labels are `wanted`, with nothing that stands around them.
 fn blocks(text: &str, wanted: impl Fn(&str) -> bool) -> Vec<String> {
     let (mut all, mut open) = (Vec::new(), None::<String>);
     for line in text.trim_start_matches('\u{feff}').lines().map(str::trim) {
@@ -21,7 +21,7 @@ pub fn certificates(text: &str) -> String {
     blocks(text, |label| label == "CERTIFICATE").concat()
 }
 
-/// The first, which is the one that a TLS library uses.
+/// Returns the first key, which is the one that a TLS library uses.
 pub fn private_key(text: &str) -> String {
     blocks(text, |label| label.ends_with("PRIVATE KEY")).into_iter().next().unwrap_or_default()
 }

@@ -1,4 +1,4 @@
-//! Connections that fail below HTTP, and why.
+//! Opens TLS connections, and finds out why a connection failed below HTTP.
 
 use std::error::Error;
 use std::io;
@@ -6,19 +6,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pillion_schemas::Fault;
-use rustls::AlertDescription;
 use rustls::pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio_rustls::TlsConnector;
 
-use crate::tls::{GrpcTls, Tls};
+use crate::client::{GrpcTls, Tls};
 
 pub trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
 
 pub enum Breakdown {
-    /// TLS has said all there is to say.
+    /// TLS failed, and the fault names the cause.
     Named(Fault),
     /// The server does not speak TLS.
     NotTls,
@@ -27,7 +26,7 @@ pub enum Breakdown {
     Other(String),
 }
 
-/// The causes of `error`. An `io::Error` hides what it wraps from `source`.
+/// Lists `error` and its causes. An `io::Error` hides what it wraps from `source`.
 pub fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
     std::iter::successors(Some(error), |&error| match error.downcast_ref::<io::Error>() {
         Some(error) => error.get_ref().map(|inner| inner as _),
@@ -37,31 +36,9 @@ pub fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a 
 
 impl Breakdown {
     pub fn of(error: &(dyn Error + 'static), tls: Option<&Tls>) -> Self {
-        use AlertDescription::{
-            BadCertificate, CertificateExpired, CertificateRequired, CertificateUnknown, UnknownCA,
-        };
         use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
-        match (causes(error).find_map(|cause| cause.downcast_ref()), tls) {
-            (
-                Some(rustls::Error::AlertReceived(
-                    BadCertificate | CertificateRequired | UnknownCA | CertificateExpired | CertificateUnknown,
-                )),
-                Some(tls),
-            ) => return Self::Named(tls.turned_down()),
-            (
-                Some(
-                    error @ rustls::Error::AlertReceived(
-                        AlertDescription::HandshakeFailure | AlertDescription::ProtocolVersion,
-                    ),
-                ),
-                Some(tls),
-            ) => return tls.handshake_refused().map_or_else(|| Self::Other(error.to_string()), Self::Named),
-            (Some(rustls::Error::InvalidMessage(_)), _) => return Self::NotTls,
-            (Some(error @ rustls::Error::Other(other)), _) => {
-                return other.0.downcast_ref().cloned().map_or_else(|| Self::Other(error.to_string()), Self::Named);
-            }
-            (Some(error), _) => return Self::Other(error.to_string()),
-            (None, _) => {}
+        if let Some(error) = causes(error).find_map(|cause| cause.downcast_ref()) {
+            return Self::of_tls(error, tls);
         }
         match causes(error).filter_map(|cause| cause.downcast_ref::<io::Error>()).last() {
             Some(error) if matches!(error.kind(), BrokenPipe | ConnectionReset | UnexpectedEof) => Self::HungUp,
@@ -70,6 +47,22 @@ impl Breakdown {
             Some(error) => Self::Other(error.to_string()),
             None => Self::HungUp,
         }
+    }
+
+    fn of_tls(error: &rustls::Error, tls: Option<&Tls>) -> Self {
+        use rustls::AlertDescription::*;
+        use rustls::Error::{AlertReceived, InvalidMessage, Other};
+        let fault = match error {
+            AlertReceived(
+                BadCertificate | CertificateRequired | UnknownCA | CertificateExpired | CertificateUnknown,
+            ) => tls.map(Tls::client_certificate_refused),
+            AlertReceived(HandshakeFailure | ProtocolVersion) => tls.and_then(Tls::handshake_refused),
+            InvalidMessage(_) => return Self::NotTls,
+            // Our own verifier reports its faults this way.
+            Other(other) => other.0.downcast_ref().cloned(),
+            _ => None,
+        };
+        fault.map_or_else(|| Self::Other(error.to_string()), Self::Named)
     }
 }
 
@@ -84,7 +77,7 @@ pub async fn secure(
     Ok(Box::new(TlsConnector::from(Arc::new(config)).connect(name, socket).await?))
 }
 
-/// A new connection to an HTTPS API.
+/// Opens a new connection to an HTTPS API.
 pub async fn dial(host: &str, port: u16, tls: &Arc<Tls>) -> io::Result<Box<dyn Socket>> {
     let socket = tokio::net::TcpStream::connect((host, port)).await?;
     secure(socket, tls, ServerName::try_from(host.to_owned()).map_err(io::Error::other)?, "http/1.1").await

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use pillion_consul::Consul;
 use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::{Fault, Reason};
+use pillion_sys::read_secret;
 use pillion_sys::{Secrets, files};
-use pillion_tls::secret_in;
 use secrecy::{ExposeSecret, SecretString};
 
 use super::Failure;
@@ -51,10 +51,6 @@ pub(super) struct LoginArgs {
 
 fn pair(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("expected KEY=VALUE")
-}
-
-fn read_secret(path: &Path) -> std::io::Result<Option<SecretString>> {
-    std::fs::read_to_string(path).map(|text| secret_in(&text))
 }
 
 #[derive(Clone, Copy, PartialEq)]

@@ -1,22 +1,22 @@
-//! Answers that are remembered, because the agent logs an error each time that it gives them.
+//! Remembers that ACLs are off or an entry is absent, because the agent logs an error each time that it says so.
 
 use std::collections::BTreeSet;
 
 use parking_lot::Mutex;
 
 #[derive(Default)]
-pub(crate) struct Known(Mutex<Facts>);
+pub(crate) struct NegativeCache(Mutex<State>);
 
 #[derive(Default)]
-struct Facts {
+struct State {
     acls_are_off: bool,
-    /// What the agent's last answer gave as its default ACL policy. It says so from 1.9.
+    /// The agent's last response gave this default ACL policy. Consul gives it from 1.9.
     default_policy: String,
-    /// Config entries that were not there when they were last asked for.
+    /// These config entries were not there when they were last asked for.
     absent: BTreeSet<String>,
 }
 
-impl Known {
+impl NegativeCache {
     pub(crate) fn acls_are_off(&self) -> bool {
         self.0.lock().acls_are_off
     }
@@ -26,14 +26,15 @@ impl Known {
     }
 
     /// Only a restart of the agent turns ACLs on. A denial, a lost connection or another default policy shows one.
-    pub(crate) fn doubt_acls(&self) {
+    pub(crate) fn forget_acls_are_off(&self) {
         self.0.lock().acls_are_off = false;
     }
 
     pub(crate) fn note_default_policy(&self, policy: &str) {
-        let mut facts = self.0.lock();
-        if facts.default_policy != policy {
-            (facts.default_policy, facts.acls_are_off) = (policy.into(), false);
+        let mut state = self.0.lock();
+        if state.default_policy != policy {
+            state.default_policy = policy.into();
+            state.acls_are_off = false;
         }
     }
 

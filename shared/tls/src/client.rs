@@ -1,5 +1,7 @@
-//! TLS to the agent. Files are read at each handshake, so rotating them needs no restart, and a
-//! program that speaks plain HTTP never pays for loading CAs.
+//! The client's side of a TLS handshake with an agent.
+//!
+//! Files are read at each handshake, so rotating them needs no restart, and a program that speaks plain HTTP never
+//! pays for loading CAs.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -9,6 +11,7 @@ use std::time::SystemTime;
 use parking_lot::Mutex;
 use pillion_schemas::text::quote;
 use pillion_schemas::{Fault, Reason};
+use pillion_sys::text;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{ResolvesClientCert, verify_server_cert_signed_by_trust_anchor, verify_server_name};
 use rustls::crypto::{CryptoProvider, verify_tls12_signature, verify_tls13_signature};
@@ -22,21 +25,20 @@ use rustls::{
 };
 use secrecy::{ExposeSecret, SecretString};
 
-use crate::{Certificate, Product, Settings};
+use crate::{Certificate, Product, TlsSettings, provider};
 
 const CLIENT: &str = "the client certificate";
 
-/// A client certificate and its key, in PEM.
+/// An identity is a client certificate and its key, in PEM.
 #[derive(Clone, Debug)]
 pub struct Identity {
     pub certificate: String,
     pub key: SecretString,
 }
 
-/// What Envoy is given for a gRPC port that speaks TLS.
+/// Envoy is given this PEM for a gRPC port that speaks TLS.
 #[derive(Clone, Debug)]
 pub struct GrpcTls {
-    /// In PEM.
     pub ca: String,
     pub identity: Option<Identity>,
 }
@@ -48,11 +50,11 @@ enum Source {
 }
 
 #[derive(Debug)]
-enum Check {
+enum Verification {
     Nothing,
-    /// All that Envoy checks.
+    /// Envoy checks only the signature.
     Signature,
-    /// With a name that replaces the address.
+    /// A name, if one is given, is expected in place of the server's address.
     SignatureAndName(Option<ServerName<'static>>),
 }
 
@@ -61,13 +63,11 @@ pub struct Tls {
     product: Product,
     provider: Arc<CryptoProvider>,
     source: Source,
-    check: Check,
-    /// The server's address, for messages.
+    verification: Verification,
+    /// Messages name the server by this address.
     at: String,
-    /// What the server last showed.
-    shown: Mutex<Option<Certificate>>,
-    /// Whether the server has asked for a client certificate.
-    asked: AtomicBool,
+    last_server_certificate: Mutex<Option<Certificate>>,
+    was_asked_for_certificate: AtomicBool,
 }
 
 fn unusable(what: impl std::fmt::Display, cause: impl std::fmt::Display) -> Fault {
@@ -76,7 +76,7 @@ fn unusable(what: impl std::fmt::Display, cause: impl std::fmt::Display) -> Faul
 }
 
 fn read(path: &Path) -> Result<String, Fault> {
-    std::fs::read_to_string(path).map_err(|error| unusable(path.display(), error))
+    text::read(path).map_err(|error| unusable(path.display(), error))
 }
 
 fn certificates(what: impl std::fmt::Display, pem: &str) -> Result<Vec<CertificateDer<'static>>, Fault> {
@@ -87,38 +87,47 @@ fn certificates(what: impl std::fmt::Display, pem: &str) -> Result<Vec<Certifica
 
 impl Tls {
     /// The error is a mistake in the settings. No file is read yet.
-    pub fn for_http(settings: Settings, at: &str) -> Result<Arc<Self>, String> {
-        let Settings { product, verify, ca_file, ca_path, client_cert, client_key, server_name } = settings;
+    pub fn for_http(settings: TlsSettings, at: &str) -> Result<Arc<Self>, String> {
+        let TlsSettings { product, verify, ca_file, ca_path, client_cert, client_key, server_name } = settings;
         let [ca_file, ca_path, client_cert, client_key] =
             [ca_file, ca_path, client_cert, client_key].map(|path| path.filter(|path| !path.as_os_str().is_empty()));
+        let [of_certificate, of_key, of_name] =
+            ["CLIENT_CERT", "CLIENT_KEY", "TLS_SERVER_NAME"].map(|name| product.variable(name));
         if client_cert.is_some() != client_key.is_some() {
-            return Err(format!(
-                "{} and {} go together",
-                product.variable("CLIENT_CERT"),
-                product.variable("CLIENT_KEY")
-            ));
+            return Err(format!("{of_certificate} and {of_key} go together"));
         }
         let name = server_name.filter(|name| !name.is_empty()).map(ServerName::try_from).transpose();
-        let name =
-            name.map_err(|_| format!("{} must be a host name or an IP address", product.variable("TLS_SERVER_NAME")))?;
-        let check = if verify { Check::SignatureAndName(name) } else { Check::Nothing };
-        Ok(Self::new(product, Source::Files { ca_file, ca_path, identity: client_cert.zip(client_key) }, check, at))
+        let name = name.map_err(|_| format!("{of_name} must be a host name or an IP address"))?;
+        let verification = if verify { Verification::SignatureAndName(name) } else { Verification::Nothing };
+        Ok(Self::new(
+            product,
+            Source::Files { ca_file, ca_path, identity: client_cert.zip(client_key) },
+            verification,
+            at,
+        ))
     }
 
     pub fn like_envoy(given: &GrpcTls, at: &str) -> Arc<Self> {
-        Self::new(Product::Consul, Source::Given(given.clone()), Check::Signature, at)
+        Self::new(Product::Consul, Source::Given(given.clone()), Verification::Signature, at)
     }
 
-    fn new(product: Product, source: Source, check: Check, at: &str) -> Arc<Self> {
-        #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but keeps the build small and portable")]
-        let mut provider = rustls::crypto::ring::default_provider();
+    fn new(product: Product, source: Source, verification: Verification, at: &str) -> Arc<Self> {
+        let mut provider = provider();
         if matches!(source, Source::Given(_)) {
-            // All that Envoy offers by default. With more, we could get in where it cannot.
+            // Envoy offers no more than this by default. With more, a probe could get in where Envoy cannot.
             provider.cipher_suites.retain(|suite| suite.tls13().is_none());
             provider.kx_groups.retain(|group| matches!(group.name(), NamedGroup::X25519 | NamedGroup::secp256r1));
         }
         let provider = Arc::new(provider);
-        Arc::new(Self { product, provider, source, check, at: at.into(), shown: Mutex::default(), asked: false.into() })
+        Arc::new(Self {
+            product,
+            provider,
+            source,
+            verification,
+            at: at.into(),
+            last_server_certificate: Mutex::default(),
+            was_asked_for_certificate: false.into(),
+        })
     }
 
     pub fn config(self: &Arc<Self>) -> Result<ClientConfig, Error> {
@@ -139,15 +148,15 @@ impl Tls {
                 // The path is left out, in case the key itself was given in its place.
                 let unread =
                     |error| unusable(format!("the file that {} names", self.product.variable("CLIENT_KEY")), error);
-                let (certificate, key) = (read(certificate)?, std::fs::read_to_string(key).map_err(unread)?);
+                let (certificate, key) = (read(certificate)?, text::read(key).map_err(unread)?);
                 Ok(Some(Identity { certificate, key: key.into() }))
             }
         }
     }
 
-    /// Those that the last handshake rested on.
+    /// Returns the certificates that the last handshake rested on.
     pub fn certificates(&self) -> Vec<Certificate> {
-        let Some(server) = self.shown.lock().clone() else { return Vec::new() };
+        let Some(server) = self.last_server_certificate.lock().clone() else { return Vec::new() };
         let ca = match &self.source {
             Source::Given(given) => Some(given.ca.clone()),
             Source::Files { ca_file, .. } => ca_file.as_deref().and_then(|path| read(path).ok()),
@@ -156,10 +165,10 @@ impl Tls {
         [Some(server), self.client_certificate(), ca].into_iter().flatten().collect()
     }
 
-    /// Why the server would not go on with a handshake, if that can be told.
+    /// Explains why the server would not go on with a handshake, if that can be told.
     pub(crate) fn handshake_refused(&self) -> Option<Fault> {
         if self.was_asked_for_a_certificate() {
-            return Some(self.turned_down());
+            return Some(self.client_certificate_refused());
         }
         let problem = format!("the gRPC port at {} refuses what Envoy offers: TLS 1.2, with RSA or P-256", self.at);
         let hint = "Let the agent's `tls_min_version` allow 1.2, and give it an RSA or P-256 certificate";
@@ -167,11 +176,11 @@ impl Tls {
     }
 
     pub fn was_asked_for_a_certificate(&self) -> bool {
-        self.asked.load(Ordering::Relaxed)
+        self.was_asked_for_certificate.load(Ordering::Relaxed)
     }
 
-    /// Why the server, having asked for a client certificate, turned ours down.
-    pub(crate) fn turned_down(&self) -> Fault {
+    /// Explains why the server, having asked for a client certificate, turned ours down.
+    pub(crate) fn client_certificate_refused(&self) -> Fault {
         let [certificate, key] = ["CLIENT_CERT", "CLIENT_KEY"].map(|name| self.product.variable(name));
         let required = |problem| {
             Fault::stalled(Reason::ClientCertificateRequired, format!("{} at {} {problem}", self.product, self.at))
@@ -188,7 +197,9 @@ impl Tls {
     }
 
     fn client_certificate(&self) -> Option<Certificate> {
-        Certificate::read(CLIENT, certificates(CLIENT, &self.identity().ok()??.certificate).ok()?.first()?)
+        let identity = self.identity().ok()??;
+        let chain = certificates(CLIENT, &identity.certificate).ok()?;
+        Certificate::read(CLIENT, chain.first()?)
     }
 
     fn client_key(&self) -> Result<Option<CertifiedKey>, Fault> {
@@ -211,41 +222,38 @@ impl Tls {
         })
     }
 
-    fn judge(
+    fn verify(
         &self,
         leaf: &CertificateDer<'_>,
         chain: &[CertificateDer<'_>],
         address: &ServerName<'_>,
         now: UnixTime,
     ) -> Result<(), Fault> {
-        // Checked here because `resolve`, below, has no way to say why it has no certificate.
+        // The client key is checked here because `resolve`, below, has no way to say why it has no certificate.
         self.client_key()?;
         let role = format!("{}'s certificate at {}", self.product, self.at);
         let shown = Certificate::read(&role, leaf);
-        self.shown.lock().clone_from(&shown);
-        if matches!(self.check, Check::Nothing) {
+        self.last_server_certificate.lock().clone_from(&shown);
+        if matches!(self.verification, Verification::Nothing) {
             return Ok(());
         }
+        let (variable, owner) = match self.source {
+            Source::Given(_) => (self.product.variable("GRPC_CACERT"), "the gRPC port's"),
+            Source::Files { .. } => (self.product.variable("CACERT"), "the agent's"),
+        };
         let untrusted = |problem: String| {
-            let fault = Fault::stalled(Reason::CertificateUntrusted, problem);
-            match self.source {
-                Source::Given(_) => {
-                    fault.with_hint("Point `CONSUL_GRPC_CACERT` at the CA that signed the gRPC port's certificate")
-                }
-                Source::Files { .. } => fault.with_hint(format!(
-                    "Point `{}` at the CA that signed the agent's certificate",
-                    self.product.variable("CACERT")
-                )),
-            }
+            Fault::stalled(Reason::CertificateUntrusted, problem)
+                .with_hint(format!("Point `{variable}` at the CA that signed {owner} certificate"))
         };
         let (Some(shown), Ok(parsed)) = (shown, ParsedCertificate::try_from(leaf)) else {
             return Err(untrusted(format!("{role} cannot be read")));
         };
         self.check_dates(&shown)?;
         let algorithms = self.provider.signature_verification_algorithms.all;
-        let (trusted, mut roots) = (self.trusted()?, RootCertStore::empty());
+        let trusted = self.trusted()?;
         // `openssl req -x509` marks a certificate as a CA's. rustls takes none such from a server, but Go and Envoy do.
         let is_itself_trusted = trusted.contains(leaf);
+        let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(trusted);
         match verify_server_cert_signed_by_trust_anchor(&parsed, &roots, chain, now, algorithms) {
             Ok(()) => {}
@@ -259,17 +267,17 @@ impl Tls {
             }
             Err(error) => {
                 let behind = format!("the CA behind {}'s certificate", self.product);
-                chain
-                    .iter()
-                    .filter_map(|der| Certificate::read(&behind, der))
-                    .try_for_each(|above| self.check_dates(&above))?;
+                for issuer in chain.iter().filter_map(|der| Certificate::read(&behind, der)) {
+                    self.check_dates(&issuer)?;
+                }
                 return Err(untrusted(format!("{} cannot be trusted: {error}", shown.named())));
             }
         }
-        let Check::SignatureAndName(name) = &self.check else { return Ok(()) };
+        let Verification::SignatureAndName(name) = &self.verification else { return Ok(()) };
         let name = name.as_ref().unwrap_or(address);
         verify_server_name(&parsed, name).map_err(|_| {
-            let names = Some(shown.names.join(", ")).filter(|names| !names.is_empty()).unwrap_or("no host".into());
+            let names = shown.names.join(", ");
+            let names = if names.is_empty() { "no host" } else { &names };
             let problem = format!("{} does not name {}; it names {names}", shown.named(), name.to_str());
             let variable = self.product.variable("TLS_SERVER_NAME");
             Fault::stalled(Reason::CertificateNameMismatch, problem)
@@ -297,8 +305,8 @@ impl ServerCertVerifier for Tls {
         _ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        let judged = self.judge(leaf, intermediates, name, now);
-        judged.map(|()| ServerCertVerified::assertion()).map_err(|fault| Error::Other(OtherError(Arc::new(fault))))
+        let verified = self.verify(leaf, intermediates, name, now);
+        verified.map(|()| ServerCertVerified::assertion()).map_err(|fault| Error::Other(OtherError(Arc::new(fault))))
     }
 
     fn verify_tls12_signature(
@@ -326,7 +334,7 @@ impl ServerCertVerifier for Tls {
 
 impl ResolvesClientCert for Tls {
     fn resolve(&self, _issuers: &[&[u8]], _schemes: &[SignatureScheme]) -> Option<Arc<CertifiedKey>> {
-        self.asked.store(true, Ordering::Relaxed);
+        self.was_asked_for_certificate.store(true, Ordering::Relaxed);
         self.client_key().ok()?.map(Arc::new)
     }
 
