@@ -1,4 +1,7 @@
-//! `pillion-node`: serves `node`, which tells the other services what this node is.
+//! `pillion-node` serves the `node` kind, whose status tells the other services what this node is.
+//!
+//! It is the shortest reconciler, and the one to copy for a new kind. Read [`run`], which hands it to the runtime, then
+//! `agent`, which implements `Reconciler`, then `plan`. The other modules only read the host.
 #![doc(hidden)]
 
 mod agent;
@@ -6,40 +9,26 @@ mod ec2;
 mod host;
 mod metrics;
 mod plan;
+mod settings;
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use pillion_bus::{Grants, NatsArgs};
 use pillion_consul::{Consul, ConsulArgs};
 use pillion_runtime::{NodeArgs, Permissions, Selector, ServiceArgs};
-use pillion_schemas::kinds::Platform;
 use pillion_schemas::kinds::node::{AGENT, Node, check_meta};
 use pillion_schemas::{Key, Kind, Segment};
 use pillion_sys::UsageError;
 
-use host::{HostNetwork, Machine};
+use host::Host;
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:
   pillion-node --node pi4 --meta rack=r1 --host-network default=10.0.0.0/8")]
 pub struct Args {
-    /// Meta of this node. Repeat it, or separate several with commas
-    #[arg(long, env = "PILLION_META", value_name = "KEY=VALUE", value_parser = pairs)]
-    meta: Vec<BTreeMap<String, String>>,
-    /// A class for this node, which its metrics carry
-    #[arg(long, env = "PILLION_NODE_CLASS", value_name = "NAME")]
-    node_class: Option<String>,
-    /// This node's platform, such as linux/arm64 [default: detected]
-    #[arg(long, env = "PILLION_PLATFORM")]
-    platform: Option<Platform>,
-    /// This node's total compute [default: detected]
-    #[arg(long, env = "PILLION_CPU_TOTAL_COMPUTE", value_name = "MHZ", value_parser = clap::value_parser!(u64).range(1..))]
-    cpu_total_compute: Option<u64>,
-    /// Name a host network. Repeat it, or separate several with commas [default: default=<the default route's interface>]
-    #[arg(long, env = "PILLION_HOST_NETWORK", value_name = "NAME=CIDR|INTERFACE", value_delimiter = ',')]
-    host_network: Vec<HostNetwork>,
+    #[command(flatten)]
+    settings: settings::Settings,
     /// Where the host's root is mounted, when this runs in a container
     #[arg(long, env = "PILLION_HOST_ROOT", value_name = "DIR", default_value = "/")]
     host_root: PathBuf,
@@ -53,42 +42,24 @@ pub struct Args {
     consul: ConsulArgs,
 }
 
-/// A comma starts a new pair only if a key and `=` follow, so that a value may be a list.
-fn pairs(text: &str) -> Result<BTreeMap<String, String>, &'static str> {
-    let mut pairs: Vec<(String, String)> = Vec::new();
-    for piece in text.split(',').filter(|_| !text.is_empty()) {
-        match (piece.split_once('='), pairs.last_mut()) {
-            (Some((key, value)), _) => pairs.push((key.trim().into(), value.into())),
-            (None, Some((_, value))) => value.extend([",", piece]),
-            (None, None) => return Err("expected KEY=VALUE"),
-        }
-    }
-    Ok(pairs.into_iter().collect())
-}
-
 pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
-    pillion_runtime::run(Node::NAME, Some(&args.node), nats, &args.service, async |host| {
-        let meta = args.meta.into_iter().flatten().collect();
-        check_meta(&meta).map_err(|invalid| UsageError(format!("--meta: {invalid}")))?;
-        let machine = Machine::new(args.host_root);
-        machine.memory().map_err(|error| UsageError(format!("{error}; is /proc mounted, and --host-root right?")))?;
-        host.export(metrics::HostMetrics(machine.clone()));
+    pillion_runtime::run(Node::NAME, Some(&args.node), nats, &args.service, async |runtime| {
+        check_meta(&args.settings.meta()).map_err(|invalid| UsageError(format!("--meta: {invalid}")))?;
+        let host = Host::new(args.host_root);
+        host.memory().map_err(|error| UsageError(format!("{error}; is /proc mounted, and --host-root right?")))?;
+        runtime.export(metrics::HostMetrics(host.clone()));
 
-        let (name, mut manager) = (args.node.name()?, host.node_manager(&args.node)?);
+        let name = args.node.name()?;
+        let mut manager = runtime.node_manager(&args.node)?;
         let agent = agent::Agent {
             key: Key::new(Node::NAME, name.as_str(), AGENT)?,
-            settings: plan::Settings {
-                meta,
-                class: args.node_class.filter(|class| !class.is_empty()),
-                platform: args.platform,
-                total_compute: args.cpu_total_compute,
-                networks: args.host_network,
-            },
-            machine,
+            settings: args.settings,
+            host,
             ec2: ec2::Ec2::new(args.ec2)?,
             consul: Consul::new(&args.consul).map_err(UsageError)?,
-            remembered: manager.cache("facts")?,
-            host: host.clone(),
+            store: manager.cache("facts")?,
+            runtime: runtime.clone(),
+            facts_in_metrics: Default::default(),
         };
         let nodes = manager.resources::<Node>(&Selector::Scope(name))?;
         manager.reconcile(nodes, agent);
@@ -96,20 +67,9 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
     })
 }
 
-pub fn needs(grants: &mut Grants, node: &Segment) {
+/// Adds what this service needs of NATS to `grants`.
+pub fn permissions(grants: &mut Grants, node: &Segment) {
     Permissions::node_manager(grants, Node::NAME, node.as_str()).resources::<Node>(&Selector::Scope(node.clone()));
     // A CSI controller asks whether the node is up, before it believes that it is off.
     grants.reply_to(&pillion_bus::inbox("csi", None));
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_meta_value_may_hold_commas_and_equals_signs() {
-        let wanted = [("zones", "a,b"), ("query", "x=1")].map(|(key, value)| (key.to_owned(), value.to_owned()));
-        assert_eq!(pairs("zones=a,b, query=x=1"), Ok(wanted.into()));
-        assert!(pairs("rack").is_err());
-    }
 }

@@ -9,10 +9,10 @@ use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::gauge::ConstGauge;
 use rustix::fs::StatVfs;
 
-use crate::host::Machine;
+use crate::host::{Host, MemoryUsage};
 
 #[derive(Clone, Debug)]
-pub(crate) struct HostMetrics(pub(crate) Machine);
+pub(crate) struct HostMetrics(pub(crate) Host);
 
 /// A metric's name and help, and how to get it from a file system's figures.
 type DiskMetric = (&'static str, &'static str, fn(&StatVfs) -> u64);
@@ -29,42 +29,36 @@ const DISK_METRICS: [DiskMetric; 5] = [
 
 impl Collector for HostMetrics {
     fn encode(&self, mut out: DescriptorEncoder<'_>) -> fmt::Result {
-        let machine = &self.0;
-        if let Ok(cores) = machine.cpu_times() {
-            let mut family = out.encode_descriptor(
-                "host_cpu_seconds",
-                "Time that each core has spent in each mode",
-                None,
-                MetricType::Counter,
-            )?;
+        let host = &self.0;
+        if let Ok(cores) = host.cpu_times() {
+            let help = "Time that each core has spent in each mode";
+            let mut family = out.encode_descriptor("host_cpu_seconds", help, None, MetricType::Counter)?;
             for (core, times) in &cores {
                 for (mode, seconds) in times {
-                    ConstCounter::new(*seconds)
-                        .encode(family.encode_family(&[("cpu", core.as_str()), ("mode", mode)])?)?;
+                    let labels = [("cpu", core.as_str()), ("mode", mode)];
+                    ConstCounter::new(*seconds).encode(family.encode_family(&labels)?)?;
                 }
             }
         }
 
-        let mut gauges = Vec::new();
-        if let Ok(memory) = machine.memory() {
-            gauges.extend([
-                ("host_memory_total_bytes", "Memory", memory.total as f64),
-                ("host_memory_available_bytes", "Memory that can be had without swapping", memory.available as f64),
-                (
-                    "host_memory_used_bytes",
-                    "Memory that is not available",
-                    memory.total.saturating_sub(memory.available) as f64,
-                ),
-                ("host_memory_free_bytes", "Memory that holds nothing, not even a cache", memory.free as f64),
-            ]);
+        let mut gauge = |name, help, value: f64| {
+            ConstGauge::new(value).encode(out.encode_descriptor(name, help, None, MetricType::Gauge)?)
+        };
+        if let Ok(MemoryUsage { total, available, free }) = host.memory() {
+            gauge("host_memory_total_bytes", "Memory", total as f64)?;
+            gauge("host_memory_available_bytes", "Memory that can be had without swapping", available as f64)?;
+            gauge("host_memory_used_bytes", "Memory that is not available", total.saturating_sub(available) as f64)?;
+            gauge("host_memory_free_bytes", "Memory that holds nothing, not even a cache", free as f64)?;
         }
-        gauges.extend(machine.uptime().map(|seconds| ("host_uptime_seconds", "Time since boot", seconds)));
-        for (name, help, value) in gauges {
-            ConstGauge::new(value).encode(out.encode_descriptor(name, help, None, MetricType::Gauge)?)?;
+        if let Some(seconds) = host.uptime() {
+            gauge("host_uptime_seconds", "Time since boot", seconds)?;
         }
 
-        let disks = machine.disks().unwrap_or_default();
-        for (name, help, value) in DISK_METRICS.into_iter().filter(|_| !disks.is_empty()) {
+        let disks = host.disks().unwrap_or_default();
+        if disks.is_empty() {
+            return Ok(());
+        }
+        for (name, help, value) in DISK_METRICS {
             let mut family = out.encode_descriptor(name, help, None, MetricType::Gauge)?;
             for disk in &disks {
                 let labels = [("disk", disk.device.as_str()), ("mountpoint", disk.mount_point.as_str())];

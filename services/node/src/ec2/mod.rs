@@ -5,10 +5,10 @@ mod metadata;
 
 use tokio::sync::OnceCell;
 
-use metadata::Metadata;
+use metadata::MetadataClient;
 
-/// Written by `just ec2-table`. Its head gives its origin and its columns.
-pub(crate) const TABLE: &str = include_str!("cpus.tsv");
+/// `just ec2-table` writes this table. Its first lines give its origin and its columns.
+const TABLE: &str = include_str!("cpus.tsv");
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "EC2")]
@@ -29,45 +29,48 @@ pub(crate) struct Ec2Args {
     ec2_region: Option<String>,
 }
 
-#[derive(Clone, Default)]
+/// What is known of this node as an EC2 instance. Off EC2, the type is `None`.
+#[derive(Default)]
 pub(crate) struct Instance {
     pub(crate) kind: Option<String>,
     pub(crate) region: Option<String>,
-    /// Why metadata, though asked for, has not been read.
-    pub(crate) doubt: Option<String>,
+    pub(crate) metadata_error: Option<String>,
+}
+
+impl Instance {
+    /// Returns the number of vCPUs and their MHz, if the table has both.
+    pub(crate) fn cpus(&self) -> Option<(usize, u32)> {
+        look_up(TABLE, self.kind.as_deref()?, self.region.as_deref())
+    }
 }
 
 pub(crate) struct Ec2 {
-    /// Not even a client exists without the flag.
-    metadata: Option<Metadata>,
+    /// Without `--ec2-metadata` there is no client, so nothing can call the metadata address.
+    metadata: Option<MetadataClient>,
     region: Option<String>,
     /// An instance's type and region change only while it is stopped.
-    answer: OnceCell<(String, String)>,
+    type_and_region: OnceCell<(String, String)>,
 }
 
 impl Ec2 {
     pub(crate) fn new(args: Ec2Args) -> anyhow::Result<Self> {
-        let metadata = args.ec2_metadata.then(|| Metadata::new(&args.ec2_metadata_endpoint)).transpose()?;
-        Ok(Self { metadata, region: args.ec2_region.filter(|region| !region.is_empty()), answer: OnceCell::new() })
+        let metadata = if args.ec2_metadata { Some(MetadataClient::new(&args.ec2_metadata_endpoint)?) } else { None };
+        let region = args.ec2_region.filter(|region| !region.is_empty());
+        Ok(Self { metadata, region, type_and_region: OnceCell::new() })
     }
 
     pub(crate) async fn instance(&self, type_in_dmi: Option<&str>) -> Instance {
-        let mut instance = Instance { kind: type_in_dmi.map(Into::into), region: self.region.clone(), doubt: None };
-        if let Some(metadata) = &self.metadata {
-            match self.answer.get_or_try_init(|| metadata.type_and_region()).await {
-                Ok((kind, region)) => {
-                    instance.kind.get_or_insert_with(|| kind.clone());
-                    instance.region = Some(region.clone());
-                }
-                Err(cause) => instance.doubt = Some(format!("EC2's instance metadata cannot be read: {cause}")),
-            }
+        let (kind, region) = (type_in_dmi.map(String::from), self.region.clone());
+        let Some(metadata) = &self.metadata else { return Instance { kind, region, metadata_error: None } };
+        match self.type_and_region.get_or_try_init(|| metadata.type_and_region()).await.cloned() {
+            Ok((told, region)) => Instance { kind: kind.or(Some(told)), region: Some(region), metadata_error: None },
+            Err(error) => Instance { kind, region, metadata_error: Some(error) },
         }
-        instance
     }
 }
 
-/// A type's vCPUs and MHz, if the table has both. A row that names the region wins over the type's first row.
-pub(crate) fn look_up(table: &str, kind: &str, region: Option<&str>) -> Option<(usize, u32)> {
+/// A row that names the region wins over the type's first row.
+fn look_up(table: &str, kind: &str, region: Option<&str>) -> Option<(usize, u32)> {
     let rows = table.lines().filter_map(|line| line.strip_prefix(kind)?.strip_prefix('\t'));
     let rows: Vec<Vec<_>> = rows.map(|row| row.split('\t').collect()).collect();
     let here = |row: &&Vec<&str>| row.get(2).is_some_and(|regions| regions.split(',').any(|name| Some(name) == region));

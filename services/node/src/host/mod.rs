@@ -1,4 +1,4 @@
-//! Reading the machine, from `/proc` and `/sys`.
+//! Reads the host's hardware and its usage from `/proc` and `/sys`.
 
 mod networks;
 mod platform;
@@ -12,27 +12,28 @@ use std::sync::{Arc, OnceLock};
 use pillion_schemas::kinds::Platform;
 
 pub(crate) use networks::HostNetwork;
+pub(crate) use usage::MemoryUsage;
 
 #[derive(Clone, Debug)]
-pub(crate) struct Machine {
+pub(crate) struct Host {
     root: PathBuf,
-    /// Read once: on some machines it follows the load, which would change the status at every pass.
+    /// This speed is read once: on some machines it follows the load, which would change the status at every pass.
     cpuinfo_mhz: Arc<OnceLock<Option<u32>>>,
 }
 
 pub(crate) struct Hardware {
     pub(crate) platform: Option<Platform>,
-    /// Each online core's clock speed, in MHz.
+    /// Each online core has its clock speed here, in MHz.
     pub(crate) clocks: Vec<Option<u32>>,
     pub(crate) memory_bytes: u64,
-    /// With their interfaces.
+    /// Each address comes with its interface's name.
     pub(crate) addresses: Vec<(String, IpAddr)>,
     pub(crate) default_interface: Option<String>,
-    /// The EC2 instance type that DMI gives. Instances on Xen, such as t2, have none there.
+    /// DMI gives the EC2 instance type. Instances on Xen, such as t2, have none there.
     pub(crate) instance_type: Option<String>,
 }
 
-impl Machine {
+impl Host {
     pub(crate) fn new(root: PathBuf) -> Self {
         Self { root, cpuinfo_mhz: Arc::default() }
     }
@@ -41,6 +42,7 @@ impl Machine {
         let path = self.root.join(path);
         let bytes = std::fs::read(&path)
             .map_err(|e| io::Error::new(e.kind(), format!("cannot read {}: {e}", path.display())))?;
+        // A mount table can name a path that is not UTF-8, and its other lines still count.
         Ok(String::from_utf8_lossy(&bytes).trim().into())
     }
 
@@ -58,17 +60,16 @@ impl Machine {
     }
 
     fn clock(&self, core: &str) -> Option<u32> {
-        let limit = self.read(&format!("sys/devices/system/cpu/cpu{core}/cpufreq/cpuinfo_max_freq")).ok();
-        let limit = limit.and_then(|khz| khz.parse::<u32>().ok()).map(|khz| khz / 1000).filter(|mhz| *mhz > 0);
-        limit.or_else(|| {
-            *self.cpuinfo_mhz.get_or_init(|| {
-                let info = self.read("proc/cpuinfo").ok()?;
-                let speeds = info
-                    .lines()
-                    .filter(|line| line.starts_with("cpu MHz"))
-                    .filter_map(|line| line.split(':').nth(1)?.trim().parse().ok());
-                speeds.map(|mhz: f64| mhz.round() as u32).max().filter(|mhz| *mhz > 0)
-            })
-        })
+        let limit = self.read(&format!("sys/devices/system/cpu/cpu{core}/cpufreq/cpuinfo_max_freq"));
+        match limit.unwrap_or_default().parse::<u32>() {
+            Ok(khz @ 1000..) => Some(khz / 1000),
+            _ => *self.cpuinfo_mhz.get_or_init(|| self.fastest_in_cpuinfo()),
+        }
+    }
+
+    fn fastest_in_cpuinfo(&self) -> Option<u32> {
+        let info = self.read("proc/cpuinfo").ok()?;
+        let speed = |line: &str| line.strip_prefix("cpu MHz")?.split(':').nth(1)?.trim().parse::<f64>().ok();
+        info.lines().filter_map(speed).map(|mhz| mhz.round() as u32).max().filter(|mhz| *mhz > 0)
     }
 }

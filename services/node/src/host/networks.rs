@@ -24,14 +24,11 @@ impl FromStr for HostNetwork {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let (name, members) = text.split_once('=').ok_or("expected NAME=CIDR or NAME=INTERFACE")?;
+        let could_be_interface = (1..=15).contains(&members.len()) && !members.contains(['/', ' ']);
         let members = match members.parse().or_else(|_| members.parse::<IpAddr>().map(IpNet::from)) {
             Ok(range) => Members::Range(range),
-            Err(_) if (1..=15).contains(&members.len()) && !members.contains(['/', ' ']) => {
-                Members::Interface(members.into())
-            }
-            Err(_) => {
-                return Err(format!("`{members}` is neither a range such as 192.0.2.0/24 nor an interface's name"));
-            }
+            Err(_) if could_be_interface => Members::Interface(members.into()),
+            _ => return Err(format!("`{members}` is neither a range such as 192.0.2.0/24 nor an interface's name")),
         };
         Ok(Self { name: name.trim().parse().map_err(|e| format!("the name {e}"))?, members })
     }
@@ -42,7 +39,7 @@ impl HostNetwork {
         Some(Self { name: "default".parse().ok()?, members: Members::Interface(interface.into()) })
     }
 
-    pub(crate) fn holds(&self, interface: &str, address: IpAddr) -> bool {
+    pub(crate) fn contains(&self, interface: &str, address: IpAddr) -> bool {
         match &self.members {
             Members::Range(range) => range.contains(&address),
             Members::Interface(name) => name == interface,
@@ -57,7 +54,7 @@ pub(super) fn addresses() -> io::Result<Vec<(String, IpAddr)>> {
     Ok(all.into_iter().filter(|found| !found.is_link_local()).map(|found| (found.name.clone(), found.ip())).collect())
 }
 
-/// The interface of the preferred default route, from the kernel's two tables. IPv4 comes first.
+/// Returns the interface of the preferred default route, from the kernel's two tables. IPv4 comes first.
 pub(super) fn default_interface(v4: &str, v6: &str) -> Option<String> {
     let route = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
         [interface, "00000000", _, _, _, _, metric, "00000000", _, _, _] => {
@@ -68,13 +65,10 @@ pub(super) fn default_interface(v4: &str, v6: &str) -> Option<String> {
         }
         _ => None,
     };
-    // The kernel lists its "unreachable" fall-backs as routes on these.
-    let routes = v4
-        .lines()
-        .chain(v6.lines())
-        .filter_map(route)
-        .filter(|(.., interface)| !matches!(interface.as_str(), "lo" | "*"));
-    routes.min().map(|(.., interface)| interface)
+    let routes = v4.lines().chain(v6.lines()).filter_map(route);
+    // The kernel lists its "unreachable" fall-backs as routes on `lo` and `*`.
+    let usable = routes.filter(|(.., interface)| !matches!(interface.as_str(), "lo" | "*"));
+    usable.min().map(|(.., interface)| interface)
 }
 
 #[cfg(test)]

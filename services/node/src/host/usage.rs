@@ -1,4 +1,4 @@
-//! How much of the machine is in use.
+//! How much of the host is in use.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 
 use pillion_sys::mounts::unescape;
 
-use super::Machine;
+use super::Host;
 
-/// In bytes.
-pub(crate) struct Memory {
+/// The figures are in bytes.
+pub(crate) struct MemoryUsage {
     pub(crate) total: u64,
     pub(crate) available: u64,
     pub(crate) free: u64,
@@ -28,37 +28,31 @@ fn malformed(path: &str) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, format!("cannot make sense of {path}"))
 }
 
-impl Machine {
-    /// Of the cores that are online.
+impl Host {
+    /// Only the cores that are online are listed.
     pub(crate) fn cpu_times(&self) -> io::Result<Vec<CoreTimes>> {
         const MODES: [&str; 8] = ["user", "nice", "system", "idle", "iowait", "irq", "softirq", "steal"];
         let per_second = rustix::param::clock_ticks_per_second() as f64;
         let core = |line: &str| {
             let (number, ticks) = line.strip_prefix("cpu")?.split_once(' ').filter(|(number, _)| !number.is_empty())?;
-            let seconds =
-                ticks.split_whitespace().map_while(|ticks| ticks.parse::<f64>().ok()).map(|ticks| ticks / per_second);
+            let seconds = ticks.split_whitespace().map_while(|ticks| Some(ticks.parse::<f64>().ok()? / per_second));
             Some((number.to_owned(), MODES.into_iter().zip(seconds).collect()))
         };
         let cores: Vec<_> = self.read("proc/stat")?.lines().filter_map(core).collect();
         if cores.is_empty() { Err(malformed("/proc/stat")) } else { Ok(cores) }
     }
 
-    pub(crate) fn memory(&self) -> io::Result<Memory> {
+    pub(crate) fn memory(&self) -> io::Result<MemoryUsage> {
         let info = self.read("proc/meminfo")?;
         let bytes = |field: &str| {
-            let kib =
-                info.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().next()?.parse::<u64>().ok());
-            kib.map(|kib| kib.saturating_mul(1024)).ok_or_else(|| malformed("/proc/meminfo"))
+            let kib = |line: &str| line.strip_prefix(field)?.split_whitespace().next()?.parse::<u64>().ok();
+            info.lines().find_map(kib).map(|kib| kib.saturating_mul(1024)).ok_or_else(|| malformed("/proc/meminfo"))
         };
-        Ok(Memory { total: bytes("MemTotal:")?, available: bytes("MemAvailable:")?, free: bytes("MemFree:")? })
+        Ok(MemoryUsage { total: bytes("MemTotal:")?, available: bytes("MemAvailable:")?, free: bytes("MemFree:")? })
     }
 
-    pub(crate) fn uptime(&self) -> io::Result<f64> {
-        self.read("proc/uptime")?
-            .split(' ')
-            .next()
-            .and_then(|seconds| seconds.parse().ok())
-            .ok_or_else(|| malformed("/proc/uptime"))
+    pub(crate) fn uptime(&self) -> Option<f64> {
+        self.read("proc/uptime").ok()?.split(' ').next()?.parse().ok()
     }
 
     pub(crate) fn disks(&self) -> io::Result<Vec<Disk>> {
@@ -72,7 +66,7 @@ impl Machine {
     }
 }
 
-/// Each local device once, at its first mount point, so that bind mounts do not double a sum.
+/// Lists each local device once, at its first mount point, so that bind mounts do not double a sum.
 /// Network and FUSE file systems are left out: asking a dead one for its size never returns.
 fn local_disks(table: &str) -> BTreeMap<&str, PathBuf> {
     let mut disks = BTreeMap::new();
