@@ -148,8 +148,8 @@ impl Permissions {
                 plugins()?.iter().for_each(|plugin| pillion_csi::permissions::node(grants, plugin, node));
             }
             Role::Bootstrap => pillion_bootstrap::needs(grants, node()?),
-            Role::Node => pillion_node::needs(grants, node()?),
-            Role::Workload => pillion_workload::needs(grants, node()?),
+            Role::Node => pillion_node::permissions(grants, node()?),
+            Role::Workload => pillion_workload::permissions(grants, node()?),
             Role::Nomad => pillion_nomad::needs(grants, &self.cluster),
             Role::Audit => {}
             Role::Monitor => pillion_monitor::permissions(grants),

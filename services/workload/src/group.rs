@@ -8,14 +8,18 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use pillion_runtime::NodeArgs;
 use pillion_schemas::kinds::workload::{Label, Volume};
-use pillion_schemas::{Name, Segment};
-use pillion_sys::sha256;
+use pillion_schemas::{Fault, Name, Segment};
+use pillion_sys::{files, sha256};
 
 use crate::NAME;
 
-/// The runner's directory.
+/// Tasks see the group's sockets at these paths.
+pub(crate) const SOCKETS: &str = "/alloc/tmp";
+pub(crate) const GRPC_SOCKET: &str = "/alloc/tmp/consul_grpc.sock";
+pub(crate) const HTTP_SOCKET: &str = "/alloc/tmp/consul_http.sock";
+
 #[derive(Clone)]
-pub(crate) struct Home {
+pub(crate) struct RunnerDir {
     node: Segment,
     pub(crate) path: PathBuf,
 }
@@ -23,13 +27,13 @@ pub(crate) struct Home {
 #[derive(Clone, Debug)]
 pub(crate) struct Group {
     pub(crate) name: Name,
-    /// Short enough for any name that is made from it, and unlike that of another runner's group on the same machine.
+    /// The id is short enough for any name that is made from it, and unlike that of another runner's group on the same machine.
     pub(crate) id: String,
     pub(crate) directory: PathBuf,
     pub(crate) node: Segment,
 }
 
-impl Home {
+impl RunnerDir {
     pub(crate) fn create(args: &NodeArgs) -> anyhow::Result<Self> {
         let groups = args.directory_of(NAME)?.join("groups");
         // What is below has to be open to the tasks' users. This keeps the host's users out.
@@ -47,12 +51,8 @@ impl Home {
     pub(crate) fn group(&self, name: &Name) -> Group {
         let readable = String::from_iter(name.as_str().chars().take(24)).replace('.', "-").to_lowercase();
         let id = format!("{readable}-{}", short_hash(&(&self.node, name, self.path.to_string_lossy())));
-        Group {
-            name: name.clone(),
-            id,
-            directory: self.path.join("groups").join(name.as_str()),
-            node: self.node.clone(),
-        }
+        let directory = self.path.join("groups").join(name.as_str());
+        Group { name: name.clone(), id, directory, node: self.node.clone() }
     }
 }
 
@@ -60,16 +60,21 @@ pub(crate) fn short_hash(value: &impl serde::Serialize) -> String {
     sha256(serde_json::json!(value).to_string().as_bytes())[..10].into()
 }
 
-/// A directory that is missing holds none.
+/// Lists a directory. One that is missing is empty.
 pub(crate) fn names_in(directory: &Path) -> io::Result<Vec<String>> {
-    let entries = directory.try_exists()?.then(|| fs::read_dir(directory)).transpose()?;
-    entries.into_iter().flatten().map(|entry| Ok(entry?.file_name().display().to_string())).collect()
+    if !directory.try_exists()? {
+        return Ok(Vec::new());
+    }
+    fs::read_dir(directory)?.map(|entry| Ok(entry?.file_name().display().to_string())).collect()
 }
 
 impl Group {
-    /// Of an `image` or a `proxy`.
-    pub(crate) fn part(&self, kind: &str, service: &Label) -> String {
-        format!("{kind}.{}.{NAME}.{}.{service}", self.node, self.id)
+    pub(crate) fn image(&self, service: &Label) -> String {
+        format!("image.{}.{NAME}.{}.{service}", self.node, self.id)
+    }
+
+    pub(crate) fn proxy(&self, service: &Label) -> String {
+        format!("proxy.{}.{NAME}.{}.{service}", self.node, self.id)
     }
 
     /// What a held claim points at cannot change, so another volume is another claim.
@@ -77,9 +82,8 @@ impl Group {
         format!("claim.{}.{plugin}.{NAME}.{}.{}", self.node, self.id, short_hash(&(volume, read_only)))
     }
 
-    /// Whether this is the key of one of its parts.
-    pub(crate) fn owns(&self, part: &str) -> bool {
-        part.contains(&format!(".{NAME}.{}.", self.id))
+    pub(crate) fn owns(&self, child_key: &str) -> bool {
+        child_key.contains(&format!(".{NAME}.{}.", self.id))
     }
 
     pub(crate) fn service_id(&self, service: &Label) -> String {
@@ -90,20 +94,22 @@ impl Group {
         format!("{}.{index}", self.service_id(service))
     }
 
-    /// In Docker and in runc.
+    /// A container has the same name in Docker and in runc.
     pub(crate) fn container(&self, task: &str) -> String {
         format!("pillion-{}-{task}", self.id)
     }
 
-    pub(crate) fn tasks_directory(&self) -> PathBuf {
-        self.directory.join("tasks")
-    }
-
     pub(crate) fn task_directory(&self, task: &str) -> PathBuf {
-        self.tasks_directory().join(task)
+        self.directory.join("tasks").join(task)
     }
 
-    /// Not under the shared directory, where a task could put a link in a socket's place.
+    /// Lists the tasks that have a directory on disk, each with its path.
+    pub(crate) async fn task_directories(&self) -> Result<Vec<(String, PathBuf)>, Fault> {
+        let names = files::attempt("read", &self.directory.join("tasks"), names_in).await?;
+        Ok(names.into_iter().map(|name| (name.clone(), self.task_directory(&name))).collect())
+    }
+
+    /// The sockets are not under the shared directory, where a task could put a link in a socket's place.
     pub(crate) fn sockets(&self) -> PathBuf {
         self.directory.join("sockets")
     }
@@ -115,5 +121,5 @@ impl Group {
 
 #[cfg(test)]
 pub(crate) fn example() -> Group {
-    Home { node: "pi4".parse().unwrap(), path: "/state".into() }.group(&"Shop.eu".parse().unwrap())
+    RunnerDir { node: "pi4".parse().unwrap(), path: "/state".into() }.group(&"Shop.eu".parse().unwrap())
 }

@@ -1,28 +1,27 @@
-//! `pillion-workload`: serves `workload` for one node, as a client of the other services.
+//! `pillion-workload` runs the task groups of one node. It gets their images, registrations and volumes from the other
+//! services, by publishing child resources.
+//!
+//! Start at `plan`, which makes the decisions. `runner` observes for it and applies its steps, and `record` is what is stored.
 #![doc(hidden)]
 
 mod children;
 mod dns;
 mod drivers;
-mod duties;
-mod environment;
+mod faults;
+mod gc;
 mod group;
-mod inputs;
-mod launch;
 mod logs;
-mod memory;
 mod metrics;
 mod network;
-mod observe;
+mod node;
 mod plan;
 mod ports;
-mod prepare;
+mod record;
 mod registration;
 mod runner;
-mod salvage;
 mod settings;
-mod standing;
-mod strays;
+mod supervisor;
+mod task;
 
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -68,62 +67,63 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
     if let Some(Command::Logs(logs)) = args.command {
         return logs.run();
     }
-    pillion_runtime::run(NAME, Some(&args.node), nats, &args.service, async |host| {
+    pillion_runtime::run(NAME, Some(&args.node), nats, &args.service, async |runtime| {
         let consul = Consul::new(&args.consul).map_err(UsageError)?.within(&args.tenancy.tenancy());
-        let (mut manager, node) = (host.node_manager(&args.node)?, args.node.name()?);
-        let (home, settings) = (group::Home::create(&args.node)?, Arc::new(args.settings.completed(&args.node)?));
-        let drivers = Arc::new(drivers::Drivers::new(&settings, &home));
-        let (groups, figures) =
-            (manager.resources::<Workload>(&Selector::Scope(node.clone()))?, metrics::Figures::default());
-        let strays = strays::Strays {
-            home: home.clone(),
-            memories: Arc::new(manager.store("group")?),
-            parts: Arc::new(children::Children::new(host.bus.clone(), node)),
-            drivers: drivers.clone(),
-            switched_on: settings.driver.iter().copied().collect(),
-        };
+        let mut manager = runtime.node_manager(&args.node)?;
+        let node = args.node.name()?;
+        let runner_dir = group::RunnerDir::create(&args.node)?;
+        let settings = Arc::new(args.settings);
+        let drivers = Arc::new(drivers::Drivers::new(&settings, &runner_dir));
+        let groups = manager.resources::<Workload>(&Selector::Scope(node.clone()))?;
+        let records = Arc::new(manager.store("group")?);
+        let children = Arc::new(children::Children::new(runtime.bus.clone(), node));
+        let clients = supervisor::Clients { drivers: drivers.clone(), consul, secrets: runtime.secrets.clone() };
         let runner = runner::Runner {
-            groups: groups.clone(),
-            memories: strays.memories.clone(),
-            standing: manager.cache("standing")?,
-            facts: host.own_node(),
-            parts: strays.parts.clone(),
-            duties: duties::Duties::new(drivers.clone(), consul.clone(), host.secrets.clone()),
-            agent: AgentCache::new(consul.clone()),
-            secrets: host.secrets.clone(),
-            figures: figures.clone(),
+            runner_dir: runner_dir.clone(),
+            volume_root: settings.volume_root(&args.node)?,
             settings: settings.clone(),
-            one_at_a_time: Default::default(),
-            consul,
-            drivers,
-            home,
+            groups: groups.clone(),
+            records: records.clone(),
+            node: node::NodeCache::new(manager.cache("standing")?, runtime.own_node(), children.clone()),
+            children: children.clone(),
+            supervisor: supervisor::Supervisor::new(clients.clone()),
+            agent: AgentCache::new(clients.consul.clone()),
+            drivers: clients.drivers,
+            consul: clients.consul,
+            secrets: clients.secrets,
+            metrics: Default::default(),
+            locks: Default::default(),
+            preflight_results: Default::default(),
         };
-        host.export(figures);
+        runtime.export(runner.metrics.clone());
         manager.reconcile(groups.clone(), runner);
-        let mut facts = host.own_node();
+
+        let gc = gc::GarbageCollector { runner_dir, records, children, drivers };
+        let mut facts = runtime.own_node();
         let follow_the_node = async {
             while facts.changed().await.is_ok() {
                 groups.wake_all();
             }
             std::future::pending().await
         };
-        let follow_the_parts = async {
+        let follow_the_children = async {
             tokio::select! {
-                ended = children::follow(&strays.parts, &groups) => ended,
-                never = strays.keep_deleting_parts() => match never {},
+                ended = children::follow(&gc.children, &groups) => ended,
+                never = gc.keep_deleting_children() => match never {},
             }
         };
-        // Not duties of the manager, which would wait for NATS.
+        // These are not background tasks of the manager, since those wait for NATS.
         tokio::select! {
-            ended = manager.run_with(follow_the_parts) => ended,
-            never = strays.keep_removing_containers() => match never {},
+            ended = manager.run_with(follow_the_children) => ended,
+            never = gc.keep_removing_containers(), if gc.drivers.is_docker_enabled => match never {},
             ended = follow_the_node => ended,
             never = dns::follow(&settings, || groups.wake_all()) => match never {},
         }
     })
 }
 
-pub fn needs(grants: &mut Grants, node: &Segment) {
+/// Adds what this service needs of NATS to `grants`.
+pub fn permissions(grants: &mut Grants, node: &Segment) {
     Permissions::node_manager(grants, NAME, node.as_str()).resources::<Workload>(&Selector::Scope(node.clone()));
-    children::needs(grants, node);
+    children::permissions(grants, node);
 }

@@ -1,15 +1,15 @@
-//! `logs`: a task's output. It is read on the node, since it may hold what must not cross the bus.
+//! The `logs` command prints a task's output. It runs on the node, since the output may hold what must not cross the bus.
 
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
-use anyhow::{Context, ensure};
+use anyhow::{anyhow, ensure};
 use pillion_runtime::NodeArgs;
 use pillion_schemas::Name;
 use pillion_sys::LogArgs;
 
-use crate::drivers::{Engine, exec_logs};
-use crate::group::{Home, names_in};
+use crate::drivers::{DockerDriver, exec_logs};
+use crate::group::RunnerDir;
 use crate::settings::DockerArgs;
 
 #[derive(clap::Args)]
@@ -37,17 +37,18 @@ impl Logs {
     }
 
     async fn print(&self) -> anyhow::Result<()> {
-        let (group, task) = (Home::open(&self.node)?.group(&self.workload), self.task.as_str());
-        let directory = group.tasks_directory();
-        let tasks = names_in(&directory).with_context(|| format!("cannot read {}", directory.display()))?;
+        let (group, task) = (RunnerDir::open(&self.node)?.group(&self.workload), self.task.as_str());
+        let directories = group.task_directories().await.map_err(|fault| anyhow!("{}", fault.message()))?;
+        let tasks = Vec::from_iter(directories.into_iter().map(|(task, _)| task));
         ensure!(!tasks.is_empty(), "the workload `{}` has no task on this node; check --state-dir", group.name);
         ensure!(tasks.iter().any(|known| known == task), "it has no task `{task}`; it has {}", tasks.join(", "));
         let output = match exec_logs(&group, task)? {
             Some(output) => output,
-            None => Engine::new(self.docker.clone()).logs(&group.container(task)).await?,
+            None => DockerDriver::new(self.docker.clone()).logs(&group.container(task)).await?,
         };
-        std::io::stdout()
-            .write_all(&output)
-            .or_else(|error| if error.kind() == ErrorKind::BrokenPipe { Ok(()) } else { Err(error.into()) })
+        match std::io::stdout().write_all(&output) {
+            Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
+            _ => Ok(()),
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! Groups by state, and what is allotted to them.
+//! The metrics that count groups by state, and sum up what is allotted to them.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -11,60 +11,57 @@ use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::metrics::gauge::ConstGauge;
 
-use crate::launch::Member;
-use crate::observe::Seen;
+use crate::plan::Seen;
+use crate::task::TaskSpec;
+
+const RESOURCES: [&str; 3] = ["cpu_mhz", "memory_mib", "ports"];
 
 #[derive(Debug)]
-struct Share {
+struct GroupSample {
     state: &'static str,
-    /// MHz, MiB and ports.
-    allotted: [u64; 3],
+    allotted: [u64; RESOURCES.len()],
 }
 
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Figures(Arc<Mutex<HashMap<Name, Share>>>);
+pub(crate) struct GroupMetrics(Arc<Mutex<HashMap<Name, GroupSample>>>);
 
-impl Figures {
-    /// With no members, the group is being deleted.
-    pub(crate) fn note(&self, seen: &Seen, members: Option<&[Member<'_>]>) {
-        let (mut all, has_tasks) = (self.0.lock(), !seen.memory.tasks.is_empty());
-        let state = match members {
-            None if !has_tasks => {
-                all.remove(&seen.group.name);
-                return;
-            }
-            Some(members) if seen.memory.is_admitted && members.iter().all(|member| seen.is_running(&member.name)) => {
-                "running"
-            }
-            _ if seen.memory.is_admitted => "pending",
-            _ if has_tasks => "stopping",
-            _ => "stopped",
+impl GroupMetrics {
+    /// `tasks` is `None` for a group that is being deleted.
+    pub(crate) fn update(&self, seen: &Seen, tasks: Option<&[TaskSpec<'_>]>) {
+        let (mut samples, record) = (self.0.lock(), &seen.record);
+        let before = samples.remove(&seen.group.name);
+        let state = match tasks {
+            None if record.tasks.is_empty() => return,
+            Some(tasks) if record.is_admitted && tasks.iter().all(|task| seen.is_running(&task.name)) => "running",
+            _ if record.is_admitted => "pending",
+            _ if record.tasks.is_empty() => "stopped",
+            _ => "stopping",
         };
-        let sum = |pick: fn((u32, u32)) -> u32| {
-            members.unwrap_or_default().iter().map(|member| u64::from(pick(member.resources()))).sum()
-        };
-        let allotted = match (state, all.get(&seen.group.name)) {
+        let cpu = tasks.into_iter().flatten().map(|task| u64::from(task.cpu_mhz())).sum();
+        let memory = tasks.into_iter().flatten().map(|task| u64::from(task.memory_mib())).sum();
+        let allotted = match (state, before) {
             ("stopped", _) => [0; 3],
             ("stopping", Some(before)) => before.allotted,
-            _ => [sum(|(cpu, _)| cpu), sum(|(_, memory)| memory), seen.memory.ports.len() as u64],
+            _ => [cpu, memory, record.ports.len() as u64],
         };
-        all.insert(seen.group.name.clone(), Share { state, allotted });
+        samples.insert(seen.group.name.clone(), GroupSample { state, allotted });
     }
 }
 
-impl Collector for Figures {
+impl Collector for GroupMetrics {
     fn encode(&self, mut out: DescriptorEncoder<'_>) -> fmt::Result {
-        let all = self.0.lock();
+        let samples = self.0.lock();
         let mut family = out.encode_descriptor("workload_groups", "Task groups by state", None, MetricType::Gauge)?;
         for state in ["pending", "running", "stopping", "stopped"] {
-            ConstGauge::new(all.values().filter(|share| share.state == state).count() as u64)
-                .encode(family.encode_family(&[("state", state)])?)?;
+            let count = samples.values().filter(|sample| sample.state == state).count();
+            ConstGauge::new(count as u64).encode(family.encode_family(&[("state", state)])?)?;
         }
-        let mut family =
-            out.encode_descriptor("workload_allotted", "What the groups have been given", None, MetricType::Gauge)?;
-        ["cpu_mhz", "memory_mib", "ports"].into_iter().enumerate().try_for_each(|(index, resource)| {
-            ConstGauge::new(all.values().map(|share| share.allotted[index]).sum::<u64>())
-                .encode(family.encode_family(&[("resource", resource)])?)
-        })
+        let help = "What the groups have been given";
+        let mut family = out.encode_descriptor("workload_allotted", help, None, MetricType::Gauge)?;
+        for (index, resource) in RESOURCES.into_iter().enumerate() {
+            let sum: u64 = samples.values().map(|sample| sample.allotted[index]).sum();
+            ConstGauge::new(sum).encode(family.encode_family(&[("resource", resource)])?)?;
+        }
+        Ok(())
     }
 }

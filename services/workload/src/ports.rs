@@ -1,4 +1,4 @@
-//! Choosing a group's ports.
+//! Chooses a group's ports.
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
@@ -9,7 +9,8 @@ use pillion_schemas::kinds::workload::{Mapping, Port, WorkloadSpec};
 use pillion_schemas::text::quote;
 use pillion_schemas::{Fault, Reason};
 
-use crate::memory::Standing;
+use crate::faults::network_error;
+use crate::record::NodeFacts;
 
 pub(crate) type Ports = BTreeMap<String, Mapping>;
 
@@ -22,23 +23,22 @@ pub(crate) struct Request {
 
 pub(crate) type Requests = BTreeMap<String, Request>;
 
-/// IPv4 first, which is all that a bridge maps.
-pub(crate) fn addresses(node: &Standing, network: &str) -> Result<Vec<IpAddr>, Fault> {
+/// Lists a host network's addresses, with IPv4 first, since that is all that a bridge maps.
+pub(crate) fn addresses(node: &NodeFacts, network: &str) -> Result<Vec<IpAddr>, Fault> {
     let mut all = node.networks.get(network).cloned().unwrap_or_default();
     all.sort_by_key(IpAddr::is_ipv6);
-    Some(all).filter(|all| !all.is_empty()).ok_or_else(|| {
-        let known =
-            Vec::from_iter(node.networks.iter().filter(|(_, all)| !all.is_empty()).map(|(name, _)| name.as_str()));
-        Fault::stalled(
-            Reason::NetworkError,
-            format!("the node has no address on the host network {}; it has: {}", quote(network), known.join(", ")),
-        )
-        .with_hint("Correct the port's `host_network`, or give the node agent `--host-network NAME=CIDR`")
-    })
+    if !all.is_empty() {
+        return Ok(all);
+    }
+    let known = Vec::from_iter(node.networks.iter().filter(|(_, all)| !all.is_empty()).map(|(name, _)| name.as_str()));
+    let message =
+        format!("the node has no address on the host network {}; it has: {}", quote(network), known.join(", "));
+    Err(network_error(message)
+        .with_hint("Correct the port's `host_network`, or give the node agent `--host-network NAME=CIDR`"))
 }
 
-/// The spec's, and one for each sidecar.
-pub(crate) fn requests(spec: &WorkloadSpec, node: &Standing) -> Result<Requests, Fault> {
+/// A group asks for its spec's ports, and one for each sidecar.
+pub(crate) fn requests(spec: &WorkloadSpec, node: &NodeFacts) -> Result<Requests, Fault> {
     let declared = spec.network.ports.iter().map(|(label, port)| (label.to_string(), port.clone()));
     let sidecars = spec.services.iter().filter(|service| service.connect.sidecar_service.is_some());
     let all = declared.chain(sidecars.filter_map(|service| Some((service.proxy_name()?, Port::default()))));
@@ -50,23 +50,21 @@ impl Request {
         Mapping { ip, port, to: self.port.inner().unwrap_or(port) }
     }
 
-    /// What the group has already, as far as that still does.
+    /// Returns the mapping that the group has already, if its address and its port still do.
     fn kept(&self, held: Option<&Mapping>) -> Option<Mapping> {
-        let held = held.filter(|held| {
-            self.addresses.contains(&held.ip) && self.port.r#static.is_none_or(|port| port == held.port)
-        })?;
-        Some(self.at(held.ip, held.port))
+        let Mapping { ip, port, .. } = *held?;
+        let still_does = self.addresses.contains(&ip) && self.port.r#static.is_none_or(|wanted| wanted == port);
+        still_does.then(|| self.at(ip, port))
     }
 }
 
 pub(crate) fn are_met(requests: &Requests, held: &Ports) -> bool {
-    requests.len() == held.len()
-        && requests
-            .iter()
-            .all(|(label, request)| held.get(label).is_some_and(|one| request.kept(Some(one)) == Some(*one)))
+    let is_met =
+        |(label, request): (_, &Request)| held.get(label).is_some_and(|one| request.kept(Some(one)) == Some(*one));
+    requests.len() == held.len() && requests.iter().all(is_met)
 }
 
-/// `taken` names the other groups' ports. The search for a free one begins `offset` ports into `range`. No I/O but `is_free`.
+/// `taken` names the other groups' ports. The search for a free one begins `offset` ports into `range`.
 pub(crate) fn allot(
     requests: &Requests,
     held: &Ports,
@@ -75,7 +73,7 @@ pub(crate) fn allot(
     is_free: impl Fn(SocketAddr) -> bool,
 ) -> Result<Ports, Fault> {
     let (mut ports, mut in_order) = (Ports::new(), Vec::from_iter(requests));
-    // Static ports, then those that can stay, so that a new choice takes neither.
+    // Static ports go first, then those that can stay, so that a new choice takes neither.
     in_order
         .sort_by_key(|(label, request)| (request.port.r#static.is_none(), request.kept(held.get(*label)).is_none()));
     for (label, request) in in_order {
@@ -91,19 +89,17 @@ pub(crate) fn allot(
                 let at = SocketAddr::new(ip, port);
                 let user =
                     taken.get(&at).map_or("another program".into(), |group| format!("the workload {}", quote(group)));
-                return Err(Fault::stalled(
-                    Reason::Conflict,
-                    format!("the port {at}, for {}, is in use by {user}", quote(label)),
-                )
-                .with_hint("Free it, or choose another `static`, or leave that out"));
+                let message = format!("the port {at}, for {}, is in use by {user}", quote(label));
+                let hint = "Free it, or choose another `static`, or leave that out";
+                return Err(Fault::stalled(Reason::Conflict, message).with_hint(hint));
             }
             (None, None) => {
                 let mut all = range.clone().cycle().skip(offset % range.len()).take(range.len());
-                let exhausted = || {
-                    Fault::stalled(Reason::NetworkError, format!("no port is free on {ip}"))
-                        .with_hint("Widen the runner's `--dynamic-ports`")
+                let Some(port) = all.find(|port| is_usable((ip, *port).into())) else {
+                    let exhausted = network_error(format!("no port is free on {ip}"));
+                    return Err(exhausted.with_hint("Widen the runner's `--dynamic-ports`"));
                 };
-                request.at(ip, all.find(|port| is_usable((ip, *port).into())).ok_or_else(exhausted)?)
+                request.at(ip, port)
             }
         };
         ports.insert(label.clone(), mapping);
@@ -111,7 +107,7 @@ pub(crate) fn allot(
     Ok(ports)
 }
 
-/// Any other error says nothing: a runner in a container does not have the host's addresses.
+/// Only "address in use" counts, since a runner in a container does not have the host's addresses.
 pub(crate) fn is_free(address: SocketAddr) -> bool {
     let errors = [TcpListener::bind(address).err(), UdpSocket::bind(address).err()];
     !errors.iter().flatten().any(|error| error.kind() == ErrorKind::AddrInUse)

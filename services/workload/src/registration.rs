@@ -1,37 +1,43 @@
-//! From a service in a group to the `proxy` resource that registers it. No I/O.
+//! Turns a service in a group into the `proxy` resource that registers it, with no I/O.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
+use pillion_consul::Endpoint;
 use pillion_schemas::kinds::proxy::XdsAddress;
 use pillion_schemas::kinds::workload::{AddressMode, Check, CheckType, PortRef, Service, WorkloadSpec};
 use serde_json::{Map, Value, json};
 
-use crate::group::Group;
-use crate::launch::GRPC_SOCKET;
-use crate::ports::Ports;
+use crate::group::{GRPC_SOCKET, Group};
+use crate::ports::{self, Ports};
+use crate::record::NodeFacts;
 
-/// Where a group is, as seen just now.
-pub(crate) struct Place<'a> {
+/// A placement says where a group runs: on which node and ports, and at which addresses, as far as those are known.
+pub(crate) struct Placement<'a> {
     pub(crate) group: &'a Group,
     pub(crate) spec: &'a WorkloadSpec,
     pub(crate) ports: &'a Ports,
-    /// On the default host network.
-    pub(crate) host: Option<IpAddr>,
+    pub(crate) node: &'a NodeFacts,
+    pub(crate) consul: &'a Endpoint,
     pub(crate) alloc: Option<IpAddr>,
-    /// Of the task that the service is declared in.
+    /// This is the address of the task that the service is declared in.
     pub(crate) driver: Option<IpAddr>,
 }
 
-impl Place<'_> {
-    /// `None` until the address is known. With no IP, Consul gives the service its node's.
+impl Placement<'_> {
+    fn host(&self) -> Option<IpAddr> {
+        ports::addresses(self.node, "default").ok().map(|all| all[0])
+    }
+
+    /// Returns `None` until the address is known. With no IP, Consul gives the service its node's.
     fn address(&self, mode: AddressMode, port: Option<&PortRef>) -> Option<(Option<IpAddr>, u16)> {
         let (on_host, inner) = match port {
             Some(PortRef::Label(label)) => {
-                self.ports.get(label.as_str()).map(|port| ((Some(port.ip), port.port), port.to))?
+                let mapping = self.ports.get(label.as_str())?;
+                ((Some(mapping.ip), mapping.port), mapping.to)
             }
             Some(PortRef::Number(number)) => ((None, *number), *number),
-            None => ((self.host, 0), 0),
+            None => ((self.host(), 0), 0),
         };
         match mode {
             AddressMode::Auto | AddressMode::Host => Some(on_host),
@@ -47,7 +53,7 @@ impl Place<'_> {
         }
     }
 
-    /// Where Envoy's admin interface, and a gateway's `/ready`, listen. In the host's network they must take a port that is the group's.
+    /// Returns where Envoy's admin interface, and a gateway's `/ready`, listen. In the host's network they must take a port that is the group's.
     pub(crate) fn listeners(&self, service: &Service) -> Option<[SocketAddr; 2]> {
         let ports = match self.spec.network.is_isolated() {
             true => {
@@ -75,14 +81,11 @@ impl Place<'_> {
         } else if let Some(gateway) = &service.connect.gateway {
             let mut config = Map::from_iter([("connect_timeout_ms".into(), 5000.into())]);
             // The service's address is the host's, which Envoy cannot bind in the group's network.
-            if self.spec.network.is_isolated()
-                && !gateway.proxy.config.keys().any(|key| key.starts_with("envoy_gateway_") && key.contains("bind"))
-            {
+            let is_about_binding = |key: &String| key.starts_with("envoy_gateway_") && key.contains("bind");
+            if self.spec.network.is_isolated() && !gateway.proxy.config.keys().any(is_about_binding) {
                 let any = json!({"default": {"address": "0.0.0.0", "port": self.inner_port(service)?}});
-                config.extend([
-                    ("envoy_gateway_no_default_bind".into(), true.into()),
-                    ("envoy_gateway_bind_addresses".into(), any),
-                ]);
+                config.insert("envoy_gateway_no_default_bind".into(), true.into());
+                config.insert("envoy_gateway_bind_addresses".into(), any);
             }
             config.extend(gateway.proxy.config.clone());
             (definition["Kind"], definition["Proxy"]) = ("ingress-gateway".into(), json!({"Config": config}));
@@ -92,6 +95,12 @@ impl Place<'_> {
             spec["admin_bind"] = json!(self.listeners(service)?[0]);
             if self.spec.network.is_isolated() {
                 (spec["xds_address"], spec["probe_address"]) = (format!("unix://{GRPC_SOCKET}").into(), json!(grpc?));
+            }
+        }
+        let tenancy = &self.consul.tenancy;
+        for (field, name) in [("namespace", &tenancy.namespace), ("partition", &tenancy.partition)] {
+            if let Some(name) = name {
+                spec[field] = json!(name);
             }
         }
         spec["services"] = json!([definition]);
@@ -107,13 +116,15 @@ impl Place<'_> {
             let local = upstream.address();
             json!({"DestinationName": upstream.destination_name, "LocalBindAddress": local.ip(), "LocalBindPort": local.port(), "Datacenter": upstream.datacenter})
         });
-        let alias =
-            json!({"Name": "the service behind the sidecar", "AliasService": self.group.service_id(&service.name)});
-        let listening =
-            json!({"Name": "the sidecar listens", "TCP": SocketAddr::new(port.ip, port.port), "Interval": "10s"});
+        let service_id = self.group.service_id(&service.name);
+        let mut checks = vec![json!({"Name": "the service behind the sidecar", "AliasService": service_id})];
+        if !sidecar.disable_default_tcp_check {
+            checks.push(
+                json!({"Name": "the sidecar listens", "TCP": SocketAddr::new(port.ip, port.port), "Interval": "10s"}),
+            );
+        }
         Some(json!({
-            "Address": port.ip, "Port": port.port,
-            "Checks": Vec::from_iter([alias].into_iter().chain((!sidecar.disable_default_tcp_check).then_some(listening))),
+            "Address": port.ip, "Port": port.port, "Checks": checks,
             "Proxy": {
                 "LocalServiceAddress": sidecar.proxy.local_service_address.unwrap_or(Ipv4Addr::LOCALHOST.into()),
                 "LocalServicePort": sidecar.proxy.local_service_port.or(self.inner_port(service)),
@@ -123,18 +134,19 @@ impl Place<'_> {
     }
 
     fn check(&self, service: &Service, index: usize, check: &Check) -> Option<Value> {
-        let go = |span: Duration| format!("{}ms", span.as_millis());
+        let millis = |span: Duration| format!("{}ms", span.as_millis());
         let name = check.name.clone().unwrap_or_else(|| format!("service: \"{}\" check", service.name));
         let mut definition = json!({"CheckID": self.group.check_id(&service.name, index), "Name": name});
         if check.r#type == CheckType::Script {
-            // Long enough for a slow run, and for a restart of the runner.
-            definition["TTL"] = go(check.interval.0.max(check.timeout.0) + Duration::from_secs(31)).into();
+            // The TTL is long enough for a slow run, and for a restart of the runner.
+            definition["TTL"] = millis(check.interval.0.max(check.timeout.0) + Duration::from_secs(31)).into();
             return Some(definition);
         }
-        let (ip, port) = self
-            .address(check.address_mode.unwrap_or(AddressMode::Host), check.port.as_ref().or(service.port.as_ref()))?;
-        let address = SocketAddr::new(ip.or(self.host).unwrap_or(Ipv4Addr::LOCALHOST.into()), port);
-        (definition["Interval"], definition["Timeout"]) = (go(check.interval.0).into(), go(check.timeout.0).into());
+        let mode = check.address_mode.unwrap_or(AddressMode::Host);
+        let (ip, port) = self.address(mode, check.port.as_ref().or(service.port.as_ref()))?;
+        let address = SocketAddr::new(ip.or(self.host()).unwrap_or(Ipv4Addr::LOCALHOST.into()), port);
+        (definition["Interval"], definition["Timeout"]) =
+            (millis(check.interval.0).into(), millis(check.timeout.0).into());
         match (check.r#type, &check.path) {
             (CheckType::Http, Some(path)) => {
                 definition["HTTP"] = format!("{}://{address}{path}", check.scheme()).into();
@@ -156,8 +168,10 @@ mod tests {
     fn registered(mode: &str, service: Value) -> Value {
         let spec: WorkloadSpec = from_value(json!({"network": {"mode": mode}, "services": [service]})).unwrap();
         let ports = from_value(json!({"web": {"ip": "10.0.0.5", "port": 24001, "to": 9999}, "same": {"ip": "10.1.0.5", "port": 25000, "to": 25000}})).unwrap();
-        let [host, alloc, driver] = ["10.0.0.5", "10.9.0.7", "172.17.0.2"].map(|ip| ip.parse().ok());
-        let place = Place { group: &crate::group::example(), spec: &spec, ports: &ports, host, alloc, driver };
+        let [alloc, driver] = ["10.9.0.7", "172.17.0.2"].map(|ip| ip.parse().ok());
+        let node = &from_value(json!({"networks": {"default": ["10.0.0.5"]}})).unwrap();
+        let (group, consul) = (&crate::group::example(), &Endpoint::default());
+        let place = Placement { group, spec: &spec, ports: &ports, node, consul, alloc, driver };
         place.proxy(&spec.services[0], "127.0.0.1:8502".parse().ok().as_ref()).unwrap()
     }
 

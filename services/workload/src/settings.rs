@@ -18,7 +18,7 @@ pub(crate) struct Settings {
     pub(crate) dynamic_ports: RangeInclusive<u16>,
     /// The --root of this node's CSI service. Nothing outside it is given to a task as a volume [default: as there]
     #[arg(long, env = "PILLION_VOLUME_ROOT", value_name = "DIR")]
-    pub(crate) volume_root: Option<PathBuf>,
+    volume_root: Option<PathBuf>,
     #[command(flatten)]
     pub(crate) grpc: GrpcArgs,
     #[command(flatten)]
@@ -86,20 +86,15 @@ pub(crate) struct NetworkArgs {
 }
 
 impl Settings {
-    pub(crate) fn completed(self, node: &NodeArgs) -> anyhow::Result<Self> {
-        let volume_root = match self.volume_root {
-            Some(given) => std::path::absolute(given)?,
-            None => node.directory_of("csi-node")?.join("volumes"),
-        };
-        Ok(Self { volume_root: Some(volume_root), ..self })
+    pub(crate) fn volume_root(&self, node: &NodeArgs) -> anyhow::Result<PathBuf> {
+        let Some(given) = &self.volume_root else { return Ok(node.directory_of("csi-node")?.join("volumes")) };
+        Ok(std::path::absolute(given)?)
     }
 }
 
 fn driver(text: &str) -> Result<Driver, &'static str> {
-    [Driver::Docker, Driver::Exec]
-        .into_iter()
-        .find(|driver| driver.to_string() == text)
-        .ok_or("expected docker or exec")
+    let all = [Driver::Docker, Driver::Exec];
+    all.into_iter().find(|driver| driver.to_string() == text).ok_or("expected docker or exec")
 }
 
 fn range(text: &str) -> Result<RangeInclusive<u16>, &'static str> {
@@ -108,15 +103,13 @@ fn range(text: &str) -> Result<RangeInclusive<u16>, &'static str> {
 }
 
 fn socket(text: &str) -> Result<String, &'static str> {
-    text.strip_prefix("unix://")
-        .map(Into::into)
-        .ok_or("expected unix:///PATH: tasks share files with the runner, so the engine must be local")
+    let problem = "expected unix:///PATH: tasks share files with the runner, so the engine must be local";
+    text.strip_prefix("unix://").map(Into::into).ok_or(problem)
 }
 
 fn absolute(text: &str) -> Result<PathBuf, &'static str> {
-    Some(PathBuf::from(text))
-        .filter(|path| path.is_absolute() && path.parent().is_some())
-        .ok_or("expected an absolute path other than /")
+    let path = PathBuf::from(text);
+    if path.is_absolute() && path.parent().is_some() { Ok(path) } else { Err("expected an absolute path other than /") }
 }
 
 fn interface(text: &str) -> Result<String, &'static str> {

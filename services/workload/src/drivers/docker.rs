@@ -8,7 +8,7 @@ use bollard::auth::DockerCredentials;
 use bollard::errors::Error;
 use bollard::exec::StartExecResults;
 use bollard::models::{
-    ContainerCreateBody, ContainerInspectResponse, ContainerStateStatusEnum, ExecConfig, HostConfig,
+    ContainerCreateBody, ContainerInspectResponse, ContainerStateStatusEnum, ContainerSummary, ExecConfig, HostConfig,
     HostConfigLogConfig, Mount, MountType, PortBinding,
 };
 use bollard::query_parameters::{
@@ -16,7 +16,7 @@ use bollard::query_parameters::{
     StopContainerOptions,
 };
 use bollard::{API_DEFAULT_VERSION, Docker};
-use futures::{StreamExt, TryStreamExt};
+use futures::{FutureExt, StreamExt, TryStreamExt};
 use pillion_oci::Credentials;
 use pillion_schemas::kinds::Reference;
 use pillion_schemas::kinds::workload::Driver;
@@ -24,10 +24,11 @@ use pillion_schemas::{Fault, Reason};
 use secrecy::ExposeSecret;
 use tokio::sync::{Mutex, OnceCell};
 
-use super::{Exit, HOLDER, Instance, LOG_BYTES, Ran, State, TRIAL, Tail, holder, kill_inside};
-use crate::group::{Group, Home};
-use crate::launch::{Launch, Net};
+use super::{Exit, Instance, LOG_BYTES, PAUSE, PREFLIGHT, Script, ScriptOutput, State, Tail, kill_inside};
+use crate::faults::driver_error;
+use crate::group::{Group, RunnerDir};
 use crate::settings::DockerArgs;
+use crate::task::{Launch, Net};
 
 const GROUP: &str = "pillion.group";
 const WORKLOAD: &str = "pillion.workload";
@@ -36,13 +37,13 @@ const SIGNATURE: &str = "pillion.signature";
 const TIMEOUT: Duration = Duration::from_secs(60);
 const PULL_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 
-pub(crate) struct Engine {
+pub(crate) struct DockerDriver {
     settings: DockerArgs,
     client: OnceCell<Docker>,
     /// A second import would take the tag from an image that is in use.
-    importing: Mutex<()>,
-    /// Held for as long as a trial's container is in use.
-    pub(super) trying: Mutex<()>,
+    pub(super) import_lock: Mutex<()>,
+    /// This is held while a preflight's container is in use, so that the garbage collector leaves it alone.
+    pub(super) preflight_lock: Mutex<()>,
 }
 
 fn is_absent(error: &Error) -> bool {
@@ -53,62 +54,68 @@ pub(super) fn unless_absent<T>(result: Result<T, Error>) -> Result<Option<T>, Er
     result.map(Some).or_else(|error| if is_absent(&error) { Ok(None) } else { Err(error) })
 }
 
-impl Engine {
+impl DockerDriver {
     pub(crate) fn new(settings: DockerArgs) -> Self {
-        Self { settings, client: OnceCell::new(), importing: Mutex::new(()), trying: Mutex::new(()) }
+        Self { settings, client: OnceCell::new(), import_lock: Mutex::new(()), preflight_lock: Mutex::new(()) }
     }
 
-    pub(super) fn fault(&self, error: Error) -> Fault {
+    fn fault(&self, error: Error) -> Fault {
         match error {
             Error::DockerResponseServerError { message, .. } | Error::DockerStreamError { error: message } => {
-                Fault::stalled(Reason::DriverError, format!("Docker answered: {message}"))
+                driver_error(format!("Docker answered: {message}"))
             }
-            other => Fault::awaited(
-                Reason::DriverError,
-                format!("no answer from Docker at {}: {other}", self.settings.docker_host),
-            )
-            .with_hint("Start Docker and let the runner use its socket, or correct `DOCKER_HOST`"),
+            other => {
+                let message = format!("no answer from Docker at {}: {other}", self.settings.docker_host);
+                Fault::awaited(Reason::DriverError, message)
+                    .with_hint("Start Docker and let the runner use its socket, or correct `DOCKER_HOST`")
+            }
         }
     }
 
     pub(super) async fn client(&self) -> Result<&Docker, Fault> {
         let connect = async || {
-            Docker::connect_with_unix(&self.settings.docker_host, TIMEOUT.as_secs(), API_DEFAULT_VERSION)?
-                .negotiate_version()
-                .await
+            let docker = Docker::connect_with_unix(&self.settings.docker_host, TIMEOUT.as_secs(), API_DEFAULT_VERSION)?;
+            docker.negotiate_version().await
         };
         self.client.get_or_try_init(connect).await.map_err(|error| self.fault(error))
     }
 
+    pub(super) async fn call<'a, T, F>(&'a self, request: impl FnOnce(&'a Docker) -> F) -> Result<T, Fault>
+    where
+        F: Future<Output = Result<T, Error>>,
+    {
+        request(self.client().await?).await.map_err(|error| self.fault(error))
+    }
+
+    async fn containers(&self, filters: &[(&str, &str)]) -> Result<Vec<ContainerSummary>, Fault> {
+        let filters = Some(filters.iter().map(|&(name, value)| (name.into(), vec![value.into()])).collect());
+        let options = ListContainersOptions { all: true, filters, ..Default::default() };
+        self.call(|docker| docker.list_containers(Some(options))).await
+    }
+
     pub(super) async fn list(&self, group: &Group) -> Result<BTreeMap<String, Instance>, Fault> {
-        let (docker, mut all) = (self.client().await?, BTreeMap::new());
-        let filters = Some([("label".into(), vec![format!("{GROUP}={}", group.id)])].into());
-        let listed =
-            docker.list_containers(Some(ListContainersOptions { all: true, filters, ..Default::default() })).await;
-        for id in listed.map_err(|error| self.fault(error))?.into_iter().filter_map(|container| container.id) {
-            all.extend(
-                unless_absent(docker.inspect_container(&id, None).await)
-                    .map_err(|error| self.fault(error))?
-                    .and_then(instance),
-            );
+        let containers = self.containers(&[("label", &format!("{GROUP}={}", group.id))]).await?;
+        let mut all = BTreeMap::new();
+        for id in containers.into_iter().filter_map(|container| container.id) {
+            let container = self.call(|docker| docker.inspect_container(&id, None).map(unless_absent)).await?;
+            all.extend(container.and_then(instance));
         }
         Ok(all)
     }
 
-    /// Removes the containers of this runner's that never ran: a trial's, and those of a group that `is_gone`.
-    pub(crate) async fn remove_unstarted(&self, home: &Home, is_gone: impl Fn(&Group) -> bool) -> Result<(), Fault> {
-        let (docker, _alone) = (self.client().await?, self.trying.lock().await);
-        let filters = Some([("label".into(), vec![GROUP.into()]), ("status".into(), vec!["created".into()])].into());
-        let listed =
-            docker.list_containers(Some(ListContainersOptions { all: true, filters, ..Default::default() })).await;
-        for container in listed.map_err(|error| self.fault(error))? {
-            let labels = container.labels.unwrap_or_default();
-            let group = labels.get(WORKLOAD).and_then(|name| name.parse().ok()).map(|name| home.group(&name));
-            let is_stray = group.is_some_and(|group| {
-                labels.get(GROUP) == Some(&group.id)
-                    && (is_gone(&group) || labels.get(TASK).is_some_and(|task| task == TRIAL))
-            });
-            if let Some(id) = container.id.filter(|_| is_stray) {
+    /// Removes the containers of this runner's that never ran: a preflight's, and those of a group that `is_gone`.
+    pub(crate) async fn remove_unstarted(
+        &self,
+        dir: &RunnerDir,
+        is_gone: impl Fn(&Group) -> bool,
+    ) -> Result<(), Fault> {
+        let _guard = self.preflight_lock.lock().await;
+        for container in self.containers(&[("label", GROUP), ("status", "created")]).await? {
+            let (Some(id), Some(labels)) = (container.id, container.labels) else { continue };
+            let Some(Ok(name)) = labels.get(WORKLOAD).map(|name| name.parse()) else { continue };
+            let group = dir.group(&name);
+            let is_preflight = labels.get(TASK).is_some_and(|task| task == PREFLIGHT);
+            if labels.get(GROUP) == Some(&group.id) && (is_preflight || is_gone(&group)) {
                 self.remove(&id, Duration::ZERO).await?;
             }
         }
@@ -119,29 +126,24 @@ impl Engine {
     pub(super) async fn start(&self, group: &Group, launch: &Launch, exists: bool) -> Result<(), Fault> {
         let name = group.container(&launch.task);
         if !exists {
-            self.fetch(launch.image.as_deref().unwrap_or_default()).await?;
+            self.pull(launch.image.as_deref().unwrap_or_default()).await?;
             self.create(&name, definition(group, launch)).await?;
         }
-        self.client().await?.start_container(&name, None).await.map_err(|error| self.fault(error))
+        self.call(|docker| docker.start_container(&name, None)).await
     }
 
     pub(super) async fn create(&self, name: &str, definition: ContainerCreateBody) -> Result<(), Fault> {
         self.remove(name, Duration::ZERO).await?;
         let options = CreateContainerOptions { name: Some(name.into()), ..Default::default() };
-        self.client()
-            .await?
-            .create_container(Some(options), definition)
-            .await
-            .map(drop)
-            .map_err(|error| self.fault(error))
+        self.call(|docker| docker.create_container(Some(options), definition)).await.map(drop)
     }
 
     pub(crate) async fn has(&self, image: &str) -> Result<bool, Fault> {
-        Ok(unless_absent(self.client().await?.inspect_image(image).await).map_err(|error| self.fault(error))?.is_some())
+        Ok(self.call(|docker| docker.inspect_image(image).map(unless_absent)).await?.is_some())
     }
 
     /// Pulls an image that the node does not have.
-    pub(crate) async fn fetch(&self, image: &str) -> Result<(), Fault> {
+    pub(crate) async fn pull(&self, image: &str) -> Result<(), Fault> {
         if self.has(image).await? {
             return Ok(());
         }
@@ -163,61 +165,21 @@ impl Engine {
         let pull = self.client().await?.create_image(Some(options), None, credentials).try_for_each(async |_| Ok(()));
         match tokio::time::timeout(PULL_TIMEOUT, pull).await {
             Ok(Ok(())) => Ok(()),
-            Ok(Err(error)) => Err(failed(
-                if is_absent(&error) { Reason::ImageNotFound } else { Reason::RegistryUnreachable },
-                self.fault(error).message(),
-            )),
+            Ok(Err(error)) if is_absent(&error) => Err(failed(Reason::ImageNotFound, self.fault(error).message())),
+            Ok(Err(error)) => Err(failed(Reason::RegistryUnreachable, self.fault(error).message())),
             Err(_) => Err(failed(Reason::RegistryUnreachable, "it takes over 15 minutes")),
         }
     }
 
-    /// Starts the container that holds the group's network, and returns its process id.
-    pub(crate) async fn hold_network(&self, group: &Group) -> Result<i64, Fault> {
-        let (docker, name) = (self.client().await?, group.container(HOLDER));
-        let alone = self.importing.lock().await;
-        if !self.has(holder::IMAGE).await? {
-            let layer = holder::layer().map_err(|error| Fault::stalled(Reason::Unsupported, error.to_string()))?;
-            let options = CreateImageOptions {
-                from_src: Some("-".into()),
-                repo: Some(holder::IMAGE.into()),
-                ..Default::default()
-            };
-            let import = docker.create_image(Some(options), Some(bollard::body_full(layer.into())), None);
-            import.try_for_each(async |_| Ok(())).await.map_err(|error| self.fault(error))?;
-        }
-        drop(alone);
-        let host = HostConfig {
-            network_mode: Some("none".into()),
-            cap_drop: Some(vec!["ALL".into()]),
-            readonly_rootfs: Some(true),
-            ..Default::default()
-        };
-        let definition = ContainerCreateBody {
-            image: Some(holder::IMAGE.into()),
-            cmd: Some(vec![holder::PROGRAM.into()]),
-            user: Some("65534:65534".into()),
-            stop_signal: Some("SIGKILL".into()),
-            labels: Some(labels(group, HOLDER, String::new())),
-            host_config: Some(host),
-            ..Default::default()
-        };
-        self.create(&name, definition).await?;
-        let started =
-            async { docker.start_container(&name, None).await.and(docker.inspect_container(&name, None).await) };
-        let pid =
-            started.await.map_err(|error| self.fault(error))?.state.and_then(|state| state.pid).filter(|pid| *pid > 0);
-        pid.ok_or_else(|| Fault::stalled(Reason::DriverError, format!("the container {name} ended at once")))
-    }
-
-    pub(super) async fn remove(&self, name: &str, patience: Duration) -> Result<(), Fault> {
-        let docker = self.client().await?.clone().with_timeout(TIMEOUT + patience);
-        let stop = StopContainerOptions { t: Some(patience.as_millis().div_ceil(1000) as i32), signal: None };
-        if unless_absent(docker.stop_container(name, Some(stop)).await).map_err(|error| self.fault(error))?.is_some() {
+    pub(super) async fn remove(&self, name: &str, grace: Duration) -> Result<(), Fault> {
+        let docker = self.client().await?.clone().with_timeout(TIMEOUT + grace);
+        let stop = StopContainerOptions { t: Some(grace.as_millis().div_ceil(1000) as i32), signal: None };
+        let remove = async {
+            docker.stop_container(name, Some(stop)).await?;
             let with_its_volumes = RemoveContainerOptions { force: true, v: true, link: false };
-            unless_absent(docker.remove_container(name, Some(with_its_volumes)).await)
-                .map_err(|error| self.fault(error))?;
-        }
-        Ok(())
+            docker.remove_container(name, Some(with_its_volumes)).await
+        };
+        unless_absent(remove.await).map(drop).map_err(|error| self.fault(error))
     }
 
     pub(super) async fn wait(&self, name: &str) {
@@ -226,15 +188,16 @@ impl Engine {
         }
     }
 
-    pub(super) async fn run_inside(&self, name: &str, command: &[String], timeout: Duration) -> Result<Ran, Fault> {
+    pub(super) async fn run_script(&self, group: &Group, script: &Script) -> Result<ScriptOutput, Fault> {
         let (docker, mut tail) = (self.client().await?, Tail::default());
+        let name = group.container(&script.task);
         let config = ExecConfig {
-            cmd: Some(command.into()),
+            cmd: Some(script.words.clone()),
             attach_stdout: Some(true),
             attach_stderr: Some(true),
             ..Default::default()
         };
-        let exec = docker.create_exec(name, config).await.map_err(|error| self.fault(error))?.id;
+        let exec = docker.create_exec(&name, config).await.map_err(|error| self.fault(error))?.id;
         let run = async {
             if let StartExecResults::Attached { mut output, .. } = docker.start_exec(&exec, None).await? {
                 while let Some(chunk) = output.try_next().await? {
@@ -248,21 +211,21 @@ impl Engine {
                 }
             }
         };
-        let code = tokio::time::timeout(timeout, run).await.ok().transpose().map_err(|error| self.fault(error))?;
-        // The engine has no call for this.
+        let in_time = tokio::time::timeout(script.timeout, run).await.ok();
+        let code = in_time.transpose().map_err(|error| self.fault(error))?;
+        // Docker has no call that kills an exec.
         if code.is_none()
             && let Ok(facts) = docker.inspect_exec(&exec).await
             && let Some((pid, container)) = facts.pid.zip(facts.container_id)
         {
             kill_inside(pid, &container);
         }
-        Ok(Ran { code, output: tail })
+        Ok(ScriptOutput { code, output: tail })
     }
 
     pub(crate) async fn logs(&self, name: &str) -> Result<Vec<u8>, Fault> {
-        let lines =
-            self.client().await?.logs(name, Some(LogsOptions { stdout: true, stderr: true, ..Default::default() }));
-        lines.map_ok(|line| line.as_ref().to_vec()).try_concat().await.map_err(|error| self.fault(error))
+        let options = LogsOptions { stdout: true, stderr: true, ..Default::default() };
+        self.call(|docker| docker.logs(name, Some(options)).map_ok(|line| line.as_ref().to_vec()).try_concat()).await
     }
 }
 
@@ -273,10 +236,8 @@ fn login(credentials: Credentials) -> DockerCredentials {
         }
         Credentials::Basic(header) => {
             let pair = BASE64_STANDARD.decode(header.expose_secret().trim_start_matches("Basic ")).unwrap_or_default();
-            let (username, password) = String::from_utf8_lossy(&pair)
-                .split_once(':')
-                .map(|(user, password)| (user.into(), password.into()))
-                .unzip();
+            let pair = String::from_utf8_lossy(&pair);
+            let (username, password) = pair.split_once(':').map(|(user, secret)| (user.into(), secret.into())).unzip();
             DockerCredentials { username, password, ..Default::default() }
         }
     }
@@ -305,8 +266,8 @@ fn definition(group: &Group, launch: &Launch) -> ContainerCreateBody {
     let mut bindings = HashMap::<_, Option<Vec<_>>>::new();
     let network = match &launch.network {
         Net::Host => "host".into(),
-        Net::Group => format!("container:{}", group.container(HOLDER)),
-        Net::Engine(ports) => {
+        Net::Group => format!("container:{}", group.container(PAUSE)),
+        Net::DockerBridge(ports) => {
             for (port, protocol) in ports.iter().flat_map(|port| [(port, "tcp"), (port, "udp")]) {
                 let binding =
                     PortBinding { host_ip: Some(port.ip.to_string()), host_port: Some(port.port.to_string()) };
@@ -315,7 +276,7 @@ fn definition(group: &Group, launch: &Launch) -> ContainerCreateBody {
             "bridge".into()
         }
     };
-    // Unlike `Binds`, these fail if the source is missing, and take any character in a path.
+    // Unlike `Binds`, `Mounts` fail if the source is missing, and take any character in a path.
     let mounts = launch.mounts.iter().map(|mount| Mount {
         typ: Some(MountType::BIND),
         source: Some(mount.source.clone()),
@@ -323,8 +284,8 @@ fn definition(group: &Group, launch: &Launch) -> ContainerCreateBody {
         read_only: Some(mount.read_only),
         ..Default::default()
     });
-    let (memory, log_files) =
-        (i64::from(launch.memory) << 20, [("max-size".into(), LOG_BYTES.to_string()), ("max-file".into(), "2".into())]);
+    let memory = i64::from(launch.memory) << 20;
+    let log_files = [("max-size".into(), LOG_BYTES.to_string()), ("max-file".into(), "2".into())];
     ContainerCreateBody {
         image: launch.image.clone(),
         entrypoint: launch.entrypoint.clone(),

@@ -1,4 +1,4 @@
-//! The `exec` driver: a program of the host's, isolated by runc.
+//! The `exec` driver runs a program of the host's, isolated by runc.
 //!
 //! Each task has a [shim](super::shim), which holds a lock for as long as the task lives. So the state of a task is read
 //! from its bundle, with no process id to go stale.
@@ -19,29 +19,26 @@ use tokio::net::unix::pipe;
 use tokio::process::Command;
 
 use super::shim::{self, EXIT, LOGS, PID};
-use super::{Instance, Ran, State, Tail, bundle, kill_inside};
+use super::{Instance, Script, ScriptOutput, State, Tail, bundle, kill_inside};
+use crate::faults::driver_error;
 use crate::group::{Group, names_in};
-use crate::launch::Launch;
 use crate::settings::ExecArgs;
+use crate::task::Launch;
 
-/// It holds the launch's signature.
+/// The lock file holds the launch's signature.
 const LOCK: &str = "lock";
 const TIMEOUT: Duration = Duration::from_secs(60);
-/// The id may have gone to another process, or the shim may die and leave its task.
-const TRUST_IN_A_PID: Duration = Duration::from_secs(5);
+/// A process id is trusted only for this long, since it may have gone to another process, or the shim may have died.
+const PID_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub(super) struct Runc {
+pub(crate) struct ExecDriver {
     pub(super) settings: ExecArgs,
-    /// Where runc keeps its state.
+    /// runc keeps its state here.
     pub(super) root: PathBuf,
 }
 
 fn bundle_of(group: &Group, task: &str) -> PathBuf {
     group.task_directory(task).join("bundle")
-}
-
-fn failed(what: impl std::fmt::Display) -> Fault {
-    Fault::stalled(Reason::DriverError, what.to_string())
 }
 
 fn instance(bundle: &Path) -> io::Result<Option<Instance>> {
@@ -52,70 +49,66 @@ fn instance(bundle: &Path) -> io::Result<Option<Instance>> {
     let state = match lock.try_lock_shared() {
         Err(TryLockError::WouldBlock) => State::Running(None),
         Err(TryLockError::Error(error)) => return Err(error),
-        // Let go of by name: a child that is being forked just now has the descriptor too.
-        Ok(()) => lock.unlock().map(|()| {
-            State::Ended(
-                fs::read(bundle.join(EXIT))
-                    .ok()
-                    .and_then(|exit| serde_json::from_slice(&exit).ok())
-                    .unwrap_or_default(),
-            )
-        })?,
+        Ok(()) => {
+            // Closing the file is not enough: a process that is being forked just now has the descriptor too.
+            lock.unlock()?;
+            let exit = fs::read(bundle.join(EXIT)).unwrap_or_default();
+            State::Ended(serde_json::from_slice(&exit).unwrap_or_default())
+        }
     };
     // A damaged signature matches no launch, and must not keep the task from being stopped.
     Ok(Some(Instance { driver: Driver::Exec, signature: io::read_to_string(lock).unwrap_or_default(), state }))
 }
 
 pub(super) async fn list(group: &Group) -> Result<BTreeMap<String, Instance>, Fault> {
-    let owned = group.clone();
-    let read = move |tasks: &Path| {
-        let mut all = BTreeMap::new();
-        for task in names_in(tasks)? {
-            all.extend(instance(&bundle_of(&owned, &task))?.map(|found| (task, found)));
-        }
-        Ok(all)
-    };
-    files::attempt("read", &group.tasks_directory(), read).await
+    let mut all = BTreeMap::new();
+    for (task, _) in group.task_directories().await? {
+        let found = files::attempt("read", &bundle_of(group, &task), instance).await?;
+        all.extend(found.map(|found| (task, found)));
+    }
+    Ok(all)
 }
 
 fn may_be_running(bundle: &Path) -> bool {
     instance(bundle).map_or(true, |found| found.is_some_and(|found| matches!(found.state, State::Running(_))))
 }
 
-async fn wait(group: &Group, task: &str, pause: Duration) {
-    let bundle = bundle_of(group, task);
-    while may_be_running(&bundle) {
-        tokio::time::sleep(pause).await;
-    }
+/// Returns whether the task has ended within `limit`.
+async fn ends_within(bundle: &Path, limit: Duration) -> bool {
+    let poll = async {
+        while may_be_running(bundle) {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    };
+    tokio::time::timeout(limit, poll).await.is_ok()
 }
 
-/// Like [`wait`], for a task that may run for months. The lock still decides: the process id only says when to look.
+/// Waits for a task that may run for months. The lock still decides: the process id only says when to look.
 pub(super) async fn watch(group: &Group, task: &str) {
     let bundle = bundle_of(group, task);
     while may_be_running(&bundle) {
-        let _ = tokio::time::timeout(TRUST_IN_A_PID, process_end(&bundle.join(PID))).await;
+        let _ = tokio::time::timeout(PID_TIMEOUT, process_end(&bundle.join(PID))).await;
         // The shim has yet to write down how it ended.
         tokio::time::sleep(Duration::from_millis(100)).await;
     }
 }
 
-/// `None`, at once, if the process is gone or cannot be watched.
+/// Returns `None` at once if the process is gone or cannot be watched.
 async fn process_end(pid_file: &Path) -> Option<()> {
     let pid = Pid::from_raw(fs::read_to_string(pid_file).ok()?.trim().parse().ok().filter(|pid| *pid > 0)?)?;
-    // It is no pipe, but it is only polled, and `AsyncFd` is unsafe.
+    // A pidfd is no pipe, but it is only polled, and `AsyncFd` is unsafe.
     let process = pipe::Receiver::from_owned_fd_unchecked(pidfd_open(pid, PidfdFlags::empty()).ok()?).ok()?;
     process.readable().await.ok()
 }
 
-/// `None` unless it has run under this driver, and no other has started it since.
+/// Returns `None` unless the task has run under this driver, and no other has started it since.
 pub(crate) fn logs(group: &Group, task: &str) -> io::Result<Option<Vec<u8>>> {
     let bundle = bundle_of(group, task);
-    Ok(bundle
-        .try_exists()?
-        .then(|| LOGS.iter().rev().flat_map(|name| fs::read(bundle.join(name)).unwrap_or_default()).collect()))
+    let read = |name: &&str| fs::read(bundle.join(name)).unwrap_or_default();
+    Ok(bundle.try_exists()?.then(|| LOGS.iter().rev().flat_map(read).collect()))
 }
 
-/// Of either version, with the processes in them.
+/// Removes a container's cgroups, of either version, and kills the processes in them.
 fn remove_cgroups(container: &str) -> io::Result<()> {
     let root = Path::new("/sys/fs/cgroup");
     for hierarchy in names_in(root)?.iter().map(|name| root.join(name)).chain([root.into()]) {
@@ -131,22 +124,21 @@ fn remove_cgroups(container: &str) -> io::Result<()> {
     Ok(())
 }
 
-impl Runc {
+impl ExecDriver {
     fn command(&self) -> Command {
-        let mut command = Command::new(&self.settings.runc);
-        command.arg("--root").arg(&self.root).stdin(Stdio::null()).kill_on_drop(true);
+        let mut command = Command::from(shim::runc(&self.settings.runc, &self.root));
+        command.kill_on_drop(true);
         command
     }
 
     pub(super) async fn run(&self, arguments: &[&str]) -> Result<(), Fault> {
-        let output = tokio::time::timeout(TIMEOUT, self.command().args(arguments).output())
-            .await
-            .map_err(|_| failed("runc does not end"))?;
+        let output = tokio::time::timeout(TIMEOUT, self.command().args(arguments).output()).await;
+        let output = output.map_err(|_| driver_error("runc does not end"))?;
         let output = output.map_err(|error| {
-            failed(format_args!("cannot run {}: {error}", self.settings.runc.display()))
+            driver_error(format!("cannot run {}: {error}", self.settings.runc.display()))
                 .with_hint("Install runc, or set the runner's `--runc`")
         })?;
-        if output.status.success() { Ok(()) } else { Err(failed(String::from_utf8_lossy(&output.stderr))) }
+        if output.status.success() { Ok(()) } else { Err(driver_error(String::from_utf8_lossy(&output.stderr))) }
     }
 
     /// runc does nothing for a container whose state is damaged, so that one is ended through its cgroups.
@@ -172,89 +164,71 @@ impl Runc {
             let lock = File::open(bundle.join(LOCK))?;
             lock.lock().map(|()| lock)
         };
-        // Taken here and handed over as its standard input, so that there is no moment at which the task seems to have ended.
+        // The lock is taken here and handed over as the shim's standard input, so that the task never seems to have ended.
         let lock = files::attempt("prepare", &bundle, prepare).await?;
         let mut command = Command::new("/proc/self/exe");
         command.arg0(shim::NAME).arg(&self.settings.runc).arg(&self.root).arg(&bundle).arg(&name);
-        command
-            .env_clear()
-            .envs(std::env::var_os("PATH").map(|path| ("PATH", path)))
-            .stdin(lock)
-            .stdout(Stdio::piped())
-            .stderr(Stdio::null());
+        command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+        command.stdin(lock).stdout(Stdio::piped()).stderr(Stdio::null());
         let mut shim =
-            command.spawn().map_err(|error| failed(format_args!("cannot start the task's shim: {error}")))?;
+            command.spawn().map_err(|error| driver_error(format!("cannot start the task's shim: {error}")))?;
         drop(command);
         let answer = async { BufReader::new(shim.stdout.take()?).lines().next_line().await.ok()? };
         match tokio::time::timeout(TIMEOUT, answer).await.ok().flatten() {
             Some(line) if line == shim::STARTED => Ok(()),
             why => {
                 let _ = tokio::time::timeout(TIMEOUT, shim.wait()).await;
-                Err(failed(why.as_deref().unwrap_or("the task's shim does not answer")))
+                Err(driver_error(why.as_deref().unwrap_or("the task's shim does not answer")))
             }
         }
     }
 
-    pub(super) async fn remove(&self, group: &Group, task: &str, patience: Duration) -> Result<(), Fault> {
+    pub(super) async fn remove(&self, group: &Group, task: &str, grace: Duration) -> Result<(), Fault> {
         let (bundle, name) = (bundle_of(group, task), group.container(task));
         if !bundle.exists() {
             return Ok(());
         }
-        let ended =
-            async |within| tokio::time::timeout(within, wait(group, task, Duration::from_millis(20))).await.is_ok();
         if self.run(&["kill", &name, "TERM"]).await.is_ok() {
-            ended(patience).await;
+            ends_within(&bundle, grace).await;
         }
         self.delete(&name).await?;
-        if !ended(Duration::from_secs(10)).await {
-            return Err(Fault::awaited(
-                Reason::DriverError,
-                format!("the task `{task}` was sent SIGKILL, and has not ended"),
-            ));
+        if !ends_within(&bundle, Duration::from_secs(10)).await {
+            let message = format!("the task `{task}` was sent SIGKILL, and has not ended");
+            return Err(Fault::awaited(Reason::DriverError, message));
         }
-        // Its mounts were in a namespace of its own, so there is nothing here to delete through.
+        // The task's mounts were in a namespace of its own, so there is nothing here to delete through.
         files::attempt("remove", &bundle, |bundle| fs::remove_dir_all(bundle)).await
     }
 
-    pub(super) async fn run_inside(
-        &self,
-        group: &Group,
-        task: &str,
-        arguments: &[String],
-        timeout: Duration,
-    ) -> Result<Ran, Fault> {
-        let (name, mut tail) = (group.container(task), Tail::default());
-        let pid_file = bundle_of(group, task).join(format!("check-{:016x}.pid", fastrand::u64(..)));
+    pub(super) async fn run_script(&self, group: &Group, script: &Script) -> Result<ScriptOutput, Fault> {
+        let (name, mut tail) = (group.container(&script.task), Tail::default());
+        let pid_file = bundle_of(group, &script.task).join(format!("check-{:016x}.pid", fastrand::u64(..)));
         let run = async {
             let (reader, writer) = io::pipe()?;
             let mut command = self.command();
-            command
-                .arg("exec")
-                .arg("--pid-file")
-                .arg(&pid_file)
-                .arg(&name)
-                .args(arguments)
-                .stdout(writer.try_clone()?)
-                .stderr(writer);
-            let (mut child, mut reader, mut chunk) =
-                (command.spawn()?, pipe::Receiver::from_owned_fd(reader.into())?, [0; 1024]);
+            command.args(["exec", "--pid-file"]).arg(&pid_file).arg(&name).args(&script.words);
+            let mut runc = command.stdout(writer.try_clone()?).stderr(writer).spawn()?;
+            let (mut reader, mut chunk) = (pipe::Receiver::from_owned_fd(reader.into())?, [0; 1024]);
             drop(command);
             let finish = async {
                 while let count @ 1.. = reader.read(&mut chunk).await? {
                     tail.push(&chunk[..count]);
                 }
-                child.wait().await
+                runc.wait().await
             };
-            let ended = tokio::time::timeout(timeout, finish).await.ok().transpose()?;
+            let ended = tokio::time::timeout(script.timeout, finish).await.ok().transpose()?;
             if ended.is_none() {
                 kill_inside(fs::read_to_string(&pid_file).unwrap_or_default().trim().parse().unwrap_or(0), &name);
-                // It reaps the command. Were it killed first, the task could not end until the host's init had.
-                let _ = tokio::time::timeout(Duration::from_secs(1), child.wait()).await;
+                // runc reaps the command. Were it killed first, the task could not end until the host's init had.
+                let _ = tokio::time::timeout(Duration::from_secs(1), runc.wait()).await;
             }
             io::Result::Ok(ended.map(|status| status.code().unwrap_or(255).into()))
         };
         let code = run.await;
         let _ = fs::remove_file(pid_file);
-        Ok(Ran { code: code.map_err(|error| failed(format_args!("cannot run runc: {error}")))?, output: tail })
+        Ok(ScriptOutput {
+            code: code.map_err(|error| driver_error(format!("cannot run runc: {error}")))?,
+            output: tail,
+        })
     }
 }

@@ -1,36 +1,38 @@
-//! Running tasks. They outlive the runner, which finds them again by name.
+//! The drivers run tasks. A task outlives the runner, which finds it again by name.
 
 mod bundle;
 mod docker;
 mod exec;
-mod holder;
+mod pause;
+mod preflight;
 mod shim;
-mod trial;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
 use pillion_schemas::Fault;
 use pillion_schemas::kinds::workload::Driver;
+use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use serde::{Deserialize, Serialize};
 
-pub(crate) use docker::Engine;
+pub(crate) use docker::DockerDriver;
 pub(crate) use exec::logs as exec_logs;
+pub(crate) use preflight::{Preflight, PreflightResults};
 pub use shim::run_as_shim;
-pub(crate) use trial::Trial;
 
-use crate::group::{Group, Home};
-use crate::launch::Launch;
+use crate::group::{Group, RunnerDir};
 use crate::settings::Settings;
+use crate::task::Launch;
 
-/// The container that holds a group's network. No task can have this name.
-pub(crate) const HOLDER: &str = "_network";
-/// The container in which an image is looked at.
-const TRIAL: &str = "_trial";
-/// Of each of a task's two log files.
+/// The pause container keeps a group's network namespace for Docker. No task can have this name.
+pub(crate) const PAUSE: &str = "_network";
+/// A preflight looks into an image through a container of this name.
+const PREFLIGHT: &str = "_trial";
+/// Each of a task's two log files grows to this size.
 const LOG_BYTES: u64 = 4 << 20;
 
+/// An instance is a task as its driver has it.
 #[derive(Clone, Debug)]
 pub(crate) struct Instance {
     pub(crate) driver: Driver,
@@ -41,7 +43,7 @@ pub(crate) struct Instance {
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum State {
     Created,
-    /// With its address on Docker's own bridge.
+    /// The address is the one on Docker's own bridge.
     Running(Option<IpAddr>),
     Ended(Exit),
 }
@@ -49,19 +51,27 @@ pub(crate) enum State {
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Exit {
-    /// 128 and more for a signal.
+    /// A signal gives 128 and more.
     pub(crate) code: Option<i64>,
     pub(crate) is_out_of_memory: bool,
 }
 
-/// How a command inside a task ended.
-pub(crate) struct Ran {
-    /// With none, it was killed for taking too long.
+/// A script is a command to run inside a task.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Script {
+    pub(crate) task: String,
+    pub(crate) driver: Driver,
+    pub(crate) words: Vec<String>,
+    pub(crate) timeout: Duration,
+}
+
+pub(crate) struct ScriptOutput {
+    /// A script with no code was killed for taking too long.
     pub(crate) code: Option<i64>,
     pub(crate) output: Tail,
 }
 
-/// The last 4 KiB.
+/// A tail keeps the last 4 KiB of some output.
 #[derive(Default)]
 pub(crate) struct Tail(pub(crate) Vec<u8>);
 
@@ -73,80 +83,56 @@ impl Tail {
 }
 
 pub(crate) struct Drivers {
-    pub(crate) engine: Engine,
-    runc: exec::Runc,
+    pub(crate) docker: DockerDriver,
+    pub(crate) exec: exec::ExecDriver,
+    pub(crate) is_docker_enabled: bool,
 }
 
 impl Drivers {
-    pub(crate) fn new(settings: &Settings, home: &Home) -> Self {
+    pub(crate) fn new(settings: &Settings, runner_dir: &RunnerDir) -> Self {
         Self {
-            engine: Engine::new(settings.docker.clone()),
-            runc: exec::Runc { settings: settings.exec.clone(), root: home.path.join("runc") },
+            is_docker_enabled: settings.driver.contains(&Driver::Docker),
+            docker: DockerDriver::new(settings.docker.clone()),
+            exec: exec::ExecDriver { settings: settings.exec.clone(), root: runner_dir.path.join("runc") },
         }
     }
 
-    /// By task.
-    pub(crate) async fn list(
-        &self,
-        group: &Group,
-        drivers: &BTreeSet<Driver>,
-    ) -> Result<BTreeMap<String, Instance>, Fault> {
+    pub(crate) async fn list(&self, group: &Group, ask_docker: bool) -> Result<BTreeMap<String, Instance>, Fault> {
         let mut all = exec::list(group).await?;
-        if drivers.contains(&Driver::Docker) {
-            all.extend(self.engine.list(group).await?);
+        if ask_docker {
+            all.extend(self.docker.list(group).await?);
         }
         Ok(all)
     }
 
-    /// Fails if such a task is sure not to start. Nothing is run.
-    pub(crate) async fn try_out(&self, group: &Group, driver: Driver, trial: &Trial<'_>) -> Result<(), Fault> {
-        match driver {
-            Driver::Docker => self.engine.try_out(group, trial).await,
-            Driver::Exec => self.runc.try_out(trial).await,
-        }
-    }
-
-    /// With `exists`, there is one already, which was made for this launch and is not running.
+    /// With `exists`, the task has an instance already, which was made for this launch and is not running.
     pub(crate) async fn start(&self, group: &Group, launch: &Launch, exists: bool) -> Result<(), Fault> {
         match launch.driver {
-            Driver::Docker => self.engine.start(group, launch, exists).await,
-            Driver::Exec => self.runc.start(group, launch).await,
+            Driver::Docker => self.docker.start(group, launch, exists).await,
+            Driver::Exec => self.exec.start(group, launch).await,
         }
     }
 
-    /// Returns only once it has exited. One that is gone is no error.
-    pub(crate) async fn remove(
-        &self,
-        group: &Group,
-        task: &str,
-        driver: Driver,
-        patience: Duration,
-    ) -> Result<(), Fault> {
+    /// Returns only once the task has exited. One that is gone is no error.
+    pub(crate) async fn remove(&self, group: &Group, task: &str, driver: Driver, grace: Duration) -> Result<(), Fault> {
         match driver {
-            Driver::Docker => self.engine.remove(&group.container(task), patience).await,
-            Driver::Exec => self.runc.remove(group, task, patience).await,
+            Driver::Docker => self.docker.remove(&group.container(task), grace).await,
+            Driver::Exec => self.exec.remove(group, task, grace).await,
         }
     }
 
     /// Returns when the task has ended, or that can no longer be told.
     pub(crate) async fn wait(&self, group: &Group, task: &str, driver: Driver) {
         match driver {
-            Driver::Docker => self.engine.wait(&group.container(task)).await,
+            Driver::Docker => self.docker.wait(&group.container(task)).await,
             Driver::Exec => exec::watch(group, task).await,
         }
     }
 
-    pub(crate) async fn run_inside(
-        &self,
-        group: &Group,
-        task: &str,
-        driver: Driver,
-        command: &[String],
-        timeout: Duration,
-    ) -> Result<Ran, Fault> {
-        match driver {
-            Driver::Docker => self.engine.run_inside(&group.container(task), command, timeout).await,
-            Driver::Exec => self.runc.run_inside(group, task, command, timeout).await,
+    pub(crate) async fn run_script(&self, group: &Group, script: &Script) -> Result<ScriptOutput, Fault> {
+        match script.driver {
+            Driver::Docker => self.docker.run_script(group, script).await,
+            Driver::Exec => self.exec.run_script(group, script).await,
         }
     }
 }
@@ -155,10 +141,11 @@ impl Drivers {
 /// `mark` must be in the name of its cgroup: the number may be another process's by now, or in another PID namespace.
 fn kill_inside(pid: i64, mark: &str) {
     let is_inside = std::fs::read_to_string(format!("/proc/{pid}/cgroup")).is_ok_and(|groups| groups.contains(mark));
-    if let Some(pid) =
-        i32::try_from(pid).ok().filter(|pid| *pid > 1 && is_inside).and_then(rustix::process::Pid::from_raw)
+    if is_inside
+        && let Ok(pid @ 2..) = i32::try_from(pid)
+        && let Some(pid) = Pid::from_raw(pid)
     {
-        let _ = rustix::process::kill_process_group(pid, rustix::process::Signal::KILL);
-        let _ = rustix::process::kill_process(pid, rustix::process::Signal::KILL);
+        let _ = kill_process_group(pid, Signal::KILL);
+        let _ = kill_process(pid, Signal::KILL);
     }
 }

@@ -1,8 +1,7 @@
-//! The process that stays with one `exec` task: it keeps its output, and writes down how it ended.
+//! A shim is the process that stays with one `exec` task: it keeps its output, and writes down how it ended.
 //!
 //! It is this same program, under another name, and it outlives the runner.
 
-use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
@@ -10,80 +9,75 @@ use std::process::{Command, ExitCode, Stdio};
 
 use pillion_sys::files;
 use rustix::process::{Pid, WaitOptions, getpid, set_child_subreaper, setsid, wait};
+use serde_json::{Value, json};
 
 use super::{Exit, LOG_BYTES, bundle};
 
 pub(super) const NAME: &str = "pillion-shim";
-/// Its one line of output, unless that is why the task could not be started.
+/// The shim prints one line: this one, or else why the task could not be started.
 pub(super) const STARTED: &str = "started";
 pub(super) const EXIT: &str = "exit.json";
 pub(super) const PID: &str = "task.pid";
-/// The newer first.
+/// The newer log comes first.
 pub(super) const LOGS: [&str; 2] = ["output.log", "output.log.1"];
 
-/// `None` unless this process was started as a shim.
+/// Returns `None` unless this process was started as a shim.
 pub fn run_as_shim() -> Option<ExitCode> {
-    let arguments: [OsString; 5] = Vec::from_iter(std::env::args_os()).try_into().ok()?;
-    let [called, runc, root, bundle, name] = arguments;
-    let shim = Shim { runc, root, bundle: bundle.into(), name: name.into_string().ok().filter(|_| called == NAME)? };
-    let attended = shim.attend();
-    let _ = shim.runc().args(["delete", "--force", &shim.name]).output();
-    Some(
-        attended
-            .map_or_else(|error| say(&error.to_string().replace('\n', " "), ExitCode::FAILURE), |()| ExitCode::SUCCESS),
-    )
+    let [called, program, root, bundle, name] =
+        Vec::from_iter(std::env::args_os().map(PathBuf::from)).try_into().ok()?;
+    if called.as_os_str() != NAME {
+        return None;
+    }
+    let shim = Shim { runc: program, root, bundle, name: name.to_str()?.into() };
+    let outcome = shim.run();
+    let _ = runc(&shim.runc, &shim.root).args(["delete", "--force", &shim.name]).output();
+    let Err(error) = outcome else { return Some(ExitCode::SUCCESS) };
+    tell_runner(&error.to_string().replace('\n', " "));
+    Some(ExitCode::FAILURE)
 }
 
-/// The runner may be gone.
-fn say<T>(line: &str, then: T) -> T {
+/// The runner may be gone, so a failure to write is no error.
+fn tell_runner(line: &str) {
     let _ = writeln!(io::stdout(), "{line}");
-    then
+}
+
+pub(super) fn runc(program: &Path, root: &Path) -> Command {
+    let mut command = Command::new(program);
+    command.arg("--root").arg(root).stdin(Stdio::null());
+    command
 }
 
 struct Shim {
-    runc: OsString,
-    root: OsString,
+    runc: PathBuf,
+    root: PathBuf,
     bundle: PathBuf,
     name: String,
 }
 
 impl Shim {
-    fn runc(&self) -> Command {
-        let mut command = Command::new(&self.runc);
-        command.arg("--root").arg(&self.root).stdin(Stdio::null());
-        command
-    }
-
-    fn attend(&self) -> io::Result<()> {
+    fn run(&self) -> io::Result<()> {
         setsid()?;
-        // So that the task becomes our child when runc ends.
+        // As a subreaper, the shim becomes the task's parent when runc ends.
         set_child_subreaper(Some(getpid()))?;
-        let ((output, writer), [errors, pid_file]) =
-            (io::pipe()?, ["runc.log", PID].map(|name| self.bundle.join(name)));
+        let (output, writer) = io::pipe()?;
+        let [errors, pid_file] = ["runc.log", PID].map(|name| self.bundle.join(name));
         // A task that is not root may then open /dev/stdout.
         rustix::fs::fchmod(&writer, rustix::fs::Mode::from_raw_mode(0o666))?;
         let bundle = self.bundle.clone();
         let keeper = std::thread::spawn(move || keep_output(output, &bundle));
         File::create(&errors)?;
-        let mut run = self.runc();
-        run.args(["--log-format", "json", "--log"])
-            .arg(&errors)
-            .args(["run", "--detach", "--pid-file"])
-            .arg(&pid_file)
-            .arg("--bundle")
-            .arg(&self.bundle);
-        let status = run.arg(&self.name).stdout(writer.try_clone()?).stderr(writer).status()?;
+        let mut run = runc(&self.runc, &self.root);
+        run.args(["--log-format", "json", "--log"]).arg(&errors);
+        run.args(["run", "--detach", "--pid-file"]).arg(&pid_file).arg("--bundle").arg(&self.bundle).arg(&self.name);
+        let status = run.stdout(writer.try_clone()?).stderr(writer).status()?;
         drop(run);
         if !status.success() {
-            let last = fs::read_to_string(errors)?
-                .lines()
-                .last()
-                .and_then(|line| serde_json::from_str::<serde_json::Value>(line).ok());
-            return Err(io::Error::other(
-                last.as_ref().and_then(|last| last["msg"].as_str()).unwrap_or("runc failed, and did not say why"),
-            ));
+            let log = fs::read_to_string(errors)?;
+            let last: Value = serde_json::from_str(log.lines().last().unwrap_or_default()).unwrap_or_default();
+            return Err(io::Error::other(last["msg"].as_str().unwrap_or("runc failed, and did not say why")));
         }
-        let task = say(STARTED, fs::read_to_string(pid_file)?.trim().parse().ok().and_then(Pid::from_raw));
+        let task = fs::read_to_string(pid_file)?.trim().parse().ok().and_then(Pid::from_raw);
+        tell_runner(STARTED);
         let status = loop {
             match wait(WaitOptions::empty()) {
                 Ok(Some((pid, status))) if Some(pid) == task => break status,
@@ -94,20 +88,16 @@ impl Shim {
         let code = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal)).map(i64::from);
         let exit = Exit { code, is_out_of_memory: code != Some(0) && self.has_run_out_of_memory() };
         let _ = keeper.join();
-        files::replace(&self.bundle.join(EXIT), serde_json::json!(exit).to_string().as_bytes())
+        files::replace(&self.bundle.join(EXIT), json!(exit).to_string().as_bytes())
     }
 
-    /// From the cgroup, of either version, which lasts until the container is deleted.
+    /// Reads the cgroup, of either version, which lasts until the container is deleted.
     fn has_run_out_of_memory(&self) -> bool {
         let cgroup = bundle::cgroup(&self.name);
-        let files = [
-            format!("/sys/fs/cgroup{cgroup}/memory.events"),
-            format!("/sys/fs/cgroup/memory{cgroup}/memory.oom_control"),
-        ];
-        files
-            .iter()
-            .flat_map(fs::read_to_string)
-            .any(|text| text.lines().any(|line| line.starts_with("oom_kill ") && line != "oom_kill 0"))
+        let v2 = format!("/sys/fs/cgroup{cgroup}/memory.events");
+        let v1 = format!("/sys/fs/cgroup/memory{cgroup}/memory.oom_control");
+        let counts_a_kill = |line: &str| line.starts_with("oom_kill ") && line != "oom_kill 0";
+        [v2, v1].iter().flat_map(fs::read_to_string).any(|text| text.lines().any(counts_a_kill))
     }
 }
 

@@ -1,15 +1,16 @@
-//! Calling CNI plugins, as the specification has a runtime do.
+//! Calls CNI plugins, as the specification has a runtime do.
 
 use std::fs::{self, File};
+use std::io;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
+use std::process::{Output, Stdio};
 use std::time::Duration;
 
 use ipnet::IpNet;
-use pillion_schemas::kinds::workload::Dns;
+use pillion_schemas::Fault;
+use pillion_schemas::kinds::workload::{Dns, Mode};
 use pillion_schemas::text::quote;
-use pillion_schemas::{Fault, Reason};
 use pillion_sys::{files, mounts};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -17,28 +18,37 @@ use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
 use crate::SYSTEM_PATH;
-use crate::group::Group;
-use crate::memory::Attachment;
+use crate::faults::network_error;
+use crate::group::{Group, names_in};
+use crate::record::NetworkRecord;
 use crate::settings::NetworkArgs;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 
-pub(super) struct Cni<'a> {
-    pub(super) settings: &'a NetworkArgs,
-    pub(super) group: &'a Group,
-}
-
-fn failed(message: impl AsRef<str>) -> Fault {
-    Fault::stalled(Reason::NetworkError, message)
+pub(crate) struct Cni<'a> {
+    pub(crate) settings: &'a NetworkArgs,
+    pub(crate) runner_dir: &'a Path,
+    pub(crate) group: &'a Group,
 }
 
 /// A `.conf` file is a list of one.
-pub(super) fn plugins(configuration: &Value) -> &[Value] {
+pub(crate) fn plugins(configuration: &Value) -> &[Value] {
     configuration["plugins"].as_array().map_or(std::slice::from_ref(configuration), Vec::as_slice)
 }
 
 impl Cni<'_> {
-    pub(super) fn bridge(&self, addresses: &Path) -> Value {
+    /// Fails unless every plugin is installed, since what goes on record can only be undone by the same plugins.
+    pub(crate) async fn configuration(&self, mode: &Mode) -> Result<Value, Fault> {
+        let configuration = if let Mode::Cni(name) = mode { self.named(name).await? } else { self.bridge() };
+        let ipams = plugins(&configuration).iter().map(|plugin| &plugin["ipam"]);
+        for plugin in plugins(&configuration).iter().chain(ipams.filter(|ipam| ipam["type"].is_string())) {
+            self.program(plugin)?;
+        }
+        Ok(configuration)
+    }
+
+    fn bridge(&self) -> Value {
+        let addresses = self.runner_dir.join("addresses");
         let NetworkArgs { bridge, bridge_subnet, .. } = self.settings;
         let ipam = json!({"type": "host-local", "dataDir": addresses.to_string_lossy(), "ranges": [[{"subnet": bridge_subnet.trunc().to_string()}]], "routes": [{"dst": "0.0.0.0/0"}]});
         json!({"cniVersion": "0.4.0", "name": bridge, "plugins": [
@@ -49,152 +59,120 @@ impl Cni<'_> {
         ]})
     }
 
-    pub(super) async fn named(&self, name: &str) -> Result<Value, Fault> {
+    async fn named(&self, name: &str) -> Result<Value, Fault> {
         let directory = &self.settings.cni_config_dir;
-        let read = |directory: &Path| {
-            let mut paths =
-                Vec::from_iter(fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path()));
-            paths
-                .retain(|path| path.extension().is_some_and(|end| end == "conflist" || end == "conf" || end == "json"));
-            paths.sort();
-            Ok(Vec::from_iter(paths.into_iter().map(|path| {
-                fs::read(&path).ok().and_then(|text| serde_json::from_slice::<Value>(&text).ok()).ok_or(path)
-            })))
-        };
-        let all = files::attempt("read", directory, read).await?;
-        all.iter()
-            .flatten()
-            .find(|found| found["name"] == name && plugins(found).iter().all(Value::is_object))
-            .cloned()
-            .ok_or_else(|| {
-                let unreadable = all
-                    .iter()
-                    .find_map(|read| read.as_ref().err())
-                    .map_or(String::new(), |path| format!(", and {} is not JSON", path.display()));
-                failed(format!("no configuration in {} has the name {}{unreadable}", directory.display(), quote(name)))
-                    .with_hint("Put the network's `.conflist` there, or set the runner's `--cni-config-dir`")
-            })
-    }
-
-    /// Before anything goes on record, since what is on record can only be undone by the same plugins.
-    pub(super) fn find_plugins(&self, configuration: &Value) -> Result<(), Fault> {
-        let of_addresses =
-            plugins(configuration).iter().map(|plugin| &plugin["ipam"]).filter(|ipam| ipam["type"].is_string());
-        plugins(configuration).iter().chain(of_addresses).try_for_each(|plugin| self.program(plugin).map(drop))
+        let mut names = files::attempt("read", directory, names_in).await.unwrap_or_default();
+        names.sort();
+        let mut unreadable = None;
+        for path in names.iter().map(|name| directory.join(name)) {
+            if !path.extension().is_some_and(|end| end == "conflist" || end == "conf" || end == "json") {
+                continue;
+            }
+            match serde_json::from_slice::<Value>(&tokio::fs::read(&path).await.unwrap_or_default()) {
+                Ok(found) if found["name"] == name && plugins(&found).iter().all(Value::is_object) => return Ok(found),
+                Ok(_) => {}
+                Err(_) => _ = unreadable.get_or_insert(format!(", and {} is not JSON", path.display())),
+            }
+        }
+        let message = format!("no configuration in {} has the name {}", directory.display(), quote(name));
+        Err(network_error(message + &unreadable.unwrap_or_default())
+            .with_hint("Put the network's `.conflist` there, or set the runner's `--cni-config-dir`"))
     }
 
     fn program(&self, plugin: &Value) -> Result<PathBuf, Fault> {
         let name = plugin["type"].as_str().unwrap_or_default();
-        let found = self
-            .settings
-            .cni_path
-            .iter()
-            .map(|directory| directory.join(name))
-            .find(|path| !name.contains('/') && path.is_file());
-        found.ok_or_else(|| {
-            failed(format!("the CNI plugin {} is not installed", quote(name)))
+        let mut candidates = self.settings.cni_path.iter().map(|directory| directory.join(name));
+        candidates.find(|path| !name.contains('/') && path.is_file()).ok_or_else(|| {
+            network_error(format!("the CNI plugin {} is not installed", quote(name)))
                 .with_hint("Install `containernetworking-plugins`, or set the runner's `--cni-path`")
         })
     }
 
-    pub(super) async fn call(&self, verb: &str, plugin: &Value, attachment: &Attachment) -> Result<Value, Fault> {
-        let mut input = plugin.clone();
-        (input["name"], input["cniVersion"]) =
-            (attachment.configuration["name"].clone(), attachment.configuration["cniVersion"].clone());
-        attachment.result.iter().for_each(|result| input["prevResult"] = result.clone());
-        if plugin["capabilities"]["portMappings"] == true {
-            let both = attachment.ports.iter().flat_map(|port| ["tcp", "udp"].map(|protocol| json!({"hostIP": port.ip, "hostPort": port.port, "containerPort": port.to, "protocol": protocol})));
-            // Indexing anything else would panic, and again at each start, since the configuration is on record.
-            if !input["runtimeConfig"].is_object() {
-                input["runtimeConfig"] = json!({});
+    pub(crate) async fn call(&self, verb: &str, plugin: &Value, network: &NetworkRecord) -> Result<Value, Fault> {
+        let run = self.run(self.program(plugin)?, verb, input(plugin, network));
+        let cause = match tokio::time::timeout(TIMEOUT, run).await {
+            Err(_) => "it timed out".into(),
+            Ok(Err(error)) => error.to_string(),
+            Ok(Ok(output)) => {
+                let answer: Value = serde_json::from_slice(&output.stdout).unwrap_or_default();
+                match answer["msg"].as_str() {
+                    _ if output.status.success() => return Ok(answer),
+                    Some(message) => format!("{message} {}", answer["details"].as_str().unwrap_or_default()),
+                    None => output.status.to_string(),
+                }
             }
-            input["runtimeConfig"]["portMappings"] = both.collect();
-        }
-        let (mut command, namespace) = (Command::new(self.program(plugin)?), self.group.namespace());
-        let run = async {
-            // A plugin outlives a runner that is killed. As its standard error, the lock lasts as long as it does.
-            let log = self.group.directory.join("cni.log");
-            fs::create_dir_all(&self.group.directory)?;
-            let lock = File::options().create(true).append(true).open(&log)?;
-            while lock.try_lock().is_err() {
-                tokio::time::sleep(Duration::from_millis(50)).await;
-            }
-            lock.set_len(0)?;
-            let is_there = mounts::under(&namespace)?.contains(&namespace);
-            command
-                .env_clear()
-                .env("PATH", SYSTEM_PATH)
-                .env("CNI_COMMAND", verb)
-                // A name may start with these, and plugins refuse an id that does. Its hash keeps it unique.
-                .env("CNI_CONTAINERID", self.group.id.trim_start_matches(['_', '-']))
-                .env("CNI_IFNAME", "eth0");
-            command.env("CNI_NETNS", if is_there { namespace.as_os_str() } else { "".as_ref() });
-            command.env("CNI_PATH", std::env::join_paths(&self.settings.cni_path).unwrap_or_default());
-            let mut child = command
-                .stdin(Stdio::piped())
-                .stdout(Stdio::piped())
-                .stderr(lock.try_clone()?)
-                .kill_on_drop(true)
-                .spawn()?;
-            if let Some(mut stdin) = child.stdin.take() {
-                stdin.write_all(input.to_string().as_bytes()).await?;
-            }
-            let output = child.wait_with_output().await;
-            lock.unlock().and(output)
         };
-        let said = |what: &dyn std::fmt::Display| {
-            failed(format!("the CNI plugin {} failed its {verb}: {what}", plugin["type"].to_string().replace('"', "`")))
-        };
-        let output = tokio::time::timeout(TIMEOUT, run)
-            .await
-            .map_err(|_| said(&"it timed out"))?
-            .map_err(|error| said(&error))?;
-        let answer: Value = serde_json::from_slice(&output.stdout).unwrap_or_default();
-        match (output.status.success(), answer["msg"].as_str()) {
-            (true, _) => Ok(answer),
-            (false, Some(message)) => {
-                Err(said(&format_args!("{message} {}", answer["details"].as_str().unwrap_or_default())))
-            }
-            (false, None) => Err(said(&output.status)),
+        let name = plugin["type"].to_string().replace('"', "`");
+        Err(network_error(format!("the CNI plugin {name} failed its {verb}: {cause}")))
+    }
+
+    async fn run(&self, program: PathBuf, verb: &str, input: Value) -> io::Result<Output> {
+        // A plugin outlives a runner that is killed. As its standard error, the lock lasts as long as it does.
+        fs::create_dir_all(&self.group.directory)?;
+        let lock = File::options().create(true).append(true).open(self.group.directory.join("cni.log"))?;
+        while lock.try_lock().is_err() {
+            tokio::time::sleep(Duration::from_millis(50)).await;
         }
+        lock.set_len(0)?;
+        let namespace = self.group.namespace();
+        let is_mounted = mounts::under(&namespace)?.contains(&namespace);
+        let mut command = Command::new(program);
+        command.env_clear().env("PATH", SYSTEM_PATH).env("CNI_COMMAND", verb).env("CNI_IFNAME", "eth0");
+        // A name may start with these, and plugins refuse an id that does. Its hash keeps it unique.
+        command.env("CNI_CONTAINERID", self.group.id.trim_start_matches(['_', '-']));
+        command.env("CNI_NETNS", if is_mounted { namespace } else { PathBuf::new() });
+        command.env("CNI_PATH", std::env::join_paths(&self.settings.cni_path).unwrap_or_default());
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(lock.try_clone()?).kill_on_drop(true);
+        let mut process = command.spawn()?;
+        if let Some(mut stdin) = process.stdin.take() {
+            stdin.write_all(input.to_string().as_bytes()).await?;
+        }
+        let output = process.wait_with_output().await;
+        lock.unlock().and(output)
     }
 
     /// Docker has the kernel drop what is forwarded, and the firewall plugin lets in only replies. One rule serves the whole bridge.
-    pub(super) async fn admit_mapped_ports(&self) -> Result<(), Fault> {
+    pub(crate) async fn admit_mapped_ports(&self) -> Result<(), Fault> {
+        let rule = ["CNI-ADMIN", "-o", &self.settings.bridge, "-m", "conntrack", "--ctstate", "DNAT", "-j", "ACCEPT"];
         let iptables = async |verb| {
             let mut command = Command::new("iptables");
-            command.env("PATH", SYSTEM_PATH).args([
-                "--wait",
-                "10",
-                verb,
-                "CNI-ADMIN",
-                "-o",
-                &self.settings.bridge,
-                "-m",
-                "conntrack",
-                "--ctstate",
-                "DNAT",
-                "-j",
-                "ACCEPT",
-            ]);
+            command.env("PATH", SYSTEM_PATH).args(["--wait", "10", verb]).args(rule);
             let output = command.output().await.map_err(|error| error.to_string())?;
             if output.status.success() { Ok(()) } else { Err(String::from_utf8_lossy(&output.stderr).into_owned()) }
         };
-        match iptables("--check").await {
-            Ok(()) => Ok(()),
-            Err(_) => {
-                iptables("--append").await.map_err(|why| failed(format!("iptables cannot let mapped ports in: {why}")))
-            }
+        if iptables("--check").await.is_ok() {
+            return Ok(());
         }
+        iptables("--append").await.map_err(|why| network_error(format!("iptables cannot let mapped ports in: {why}")))
     }
+}
+
+fn input(plugin: &Value, network: &NetworkRecord) -> Value {
+    let mut input = plugin.clone();
+    input["name"] = network.configuration["name"].clone();
+    input["cniVersion"] = network.configuration["cniVersion"].clone();
+    if let Some(result) = &network.result {
+        input["prevResult"] = result.clone();
+    }
+    if plugin["capabilities"]["portMappings"] == true {
+        // Indexing anything but an object would panic, and again at each start, since the configuration is on record.
+        if !input["runtimeConfig"].is_object() {
+            input["runtimeConfig"] = json!({});
+        }
+        let mappings = network.ports.iter().flat_map(|port| {
+            ["tcp", "udp"].map(|protocol| json!({"hostIP": port.ip, "hostPort": port.port, "containerPort": port.to, "protocol": protocol}))
+        });
+        input["runtimeConfig"]["portMappings"] = mappings.collect();
+    }
+    input
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Outcome {
+struct CniResult {
     interfaces: Vec<Interface>,
     ips: Vec<Address>,
-    dns: Resolver,
+    dns: CniDns,
 }
 
 #[derive(Default, Deserialize)]
@@ -212,34 +190,25 @@ struct Address {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Resolver {
+struct CniDns {
     nameservers: Vec<String>,
     search: Vec<String>,
     options: Vec<String>,
 }
 
-/// The first address of the first interface, by name, that is inside the namespace; or else any. No I/O.
-pub(super) fn outcome(result: Option<&Value>) -> Result<(IpAddr, Dns), Fault> {
-    let Outcome { interfaces, ips, dns } =
-        result.and_then(|result| Outcome::deserialize(result).ok()).unwrap_or_default();
+/// The group's address is the first of the first interface, by name, that is inside the namespace, or else any.
+pub(crate) fn address_and_dns(result: Option<&Value>) -> Result<(IpAddr, Dns), Fault> {
+    let CniResult { interfaces, ips, dns } =
+        result.and_then(|result| CniResult::deserialize(result).ok()).unwrap_or_default();
     let ranked = ips.iter().filter_map(|ip| {
-        let inside =
-            ip.interface.and_then(|index| interfaces.get(index)).filter(|interface| !interface.sandbox.is_empty());
-        Some(((inside.is_none(), inside.map(|interface| &interface.name)), ip.address.parse::<IpNet>().ok()?.addr()))
+        let interface = ip.interface.and_then(|index| interfaces.get(index));
+        let name_inside = interface.filter(|found| !found.sandbox.is_empty()).map(|found| &found.name);
+        Some(((name_inside.is_none(), name_inside), ip.address.parse::<IpNet>().ok()?.addr()))
     });
-    let address = ranked
-        .filter(|(_, ip)| !ip.is_loopback())
-        .min_by_key(|(rank, _)| *rank)
-        .ok_or_else(|| failed("the CNI plugins gave the group no address"))?
-        .1;
-    Ok((
-        address,
-        Dns {
-            servers: dns.nameservers.iter().filter_map(|server| server.parse().ok()).collect(),
-            searches: dns.search,
-            options: dns.options,
-        },
-    ))
+    let best = ranked.filter(|(_, ip)| !ip.is_loopback()).min_by_key(|(rank, _)| *rank);
+    let (_, address) = best.ok_or_else(|| network_error("the CNI plugins gave the group no address"))?;
+    let servers = dns.nameservers.iter().filter_map(|server| server.parse().ok()).collect();
+    Ok((address, Dns { servers, searches: dns.search, options: dns.options }))
 }
 
 #[cfg(test)]
@@ -254,7 +223,9 @@ mod tests {
             let ips = Value::from_iter(
                 ips.iter().map(|(interface, ip)| json!({"interface": interface, "address": format!("{ip}/24")})),
             );
-            outcome(Some(&json!({"interfaces": interfaces, "ips": ips}))).map(|(address, _)| address.to_string()).ok()
+            address_and_dns(Some(&json!({"interfaces": interfaces, "ips": ips})))
+                .map(|(address, _)| address.to_string())
+                .ok()
         };
         assert_eq!(address(&[(0, "10.0.0.1"), (1, "10.8.0.7"), (2, "10.9.0.7"), (2, "10.9.0.2")]).unwrap(), "10.9.0.7");
         assert_eq!((address(&[(0, "10.0.0.1")]), address(&[])), (Some("10.0.0.1".into()), None));

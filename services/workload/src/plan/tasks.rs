@@ -1,166 +1,97 @@
-//! Starting, replacing and restarting a group's tasks.
+//! Starts, replaces and restarts a group's tasks.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use pillion_schemas::kinds::workload::WorkloadSpec;
 use pillion_schemas::{Fault, Reason};
 
-use super::{Draft, Step, WantedParts};
-use crate::drivers::{Exit, HOLDER, State};
-use crate::duties::Duty;
-use crate::launch::{Launch, Member};
-use crate::memory::{Attempt, Time};
+use super::{Planner, Seen, Step, WantedChildren};
+use crate::drivers::{Exit, State};
+use crate::faults::pending;
+use crate::record::TaskRecord;
+use crate::supervisor::Worker;
+use crate::task::{Launch, TaskSpec};
 
-/// A task that ends at once, as with a wrong argument, is never called ready.
-const SETTLING: Duration = Duration::from_millis(300);
-/// And one that keeps failing is not called ready between its failures.
-const RECOVERY: Duration = Duration::from_secs(3);
-/// After this long, its earlier failures no longer count.
-const STEADY: Duration = Duration::from_secs(60);
-const LONGEST_DELAY: Duration = Duration::from_secs(30);
+type Launches = BTreeMap<String, Launch>;
 
-/// Puts a failure on record.
-pub(crate) fn failure(attempt: &mut Attempt, fault: Fault, now: Time) {
-    let was_steady = attempt.started_at.left_of(STEADY, now).is_none() && attempt.started_at != Time::default();
-    attempt.failures = if was_steady { 1 } else { attempt.failures.saturating_add(1) };
-    (attempt.last_failure, attempt.failed_at) = (Some(fault), Some(now));
-}
+/// A task is ready after this long, so one that ends at once, as with a wrong argument, never is.
+const MIN_UPTIME: Duration = Duration::from_millis(300);
+/// A task that keeps failing must not be called ready between its failures.
+const MIN_UPTIME_AFTER_FAILURE: Duration = Duration::from_secs(3);
+const MAX_BACKOFF: Duration = Duration::from_secs(30);
 
-fn ending(launch: &Launch, group: &str, exit: Exit, failures: u32) -> Fault {
-    let task = &launch.task;
-    if exit.is_out_of_memory {
-        return Fault::stalled(
-            Reason::OutOfMemory,
-            format!("the task `{task}` was killed at its limit of {} MiB", launch.memory),
-        );
-    }
-    let how = exit
-        .code
-        .map_or("has ended, with the machine or its runtime".into(), |code| format!("ended with the code {code}"));
-    let fault = if failures >= 2 { Fault::stalled } else { Fault::passing };
-    fault(Reason::TaskFailed, format!("the task `{task}` {how}"))
-        .with_hint(format!("On the node, run `pillion serve workload logs {group} {task}`"))
-}
-
-impl Draft<'_> {
-    /// Plans to stop the tasks that `is_over` picks, the proxies last. Returns whether there are any.
-    pub(super) fn retire(&mut self, is_over: impl Fn(&str) -> bool) -> bool {
+impl Planner<'_> {
+    /// Plans to stop the tasks that `must_stop` picks, the proxies last. Returns whether there are any.
+    pub(super) fn stop_tasks(&mut self, must_stop: impl Fn(&str) -> bool) -> bool {
         let seen = self.seen;
-        let all = BTreeSet::from_iter(
-            seen.memory
-                .tasks
-                .keys()
-                .chain(seen.instances.keys())
-                .filter(|task| *task != HOLDER && is_over(task))
-                .cloned(),
-        );
-        let (proxies, others): (Vec<_>, Vec<_>) =
-            all.into_iter().partition(|task| seen.memory.tasks.get(task).is_some_and(|attempt| attempt.is_proxy));
-        let before = self.steps.len();
-        self.steps.extend([others, proxies].into_iter().filter(|tasks| !tasks.is_empty()).map(Step::Retire));
-        self.steps.len() > before
+        let tasks = BTreeSet::from_iter(seen.tasks().filter(|task| must_stop(task)));
+        let is_proxy = |task: &String| seen.record.tasks.get(task).is_some_and(|record| record.is_proxy);
+        let (proxies, others): (Vec<_>, Vec<_>) = tasks.iter().copied().cloned().partition(is_proxy);
+        self.steps.extend([others, proxies].into_iter().filter(|tasks| !tasks.is_empty()).map(Step::Stop));
+        !tasks.is_empty()
     }
 
-    /// A task whose launch is not known, or could not be started just now, is left as it is.
-    pub(super) fn run_tasks(
-        &mut self,
-        spec: &WorkloadSpec,
-        launches: &[(&Member<'_>, Option<Launch>)],
-        parts: &WantedParts,
-    ) {
-        let seen = self.seen;
-        let has_lost_a_volume = |attempt: &Attempt| attempt.volumes.values().any(|path| !seen.mounted.contains(path));
-        // It still writes through its own mount, while the volume may be on its way to another writer.
-        self.memory
-            .tasks
-            .values_mut()
-            .filter(|attempt| has_lost_a_volume(attempt))
-            .for_each(|attempt| attempt.kill_timeout = Duration::ZERO);
-        let can_start = Vec::from_iter(
-            launches.iter().filter_map(|(_, launch)| launch.as_ref()).filter(|launch| self.obstacle(launch).is_none()),
-        );
-        let is_over = |task: &str| {
-            let is_a_member = launches.iter().any(|(member, _)| member.name == task);
-            let Some(attempt) = seen.memory.tasks.get(task).filter(|_| is_a_member) else { return true };
-            let is_unwanted = |claim| !parts.contains_key(claim);
-            has_lost_a_volume(attempt)
-                || attempt.volumes.keys().any(is_unwanted)
-                || can_start.iter().any(|launch| launch.task == task && launch.signature() != attempt.signature)
+    /// A task that has no launch yet, or could not be started just now, is left as it is.
+    pub(super) fn run_tasks(&mut self, spec: &WorkloadSpec, launches: &Launches, children: &WantedChildren) {
+        let (seen, tasks) = (self.seen, TaskSpec::all(spec));
+        let has_lost_a_volume = |task: &TaskRecord| task.volumes.values().any(|path| !seen.mount_points.contains(path));
+        for task in self.record.tasks.values_mut().filter(|task| has_lost_a_volume(task)) {
+            // The task still writes through its own mount, while the volume may be on its way to another writer.
+            task.kill_timeout = Duration::ZERO;
+        }
+        let must_stop = |name: &str| {
+            let Some(record) = seen.record.tasks.get(name) else { return true };
+            let is_successor = |next: &Launch| next.signature() != record.signature && can_start(seen, next).is_ok();
+            !tasks.iter().any(|task| task.name == name)
+                || has_lost_a_volume(record)
+                || record.volumes.keys().any(|claim| !children.contains_key(claim))
+                || launches.get(name).is_some_and(is_successor)
         };
-        let is_retiring = self.retire(is_over);
-        let proxies_run = launches.iter().all(|(member, _)| member.proxy_of.is_none() || seen.is_running(&member.name));
-        for (member, launch) in launches.iter().filter(|_| !is_retiring) {
-            let Some(launch) = launch else {
-                self.faults.push(Fault::passing(
-                    Reason::PartPending,
-                    format!("the task `{}` waits for its parts", member.name),
-                ));
+        if self.stop_tasks(must_stop) {
+            return;
+        }
+        let proxies_run = tasks.iter().all(|task| task.proxy_of.is_none() || seen.is_running(&task.name));
+        for TaskSpec { name, proxy_of, .. } in &tasks {
+            let Some(launch) = launches.get(name) else {
+                self.faults.push(pending(format!("the task `{name}` waits for its parts")));
                 continue;
             };
-            let obstacle = self.obstacle(launch);
-            let is_first_start = !seen.memory.tasks.contains_key(&member.name);
-            if is_first_start && member.proxy_of.is_none() && !proxies_run {
-                self.faults.push(Fault::passing(
-                    Reason::PartPending,
-                    format!("the task `{}` waits for its proxies", member.name),
-                ));
-            } else if is_first_start && obstacle.is_none() {
-                let attempt = Attempt {
-                    driver: launch.driver,
-                    signature: launch.signature(),
-                    is_proxy: member.proxy_of.is_some(),
-                    kill_timeout: launch.kill_timeout,
-                    volumes: launch.volumes.clone(),
-                    ..Attempt::default()
-                };
-                self.memory.tasks.insert(member.name.clone(), attempt);
-            } else if self.keep_running(spec, launch) && obstacle.is_none() {
+            let startable = can_start(seen, launch);
+            let is_first_start = !seen.record.tasks.contains_key(name);
+            if is_first_start && proxy_of.is_none() && !proxies_run {
+                self.faults.push(pending(format!("the task `{name}` waits for its proxies")));
+            } else if is_first_start && startable.is_ok() {
+                self.record.tasks.insert(name.clone(), launch.record(proxy_of.is_some()));
+            } else if self.track(spec, launch) && startable.is_ok() {
                 self.steps.push(Step::Start(launch.clone().into()));
             }
-            self.faults.extend(obstacle);
+            self.faults.extend(startable.err());
         }
-        let youngest = seen
-            .memory
-            .tasks
-            .iter()
-            .filter(|(task, _)| seen.is_running(task))
-            .filter_map(|(_, attempt)| attempt.started_at.left_of(SETTLING, seen.now))
-            .max();
-        self.steps.extend(youngest.filter(|_| self.steps.is_empty() && self.faults.is_empty()).map(Step::Wait));
+        if self.steps.is_empty() && self.faults.is_empty() {
+            let running = seen.record.tasks.iter().filter(|(name, _)| seen.is_running(name));
+            let until_ready = running.filter_map(|(_, task)| task.started_at.left_of(MIN_UPTIME, seen.now)).max();
+            self.steps.extend(until_ready.map(Step::Wait));
+        }
     }
 
-    /// Why a task cannot be started just now.
-    fn obstacle(&self, launch: &Launch) -> Option<Fault> {
-        let lacking = self.seen.lacking.get(&launch.task).cloned();
-        lacking.or_else(|| launch.volumes.values().find_map(|path| self.seen.unmounted(path)))
-    }
-
-    /// Returns whether it is time to start the task.
-    fn keep_running(&mut self, spec: &WorkloadSpec, launch: &Launch) -> bool {
+    /// Watches a task that runs, and records the end of one that does not. Returns whether it is time to start it.
+    fn track(&mut self, spec: &WorkloadSpec, launch: &Launch) -> bool {
         let (seen, task) = (self.seen, &launch.task);
-        let Some(attempt) = self.memory.tasks.get_mut(task) else { return false };
-        attempt.kill_timeout = launch.kill_timeout;
-        if attempt.signature == launch.signature() {
-            attempt.volumes.clone_from(&launch.volumes);
+        let Some(record) = self.record.tasks.get_mut(task) else { return false };
+        record.kill_timeout = launch.kill_timeout;
+        if record.signature == launch.signature() {
+            record.volumes.clone_from(&launch.volumes);
         }
-        let (since, span) = match (seen.instances.get(task).map(|instance| instance.state), attempt.failed_at) {
+        let (since, span) = match (seen.instances.get(task).map(|instance| instance.state), record.failed_at) {
             (Some(State::Running(_)), _) => {
-                self.duties.insert(Duty::Watch {
-                    task: task.clone(),
-                    driver: launch.driver,
-                    since: attempt.started_at,
-                });
-                (attempt.started_at, if attempt.failures > 0 { RECOVERY } else { Duration::ZERO })
+                let since = record.started_at;
+                self.workers.insert(Worker::WakeOnExit { task: task.clone(), driver: launch.driver, since });
+                (since, if record.failures > 0 { MIN_UPTIME_AFTER_FAILURE } else { Duration::ZERO })
             }
-            (_, Some(failed_at)) => {
-                let first =
-                    spec.restart_delay.map_or(Duration::from_secs(1), |span| span.0).max(Duration::from_millis(100));
-                (failed_at, (first * (1 << attempt.failures.saturating_sub(1).min(10))).min(first.max(LONGEST_DELAY)))
-            }
+            (_, Some(failed_at)) => (failed_at, backoff(spec, record.failures)),
             (Some(State::Ended(exit)), None) => {
-                let fault = ending(launch, seen.group.name.as_str(), exit, attempt.failures);
-                failure(attempt, fault, seen.now);
+                record.fail(exit_fault(launch, seen.group.name.as_str(), exit, record.failures), seen.now);
                 return false;
             }
             (Some(State::Created) | None, None) => return true,
@@ -168,8 +99,35 @@ impl Draft<'_> {
         if since.left_of(span, seen.now).is_none() {
             return !seen.is_running(task);
         }
-        self.duties.insert(Duty::Alarm { since, span });
-        self.faults.extend(attempt.last_failure.clone());
+        self.workers.insert(Worker::WakeAfter { since, span });
+        self.faults.extend(record.last_failure.clone());
         false
     }
+}
+
+fn can_start(seen: &Seen, launch: &Launch) -> Result<(), Fault> {
+    match seen.files.unavailable.get(&launch.task) {
+        Some(fault) => Err(fault.clone()),
+        None => launch.volumes.values().try_for_each(|path| seen.check_mounted(path)),
+    }
+}
+
+fn backoff(spec: &WorkloadSpec, failures: u32) -> Duration {
+    let first = spec.restart_delay.map_or(Duration::from_secs(1), |span| span.0).max(Duration::from_millis(100));
+    let doublings = failures.saturating_sub(1).min(10);
+    (first * (1 << doublings)).min(first.max(MAX_BACKOFF))
+}
+
+fn exit_fault(Launch { task, memory, .. }: &Launch, group: &str, exit: Exit, failures: u32) -> Fault {
+    if exit.is_out_of_memory {
+        let message = format!("the task `{task}` was killed at its limit of {memory} MiB");
+        return Fault::stalled(Reason::OutOfMemory, message);
+    }
+    let message = match exit.code {
+        Some(code) => format!("the task `{task}` ended with the code {code}"),
+        None => format!("the task `{task}` has ended, with the machine or its runtime"),
+    };
+    let fault = if failures >= 2 { Fault::stalled } else { Fault::passing };
+    fault(Reason::TaskFailed, message)
+        .with_hint(format!("On the node, run `pillion serve workload logs {group} {task}`"))
 }

@@ -1,186 +1,149 @@
-//! Bringing a group up, and keeping it so.
+//! Brings a group up, and keeps it so.
 
 use std::collections::BTreeMap;
 
-use pillion_schemas::kinds::workload::{CheckType, Service, TaskResult, WorkloadResult, WorkloadSpec};
-use pillion_schemas::{Fault, Reason};
+use pillion_schemas::kinds::workload::{CheckType, TaskResult, WorkloadResult, WorkloadSpec};
+use pillion_schemas::{Fault, Reason, Warning};
 
-use super::{Draft, Step, WantedParts};
-use crate::drivers::{HOLDER, State};
-use crate::duties::{Duty, Script, Target};
-use crate::environment::interpolate;
-use crate::launch::{GRPC_SOCKET, HTTP_SOCKET, Launch, Member, members};
-use crate::memory::{Memory, Standing};
-use crate::network::Wanted;
-use crate::observe::Seen;
+use super::children::wanted_children;
+use super::{Planner, Seen, Step, WantedChildren};
+use crate::drivers::{PAUSE, Script};
+use crate::faults::pending;
+use crate::group::{GRPC_SOCKET, HTTP_SOCKET};
+use crate::network::NetworkRequest;
 use crate::ports;
-use crate::prepare::{claim_part, image_part};
-use crate::registration::Place;
+use crate::record::{NodeFacts, Time};
+use crate::registration::Placement;
+use crate::supervisor::{ScriptCheck, Target, Worker};
+use crate::task::{TaskSpec, check_drivers, interpolate};
 
-impl Draft<'_> {
-    /// The parts in `ahead` are for a newer spec, which waits for them.
+impl Planner<'_> {
+    /// The children in `ahead` are for a newer spec, which waits for them.
     pub(super) fn up(
         &mut self,
         spec: &WorkloadSpec,
-        node: &Standing,
-        ahead: WantedParts,
+        node: &NodeFacts,
+        ahead: WantedChildren,
     ) -> Result<WorkloadResult, Fault> {
-        let (seen, members) = (self.seen, members(spec));
-        crate::launch::check_drivers(spec, &seen.drivers)?;
-        self.memory.spec = Some(spec.clone());
-        let mut result = WorkloadResult {
-            id: seen.group.id.clone(),
-            address: None,
-            ports: seen.memory.ports.clone(),
-            tasks: BTreeMap::new(),
-        };
+        let seen = self.seen;
+        let (group, ports) = (&seen.group, &seen.record.ports);
+        check_drivers(spec, &seen.enabled_drivers)?;
+        self.record.spec = Some(spec.clone());
+        let address = seen.record.network.as_ref().and_then(|network| network.address);
+        let mut result = WorkloadResult { id: group.id.clone(), address, ports: ports.clone(), tasks: BTreeMap::new() };
 
         let requests = ports::requests(spec, node)?;
-        if !ports::are_met(&requests, &seen.memory.ports) {
-            self.duties.clone_from(&seen.duties);
-            self.steps.push(Step::Reserve(requests));
+        if !ports::are_met(&requests, ports) {
+            // This replaces any pull that is newly wanted, which starts once the ports are there.
+            self.workers = seen.workers.keys().cloned().collect();
+            self.steps.push(Step::ReservePorts(requests));
             return Ok(result);
         }
-        if !self.has_network(spec, Wanted::of(spec, &seen.memory.ports)) {
+        if !self.ensure_network(spec) {
             return Ok(result);
         }
-        (self.memory.stopping_since, self.memory.deregistered_at) = (None, None);
-        result.address = seen.memory.network.as_ref().and_then(|network| network.address);
-        let host = ports::addresses(node, "default").ok().map(|all| all[0]);
-        let place =
-            Place { group: &seen.group, spec, ports: &seen.memory.ports, host, alloc: result.address, driver: None };
+        (self.record.stopping_since, self.record.deregistered_at) = (None, None);
+        self.steps.extend(seen.files.outdated.iter().cloned().map(Step::Write));
+        self.steps.extend(seen.files.unwanted.iter().cloned().map(Step::Remove));
 
-        for (task, input) in &seen.outdated {
-            self.steps.push(Step::Write(task.clone(), input.clone()));
-        }
-        self.steps.extend(seen.unwanted.iter().cloned().map(Step::Discard));
-        let mut wanted = wanted_parts(seen, &place, &members);
-        wanted.extend(ahead);
-        let launches = Vec::from_iter(
-            members.iter().map(|member| (member, member.launch(&place, &seen.memory, node, &seen.consul))),
-        );
-        self.run_tasks(spec, &launches, &wanted);
-        self.tend(&place, &members);
-        self.want_parts(&wanted);
-        self.follow_parts(|_| true);
+        let place = Placement { group, spec, ports, node, consul: &seen.consul, alloc: address, driver: None };
+        let tasks = TaskSpec::all(spec);
+        let launches = tasks.iter().filter_map(|task| task.launch(&place, &seen.record));
+        let launches = launches.map(|launch| (launch.task.clone(), launch)).collect();
+        let mut children = wanted_children(seen, &place, &tasks);
+        children.extend(ahead);
+        self.run_tasks(spec, &launches, &children);
+        self.want_network_workers(&tasks);
+        self.want_script_checks(&place, &tasks);
+        self.want_children(&children);
+        self.follow_children(|_| true);
         self.faults.extend(seen.grpc.clone().and_then(Result::err));
-        if let Some(key) = wanted.iter().find_map(|(key, spec)| spec.is_none().then_some(key)) {
-            self.faults.push(Fault::passing(Reason::PartPending, format!("{key} cannot be published yet")));
+        if let Some((key, _)) = children.iter().find(|(_, spec)| spec.is_none()) {
+            self.faults.push(pending(format!("{key} cannot be published yet")));
         }
-        result.tasks = launches
-            .iter()
-            .filter_map(|(member, launch)| Some((member.name.clone(), outcome(&seen.memory, launch.as_ref()?)?)))
-            .collect();
+        for (name, launch) in launches {
+            let Some(task) = seen.record.tasks.get(&name) else { continue };
+            let last_failure = task.last_failure.as_ref().map(ToString::to_string);
+            result.tasks.insert(name, TaskResult { restarts: task.restarts, last_failure, image: launch.image });
+        }
         Ok(result)
     }
 
-    /// If it has not, this plans the next step towards it. A namespace cannot be changed under its tasks.
-    fn has_network(&mut self, spec: &WorkloadSpec, wanted: Option<Wanted>) -> bool {
-        let (seen, made) = (self.seen, self.seen.memory.network.as_ref());
+    /// Returns whether the network is as wanted, and else plans the next step. It cannot be changed under its tasks.
+    fn ensure_network(&mut self, spec: &WorkloadSpec) -> bool {
+        let seen = self.seen;
+        let (made, wanted) = (seen.record.network.as_ref(), NetworkRequest::of(spec, &seen.record.ports));
         let is_whole = made.is_some_and(|made| {
-            made.address.is_some() && seen.has_namespace && (seen.is_running(HOLDER) || !made.has_holder)
+            made.address.is_some() && seen.has_namespace() && (seen.is_running(PAUSE) || !made.has_pause_container)
         });
         let is_as_wanted = made.map(|made| &made.signature) == wanted.as_ref().map(|wanted| &wanted.signature);
         let is_broken = seen.has_traces_of_a_network() && !is_whole;
         match wanted {
             _ if is_as_wanted && !is_broken => return true,
             // Nobody can reach these tasks any more, so there is nothing to wait for.
-            _ if is_broken && seen.has_tasks() => _ = self.retire(|_| true),
-            _ if seen.has_tasks() => self.wind_down(Some(spec)),
+            _ if is_broken && seen.has_tasks() => _ = self.stop_tasks(|_| true),
+            _ if seen.has_tasks() => self.shut_down(Some(spec)),
             Some(wanted) if !seen.has_traces_of_a_network() => self.steps.push(Step::Connect(wanted)),
             _ => self.steps.push(Step::Disconnect),
         }
         false
     }
 
-    /// The sockets, the script checks, and a watch on the container that holds the network.
-    fn tend(&mut self, place: &Place<'_>, members: &[Member<'_>]) {
+    /// Asks for the sockets that lead to Consul, and for a watch on the pause container.
+    fn want_network_workers(&mut self, tasks: &[TaskSpec<'_>]) {
         let seen = self.seen;
-        if let Some(Ok(grpc)) = &seen.grpc {
-            self.duties.insert(Duty::Relay { socket: GRPC_SOCKET, target: grpc.into() });
-        } else if seen.grpc.is_some() {
+        match &seen.grpc {
+            Some(Ok(grpc)) => _ = self.workers.insert(Worker::Relay { socket: GRPC_SOCKET, target: grpc.into() }),
             // An agent that cannot be asked just now is no reason to cut the proxies off.
-            self.duties.extend(
-                seen.duties.iter().filter(|duty| matches!(duty, Duty::Relay { socket: GRPC_SOCKET, .. })).cloned(),
-            );
+            Some(Err(_)) => self.keep_workers(|worker| matches!(worker, Worker::Relay { socket: GRPC_SOCKET, .. })),
+            None => {}
         }
-        if members.iter().any(|member| member.has_http_socket(&seen.consul)) {
-            self.duties.insert(Duty::Relay { socket: HTTP_SOCKET, target: Target::from(&seen.consul) });
+        if tasks.iter().any(|task| task.has_http_socket(&seen.consul)) {
+            self.workers.insert(Worker::Relay { socket: HTTP_SOCKET, target: Target::from(&seen.consul) });
         }
-        self.duties.extend(seen.instances.get(HOLDER).map(|holder| Duty::Watch {
-            task: HOLDER.into(),
-            driver: holder.driver,
-            since: Default::default(),
-        }));
+        if let Some(pause) = seen.instances.get(PAUSE) {
+            self.workers.insert(Worker::WakeOnExit { task: PAUSE.into(), driver: pause.driver, since: Time(0) });
+        }
+    }
 
-        let is_registered = |service: &Service| {
-            seen.memory.parts.get(&seen.group.part("proxy", &service.name)).is_some_and(|part| part.result.is_some())
-        };
-        for (owner, service) in place.spec.all_services().filter(|(_, service)| is_registered(service)) {
-            for (index, check) in
-                service.checks.iter().enumerate().filter(|(_, check)| check.r#type == CheckType::Script)
-            {
-                let member = members
-                    .iter()
-                    .find(|member| check.task(service, owner).is_some_and(|task| task.as_str() == member.name));
-                let Some((member, attempt)) =
-                    member.and_then(|member| Some((member, seen.memory.tasks.get(&member.name)?)))
-                else {
-                    continue;
-                };
-                let env = member.environment(place, &seen.consul);
-                self.duties.insert(Duty::Script(Script {
-                    check: seen.group.check_id(&service.name, index),
+    fn want_script_checks(&mut self, place: &Placement<'_>, tasks: &[TaskSpec<'_>]) {
+        let seen = self.seen;
+        for (owner, service) in place.spec.all_services() {
+            let proxy = seen.record.children.get(&seen.group.proxy(&service.name));
+            if proxy.is_none_or(|proxy| proxy.result.is_none()) {
+                continue;
+            }
+            let scripts = service.checks.iter().enumerate().filter(|(_, check)| check.r#type == CheckType::Script);
+            for (index, check) in scripts {
+                let Some(name) = check.task(service, owner) else { continue };
+                let Some(task) = tasks.iter().find(|task| task.name == name.as_str()) else { continue };
+                let Some(record) = seen.record.tasks.get(&task.name) else { continue };
+                let env = task.environment(place);
+                let words = check.command.iter().chain(&check.args).map(|text| interpolate(text, &env)).collect();
+                self.workers.insert(Worker::Script(ScriptCheck {
+                    check_id: seen.group.check_id(&service.name, index),
                     service: service.name.to_string(),
                     token: service.token.clone(),
-                    task: member.name.clone(),
-                    driver: attempt.driver,
-                    command: check.command.iter().chain(&check.args).map(|text| interpolate(text, &env)).collect(),
+                    script: Script { task: task.name.clone(), driver: record.driver, words, timeout: check.timeout.0 },
                     interval: check.interval.0,
-                    timeout: check.timeout.0,
-                    running_since: seen.is_running(&member.name).then_some(attempt.started_at),
+                    running_since: seen.is_running(&task.name).then_some(record.started_at),
                 }));
             }
         }
     }
 }
 
-fn wanted_parts(seen: &Seen, place: &Place<'_>, members: &[Member<'_>]) -> WantedParts {
-    let (group, spec) = (&seen.group, place.spec);
-    let claims = spec.volumes.values().map(|volume| claim_part(group, volume)).map(|(key, spec)| (key, Some(spec)));
-    let mut wanted = WantedParts::from_iter(claims);
-    // A group that waits for a volume is not advertised.
-    let has_volumes = wanted.keys().all(|claim| seen.memory.result(claim, "path").is_some());
-    let grpc = seen.grpc.as_ref().and_then(|grpc| grpc.as_ref().ok());
-    for (owner, service) in spec.all_services() {
-        let driver = match owner.map(|task| seen.instances.get(task.name.as_str()).map(|instance| instance.state)) {
-            None => None,
-            Some(Some(State::Running(address))) => address,
-            // Its address may be given to another container.
-            Some(_) => continue,
-        };
-        let owner = owner.and_then(|task| members.iter().find(|member| member.name == task.name.as_str()));
-        let variables =
-            owner.map_or_else(|| place.variables(spec.network.is_isolated()), |member| member.variables(place));
-        let mut proxy = Place { driver, ..*place }.proxy(&service.filled(|text| interpolate(text, &variables)), grpc);
-        for (field, name) in
-            [("namespace", &seen.consul.tenancy.namespace), ("partition", &seen.consul.tenancy.partition)]
-        {
-            if let Some((proxy, name)) = proxy.as_mut().zip(name.as_deref()) {
-                proxy[field] = name.into();
-            }
+pub(super) fn warnings(seen: &Seen) -> Vec<Warning> {
+    let mut warnings = Vec::new();
+    for (worker, fault) in &seen.workers {
+        if let (Worker::Script(_), Some(fault)) = (worker, fault) {
+            warnings
+                .push(Warning::new(fault.reason, format!("a script check cannot be reported: {}", fault.message())));
         }
-        wanted.insert(group.part("proxy", &service.name), proxy.filter(|_| has_volumes));
     }
-    wanted.extend(members.iter().filter_map(|member| image_part(group, member)).map(|(key, spec)| (key, Some(spec))));
-    wanted
-}
-
-fn outcome(memory: &Memory, launch: &Launch) -> Option<TaskResult> {
-    let attempt = memory.tasks.get(&launch.task)?;
-    Some(TaskResult {
-        restarts: attempt.restarts,
-        last_failure: attempt.last_failure.as_ref().map(ToString::to_string),
-        image: launch.image.clone(),
-    })
+    for task in &seen.files.without_name_server {
+        let message = format!("the task `{task}` has no name server that it can reach; set `network.dns.servers`");
+        warnings.push(Warning::new(Reason::NetworkError, message));
+    }
+    warnings
 }

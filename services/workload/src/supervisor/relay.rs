@@ -1,4 +1,4 @@
-//! A unix socket in the group's directory that leads to one of Consul's ports. It only copies bytes.
+//! A relay is a unix socket in the group's directory that leads to one of Consul's ports. It only copies bytes.
 
 use std::fs::{self, File, Permissions};
 use std::io;
@@ -18,11 +18,10 @@ use tokio::task::JoinSet;
 use crate::group::Group;
 
 /// All of a node's groups come from one address, from which Consul takes 200.
-const MOST_CONNECTIONS: usize = 64;
+const MAX_CONNECTIONS: usize = 64;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Target {
-    /// `HOST:PORT`.
     Tcp(String),
     Unix(PathBuf),
 }
@@ -42,6 +41,7 @@ impl From<&Endpoint> for Target {
     }
 }
 
+/// `socket` is the path that tasks see.
 pub(super) fn listen(group: &Group, socket: &str) -> Result<UnixListener, Fault> {
     let (directory, name) = (group.sockets(), Path::new(socket).file_name().unwrap_or_default());
     let bind = || {
@@ -61,12 +61,12 @@ pub(super) async fn serve(listener: UnixListener, target: Target) {
     let mut connections = JoinSet::new();
     loop {
         while connections.try_join_next().is_some() {}
-        if connections.len() >= MOST_CONNECTIONS {
+        if connections.len() >= MAX_CONNECTIONS {
             connections.join_next().await;
         }
         match listener.accept().await {
             Ok((client, _)) => drop(connections.spawn(relay(client, target.clone()))),
-            // Out of descriptors, most likely; trying again at once would spin.
+            // The process is most likely out of descriptors, and trying again at once would spin.
             Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
         }
     }

@@ -1,14 +1,16 @@
-//! The variables that a task is given. No I/O.
+//! The variables that a task is given.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use pillion_consul::Endpoint;
 use pillion_schemas::kinds::workload::{Mapping, Service, variable};
 use pillion_schemas::text::fill_in;
 
-use crate::launch::{HTTP_SOCKET, Member, TOKEN};
-use crate::registration::Place;
+use super::{TOKEN, TaskSpec};
+use crate::group::HTTP_SOCKET;
+use crate::registration::Placement;
 
 type Variables = BTreeMap<String, String>;
 
@@ -16,8 +18,8 @@ fn set(env: &mut Variables, name: &str, value: &dyn ToString) {
     env.insert(format!("NOMAD_{}", variable(name)), value.to_string());
 }
 
-impl Place<'_> {
-    /// Those that need no task. `is_isolated` says whether the ports are seen from another network than the host's.
+impl Placement<'_> {
+    /// Returns the variables that need no task. `is_isolated` says whether the ports are seen from another network than the host's.
     pub(crate) fn variables(&self, is_isolated: bool) -> Variables {
         let mut env = Variables::new();
         set(&mut env, "ALLOC_ID", &self.group.id);
@@ -25,19 +27,15 @@ impl Place<'_> {
         set(&mut env, "GROUP_NAME", &self.group.name);
         for (label, Mapping { ip, port, to }) in self.ports {
             // In the host's network nothing is mapped.
-            let (inner, address) = (if is_isolated { to } else { port }, std::net::SocketAddr::new(*ip, *port));
-            let all: [(_, &dyn ToString); 7] = [
-                ("PORT", inner),
-                ("ALLOC_PORT", inner),
-                ("HOST_PORT", port),
-                ("IP", ip),
-                ("HOST_IP", ip),
-                ("ADDR", &address),
-                ("HOST_ADDR", &address),
-            ];
-            for (name, value) in all {
-                set(&mut env, &format!("{name}_{label}"), value);
-            }
+            let inner = if is_isolated { to } else { port };
+            let address = SocketAddr::new(*ip, *port);
+            set(&mut env, &format!("PORT_{label}"), inner);
+            set(&mut env, &format!("ALLOC_PORT_{label}"), inner);
+            set(&mut env, &format!("HOST_PORT_{label}"), port);
+            set(&mut env, &format!("IP_{label}"), ip);
+            set(&mut env, &format!("HOST_IP_{label}"), ip);
+            set(&mut env, &format!("ADDR_{label}"), &address);
+            set(&mut env, &format!("HOST_ADDR_{label}"), &address);
         }
         for upstream in self.spec.services.iter().flat_map(Service::upstreams) {
             let (name, address) = (interpolate(upstream.destination_name.as_str(), &env), upstream.address());
@@ -49,23 +47,18 @@ impl Place<'_> {
     }
 }
 
-impl Member<'_> {
-    /// Those that start with `NOMAD_`.
-    pub(crate) fn variables(&self, place: &Place<'_>) -> Variables {
-        let (mut env, (cpu, memory)) = (place.variables(self.is_isolated), self.resources());
-        let fixed: [(_, &dyn ToString); 6] = [
-            ("TASK_NAME", &self.name),
-            ("ALLOC_DIR", &"/alloc"),
-            ("TASK_DIR", &"/local"),
-            ("SECRETS_DIR", &"/secrets"),
-            ("CPU_LIMIT", &cpu),
-            ("MEMORY_LIMIT", &memory),
-        ];
-        for (name, value) in fixed {
-            set(&mut env, name, value);
-        }
-        if let Some((service, [admin, ready])) =
-            self.proxy_of.and_then(|service| Some((service, place.listeners(service)?)))
+impl TaskSpec<'_> {
+    /// Returns the variables that start with `NOMAD_`.
+    pub(crate) fn variables(&self, place: &Placement<'_>) -> Variables {
+        let mut env = place.variables(self.is_isolated);
+        set(&mut env, "TASK_NAME", &self.name);
+        set(&mut env, "ALLOC_DIR", &"/alloc");
+        set(&mut env, "TASK_DIR", &"/local");
+        set(&mut env, "SECRETS_DIR", &"/secrets");
+        set(&mut env, "CPU_LIMIT", &self.cpu_mhz());
+        set(&mut env, "MEMORY_LIMIT", &self.memory_mib());
+        if let Some(service) = self.proxy_of
+            && let Some([admin, ready]) = place.listeners(service)
         {
             set(&mut env, &format!("ENVOY_ADMIN_ADDR_{}", service.name), &admin);
             if service.connect.gateway.is_some() {
@@ -75,24 +68,24 @@ impl Member<'_> {
         env
     }
 
-    pub(crate) fn environment(&self, place: &Place<'_>, consul: &Endpoint) -> Variables {
+    pub(crate) fn environment(&self, place: &Placement<'_>) -> Variables {
         let mut env = self.variables(place);
-        env.extend(self.native_of.into_iter().flat_map(|service| self.consul_variables(service, consul)));
-        // The task's own win.
-        let own =
-            Vec::from_iter(self.settings.env.iter().map(|(name, value)| (name.clone(), interpolate(value, &env))));
-        env.extend(own);
+        if let Some(service) = self.native_of {
+            env.extend(self.consul_variables(service, place.consul));
+        }
+        // The task's own variables win.
+        let own = self.settings.env.iter().map(|(name, value)| (name.clone(), interpolate(value, &env)));
+        env.extend(Vec::from_iter(own));
         env
     }
 
     fn consul_variables(&self, service: &Service, consul: &Endpoint) -> Vec<(String, String)> {
         let address = if self.has_http_socket(consul) { format!("unix://{HTTP_SOCKET}") } else { consul.authority() };
         let mut all = vec![("CONSUL_HTTP_ADDR", address)];
-        // A file, since variables show in `docker inspect`.
+        // The token goes in a file, since variables show in `docker inspect`.
         all.extend(service.token.as_ref().map(|_| ("CONSUL_HTTP_TOKEN_FILE", format!("/secrets/{TOKEN}"))));
-        let tenancy =
-            [("CONSUL_NAMESPACE", &consul.tenancy.namespace), ("CONSUL_PARTITION", &consul.tenancy.partition)];
-        all.extend(tenancy.into_iter().filter_map(|(variable, name)| Some((variable, name.clone()?))));
+        all.extend(consul.tenancy.namespace.clone().map(|name| ("CONSUL_NAMESPACE", name)));
+        all.extend(consul.tenancy.partition.clone().map(|name| ("CONSUL_PARTITION", name)));
         if let Some(tls) = &consul.tls {
             all.extend([("CONSUL_HTTP_SSL", "true".into()), ("CONSUL_HTTP_SSL_VERIFY", tls.verify.to_string())]);
             all.push(("CONSUL_TLS_SERVER_NAME", tls.server_name.clone().unwrap_or_else(|| consul.host.clone())));
@@ -102,8 +95,8 @@ impl Member<'_> {
     }
 }
 
-/// What a native task gets a copy of: the variable, the copy's name, and the original.
-pub(crate) fn tls_files(consul: &Endpoint) -> impl Iterator<Item = (&'static str, &'static str, &PathBuf)> {
+/// Lists the files that a native task gets a copy of: the variable, the copy's name, and the original.
+pub(super) fn tls_files(consul: &Endpoint) -> impl Iterator<Item = (&'static str, &'static str, &PathBuf)> {
     let files = consul.tls.iter().flat_map(|tls| {
         [
             ("CONSUL_CACERT", "consul_ca_file.pem", &tls.ca_file),
