@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 use crate::kinds::{self, AnyKind};
 use crate::{Reason, Status};
 
-/// Each generated file: its path in the repository, and its text.
+/// Gives each generated file's path in the repository, and its text.
 pub fn all() -> Vec<(String, String)> {
     let pretty = |value: Value| format!("{value:#}\n");
     let mut files = vec![

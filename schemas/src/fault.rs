@@ -56,7 +56,7 @@ impl Fault {
         Self { policy: rules.map(Into::into), ..self }
     }
 
-    /// Whether Consul's ACLs said no, to a token that they know or to none.
+    /// Says whether Consul's ACLs said no, to a token that they know or to none.
     pub fn is_denial(&self) -> bool {
         matches!(self.reason, Reason::TokenDenied | Reason::TokenMissing)
     }
@@ -74,7 +74,7 @@ impl Fault {
     }
 }
 
-/// The lines of a policy, unless the hint beside it has them all.
+/// Gives the lines of a policy, unless the hint beside it has them all.
 pub fn rules_beyond<'a>(hint: &str, policy: Option<&'a str>) -> std::str::Lines<'a> {
     policy.filter(|policy| !policy.lines().all(|rule| hint.contains(rule))).unwrap_or_default().lines()
 }

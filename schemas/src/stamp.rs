@@ -23,7 +23,7 @@ impl Stamp {
             && (self.stored_at == other.stored_at || self.stored_at == 0 || other.stored_at == 0)
     }
 
-    /// Whether this message was sent before `other`. A lower sequence is not enough, since the stream may have gone
+    /// Says whether this message came before `other`. A lower sequence is not enough, since the stream may have gone
     /// back between the two. Nor is an earlier time, since the clock may have.
     pub fn precedes(self, other: Self) -> bool {
         self.generation < other.generation && (other.stored_at == 0 || self.stored_at <= other.stored_at)
@@ -35,7 +35,7 @@ impl Stamp {
     }
 }
 
-/// The first eight bytes of the SHA-256 of `bytes`.
+/// Returns the first eight bytes of the SHA-256 of `bytes`.
 pub fn digest(bytes: &[u8]) -> u64 {
     let sum = ring::digest::digest(&ring::digest::SHA256, bytes);
     sum.as_ref().first_chunk().map_or(0, |first| u64::from_be_bytes(*first))

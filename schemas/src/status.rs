@@ -66,18 +66,18 @@ impl Status {
         format!("{}.{}.{}", self.kind, self.scope, self.name)
     }
 
-    /// Of the message that it answers.
+    /// Returns the stamp of the message that this status answers.
     pub fn stamp(&self) -> Stamp {
         Stamp { generation: self.generation, stored_at: self.stored_at.unwrap_or_default() }
     }
 
-    /// Whether it is about this very message, and not another that had the same sequence before NATS went back in time.
+    /// Says whether the status is about this very message, and not another that had its sequence before a rewind.
     pub fn answers(&self, generation: u64, body: &[u8]) -> bool {
         self.generation == generation
             && self.digest.as_deref().is_none_or(|hex| u64::from_str_radix(hex, 16) == Ok(digest(body)))
     }
 
-    /// Whether NATS has lost the resource's newest message, so that it has to be sent again.
+    /// Says whether NATS has lost the resource's newest message, so that it has to be sent again.
     pub fn is_rewound(&self) -> bool {
         self.reason == Some(Reason::Rewound.into())
     }
@@ -145,7 +145,7 @@ impl Warning {
 pub struct Timestamp(u64);
 
 impl Timestamp {
-    /// How long after `earlier` this is; zero if clocks disagree.
+    /// Says how long after `earlier` this is. It is zero if clocks disagree.
     pub fn after(self, earlier: Self) -> Duration {
         Duration::from_secs(self.0.saturating_sub(earlier.0))
     }

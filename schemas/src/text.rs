@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-/// The most bytes in a status's `message` or `hint`.
+/// A status's `message` or `hint` may have this many bytes.
 pub const LINE_LIMIT: usize = 300;
 
 /// Folds `text` onto one line of at most `limit` bytes.
@@ -16,7 +16,7 @@ pub fn one_line(text: &str, limit: usize) -> String {
     line
 }
 
-/// Whether it is a letter, mark, number, punctuation, symbol or plain space.
+/// Says whether `c` is a letter, mark, number, punctuation, symbol or plain space.
 pub fn is_printable(c: char) -> bool {
     // The standard library shows its table only by what it escapes, and it escapes a mark too if that comes first.
     matches!(c, ' '..='~') || String::from_iter(['a', c]).escape_debug().count() == 2
@@ -36,7 +36,7 @@ pub fn quote(text: &str) -> String {
     format!("`{}`", one_line(&String::from_iter(shown), 80))
 }
 
-/// The candidate that `given` most likely is a slip for.
+/// Finds the candidate that `given` most likely is a slip for.
 pub fn nearest<'a>(given: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     // Edit distance is quadratic, and no known name is anywhere near this long.
     let given = one_line(given, 64).to_lowercase();

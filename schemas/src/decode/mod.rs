@@ -11,9 +11,9 @@ use serde_json::Value;
 pub use tree::Tree;
 pub use typed::typed;
 
-/// The most bytes in one message.
+/// A message may have this many bytes.
 pub const MAX_BYTES: usize = 256 * 1024;
-/// The most levels of lists and maps in one message.
+/// A message may have this many levels of lists and maps.
 pub const MAX_DEPTH: usize = 32;
 
 /// Why a message or file is refused. It never repeats a value that could be a secret.
@@ -44,7 +44,7 @@ impl Invalid {
         self
     }
 
-    /// Where the problem lies, such as `spec.services[0].Port`. Empty for the whole message.
+    /// Says where the problem lies, such as `spec.services[0].Port`. The path is empty for the whole message.
     pub fn path(&self) -> &str {
         &self.path
     }

@@ -40,7 +40,7 @@ impl Kind for Claim {
     }
 }
 
-/// The plugin that a claim's name starts with.
+/// Names the plugin that a claim's name starts with.
 pub fn plugin_of(key: &Key) -> Option<Segment> {
     key.name.as_str().split_once('.')?.0.parse().ok()
 }
@@ -84,7 +84,7 @@ pub struct Existing {
 }
 
 impl Existing {
-    /// Without doubled or final slashes, as the mount table has its paths.
+    /// Drops doubled and final slashes, since the mount table has none.
     pub fn tidied(&self) -> Self {
         let tidy = |path: &String| {
             std::path::Path::new(path).components().collect::<std::path::PathBuf>().display().to_string()

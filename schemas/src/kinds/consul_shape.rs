@@ -12,12 +12,12 @@ use crate::text::quote;
 
 pub(super) type Rest = Map<String, Value>;
 
-/// One spelling for all that Consul takes as the same key: `LocalBindPort`, `local_bind_port`.
+/// Gives one spelling for all that Consul takes as the same key, such as `LocalBindPort` and `local_bind_port`.
 pub fn fold_key(key: &str) -> String {
     key.chars().filter(|c| *c != '_').map(|c| c.to_ascii_lowercase()).collect()
 }
 
-/// The field whose key [folds](fold_key) to `folded`.
+/// Finds the field whose key [folds](fold_key) to `folded`.
 pub fn field<'a>(fields: &'a Rest, folded: &str) -> Option<&'a Value> {
     fields.iter().find(|(key, _)| fold_key(key) == folded).map(|(_, value)| value)
 }
@@ -29,7 +29,7 @@ pub fn fold_name(name: &str) -> String {
     name.chars().filter_map(|c| c.to_lowercase().next()).collect()
 }
 
-/// Whether this is one of Go's zero values, which Consul cannot tell from a field that was left out.
+/// Says whether this is one of Go's zero values, which Consul cannot tell from a field that was left out.
 pub fn is_zero(value: &Value) -> bool {
     match value {
         Value::Null | Value::Bool(false) => true,
@@ -50,7 +50,7 @@ pub fn parse_bool(text: &str) -> Option<bool> {
     }
 }
 
-/// Whether this key of `Meta` is kept for pillion's ownership marks.
+/// Says whether this key of `Meta` is kept for pillion's ownership marks.
 pub fn is_reserved_meta_key(key: &str) -> bool {
     key.starts_with("pillion-")
 }

@@ -162,12 +162,12 @@ impl std::fmt::Display for Version {
 }
 
 impl Version {
-    /// The one in a tag such as `v1.22.2` or `distroless-v1.22.2`.
+    /// Finds the version in a tag such as `v1.22.2` or `distroless-v1.22.2`.
     pub fn in_tag(image: &Reference) -> Option<Self> {
         image.tag.as_ref()?.split(['-', '_']).find_map(|word| word.parse().ok())
     }
 
-    /// A release, and no candidate for one, of the same minor version and later.
+    /// Says whether this is a later release of the same minor version. A release candidate is not.
     pub fn is_later_patch_of(&self, other: &Self) -> bool {
         self.same_minor(other) && self > other && self.0.pre.is_empty()
     }

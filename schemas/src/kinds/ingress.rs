@@ -13,7 +13,7 @@ use crate::{Invalid, Key, Reason, Warning};
 
 pub struct Ingress;
 
-/// What Consul calls this kind of entry.
+/// Consul calls this kind of entry by this name.
 pub const ENTRY_KIND: &str = "ingress-gateway";
 
 impl Kind for Ingress {
@@ -143,7 +143,7 @@ pub struct Route {
 }
 
 impl Entry {
-    /// Each service that is named, with its listener. `*` names none.
+    /// Lists each service that is named, with its listener. `*` names none.
     pub fn routes(&self) -> impl Iterator<Item = (&Listener, &Route)> {
         let all =
             self.listeners.iter().flat_map(|listener| listener.services.iter().map(move |route| (listener, route)));
@@ -203,7 +203,7 @@ fn check_name(name: &ConsulName) -> Result<(), Invalid> {
     Invalid::unless(name.as_str().chars().all(is_printable), problem).map_err(|e| e.within("Name"))
 }
 
-/// As loosely as Consul reads it.
+/// Reads the TLS switch as loosely as Consul does.
 fn enables_tls(fields: &Rest) -> bool {
     let tls = field(fields, "tls").map(|tls| tls.get(0).unwrap_or(tls));
     let enabled = tls.and_then(|tls| field(tls.as_object()?, "enabled"));
@@ -211,7 +211,7 @@ fn enables_tls(fields: &Rest) -> bool {
 }
 
 impl Listener {
-    /// Only rules that every Consul has. Whether http2 and grpc take several services depends on its version.
+    /// Checks only rules that every Consul has. Whether http2 and grpc take several services depends on its version.
     fn check(&self, tls: bool) -> Result<(), Invalid> {
         check_spelling(&self.rest, &["Port", "Protocol", "Services"])?;
         Invalid::unless(self.port != 0, || "the port must be from 1 to 65535".into())?;

@@ -67,7 +67,7 @@ const fn any<K: Kind>() -> AnyKind {
     }
 }
 
-/// Every kind, each after those that it refers to.
+/// Each kind comes after those that it refers to.
 pub const ALL: &[AnyKind] = &[
     any::<node::Node>(),
     any::<image::Image>(),

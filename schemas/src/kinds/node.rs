@@ -12,7 +12,7 @@ use crate::{Invalid, Key, Status};
 
 pub struct Node;
 
-/// The name of every node's one resource.
+/// Every node has one resource, with this name.
 pub const AGENT: &str = "agent";
 
 impl Kind for Node {
@@ -87,7 +87,7 @@ pub struct NodeResult {
 }
 
 impl NodeResult {
-    /// The facts in a node's status, whatever its state: they are the last known.
+    /// Reads the facts in a node's status. Whatever its state, they are the last known.
     pub fn in_status(json: &[u8]) -> Option<Self> {
         let status = serde_json::from_slice::<Status>(json).ok()?;
         serde_json::from_value(status.result.into()).ok()

@@ -22,10 +22,10 @@ checked_string!(
 );
 
 impl Platform {
-    /// The bytes of a file that [`Self::architecture_of_elf`] needs.
+    /// [`Self::architecture_of_elf`] needs this many bytes of a file.
     pub const ELF_HEADER: usize = 20;
 
-    /// The architecture that a program is built for. `None` if it is not ELF; `unknown` for a rare machine.
+    /// Names the architecture that a program is built for, or `unknown` for a rare one. Returns `None` if it is not ELF.
     pub fn architecture_of_elf(header: &[u8]) -> Option<&'static str> {
         let [0x7f, b'E', b'L', b'F', class, order, .., low, high] = *header.first_chunk::<{ Self::ELF_HEADER }>()?
         else {

@@ -35,12 +35,12 @@ pub struct Reference {
 impl Reference {
     pub const DOCKER_HUB: &'static str = "docker.io";
 
-    /// What to ask the registry for.
+    /// Returns the digest or tag to ask the registry for.
     pub fn version(&self) -> &str {
         self.digest.as_ref().map(Digest::as_str).or(self.tag.as_deref()).unwrap_or("latest")
     }
 
-    /// A host, with or without a port, under the one name that it goes by here.
+    /// Reads a host, with or without a port, and gives the one name that it goes by here.
     pub fn parse_host(text: &str) -> Result<String, Invalid> {
         let (name, port) = text.rsplit_once(':').filter(|(_, port)| !port.contains(']')).unwrap_or((text, "1"));
         let is_v6 = name

@@ -38,7 +38,7 @@ impl Tenancy {
         Self { partition: set(partition), namespace: set(namespace) }
     }
 
-    /// From the `Partition` and `Namespace` of one of Consul's own shapes, in any spelling.
+    /// Reads the `Partition` and `Namespace` of one of Consul's own shapes, in any spelling.
     pub fn of(fields: &Rest) -> Self {
         let name = |key| field(fields, key).and_then(Value::as_str);
         Self::new(name("partition"), name("namespace"))
@@ -66,7 +66,7 @@ impl Tenancy {
         *self == Self::default()
     }
 
-    /// The identity under which a resource owns the object `name` here. With nothing set, it is the name itself.
+    /// Gives the identity under which a resource owns the object `name` here. With nothing set, it is the name itself.
     pub fn qualify(&self, name: &str) -> String {
         let marks = [(NAMESPACE_MARK, &self.namespace), (PARTITION_MARK, &self.partition)];
         let marks = marks.into_iter().filter_map(|(mark, value)| Some(format!("{mark}{}", value.as_ref()?)));

@@ -22,7 +22,7 @@ impl Listener {
         Self { purpose: purpose.into(), address }
     }
 
-    /// From Consul's loose fields, where an empty host stands for `usual`.
+    /// Reads a listener from Consul's loose fields, where an empty host stands for `usual`.
     fn read(purpose: String, host: &str, usual: Ipv4Addr, port: i64) -> Result<Self, String> {
         let ip = if host.is_empty() { Ok(usual.into()) } else { host.parse::<IpAddr>() };
         let ip = ip.map_err(|_| format!("{purpose} would bind {}, and Envoy takes only an IP address", quote(host)))?;
@@ -57,7 +57,7 @@ fn number(value: &Value) -> Option<i64> {
 }
 
 impl Registration {
-    /// What Consul will have this proxy bind, and where its application listens. `entry_ports` are a gateway's.
+    /// Lists what Consul will have this proxy bind, and where its application listens. `entry_ports` are a gateway's.
     pub fn listeners(&self, entry_ports: &[u16]) -> Result<Vec<Listener>, String> {
         let mut all = [self.inbound_listeners(entry_ports)?, self.upstream_listeners()?].concat();
         if let Some(details) = self.proxy.as_ref().filter(|_| !self.is_gateway()) {
@@ -68,7 +68,7 @@ impl Registration {
         Ok(all)
     }
 
-    /// Those that take requests from outside.
+    /// Lists the listeners that take requests from outside.
     pub fn inbound_listeners(&self, entry_ports: &[u16]) -> Result<Vec<Listener>, String> {
         let Some(details) = &self.proxy else { return Ok(Vec::new()) };
         if self.is_gateway() {

@@ -126,7 +126,7 @@ impl ProxySpec {
         Tenancy::new(partition.map(TenancyName::as_str), namespace.map(TenancyName::as_str))
     }
 
-    /// The id of the proxy that gets a bootstrap, if any does.
+    /// Returns the id of the proxy that gets a bootstrap, if any does.
     pub fn bootstrapped(&self) -> Option<String> {
         let named = self.proxy_id.as_ref().map(ToString::to_string);
         named.or_else(|| self.services.iter().find_map(Service::proxy_id))

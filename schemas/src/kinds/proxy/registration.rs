@@ -10,7 +10,7 @@ use crate::kinds::Tenancy;
 use crate::kinds::consul_shape::{Rest, is_zero, or_default};
 use crate::{Invalid, decode};
 
-/// The field that makes a check one of a kind, and Consul's name for that kind.
+/// Each pair is the field that decides a check's type, and Consul's name for that type.
 pub(super) const PROBES: [(&str, &str); 9] = [
     ("HTTP", "http"),
     ("TCP", "tcp"),
@@ -153,20 +153,20 @@ impl Registration {
         self.kind.ends_with("-gateway")
     }
 
-    /// The service that a proxy stands for: the one behind a sidecar, or a gateway itself.
+    /// Names the service that a proxy stands for: the one behind a sidecar, or a gateway itself.
     pub fn service(&self) -> &str {
         let behind = self.proxy.as_ref().map(|details| details.destination_service_name.as_str());
         behind.filter(|name| !name.is_empty()).unwrap_or(&self.name)
     }
 
-    /// Whether two answers of Consul's are about one registration, however each was asked for.
+    /// Says whether two answers of Consul's are about one registration, however each was asked for.
     pub fn is_same_as(&self, other: &Self) -> bool {
         (&self.id, &self.tenancy) == (&other.id, &other.tenancy)
     }
 }
 
 impl Service {
-    /// What the agent should hold once this is registered: the service, and then any sidecar.
+    /// Lists what the agent should hold once this is registered: the service, and then any sidecar.
     pub fn registrations(&self) -> Result<Vec<Registration>, Invalid> {
         let mut service = self.body();
         let sidecar = service.get_mut("Connect").and_then(|connect| connect.as_object_mut()?.remove("SidecarService"));
@@ -190,7 +190,7 @@ fn set_unless_set(fields: &mut Rest, key: &str, value: Option<&Value>) {
     }
 }
 
-/// A sidecar with what Consul takes for it from its service.
+/// Fills into a sidecar what Consul takes for it from its service.
 fn completed(mut sidecar: Rest, service: &Rest) -> Rest {
     let text = |key: &str| service.get(key).and_then(Value::as_str).unwrap_or_default();
     sidecar.insert("ID".into(), format!("{}-sidecar-proxy", text("ID")).into());

@@ -60,12 +60,12 @@ impl Service {
         self.sidecar().map(|_| format!("{}-sidecar-proxy", self.id()))
     }
 
-    /// Every id that registering this definition creates.
+    /// Lists every id that registering this definition creates.
     pub fn ids(&self) -> impl Iterator<Item = String> + use<> {
         std::iter::once(self.id().to_owned()).chain(self.sidecar_id())
     }
 
-    /// Each of those ids, with its service's name.
+    /// Lists each id that this definition creates, with its service's name.
     pub fn names(&self) -> impl Iterator<Item = (String, String)> + use<> {
         let name = self.name.as_ref().map_or("", ConsulName::as_str);
         let of_sidecar = self.sidecar().and_then(|sidecar| sidecar.name.as_ref());
@@ -73,12 +73,12 @@ impl Service {
         self.ids().zip([name.to_owned(), of_sidecar])
     }
 
-    /// The service behind a proxy that is defined on its own.
+    /// Names the service behind a proxy that is defined on its own.
     pub fn destination(&self) -> Option<&str> {
         field(field(&self.rest, "proxy")?.as_object()?, "destinationservicename")?.as_str()
     }
 
-    /// The namespace and partition that the definition itself names.
+    /// Returns the namespace and partition that the definition itself names.
     pub fn tenancy(&self) -> Tenancy {
         Tenancy::of(&self.rest)
     }
@@ -87,7 +87,7 @@ impl Service {
         self.kind.as_deref().is_some_and(|kind| kind == "connect-proxy" || kind.ends_with("-gateway"))
     }
 
-    /// The id of the proxy or gateway that this definition creates, if it creates one.
+    /// Returns the id of the proxy or gateway that this definition creates, if it creates one.
     pub fn proxy_id(&self) -> Option<String> {
         if self.is_proxy() { Some(self.id().to_owned()) } else { self.sidecar_id() }
     }

@@ -10,7 +10,7 @@ use crate::kinds::consul_shape::Rest;
 use crate::kinds::{fold_key, is_zero};
 use crate::text::{nearest, quote};
 
-/// The keys that Consul has in a registration, at any depth. Others are passed on for it to judge.
+/// Consul has these keys in a registration, at any depth. Others are passed on for it to judge.
 const KEYS: &str = "ID Name Kind Tags Address TaggedAddresses Meta Port SocketPath Weights Passing Warning \
     EnableTagOverride Locality Region Zone Namespace Partition Check Checks Proxy Connect Native SidecarService \
     DestinationServiceName DestinationServiceID LocalServiceAddress LocalServicePort LocalServiceSocketPath Mode \
@@ -91,7 +91,7 @@ pub(super) fn each_block(
 }
 
 impl Service {
-    /// For `PUT /v1/agent/service/register`.
+    /// Makes the body of `PUT /v1/agent/service/register`.
     pub fn body(&self) -> Rest {
         let Value::Object(mut body) = respelt(&json!(self), "") else { return Rest::new() };
         tidy(&mut body);
@@ -112,7 +112,7 @@ impl Service {
     }
 }
 
-/// Where the keys that many blocks have belong.
+/// Names the usual place of a key that many blocks have.
 fn usual_blocks(key: &str) -> &'static [&'static str] {
     match key {
         "Name" => &["", "SidecarService", "Check", "Checks"],

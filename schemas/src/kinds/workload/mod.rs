@@ -24,7 +24,7 @@ use crate::{Invalid, Key, Name, Segment};
 
 pub struct Workload;
 
-/// The label, with a workload's name, on each resource that the runner publishes for it.
+/// Each child resource that the runner publishes has this label, with its workload's name.
 pub const PART_OF: &str = "pillion-workload";
 
 impl Kind for Workload {
@@ -83,14 +83,14 @@ pub struct WorkloadSpec {
 }
 
 impl WorkloadSpec {
-    /// The group's, and then each task's own.
+    /// Lists the group's services, and then each task's own.
     pub fn all_services(&self) -> impl Iterator<Item = (Option<&Task>, &Service)> {
         let of_tasks =
             self.tasks.iter().flat_map(|task| task.services.iter().map(move |service| (Some(task), service)));
         self.services.iter().map(|service| (None, service)).chain(of_tasks)
     }
 
-    /// With those that are injected.
+    /// Lists the names of all tasks, also of those that are injected.
     fn task_names(&self) -> impl Iterator<Item = String> {
         self.tasks.iter().map(|task| task.name.to_string()).chain(self.services.iter().filter_map(Service::proxy_name))
     }

@@ -95,7 +95,7 @@ pub struct Dns {
 }
 
 impl Network {
-    /// Whether the group's tasks share a network namespace of their own.
+    /// Says whether the group's tasks share a network namespace of their own.
     pub fn is_isolated(&self) -> bool {
         self.mode != Mode::Host
     }

@@ -194,7 +194,7 @@ impl Upstream {
 }
 
 impl Service {
-    /// Of the task that is injected for it, and of a sidecar's port.
+    /// Names both the task that is injected for this service and its sidecar's port.
     pub fn proxy_name(&self) -> Option<String> {
         let word =
             self.connect.sidecar_service.as_ref().map(|_| "proxy").or(self.connect.gateway.as_ref().map(|_| "ingress"));
@@ -205,7 +205,7 @@ impl Service {
         self.connect.sidecar_service.iter().flat_map(|sidecar| &sidecar.proxy.upstreams)
     }
 
-    /// The task that speaks to Consul itself.
+    /// Names the task that speaks to Consul itself.
     pub fn native_task<'a>(&'a self, group: &'a WorkloadSpec) -> Option<&'a Label> {
         let only = if let [only] = &group.tasks[..] { Some(&only.name) } else { None };
         self.task.as_ref().or(only).filter(|_| self.connect.native)
@@ -287,7 +287,7 @@ fn check_address(
 }
 
 impl Check {
-    /// Where a script runs.
+    /// Names the task in which a script check runs.
     pub fn task<'a>(&'a self, service: &'a Service, owner: Option<&'a Task>) -> Option<&'a Label> {
         owner.map(|task| &task.name).or(self.task.as_ref()).or(service.task.as_ref())
     }

@@ -124,7 +124,7 @@ pub struct VolumeMount {
 }
 
 impl Task {
-    /// Whether Docker gives it an address of its own.
+    /// Says whether Docker gives the task an address of its own.
     pub fn has_own_address(&self, group: &WorkloadSpec) -> bool {
         self.driver == Driver::Docker
             && !group.network.is_isolated()
@@ -163,7 +163,7 @@ impl Task {
 }
 
 impl SidecarTask {
-    /// The rules that hold for any task.
+    /// Checks the rules that hold for any task.
     pub(super) fn check(&self, group: &WorkloadSpec) -> Result<(), Invalid> {
         self.config.check(self.driver, group).map_err(|e| e.within("config"))?;
         let Resources { cpu, memory } = self.resources;

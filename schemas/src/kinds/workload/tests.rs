@@ -3,7 +3,7 @@ use serde_json::{Value, json};
 use super::*;
 use crate::{Change, Desired};
 
-/// A valid group with `patch` laid over it. A null removes a field, and a number as a key picks an item of a list.
+/// Reads a valid group with `patch` laid over it. A null removes a field, and a numeric key picks a list's item.
 fn read(patch: Value) -> Result<WorkloadSpec, String> {
     fn merge(base: &mut Value, patch: Value) {
         match patch {

@@ -13,7 +13,7 @@ const OF_TASK: [&str; 6] = ["TASK_NAME", "ALLOC_DIR", "TASK_DIR", "SECRETS_DIR",
 const OF_PORT: [&str; 7] = ["PORT", "ALLOC_PORT", "HOST_PORT", "IP", "HOST_IP", "ADDR", "HOST_ADDR"];
 const OF_UPSTREAM: [&str; 3] = ["UPSTREAM_ADDR", "UPSTREAM_IP", "UPSTREAM_PORT"];
 
-/// How a port's label or a service's name is written in a variable's name.
+/// Spells a port's label or a service's name as it is written in a variable's name.
 pub fn variable(name: &str) -> String {
     name.replace(|c: char| !c.is_ascii_alphanumeric(), "_")
 }
@@ -31,7 +31,7 @@ fn fill_config(config: &mut Map<String, Value>, fill: &mut impl FnMut(&str) -> S
 }
 
 impl Service {
-    /// A copy in which each text that goes to Consul has been through `fill`.
+    /// Makes a copy in which each text that goes to Consul has been through `fill`.
     pub fn filled(&self, mut fill: impl FnMut(&str) -> String) -> Self {
         let mut copy = self.clone();
         copy.meta = self.meta.iter().map(|(key, value)| (fill(key), fill(value))).collect();
