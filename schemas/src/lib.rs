@@ -1,7 +1,7 @@
 //! Everything that pillion puts on the wire, and the rules for reading it. No I/O.
 //!
-//! Start at `desired.rs` and `status.rs`, the two messages. `kinds` has each kind's spec and result, and `reason.rs` has
-//! every reason with its fix.
+//! Start at `desired.rs` and `status.rs`, the two messages. `kinds` has each kind's spec and result, and `reason.rs`
+//! has every reason with its fix.
 //!
 //! The supported interface is the wire contract, not these Rust items.
 #![doc(hidden)]

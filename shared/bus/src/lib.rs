@@ -3,7 +3,8 @@
 //! Start at [`Transport`], which lists all that pillion needs of a bus. `nats` implements it, and `fake` does so in
 //! memory for tests. Programs hold a [`Bus`].
 //!
-//! Nothing here retries. A call fails as soon as the connection is known to be down, and the caller decides what comes next.
+//! Nothing here retries. A call fails as soon as the connection is known to be down, and the caller decides what comes
+//! next.
 #![doc(hidden)]
 
 mod args;

@@ -9,7 +9,8 @@ use tokio::time::Instant;
 
 use crate::{Denial, Error};
 
-/// A denial is reported for longer than the longest pause between two tries, so that a denial which lasts never looks healed.
+/// A denial is reported for longer than the longest pause between two tries, so that a denial which lasts never looks
+/// healed.
 const RECENT: Duration = Duration::from_secs(45);
 const MAX_DENIALS: usize = 256;
 

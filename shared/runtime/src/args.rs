@@ -46,7 +46,7 @@ impl NodeArgs {
             .map_err(|e| UsageError(format!("the host name will not do as a node's name: {e}; set --node")).into())
     }
 
-    /// The directory of one service. Each has its own, so a node's services can share one setting.
+    /// Names the directory of one service. Each has its own, so a node's services can share one setting.
     pub fn directory_of(&self, service: &str) -> anyhow::Result<PathBuf> {
         let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
         let root = self.state_dir.clone().or_else(|| {

@@ -1,11 +1,11 @@
 //! The runtime behind every pillion service.
 //!
-//! A service implements [`Reconciler`] for its kind, adds it to a [`Manager`], and hands its `main` to [`run`]. The runtime
-//! reads the bus, stores what it accepts, schedules passes, backs off, writes statuses, holds the lease and recovers from
-//! a loss of NATS.
+//! A service implements [`Reconciler`] for its kind, adds it to a [`Manager`], and hands its `main` to [`run`]. The
+//! runtime reads the bus, stores what it accepts, schedules passes, backs off, writes statuses, holds the lease and
+//! recovers from a loss of NATS.
 //!
-//! To write a service, read `reconciler.rs`. To see what is done with it, read `engine/pass.rs`. `tests/in_process` runs
-//! all of it on a fake bus and a paused clock.
+//! To write a service, read `reconciler.rs`. To see what is done with it, read `engine/pass.rs`. `tests/in_process`
+//! runs all of it on a fake bus and a paused clock.
 #![doc(hidden)]
 
 mod args;

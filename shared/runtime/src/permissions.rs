@@ -58,7 +58,7 @@ impl<'a> Permissions<'a> {
         }
     }
 
-    /// Only a cluster's manager permissions this, since a node keeps its stores on disk.
+    /// Only a cluster's manager needs this, since a node keeps its stores on disk.
     pub fn store(&mut self, name: &str) {
         self.table(Stream::State, &format!("{name}.{}.>", self.scope));
     }

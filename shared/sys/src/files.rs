@@ -12,7 +12,7 @@ pub fn replace(path: &Path, contents: &[u8]) -> io::Result<()> {
     replace_with(path, |file| file.write_all(contents))
 }
 
-/// Like [`replace`]. Nobody sees the file before `fill` is done with it.
+/// Replaces `path` with what `fill` writes. Nobody sees the file before `fill` is done with it.
 pub fn replace_with(path: &Path, fill: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<()> {
     let draft = draft_of(path);
     // Made anew, so that a link planted under the draft's name is never followed.
@@ -38,7 +38,7 @@ pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + 
     tokio::task::spawn_blocking(work).await?
 }
 
-/// Like [`blocking`], for work on one path whose failure goes into a status.
+/// Runs [`blocking`] work on one path, and turns its failure into a fault for a status.
 pub async fn attempt<T: Send + 'static>(
     verb: &str,
     path: &Path,

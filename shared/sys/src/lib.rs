@@ -19,7 +19,7 @@ pub use locks::{LockGuard, Locks};
 pub use process::{UsageError, run_until_signal, stop_signal};
 pub use secrets::{Secrets, read_secret, secret_variable};
 
-/// The SHA-256 of `bytes`, in hex.
+/// Returns the SHA-256 of `bytes`, in hex.
 pub fn sha256(bytes: &[u8]) -> String {
     hex::encode(ring::digest::digest(&ring::digest::SHA256, bytes))
 }

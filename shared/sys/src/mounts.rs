@@ -12,12 +12,12 @@ pub struct Mount {
     pub source: (String, PathBuf),
 }
 
-/// In the order in which they were mounted.
+/// Lists all mounts, in the order in which they were mounted.
 pub fn table() -> io::Result<Vec<Mount>> {
     Ok(parse(&std::fs::read("/proc/self/mountinfo")?).collect())
 }
 
-/// The mount points at or below `path`, which must hold no links, in the order in which they were mounted.
+/// Lists the mount points at or below `path`, which must hold no links, in the order in which they were mounted.
 pub fn under(path: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(table()?.into_iter().map(|mount| mount.point).filter(|point| point.starts_with(path)).collect())
 }

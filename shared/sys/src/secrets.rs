@@ -22,7 +22,7 @@ impl Secrets {
         Some(self.0.as_ref()?.join(name.as_str()))
     }
 
-    /// The file's text, without surrounding white space.
+    /// Reads the secret's file, without surrounding white space.
     pub async fn read(&self, name: &SecretName) -> Result<SecretString, Fault> {
         let missing = |why: &str| Fault::stalled(Reason::SecretMissing, format!("the secret `{name}` {why}"));
         let Some(directory) = &self.0 else {

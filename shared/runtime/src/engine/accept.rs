@@ -19,7 +19,8 @@ pub(super) struct Accepted<Spec> {
 }
 
 impl<R: Reconciler> Engine<R> {
-    /// Stores the pending message, and the identities that may need cleaning up. Returns `None` if there is no resource.
+    /// Stores the pending message, and the identities that may need cleaning up. Returns `None` if there is no
+    /// resource.
     pub(super) async fn accept(&self, waker: &Waker) -> Result<Option<Accepted<SpecOf<R>>>, StoreError> {
         let (resources, id) = (&self.resources, &waker.id);
         // A name that is not valid has had nothing but rejections.

@@ -84,7 +84,8 @@ impl<R: Reconciler> Engine<R> {
                     return Err(Fault::awaited(Reason::NotConverging, message));
                 }
                 failpoint("before a step");
-                // Leadership is checked as late as it can be, since some outside systems can be neither fenced nor written conditionally.
+                // Leadership is checked as late as it can be, since some outside systems can be neither fenced nor
+                // written conditionally.
                 if !self.leadership.is_leader() {
                     return Err(StoreError::NotLeader.into());
                 }

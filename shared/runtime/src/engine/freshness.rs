@@ -38,7 +38,8 @@ impl StreamExtent {
     /// Streams begin at their maker's time in microseconds, so this is a minute, and more than any rewind loses.
     const FAR: u64 = 60_000_000;
 
-    /// Says whether a message is of an earlier stream, under a clock that was fast. It only looks newer than this one's.
+    /// Says whether a message is of an earlier stream, under a clock that was fast. It only looks newer than this
+    /// one's.
     pub(super) fn has_outlived(self, message: Stamp) -> bool {
         message.stored_at > self.end.stored_at && message.generation > self.end.generation + Self::FAR
     }
@@ -50,7 +51,8 @@ pub(super) struct KnownState {
     /// The service has this as the last message, on record or waiting.
     pub(super) latest: Option<Stamp>,
     pub(super) status: Option<StatusHead>,
-    /// If the service has no trace of the resource, a message up to this one belongs to a resource that was deleted since.
+    /// If the service has no trace of the resource, a message up to this one belongs to a resource that was deleted
+    /// since.
     pub(super) horizon: Stamp,
 }
 
@@ -95,7 +97,8 @@ impl KnownState {
         }
     }
 
-    /// Judges a resource that has no message. Sequences below `first` are of a stream that is gone, and never come again.
+    /// Judges a resource that has no message. Sequences below `first` are of a stream that is gone, and never come
+    /// again.
     pub(super) fn of_absence(&self, first: u64) -> Freshness {
         let is_cared_for =
             |status: &StatusHead| status.generation == 0 || matches!(status.state, State::Deleted | State::Rejected);

@@ -28,7 +28,8 @@ impl<K: Kind> Resources<K> {
         if is_covered { Ok(()) } else { self.move_horizon().await }
     }
 
-    /// Moves the horizon back to a stream that is behind it. Under a clock that has gone back too, new resources would pass for old.
+    /// Moves the horizon back to a stream that is behind it. Under a clock that has gone back too, new resources would
+    /// pass for old.
     pub(super) async fn pull_horizon_back(&self) -> Result<(), StoreError> {
         let _alone = self.horizon_lock.lock().await;
         self.move_horizon().await
@@ -38,8 +39,8 @@ impl<K: Kind> Resources<K> {
         if !self.watch.lock().is_caught_up {
             return Err(StoreError::Unloaded);
         }
-        // The horizon covers all that has been read, so that a thousand deletions take few writes. But a new resource that is still
-        // waiting for its record must not pass for a deleted one after a crash.
+        // The horizon covers all that has been read, so that a thousand deletions take few writes. But a new resource
+        // that is still waiting for its record must not pass for a deleted one after a crash.
         let waiting = self.inbox.oldest(|id| self.records.get(id).is_none());
         let before = |first: Stamp| Stamp { generation: first.generation - 1, ..first };
         let reached = waiting.map(before).or(self.watch.lock().read).unwrap_or_default();

@@ -41,7 +41,8 @@ pub(super) struct Record<Spec> {
     pub(super) generation: u64,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     origin: Option<Origin>,
-    /// The last accepted generation counts as this, if NATS went back and gave it a lower number than an earlier one had.
+    /// The last accepted generation counts as this, if NATS went back and gave it a lower number than an earlier one
+    /// had.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     rank: Option<u64>,
     #[serde(rename = "fate")]

@@ -46,8 +46,8 @@ impl<K: Kind> Resources<K> {
         Ok(record.and_then(|record| Some(Live { spec: record.spec?, held: record.held })))
     }
 
-    /// Returns the last accepted spec, even one that waits for a tombstone to finish. The number rises with each spec, whatever
-    /// NATS does, and is 0 if a tombstone has come since.
+    /// Returns the last accepted spec, even one that waits for a tombstone to finish. The number rises with each spec,
+    /// whatever NATS does, and is 0 if a tombstone has come since.
     pub fn newest(&self, key: &Key) -> Result<Option<(u64, K::Spec)>, Fault> {
         Ok(self.record(&key.to_string())?.and_then(Record::newest_spec))
     }

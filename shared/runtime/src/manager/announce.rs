@@ -9,7 +9,8 @@ use tokio::time::Instant;
 
 use super::Manager;
 
-/// A pass that hangs must not make every other resource look unattended, so the first round counts as over after this long.
+/// A pass that hangs must not make every other resource look unattended, so the first round counts as over after this
+/// long.
 const FIRST_ROUND: Duration = Duration::from_secs(15);
 
 impl Manager {

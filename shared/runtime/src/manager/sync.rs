@@ -1,4 +1,5 @@
-//! Keeping a manager in step with the bus: load the tables, read a snapshot, follow changes, and start over on any doubt.
+//! Keeping a manager in step with the bus: load the tables, read a snapshot, follow changes, and start over on any
+//! doubt.
 
 use std::convert::Infallible;
 use std::sync::Arc;

@@ -83,8 +83,8 @@ impl Bucket {
                 known = Some(found);
                 continue;
             }
-            // A read that has not moved on is stale, and settles nothing. An evicted key that is not finished is a stale
-            // read too, or was missing from the listing; the next write tells which.
+            // A read that has not moved on is stale, and settles nothing. An evicted key that is not finished is a
+            // stale read too, or was missing from the listing; the next write tells which.
             found.in_doubt = if was_evicted { !found.is_finished() } else { found.revision <= expected };
             rows.lock().set(key, found);
             return Err(StoreError::Changed);
