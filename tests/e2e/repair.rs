@@ -98,15 +98,11 @@ async fn five_hundred_proxies_share_a_few_connections_and_come_back_with_their_a
         let proxy = json!({"kind": "connect-proxy", "name": "p", "id": format!("p{index}"), "port": 1 + index, "proxy": {"destination_service_name": "web"}});
         world.bus.apply(&format!("proxy.n1.p{index}"), &json!({"services": [proxy]})).await;
     }
-    eventually("all 500", async || {
+    until_all("ready proxies", 500, async || {
         let (_, metrics) = bootstrap.get("/metrics").await.unwrap_or_default();
-        let counts: Vec<_> =
-            metrics.lines().filter(|line| line.starts_with("pillion_resources{")).map(String::from).collect();
-        if counts.iter().any(|line| line.contains("state=\"ready\"") && line.ends_with(" 500")) {
-            Ok(())
-        } else {
-            Err(counts)
-        }
+        let line =
+            metrics.lines().find(|line| line.starts_with("pillion_resources{") && line.contains("state=\"ready\""));
+        line.map_or(0, |line| line.rsplit(' ').next().unwrap().parse().unwrap())
     })
     .await;
     // For a moment, the pool that is being retired and the new one both have theirs.
@@ -114,5 +110,14 @@ async fn five_hundred_proxies_share_a_few_connections_and_come_back_with_their_a
     assert!(most.iter().all(|count| (1..=64).contains(count)), "{most:?}");
 
     world.agent.start().await.unwrap();
-    until("all 500 again", async || world.consul.service_ids().await.len() == 500).await;
+    until_all("registrations", 500, async || world.consul.service_ids().await.len()).await;
+}
+
+/// Waits for as long as the count rises. On a busy machine, Consul takes minutes over hundreds of proxies.
+async fn until_all(what: &str, all: usize, mut count: impl AsyncFnMut() -> usize) {
+    let mut most = 0;
+    while most != all {
+        let rise = async || Some(count().await).filter(|now| *now > most).ok_or(most);
+        most = eventually(&format!("more {what}"), rise).await;
+    }
 }
