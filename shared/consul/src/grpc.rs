@@ -1,4 +1,4 @@
-//! Where the agent's gRPC port is, and the TLS that Envoy needs for it.
+//! Finds the agent's gRPC port, and the CA that Envoy needs for it.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -27,10 +27,10 @@ pub struct GrpcArgs {
 
 #[derive(Clone)]
 enum GrpcAddr {
-    /// An empty variable.
+    /// The variable is set, but empty.
     Unset,
     Fixed(XdsAddress),
-    /// Envoy's static cluster takes no names, so it is looked up for each bootstrap.
+    /// Envoy's static cluster takes no names, so the name is looked up for each bootstrap.
     Named {
         host: String,
         port: u16,
@@ -46,9 +46,10 @@ impl GrpcAddr {
             let plain = !host.is_empty() && host.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
             plain.then_some(Self::Named { host: host.into(), port: port.parse().ok()?, tls: scheme == "https" })
         };
-        let parsed =
-            if text.is_empty() { Some(Self::Unset) } else { text.parse().ok().map(Self::Fixed).or_else(named) };
-        parsed.ok_or("expected HOST:PORT, https://HOST:PORT or unix:///PATH")
+        if text.is_empty() {
+            return Ok(Self::Unset);
+        }
+        text.parse().ok().map(Self::Fixed).or_else(named).ok_or("expected HOST:PORT, https://HOST:PORT or unix:///PATH")
     }
 
     async fn resolve(&self) -> Result<Option<XdsAddress>, Fault> {
@@ -58,35 +59,35 @@ impl GrpcAddr {
             Self::Named { host, port, tls } => (host, *port, *tls),
         };
         let found = tokio::time::timeout(Duration::from_secs(5), tokio::net::lookup_host((host.as_str(), port))).await;
-        // The least, so that a name with several addresses gives the same file each time.
+        // The lowest address is taken, so that a name with several gives the same file each time.
         let address = found.ok().and_then(|found| found.ok()?.min());
         let unknown = || Fault::awaited(Reason::GrpcUnreachable, format!("the name {} does not resolve", quote(host)));
         Ok(Some(XdsAddress::Tcp { address: address.ok_or_else(unknown)?, tls }))
     }
 }
 
-/// Where the gRPC port is.
+/// The address of the agent's gRPC port.
 #[derive(Clone)]
 pub struct GrpcEndpoint {
     pub address: XdsAddress,
-    /// Only if it had to be asked.
+    /// The agent's description of itself is here only if the address had to be taken from it.
     pub agent: Option<Agent>,
 }
 
 impl GrpcEndpoint {
-    /// The port that Consul's own command gives a gateway that names none.
+    /// Returns the port that Consul's own command gives a gateway that names none.
     pub fn gateway_port(&self) -> u16 {
         if self.agent.as_ref().is_some_and(|agent| is_older(&agent.version, [1, 9, 0])) { 443 } else { 8443 }
     }
 }
 
 impl GrpcArgs {
-    /// The address that the settings give, if they give one.
+    /// Resolves the address that the flags give, if they give one.
     pub async fn given_address(&self) -> Result<Option<XdsAddress>, Fault> {
         self.grpc_addr.as_ref().unwrap_or(&GrpcAddr::Unset).resolve().await
     }
 
-    /// Which of the agent's ports Envoy is to use.
+    /// Chooses which of the agent's ports Envoy is to use.
     pub fn address_of(&self, consul: &Consul, agent: &Agent) -> Result<XdsAddress, Fault> {
         let tcp = choose(&agent.grpc, self.ca(consul).is_some(), consul.endpoint().tls.is_some());
         let tcp = tcp.map(|port| XdsAddress::Tcp { address: port.address, tls: port.tls });
@@ -94,7 +95,7 @@ impl GrpcArgs {
         address.ok_or_else(|| Fault::stalled(Reason::GrpcDisabled, "the agent's gRPC port is off"))
     }
 
-    /// An address that is `given` wins over the settings, and those over what the agent says.
+    /// Finds the port. An address that is `given` wins over the flags, and those over what the agent says.
     pub async fn endpoint(&self, consul: &Consul, given: Option<&XdsAddress>) -> Result<GrpcEndpoint, Fault> {
         let given = if given.is_some() { given.cloned() } else { self.given_address().await? };
         if let Some(address) = given {
@@ -110,7 +111,7 @@ impl GrpcArgs {
         Ok(GrpcEndpoint { address: self.address_of(consul, &agent)?, agent: Some(agent) })
     }
 
-    /// The file or directory of the gRPC port's CA.
+    /// Returns the file or directory of the gRPC port's CA.
     pub fn ca<'a>(&'a self, consul: &'a Consul) -> Option<&'a Path> {
         let http = consul.settings();
         let set = [&self.grpc_ca_file, &self.grpc_ca_path, &http.ca_file, &http.ca_path].into_iter().flatten();

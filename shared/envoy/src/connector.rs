@@ -1,78 +1,97 @@
-//! How Envoy reaches the agent: the TLS that it needs, and the version of xDS.
+//! Finds out how Envoy can reach the agent's gRPC port: the TLS that it needs, and the version of xDS.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 use std::{fs, io};
 
 use pillion_consul::{Consul, GrpcArgs, GrpcEndpoint, is_older};
-use pillion_schemas::kinds::proxy::{ProxySpec, Registration, Xds, XdsAddress};
+use pillion_schemas::kinds::proxy::{ProxySpec, Xds, XdsAddress};
 use pillion_schemas::{Fault, Reason};
-use pillion_sys::files;
-use pillion_tls::{Certificate, GrpcTls, Identity, pem};
+use pillion_sys::{files, text};
+use pillion_tls::{Certificate, GrpcTls, Identity, Tls, pem};
 use secrecy::ExposeSecret;
 
 use crate::probe::{ProbeDepth, XdsProbe, XdsResources};
 
-/// A way in that has been seen to work.
-#[derive(Clone)]
+/// The settings with which a probe has reached Consul's xDS server, and which Envoy is therefore given.
 pub struct XdsConnection {
-    pub route: GrpcEndpoint,
+    pub endpoint: GrpcEndpoint,
     pub tls: Option<GrpcTls>,
     pub xds: Xds,
+    /// The TLS handshake relied on these certificates.
     pub certificates: Vec<Certificate>,
+    /// The probe expected these resources, and Consul did not serve them.
+    pub missing: XdsResources,
 }
 
-/// The way to one gRPC port, before it is tried.
+/// The settings for one gRPC port, before they have been tried.
 pub struct XdsConnector<'a> {
+    /// This client must have the token that Envoy will use.
     pub consul: &'a Consul,
     pub grpc: &'a GrpcArgs,
     pub spec: &'a ProxySpec,
-    pub route: GrpcEndpoint,
+    pub endpoint: GrpcEndpoint,
 }
 
 impl XdsConnector<'_> {
-    /// The versions of xDS that the port may speak, the likeliest first.
-    pub fn versions(&self) -> Vec<Xds> {
-        let of_agent =
-            self.route.agent.as_ref().map(|agent| if is_older(&agent.version, [1, 10, 0]) { Xds::V2 } else { Xds::V3 });
-        self.spec.xds.or(of_agent).map_or(vec![Xds::V3, Xds::V2], |xds| vec![xds])
-    }
-
-    /// Tries the port with all that the bootstrap will hold. Also gives what was expected there and did not come.
-    pub async fn open(&self, depth: ProbeDepth<'_>) -> Result<(XdsConnection, XdsResources), Fault> {
-        let (address, versions) = (self.spec.probe_address.as_ref().unwrap_or(&self.route.address), self.versions());
-        let probe = async |mut tls: Option<GrpcTls>| {
-            let found = XdsProbe { address, tls: tls.as_ref(), versions: &versions, depth }.run(self.consul).await?;
-            // The key may be there for the HTTP API alone, which Envoy has no business with.
-            if let Some(tls) = tls.as_mut().filter(|_| !found.wants_client_certificate) {
-                tls.identity = None;
-            }
-            let link =
-                XdsConnection { route: self.route.clone(), tls, xds: found.xds, certificates: found.certificates };
-            Ok::<_, Fault>((link, found.missing))
-        };
-        let stated = [&self.route.address, address].into_iter().find_map(|address| match address {
+    /// Probes the port with all that the bootstrap will hold.
+    pub async fn connect(&self, depth: ProbeDepth<'_>) -> Result<XdsConnection, Fault> {
+        let address = self.spec.probe_address.as_ref().unwrap_or(&self.endpoint.address);
+        let speaks_tls = [&self.endpoint.address, address].into_iter().find_map(|address| match address {
             XdsAddress::Tcp { tls, .. } => Some(*tls),
             XdsAddress::Unix(_) => None,
         });
-        let tls = if stated == Some(false) { None } else { self.tls().await? };
-        match (stated, tls) {
-            (Some(true), None) => {
-                let problem = "the agent's gRPC port speaks TLS, and Envoy has no CA to check it with";
-                Err(Fault::stalled(Reason::CertificateUntrusted, problem)
-                    .with_hint("Set `CONSUL_GRPC_CACERT` or `CONSUL_CACERT`"))
+        let tls = if speaks_tls == Some(false) { None } else { self.read_tls().await? };
+        if speaks_tls == Some(true) && tls.is_none() {
+            let problem = "the agent's gRPC port speaks TLS, and Envoy has no CA to check it with";
+            return Err(Fault::stalled(Reason::CertificateUntrusted, problem)
+                .with_hint("Set `CONSUL_GRPC_CACERT` or `CONSUL_CACERT`"));
+        }
+        // A socket's address cannot say whether it speaks TLS, and nobody stands between its two ends.
+        let may_use_plaintext = speaks_tls.is_none() && tls.is_some();
+        match self.probe(address, tls, depth).await {
+            Err(fault) if may_use_plaintext && fault.reason == Reason::SchemeMismatch => {
+                self.probe(address, None, depth).await
             }
-            // A socket's address cannot say whether it speaks TLS, and nobody stands between its two ends.
-            (None, tls @ Some(_)) => match probe(tls).await {
-                Err(fault) if fault.reason == Reason::SchemeMismatch => probe(None).await,
-                link => link,
-            },
-            (_, tls) => probe(tls).await,
+            connection => connection,
         }
     }
 
-    /// Each of these files may hold other keys too, which have no place in a bootstrap.
-    async fn tls(&self) -> Result<Option<GrpcTls>, Fault> {
+    async fn probe(
+        &self,
+        address: &XdsAddress,
+        mut tls: Option<GrpcTls>,
+        depth: ProbeDepth<'_>,
+    ) -> Result<XdsConnection, Fault> {
+        let at = &match address {
+            XdsAddress::Tcp { address, .. } => address.to_string(),
+            unix => unix.to_string(),
+        };
+        let client = tls.as_ref().map(|tls| Tls::like_envoy(tls, at));
+        let (consul, token, versions) = (self.consul, self.consul.token().await?, &self.versions());
+        let probe = XdsProbe { consul, address, at, tls: client.clone(), token: token.as_ref(), versions, depth };
+        let (xds, missing) = probe.run().await?;
+        // The key may be there for the HTTP API alone, which Envoy has no business with.
+        if let (Some(tls), Some(client)) = (&mut tls, &client)
+            && !client.was_asked_for_a_certificate()
+        {
+            tls.identity = None;
+        }
+        let certificates = client.map(|client| client.certificates()).unwrap_or_default();
+        Ok(XdsConnection { endpoint: self.endpoint.clone(), tls, xds, certificates, missing })
+    }
+
+    /// Lists the versions of xDS that the port may speak, the likeliest first.
+    fn versions(&self) -> Vec<Xds> {
+        match (self.spec.xds, &self.endpoint.agent) {
+            (Some(xds), _) => vec![xds],
+            (None, Some(agent)) if is_older(&agent.version, [1, 10, 0]) => vec![Xds::V2],
+            (None, Some(_)) => vec![Xds::V3],
+            (None, None) => vec![Xds::V3, Xds::V2],
+        }
+    }
+
+    /// Reads the CA and the client certificate. Their files may hold other keys too, which have no place in a bootstrap.
+    async fn read_tls(&self) -> Result<Option<GrpcTls>, Fault> {
         let Some(path) = self.grpc.ca(self.consul) else { return Ok(None) };
         let identity = self.consul.identity()?.map(|Identity { certificate, key }| Identity {
             certificate: pem::certificates(&certificate),
@@ -84,16 +103,9 @@ impl XdsConnector<'_> {
 
 fn read_cas(path: &Path) -> io::Result<String> {
     if !path.is_dir() {
-        return fs::read_to_string(path).map(|text| pem::certificates(&text));
+        return text::read(path).map(|text| pem::certificates(&text));
     }
     let mut paths = fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
     paths.sort();
-    Ok(paths.iter().filter_map(|path| fs::read_to_string(path).ok()).map(|text| pem::certificates(&text)).collect())
-}
-
-/// What Envoy tells Consul beside the proxy's id, so that it is found.
-pub fn node_metadata<'a>(proxy: &'a Registration, node_name: Option<&'a str>) -> BTreeMap<&'a str, &'a str> {
-    let tenancy = [("namespace", &proxy.tenancy.namespace), ("partition", &proxy.tenancy.partition)];
-    let tenancy = tenancy.into_iter().map(|(key, name)| (key, name.as_deref().unwrap_or("default")));
-    tenancy.chain(node_name.map(|name| ("node_name", name))).collect()
+    Ok(paths.iter().filter_map(|path| text::read(path).ok()).map(|text| pem::certificates(&text)).collect())
 }

@@ -7,6 +7,7 @@
 pub mod bootstrap;
 mod connector;
 mod probe;
+pub mod proto;
 
-pub use connector::{XdsConnection, XdsConnector, node_metadata};
+pub use connector::{XdsConnection, XdsConnector};
 pub use probe::{ProbeDepth, ProbedProxy, XdsResources};

@@ -1,4 +1,4 @@
-//! The admin interface's log, which `AccessLogs` in proxy-defaults sets along with the listeners'.
+//! Builds the admin interface's log, which `AccessLogs` in proxy-defaults sets along with the listeners' logs.
 
 use pillion_schemas::kinds::proxy::Xds;
 use pillion_schemas::{Fault, Reason};
@@ -6,13 +6,13 @@ use serde_json::{Map, Value, json};
 
 use super::Bootstrap;
 
-/// The fields of Consul's default format that are named after their Envoy operators.
+/// These fields of Consul's default format are named after their Envoy operators.
 const OPERATORS: &str = "start_time route_name protocol response_code response_flags response_code_details \
     connection_termination_details bytes_received bytes_sent duration upstream_host upstream_cluster \
     upstream_local_address downstream_local_address downstream_remote_address requested_server_name \
     upstream_transport_failure_reason";
 
-/// Its other fields, which come from headers.
+/// These fields of Consul's default format come from headers.
 const HEADERS: [(&str, &str); 7] = [
     ("method", "REQ(:METHOD)"),
     ("path", "REQ(X-ENVOY-ORIGINAL-PATH?:PATH)"),

@@ -1,4 +1,4 @@
-//! Listeners that open one path of the admin interface to the network, and nothing else of it.
+//! Builds the listeners that each open one path of the admin interface to the network, and nothing else of it.
 
 use std::net::{Ipv6Addr, SocketAddr};
 
@@ -18,8 +18,8 @@ const MANAGER: [&str; 3] = [
 const ROUTER: [&str; 3] =
     ["envoy.router", "envoy.filters.http.router", "envoy.extensions.filters.http.router.v3.Router"];
 
-/// Where to connect to reach what listens on `bound`.
-fn reachable(bound: SocketAddr) -> SocketAddr {
+/// Returns the address to dial for what listens on `bound`.
+fn dial_address(bound: SocketAddr) -> SocketAddr {
     match bound {
         SocketAddr::V4(_) if bound.ip().is_unspecified() => loopback(bound.port()),
         SocketAddr::V6(_) if bound.ip().is_unspecified() => (Ipv6Addr::LOCALHOST, bound.port()).into(),
@@ -27,13 +27,13 @@ fn reachable(bound: SocketAddr) -> SocketAddr {
     }
 }
 
-fn ready_address(proxy: &Registration, route: &GrpcEndpoint, options: &Options) -> Option<SocketAddr> {
-    let of_gateway = options.gateway.unwrap_or(loopback(route.gateway_port()));
+fn ready_address(proxy: &Registration, endpoint: &GrpcEndpoint, options: &Options) -> Option<SocketAddr> {
+    let of_gateway = options.gateway.unwrap_or(loopback(endpoint.gateway_port()));
     options.ready.or((proxy.kind == "ingress-gateway").then_some(of_gateway))
 }
 
-/// What the bootstrap itself has Envoy listen on, but for any address that cannot be read.
-pub fn static_listeners(proxy: &Registration, route: &GrpcEndpoint, options: &Options) -> Vec<Listener> {
+/// Lists what the bootstrap itself has Envoy listen on, leaving out addresses that cannot be parsed.
+pub fn static_listeners(proxy: &Registration, endpoint: &GrpcEndpoint, options: &Options) -> Vec<Listener> {
     let config = proxy.proxy.iter().filter(|_| !options.ignore_proxy_config).flat_map(|details| details.config.clone());
     let binds = config.filter(|(key, _)| key.to_lowercase().ends_with("_bind_addr")).collect();
     let settings = Settings::read(Some(&binds), Xds::V3, &Environment::default()).unwrap_or_default();
@@ -41,33 +41,27 @@ pub fn static_listeners(proxy: &Registration, route: &GrpcEndpoint, options: &Op
         ("the admin interface", Some(options.admin())),
         ("the listener for /stats/prometheus", settings.prometheus_bind),
         ("the listener for /stats", settings.stats_bind),
-        ("the listener for /ready", ready_address(proxy, route, options)),
+        ("the listener for /ready", ready_address(proxy, endpoint, options)),
     ];
     all.into_iter().filter_map(|(purpose, address)| Some(Listener::new(purpose, address?))).collect()
 }
 
 impl Bootstrap<'_> {
-    /// The static listeners, and the clusters behind them that the user has not supplied.
+    /// Builds the static listeners, and those of the clusters behind them that the user has not supplied.
     pub(super) fn listeners(&self) -> Result<(Vec<Value>, Vec<Value>), Fault> {
         let (settings, options) = (&self.settings, self.options);
-        let admin = (ADMIN, reachable(options.admin()));
-        let merged = options.prometheus_backend.map_or(admin, |port| ("prometheus_backend", loopback(port)));
-        let ready = ready_address(self.proxy, &self.link.route, options);
-        let scrape_path = options.scrape_path.as_deref().unwrap_or("/metrics");
-        let windows = [
-            (
-                settings.prometheus_bind,
-                "envoy_prometheus_metrics",
-                json!({"path": scrape_path}),
-                "/stats/prometheus",
-                merged,
-            ),
+        let admin = (ADMIN, dial_address(options.admin()));
+        let prometheus = options.prometheus_backend.map_or(admin, |port| ("prometheus_backend", loopback(port)));
+        let ready = ready_address(self.proxy, &self.connection.endpoint, options);
+        let scrape = json!({"path": options.scrape_path.as_deref().unwrap_or("/metrics")});
+        let exposed_paths = [
+            (settings.prometheus_bind, "envoy_prometheus_metrics", scrape, "/stats/prometheus", prometheus),
             (settings.stats_bind, "envoy_metrics", json!({"prefix": "/stats"}), "/stats", admin),
             (ready, "envoy_ready", json!({"path": "/ready"}), "/ready", admin),
         ];
 
         let (mut listeners, mut clusters) = (settings.listeners.clone(), Vec::<Value>::new());
-        for (bind, name, matcher, path, (cluster, backend)) in windows {
+        for (bind, name, matcher, path, (cluster, backend)) in exposed_paths {
             let Some(bind) = bind else { continue };
             let route = json!({"match": matcher, "route": {"cluster": cluster, "prefix_rewrite": path}});
             listeners.push(self.listener(name, bind, route));
@@ -80,7 +74,7 @@ impl Bootstrap<'_> {
     }
 
     fn check_ports(&self) -> Result<(), Fault> {
-        let mut bound = static_listeners(self.proxy, &self.link.route, self.options);
+        let mut bound = static_listeners(self.proxy, &self.connection.endpoint, self.options);
         check_listeners(&bound).map_err(|problem| {
             Fault::stalled(Reason::InvalidProxyConfig, problem).with_hint(
                 "Give the admin interface, `/ready`, `envoy_prometheus_bind_addr` and `envoy_stats_bind_addr` a port each",

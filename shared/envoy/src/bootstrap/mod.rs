@@ -1,4 +1,4 @@
-//! Envoy's bootstrap file: where its admin interface listens, and how it reaches Consul for the rest.
+//! Renders Envoy's bootstrap file, which says where its admin interface listens and how it reaches Consul.
 
 mod access_log;
 mod listeners;
@@ -18,25 +18,27 @@ pub use listeners::static_listeners;
 use settings::Settings;
 pub use settings::{Environment, environment};
 
-use crate::connector::{XdsConnection, node_metadata};
+use crate::connector::XdsConnection;
+use crate::probe::node_metadata;
+use crate::proto::TOKEN_HEADER;
 
 /// Consul's own configuration refers to the agent's cluster by this name.
 const AGENT: &str = "local_agent";
 
-/// What is chosen on this machine, rather than in Consul.
+/// The parts of a bootstrap that are chosen on this machine, rather than in Consul.
 #[derive(Default)]
 pub struct Options {
     pub admin: Option<SocketAddr>,
     pub ready: Option<SocketAddr>,
-    /// Where an ingress gateway serves `/ready`, if `ready` does not say.
+    /// An ingress gateway serves `/ready` here, unless `ready` is set.
     pub gateway: Option<SocketAddr>,
-    /// The ports that a gateway's entry has it listen on.
+    /// A gateway's config entry has it listen on these ports.
     pub entry_ports: Vec<u16>,
     pub access_log: Option<String>,
     pub node_name: Option<String>,
     pub envoy_version: Option<String>,
     pub scrape_path: Option<String>,
-    /// The port of a program that merges Envoy's metrics with the application's.
+    /// Scrapes go to this port, where a program merges Envoy's metrics with the application's.
     pub prometheus_backend: Option<u16>,
     pub ignore_proxy_config: bool,
 }
@@ -56,8 +58,7 @@ impl From<&ProxySpec> for Options {
 struct Bootstrap<'a> {
     xds: Xds,
     proxy: &'a Registration,
-    service: &'a str,
-    link: &'a XdsConnection,
+    connection: &'a XdsConnection,
     token: &'a str,
     options: &'a Options,
     settings: Settings,
@@ -65,15 +66,15 @@ struct Bootstrap<'a> {
 
 pub fn render(
     proxy: &Registration,
-    link: &XdsConnection,
+    connection: &XdsConnection,
     token: Option<&SecretString>,
     options: &Options,
     environment: &Environment,
 ) -> Result<String, Fault> {
     let config = proxy.proxy.as_ref().map(|details| &details.config);
-    let settings = Settings::read(config.filter(|_| !options.ignore_proxy_config), link.xds, environment)?;
+    let settings = Settings::read(config.filter(|_| !options.ignore_proxy_config), connection.xds, environment)?;
     let token = token.map_or("", ExposeSecret::expose_secret);
-    let bootstrap = Bootstrap { xds: link.xds, proxy, service: proxy.service(), link, token, options, settings };
+    let bootstrap = Bootstrap { xds: connection.xds, proxy, connection, token, options, settings };
     Ok(format!("{:#}\n", bootstrap.document()?))
 }
 
@@ -90,7 +91,7 @@ fn assignment(cluster: &str, address: &Value) -> Value {
 }
 
 fn tls_context(GrpcTls { ca, identity }: &GrpcTls) -> Value {
-    // Inline, since Envoy's container does not see this machine's files.
+    // The certificates are inline, since Envoy's container does not see this machine's files.
     let inline = |text: &str| json!({"inline_string": text});
     let mut common = json!({"validation_context": {"trusted_ca": inline(ca)}});
     if let Some(identity) = identity {
@@ -105,13 +106,14 @@ fn socket(address: SocketAddr) -> Value {
 
 impl Bootstrap<'_> {
     fn document(&self) -> Result<Value, Fault> {
-        let (settings, (listeners, backends)) = (&self.settings, self.listeners()?);
+        let settings = &self.settings;
+        let (listeners, backends) = self.listeners()?;
         let clusters = [self.agent_cluster()].into_iter().chain(settings.clusters.iter().cloned());
         let clusters: Value = clusters.chain(backends).chain(self.collector_cluster()).collect();
         let stats = || json!({"stats_tags": stats::tags(self), "use_all_default_tags": true});
         let mut document = json!({
             "admin": {"address": socket(self.options.admin())},
-            "node": {"cluster": self.service, "id": self.proxy.id, "metadata": self.metadata()},
+            "node": {"cluster": self.proxy.service(), "id": self.proxy.id, "metadata": self.metadata()},
             "static_resources": {"clusters": clusters},
             "stats_config": settings.stats_config.clone().unwrap_or_else(stats),
             "dynamic_resources": self.dynamic_resources(),
@@ -126,14 +128,15 @@ impl Bootstrap<'_> {
         if !listeners.is_empty() {
             document["static_resources"]["listeners"] = listeners.into();
         }
-        for (name, value) in [
-            ("stats_sinks", Some(self.sinks()).filter(|sinks| !sinks.is_empty()).map(Value::from)),
-            ("stats_flush_interval", settings.flush_interval.clone().map(Value::from)),
-            ("tracing", settings.tracing.clone()),
-        ] {
-            if let Some(value) = value {
-                document[name] = value;
-            }
+        let sinks = self.sinks();
+        if !sinks.is_empty() {
+            document["stats_sinks"] = sinks.into();
+        }
+        if let Some(interval) = &settings.flush_interval {
+            document["stats_flush_interval"] = interval.as_str().into();
+        }
+        if let Some(tracing) = &settings.tracing {
+            document["tracing"] = tracing.clone();
         }
         Ok(document)
     }
@@ -148,14 +151,14 @@ impl Bootstrap<'_> {
 
     fn metadata(&self) -> Value {
         if self.xds == Xds::V3 {
-            return json!(node_metadata(self.proxy, self.options.node_name.as_deref()));
+            return Value::from_iter(node_metadata(self.proxy, self.options.node_name.as_deref()));
         }
-        let newest = || self.link.route.agent.as_ref()?.envoy_versions.first();
+        let newest = || self.connection.endpoint.agent.as_ref()?.envoy_versions.first();
         let version = self.options.envoy_version.as_ref().or_else(newest).map(|version| ("envoy_version", &**version));
         version.into_iter().chain([("namespace", self.namespace())]).collect()
     }
 
-    /// `protocol` is the name of the options that select one.
+    /// Builds a static cluster. `protocol` names the block of options that selects its HTTP version.
     fn cluster(&self, name: &str, timeout: &str, protocol: &str, address: &Value) -> Value {
         let mut cluster = json!({"name": name, "connect_timeout": timeout, "type": "STATIC", protocol: {}});
         match self.xds {
@@ -169,12 +172,12 @@ impl Bootstrap<'_> {
     }
 
     fn agent_cluster(&self) -> Value {
-        let address = match &self.link.route.address {
+        let address = match &self.connection.endpoint.address {
             XdsAddress::Tcp { address, .. } => socket(*address),
             XdsAddress::Unix(path) => pipe(path),
         };
         let mut cluster = self.cluster(AGENT, "1s", "http2_protocol_options", &address);
-        match (self.link.tls.as_ref().map(tls_context), self.xds) {
+        match (self.connection.tls.as_ref().map(tls_context), self.xds) {
             (None, _) => {}
             (Some(tls), Xds::V2) => cluster["tls_context"] = tls,
             (Some(mut tls), Xds::V3) => {
@@ -186,7 +189,7 @@ impl Bootstrap<'_> {
         cluster
     }
 
-    /// One of Envoy's extensions, under the name that it has in this version.
+    /// Configures one of Envoy's extensions, under the name that it has in this version of xDS.
     fn extension(&self, [v2, v3, v3_type]: [&str; 3], mut config: Value) -> Value {
         match self.xds {
             Xds::V2 if config.is_null() => json!({"name": v2}),
@@ -199,11 +202,11 @@ impl Bootstrap<'_> {
     }
 
     fn dynamic_resources(&self) -> Value {
-        let agent = json!({"initial_metadata": [{"key": "x-consul-token", "value": self.token}], "envoy_grpc": {"cluster_name": AGENT}});
+        let agent = json!({"initial_metadata": [{"key": TOKEN_HEADER, "value": self.token}], "envoy_grpc": {"cluster_name": AGENT}});
         let (source, ads) = match self.xds {
             Xds::V2 => (json!({"ads": {}}), json!({"api_type": "GRPC", "grpc_services": agent})),
             Xds::V3 => (
-                // No timeout: Envoy must not come up empty because Consul was slow.
+                // Fetching has no timeout, since Envoy must not come up empty because Consul was slow.
                 json!({"ads": {}, "initial_fetch_timeout": "0s", "resource_api_version": "V3"}),
                 json!({"api_type": "DELTA_GRPC", "transport_api_version": "V3", "grpc_services": agent}),
             ),
@@ -213,7 +216,7 @@ impl Bootstrap<'_> {
 
     fn runtime_layer(&self) -> Value {
         match self.xds {
-            // Consul's v2 configuration uses these, which later Envoys refuse unless told otherwise.
+            // Consul's v2 configuration uses these features, which later Envoys refuse unless told otherwise.
             Xds::V2 => {
                 let deprecated = [
                     "api.v2.Cluster.tls_context",

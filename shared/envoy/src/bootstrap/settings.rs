@@ -1,4 +1,4 @@
-//! The keys of `Proxy.Config` that are meant for the bootstrap, rather than for Consul's xDS server.
+//! Parses the keys of `Proxy.Config` that are meant for the bootstrap, rather than for Consul's xDS server.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
@@ -10,7 +10,7 @@ use serde_json::{Map, Value};
 
 pub type Environment = BTreeMap<String, String>;
 
-/// The variables that a sink's URL may name.
+/// Reads this process's variables, which a sink's URL may name.
 pub fn environment() -> Environment {
     std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok())).collect()
 }
@@ -54,7 +54,7 @@ impl Settings {
             let invalid = |problem| Fault::stalled(Reason::InvalidProxyConfig, format!("{key}: {problem}"));
             settings.set(&key, value, xds, environment).map_err(invalid)?;
         }
-        // As in Consul: a collector is sent less often than Envoy's default of 5 s, unless it shares the timer.
+        // As in Consul, a collector is flushed less often than Envoy's default of 5 s, unless it shares the timer.
         let has_other_sinks = settings.statsd.is_some() || settings.dogstatsd.is_some() || !settings.sinks.is_empty();
         if settings.collector_directory.is_some() && !has_other_sinks {
             settings.flush_interval.get_or_insert("60s".into());
@@ -92,7 +92,7 @@ fn sink(url: &str, environment: &Environment) -> Result<SinkAddress, String> {
         value.ok_or_else(|| format!("the variable {} is not set", pillion_schemas::text::quote(name)))
     };
     let url = url.strip_prefix('$').map_or(Ok(url), |name| variable(name.trim_matches(['{', '}'])))?;
-    // Only this one inside a URL, as in Consul: any other would let a spec copy a secret into the file.
+    // As in Consul, only HOST_IP expands inside a URL: any other would let a spec copy a secret into the file.
     let url = if url.contains("${HOST_IP}") { url.replace("${HOST_IP}", variable("HOST_IP")?) } else { url.into() };
     let address = match url.split_once("://") {
         Some(("udp", address)) => {
@@ -104,7 +104,7 @@ fn sink(url: &str, environment: &Environment) -> Result<SinkAddress, String> {
     address.ok_or_else(|| "expected udp://IP:PORT or unix://PATH; Envoy takes no host name here".into())
 }
 
-/// `added` is the length of what will follow it.
+/// Checks that a socket's path still fits once `added` more bytes follow it.
 fn socket_path(path: &str, added: usize) -> Result<String, String> {
     let most = 107 - added;
     if path.len() <= most {
@@ -137,7 +137,7 @@ fn tags(value: &Value) -> Result<Vec<(String, String)>, String> {
     Ok(all)
 }
 
-/// Consul wants objects with commas between them, in text. A list, in text or not, is as clear.
+/// Parses JSON objects. Consul wants them in text with commas between; a list, in text or not, is taken too.
 fn objects(value: &Value) -> Result<Vec<Value>, String> {
     let parsed = match value.as_str().map(str::trim) {
         Some(list) if list.starts_with('[') => serde_json::from_str(list),
@@ -206,7 +206,7 @@ mod tests {
     }
 
     #[test]
-    fn forms_that_consuls_command_passes_on_for_envoy_to_refuse_are_mended() {
+    fn forms_that_consuls_command_passes_on_for_envoy_to_refuse_are_corrected() {
         assert_eq!(read("envoy_stats_flush_interval", json!("1m")).unwrap().flush_interval.unwrap(), "60s");
         assert_eq!(read("envoy_stats_bind_addr", json!(":1")).unwrap().stats_bind.unwrap().to_string(), "0.0.0.0:1");
         assert_eq!(read("envoy_extra_stats_sinks_json", json!("[{}, {}]")).unwrap().sinks.len(), 2);

@@ -1,4 +1,4 @@
-//! Where Envoy sends its metrics.
+//! Builds the sinks to which Envoy sends its metrics.
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};

@@ -1,4 +1,4 @@
-//! The tags that Envoy cuts out of its metric names. Dashboards made for Consul depend on them.
+//! Builds the tags that Envoy cuts out of its metric names. Dashboards made for Consul depend on them.
 //!
 //! Consul names a cluster `[hash~][subset.]service.namespace.[partition.]datacenter.type.domain.consul`.
 //! Envoy removes a pattern's first group from the metric's name, and takes the second as the tag's value.
@@ -14,16 +14,16 @@ const WORD: &str = "[^.]+";
 
 #[derive(Clone, Copy)]
 enum Part {
-    /// A word and a dot.
+    /// Matches a word and a dot.
     Required,
-    /// A word and this separator, or nothing.
+    /// Matches a word and this separator, or nothing.
     Optional(&'static str),
-    /// This very pattern, and a dot.
+    /// Matches this very pattern, and a dot.
     Fixed(&'static str),
 }
 use Part::{Fixed, Optional, Required};
 
-/// A pattern for `parts`, with the value's group around the words in `value`.
+/// Builds a pattern for `parts`, with the value's group around the words in `value`.
 fn pattern(parts: &[Part], value: Range<usize>) -> String {
     let part = |(index, part): (usize, &Part)| {
         let open = if index == value.start { "(" } else { "" };
@@ -38,16 +38,16 @@ fn pattern(parts: &[Part], value: Range<usize>) -> String {
     parts.iter().enumerate().map(part).collect()
 }
 
-fn cut(name: String, before: &str, body: &str) -> Value {
+fn regex_tag(name: String, before: &str, body: &str) -> Value {
     json!({"tag_name": name, "regex": format!("^{before}({body})")})
 }
 
 pub(super) fn tags(bootstrap: &Bootstrap<'_>) -> Vec<Value> {
-    let mut fixed = vec![("local_cluster", bootstrap.service)];
+    let mut fixed = vec![("local_cluster", bootstrap.proxy.service())];
     let patterns = match bootstrap.xds {
         Xds::V2 => cluster_tags_v2(),
         Xds::V3 => {
-            fixed.push(("consul.source.service", bootstrap.service));
+            fixed.push(("consul.source.service", bootstrap.proxy.service()));
             fixed.push(("consul.source.namespace", bootstrap.namespace()));
             fixed.push(("consul.source.partition", bootstrap.partition()));
             fixed.extend(bootstrap.proxy.datacenter.as_deref().map(|name| ("consul.source.datacenter", name)));
@@ -59,7 +59,7 @@ pub(super) fn tags(bootstrap: &Bootstrap<'_>) -> Vec<Value> {
     fixed.retain(|(ours, _)| given.clone().all(|(name, _)| name != *ours));
     let tag = |(name, value): (&str, &str)| json!({"tag_name": name, "fixed_value": value});
     let (given, fixed) = (given.map(tag), fixed.into_iter().map(tag));
-    // In the order of Consul's command, so that the two files can be compared.
+    // The order is that of Consul's command, so that the two files can be compared.
     match bootstrap.xds {
         Xds::V2 => patterns.into_iter().chain(given).chain(fixed).collect(),
         Xds::V3 => given.chain(patterns).chain(fixed).collect(),
@@ -74,7 +74,7 @@ fn cluster_tags_v2() -> Vec<Value> {
     let name = [HASH, DOTTED, Required, Required, Required, Required, Required, CONSUL];
     let words = ["custom_hash", "service_subset", "service", "namespace", "datacenter", "routing_type", "trust_domain"];
     let values = words.into_iter().zip((0..).map(|at| at..at + 1)).chain([("target", 0..5), ("full_target", 0..7)]);
-    values.map(|(tag, value)| cut(format!("consul.{tag}"), r"cluster\.", &pattern(&name, value))).collect()
+    values.map(|(tag, value)| regex_tag(format!("consul.{tag}"), r"cluster\.", &pattern(&name, value))).collect()
 }
 
 fn cluster_tags_v3() -> Vec<Value> {
@@ -98,7 +98,7 @@ fn cluster_tags_v3() -> Vec<Value> {
     ];
     let tag = |(tag, parts, value): (&str, &[Part], Range<usize>)| {
         let before = if tag == "peer" { r"cluster\." } else { r"cluster\.(?:passthrough~)?" };
-        cut(format!("consul.destination.{tag}"), before, &pattern(parts, value))
+        regex_tag(format!("consul.destination.{tag}"), before, &pattern(parts, value))
     };
     values.into_iter().map(tag).collect()
 }
@@ -125,7 +125,7 @@ fn upstream_tags() -> Vec<Value> {
             }
         };
         let body: String = words.iter().enumerate().map(word).collect();
-        cut(format!("consul.upstream.{tag}"), &format!(r"(?:tcp|http)\.upstream{suffix}\."), &body)
+        regex_tag(format!("consul.upstream.{tag}"), &format!(r"(?:tcp|http)\.upstream{suffix}\."), &body)
     };
     tags.into_iter().map(tag).collect()
 }

@@ -1,132 +1,116 @@
-//! Opening a proxy's xDS stream as Envoy would, to learn whether Envoy will get in.
+//! Opens a proxy's xDS stream as Envoy would, to learn whether Consul will serve it, and explains why not.
 
-mod messages;
+mod resources;
 mod stream;
 
-use std::collections::BTreeMap;
 use std::io;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use h2::client::SendRequest;
 use http::Request;
 use pillion_consul::{Consul, Permission, no_leader, rate_limited, redacted, token_header};
-use pillion_schemas::kinds::proxy::{Xds, XdsAddress};
+use pillion_schemas::kinds::proxy::{Registration, Xds, XdsAddress};
 use pillion_schemas::{Fault, Reason};
+use pillion_tls::Tls;
 use pillion_tls::transport::{self, Breakdown, Socket};
-use pillion_tls::{Certificate, GrpcTls, Tls};
 use rustls::pki_types::ServerName;
 use secrecy::SecretString;
 use tokio::net::{TcpStream, UnixStream};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
-use messages::Type;
-pub use messages::XdsResources;
-use stream::Answer;
+pub use resources::XdsResources;
+use stream::FirstResponse;
+
+use crate::proto::{ADS_V2, ADS_V3, Kind, Node, ResourceType, Struct, TOKEN_HEADER};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-/// Consul mostly answers within milliseconds or not at all. A late answer still counts while the stand-in is asked.
-const SILENCE: Duration = Duration::from_millis(150);
+/// Consul mostly answers within milliseconds or not at all. A late answer still counts while its silence is examined.
+const FIRST_RESPONSE_WAIT: Duration = Duration::from_millis(150);
 /// Consul gathers a proxy's changes for 200 ms before it sends them. What has not come after this is not coming.
-const PATIENCE: Duration = Duration::from_secs(2);
+const RESOURCE_WAIT: Duration = Duration::from_secs(2);
+
+const PERMISSION_DENIED: u32 = 7;
+const RESOURCE_EXHAUSTED: u32 = 8;
+const UNIMPLEMENTED: u32 = 12;
+const UNAUTHENTICATED: u32 = 16;
 
 /// Limits how many probes of this process are connected at once.
 static CONNECTIONS: Semaphore = Semaphore::const_new(32);
 
-/// All that Envoy will come with.
-pub(crate) struct XdsProbe<'a> {
-    pub address: &'a XdsAddress,
-    pub tls: Option<&'a GrpcTls>,
-    /// The versions to try, in turn.
-    pub versions: &'a [Xds],
-    pub depth: ProbeDepth<'a>,
-}
-
 /// How far a probe goes. From 1.10, Consul logs an error for each stream that its client ends.
 #[derive(Clone, Copy)]
 pub enum ProbeDepth<'a> {
-    /// It opens no stream, and takes the first version on trust.
+    /// The probe opens no stream, and takes the first version of xDS on trust.
     Connection,
-    /// It opens a stream for no proxy, to learn the version.
+    /// The probe opens a stream for no proxy, to learn the version of xDS.
     Version,
     Proxy(&'a ProbedProxy<'a>),
 }
 
 pub struct ProbedProxy<'a> {
-    pub id: &'a str,
-    /// The service that it stands for.
-    pub service: &'a str,
-    /// Envoy's node metadata, by which Consul finds the proxy.
-    pub metadata: BTreeMap<&'a str, &'a str>,
+    pub registration: &'a Registration,
+    /// Names the proxy's node, if that is not the agent's.
+    pub node_name: Option<&'a str>,
     /// Consul says nothing to a gateway that has no entry yet.
     pub may_be_silent: bool,
-    /// With none, any configuration will do.
-    pub expected: &'a XdsResources,
+    /// If no resources are expected, any configuration will do.
+    pub expected: XdsResources,
 }
 
-#[derive(Clone, Debug)]
-pub(crate) struct ProbeResult {
-    pub xds: Xds,
-    /// Those that the connection rested on.
-    pub certificates: Vec<Certificate>,
-    pub wants_client_certificate: bool,
-    /// What was expected and did not come.
-    pub missing: XdsResources,
+/// Lists what Envoy tells Consul beside the proxy's id, so that Consul finds the proxy.
+pub(crate) fn node_metadata<'a>(proxy: &'a Registration, node_name: Option<&'a str>) -> Vec<(&'a str, &'a str)> {
+    let namespace = proxy.tenancy.namespace.as_deref().unwrap_or("default");
+    let partition = proxy.tenancy.partition.as_deref().unwrap_or("default");
+    let mut metadata = vec![("namespace", namespace)];
+    metadata.extend(node_name.map(|name| ("node_name", name)));
+    metadata.push(("partition", partition));
+    metadata
 }
 
-enum Failure {
-    Named(Fault),
+enum ProbeError {
+    Explained(Fault),
     Io(io::Error),
-    /// The bytes are not HTTP/2.
-    Garbled,
+    NotHttp2,
 }
 
-impl From<h2::Error> for Failure {
+impl From<h2::Error> for ProbeError {
     fn from(error: h2::Error) -> Self {
         if error.is_library() {
-            return Self::Garbled;
+            return Self::NotHttp2;
         }
         Self::Io(error.into_io().unwrap_or_else(|| io::ErrorKind::ConnectionReset.into()))
     }
 }
 
-/// One visit to the gRPC port.
-struct Visit<'a> {
-    consul: &'a Consul,
-    probe: &'a XdsProbe<'a>,
-    tls: Option<Arc<Tls>>,
-    token: Option<SecretString>,
-    at: String,
+/// One attempt at the gRPC port, with the very address, TLS and token that Envoy will use.
+pub(crate) struct XdsProbe<'a> {
+    pub(crate) consul: &'a Consul,
+    pub(crate) address: &'a XdsAddress,
+    /// Messages name the address in this form.
+    pub(crate) at: &'a str,
+    pub(crate) tls: Option<Arc<Tls>>,
+    pub(crate) token: Option<&'a SecretString>,
+    /// The probe tries these versions in turn.
+    pub(crate) versions: &'a [Xds],
+    pub(crate) depth: ProbeDepth<'a>,
 }
 
 impl XdsProbe<'_> {
-    /// Succeeds only if Envoy, with this very token, would be given its configuration.
-    pub(crate) async fn run(&self, consul: &Consul) -> Result<ProbeResult, Fault> {
-        let probe = self;
-        let at = match probe.address {
-            XdsAddress::Tcp { address, .. } => address.to_string(),
-            unix => unix.to_string(),
-        };
-        let tls = probe.tls.map(|given| Tls::like_envoy(given, &at));
-        let visit = Visit { consul, probe, tls, token: consul.token().await?, at };
-        let _slot = CONNECTIONS.acquire().await;
-        match visit.run().await {
-            Ok((xds, missing)) => Ok(ProbeResult {
-                xds,
-                certificates: visit.tls.iter().flat_map(|tls| tls.certificates()).collect(),
-                wants_client_certificate: visit.tls.iter().any(|tls| tls.was_asked_for_a_certificate()),
-                missing,
-            }),
-            Err(failure) => Err(visit.explain(failure).await),
+    /// Returns the version that Consul speaks, and the expected resources that it did not serve.
+    pub(crate) async fn run(&self) -> Result<(Xds, XdsResources), Fault> {
+        let _permit = CONNECTIONS.acquire().await;
+        match self.try_versions().await {
+            Ok(found) => Ok(found),
+            Err(error) => Err(self.explain(error).await),
         }
     }
-}
 
-impl Visit<'_> {
     async fn connect(&self) -> io::Result<Box<dyn Socket>> {
-        let socket: Box<dyn Socket> = match self.probe.address {
+        let socket: Box<dyn Socket> = match self.address {
             XdsAddress::Tcp { address, .. } => {
                 let socket = TcpStream::connect(address).await?;
                 socket.set_nodelay(true)?;
@@ -135,29 +119,29 @@ impl Visit<'_> {
             XdsAddress::Unix(path) => Box::new(UnixStream::connect(path).await?),
         };
         match &self.tls {
-            // An address, so that like Envoy it sends no server name. None is checked.
+            // The name is an IP address so that, like Envoy, the probe sends no server name. None is checked.
             Some(tls) => transport::secure(socket, tls, ServerName::from(Ipv4Addr::LOCALHOST), "h2").await,
             None => Ok(socket),
         }
     }
 
-    async fn run(&self) -> Result<(Xds, XdsResources), Failure> {
+    async fn try_versions(&self) -> Result<(Xds, XdsResources), ProbeError> {
         let socket =
-            timeout(CONNECT_TIMEOUT, self.connect()).await.map_err(Into::into).flatten().map_err(Failure::Io)?;
+            timeout(CONNECT_TIMEOUT, self.connect()).await.map_err(Into::into).flatten().map_err(ProbeError::Io)?;
         let (sender, mut connection) = h2::client::handshake(socket).await?;
-        let mut pings = connection.ping_pong().ok_or(Failure::Garbled)?;
+        let mut pings = connection.ping_pong().ok_or(ProbeError::NotHttp2)?;
         // Silence on a stream means something only from a server that is known to be listening.
         let pong = async {
             let pong = timeout(CONNECT_TIMEOUT, pings.ping(h2::Ping::opaque())).await;
-            pong.map_err(|elapsed| Failure::Io(elapsed.into()))?.map_err(Failure::from)
+            pong.map_err(|elapsed| ProbeError::Io(elapsed.into()))?.map_err(ProbeError::from)
         };
         let streams = async {
-            for xds in self.probe.versions {
+            for xds in self.versions {
                 if let Some(missing) = self.open_stream(sender.clone(), *xds).await? {
                     return Ok((*xds, missing));
                 }
             }
-            Err(Failure::Named(match self.probe.versions {
+            Err(ProbeError::Explained(match self.versions {
                 [only] => Fault::stalled(
                     Reason::Unsupported,
                     format!("the gRPC port at {} does not speak xDS {only}", self.at),
@@ -166,130 +150,133 @@ impl Visit<'_> {
                 _ => self.not_xds(),
             }))
         };
-        let mut talk = std::pin::pin!(async {
+        let mut exchange = std::pin::pin!(async {
             let (pong, streams) = tokio::join!(pong, streams);
             pong.and(streams)
         });
         tokio::select! {
             biased;
             ended = connection => ended?,
-            judged = &mut talk => return judged,
+            outcome = &mut exchange => return outcome,
         }
         // The server's last words may have come with the end of the connection.
-        talk.await
+        exchange.await
     }
 
-    /// What did not come, or `None` if the server lacks this version. If it keeps the proxy out, that is the error.
-    async fn open_stream(
-        &self,
-        sender: h2::client::SendRequest<Bytes>,
-        xds: Xds,
-    ) -> Result<Option<XdsResources>, Failure> {
-        let proxy = match self.probe.depth {
+    /// Returns the expected resources that did not come, or `None` if the server lacks this version.
+    async fn open_stream(&self, sender: SendRequest<Bytes>, xds: Xds) -> Result<Option<XdsResources>, ProbeError> {
+        let (proxy, mut missing) = match self.depth {
             ProbeDepth::Connection => return Ok(Some(XdsResources::default())),
-            ProbeDepth::Version => None,
-            ProbeDepth::Proxy(proxy) => Some(proxy),
+            ProbeDepth::Version => (None, XdsResources::default()),
+            ProbeDepth::Proxy(proxy) => (Some(proxy), proxy.expected.clone()),
         };
         let scheme = if self.tls.is_some() { "https" } else { "http" };
-        let mut request = Request::post(format!("{scheme}://local_agent/{}", messages::method(xds)))
+        let method = if xds == Xds::V2 { ADS_V2 } else { ADS_V3 };
+        let mut request = Request::post(format!("{scheme}://local_agent{method}"))
             .header("content-type", "application/grpc")
             .header("te", "trailers");
-        if let Some(token) = &self.token {
-            request = request.header("x-consul-token", token_header(token).map_err(Failure::Named)?);
+        if let Some(token) = self.token {
+            request = request.header(TOKEN_HEADER, token_header(token).map_err(ProbeError::Explained)?);
         }
-        let request = request.body(()).map_err(|_| Failure::Garbled)?;
+        let request = request.body(()).map_err(|_| ProbeError::NotHttp2)?;
         // The stream stays open, as Envoy's does: Consul takes its end as a goodbye.
         let (response, mut requests) = sender.ready().await?.send_request(request, false)?;
-        let mut missing = proxy.map(|proxy| proxy.expected.clone()).unwrap_or_default();
-        let (id, metadata) = proxy.map(|proxy| (proxy.id, proxy.metadata.clone())).unwrap_or_default();
-        let more = if missing.is_empty() { &[][..] } else { &[Type::Endpoint, Type::Listener] };
-        for of in [Type::Cluster].iter().chain(more) {
-            // A server that lacks the method may have closed the stream already, and its answer says so.
-            let _ = requests.send_data(messages::subscription(xds, id, &metadata, *of), false);
+
+        let mut metadata = Struct::default();
+        for (key, text) in proxy.iter().flat_map(|proxy| node_metadata(proxy.registration, proxy.node_name)) {
+            metadata.insert(key, Kind::String(text.into()));
         }
-        let answer = tokio::select! {
+        let id = proxy.map(|proxy| proxy.registration.id.clone()).unwrap_or_default();
+        let node = Node { id, metadata: Some(metadata) };
+        let awaited_types = if missing.is_empty() { &[][..] } else { &[ResourceType::Endpoints, ResourceType::Listener] };
+        for resource_type in [ResourceType::Cluster].iter().chain(awaited_types) {
+            // A server that lacks the method may have closed the stream already, and its response says so.
+            let _ = requests.send_data(stream::subscription(xds, &node, *resource_type), false);
+        }
+
+        let first = tokio::select! {
             biased;
-            answer = stream::first_answer(response) => answer?,
-            verdict = self.stand_in(proxy) => return verdict.map(|()| Some(missing)).map_err(Failure::Named),
+            first = stream::first_response(response) => first?,
+            examined = self.examine_silence(proxy) => return examined.map(|()| Some(missing)).map_err(ProbeError::Explained),
         };
-        match (answer, proxy) {
-            (Answer::Configuration(body, received), _) => {
-                let rest = stream::wait_for(&mut missing, xds, (body, received), &mut requests);
-                timeout(PATIENCE, rest).await.unwrap_or(Ok(()))?;
+        match (first, proxy) {
+            (FirstResponse::Configuration(responses), _) => {
+                timeout(RESOURCE_WAIT, responses.wait_for(&mut missing, xds, &mut requests)).await.unwrap_or(Ok(()))?;
                 Ok(Some(missing))
             }
-            (Answer::NotGrpc, _) => Err(Failure::Named(self.not_xds())),
-            (Answer::Status(12, _), _) => Ok(None),
-            (Answer::Status(..), None) => Ok(Some(missing)),
-            (Answer::Status(code, words), Some(proxy)) => Err(Failure::Named(self.refusal(proxy, code, words).await)),
+            (FirstResponse::NotGrpc, _) => Err(ProbeError::Explained(self.not_xds())),
+            (FirstResponse::Status { code: UNIMPLEMENTED, .. }, _) => Ok(None),
+            (FirstResponse::Status { .. }, None) => Ok(Some(missing)),
+            (FirstResponse::Status { code, message }, Some(proxy)) => {
+                Err(ProbeError::Explained(self.explain_status(proxy.registration, code, message).await))
+            }
         }
     }
 
-    async fn refusal(&self, proxy: &ProbedProxy<'_>, code: u32, words: String) -> Fault {
-        let words = redacted(words, self.token.as_ref());
+    async fn explain_status(&self, proxy: &Registration, code: u32, message: String) -> Fault {
+        let words = redacted(message, self.token);
         match code {
-            7 | 16 => {
-                self.consul.denial(&words, self.token.as_ref(), &[Permission::WriteService(proxy.service.into())]).await
+            PERMISSION_DENIED | UNAUTHENTICATED => {
+                self.consul.denial(&words, self.token, &[Permission::WriteService(proxy.service().into())]).await
             }
-            8 => rate_limited(&self.at, &words),
+            RESOURCE_EXHAUSTED => rate_limited(self.at, &words),
             _ if words.starts_with("failed to generate") => {
                 // The cause comes after two preambles, which would fill the message.
                 let cause = words.split_once("\": ").map_or(words.as_str(), |(_, cause)| cause);
                 Fault::stalled(Reason::InvalidProxyConfig, format!("Consul cannot configure the proxy: {cause}"))
                     .with_hint("Correct that setting in the `config` of the proxy or its upstream, or in its defaults")
             }
-            _ => no_leader(&self.at, &words)
+            _ => no_leader(self.at, &words)
                 .unwrap_or_else(|| self.unreachable(format_args!("it ended the stream with status {code}: {words}"))),
         }
     }
 
     /// Consul stays silent with Connect off, with no leader, and for a gateway that has no entry yet.
     /// Asking for a leaf certificate shows that the CA works.
-    async fn stand_in(&self, proxy: Option<&ProbedProxy<'_>>) -> Result<(), Fault> {
-        tokio::time::sleep(SILENCE).await;
+    async fn examine_silence(&self, proxy: Option<&ProbedProxy<'_>>) -> Result<(), Fault> {
+        tokio::time::sleep(FIRST_RESPONSE_WAIT).await;
         let Some(proxy) = proxy else { return Ok(()) };
         self.consul.leader().await?;
         self.consul.check_connect().await?;
-        self.consul.check_leaf(proxy.service).await?;
+        self.consul.check_leaf(proxy.registration.service()).await?;
         if proxy.may_be_silent {
             return Ok(());
         }
-        tokio::time::sleep(PATIENCE).await;
+        tokio::time::sleep(RESOURCE_WAIT).await;
         Err(self.unreachable("the stream stays silent").with_hint(
             "Check that this port is of the agent that has the proxy, and that the token which registered the proxy has service:write on its service and service:read on its upstreams; the agent's log has `proxycfg` errors",
         ))
     }
 
-    async fn explain(&self, failure: Failure) -> Fault {
-        let error = match failure {
-            Failure::Named(fault) => return fault,
-            Failure::Garbled if self.tls.is_none() && self.takes_tls().await => {
-                return self.mismatch("speaks", "https://");
-            }
-            Failure::Garbled => return self.not_xds(),
-            Failure::Io(error) => error,
+    async fn explain(&self, error: ProbeError) -> Fault {
+        let error = match error {
+            ProbeError::Explained(fault) => return fault,
+            ProbeError::NotHttp2 => return self.unexpected_tls().await.unwrap_or_else(|| self.not_xds()),
+            ProbeError::Io(error) => error,
         };
         let cause = match Breakdown::of(&error, self.tls.as_deref()) {
             Breakdown::Named(fault) => return fault,
-            Breakdown::NotTls => return self.mismatch("does not speak", ""),
-            Breakdown::HungUp if self.tls.is_none() && self.takes_tls().await => {
-                return self.mismatch("speaks", "https://");
-            }
-            Breakdown::HungUp => "it closed the connection".into(),
-            // It may be a TLS alert, of which the HTTP/2 library keeps only the text.
+            Breakdown::NotTls => return self.tls_mismatch("does not speak", ""),
+            Breakdown::HungUp => match self.unexpected_tls().await {
+                Some(fault) => return fault,
+                None => "it closed the connection".into(),
+            },
+            // The cause may be a TLS alert, of which the HTTP/2 library keeps only the text.
             Breakdown::Other(cause) => cause,
         };
         let refusal = async { transport::listen_for_refusal(self.connect(), self.tls.as_ref()?).await };
         refusal.await.unwrap_or_else(|| self.unreachable(cause))
     }
 
-    async fn takes_tls(&self) -> bool {
-        let attempt = |tls| Visit { tls: Some(tls), token: None, at: self.at.clone(), ..*self };
-        transport::takes_tls(|tls| async move { attempt(tls).connect().await }).await
+    /// Finds out whether a port that failed in plaintext speaks TLS.
+    async fn unexpected_tls(&self) -> Option<Fault> {
+        let attempt = |tls| XdsProbe { tls: Some(tls), ..*self };
+        let connect = |tls| async move { attempt(tls).connect().await };
+        (self.tls.is_none() && transport::takes_tls(connect).await).then(|| self.tls_mismatch("speaks", "https://"))
     }
 
-    fn mismatch(&self, verb: &str, scheme: &str) -> Fault {
-        let hint = match self.probe.address {
+    fn tls_mismatch(&self, verb: &str, scheme: &str) -> Fault {
+        let hint = match self.address {
             XdsAddress::Tcp { .. } => format!("Give the gRPC address as `{scheme}{}`", self.at),
             XdsAddress::Unix(_) => "Set `CONSUL_GRPC_CACERT` to the CA that signed its certificate".into(),
         };

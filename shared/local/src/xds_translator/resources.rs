@@ -1,9 +1,10 @@
 //! Rewriting a v2 resource as v3. The two are encoded alike, except for TLS and for the configuration of filters.
 
 use anyhow::bail;
+use pillion_envoy::proto::{Any, Kind, Resource, ResourceType, Struct, type_url};
 use prost::Message;
 
-use super::messages::{Any, Filter, Kind, Named, Resource, Struct, TransportSocket, TypedStruct};
+use super::messages::{Filter, Named, TransportSocket, TypedStruct};
 use super::wire::replace_field;
 
 // These are the numbers of fields in Envoy's API.
@@ -14,53 +15,19 @@ const CHAIN_TLS_CONTEXT: u32 = 2;
 const CHAIN_FILTERS: u32 = 3;
 const CHAIN_TRANSPORT_SOCKET: u32 = 6;
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum ResourceType {
-    Cluster,
-    Endpoints,
-    Listener,
-    Route,
-}
-
-impl ResourceType {
-    pub(super) const ALL: [Self; 4] = [Self::Cluster, Self::Endpoints, Self::Listener, Self::Route];
-
-    pub(super) fn v2_url(self) -> String {
-        type_url(match self {
-            Self::Cluster => "envoy.api.v2.Cluster",
-            Self::Endpoints => "envoy.api.v2.ClusterLoadAssignment",
-            Self::Listener => "envoy.api.v2.Listener",
-            Self::Route => "envoy.api.v2.RouteConfiguration",
-        })
-    }
-
-    pub(super) fn v3_url(self) -> String {
-        type_url(match self {
-            Self::Cluster => "envoy.config.cluster.v3.Cluster",
-            Self::Endpoints => "envoy.config.endpoint.v3.ClusterLoadAssignment",
-            Self::Listener => "envoy.config.listener.v3.Listener",
-            Self::Route => "envoy.config.route.v3.RouteConfiguration",
-        })
-    }
-
     /// The v3 form of an encoded v2 resource. Its version is the hash of its contents.
-    pub(super) fn upgrade(self, v2: &[u8]) -> anyhow::Result<Resource> {
-        let value = match self {
-            Self::Cluster => upgrade_cluster(v2)?,
-            Self::Listener => replace_field(v2, LISTENER_FILTER_CHAINS, LISTENER_FILTER_CHAINS, upgrade_filter_chain)?,
-            Self::Endpoints | Self::Route => v2.to_vec(),
+    pub(super) fn upgrade(resource_type: ResourceType, v2: &[u8]) -> anyhow::Result<Resource> {
+        let value = match resource_type {
+            ResourceType::Cluster => upgrade_cluster(v2)?,
+            ResourceType::Listener => replace_field(v2, LISTENER_FILTER_CHAINS, LISTENER_FILTER_CHAINS, upgrade_filter_chain)?,
+            ResourceType::Endpoints | ResourceType::Route => v2.to_vec(),
         };
         Ok(Resource {
             name: Named::decode(v2)?.name,
             version: pillion_sys::sha256(&value),
-            resource: Some(Any { type_url: self.v3_url(), value }),
+            resource: Some(Any { type_url: resource_type.v3_url(), value }),
         })
     }
-}
-
-fn type_url(name: &str) -> String {
-    format!("type.googleapis.com/{name}")
-}
 
 fn upgrade_cluster(cluster: &[u8]) -> anyhow::Result<Vec<u8>> {
     replace_field(cluster, CLUSTER_TLS_CONTEXT, CLUSTER_TRANSPORT_SOCKET, |context| {

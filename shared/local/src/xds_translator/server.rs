@@ -8,6 +8,7 @@ use std::task::{Context, Poll};
 use futures::future::BoxFuture;
 use futures::stream::{self, BoxStream};
 use futures::{FutureExt, Stream, StreamExt, TryFutureExt, TryStreamExt};
+use pillion_envoy::proto::{ADS_V2, ADS_V3, DeltaDiscoveryRequest, DeltaDiscoveryResponse, DiscoveryRequest, DiscoveryResponse, TOKEN_HEADER};
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
@@ -22,14 +23,10 @@ use tonic::transport::{Channel, Endpoint, Server};
 use tonic::{Request, Response, Status, Streaming};
 use tonic_prost::ProstCodec;
 
-use super::messages::{DeltaDiscoveryRequest, DeltaDiscoveryResponse, DiscoveryRequest, DiscoveryResponse};
 use super::session::Session;
 
-const ADS_V2: &str = "/envoy.service.discovery.v2.AggregatedDiscoveryService/StreamAggregatedResources";
-const ADS_V3: &str = "/envoy.service.discovery.v3.AggregatedDiscoveryService/DeltaAggregatedResources";
 const CHECK_V2: &str = "/envoy.service.auth.v2.Authorization/Check";
 const CHECK_V3: &str = "/envoy.service.auth.v3.Authorization/Check";
-const TOKEN_HEADER: &str = "x-consul-token";
 
 /// Serves xDS v3 on a loopback port. Dropping it closes that port.
 pub struct XdsTranslator {

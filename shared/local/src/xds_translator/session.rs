@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Context;
+use pillion_envoy::proto::{DeltaDiscoveryRequest, DeltaDiscoveryResponse, DiscoveryRequest, DiscoveryResponse, Resource, ResourceType};
 
-use super::messages::{DeltaDiscoveryRequest, DeltaDiscoveryResponse, DiscoveryRequest, DiscoveryResponse, Resource};
-use super::resources::ResourceType;
+use super::resources::upgrade;
 
 /// What to send after a message from either side.
 #[derive(Default)]
@@ -60,7 +60,7 @@ impl Session {
             .with_context(|| format!("Consul sent {}, which was not asked for", response.type_url))?;
         let mut resources = BTreeMap::new();
         for v2 in &response.resources {
-            let resource = resource_type.upgrade(&v2.value)?;
+            let resource = upgrade(resource_type, &v2.value)?;
             resources.insert(resource.name.clone(), resource);
         }
         subscription.resources = Some(resources);
