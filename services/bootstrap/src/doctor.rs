@@ -1,9 +1,9 @@
-//! `pillion doctor`: each thing that a proxy needs of Consul, checked in turn. It changes nothing.
+//! Runs `pillion doctor`, which checks in turn each thing that a proxy needs of Consul. It changes nothing.
 
 use std::time::SystemTime;
 
 use pillion_consul::{Certificate, Consul, ConsulArgs, GrpcArgs, Permission, TenancyArgs};
-use pillion_envoy::{ProbeDepth, XdsConnector, bootstrap as envoy};
+use pillion_envoy::{ProbeDepth, XdsConnection, XdsConnector, bootstrap};
 use pillion_schemas::kinds::ConsulName;
 use pillion_schemas::kinds::proxy::ProxySpec;
 use pillion_schemas::text::quote;
@@ -11,10 +11,9 @@ use pillion_schemas::{Code, Fault, Reason, Warning};
 use pillion_sys::UsageError;
 use serde::Serialize;
 
-use crate::bound::Bound;
-use crate::link;
-use crate::ports::{check_among, on_ports_of};
-use crate::readiness::{Candidate, Review};
+use crate::ports::{HostListeners, check_port, services_on_ports_of};
+use crate::readiness::AccessReview;
+use crate::registration::require_proxy;
 
 #[derive(clap::Args)]
 #[group(id = "doctor")]
@@ -39,7 +38,7 @@ pub enum Verdict {
     Ok,
     Warning,
     Failed,
-    /// An earlier failure makes it pointless.
+    /// An earlier failure makes the check pointless.
     Skipped,
 }
 
@@ -57,10 +56,10 @@ pub struct Finding {
 }
 
 #[derive(Default)]
-struct Report(Vec<Finding>);
+struct Findings(Vec<Finding>);
 
-impl Report {
-    fn say(&mut self, check: &'static str, verdict: Verdict, message: impl Into<String>) {
+impl Findings {
+    fn add(&mut self, check: &'static str, verdict: Verdict, message: impl Into<String>) {
         self.0.push(Finding { check, verdict, reason: None, message: message.into(), hint: None, policy: None });
     }
 
@@ -70,20 +69,20 @@ impl Report {
         self.0.push(Finding { check, verdict: Verdict::Failed, reason, message, hint, policy });
     }
 
-    fn judge<T>(
+    fn add_result<T>(
         &mut self,
         check: &'static str,
         found: Result<T, Fault>,
         describe: impl FnOnce(&T) -> String,
     ) -> Option<T> {
         found
-            .inspect(|found| self.say(check, Verdict::Ok, describe(found)))
+            .inspect(|found| self.add(check, Verdict::Ok, describe(found)))
             .inspect_err(|fault| self.fail(check, fault))
             .ok()
     }
 
     fn pass(&mut self, check: &'static str, warning: Option<Warning>, otherwise: String) {
-        let Some(Warning { reason, message }) = warning else { return self.say(check, Verdict::Ok, otherwise) };
+        let Some(Warning { reason, message }) = warning else { return self.add(check, Verdict::Ok, otherwise) };
         let hint = if let Code::Known(reason) = reason { Some(reason.fix().into()) } else { None };
         self.0.push(Finding { check, verdict: Verdict::Warning, reason: Some(reason), message, hint, policy: None });
     }
@@ -92,8 +91,8 @@ impl Report {
         for found in all {
             let good = format!("{} ({}) is valid until {}", found.role, quote(&found.subject), found.not_after);
             let warning = found.warning(SystemTime::now().into());
-            if !self.0.iter().any(|known| known.message == *warning.as_ref().map_or(&good, |warning| &warning.message))
-            {
+            let message = warning.as_ref().map_or(&good, |warning| &warning.message);
+            if self.0.iter().all(|known| known.message != *message) {
                 self.pass("certificate", warning, good);
             }
         }
@@ -102,84 +101,87 @@ impl Report {
 
 impl Args {
     pub async fn examine(&self) -> Result<Vec<Finding>, UsageError> {
-        let (consul, mut report) = (Consul::new(&self.consul).map_err(UsageError)?, Report::default());
-        self.steps(&consul.within(&self.tenancy.tenancy()), &mut report).await;
+        let (consul, mut findings) = (Consul::new(&self.consul).map_err(UsageError)?, Findings::default());
+        self.run_checks(&consul.within(&self.tenancy.tenancy()), &mut findings).await;
         let optional = [self.service.as_ref().map(|_| "service"), self.proxy_id.as_ref().map(|_| "proxy")];
         for check in ["leader", "token", "connect", "grpc"].into_iter().chain(optional.into_iter().flatten()) {
-            if report.0.iter().all(|finding| finding.check != check) {
-                report.say(check, Verdict::Skipped, "it needs what failed above");
+            if findings.0.iter().all(|finding| finding.check != check) {
+                findings.add(check, Verdict::Skipped, "it needs what failed above");
             }
         }
-        Ok(report.0)
+        Ok(findings.0)
     }
 
-    /// `None` at the first failure that would be the cause of every later one.
-    async fn steps(&self, consul: &Consul, report: &mut Report) -> Option<()> {
+    /// Stops with `None` at the first failure that would be the cause of every later one.
+    async fn run_checks(&self, consul: &Consul, findings: &mut Findings) -> Option<()> {
         let leader = consul.with_token(None).leader().await;
-        let answers = leader.as_ref().err().filter(|fault| fault.reason != Reason::ConsulNoLeader).cloned();
-        report.judge("agent", answers.map_or(Ok(()), Err), |()| format!("{} answers", consul.address()))?;
-        report.certificates(&consul.certificates());
-        report.judge("leader", leader, |address| format!("{address} leads"))?;
-        token(consul, report).await?;
-        let connect = report.judge("connect", consul.check_connect().await, |()| "Connect is on".into());
+        let agent = match &leader {
+            Err(fault) if fault.reason != Reason::ConsulNoLeader => Err(fault.clone()),
+            _ => Ok(()),
+        };
+        findings.add_result("agent", agent, |()| format!("{} answers", consul.address()))?;
+        findings.certificates(&consul.certificates());
+        findings.add_result("leader", leader, |address| format!("{address} leads"))?;
+        check_token(consul, findings).await?;
+        let connect = findings.add_result("connect", consul.check_connect().await, |()| "Connect is on".into());
 
         let spec = ProxySpec::default();
-        let approach = |route| XdsConnector { consul, grpc: &self.grpc, spec: &spec, route };
-        let port = async { Ok(approach(self.grpc.endpoint(consul, None).await?).open(ProbeDepth::Version).await?.0) };
-        let port = report.judge("grpc", port.await, |link| {
-            let version =
-                link.route.agent.as_ref().map_or(String::new(), |agent| format!(", from Consul {}", agent.version));
-            format!("{} speaks xDS {}{version}", link.route.address, link.xds)
+        let connector = |endpoint| XdsConnector { consul, grpc: &self.grpc, spec: &spec, endpoint };
+        let grpc = async { connector(self.grpc.endpoint(consul, None).await?).connect(ProbeDepth::Version).await };
+        let grpc = findings.add_result("grpc", grpc.await, |XdsConnection { endpoint, xds, .. }| {
+            let version = endpoint.agent.as_ref().map(|agent| format!(", from Consul {}", agent.version));
+            format!("{} speaks xDS {xds}{}", endpoint.address, version.unwrap_or_default())
         });
-        report.certificates(port.as_ref().map_or(&[], |link| &link.certificates));
+        findings.certificates(grpc.as_ref().map_or(&[], |connection| &connection.certificates));
         connect?;
         if let Some(name) = &self.service {
-            let allowed = async {
-                // Until 2.1, an agent hands a certificate from its cache to any token.
-                let write = Permission::WriteService(name.to_string()).within(consul.tenancy());
-                Review::new(consul, vec![write], None).await?.check_rights(true, None)?;
-                consul.check_leaf(name.as_str()).await
-            };
-            report.judge("service", allowed.await, |()| format!("a proxy may stand for {}", quote(name.as_str())));
+            let allowed = check_service(consul, name.as_str()).await;
+            findings.add_result("service", allowed, |()| format!("a proxy may stand for {}", quote(name.as_str())));
         }
-        let (id, route) = (self.proxy_id.as_ref()?.as_str(), port?.route);
-        let bootstrap = async {
-            let found = consul.service(id, id).await?;
-            let proxy = link::as_proxy(id, found.as_ref())?;
-            let review = Review::new(consul, Vec::new(), Some(proxy)).await?;
-            review.check_rights(false, None)?;
-            let approach = approach(route);
-            let link = review.admit(&approach, Candidate { proxy, node_name: None, awaits_resources: true }).await?;
-            // Where its admin interface and `/ready` will listen is not known here, and port 0 meets no other.
-            let unknown = Some(([127, 0, 0, 1], 0).into());
-            let entry_ports = review.entry_ports().into();
-            let options = envoy::Options { admin: unknown, ready: unknown, entry_ports, ..envoy::Options::default() };
-            envoy::render(proxy, &link, None, &options, &envoy::environment())?;
-            let bound = Bound::new(&approach, proxy, &options);
-            let listed = on_ports_of(consul, proxy, &bound).await?;
-            Ok([check_among(proxy, &listed)?, bound.check(proxy, &listed)?].concat().pop().or(review.warning()))
-        };
-        match bootstrap.await {
-            Ok(warning) => report.pass("proxy", warning, format!("{} would be given its configuration", quote(id))),
-            Err(fault) => report.fail("proxy", &fault),
+        let id = self.proxy_id.as_ref()?.as_str();
+        match check_proxy(&connector(grpc?.endpoint), id).await {
+            Ok(warning) => findings.pass("proxy", warning, format!("{} would be given its configuration", quote(id))),
+            Err(fault) => findings.fail("proxy", &fault),
         }
         Some(())
     }
 }
 
-async fn token(consul: &Consul, report: &mut Report) -> Option<()> {
-    let given = consul.token().await.inspect_err(|fault| report.fail("token", fault)).ok()?.is_some();
+async fn check_service(consul: &Consul, name: &str) -> Result<(), Fault> {
+    // The right is asked about too, since until 2.1 an agent hands a certificate from its cache to any token.
+    let write = Permission::WriteService(name.into()).within(consul.tenancy());
+    AccessReview::new(consul, vec![write], None).await?.check_rights(true, None)?;
+    consul.check_leaf(name).await
+}
+
+async fn check_proxy(connector: &XdsConnector<'_>, id: &str) -> Result<Option<Warning>, Fault> {
+    let found = connector.consul.service(id, id).await?;
+    let proxy = require_proxy(id, found.as_ref())?;
+    let review = AccessReview::new(connector.consul, Vec::new(), Some(proxy)).await?;
+    review.check_rights(false, None)?;
+    let connection = review.probe(connector, proxy, None, true).await?;
+    // Where its admin interface and `/ready` will listen is not known here, and port 0 conflicts with no other.
+    let unknown = Some(([127, 0, 0, 1], 0).into());
+    let options = review.bootstrap_options(bootstrap::Options { admin: unknown, ready: unknown, ..Default::default() });
+    bootstrap::render(proxy, &connection, None, &options, &bootstrap::environment())?;
+    let listeners = HostListeners::new(connector, proxy, &options);
+    let listed = services_on_ports_of(connector.consul, proxy, &listeners).await?;
+    Ok([check_port(proxy, &listed)?, listeners.check(proxy, &listed)?].concat().pop().or(review.warning()))
+}
+
+async fn check_token(consul: &Consul, findings: &mut Findings) -> Option<()> {
+    let given = consul.token().await.inspect_err(|fault| findings.fail("token", fault)).ok()?.is_some();
     match consul.token_facts().await {
-        Ok(None) => report.say("token", Verdict::Ok, "ACLs are off, so none is needed"),
+        Ok(None) => findings.add("token", Verdict::Ok, "ACLs are off, so none is needed"),
         // The anonymous token may be enough. What follows will tell.
-        _ if !given => report.say("token", Verdict::Ok, "none was given, so the agent's default applies"),
+        _ if !given => findings.add("token", Verdict::Ok, "none was given, so the agent's default applies"),
         Ok(Some(facts)) => {
             let until = facts.expires.map_or("does not expire".into(), |end| format!("is valid until {end}"));
             let good = format!("the token with the accessor {} {until}", facts.accessor);
-            report.pass("token", facts.warning(SystemTime::now().into()), good);
+            findings.pass("token", facts.warning(SystemTime::now().into()), good);
         }
         Err(fault) => {
-            report.fail("token", &fault);
+            findings.fail("token", &fault);
             return None;
         }
     }

@@ -1,23 +1,17 @@
-//! `pillion-bootstrap`: serves `proxy` for one node, or does the same once, with no NATS.
+//! `pillion-bootstrap` registers a node's services with Consul, and writes the bootstrap file of each one's Envoy.
+//!
+//! It has three entry points: `reconciler` serves `proxy` resources from the bus, `once` does the same work one time
+//! with no NATS, and `doctor` only checks. Start at `reconciler/plan`. The three share `registration`, `ports`,
+//! `readiness` and `output`. The file's contents and the xDS probe are in `pillion-envoy`.
 #![doc(hidden)]
 
-mod aftermath;
-mod bound;
 pub mod doctor;
-mod link;
-mod observe;
 mod once;
 mod output;
-mod patrol;
-mod plan;
 mod ports;
 mod readiness;
+mod reconciler;
 mod registration;
-mod runner;
-mod survey;
-mod tokens;
-mod unmark;
-mod wanted;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -31,6 +25,7 @@ use pillion_schemas::kinds::proxy::Proxy;
 use pillion_sys::UsageError;
 
 pub use once::parse_arguments;
+use reconciler::{DeregistrationGuard, DriftPoller, ProxyReconciler, Tokens};
 
 const NAME: &str = "bootstrap";
 
@@ -65,39 +60,40 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
     if let Some(command) = args.command {
         return command.run();
     }
-    pillion_runtime::run(NAME, Some(&args.node), nats, &args.service, async |host| {
+    pillion_runtime::run(NAME, Some(&args.node), nats, &args.service, async |runtime| {
         let consul = Consul::new(&args.consul).map_err(UsageError)?;
         let output_dir = match args.output_dir {
             Some(given) => std::path::absolute(given)?,
             None => args.node.directory_of(NAME)?.join("proxies"),
         };
-        let (node, mut manager) = (args.node.name()?, host.node_manager(&args.node)?);
-        let tokens = tokens::Tokens { own: consul.clone(), secrets: host.secrets.clone() };
-        let aftermath = Arc::new(aftermath::Aftermath::new(manager.cache("removed")?, tokens.clone()));
-        let patrol = Arc::<patrol::Patrol>::default();
-        let runner = runner::Runner {
-            consul,
+        let node = args.node.name()?;
+        let mut manager = runtime.node_manager(&args.node)?;
+        let tokens = Tokens { own: consul, secrets: runtime.secrets.clone() };
+        let guard = Arc::new(DeregistrationGuard::new(manager.cache("removed")?, tokens.clone()));
+        let poller = Arc::<DriftPoller>::default();
+        let reconciler = ProxyReconciler {
+            tokens,
             tenancy: args.tenancy.tenancy(),
             shares_token: args.share_token,
-            assigned: manager.cache("assigned")?,
-            claims: Default::default(),
-            choosing_a_port: Default::default(),
-            writes: Default::default(),
-            tokens,
             output_dir,
             owner: args.output.output_owner,
             grpc: args.grpc,
             environment: pillion_envoy::bootstrap::environment(),
-            patrol: patrol.clone(),
-            aftermath: aftermath.clone(),
+            assignments: manager.cache("assigned")?,
+            reservations: Default::default(),
+            round_caches: Default::default(),
+            choosing_a_port: Default::default(),
+            writes: Default::default(),
+            poller: poller.clone(),
+            guard: guard.clone(),
         };
         let proxies = manager.resources::<Proxy>(&Selector::Scope(node.clone()))?;
-        manager.reconcile(proxies, runner);
-        // Not a duty of the manager, which would wait for NATS.
+        manager.reconcile(proxies, reconciler);
+        // These two are not background tasks of the manager, since those wait for NATS.
         tokio::select! {
             ended = manager.run() => ended,
-            never = patrol.run() => match never {},
-            never = aftermath.run(&node, &patrol) => match never {},
+            never = poller.run() => match never {},
+            never = guard.run(&node, &poller) => match never {},
         }
     })
 }

@@ -1,4 +1,4 @@
-//! Files that hold a token: whole, and readable by one user alone.
+//! Reads and writes files that hold a token. Each is replaced whole, and is readable by one user alone.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Write};
@@ -45,19 +45,20 @@ impl FromStr for Owner {
     }
 }
 
-/// What the file holds: `None` if there is none, and nothing if the wrong users can read it.
+/// Returns `None` if there is no file. One that the wrong users can read counts as empty, so that it is written again.
 pub(crate) fn read(path: &Path, owner: Option<Owner>) -> io::Result<Option<Vec<u8>>> {
-    let facts = match fs::metadata(path) {
+    let metadata = match fs::metadata(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-        facts => facts?,
+        metadata => metadata?,
     };
     // Renaming over a device, a pipe or a link to one would destroy it.
-    if !facts.is_file() {
+    if !metadata.is_file() {
         return Err(io::Error::other("it is not a regular file"));
     }
-    let is_theirs = |owner: Owner| facts.uid() == owner.user && owner.group.is_none_or(|group| facts.gid() == group);
+    let is_theirs =
+        |owner: Owner| metadata.uid() == owner.user && owner.group.is_none_or(|group| metadata.gid() == group);
     let mut contents = Vec::new();
-    if facts.mode() & 0o077 == 0 && owner.is_none_or(is_theirs) {
+    if metadata.mode() & 0o077 == 0 && owner.is_none_or(is_theirs) {
         File::open(path)?.read_to_end(&mut contents)?;
     }
     Ok(Some(contents))
@@ -74,7 +75,7 @@ pub(crate) fn write(path: &Path, contents: &[u8], owner: Option<Owner>) -> io::R
     })
 }
 
-/// Like [`read`], for a file in a directory of its own. A directory that is left empty counts as an empty file.
+/// Does what [`read`] does, for a file in a directory of its own. An empty directory counts as an empty file.
 pub(crate) fn read_with_directory(path: &Path, owner: Option<Owner>) -> io::Result<Option<Vec<u8>>> {
     let is_left_over = || {
         let beside = path.parent().and_then(|directory| fs::read_dir(directory).ok());
@@ -83,7 +84,7 @@ pub(crate) fn read_with_directory(path: &Path, owner: Option<Owner>) -> io::Resu
     Ok(read(path, owner)?.or_else(|| is_left_over().then(Vec::new)))
 }
 
-/// The directory stays if someone else has put files in it.
+/// Removes the file and its directory. The directory stays if someone else has put files in it.
 pub(crate) fn remove_with_directory(path: &Path) -> io::Result<()> {
     files::remove(path)?;
     match path.parent().map_or(Ok(()), fs::remove_dir) {

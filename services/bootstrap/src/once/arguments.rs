@@ -1,4 +1,4 @@
-//! Reading a command line that was written for `consul`.
+//! Parses a command line that may have been written for `consul`.
 
 use std::ffi::OsString;
 
@@ -18,7 +18,7 @@ pub fn parse_arguments<P: clap::Parser>(prefix: &[&str]) -> P {
             *argument = [OsString::from("-"), std::mem::take(argument)].into_iter().collect();
         }
     }
-    // Before clap, whose message would repeat the value.
+    // This check comes before clap, whose message would repeat the token.
     if all.iter().any(|argument| argument == "--token" || argument.as_encoded_bytes().starts_with(b"--token=")) {
         refuse("error: other users can see a token that is an argument; set CONSUL_HTTP_TOKEN, or give --token-file");
     }

@@ -1,4 +1,4 @@
-//! What the files of `once` and `deregister` declare.
+//! Reads the files of `once` and `deregister`, which hold Consul's service definitions or a `proxy` resource.
 
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -15,20 +15,20 @@ use serde_json::Value;
 #[derive(Default)]
 pub(super) struct Definitions {
     pub(super) spec: ProxySpec,
-    /// From one of Consul's own files, which may hold it since they never cross the bus.
+    /// Consul's own files may hold a token, since they never cross the bus.
     pub(super) token: Option<SecretString>,
-    /// The ids of the proxies in whose definitions it stands, and not only in a check.
+    /// The token stands in the definitions of the proxies with these ids, and not only in a check.
     pub(super) token_holders: Vec<String>,
-    /// One for each service.
+    /// This list matches the spec's services one for one.
     origins: Vec<Origin>,
     has_resource: bool,
 }
 
-/// Where a service was written.
+/// Where a service was written, so that an error can name the line.
 struct Origin {
     file: Rc<File>,
     item: usize,
-    /// Within the item.
+    /// This path leads from the item to the service.
     path: String,
 }
 
@@ -44,30 +44,28 @@ impl Definitions {
                 all.origins.extend(paths.into_iter().map(|path| Origin { file: file.clone(), item: index, path }));
             }
             if before == (all.spec.services.len(), all.has_resource) {
-                return Err(UsageError(format!(
-                    "{}: it holds neither a service nor a proxy resource",
-                    file.path.display()
-                )));
+                let path = file.path.display();
+                return Err(UsageError(format!("{path}: it holds neither a service nor a proxy resource")));
             }
         }
         all.spec.check_services().map_err(|invalid| UsageError(invalid.to_string()))?;
         Ok(all)
     }
 
-    /// The problem of the service at `index`, with its file and line.
-    pub(super) fn place(&self, index: usize, invalid: Invalid) -> UsageError {
+    /// Adds its file and line to a problem of the service at `index`.
+    pub(super) fn locate(&self, index: usize, invalid: Invalid) -> UsageError {
         let Some(Origin { file, item, path }) = self.origins.get(index) else { return UsageError(invalid.to_string()) };
         let invalid = if path.is_empty() { invalid } else { invalid.within(path) };
         UsageError(file.items().nth(*item).map_or_else(|| invalid.to_string(), |item| item.locate(&invalid)))
     }
 
-    /// Gives the path of each service that it has added.
+    /// Adds the services of one item of a file, and returns the path of each.
     fn add(&mut self, item: &Value) -> Result<Vec<String>, Invalid> {
         let fields = item.as_object().ok_or_else(|| Invalid::new("expected `service { ... }`, or a resource"))?;
         if fields.contains_key("spec") || fields.contains_key("scope") {
             return self.add_resource(item);
         }
-        // The body of a call to Consul's API.
+        // An item with a name is the body of a call to Consul's API.
         if field(fields, "name").is_some() {
             let mut body = item.clone();
             put_check_first(&mut body);
@@ -109,7 +107,7 @@ impl Definitions {
     }
 
     fn add_service(&mut self, mut definition: Value) -> Result<(), Invalid> {
-        let has_token = self.adapt(&mut definition)?;
+        let has_token = self.normalize(&mut definition)?;
         let service: Service = decode::typed(&definition)?;
         service.check()?;
         self.token_holders.extend(service.proxy_id().filter(|_| has_token));
@@ -118,12 +116,12 @@ impl Definitions {
     }
 
     /// Undoes what Consul's files may have and its API may not: tokens, and blocks written as lists of one.
-    /// Says whether there was a token outside the checks.
-    fn adapt(&mut self, value: &mut Value) -> Result<bool, Invalid> {
+    /// Returns whether there was a token outside the checks.
+    fn normalize(&mut self, value: &mut Value) -> Result<bool, Invalid> {
         const BLOCKS: [&str; 7] = ["connect", "sidecarservice", "proxy", "weights", "meta", "config", "expose"];
         let fields = match value {
             Value::Array(items) => {
-                return items.iter_mut().try_for_each(|item| self.adapt(item).map(drop)).map(|()| false);
+                return items.iter_mut().try_for_each(|item| self.normalize(item).map(drop)).map(|()| false);
             }
             Value::Object(fields) => fields,
             _ => return Ok(false),
@@ -144,8 +142,8 @@ impl Definitions {
                 *value = only.take();
             }
             match key.as_str() {
-                "connect" | "sidecarservice" => has_token |= self.adapt(value)?,
-                "check" | "checks" => drop(self.adapt(value)?),
+                "connect" | "sidecarservice" => has_token |= self.normalize(value)?,
+                "check" | "checks" => drop(self.normalize(value)?),
                 _ => {}
             }
         }
@@ -160,9 +158,9 @@ fn put_check_first(body: &mut Value) {
     if let (Some(one), Some(many)) = (key_of("check"), key_of("checks"))
         && fields[&one].is_object()
         && fields[&many].is_array()
+        && let (Some(first), Value::Array(rest)) = (fields.remove(&one), &mut fields[&many])
     {
-        let first = fields.remove(&one);
-        fields[&many].as_array_mut().into_iter().zip(first).for_each(|(rest, first)| rest.insert(0, first));
+        rest.insert(0, first);
     }
     let inner = fields.iter_mut().filter(|(key, _)| matches!(fold_key(key).as_str(), "connect" | "sidecarservice"));
     inner.for_each(|(_, inner)| put_check_first(inner));

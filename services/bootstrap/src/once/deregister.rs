@@ -1,4 +1,4 @@
-//! `deregister`: the stop hook.
+//! Runs `deregister`, which is the stop hook that undoes `once`.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -11,11 +11,11 @@ use pillion_schemas::{Fault, Reason};
 use pillion_sys::UsageError;
 
 use super::definitions::Definitions;
-use super::login::{LoginArgs, Session};
+use super::login::{LoginArgs, TokenSession};
 use super::register::check_ownership;
-use super::{Failure, persist};
-use crate::aftermath::outlast;
-use crate::wanted::{RESOURCE, tenancy_of};
+use super::{CommandError, retry};
+use crate::registration::confirm_removed;
+use crate::registration::desired::{RESOURCE_MARK, tenancy_of};
 
 #[derive(clap::Args)]
 #[command(args_override_self = true)]
@@ -47,26 +47,27 @@ pub(crate) struct Deregister {
 }
 
 impl Deregister {
-    pub(super) async fn run(self) -> Result<(), Failure> {
+    pub(super) async fn run(self) -> Result<(), CommandError> {
         let consul = Consul::new(&self.consul).map_err(UsageError)?;
         let definitions = Definitions::load(&self.files, self.definition.as_deref())?;
         let consul = consul.within(&definitions.spec.tenancy().or(&self.tenancy.tenancy()));
-        let of_files = definitions.spec.services.iter().map(|service| Removal {
+        let of_files = definitions.spec.services.iter().map(|service| ServiceToRemove {
             id: service.id(),
             name: service.name.as_ref().map(ConsulName::as_str),
             tenancy: tenancy_of(service, &definitions.spec, consul.tenancy()),
         });
-        let by_id = self.id.iter().map(|id| Removal { id: id.as_str(), name: None, tenancy: consul.tenancy().clone() });
+        let by_id =
+            self.id.iter().map(|id| ServiceToRemove { id: id.as_str(), name: None, tenancy: consul.tenancy().clone() });
         let all = Vec::from_iter(of_files.chain(by_id));
-        let mut session = Session::new(&self.login, &consul, &definitions, None);
+        let mut session = TokenSession::new(&self.login, &consul, &definitions, None);
         let attempt = async || {
             let (client, _) = session.client().await?;
-            // One that is refused must not keep the others in the catalog, or the login alive.
+            // A service that is refused must not keep the others in the catalog, or the login alive.
             let mut refusal = Ok(());
-            for removal in &all {
-                match removal.carry_out(&client.within(&removal.tenancy), self.dry_run).await {
-                    Err(refused @ Failure::Refused(_)) => refusal = Err(refused),
-                    done => session.learn_from(done).await?,
+            for service in &all {
+                match service.deregister(&client.within(&service.tenancy), self.dry_run).await {
+                    Err(refused @ CommandError::Refused(_)) => refusal = Err(refused),
+                    done => session.log_out_if_denied(done).await?,
                 }
             }
             if !self.dry_run {
@@ -74,23 +75,23 @@ impl Deregister {
             }
             refusal
         };
-        let ended = persist(self.timeout, attempt).await;
+        let ended = retry(self.timeout, attempt).await;
         if ended.is_err() || self.dry_run {
-            session.abandon().await;
+            session.log_out_if_unsaved().await;
         }
         ended
     }
 }
 
-struct Removal<'a> {
+struct ServiceToRemove<'a> {
     id: &'a str,
-    /// `None` if only the id was given.
+    /// The name is unknown if only the id was given.
     name: Option<&'a str>,
     tenancy: Tenancy,
 }
 
-impl Removal<'_> {
-    async fn carry_out(&self, consul: &Consul, is_dry_run: bool) -> Result<(), Failure> {
+impl ServiceToRemove<'_> {
+    async fn deregister(&self, consul: &Consul, is_dry_run: bool) -> Result<(), CommandError> {
         let name = self.name.unwrap_or(self.id);
         let found = match consul.service(self.id, name).await {
             // An earlier run has logged out. With no token, the agent still says that an id is unknown.
@@ -106,7 +107,7 @@ impl Removal<'_> {
         let sidecar_id = format!("{}-sidecar-proxy", self.id);
         let is_its_sidecar = |other: &Registration| {
             let behind = other.proxy.as_ref().map(|proxy| proxy.destination_service_id.as_str());
-            other.meta(RESOURCE).is_none()
+            other.meta(RESOURCE_MARK).is_none()
                 && behind == Some(self.id)
                 && self.name.is_none_or(|name| name == other.service())
         };
@@ -115,7 +116,7 @@ impl Removal<'_> {
             sidecar.iter().chain(&found).for_each(|service| println!("would deregister {}", quote(&service.id)));
             return Ok(());
         }
-        // It goes first: should the agent bring it back, its service's removal comes after that, and takes it along.
+        // The sidecar goes first: should the agent bring it back, its service's removal comes later and takes it along.
         // A token with no right to it still removes it in that way.
         if let Some(sidecar) = &sidecar {
             unless_denied(consul.deregister(&sidecar_id, &sidecar.name).await)?;
@@ -125,10 +126,10 @@ impl Removal<'_> {
         }
         // What is not there may be what an earlier try has only just removed.
         if found.as_ref().is_none_or(|found| !found.kind.is_empty()) {
-            outlast(consul, self.id, name, |other| check_ownership(other, self.name).is_ok()).await?;
+            confirm_removed(consul, self.id, name, |other| check_ownership(other, self.name).is_ok()).await?;
         }
         if sidecar.is_some() || found.is_none() {
-            unless_denied(outlast(consul, &sidecar_id, name, is_its_sidecar).await)?;
+            unless_denied(confirm_removed(consul, &sidecar_id, name, is_its_sidecar).await)?;
         }
         Ok(())
     }

@@ -37,10 +37,10 @@ pub(crate) struct Once {
     pub(super) timeout: Duration,
     /// The proxy to write a bootstrap for [default: the one in the files]
     #[arg(long, env = "CONNECT_PROXY_ID", value_name = "ID", value_parser = name)]
-    pub(super) proxy_id: Option<Optional>,
+    pub(super) proxy_id: Option<OptionalName>,
     /// Or the id of the service whose one sidecar it is
     #[arg(long, env = "CONNECT_SIDECAR_FOR", value_name = "ID", value_parser = name)]
-    pub(super) sidecar_for: Option<Optional>,
+    pub(super) sidecar_for: Option<OptionalName>,
     /// Say on standard error what each step has found
     #[arg(long, env = "PILLION_ENABLE_CONFIG_GEN_LOGGING", value_parser = pillion_consul::boolean, action = Set, num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true", hide_possible_values = true, hide_default_value = true, value_name = "BOOL")]
     pub(super) enable_config_gen_logging: bool,
@@ -58,12 +58,12 @@ pub(crate) struct Once {
     pub(super) grpc: GrpcArgs,
 }
 
-/// An empty value is none, as it is for Consul.
+/// A name whose empty value counts as none, as it does for Consul.
 #[derive(Clone)]
-pub(super) struct Optional(pub(super) Option<ConsulName>);
+pub(super) struct OptionalName(pub(super) Option<ConsulName>);
 
-fn name(text: &str) -> Result<Optional, pillion_schemas::Invalid> {
-    Some(text).filter(|text| !text.is_empty()).map(str::parse).transpose().map(Optional)
+fn name(text: &str) -> Result<OptionalName, pillion_schemas::Invalid> {
+    Ok(OptionalName(if text.is_empty() { None } else { Some(text.parse()?) }))
 }
 
 #[derive(clap::Args)]
@@ -109,7 +109,7 @@ pub(super) struct EnvoyArgs {
 
 impl EnvoyArgs {
     /// Flags win over a resource file.
-    pub(super) fn lay_over(&self, spec: &mut ProxySpec) {
+    pub(super) fn override_spec(&self, spec: &mut ProxySpec) {
         let ready = self.envoy_ready_bind_port.map(|port| Bind(SocketAddr::new(self.envoy_ready_bind_address, port)));
         spec.admin_bind = self.admin_bind.or(spec.admin_bind);
         spec.ready_bind = ready.or(spec.ready_bind);

@@ -1,4 +1,4 @@
-//! A gateway that is described by flags, as `consul connect envoy -gateway` takes them.
+//! Builds the definition of a gateway from the flags that `consul connect envoy -gateway` takes.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::str::FromStr;
@@ -25,10 +25,10 @@ pub(super) struct GatewayArgs {
     pub(super) service: Option<ConsulName>,
     /// Its address; an ingress gateway serves /ready there
     #[arg(long, env = "PILLION_ADDRESS", value_name = "[HOST][:PORT]")]
-    address: Option<Endpoint>,
+    address: Option<HostPort>,
     /// Its address for other datacenters
     #[arg(long, env = "PILLION_WAN_ADDRESS", value_name = "HOST[:PORT]")]
-    wan_address: Option<Endpoint>,
+    wan_address: Option<HostPort>,
     /// Listen here instead of on --address; it can be repeated
     #[arg(long, env = "PILLION_BIND_ADDRESS", value_name = "NAME=IP:PORT", value_parser = named_address)]
     bind_address: Vec<(String, SocketAddr)>,
@@ -41,13 +41,13 @@ pub(super) struct GatewayArgs {
 }
 
 #[derive(Clone, Default)]
-struct Endpoint {
-    /// Empty for the node's own address.
+struct HostPort {
+    /// An empty host stands for the node's own address.
     host: String,
     port: Option<u16>,
 }
 
-impl FromStr for Endpoint {
+impl FromStr for HostPort {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
@@ -69,33 +69,28 @@ fn named_address(text: &str) -> Result<(String, SocketAddr), &'static str> {
     parsed.ok_or("expected NAME=IP:PORT")
 }
 
-fn dialable(ip: IpAddr) -> IpAddr {
-    if ip.is_unspecified() { Ipv4Addr::LOCALHOST.into() } else { ip }
-}
-
 impl GatewayArgs {
-    /// As Consul calls it, such as `mesh-gateway`.
+    /// Returns the kind as Consul spells it, such as `mesh-gateway`.
     pub(super) fn kind(&self) -> Option<String> {
         self.gateway.as_deref().or(self.mesh_gateway.then_some("mesh")).map(|kind| format!("{kind}-gateway"))
     }
 
     pub(super) fn ready_address(&self, usual_port: u16) -> Option<SocketAddr> {
-        let Endpoint { host, port } = self.address.as_ref()?;
+        let HostPort { host, port } = self.address.as_ref()?;
         Some(SocketAddr::new(host.parse().unwrap_or(Ipv4Addr::LOCALHOST.into()), port.unwrap_or(usual_port)))
     }
 
     pub(super) fn definition(&self, kind: &str, id: Option<&ConsulName>, usual_port: u16) -> Service {
         let lan = self.address.clone().unwrap_or_default();
         let port = lan.port.unwrap_or(usual_port);
-        let place = |host: &str, port: u16| json!({"Address": host, "Port": port});
+        let address = |host: &str, port: u16| json!({"Address": host, "Port": port});
         let tagged = [("lan", Some(&lan)), ("wan", self.wan_address.as_ref())].into_iter().filter_map(|(tag, at)| {
-            at.filter(|at| !at.host.is_empty()).map(|at| (tag, place(&at.host, at.port.unwrap_or(usual_port))))
+            at.filter(|at| !at.host.is_empty()).map(|at| (tag, address(&at.host, at.port.unwrap_or(usual_port))))
         });
         let checked = match lan.host.parse::<IpAddr>() {
-            Ok(ip) => SocketAddr::new(dialable(ip), port).to_string(),
-            Err(_) => {
-                format!("{}:{port}", Some(lan.host.as_str()).filter(|host| !host.is_empty()).unwrap_or("127.0.0.1"))
-            }
+            Ok(ip) if !ip.is_unspecified() => SocketAddr::new(ip, port).to_string(),
+            Err(_) if !lan.host.is_empty() => format!("{}:{port}", lan.host),
+            _ => format!("127.0.0.1:{port}"),
         };
         let check = json!({
             "Name": format!("{kind} listening"), "TCP": checked, "Interval": "10s",
@@ -107,7 +102,7 @@ impl GatewayArgs {
             rest.insert("Check".into(), check);
         }
         if !self.bind_address.is_empty() {
-            let binds = self.bind_address.iter().map(|(name, at)| (name, place(&at.ip().to_string(), at.port())));
+            let binds = self.bind_address.iter().map(|(name, at)| (name, address(&at.ip().to_string(), at.port())));
             let config = json!({"envoy_gateway_no_default_bind": true, "envoy_gateway_bind_addresses": binds.collect::<Value>()});
             rest.insert("Proxy".into(), json!({"Config": config}));
         }

@@ -1,4 +1,4 @@
-//! Copying this program for a stop hook, within an init container's few MiB.
+//! Copies this program for a stop hook, within an init container's few MiB.
 //!
 //! The page cache counts against a container's memory, and dirty pages cannot be dropped to make
 //! room. So the copy goes in small pieces, each flushed and then dropped from the cache.
@@ -38,8 +38,8 @@ fn is_a_copy(source: &File, target: &Path) -> bool {
     let compare = || {
         let (copy, mut theirs) = (File::open(target)?, vec![0; PIECE]);
         let same = |holds: bool| if holds { Ok(()) } else { Err(io::Error::from(io::ErrorKind::InvalidData)) };
-        let facts = copy.metadata()?;
-        same(facts.len() == source.metadata()?.len() && facts.permissions().mode() & 0o111 == 0o111)?;
+        let metadata = copy.metadata()?;
+        same(metadata.len() == source.metadata()?.len() && metadata.permissions().mode() & 0o111 == 0o111)?;
         each_piece(source, |offset, ours| {
             copy.read_exact_at(&mut theirs[..ours.len()], offset)?;
             uncache(&copy, offset);
@@ -50,7 +50,7 @@ fn is_a_copy(source: &File, target: &Path) -> bool {
 }
 
 fn each_piece(file: &File, mut take: impl FnMut(u64, &[u8]) -> io::Result<()>) -> io::Result<()> {
-    // No reading ahead, which would fill the cache faster than it is dropped.
+    // Reading ahead is turned off, since it would fill the cache faster than it is dropped.
     let _ = fadvise(file, 0, None, Advice::Random);
     let (mut buffer, length) = (vec![0; PIECE], file.metadata()?.len());
     for offset in (0..length).step_by(PIECE) {
@@ -62,7 +62,7 @@ fn each_piece(file: &File, mut take: impl FnMut(u64, &[u8]) -> io::Result<()>) -
     Ok(())
 }
 
-/// Only advice: the kernel keeps what is mapped, and a tmpfs keeps everything.
+/// Drops a piece from the page cache. This is only advice: the kernel keeps what is mapped, and a tmpfs keeps all.
 fn uncache(file: &File, offset: u64) {
     let _ = fadvise(file, offset, NonZeroU64::new(PIECE as u64), Advice::DontNeed);
 }

@@ -1,4 +1,4 @@
-//! Which token a run uses, and getting one through an auth method.
+//! Chooses the token that a run uses, and logs in through an auth method if asked to.
 
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
@@ -6,11 +6,10 @@ use std::path::{Path, PathBuf};
 use pillion_consul::Consul;
 use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::{Fault, Reason};
-use pillion_sys::read_secret;
-use pillion_sys::{Secrets, files};
+use pillion_sys::{Secrets, files, read_secret};
 use secrecy::{ExposeSecret, SecretString};
 
-use super::Failure;
+use super::CommandError;
 use super::definitions::Definitions;
 use crate::output::{self, Owner};
 
@@ -55,23 +54,23 @@ fn pair(text: &str) -> Result<(String, String), &'static str> {
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum TokenSource {
-    /// It was given for this run, and so for its Envoy too.
+    /// The token was given for this run, and so for its Envoy too.
     Run,
-    /// It stood in one of Consul's files, and is only for what it stood beside.
+    /// The token stood in one of Consul's files, and is only for what it stood beside.
     Definition,
 }
 
-pub(super) struct Session<'a> {
+pub(super) struct TokenSession<'a> {
     args: &'a LoginArgs,
     consul: &'a Consul,
     definitions: &'a Definitions,
-    /// Of the sink. The stop hook usually runs as Envoy's user.
+    /// This user owns the sink file, since the stop hook usually runs as Envoy's user.
     owner: Option<Owner>,
-    /// The token of a login, by this run or an earlier one.
+    /// This run or an earlier one got this token by logging in.
     login: Option<SecretString>,
 }
 
-impl<'a> Session<'a> {
+impl<'a> TokenSession<'a> {
     pub(super) fn new(
         args: &'a LoginArgs,
         consul: &'a Consul,
@@ -81,7 +80,7 @@ impl<'a> Session<'a> {
         Self { args, consul, definitions, owner, login: None }
     }
 
-    /// The client for one attempt. As with Consul's own commands, the program's settings win over a file's `token`.
+    /// Returns the client for one attempt. As with Consul's own commands, flags and variables win over a file's `token`.
     pub(super) async fn client(&mut self) -> Result<(Consul, TokenSource), Fault> {
         let token = match (self.logged_in().await?, &self.definitions.spec.token) {
             (Some(token), _) => Some(token),
@@ -107,9 +106,8 @@ impl<'a> Session<'a> {
             let bearer = read_secret(file).map_err(|error| missing(format!("cannot be read: {error}")))?;
             let bearer = bearer.ok_or_else(|| missing("is empty".into()))?;
             let home = Tenancy::new(None, self.args.auth_method_namespace.as_deref()).or(self.consul.tenancy());
-            self.login = Some(
-                self.consul.within(&home).login(method, &bearer, &self.args.meta.iter().cloned().collect()).await?,
-            );
+            let meta = self.args.meta.iter().cloned().collect();
+            self.login = Some(self.consul.within(&home).login(method, &bearer, &meta).await?);
         }
         if let (Some(token), Some(sink), Some(_)) = (&self.login, &self.args.token_sink_file, &self.args.auth_method)
             && read_secret(sink).ok().flatten().is_none_or(|kept| kept.expose_secret() != token.expose_secret())
@@ -121,11 +119,12 @@ impl<'a> Session<'a> {
         Ok(self.login.clone())
     }
 
-    /// Using it again keeps an init container that is restarted from leaving a token behind each time.
+    /// Reads the sink's token. Reusing it keeps a restarted init container from leaving a token behind each time.
     async fn earlier_login(&self) -> Result<Option<SecretString>, Fault> {
         let Some(sink) = &self.args.token_sink_file else { return Ok(None) };
-        let read = |path: &Path| {
-            read_secret(path).or_else(|e| if e.kind() == ErrorKind::NotFound { Ok(None) } else { Err(e) })
+        let read = |path: &Path| match read_secret(path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            read => read,
         };
         let kept = files::attempt("read", sink, read).await?;
         if kept.is_none() || self.args.auth_method.is_none() {
@@ -147,23 +146,23 @@ impl<'a> Session<'a> {
         }
         self.consul.with_token(self.login.clone()).logout().await?;
         if let Some(sink) = &self.args.token_sink_file {
-            // The token in it is dead, so a hook that may not write here has still done its job.
+            // The token in the sink is dead, so a hook that may not write here has still done its job.
             let _ = files::remove(sink);
         }
         Ok(())
     }
 
     /// A login's token never gains rights, so after a denial the next attempt logs in anew.
-    pub(super) async fn learn_from<T>(&mut self, attempt: Result<T, Failure>) -> Result<T, Failure> {
-        let is_denied = matches!(&attempt, Err(Failure::Fault(fault)) if fault.reason == Reason::TokenDenied);
+    pub(super) async fn log_out_if_denied<T>(&mut self, attempt: Result<T, CommandError>) -> Result<T, CommandError> {
+        let is_denied = matches!(&attempt, Err(CommandError::Fault(fault)) if fault.reason == Reason::TokenDenied);
         if is_denied && self.args.auth_method.is_some() && self.log_out().await.is_ok() {
             self.login = None;
         }
         attempt
     }
 
-    /// After a failed run: a token that no file holds could never be logged out later.
-    pub(super) async fn abandon(&mut self) {
+    /// Logs out after a failed run if no file holds the token, since nothing could log it out later.
+    pub(super) async fn log_out_if_unsaved(&mut self) {
         if self.login.is_some() && self.args.token_sink_file.as_ref().is_none_or(|sink| !sink.exists()) {
             let _ = tokio::time::timeout(std::time::Duration::from_secs(2), self.log_out()).await;
         }

@@ -1,4 +1,4 @@
-//! `once` and `deregister`: for init containers and stop hooks, with no NATS and no shell.
+//! The commands `once` and `deregister`, for init containers and stop hooks that have no NATS and no shell.
 
 mod arguments;
 mod definitions;
@@ -9,7 +9,7 @@ mod install;
 mod job;
 mod login;
 mod register;
-mod target;
+mod selector;
 
 use std::fmt::Display;
 use std::io::Write;
@@ -34,22 +34,22 @@ pub(crate) enum Command {
     Deregister(deregister::Deregister),
 }
 
-enum Failure {
-    UsageError(UsageError),
-    /// It may pass, so it is tried again.
+enum CommandError {
+    Usage(UsageError),
+    /// The fault may pass, so the attempt is made again.
     Fault(Fault),
-    /// Waiting would not end it, or would only wait for another program's service to go.
+    /// Waiting would not end the fault, or would only wait for another program's service to go.
     Refused(Fault),
     Other(String),
 }
 
-impl From<UsageError> for Failure {
-    fn from(wrong: UsageError) -> Self {
-        Self::UsageError(wrong)
+impl From<UsageError> for CommandError {
+    fn from(error: UsageError) -> Self {
+        Self::Usage(error)
     }
 }
 
-impl From<Fault> for Failure {
+impl From<Fault> for CommandError {
     fn from(fault: Fault) -> Self {
         Self::Fault(fault)
     }
@@ -59,7 +59,7 @@ fn note(text: impl Display) {
     let _ = writeln!(std::io::stderr(), "{text}");
 }
 
-fn explained(fault: &Fault) -> String {
+fn with_hint(fault: &Fault) -> String {
     let rules = rules_beyond(fault.hint(), fault.policy()).map(|rule| format!("\npolicy: {rule}"));
     format!("{fault}\nhint: {}{}", fault.hint(), String::from_iter(rules))
 }
@@ -73,38 +73,41 @@ impl Command {
             }
         };
         let executor = tokio::runtime::Builder::new_current_thread().enable_all().build();
-        let ended = executor.map_err(|error| Failure::Other(error.to_string())).and_then(|executor| {
+        let ended = executor.map_err(|error| CommandError::Other(error.to_string())).and_then(|executor| {
             let ended = executor.block_on(work);
             executor.shutdown_background();
             ended
         });
         let (code, text) = match ended {
             Ok(()) => return ExitCode::SUCCESS,
-            Err(Failure::UsageError(wrong)) => (2, wrong.0),
-            Err(Failure::Fault(fault) | Failure::Refused(fault)) => (1, explained(&fault)),
-            Err(Failure::Other(problem)) => (1, problem),
+            Err(CommandError::Usage(error)) => (2, error.0),
+            Err(CommandError::Fault(fault) | CommandError::Refused(fault)) => (1, with_hint(&fault)),
+            Err(CommandError::Other(problem)) => (1, problem),
         };
         note(format_args!("error: {text}"));
         ExitCode::from(code)
     }
 }
 
-/// Tries until `patience` is used up or a signal comes. Each new failure is shown at once.
-async fn persist<T>(patience: Duration, mut attempt: impl AsyncFnMut() -> Result<T, Failure>) -> Result<T, Failure> {
+/// Tries until `timeout` is used up or a signal comes. Each new failure is shown at once.
+async fn retry<T>(
+    timeout: Duration,
+    mut attempt: impl AsyncFnMut() -> Result<T, CommandError>,
+) -> Result<T, CommandError> {
     // A container's first process is sent no signal that it does not catch.
-    let stop = pillion_sys::stop_signal().map_err(|error| Failure::Other(error.to_string()))?;
+    let stop = pillion_sys::stop_signal().map_err(|error| CommandError::Other(error.to_string()))?;
     let (began, mut last) = (Instant::now(), None::<Fault>);
     let attempts = async {
         let mut pause = Duration::from_millis(50);
         loop {
             let fault = match attempt().await {
-                Err(Failure::Fault(fault)) => fault,
+                Err(CommandError::Fault(fault)) => fault,
                 ended => return Some(ended),
             };
-            let is_final = began.elapsed() + pause >= patience;
+            let is_final = began.elapsed() + pause >= timeout;
             if !is_final && last.as_ref() != Some(&fault) {
-                let patience = humantime::format_duration(patience);
-                note(format_args!("{}\ntrying again, for {patience} in all", explained(&fault)));
+                let timeout = humantime::format_duration(timeout);
+                note(format_args!("{}\ntrying again, for {timeout} in all", with_hint(&fault)));
             }
             last = Some(fault);
             if is_final {
@@ -117,11 +120,12 @@ async fn persist<T>(patience: Duration, mut attempt: impl AsyncFnMut() -> Result
     let (done, was_stopped) = tokio::select! {
         done = attempts => (done, false),
         () = stop => (None, true),
-        () = tokio::time::sleep(patience), if !patience.is_zero() => (None, false),
+        () = tokio::time::sleep(timeout), if !timeout.is_zero() => (None, false),
     };
-    done.ok_or_else(|| match last {
-        Some(fault) => fault.into(),
-        None if was_stopped => Failure::Other("stopped by a signal".into()),
-        None => Fault::passing(Reason::ConsulUnreachable, "Consul did not answer before --timeout was over").into(),
-    })?
+    match (done, last) {
+        (Some(ended), _) => ended,
+        (None, Some(fault)) => Err(fault.into()),
+        (None, None) if was_stopped => Err(CommandError::Other("stopped by a signal".into())),
+        _ => Err(Fault::passing(Reason::ConsulUnreachable, "Consul did not answer before --timeout was over").into()),
+    }
 }

@@ -1,4 +1,4 @@
-//! The services that a proxy sends requests to: a sidecar's upstreams, or those in a gateway's entries.
+//! Lists the services that a proxy sends requests to: a sidecar's upstreams, or those in a gateway's config entries.
 
 use pillion_consul::{Consul, Need, Permission};
 use pillion_schemas::Fault;
@@ -10,11 +10,11 @@ use super::rights::widest_needs;
 
 #[derive(Debug, Default)]
 pub(super) struct Destinations {
-    /// Those that are reached through the mesh, and known by name.
+    /// These destinations are reached through the mesh, and known by name.
     pub(super) named: Vec<Destination>,
-    /// What the proxy's kind, or a wildcard, takes of its token.
+    /// The proxy's kind, or a wildcard, needs these rights of its token.
     pub(super) needs: Vec<Need>,
-    /// The ports of a gateway's listeners.
+    /// A gateway's listeners have these ports.
     pub(super) ports: Vec<u16>,
 }
 
@@ -22,45 +22,45 @@ pub(super) struct Destinations {
 pub(super) struct Destination {
     pub(super) name: String,
     pub(super) tenancy: Tenancy,
-    /// Empty for the proxy's own.
+    /// The datacenter is empty if it is the proxy's own.
     pub(super) datacenter: String,
-    /// The mode of mesh gateways, if the proxy overrides that of the service.
+    /// The mode of mesh gateways is set only if the proxy overrides that of the service.
     pub(super) gateway_mode: String,
-    /// `name` is that of a prepared query.
+    /// The name is that of a prepared query.
     pub(super) is_query: bool,
-    /// The port of the listener that Consul makes for it alone, if it has one.
+    /// Consul makes a listener on this port for this destination alone.
     pub(super) port: Option<u16>,
-    /// Its cluster is the user's own JSON, so Consul need not serve endpoints for it.
+    /// The cluster is the user's own JSON, so Consul need not serve endpoints for it.
     pub(super) has_custom_cluster: bool,
 }
 
 /// The fields that name services, in the entries of every kind of gateway and of routes.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
-struct Block {
+struct EntryFields {
     kind: String,
     name: String,
     namespace: String,
     partition: String,
     port: i64,
-    listeners: Option<Vec<Block>>,
-    services: Option<Vec<Block>>,
-    routes: Option<Vec<Block>>,
-    rules: Option<Vec<Block>>,
+    listeners: Option<Vec<EntryFields>>,
+    services: Option<Vec<EntryFields>>,
+    routes: Option<Vec<EntryFields>>,
+    rules: Option<Vec<EntryFields>>,
 }
 
-/// Unlike those of a [`Block`], its `Services` are a map.
+/// A `bound-api-gateway` entry needs its own type, since its `Services` are a map.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
-struct BoundGateway {
-    listeners: Option<Vec<Block>>,
+struct BoundApiGateway {
+    listeners: Option<Vec<EntryFields>>,
 }
 
-fn each(blocks: &Option<Vec<Block>>) -> &[Block] {
+fn each(blocks: &Option<Vec<EntryFields>>) -> &[EntryFields] {
     blocks.as_deref().unwrap_or_default()
 }
 
-/// Where a service is, if it was named from `home`. The open-source build writes `default` for where nothing else
+/// Finds where a service is that was named from `home`. The open-source build writes `default` where nothing else
 /// exists, and refuses to be asked about it.
 fn tenancy_from(home: &Tenancy, proxy: &Registration, partition: &str, namespace: &str) -> Tenancy {
     let is_open_source = home.is_unset() && proxy.tenancy.is_unset();
@@ -70,7 +70,7 @@ fn tenancy_from(home: &Tenancy, proxy: &Registration, partition: &str, namespace
 }
 
 impl Destinations {
-    /// `consul` has the proxy's token, namespace and partition.
+    /// `consul` must have the proxy's token, namespace and partition.
     pub(super) async fn of(consul: &Consul, proxy: &Registration) -> Result<Self, Fault> {
         let (mut all, home) = (Self::default(), consul.tenancy());
         let read = match proxy.kind.as_str() {
@@ -86,7 +86,7 @@ impl Destinations {
         match read {
             // The entry may name any service. What keeps it from being read is among the rights that are asked about next.
             Err(fault) if fault.is_denial() => {
-                // A terminating gateway has no use for reading them.
+                // A terminating gateway has no use for the right to read those services.
                 if proxy.kind != "terminating-gateway" {
                     all.needs.extend(widest_needs(home));
                 }
@@ -99,7 +99,7 @@ impl Destinations {
     fn of_sidecar(home: &Tenancy, proxy: &Registration) -> Self {
         let mut all = Self::default();
         let Some(details) = &proxy.proxy else { return all };
-        // Its upstreams are whichever services the intentions allow it.
+        // A transparent proxy's upstreams are whichever services the intentions allow it.
         if details.mode == "transparent" {
             all.needs.extend(widest_needs(home));
         }
@@ -107,25 +107,23 @@ impl Destinations {
         let is_in_catalog = |upstream: &&Upstream| {
             upstream.destination_peer.is_empty() && !upstream.centrally_configured && upstream.destination_name != "*"
         };
-        all.named.extend(details.upstreams.iter().filter(is_in_catalog).map(|upstream| {
-            Destination {
+        for upstream in details.upstreams.iter().filter(is_in_catalog) {
+            let own_mode = &upstream.mesh_gateway.mode;
+            let has_custom_listener = upstream.config.contains_key("envoy_listener_json");
+            all.named.push(Destination {
                 name: upstream.destination_name.clone(),
                 tenancy: tenancy_from(home, proxy, &upstream.destination_partition, &upstream.destination_namespace),
                 datacenter: upstream.datacenter.clone(),
-                gateway_mode: [&upstream.mesh_gateway.mode, &details.mesh_gateway.mode]
-                    .into_iter()
-                    .find(|mode| !mode.is_empty())
-                    .cloned()
-                    .unwrap_or_default(),
+                gateway_mode: if own_mode.is_empty() { &details.mesh_gateway.mode } else { own_mode }.clone(),
                 is_query: upstream.destination_type == "prepared_query",
-                port: port(upstream.local_bind_port).filter(|_| !upstream.config.contains_key("envoy_listener_json")),
+                port: if has_custom_listener { None } else { port(upstream.local_bind_port) },
                 has_custom_cluster: upstream.config.contains_key("envoy_cluster_json"),
-            }
-        }));
+            });
+        }
         all
     }
 
-    fn add(&mut self, home: &Tenancy, proxy: &Registration, service: &Block, port: Option<u16>) {
+    fn add(&mut self, home: &Tenancy, proxy: &Registration, service: &EntryFields, port: Option<u16>) {
         let tenancy = tenancy_from(home, proxy, &service.partition, &service.namespace);
         if service.name == "*" {
             self.needs.extend(widest_needs(&tenancy));
@@ -135,11 +133,11 @@ impl Destinations {
     }
 
     async fn read_ingress(&mut self, consul: &Consul, proxy: &Registration) -> Result<(), Fault> {
-        let entry: Block = consul.local_entry(&proxy.kind, &proxy.name).await?.unwrap_or_default();
+        let entry: EntryFields = consul.local_entry(&proxy.kind, &proxy.name).await?.unwrap_or_default();
         for listener in each(&entry.listeners) {
             self.ports.extend(port(listener.port));
             let services = each(&listener.services);
-            let own_port = port(listener.port).filter(|_| services.len() == 1);
+            let own_port = if services.len() == 1 { port(listener.port) } else { None };
             services.iter().for_each(|service| self.add(consul.tenancy(), proxy, service, own_port));
         }
         Ok(())
@@ -147,22 +145,23 @@ impl Destinations {
 
     async fn read_api_gateway(&mut self, consul: &Consul, proxy: &Registration) -> Result<(), Fault> {
         self.needs.push(Permission::ReadMesh.within(consul.tenancy()));
-        let entry: Block = consul.local_entry(&proxy.kind, &proxy.name).await?.unwrap_or_default();
+        let entry: EntryFields = consul.local_entry(&proxy.kind, &proxy.name).await?.unwrap_or_default();
         self.ports.extend(each(&entry.listeners).iter().filter_map(|listener| port(listener.port)));
         // Consul keeps the routes that it has bound to a gateway in an entry of its own.
-        let bound: BoundGateway = consul.local_entry("bound-api-gateway", &proxy.name).await?.unwrap_or_default();
+        let bound: BoundApiGateway = consul.local_entry("bound-api-gateway", &proxy.name).await?.unwrap_or_default();
         for route in each(&bound.listeners).iter().flat_map(|listener| each(&listener.routes)) {
             let home = tenancy_from(consul.tenancy(), proxy, &route.partition, &route.namespace);
-            let route: Block = consul.within(&home).local_entry(&route.kind, &route.name).await?.unwrap_or_default();
+            let route: EntryFields =
+                consul.within(&home).local_entry(&route.kind, &route.name).await?.unwrap_or_default();
             let of_rules = each(&route.rules).iter().flat_map(|rule| each(&rule.services));
             of_rules.chain(each(&route.services)).for_each(|service| self.add(&home, proxy, service, None));
         }
         Ok(())
     }
 
-    /// Such a gateway holds each service's own certificate, and finds their instances outside the mesh.
+    /// A terminating gateway holds each service's own certificate, and finds their instances outside the mesh.
     async fn read_terminating(&mut self, consul: &Consul, proxy: &Registration) -> Result<(), Fault> {
-        let entry: Block = consul.local_entry(&proxy.kind, &proxy.name).await?.unwrap_or_default();
+        let entry: EntryFields = consul.local_entry(&proxy.kind, &proxy.name).await?.unwrap_or_default();
         for service in each(&entry.services) {
             let tenancy = tenancy_from(consul.tenancy(), proxy, &service.partition, &service.namespace);
             let write = if service.name == "*" {

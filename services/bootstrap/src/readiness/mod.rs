@@ -1,130 +1,112 @@
-//! Whether requests can get through a proxy, as far as its node can know. The service, `once` and `doctor` share this.
+//! Finds out whether requests can get through a proxy, as far as its node can know.
 //!
-//! A [`Review`] comes first, and asks Consul what the token may do. It needs no registration, which matters: Consul
-//! reads a proxy's upstreams with the token that registered it, and keeps what a weak one saw for minutes after the
-//! policy is mended. [`Review::admit`] then opens the proxy's stream as Envoy will.
+//! An [`AccessReview`] comes first, and asks Consul what the token may do. It needs no registration, which matters:
+//! Consul reads a proxy's upstreams with the token that registered it, and keeps what a weak one saw for minutes after
+//! the policy is corrected. [`AccessReview::probe`] then opens the proxy's stream as Envoy will.
 
 mod destinations;
 mod rights;
 
+use std::time::SystemTime;
+
 use futures::future::try_join_all;
 use pillion_consul::{Consul, Need, Permission, denied};
-use pillion_envoy::{ProbeDepth, ProbedProxy, XdsConnection, XdsConnector, XdsResources, node_metadata};
+use pillion_envoy::{ProbeDepth, ProbedProxy, XdsConnection, XdsConnector, XdsResources, bootstrap};
 use pillion_schemas::kinds::proxy::Registration;
 use pillion_schemas::text::quote;
 use pillion_schemas::{Fault, Reason, Warning};
 
 use destinations::{Destination, Destinations};
-use rights::Reach;
+use rights::DestinationAccess;
 
-#[derive(Debug)]
-pub(crate) struct Review {
-    destinations: Destinations,
-    /// `None` if ACLs are off.
-    access: Option<Access>,
-}
-
+/// Where a proxy sends requests, and which of the rights for that its token lacks. With ACLs off, it lacks none.
 #[derive(Debug, Default)]
-struct Access {
+pub(crate) struct AccessReview {
+    destinations: Destinations,
+    pub(crate) acls_are_on: bool,
     has_token: bool,
-    /// For registering, for the stream, and for the proxy's kind.
+    /// The token lacks these rights for registering, for the stream, or for the proxy's kind.
     lacking: Vec<Need>,
-    /// One for each named destination.
-    reaches: Vec<Reach>,
-    /// Why Consul would not say what the token may do.
+    /// This list matches the named destinations one for one, unless no rights were checked.
+    access: Vec<DestinationAccess>,
+    /// Says why Consul would not tell what the token may do.
     unchecked: Option<Fault>,
 }
 
-/// The proxy whose stream is to be opened.
-pub(crate) struct Candidate<'a> {
-    pub(crate) proxy: &'a Registration,
-    /// The node that it is on, if that is not the agent's.
-    pub(crate) node_name: Option<&'a str>,
-    /// Whether to wait until Consul serves its listeners and endpoints, and not only until it is let in.
-    pub(crate) awaits_resources: bool,
-}
-
-impl Review {
-    /// `consul` has the proxy's token, namespace and partition. `needs` is what else the token is wanted for.
+impl AccessReview {
+    /// `consul` must have the proxy's token, namespace and partition. `needs` lists what else the token is used for.
     pub(crate) async fn new(
         consul: &Consul,
         mut needs: Vec<Need>,
         proxy: Option<&Registration>,
     ) -> Result<Self, Fault> {
-        let mut destinations = Destinations::default();
+        let mut review = Self::default();
         if let Some(proxy) = proxy {
-            destinations = Destinations::of(consul, proxy).await?;
+            review.destinations = Destinations::of(consul, proxy).await?;
             needs.push(Permission::WriteService(proxy.service().into()).within(consul.tenancy()));
-            needs.extend(destinations.needs.iter().cloned());
+            needs.extend(review.destinations.needs.iter().cloned());
         }
         let token = consul.token().await?;
-        let mut access = Access { has_token: token.is_some(), ..Access::default() };
         match consul.lacking(&needs).await {
-            Ok(None) => return Ok(Self { destinations, access: None }),
+            Ok(None) => return Ok(review),
             Ok(Some(lacking)) => {
-                if !lacking.is_empty() {
-                    consul.outage(token.as_ref()).await.map_or(Ok(()), Err)?;
+                if !lacking.is_empty()
+                    && let Some(outage) = consul.outage(token.as_ref()).await
+                {
+                    return Err(outage);
                 }
-                access.lacking = lacking;
-                access.reaches = try_join_all(destinations.named.iter().map(|one| rights::reach(consul, one))).await?;
+                review.lacking = lacking;
+                review.access =
+                    try_join_all(review.destinations.named.iter().map(|one| rights::check(consul, one))).await?;
             }
             // The call that asks about rights is an internal one, which some agents are set to block.
             Err(fault) if fault.reason == Reason::Unsupported => match consul.token_facts().await {
-                Ok(None) => return Ok(Self { destinations, access: None }),
-                _ => access.unchecked = Some(fault),
+                Ok(None) => return Ok(review),
+                _ => review.unchecked = Some(fault),
             },
             Err(fault) => return Err(fault),
         }
-        Ok(Self { destinations, access: Some(access) })
+        Ok(Self { acls_are_on: true, has_token: token.is_some(), ..review })
     }
 
-    pub(crate) fn acls_are_on(&self) -> bool {
-        self.access.is_some()
+    /// Adds to `options` the ports that a gateway's config entry has it listen on.
+    pub(crate) fn bootstrap_options(&self, options: bootstrap::Options) -> bootstrap::Options {
+        bootstrap::Options { entry_ports: self.destinations.ports.clone(), ..options }
     }
 
-    /// The ports that a gateway's entry has it listen on.
-    pub(crate) fn entry_ports(&self) -> &[u16] {
-        &self.destinations.ports
+    fn by_destination(&self) -> impl Iterator<Item = (&Destination, &DestinationAccess)> {
+        self.destinations.named.iter().zip(&self.access)
     }
 
-    fn reaches(&self) -> impl Iterator<Item = (&Destination, &Reach)> {
-        self.destinations.named.iter().zip(self.access.iter().flat_map(|access| &access.reaches))
-    }
-
-    /// Every right that the token lacks, in one fault. No I/O.
+    /// Names every right that the token lacks, in one fault. `grpc_fault` is any failure to find the gRPC port.
     ///
-    /// Another program may have registered the proxy with a wider token. So unless `is_registrar`, what the stream
-    /// can prove is left to [`Self::admit`]. `route` is any failure to find the gRPC port.
-    pub(crate) fn check_rights(&self, is_registrar: bool, route: Option<&Fault>) -> Result<(), Fault> {
-        let Some(access) = &self.access else { return Ok(()) };
-        let is_fatal = |(destination, reach): (&Destination, &Reach)| {
-            let is_provable = reach.sole_target.is_some() || (reach.is_chain_hidden && destination.port.is_some());
-            !reach.lacking.is_empty() && (is_registrar || !is_provable)
+    /// Another program may have registered the proxy with a wider token. So unless this token `is_registrar`, what the
+    /// stream can prove is left to [`Self::probe`].
+    pub(crate) fn check_rights(&self, is_registrar: bool, grpc_fault: Option<&Fault>) -> Result<(), Fault> {
+        let is_fatal = |(destination, access): (&Destination, &DestinationAccess)| {
+            let is_provable = access.sole_target.is_some() || (access.is_chain_hidden && destination.port.is_some());
+            !access.lacking.is_empty() && (is_registrar || !is_provable)
         };
-        if access.lacking.is_empty() && !self.reaches().any(is_fatal) {
+        if self.lacking.is_empty() && !self.by_destination().any(is_fatal) {
             return Ok(());
         }
-        let route_is_denied = route.is_some_and(Fault::is_denial);
-        self.denial(route_is_denied.then(|| Permission::ReadAgent.within(&Default::default()))).map_or(Ok(()), Err)
+        let needs_agent = grpc_fault.is_some_and(Fault::is_denial);
+        self.denial(needs_agent.then(|| Permission::ReadAgent.within(&Default::default()))).map_or(Ok(()), Err)
     }
 
     fn denial(&self, more: Option<Need>) -> Option<Fault> {
-        let access = self.access.as_ref()?;
-        let of_destinations = access.reaches.iter().flat_map(|reach| &reach.lacking);
-        let all = Vec::from_iter(access.lacking.iter().chain(of_destinations).cloned().chain(more));
-        (!all.is_empty()).then(|| denied(&all, &all, access.has_token))
+        let of_destinations = self.access.iter().flat_map(|access| &access.lacking);
+        let all = Vec::from_iter(self.lacking.iter().chain(of_destinations).cloned().chain(more));
+        (!all.is_empty()).then(|| denied(&all, &all, self.has_token))
     }
 
-    /// For a proxy that has been admitted.
+    /// Says what remains uncertain about a proxy that has passed the probe.
     pub(crate) fn warning(&self) -> Option<Warning> {
-        if let Some(fault) = &self.access.as_ref()?.unchecked {
-            return Some(Warning::new(
-                fault.reason,
-                format!("the token's rights are not checked: {}", fault.message()),
-            ));
+        if let Some(fault) = &self.unchecked {
+            let message = format!("the token's rights are not checked: {}", fault.message());
+            return Some(Warning::new(fault.reason, message));
         }
-        let mut rules =
-            Vec::from_iter(self.reaches().flat_map(|(_, reach)| reach.lacking.iter().chain(&reach.doubtful)));
+        let mut rules = Vec::from_iter(self.access.iter().flat_map(|one| one.lacking.iter().chain(&one.doubtful)));
         rules.sort();
         rules.dedup();
         let rules = Vec::from_iter(rules.into_iter().map(Need::rule)).join(" ");
@@ -133,55 +115,53 @@ impl Review {
         (!rules.is_empty()).then(|| Warning::new(Reason::TokenDenied, message))
     }
 
-    pub(crate) async fn admit(
+    /// Opens the stream of `proxy`, whose node is the agent's unless `node_name` says otherwise. If it
+    /// `awaits_resources`, Consul must also serve the proxy's listeners and endpoints, and not only let it in.
+    pub(crate) async fn probe(
         &self,
-        approach: &XdsConnector<'_>,
-        candidate: Candidate<'_>,
+        connector: &XdsConnector<'_>,
+        proxy: &Registration,
+        node_name: Option<&str>,
+        awaits_resources: bool,
     ) -> Result<XdsConnection, Fault> {
-        let Candidate { proxy, node_name, awaits_resources } = candidate;
-        let expected = if awaits_resources { self.expected(approach.consul).await? } else { XdsResources::default() };
-        let probed = ProbedProxy {
-            id: &proxy.id,
-            service: proxy.service(),
-            metadata: node_metadata(proxy, node_name),
-            may_be_silent: proxy.is_gateway() && self.destinations.named.is_empty(),
-            expected: &expected,
-        };
-        match approach.open(ProbeDepth::Proxy(&probed)).await {
-            Ok((link, missing)) if missing.is_empty() => Ok(link),
-            Ok((_, missing)) => Err(self.denial(None).unwrap_or_else(|| self.not_served(&missing))),
+        let expected = if awaits_resources { self.expected(connector.consul).await? } else { XdsResources::default() };
+        let may_be_silent = proxy.is_gateway() && self.destinations.named.is_empty();
+        let probed = ProbedProxy { registration: proxy, node_name, may_be_silent, expected };
+        match connector.connect(ProbeDepth::Proxy(&probed)).await {
+            Ok(connection) if connection.missing.is_empty() => Ok(connection),
+            Ok(connection) => Err(self.denial(None).unwrap_or_else(|| self.not_served(&connection.missing))),
             // Consul 1.8 serves nothing at all while one upstream is hidden.
             Err(fault) if fault.reason == Reason::GrpcUnreachable => match self.denial(None) {
-                Some(denial) if approach.open(ProbeDepth::Connection).await.is_ok() => Err(denial),
+                Some(denial) if connector.connect(ProbeDepth::Connection).await.is_ok() => Err(denial),
                 _ => Err(fault),
             },
             Err(fault) => Err(fault),
         }
     }
 
-    /// Each destination's listener, and endpoints for those that have instances or whose instances are out of sight.
+    /// Expects each destination's listener, and endpoints for those that have instances or whose instances are hidden.
     async fn expected(&self, consul: &Consul) -> Result<XdsResources, Fault> {
-        let clusters = self.reaches().map(async |(_, reach)| {
-            let Some(target) = &reach.sole_target else { return Ok(None) };
-            let is_expected = !reach.lacking.is_empty()
+        let clusters = self.access.iter().map(async |access| {
+            let Some(target) = &access.sole_target else { return Ok(None) };
+            let is_expected = !access.lacking.is_empty()
                 || consul.within(&target.tenancy).instances(&target.service, "").await?.visible > 0;
             Ok::<_, Fault>(is_expected.then(|| target.cluster.clone()))
         });
         Ok(XdsResources {
-            listener_ports: self.reaches().filter_map(|(destination, _)| destination.port).collect(),
+            listener_ports: self.by_destination().filter_map(|(destination, _)| destination.port).collect(),
             clusters: try_join_all(clusters).await?.into_iter().flatten().collect(),
         })
     }
 
     fn not_served(&self, missing: &XdsResources) -> Fault {
         let (mut lacks, mut rules) = (Vec::new(), Vec::new());
-        for (destination, reach) in self.reaches() {
+        for (destination, access) in self.by_destination() {
             let name = quote(&destination.name);
             if destination.port.is_some_and(|port| missing.listener_ports.contains(&port)) {
                 lacks.push(format!("no listener for {name}"));
                 rules.extend(rights::usual_needs(&destination.name, &destination.tenancy));
             } else if let Some(target) =
-                reach.sole_target.as_ref().filter(|one| missing.clusters.contains(&one.cluster))
+                access.sole_target.as_ref().filter(|one| missing.clusters.contains(&one.cluster))
             {
                 lacks.push(format!("no endpoints for {name}"));
                 rules.extend(rights::usual_needs(&target.service, &target.tenancy));
@@ -193,4 +173,21 @@ impl Review {
             .with_hint(hint)
             .with_policy(denied(&rules, &rules, true).policy())
     }
+}
+
+/// Warns of what will expire soon, of the token and of the certificates on both of the agent's ports.
+pub(crate) async fn expiry_warnings(consul: &Consul, connection: &XdsConnection) -> Vec<Warning> {
+    let now = SystemTime::now().into();
+    let mut all = Vec::new();
+    if let Ok(Some(_)) = consul.token().await
+        && let Ok(Some(facts)) = consul.token_facts().await
+    {
+        all.extend(facts.warning(now));
+    }
+    for warning in consul.certificates().iter().chain(&connection.certificates).filter_map(|found| found.warning(now)) {
+        if !all.contains(&warning) {
+            all.push(warning);
+        }
+    }
+    all
 }

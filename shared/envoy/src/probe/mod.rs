@@ -188,7 +188,8 @@ impl XdsProbe<'_> {
         }
         let id = proxy.map(|proxy| proxy.registration.id.clone()).unwrap_or_default();
         let node = Node { id, metadata: Some(metadata) };
-        let awaited_types = if missing.is_empty() { &[][..] } else { &[ResourceType::Endpoints, ResourceType::Listener] };
+        let awaited_types =
+            if missing.is_empty() { &[][..] } else { &[ResourceType::Endpoints, ResourceType::Listener] };
         for resource_type in [ResourceType::Cluster].iter().chain(awaited_types) {
             // A server that lacks the method may have closed the stream already, and its response says so.
             let _ = requests.send_data(stream::subscription(xds, &node, *resource_type), false);

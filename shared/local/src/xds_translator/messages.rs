@@ -37,4 +37,3 @@ pub(super) struct TypedStruct {
     #[prost(message, optional, tag = "2")]
     pub(super) value: Option<Struct>,
 }
-

@@ -15,19 +15,21 @@ const CHAIN_TLS_CONTEXT: u32 = 2;
 const CHAIN_FILTERS: u32 = 3;
 const CHAIN_TRANSPORT_SOCKET: u32 = 6;
 
-    /// The v3 form of an encoded v2 resource. Its version is the hash of its contents.
-    pub(super) fn upgrade(resource_type: ResourceType, v2: &[u8]) -> anyhow::Result<Resource> {
-        let value = match resource_type {
-            ResourceType::Cluster => upgrade_cluster(v2)?,
-            ResourceType::Listener => replace_field(v2, LISTENER_FILTER_CHAINS, LISTENER_FILTER_CHAINS, upgrade_filter_chain)?,
-            ResourceType::Endpoints | ResourceType::Route => v2.to_vec(),
-        };
-        Ok(Resource {
-            name: Named::decode(v2)?.name,
-            version: pillion_sys::sha256(&value),
-            resource: Some(Any { type_url: resource_type.v3_url(), value }),
-        })
-    }
+/// The v3 form of an encoded v2 resource. Its version is the hash of its contents.
+pub(super) fn upgrade(resource_type: ResourceType, v2: &[u8]) -> anyhow::Result<Resource> {
+    let value = match resource_type {
+        ResourceType::Cluster => upgrade_cluster(v2)?,
+        ResourceType::Listener => {
+            replace_field(v2, LISTENER_FILTER_CHAINS, LISTENER_FILTER_CHAINS, upgrade_filter_chain)?
+        }
+        ResourceType::Endpoints | ResourceType::Route => v2.to_vec(),
+    };
+    Ok(Resource {
+        name: Named::decode(v2)?.name,
+        version: pillion_sys::sha256(&value),
+        resource: Some(Any { type_url: resource_type.v3_url(), value }),
+    })
+}
 
 fn upgrade_cluster(cluster: &[u8]) -> anyhow::Result<Vec<u8>> {
     replace_field(cluster, CLUSTER_TLS_CONTEXT, CLUSTER_TRANSPORT_SOCKET, |context| {
