@@ -75,10 +75,11 @@ impl Findings {
         found: Result<T, Fault>,
         describe: impl FnOnce(&T) -> String,
     ) -> Option<T> {
-        found
-            .inspect(|found| self.add(check, Verdict::Ok, describe(found)))
-            .inspect_err(|fault| self.fail(check, fault))
-            .ok()
+        match &found {
+            Ok(found) => self.add(check, Verdict::Ok, describe(found)),
+            Err(fault) => self.fail(check, fault),
+        }
+        found.ok()
     }
 
     fn pass(&mut self, check: &'static str, warning: Option<Warning>, otherwise: String) {
@@ -163,7 +164,7 @@ async fn check_proxy(connector: &XdsConnector<'_>, id: &str) -> Result<Option<Wa
     // Where its admin interface and `/ready` will listen is not known here, and port 0 conflicts with no other.
     let unknown = Some(([127, 0, 0, 1], 0).into());
     let options = review.bootstrap_options(bootstrap::Options { admin: unknown, ready: unknown, ..Default::default() });
-    bootstrap::render(proxy, &connection, None, &options, &bootstrap::environment())?;
+    bootstrap::render(proxy, &connection, None, &options)?;
     let listeners = HostListeners::new(connector, proxy, &options);
     let listed = services_on_ports_of(connector.consul, proxy, &listeners).await?;
     Ok([check_port(proxy, &listed)?, listeners.check(proxy, &listed)?].concat().pop().or(review.warning()))

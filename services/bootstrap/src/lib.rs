@@ -78,7 +78,6 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
             output_dir,
             owner: args.output.output_owner,
             grpc: args.grpc,
-            environment: pillion_envoy::bootstrap::environment(),
             assignments: manager.cache("assigned")?,
             reservations: Default::default(),
             round_caches: Default::default(),

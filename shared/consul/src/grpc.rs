@@ -66,7 +66,6 @@ impl GrpcAddr {
     }
 }
 
-/// The address of the agent's gRPC port.
 #[derive(Clone)]
 pub struct GrpcEndpoint {
     pub address: XdsAddress,
@@ -101,12 +100,9 @@ impl GrpcArgs {
         if let Some(address) = given {
             return Ok(GrpcEndpoint { address, agent: None });
         }
-        let agent = consul.agent().await.map_err(|fault| match fault.reason {
-            Reason::TokenDenied => {
-                let hint = format!("{}. Or set `CONSUL_GRPC_ADDR`, so that the agent need not be asked", fault.hint());
-                fault.with_hint(hint)
-            }
-            _ => fault,
+        let agent = consul.agent().await.map_err(|fault| {
+            let hint = format!("{}. Or set `CONSUL_GRPC_ADDR`, so that the agent need not be asked", fault.hint());
+            if fault.reason == Reason::TokenDenied { fault.with_hint(hint) } else { fault }
         })?;
         Ok(GrpcEndpoint { address: self.address_of(consul, &agent)?, agent: Some(agent) })
     }

@@ -90,7 +90,7 @@ impl XdsConnector<'_> {
         }
     }
 
-    /// Reads the CA and the client certificate. Their files may hold other keys too, which have no place in a bootstrap.
+    /// Reads the CA and the client certificate. Their files may hold other keys, which have no place in a bootstrap.
     async fn read_tls(&self) -> Result<Option<GrpcTls>, Fault> {
         let Some(path) = self.grpc.ca(self.consul) else { return Ok(None) };
         let identity = self.consul.identity()?.map(|Identity { certificate, key }| Identity {

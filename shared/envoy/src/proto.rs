@@ -69,7 +69,6 @@ pub struct DiscoveryResponse {
     pub nonce: String,
 }
 
-/// A request of delta xDS v3.
 #[derive(Message)]
 pub struct DeltaDiscoveryRequest {
     #[prost(bytes = "vec", optional, tag = "1")]

@@ -127,17 +127,15 @@ impl Definitions {
             _ => return Ok(false),
         };
         let mut has_token = false;
-        let key = fields
-            .iter()
-            .find(|(key, value)| fold_key(key) == "token" && value.is_string())
-            .map(|(key, _)| key.clone());
+        let key = fields.keys().find(|key| fold_key(key) == "token" && fields[*key].is_string()).cloned();
         if let Some(Value::String(token)) = key.and_then(|key| fields.remove(&key)).filter(|token| token != "") {
             let is_the_same = self.token.get_or_insert_with(|| token.as_str().into()).expose_secret() == token;
             Invalid::unless(is_the_same, || "it has several tokens, and one run uses one".into())?;
             has_token = true;
         }
         for (key, value) in fields.iter_mut().map(|(key, value)| (fold_key(key), value)) {
-            if let (true, Some([only])) = (BLOCKS.contains(&key.as_str()), value.as_array_mut().map(Vec::as_mut_slice))
+            if BLOCKS.contains(&key.as_str())
+                && let Some([only]) = value.as_array_mut().map(Vec::as_mut_slice)
             {
                 *value = only.take();
             }

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use pillion_consul::{Consul, ConsulArgs, TenancyArgs};
+use pillion_schemas::kinds::ConsulName;
 use pillion_schemas::kinds::proxy::Registration;
-use pillion_schemas::kinds::{ConsulName, Tenancy};
 use pillion_schemas::text::quote;
 use pillion_schemas::{Fault, Reason};
 use pillion_sys::UsageError;
@@ -51,21 +51,19 @@ impl Deregister {
         let consul = Consul::new(&self.consul).map_err(UsageError)?;
         let definitions = Definitions::load(&self.files, self.definition.as_deref())?;
         let consul = consul.within(&definitions.spec.tenancy().or(&self.tenancy.tenancy()));
-        let of_files = definitions.spec.services.iter().map(|service| ServiceToRemove {
-            id: service.id(),
-            name: service.name.as_ref().map(ConsulName::as_str),
-            tenancy: tenancy_of(service, &definitions.spec, consul.tenancy()),
-        });
-        let by_id =
-            self.id.iter().map(|id| ServiceToRemove { id: id.as_str(), name: None, tenancy: consul.tenancy().clone() });
-        let all = Vec::from_iter(of_files.chain(by_id));
+        let mut all = Vec::new();
+        for service in &definitions.spec.services {
+            let tenancy = tenancy_of(service, &definitions.spec, consul.tenancy());
+            all.push((tenancy, service.id(), service.name.as_ref().map(ConsulName::as_str)));
+        }
+        all.extend(self.id.iter().map(|id| (consul.tenancy().clone(), id.as_str(), None)));
         let mut session = TokenSession::new(&self.login, &consul, &definitions, None);
         let attempt = async || {
             let (client, _) = session.client().await?;
             // A service that is refused must not keep the others in the catalog, or the login alive.
             let mut refusal = Ok(());
-            for service in &all {
-                match service.deregister(&client.within(&service.tenancy), self.dry_run).await {
+            for (tenancy, id, name) in &all {
+                match deregister(&client.within(tenancy), id, *name, self.dry_run).await {
                     Err(refused @ CommandError::Refused(_)) => refusal = Err(refused),
                     done => session.log_out_if_denied(done).await?,
                 }
@@ -83,56 +81,48 @@ impl Deregister {
     }
 }
 
-struct ServiceToRemove<'a> {
-    id: &'a str,
-    /// The name is unknown if only the id was given.
-    name: Option<&'a str>,
-    tenancy: Tenancy,
-}
-
-impl ServiceToRemove<'_> {
-    async fn deregister(&self, consul: &Consul, is_dry_run: bool) -> Result<(), CommandError> {
-        let name = self.name.unwrap_or(self.id);
-        let found = match consul.service(self.id, name).await {
-            // An earlier run has logged out. With no token, the agent still says that an id is unknown.
-            Err(fault) if fault.reason == Reason::TokenNotFound => {
-                match consul.with_token(None).service(self.id, name).await {
-                    Ok(None) => return Ok(()),
-                    _ => return Err(fault.into()),
-                }
-            }
-            found => found?,
-        };
-        found.iter().try_for_each(|found| check_ownership(found, self.name))?;
-        let sidecar_id = format!("{}-sidecar-proxy", self.id);
-        let is_its_sidecar = |other: &Registration| {
-            let behind = other.proxy.as_ref().map(|proxy| proxy.destination_service_id.as_str());
-            other.meta(RESOURCE_MARK).is_none()
-                && behind == Some(self.id)
-                && self.name.is_none_or(|name| name == other.service())
-        };
-        let sidecar = unless_denied(consul.service(&sidecar_id, name).await)?.filter(is_its_sidecar);
-        if is_dry_run {
-            sidecar.iter().chain(&found).for_each(|service| println!("would deregister {}", quote(&service.id)));
-            return Ok(());
-        }
-        // The sidecar goes first: should the agent bring it back, its service's removal comes later and takes it along.
-        // A token with no right to it still removes it in that way.
-        if let Some(sidecar) = &sidecar {
-            unless_denied(consul.deregister(&sidecar_id, &sidecar.name).await)?;
-        }
-        if let Some(found) = &found {
-            consul.deregister(self.id, &found.name).await?;
-        }
-        // What is not there may be what an earlier try has only just removed.
-        if found.as_ref().is_none_or(|found| !found.kind.is_empty()) {
-            confirm_removed(consul, self.id, name, |other| check_ownership(other, self.name).is_ok()).await?;
-        }
-        if sidecar.is_some() || found.is_none() {
-            unless_denied(confirm_removed(consul, &sidecar_id, name, is_its_sidecar).await)?;
-        }
-        Ok(())
+/// Deregisters a service and its sidecar. `known_name` is `None` if only the id was given.
+async fn deregister(consul: &Consul, id: &str, known_name: Option<&str>, is_dry_run: bool) -> Result<(), CommandError> {
+    let name = known_name.unwrap_or(id);
+    let found = match consul.service(id, name).await {
+        // An earlier run has logged out. With no token, the agent still says that an id is unknown.
+        Err(fault) if fault.reason == Reason::TokenNotFound => match consul.with_token(None).service(id, name).await {
+            Ok(None) => return Ok(()),
+            _ => return Err(fault.into()),
+        },
+        found => found?,
+    };
+    if let Some(found) = &found {
+        check_ownership(found, known_name)?;
     }
+    let sidecar_id = format!("{id}-sidecar-proxy");
+    let is_its_sidecar = |other: &Registration| {
+        let behind = other.proxy.as_ref().map(|proxy| proxy.destination_service_id.as_str());
+        other.meta(RESOURCE_MARK).is_none()
+            && behind == Some(id)
+            && known_name.is_none_or(|name| name == other.service())
+    };
+    let sidecar = unless_denied(consul.service(&sidecar_id, name).await)?.filter(is_its_sidecar);
+    if is_dry_run {
+        sidecar.iter().chain(&found).for_each(|service| println!("would deregister {}", quote(&service.id)));
+        return Ok(());
+    }
+    // The sidecar goes first: should the agent bring it back, its service's removal comes later and takes it along.
+    // A token with no right to it still removes it in that way.
+    if let Some(sidecar) = &sidecar {
+        unless_denied(consul.deregister(&sidecar_id, &sidecar.name).await)?;
+    }
+    if let Some(found) = &found {
+        consul.deregister(id, &found.name).await?;
+    }
+    // What is not there may be what an earlier try has only just removed.
+    if found.as_ref().is_none_or(|found| !found.kind.is_empty()) {
+        confirm_removed(consul, id, name, |other| check_ownership(other, known_name).is_ok()).await?;
+    }
+    if sidecar.is_some() || found.is_none() {
+        unless_denied(confirm_removed(consul, &sidecar_id, name, is_its_sidecar).await)?;
+    }
+    Ok(())
 }
 
 fn unless_denied<T: Default>(answer: Result<T, Fault>) -> Result<T, Fault> {

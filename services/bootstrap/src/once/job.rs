@@ -127,7 +127,6 @@ impl Job<'_> {
         self.definitions.spec.check_listeners(id).map_err(|invalid| UsageError(invalid.to_string()))
     }
 
-    /// Returns the bootstrap if it is to be printed.
     async fn run(&self, consul: &Consul, source: TokenSource) -> Result<Option<String>, CommandError> {
         for _ in 0..PORT_TRIES {
             if let Attempt::Done(text) = self.attempt(consul, source).await? {
@@ -184,7 +183,7 @@ impl Job<'_> {
         }
         self.trace(format_args!("{} lets it in, with xDS {}", connection.endpoint.address, connection.xds));
 
-        let text = bootstrap::render(&proxy, &connection, token.as_ref(), &options, &bootstrap::environment())?;
+        let text = bootstrap::render(&proxy, &connection, token.as_ref(), &options)?;
         let mut warnings = expiry_warnings(consul, &connection).await;
         warnings.extend(review.warning().into_iter().chain(port_check?).chain(listeners.check(&proxy, &listed)?));
         if let Some(expected) = expected.filter(|_| review.acls_are_on) {

@@ -80,7 +80,7 @@ impl<'a> TokenSession<'a> {
         Self { args, consul, definitions, owner, login: None }
     }
 
-    /// Returns the client for one attempt. As with Consul's own commands, flags and variables win over a file's `token`.
+    /// Returns the client for one attempt. As with Consul's own commands, the settings win over a file's `token`.
     pub(super) async fn client(&mut self) -> Result<(Consul, TokenSource), Fault> {
         let token = match (self.logged_in().await?, &self.definitions.spec.token) {
             (Some(token), _) => Some(token),

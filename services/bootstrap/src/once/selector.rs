@@ -8,7 +8,6 @@ use pillion_schemas::{Fault, Reason};
 
 use super::flags::Once;
 
-/// The ways to name the proxy that gets the bootstrap.
 pub(super) enum ProxySelector {
     Id(String),
     SidecarOf(String),
@@ -73,7 +72,6 @@ impl Once {
         }))
     }
 
-    /// Tells whether a registration is the one that `selector` describes.
     pub(super) fn is_selected(&self, selector: &ProxySelector, found: &Registration) -> bool {
         match selector {
             ProxySelector::Id(id) => found.id == *id,

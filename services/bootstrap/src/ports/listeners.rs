@@ -1,6 +1,6 @@
 //! Compares all of an Envoy's listeners with what else is known to listen in the agent's network.
 //!
-//! An Envoy that reaches the agent over loopback is in that network. Of any other, only the registered port is compared.
+//! An Envoy that reaches the agent over loopback is in that network. Of others, only the registered port is compared.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 

@@ -85,7 +85,7 @@ impl PortUsage {
         Some(Self { occupants: occupants.collect(), address })
     }
 
-    /// Fails if the proxy shares its port, since requests then do not reliably get through. A leftover is only warned of.
+    /// Fails if the proxy shares its port, since requests may then go astray. A leftover instance only gives a warning.
     pub(crate) fn check(&self) -> Result<Vec<Warning>, Fault> {
         if let Some(other) = self.occupants.iter().find(|other| !self.is_leftover(other)) {
             return Err(self.conflict(other));
@@ -122,7 +122,6 @@ pub(crate) fn check_port(proxy: &Registration, listed: &[Registration]) -> Resul
     PortUsage::among(listed, proxy, proxy.port).map_or(Ok(Vec::new()), |usage| usage.check())
 }
 
-/// Asks the agent which services have the port of `proxy`, or that of one of its `listeners`.
 pub(crate) async fn services_on_ports_of(
     consul: &Consul,
     proxy: &Registration,

@@ -33,7 +33,7 @@ type ByResource = BTreeMap<String, Reservation>;
 pub(crate) struct PortReservations(Mutex<ByResource>);
 
 impl PortReservations {
-    /// Enters where a resource is registered and where it wants to be, and adds the other resources to each `wanted` port.
+    /// Enters where a resource is registered and where it wants to be, and adds other resources to each `wanted` port.
     pub(crate) fn reserve<'a>(
         &self,
         resource: &str,
@@ -122,7 +122,6 @@ fn occupants_of(all: &ByResource, wanted: &ServiceAddress) -> Vec<Occupant> {
     occupants
 }
 
-/// Lists the other resources that have a private listener on `address`.
 fn sharers<'a>(all: &'a ByResource, resource: &str, address: SocketAddr) -> impl Iterator<Item = &'a Reservation> {
     let others = all.iter().filter(move |(name, _)| *name != resource).map(|(_, other)| other);
     others.filter(move |other| other.private.iter().any(|private| overlap(*private, address)))

@@ -84,7 +84,7 @@ impl Destinations {
             _ => return Ok(Self::of_sidecar(home, proxy)),
         };
         match read {
-            // The entry may name any service. What keeps it from being read is among the rights that are asked about next.
+            // The entry may name any service. The right to read it is among those that are asked about next.
             Err(fault) if fault.is_denial() => {
                 // A terminating gateway has no use for the right to read those services.
                 if proxy.kind != "terminating-gateway" {

@@ -7,6 +7,7 @@
 mod destinations;
 mod rights;
 
+use std::collections::BTreeSet;
 use std::time::SystemTime;
 
 use futures::future::try_join_all;
@@ -106,9 +107,7 @@ impl AccessReview {
             let message = format!("the token's rights are not checked: {}", fault.message());
             return Some(Warning::new(fault.reason, message));
         }
-        let mut rules = Vec::from_iter(self.access.iter().flat_map(|one| one.lacking.iter().chain(&one.doubtful)));
-        rules.sort();
-        rules.dedup();
+        let rules = BTreeSet::from_iter(self.access.iter().flat_map(|one| one.lacking.iter().chain(&one.doubtful)));
         let rules = Vec::from_iter(rules.into_iter().map(Need::rule)).join(" ");
         let message =
             format!("it cannot be shown that every instance of each upstream is served; the token lacks `{rules}`");

@@ -10,7 +10,6 @@ use pillion_schemas::kinds::Tenancy;
 
 use super::destinations::Destination;
 
-/// The rights that a token lacks for one destination.
 #[derive(Debug, Default)]
 pub(super) struct DestinationAccess {
     /// Without these rights, requests fail.

@@ -84,10 +84,6 @@ impl DeregistrationGuard {
         self.update(resource, |all| all.retain(|identity, _| !identities.contains(identity))).await
     }
 
-    pub(super) async fn cancel_all(&self, resource: &str) -> Result<(), Fault> {
-        self.update(resource, Removals::clear).await
-    }
-
     pub(super) fn note_confirmed(&self, resource: &str) {
         if !self.removals(resource).is_empty() {
             self.progress.lock().entry(resource.into()).or_default().is_confirmed = true;

@@ -18,6 +18,8 @@ use pillion_schemas::kinds::proxy::Registration;
 use pillion_sys::{files, sha256};
 use tokio::time::{Instant, MissedTickBehavior};
 
+use super::seen::Registrations;
+
 const TICK: Duration = Duration::from_secs(2);
 const PROXIES_PER_TICK: usize = 8;
 /// The idle proxies together may read the agent's [lists](super::listing) this often in one tick.
@@ -89,18 +91,12 @@ impl DriftPoller {
     }
 
     /// Starts to watch registrations that are as they should be.
-    pub(super) fn watch_services(
-        &self,
-        resource: &str,
-        consul: &Consul,
-        registered: &BTreeMap<String, Registration>,
-        has_no_conflict: bool,
-    ) {
+    pub(super) fn watch_services(&self, resource: &str, consul: &Consul, all: &Registrations, is_idle: bool) {
         if let Some(proxy) = self.watched.lock().get_mut(resource) {
-            let digests = registered.iter().map(|(identity, found)| (identity.clone(), digest(found))).collect();
+            let digests = all.iter().map(|(identity, found)| (identity.clone(), digest(found))).collect();
             proxy.services = Some(WatchedServices { consul: consul.clone(), digests });
             proxy.has_converged = true;
-            proxy.is_idle = has_no_conflict;
+            proxy.is_idle = is_idle;
         }
     }
 

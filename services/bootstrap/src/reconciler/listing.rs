@@ -47,7 +47,10 @@ impl ProxyReconciler {
         let held = owned.filter_map(|found| ServiceAddress::of_proxy(found, found.port)).collect();
         self.reservations.reserve(&seen.resource, waker, usages.values_mut(), held);
         if desired.iter().any(|(_, identity, expected)| expected.port == 0 && !seen.registered.contains_key(identity)) {
-            seen.may_miss_occupants = !any_sees_every_service(consul, own.as_ref()).await;
+            seen.may_miss_occupants = !sees_every_service(consul).await;
+            if let Some(own) = own.filter(|_| seen.may_miss_occupants) {
+                seen.may_miss_occupants = !sees_every_service(&own).await;
+            }
         }
 
         if let Some((identity, proxy)) = bootstrapped {
@@ -62,13 +65,6 @@ impl ProxyReconciler {
         }
         seen.ports = usages;
         Ok(())
-    }
-}
-
-async fn any_sees_every_service(consul: &Consul, own: Option<&Consul>) -> bool {
-    match own {
-        Some(own) => sees_every_service(consul).await || sees_every_service(own).await,
-        None => sees_every_service(consul).await,
     }
 }
 

@@ -17,7 +17,6 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use pillion_consul::{Consul, GrpcArgs};
-use pillion_envoy::bootstrap::Environment;
 use pillion_runtime::{Goal, Plan, Reconciler, Store, Waker};
 use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::kinds::proxy::{Proxy, ProxyResult, ProxySpec, Registration, Service};
@@ -45,7 +44,6 @@ pub(crate) struct ProxyReconciler {
     pub(crate) output_dir: PathBuf,
     pub(crate) owner: Option<Owner>,
     pub(crate) grpc: GrpcArgs,
-    pub(crate) environment: Environment,
     pub(crate) assignments: Store<Assignments>,
     pub(crate) reservations: PortReservations,
     pub(crate) round_caches: parking_lot::Mutex<HashMap<String, RoundCache>>,

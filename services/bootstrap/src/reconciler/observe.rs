@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use futures::future::try_join_all;
 use pillion_consul::{Consul, GrpcEndpoint, empty_if_enterprise_only};
-use pillion_envoy::{ProbeDepth, XdsConnection, XdsConnector, bootstrap};
+use pillion_envoy::{ProbeDepth, XdsConnector, bootstrap};
 use pillion_runtime::{Goal, Reconciler, Waker};
 use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::kinds::proxy::{Listener, ProxyResult, ProxySpec, Registration, Service, Xds, XdsAddress};
@@ -15,7 +15,7 @@ use secrecy::ExposeSecret;
 
 use super::ProxyReconciler;
 use super::plan::{is_registered, store_repair};
-use super::seen::{RenderedBootstrap, Seen};
+use super::seen::{Registrations, RenderedBootstrap, Seen};
 use crate::output;
 use crate::ports::HostListeners;
 use crate::readiness::{AccessReview, expiry_warnings};
@@ -75,7 +75,7 @@ impl ProxyReconciler {
         spec: &ProxySpec,
         waker: &Waker,
         consul: &Consul,
-        registered: Result<BTreeMap<String, Registration>, Fault>,
+        registered: Result<Registrations, Fault>,
         cache: RoundCache,
         seen: &mut Seen,
     ) -> Result<(), Fault> {
@@ -109,9 +109,9 @@ impl ProxyReconciler {
             return Ok(());
         }
         if seen.left_over().is_empty() {
-            let has_no_conflict = seen.ports.values().all(|usage| usage.occupants.is_empty())
+            let is_idle = seen.ports.values().all(|usage| usage.occupants.is_empty())
                 && seen.listener_check.iter().all(|check| check.as_ref().is_ok_and(Vec::is_empty));
-            self.poller.watch_services(&seen.resource, consul, &registered, has_no_conflict);
+            self.poller.watch_services(&seen.resource, consul, &registered, is_idle);
         }
 
         let Some((id, identity)) = proxy_id.zip(identity) else { return Ok(()) };
@@ -120,13 +120,12 @@ impl ProxyReconciler {
             // The stream is tried with just the token that the file will hold.
             let consul = &consul.with_token(if self.is_token_private(spec) { None } else { token });
             let connector = XdsConnector { consul, grpc: &self.grpc, spec, endpoint: endpoint? };
-            let connection = self.probe(&seen.resource, &connector, &review, proxy, cache.probe).await?;
-            seen.bootstrap = Some(self.render(&seen.resource, &connector, &review, proxy, &connection).await?);
+            seen.bootstrap =
+                Some(self.probe_and_render(&seen.resource, &connector, &review, proxy, cache.probe).await?);
         }
         Ok(())
     }
 
-    /// Lists the files that the bootstrap is made from.
     fn input_files(&self, spec: &ProxySpec) -> impl Iterator<Item = PathBuf> {
         let settings = self.tokens.own.settings();
         let token = spec.token.as_ref().map_or(settings.token_file.clone(), |name| self.tokens.secrets.path(name));
@@ -134,7 +133,6 @@ impl ProxyReconciler {
         [token, ca, settings.client_cert.clone(), settings.client_key.clone()].into_iter().flatten()
     }
 
-    /// Returns a client with the resource's token.
     pub(super) async fn client(&self, goal: &Goal<ProxySpec>) -> Result<Consul, Fault> {
         let secret = match goal.last_spec() {
             Some(spec) => spec.token.clone(),
@@ -156,7 +154,7 @@ impl ProxyReconciler {
         &self,
         goal: &Goal<ProxySpec>,
         consul: &Consul,
-    ) -> Result<BTreeMap<String, Registration>, Fault> {
+    ) -> Result<Registrations, Fault> {
         let last = goal.last_spec();
         let names: &BTreeMap<_, _> = &last.iter().flat_map(|spec| &spec.services).flat_map(Service::names).collect();
         let mut identities = goal.stale.clone();
@@ -252,15 +250,16 @@ impl ProxyReconciler {
         spec.token.is_none() && !self.shares_token
     }
 
-    /// Opens the proxy's stream, unless the same proxy was served before by a Consul that logs each stream as an error.
-    async fn probe(
+    /// Renders the bootstrap once the probe has passed. The probe opens no stream if the same proxy was served before
+    /// by a Consul that logs each stream as an error.
+    async fn probe_and_render(
         &self,
         resource: &str,
         connector: &XdsConnector<'_>,
         review: &AccessReview,
         proxy: &Registration,
         earlier: Option<ProbeResult>,
-    ) -> Result<XdsConnection, Fault> {
+    ) -> Result<RenderedBootstrap, Fault> {
         let XdsConnector { consul, spec, endpoint, .. } = connector;
         let token = consul.token().await?;
         let inputs = (&endpoint.address, &endpoint.agent, spec, &proxy.fields, review);
@@ -273,26 +272,15 @@ impl ProxyReconciler {
             review.probe(connector, proxy, None, awaits_resources).await?
         };
         self.update_cache(resource, |cache| cache.probe = Some(ProbeResult { inputs, xds: connection.xds }));
-        Ok(connection)
-    }
 
-    async fn render(
-        &self,
-        resource: &str,
-        &XdsConnector { consul, spec, .. }: &XdsConnector<'_>,
-        review: &AccessReview,
-        proxy: &Registration,
-        connection: &XdsConnection,
-    ) -> Result<RenderedBootstrap, Fault> {
-        let (token, options) = (consul.token().await?, review.bootstrap_options(spec.into()));
-        let text = bootstrap::render(proxy, connection, token.as_ref(), &options, &self.environment)?;
+        let text = bootstrap::render(proxy, &connection, token.as_ref(), &review.bootstrap_options((*spec).into()))?;
         let mut private = Vec::new();
         // An Envoy that sees the gRPC port elsewhere than the service does is known to be in another network.
         if spec.probe_address.is_none() {
             private.push(Listener::new("the admin interface", spec.admin()));
             private.extend(proxy.upstream_listeners().unwrap_or_default());
         }
-        let mut warnings = expiry_warnings(consul, connection).await;
+        let mut warnings = expiry_warnings(consul, &connection).await;
         warnings.extend(review.warning().into_iter().chain(self.reservations.note_private(resource, &private)));
         let (proxy_id, xds) = (Some(proxy.id.clone()), Some(connection.xds));
         let consul_version = connection.endpoint.agent.as_ref().map(|agent| agent.version.clone());

@@ -1,7 +1,5 @@
 //! Takes the marks off an orphan's registrations, so that they stay and no longer belong to the resource.
 
-use std::collections::BTreeMap;
-
 use pillion_consul::Consul;
 use pillion_runtime::Goal;
 use pillion_schemas::Fault;
@@ -10,13 +8,14 @@ use pillion_schemas::kinds::proxy::{ProxySpec, Registration};
 use serde_json::{Value, json};
 
 use super::ProxyReconciler;
+use super::seen::Registrations;
 use crate::registration::desired::{is_owned_by, secret_of, tenancy_of};
 
 impl ProxyReconciler {
     pub(super) async fn remove_marks(&self, goal: &Goal<ProxySpec>) -> Result<(), Fault> {
         let resource = goal.key.name.as_str();
         // The services have the mark until this is done, so the guard must let go of them first.
-        self.guard.cancel_all(resource).await?;
+        self.guard.cancel(resource, &self.guard.identities(resource).await).await?;
         self.forget(resource);
         match goal.last_spec() {
             Some(_) if goal.stale.is_empty() => {}
@@ -92,7 +91,7 @@ fn definition(found: &Registration) -> Value {
 ///
 /// A sidecar that is nested in its service later goes with it. But Consul then gives it the usual checks, so one that
 /// has others is registered by itself.
-fn definitions(marked: &BTreeMap<String, Registration>) -> Vec<(Tenancy, &Registration, Value)> {
+fn definitions(marked: &Registrations) -> Vec<(Tenancy, &Registration, Value)> {
     let sidecar_of = |identity: &str| {
         let (tenancy, id) = Tenancy::split(identity);
         let has_usual_checks =

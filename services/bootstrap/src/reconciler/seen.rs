@@ -40,6 +40,8 @@ pub(crate) struct Removal {
 
 pub(crate) type Removals = BTreeMap<String, Removal>;
 
+pub(super) type Registrations = BTreeMap<String, Registration>;
+
 /// All that the planner knows about one resource. Maps and sets go by identity.
 #[derive(Default)]
 pub(crate) struct Seen {
@@ -52,7 +54,7 @@ pub(crate) struct Seen {
     pub(super) unconfirmed_removals: Removals,
     pub(super) desired: Vec<DesiredService>,
     /// The agent holds these, of the identities that matter to the resource.
-    pub(super) registered: BTreeMap<String, Registration>,
+    pub(super) registered: Registrations,
     /// The round before this one registered these.
     pub(super) just_registered: BTreeSet<String>,
     pub(super) ports: BTreeMap<String, PortUsage>,
@@ -76,7 +78,6 @@ pub(super) struct RenderedBootstrap {
 }
 
 impl Seen {
-    /// Lists each desired service and sidecar, with its identity.
     pub(super) fn expected(&self) -> impl Iterator<Item = (String, &Registration)> {
         self.desired.iter().flat_map(DesiredService::by_identity)
     }

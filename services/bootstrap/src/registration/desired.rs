@@ -73,12 +73,10 @@ impl DesiredService {
         spec.services.iter().map(mark).collect()
     }
 
-    /// Lists the service and any sidecar, each with its identity.
     pub(crate) fn by_identity(&self) -> impl Iterator<Item = (String, &Registration)> {
         self.expected.iter().map(|expected| (self.tenancy.qualify(&expected.id), expected))
     }
 
-    /// Lists the rights that a token needs to register the service.
     pub(crate) fn needs(&self) -> impl Iterator<Item = Need> {
         let names = self.expected.iter().flat_map(|expected| [expected.service(), &expected.name]);
         names.map(|name| Permission::WriteService(name.into()).within(&self.tenancy))

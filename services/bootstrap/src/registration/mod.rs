@@ -25,7 +25,7 @@ pub(crate) fn require_proxy<'a>(id: &str, found: Option<&'a Registration>) -> Re
     Ok(found)
 }
 
-/// Returns once a deregistered proxy has stayed away. If the agent brings it back, and it `is_ours`, it is removed again.
+/// Returns once a deregistered proxy has stayed away. If it comes back, and `is_ours`, it is removed again.
 pub(crate) async fn confirm_removed(
     consul: &Consul,
     id: &str,
@@ -38,7 +38,7 @@ pub(crate) async fn confirm_removed(
             Some(found) if !is_ours(&found) => return Ok(()),
             None if times_absent == 3 => return Ok(()),
             None if times_absent > 0 => times_absent += 1,
-            // An absent one is deregistered too: with no ACLs, that queues behind a registration that waits for the lock.
+            // An absent one is deregistered too: with no ACLs, that queues behind a registration that awaits the lock.
             found => {
                 consul.deregister(id, name).await?;
                 times_absent = u8::from(found.is_none());

@@ -18,7 +18,6 @@ const MANAGER: [&str; 3] = [
 const ROUTER: [&str; 3] =
     ["envoy.router", "envoy.filters.http.router", "envoy.extensions.filters.http.router.v3.Router"];
 
-/// Returns the address to dial for what listens on `bound`.
 fn dial_address(bound: SocketAddr) -> SocketAddr {
     match bound {
         SocketAddr::V4(_) if bound.ip().is_unspecified() => loopback(bound.port()),

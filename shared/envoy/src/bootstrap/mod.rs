@@ -15,8 +15,7 @@ use secrecy::{ExposeSecret, SecretString};
 use serde_json::{Value, json};
 
 pub use listeners::static_listeners;
-use settings::Settings;
-pub use settings::{Environment, environment};
+use settings::{Environment, Settings, environment};
 
 use crate::connector::XdsConnection;
 use crate::probe::node_metadata;
@@ -69,10 +68,9 @@ pub fn render(
     connection: &XdsConnection,
     token: Option<&SecretString>,
     options: &Options,
-    environment: &Environment,
 ) -> Result<String, Fault> {
     let config = proxy.proxy.as_ref().map(|details| &details.config);
-    let settings = Settings::read(config.filter(|_| !options.ignore_proxy_config), connection.xds, environment)?;
+    let settings = Settings::read(config.filter(|_| !options.ignore_proxy_config), connection.xds, &environment())?;
     let token = token.map_or("", ExposeSecret::expose_secret);
     let bootstrap = Bootstrap { xds: connection.xds, proxy, connection, token, options, settings };
     Ok(format!("{:#}\n", bootstrap.document()?))

@@ -1,6 +1,6 @@
 //! Parses the keys of `Proxy.Config` that are meant for the bootstrap, rather than for Consul's xDS server.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 use pillion_schemas::kinds::proxy::{Bind, Xds};
@@ -8,10 +8,10 @@ use pillion_schemas::text::duration;
 use pillion_schemas::{Fault, Reason};
 use serde_json::{Map, Value};
 
-pub type Environment = BTreeMap<String, String>;
+pub(super) type Environment = BTreeMap<String, String>;
 
 /// Reads this process's variables, which a sink's URL may name.
-pub fn environment() -> Environment {
+pub(super) fn environment() -> Environment {
     std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok())).collect()
 }
 
@@ -107,11 +107,10 @@ fn sink(url: &str, environment: &Environment) -> Result<SinkAddress, String> {
 /// Checks that a socket's path still fits once `added` more bytes follow it.
 fn socket_path(path: &str, added: usize) -> Result<String, String> {
     let most = 107 - added;
-    if path.len() <= most {
-        Ok(path.into())
-    } else {
-        Err(format!("the path is over {most} bytes, too long for a socket"))
+    if path.len() > most {
+        return Err(format!("the path is over {most} bytes, too long for a socket"));
     }
+    Ok(path.into())
 }
 
 fn bind(text: &str) -> Result<SocketAddr, String> {
@@ -127,13 +126,10 @@ fn tags(value: &Value) -> Result<Vec<(String, String)>, String> {
             .filter(|tag| !tag.is_empty() && !tag.starts_with('='))
             .ok_or("expected a list of NAME=VALUE")?;
         let (name, value) = tag.split_once('=').unwrap_or((tag, "1"));
+        // Envoy refuses a name that comes twice, so the last one stands.
+        all.retain(|(earlier, _)| *earlier != name.to_lowercase());
         all.push((name.to_lowercase(), value.into()));
     }
-    // Envoy refuses a name that comes twice, so the last one stands.
-    let mut seen = BTreeSet::new();
-    all.reverse();
-    all.retain(|(name, _)| seen.insert(name.clone()));
-    all.reverse();
     Ok(all)
 }
 

@@ -14,14 +14,12 @@ const WORD: &str = "[^.]+";
 
 #[derive(Clone, Copy)]
 enum Part {
-    /// Matches a word and a dot.
-    Required,
     /// Matches a word and this separator, or nothing.
     Optional(&'static str),
     /// Matches this very pattern, and a dot.
     Fixed(&'static str),
 }
-use Part::{Fixed, Optional, Required};
+use Part::{Fixed, Optional};
 
 /// Builds a pattern for `parts`, with the value's group around the words in `value`.
 fn pattern(parts: &[Part], value: Range<usize>) -> String {
@@ -29,7 +27,6 @@ fn pattern(parts: &[Part], value: Range<usize>) -> String {
         let open = if index == value.start { "(" } else { "" };
         let close = if index + 1 == value.end { ")" } else { "" };
         match part {
-            Required => format!(r"{open}{WORD}{close}\."),
             Fixed(text) => format!(r"{open}{text}{close}\."),
             Optional(separator) if value.len() == 1 => format!("(?:{open}{WORD}{close}{separator})?"),
             Optional(separator) => format!("{open}(?:{WORD}{separator})?"),
@@ -66,23 +63,24 @@ pub(super) fn tags(bootstrap: &Bootstrap<'_>) -> Vec<Value> {
     }
 }
 
+const ANY: Part = Fixed(WORD);
 const HASH: Part = Optional("~");
 const DOTTED: Part = Optional(r"\.");
 const CONSUL: Part = Fixed("consul");
 
 fn cluster_tags_v2() -> Vec<Value> {
-    let name = [HASH, DOTTED, Required, Required, Required, Required, Required, CONSUL];
+    let name = [HASH, DOTTED, ANY, ANY, ANY, ANY, ANY, CONSUL];
     let words = ["custom_hash", "service_subset", "service", "namespace", "datacenter", "routing_type", "trust_domain"];
     let values = words.into_iter().zip((0..).map(|at| at..at + 1)).chain([("target", 0..5), ("full_target", 0..7)]);
     values.map(|(tag, value)| regex_tag(format!("consul.{tag}"), r"cluster\.", &pattern(&name, value))).collect()
 }
 
 fn cluster_tags_v3() -> Vec<Value> {
-    let name = [HASH, DOTTED, Required, Required, DOTTED, Required, Required, Required, CONSUL];
+    let name = [HASH, DOTTED, ANY, ANY, DOTTED, ANY, ANY, ANY, CONSUL];
     // Only a name inside the mesh has a partition and a datacenter; a peer's has the peer there.
     let mut internal = name;
     internal[6] = Fixed("internal[^.]*");
-    let peered = [Required, DOTTED, Required, Fixed("external"), Required, CONSUL];
+    let peered = [ANY, DOTTED, ANY, Fixed("external"), ANY, CONSUL];
     let values: [(&str, &[Part], Range<usize>); 11] = [
         ("custom_hash", &name, 0..1),
         ("service_subset", &name, 1..2),

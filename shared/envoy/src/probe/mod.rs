@@ -94,7 +94,6 @@ pub(crate) struct XdsProbe<'a> {
     pub(crate) at: &'a str,
     pub(crate) tls: Option<Arc<Tls>>,
     pub(crate) token: Option<&'a SecretString>,
-    /// The probe tries these versions in turn.
     pub(crate) versions: &'a [Xds],
     pub(crate) depth: ProbeDepth<'a>,
 }
@@ -141,14 +140,10 @@ impl XdsProbe<'_> {
                     return Ok((*xds, missing));
                 }
             }
-            Err(ProbeError::Explained(match self.versions {
-                [only] => Fault::stalled(
-                    Reason::Unsupported,
-                    format!("the gRPC port at {} does not speak xDS {only}", self.at),
-                )
-                .with_hint("Leave `xds` unset; Consul speaks v2 up to 1.9, and v3 from 1.10"),
-                _ => self.not_xds(),
-            }))
+            let [only] = self.versions else { return Err(ProbeError::Explained(self.not_xds())) };
+            let problem = format!("the gRPC port at {} does not speak xDS {only}", self.at);
+            let hint = "Leave `xds` unset; Consul speaks v2 up to 1.9, and v3 from 1.10";
+            Err(ProbeError::Explained(Fault::stalled(Reason::Unsupported, problem).with_hint(hint)))
         };
         let mut exchange = std::pin::pin!(async {
             let (pong, streams) = tokio::join!(pong, streams);

@@ -26,7 +26,6 @@ pub(super) struct ResponseStream {
     buffer: BytesMut,
 }
 
-/// Builds the request for all resources of one type.
 pub(super) fn subscription(xds: Xds, node: &Node, resource_type: ResourceType) -> Bytes {
     let node = Some(node.encode_to_vec());
     match xds {

@@ -41,7 +41,6 @@ pub(crate) enum Step {
     RemoveFile,
 }
 
-/// Names one of the agent's registrations.
 pub(crate) struct ServiceRef {
     pub(super) id: String,
     pub(super) name: String,
