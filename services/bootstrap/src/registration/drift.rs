@@ -1,4 +1,4 @@
-//! How what the agent holds differs from what was registered, field by field. No I/O.
+//! Compares what the agent holds with what was registered, field by field. It does no I/O.
 
 use std::collections::BTreeMap;
 
@@ -12,18 +12,18 @@ use serde_json::{Map, Value};
 const MAINTENANCE: &str = "_service_maintenance:";
 
 pub(crate) struct Drift {
-    /// A field of the definition that the agent holds with another value, or not at all.
+    /// Names a field of the definition that the agent holds with another value, or not at all.
     pub(crate) changed: Option<String>,
-    /// A digest of what the agent holds beyond the definition, if it holds anything.
+    /// This is a digest of what the agent holds beyond the definition, if it holds anything.
     ///
     /// Consul merges proxy-defaults and service-defaults into a proxy, and nothing tells such a field from one that was
     /// added by hand. Only registering again does: what is there afterwards is Consul's own.
     pub(crate) additions: Option<String>,
-    /// Whether all of those lie where Consul merges defaults in.
+    /// All of the additions lie where Consul merges defaults in.
     pub(crate) may_be_defaults: bool,
 }
 
-/// Each value that is set, by its path.
+/// Maps the path of each value that is set to that value.
 type FlatFields = BTreeMap<Vec<String>, String>;
 
 pub(crate) fn drift(expected: &Registration, found: &Registration) -> Drift {
@@ -43,7 +43,7 @@ pub(crate) fn drift(expected: &Registration, found: &Registration) -> Drift {
     }
 }
 
-/// The reason that an operator gave, if the service is in maintenance.
+/// Returns the reason that an operator gave, if the service is in maintenance.
 pub(crate) fn maintenance(found: &Registration) -> Option<&str> {
     found.checks.iter().find(|check| check.id.starts_with(MAINTENANCE)).map(|check| check.notes.as_str())
 }
@@ -60,7 +60,7 @@ fn flatten(fields: &Map<String, Value>) -> FlatFields {
     all
 }
 
-/// One spelling for all that Consul takes as the same value. `None` for what it takes as not set.
+/// Gives one spelling to all that Consul takes as the same value, and `None` to what it takes as not set.
 fn set_value(path: &[String], leaf: &Value) -> Option<String> {
     let is_users_word = matches!(path[0].as_str(), "Meta" | "Tags");
     match (path.last()?.as_str(), leaf) {
@@ -75,18 +75,18 @@ fn set_value(path: &[String], leaf: &Value) -> Option<String> {
     }
 }
 
-/// Whether the agent is known to show this field, so that its absence means something.
+/// Tells whether the agent is known to show this field, so that its absence means something.
 fn is_shown(path: &[String]) -> bool {
     let mut keys = path.iter().map(String::as_str).filter(|step| step.parse::<usize>().is_err());
     match keys.find(|key| matches!(*key, "Meta" | "Config" | "TaggedAddresses") || !is_known_key(key)) {
-        // Consul moves this one out of an upstream's `Config`.
+        // Consul moves `mesh_gateway` out of an upstream's `Config`.
         Some("Config") => keys.next() != Some("mesh_gateway"),
         Some("Meta" | "TaggedAddresses") | None => true,
         Some(key) => key == "Service",
     }
 }
 
-/// What every agent adds to a registration, beside central configuration.
+/// Tells whether every agent adds this field to a registration, whatever the central configuration.
 fn is_filled_in(path: &[String], value: &str, expected: &Registration, found: &Registration) -> bool {
     match Vec::from_iter(path.iter().map(String::as_str))[..] {
         ["ContentHash" | "CreateIndex" | "ModifyIndex" | "Datacenter" | "Namespace" | "Partition"] => true,
