@@ -138,7 +138,7 @@ impl Permissions {
         match role {
             Role::Resolver => pillion_resolver::needs(grants),
             Role::Ingress => {
-                pillion_ingress::needs(grants, self.datacenter.as_ref().ok_or_else(|| missing("--datacenter"))?)
+                pillion_ingress::permissions(grants, self.datacenter.as_ref().ok_or_else(|| missing("--datacenter"))?)
             }
             Role::CsiController => {
                 plugins()?.iter().for_each(|plugin| pillion_csi::permissions::controller(grants, plugin))

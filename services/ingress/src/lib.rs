@@ -78,7 +78,7 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
     })
 }
 
-pub fn needs(grants: &mut Grants, datacenter: &Segment) {
+pub fn permissions(grants: &mut Grants, datacenter: &Segment) {
     let mut manager = Permissions::cluster_manager(grants, NAME, datacenter.as_str());
     manager.resources::<Ingress>(&Selector::Scope(datacenter.clone()));
     manager.store(STORE);
