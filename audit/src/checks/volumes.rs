@@ -32,19 +32,18 @@ pub(crate) async fn check(inventory: &Inventory, grace: Duration, report: &mut A
 }
 
 fn stuck(volume: &Volume, id: &str, holder: Option<&Allocation>) -> Fault {
-    let state = holder.map_or("which Nomad has forgotten".into(), |holder| {
-        format!("which is {}, on {}", holder.client_status, holder.node_name)
-    });
-    let plugin = if volume.schedulable {
-        String::new()
-    } else {
-        format!("; the plugin {} is not healthy", quote(&volume.plugin_id))
-    };
     let names = format!("-namespace {} {}", shell_word(&volume.namespace), shell_word(&volume.id));
-    let detach = holder.map_or(String::new(), |holder| {
-        format!(", or `nomad volume detach {names} {}` (broken in 1.6.3)", shell_word(&short_id(&holder.node_id)))
-    });
-    Fault::stalled(Reason::ClaimStuck, format!("it is still held by the allocation {}, {state}{plugin}", short_id(id))).with_hint(format!(
+    let (mut state, detach) = match holder {
+        None => ("which Nomad has forgotten".into(), String::new()),
+        Some(Allocation { client_status, node_name, node_id, .. }) => (
+            format!("which is {client_status}, on {node_name}"),
+            format!(", or `nomad volume detach {names} {}` (broken in 1.6.3)", shell_word(&short_id(node_id))),
+        ),
+    };
+    if !volume.schedulable {
+        state += &format!("; the plugin {} is not healthy", quote(&volume.plugin_id));
+    }
+    Fault::stalled(Reason::ClaimStuck, format!("it is still held by the allocation {}, {state}", short_id(id))).with_hint(format!(
         "Bring back its plugin and node, then run `nomad system gc`{detach}. Last, once it is detached: `nomad volume deregister -force`, and register it again"
     ))
 }

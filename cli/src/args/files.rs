@@ -2,12 +2,12 @@
 
 use std::path::PathBuf;
 
+use pillion_client::Message;
 use pillion_client::files::Loader;
 use pillion_client::operations::apply::ApplyOptions;
-use pillion_client::{LabelSelector, Message};
+use pillion_ingress::import::EntryArgs;
 use pillion_sys::UsageError;
 
-use super::entry_files::EntryArgs;
 use crate::output::note;
 
 #[derive(Default, clap::Args)]
@@ -20,19 +20,13 @@ pub(crate) struct FileOptions {
 }
 
 impl FileOptions {
-    pub(crate) fn load(&self, paths: &[PathBuf]) -> Result<Vec<Message>, UsageError> {
-        self.load_with(paths, &LabelSelector::default(), false)
-    }
-
-    /// Consul's own files have no place for labels, so they get the selector's.
-    fn load_with(
-        &self,
-        paths: &[PathBuf],
-        labels: &LabelSelector,
-        is_pruning: bool,
-    ) -> Result<Vec<Message>, UsageError> {
-        let wrap_entry = &|item: &_| self.entries.wrap(item, labels);
-        Loader { excludes: &self.globs, is_pruning, wrap_entry, warn: note }.load(paths)
+    /// Consul's own files have no place for labels, so they get those of the selector in `options`.
+    pub(crate) fn load(&self, paths: &[PathBuf], options: &ApplyOptions) -> Result<Vec<Message>, UsageError> {
+        let wrap_entry = &|item: &_| self.entries.wrap(item, &options.selector.pairs);
+        let messages =
+            Loader { excludes: &self.globs, is_pruning: options.prune, wrap_entry, warn: note }.load(paths)?;
+        options.check_labels(&messages)?;
+        Ok(messages)
     }
 }
 
@@ -40,24 +34,13 @@ impl FileOptions {
 pub(crate) struct Files {
     /// A YAML, JSON or HCL file, a directory of them, or - for standard input. It can be repeated
     #[arg(short = 'f', long = "filename", value_name = "PATH", required = true)]
-    pub(crate) paths: Vec<PathBuf>,
+    paths: Vec<PathBuf>,
     #[command(flatten)]
-    pub(crate) options: FileOptions,
+    options: FileOptions,
 }
 
-/// `apply` and `diff` share these flags, so that the one shows what the other does.
-#[derive(clap::Args)]
-pub(crate) struct Declared {
-    #[command(flatten)]
-    pub(crate) options: ApplyOptions,
-    #[command(flatten)]
-    files: Files,
-}
-
-impl Declared {
-    pub(crate) fn load(&self) -> Result<Vec<Message>, UsageError> {
-        let messages = self.files.options.load_with(&self.files.paths, &self.options.selector, self.options.prune)?;
-        self.options.check_labels(&messages)?;
-        Ok(messages)
+impl Files {
+    pub(crate) fn load(&self, options: &ApplyOptions) -> Result<Vec<Message>, UsageError> {
+        self.options.load(&self.paths, options)
     }
 }

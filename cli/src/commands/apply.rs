@@ -1,8 +1,9 @@
 //! `pillion apply`.
 
 use pillion_bus::NatsArgs;
+use pillion_client::operations::apply::ApplyOptions;
 
-use crate::args::{Declared, Sending};
+use crate::args::{Files, Sending};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -15,15 +16,17 @@ pub(crate) struct Apply {
     #[command(flatten)]
     sending: Sending,
     #[command(flatten)]
-    declared: Declared,
+    options: ApplyOptions,
+    #[command(flatten)]
+    files: Files,
 }
 
 impl Apply {
     pub(crate) async fn run(self, nats: &NatsArgs) -> anyhow::Result<()> {
-        let mut messages = self.declared.load()?;
+        let mut messages = self.files.load(&self.options)?;
         let client = super::connect(nats).await?;
         if !self.force
-            && let Some(refusal) = self.declared.options.compare(&client, &mut messages).await?.refusal
+            && let Some(refusal) = self.options.compare(&client, &mut messages).await?.refusal
         {
             anyhow::bail!("nothing was sent, since {refusal}");
         }

@@ -46,7 +46,8 @@ impl Delete {
             let problem = "give KIND SCOPE NAME or -l, or add --all to delete everything that is selected";
             return Err(UsageError(problem.into()).into());
         }
-        let declared = if self.paths.is_empty() { Vec::new() } else { self.files.load(&self.paths)? };
+        let declared =
+            if self.paths.is_empty() { Vec::new() } else { self.files.load(&self.paths, &Default::default())? };
         let (mode, verb) = match (self.orphan, self.withdraw) {
             (true, _) => (Mode::Orphan, "orphan"),
             (_, true) => (Mode::Withdraw, "withdraw"),

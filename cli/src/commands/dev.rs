@@ -28,8 +28,8 @@ pub(crate) struct Dev {
 
 impl Dev {
     pub(crate) async fn run(self) -> anyhow::Result<()> {
-        let messages =
-            if self.path.is_some() { FileOptions::default().load(self.path.as_slice())? } else { Vec::new() };
+        let load = |path| FileOptions::default().load(&[path], &Default::default());
+        let messages = self.path.clone().map_or(Ok(Vec::new()), load)?;
         let (nats, consul) = (provision::NATS.find()?, provision::CONSUL.find()?);
         let stop = pillion_sys::stop_signal()?;
         let mut stack = DevStack::new(&nats, &consul)?;

@@ -2,7 +2,7 @@
 
 use futures::StreamExt;
 use pillion_bus::{Bus, Error, NatsArgs};
-use pillion_client::operations::apply::Comparison;
+use pillion_client::operations::apply::{ApplyOptions, Comparison};
 use pillion_client::text::words;
 use pillion_client::{Fleet, Message, StoredResource, body_of};
 use pillion_consul_config::Difference;
@@ -13,7 +13,7 @@ use pillion_schemas::text::one_line;
 use pillion_schemas::{Change, Key, Kind};
 use serde_json::{Value, json};
 
-use crate::args::Declared;
+use crate::args::Files;
 use crate::output::colour::{self, STDOUT};
 use crate::output::{Findings, Format, Output, fault_json, fields, note, print, print_json};
 
@@ -31,7 +31,9 @@ pub(crate) struct Diff {
     #[command(flatten)]
     output: Output,
     #[command(flatten)]
-    declared: Declared,
+    options: ApplyOptions,
+    #[command(flatten)]
+    files: Files,
 }
 
 struct ResourceDiff<'a> {
@@ -116,9 +118,9 @@ async fn in_consul(bus: &Bus, message: &Message, changed: &[&Key]) -> anyhow::Re
 
 impl Diff {
     pub(crate) async fn run(self, nats: &NatsArgs) -> anyhow::Result<()> {
-        let mut messages = self.declared.load()?;
+        let mut messages = self.files.load(&self.options)?;
         let client = super::connect(nats).await?;
-        let Comparison { fleet, refusal } = self.declared.options.compare(&client, &mut messages).await?;
+        let Comparison { fleet, refusal } = self.options.compare(&client, &mut messages).await?;
         if let Some(refusal) = refusal {
             note(format_args!("warning: `apply` would send nothing, since {refusal}"));
         }

@@ -51,20 +51,14 @@ pub(crate) struct Export {
     tenancy: TenancyArgs,
 }
 
-/// The fields are in the order in which people write them.
-#[derive(Serialize)]
-struct Document<'a> {
-    kind: &'a Value,
-    scope: &'a Value,
-    name: &'a Value,
-    #[serde(skip_serializing_if = "Value::is_null")]
-    labels: &'a Value,
-    #[serde(skip_serializing_if = "Value::is_null")]
-    spec: &'a Value,
-    #[serde(skip_serializing_if = "Value::is_null")]
-    deleted: &'a Value,
-    #[serde(skip_serializing_if = "Value::is_null")]
-    orphan: &'a Value,
+/// A document has a resource's fields in the order in which people write them.
+struct Document<'a>(&'a Value);
+
+impl Serialize for Document<'_> {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let fields = ["kind", "scope", "name", "labels", "spec", "deleted", "orphan"].map(|name| (name, &self.0[name]));
+        serializer.collect_map(fields.into_iter().filter(|(_, value)| !value.is_null()))
+    }
 }
 
 impl Export {
@@ -86,11 +80,7 @@ impl Export {
     }
 
     fn print(&self, resources: &[Value]) -> anyhow::Result<()> {
-        let documents = resources.iter().map(|resource| {
-            let [kind, scope, name, labels, spec, deleted, orphan] =
-                ["kind", "scope", "name", "labels", "spec", "deleted", "orphan"].map(|field| &resource[field]);
-            Document { kind, scope, name, labels, spec, deleted, orphan }
-        });
+        let documents = resources.iter().map(Document);
         match self.syntax {
             Syntax::Json => output::print_json(&Vec::from_iter(documents)),
             Syntax::Yaml => documents.into_iter().try_for_each(|document| {
@@ -107,14 +97,10 @@ impl Export {
     async fn entries(&self) -> anyhow::Result<Vec<Value>> {
         let consul = Consul::new(&self.consul).map_err(UsageError)?.within(&self.tenancy.tenancy());
         let explained = |fault: Fault| anyhow!("{fault}\nhint: {}", fault.hint());
+        let agent_failed = |fault| anyhow!("{:#}\nor give --datacenter", explained(fault));
         let datacenter = match &self.datacenter {
             Some(given) => given.clone(),
-            None => consul
-                .agent()
-                .await
-                .map_err(|fault| anyhow!("{:#}\nor give --datacenter", explained(fault)))?
-                .primary_datacenter
-                .parse()?,
+            None => consul.agent().await.map_err(agent_failed)?.primary_datacenter.parse()?,
         };
         let listing = consul.config_entries(datacenter.as_str(), ENTRY_KIND).await.map_err(explained)?;
         let has_acls = !matches!(consul.token_facts().await, Ok(None));

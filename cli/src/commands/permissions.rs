@@ -98,14 +98,9 @@ impl Permissions {
             rules.remove(&Permission::ReadServices.rule());
         }
         let policy = Vec::from_iter(rules).join("\n");
-        let list = |subjects: &BTreeSet<String>| -> String {
-            subjects.iter().map(|subject| format!("    {}\n", json!(subject))).collect()
-        };
-        let nats = format!(
-            "permissions {{\n  publish: [\n{}  ]\n  subscribe: [\n{}  ]\n}}",
-            list(&grants.publish),
-            list(&grants.subscribe)
-        );
+        let [publish, subscribe] = [&grants.publish, &grants.subscribe]
+            .map(|subjects| String::from_iter(subjects.iter().map(|subject| format!("    {}\n", json!(subject)))));
+        let nats = format!("permissions {{\n  publish: [\n{publish}  ]\n  subscribe: [\n{subscribe}  ]\n}}");
         let consul = if policy.is_empty() { "# No token is needed." } else { &policy };
         let nomad = self.of_nomad().join("\n");
         // A user whose lists are empty may do anything.
@@ -122,9 +117,9 @@ impl Permissions {
             Format::Nomad => nomad,
             Format::Nats => nats,
             Format::Consul => consul.into(),
-            Format::Json => serde_json::to_string_pretty(
-                &json!({"nats": needs_nats.then_some(grants), "consul": policy, "nomad": nomad}),
-            )?,
+            Format::Json => {
+                format!("{:#}", json!({"nats": needs_nats.then_some(grants), "consul": policy, "nomad": nomad}))
+            }
         })
     }
 

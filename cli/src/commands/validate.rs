@@ -18,7 +18,7 @@ pub(crate) struct Validate {
 
 impl Validate {
     pub(crate) fn run(self) -> anyhow::Result<()> {
-        let messages = self.files.options.load(&self.files.paths)?.into_iter();
+        let messages = self.files.load(&Default::default())?.into_iter();
         print(match self.output.format {
             Format::Text => Vec::from_iter(messages.map(|one| format!("{} is valid", words(one.key)))).join("\n"),
             Format::Json => format!("[\n{}\n]", Vec::from_iter(messages.map(|one| one.body)).join(",\n")),

@@ -8,6 +8,7 @@ pub mod export;
 mod gateway;
 mod history;
 mod identity;
+pub mod import;
 pub mod mismatch;
 mod pacing;
 mod peers;

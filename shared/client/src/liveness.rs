@@ -70,6 +70,11 @@ impl Liveness {
         dependent.is_ready && self.is_active_for(&dependent.key) == Some(false)
     }
 
+    /// A message may be withdrawn only if no service has ever answered it, and none is there to finish its tombstone.
+    pub(crate) fn has_never_served(&self, key: &Key, stored: &StoredResource) -> bool {
+        stored.status().is_none() && self.is_active_for(key).is_none()
+    }
+
     pub(crate) fn missing_for(&self, dependent: &Dependent) -> Option<MissingService> {
         let scope = dependent.key.scope.as_str();
         let (cause, fix) = if self.is_active_for(&dependent.key).is_none() {

@@ -12,7 +12,8 @@ use crate::message::Precondition;
 use crate::text::words;
 use crate::{Client, Fleet, LabelSelector, Message, StoredResource};
 
-#[derive(clap::Args)]
+/// `apply` and `diff` share these flags, so that the one shows what the other does.
+#[derive(Default, clap::Args)]
 pub struct ApplyOptions {
     /// Also delete what has the selector's labels and is not in the files
     #[arg(long, requires = "pairs")]

@@ -9,8 +9,9 @@ use pillion_schemas::{Change, Key, Kind};
 
 use super::gc;
 use crate::fleet::filters;
+use crate::liveness::Dependent;
 use crate::text::words;
-use crate::{Client, Fleet, LabelSelector, Message, PING_TIMEOUT, Selection, holders};
+use crate::{Client, Fleet, LabelSelector, Message, Selection, holders};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Mode {
@@ -154,13 +155,8 @@ async fn refuse_held(client: &Client, keys: &[Key]) -> anyhow::Result<()> {
 }
 
 async fn refuse_served(client: &Client, fleet: &Fleet, keys: &[Key]) -> anyhow::Result<()> {
-    let running = client.bus.providers(PING_TIMEOUT, |_| false).await?;
-    for key in keys {
-        let Some(stored) = fleet.get(key) else { continue };
-        if stored.status().is_some() || running.iter().any(|provider| provider.serves(key)) {
-            let fix = "delete it without --withdraw";
-            bail!("a service serves {} or has answered it, so nothing was withdrawn; {fix}", words(key));
-        }
-    }
-    Ok(())
+    let liveness = client.ping(1, keys.iter().map(|key| Dependent::new(key, None))).await?;
+    let is_served = |key: &&Key| fleet.get(key).is_some_and(|stored| !liveness.has_never_served(key, stored));
+    let Some(key) = keys.iter().find(is_served) else { return Ok(()) };
+    bail!("a service serves {} or has answered it, so nothing was withdrawn; delete it without --withdraw", words(key))
 }

@@ -54,7 +54,7 @@ impl<'a> Prune<'a> {
                 words(first)
             ));
         }
-        let (live, _) = self.to_delete().find(|(key, stored)| !is_never_served(key, stored, liveness))?;
+        let (live, _) = self.to_delete().find(|(key, stored)| !liveness.has_never_served(key, stored))?;
         let unserved = |key| Some((key, liveness.missing_for(&Dependent::new(key, None))?));
         let (new, MissingService { cause, fix }) = self.new.iter().find_map(unserved)?;
         let (live, new) = (words(live), words(new));
@@ -68,7 +68,7 @@ impl<'a> Prune<'a> {
         let tombstone = |(key, stored): (Key, &StoredResource)| {
             let is_unfinished = is_being_deleted(stored);
             let change = stored.change().filter(|_| is_unfinished).unwrap_or(Change::Delete);
-            if is_never_served(&key, stored, liveness) {
+            if liveness.has_never_served(&key, stored) {
                 return Message::withdrawal(stored, key, change);
             }
             let mut tombstone = Message::tombstone(Some(stored), key, change);
@@ -83,9 +83,4 @@ impl<'a> Prune<'a> {
 
 fn is_being_deleted(stored: &StoredResource) -> bool {
     stored.is_tombstone() && !stored.is_rewound()
-}
-
-/// No service has ever answered such a resource, and none is there that would finish its tombstone.
-fn is_never_served(key: &Key, stored: &StoredResource, liveness: &Liveness) -> bool {
-    stored.status().is_none() && liveness.missing_for(&Dependent::new(key, None)).is_some()
 }

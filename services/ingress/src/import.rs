@@ -1,6 +1,5 @@
 //! Consul's own files for ingress-gateway entries, taken as resources.
 
-use pillion_client::LabelSelector;
 use pillion_consul_config::fields::respell;
 use pillion_schemas::kinds::ingress::{ENTRY_KIND, Ingress};
 use pillion_schemas::kinds::{Tenancy, field, is_reserved_meta_key};
@@ -10,7 +9,7 @@ use serde_json::{Value, json};
 
 #[derive(Default, clap::Args)]
 #[command(next_help_heading = "For Consul's own entry files")]
-pub(crate) struct EntryArgs {
+pub struct EntryArgs {
     /// Their scope: the primary datacenter [default: dc1]
     #[arg(long, env = "PILLION_DATACENTER", value_name = "NAME")]
     datacenter: Option<Segment>,
@@ -24,7 +23,7 @@ pub(crate) struct EntryArgs {
 
 impl EntryArgs {
     /// Returns `None` if the item is not one of Consul's entries.
-    pub(crate) fn wrap(&self, item: &Value, selector: &LabelSelector) -> Option<Result<Value, Invalid>> {
+    pub fn wrap(&self, item: &Value, labels: &[(String, String)]) -> Option<Result<Value, Invalid>> {
         let fields = item
             .as_object()
             .filter(|fields| !["spec", "scope", "deleted"].iter().any(|name| fields.contains_key(*name)))?;
@@ -37,22 +36,22 @@ impl EntryArgs {
             );
             return Some(Err(Invalid::new(problem).within("Kind")));
         }
-        let name = field(fields, "name").and_then(Value::as_str).filter(|name| !name.is_empty());
-        Some(name.ok_or_else(|| Invalid::new("the entry needs a `Name`, as text")).map(|name| {
-            let mut entry = item.clone();
-            respell(&mut entry, &["Kind", "Name", "Meta", "Port", "Protocol"], &["Listeners", "Services", "Hosts"]);
-            // A file that was saved from `consul config read` still has pillion's marks.
-            if let Some(meta) = entry.get_mut("Meta").and_then(Value::as_object_mut) {
-                meta.retain(|key, _| !is_reserved_meta_key(key));
-            }
-            let mut resource = json!({
-                "kind": Ingress::NAME,
-                "scope": self.datacenter.as_ref().map_or("dc1", Segment::as_str),
-                "name": pillion_ingress::export::resource_name(name, &Tenancy::of(fields)),
-                "spec": {"entry": entry, "adopt": self.adopt, "manage_protocols": self.manage_protocols},
-            });
-            selector.pairs.iter().for_each(|(key, value)| resource["labels"][key] = json!(value));
-            resource
-        }))
+        let Some(name) = field(fields, "name").and_then(Value::as_str).filter(|name| !name.is_empty()) else {
+            return Some(Err(Invalid::new("the entry needs a `Name`, as text")));
+        };
+        let mut entry = item.clone();
+        respell(&mut entry, &["Kind", "Name", "Meta", "Port", "Protocol"], &["Listeners", "Services", "Hosts"]);
+        // A file that was saved from `consul config read` still has pillion's marks.
+        if let Some(meta) = entry.get_mut("Meta").and_then(Value::as_object_mut) {
+            meta.retain(|key, _| !is_reserved_meta_key(key));
+        }
+        let mut resource = json!({
+            "kind": Ingress::NAME,
+            "scope": self.datacenter.as_ref().map_or("dc1", Segment::as_str),
+            "name": crate::export::resource_name(name, &Tenancy::of(fields)),
+            "spec": {"entry": entry, "adopt": self.adopt, "manage_protocols": self.manage_protocols},
+        });
+        labels.iter().for_each(|(key, value)| resource["labels"][key] = json!(value));
+        Some(Ok(resource))
     }
 }
