@@ -46,6 +46,11 @@ impl Fault {
         Self { reason, severity, message: one_line(message, LINE_LIMIT), hint: None, policy: None }
     }
 
+    /// Puts `prefix` and a colon before the message.
+    pub fn with_prefix(self, prefix: &str) -> Self {
+        Self { message: one_line(&format!("{prefix}: {}", self.message), LINE_LIMIT), ..self }
+    }
+
     /// Replaces the reason's general fix with one for this very case.
     pub fn with_hint(self, hint: impl AsRef<str>) -> Self {
         Self { hint: Some(one_line(hint.as_ref(), LINE_LIMIT)), ..self }

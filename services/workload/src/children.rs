@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use pillion_bus::{Bus, Consumer, Error, Grants, Stored, Stream};
+use pillion_client::{Client, Fleet, Outcome, StoredResource, StoredStatus, body_of};
 use pillion_runtime::Resources;
 use pillion_schemas::kinds::node::{AGENT, Node};
 use pillion_schemas::kinds::workload::{PART_OF, Workload};
-use pillion_schemas::{Code, Fault, Key, Kind, Name, Reason, Segment, State, Status, kinds};
-use serde_json::{Map, Value, json};
+use pillion_schemas::{Change, Desired, Fault, Key, Kind, Name, Reason, Segment, Status, kinds};
+use serde_json::{Map, Value};
 use tokio::sync::{Mutex, Notify};
 
 use crate::NAME;
@@ -44,11 +45,8 @@ pub(crate) fn permissions(grants: &mut Grants, node: &Segment) {
 
 /// Wakes a group when one of its children has a new status. After a disconnect, the runtime wakes them all.
 pub(crate) async fn follow(children: &Children, groups: &Resources<Workload>) -> anyhow::Result<()> {
-    let filters = filters(&children.node);
-    let subscriptions = filters.iter().map(|filter| children.bus.status_changes(filter));
-    let mut changes = futures::stream::select_all(futures::future::try_join_all(subscriptions).await?);
-    while let Some(body) = changes.next().await {
-        let Ok(status) = serde_json::from_slice::<Status>(&body) else { continue };
+    let mut changes = children.client.status_changes(&filters(&children.node)).await?;
+    while let Some(status) = changes.next().await {
         if status.is_rewound() {
             children.rewound.notify_one();
         }
@@ -60,7 +58,7 @@ pub(crate) async fn follow(children: &Children, groups: &Resources<Workload>) ->
 }
 
 pub(crate) struct Children {
-    pub(crate) bus: Bus,
+    pub(crate) client: Client,
     node: Segment,
     /// This is notified when a child's service says that NATS has gone back in time.
     pub(crate) rewound: Notify,
@@ -68,30 +66,16 @@ pub(crate) struct Children {
     listing: Mutex<()>,
 }
 
-/// A snapshot is what NATS holds of one child, each half with its revision. In a cluster, either can be out of date.
-#[derive(Default)]
-pub(crate) struct ChildSnapshot {
-    message: Option<(u64, Vec<u8>)>,
-    status: Option<(u64, Status)>,
-}
+/// A snapshot is what NATS holds of one child.
+pub(crate) struct ChildSnapshot(StoredResource);
 
 impl ChildSnapshot {
-    fn take(&mut self, stream: Stream, Stored { revision, body, .. }: Stored) {
-        let body = body.unwrap_or_default();
-        if stream == Stream::Status {
-            self.status = serde_json::from_slice(&body).ok().map(|status| (revision, status));
-        } else {
-            self.message = Some((revision, body.to_vec()));
-        }
-    }
-
-    /// A child with no message has the generation 0.
     pub(crate) fn generation(&self) -> u64 {
-        self.message.as_ref().map_or(0, |(generation, _)| *generation)
+        self.0.generation()
     }
 
     fn body(&self) -> Value {
-        self.message.as_ref().and_then(|(_, body)| serde_json::from_slice(body).ok()).unwrap_or_default()
+        self.0.message.as_ref().and_then(|message| serde_json::from_slice(&message.body).ok()).unwrap_or_default()
     }
 
     pub(crate) fn spec(&self) -> Option<Value> {
@@ -99,19 +83,13 @@ impl ChildSnapshot {
     }
 
     pub(crate) fn group(&self) -> Option<Name> {
-        let of_status = self.status.as_ref().and_then(|(_, status)| status.labels.get(PART_OF));
+        let of_status = self.0.status().and_then(|status| status.labels.get(PART_OF));
         self.body()["labels"][PART_OF].as_str().or(of_status.map(String::as_str))?.parse().ok()
-    }
-
-    /// Returns the status, unless it is about another message than the one that NATS holds.
-    fn answer(&self) -> Option<&(u64, Status)> {
-        let message = self.message.as_ref();
-        self.status.as_ref().filter(|(_, status)| message.is_none_or(|(at, body)| status.answers(*at, body)))
     }
 
     /// A child is alive if its service keeps anything for it, or may.
     pub(crate) fn is_alive(&self) -> bool {
-        self.spec().is_some() || self.answer().is_some_and(|(_, status)| status.is_rewound())
+        self.spec().is_some() || self.0.current_status().is_some_and(Status::is_rewound)
     }
 }
 
@@ -123,56 +101,48 @@ fn bus_fault(error: Error) -> Fault {
     }
 }
 
-fn message(group: &Name, spec: Option<&Value>) -> Value {
-    let labels = json!({PART_OF: group});
-    spec.map_or_else(|| json!({"deleted": true, "labels": labels}), |spec| json!({"spec": spec, "labels": labels}))
+fn desired(group: &Name, spec: Option<&Value>) -> Desired<Value> {
+    let change = spec.cloned().map_or(Change::Delete, Change::Apply);
+    Desired { change, labels: [(PART_OF.into(), group.to_string())].into() }
 }
 
 impl Children {
     pub(crate) fn new(bus: Bus, node: Segment) -> Self {
-        Self { bus, node, rewound: Notify::new(), listing: Mutex::new(()) }
+        let client = Client::with_consumer(bus, consumer(&node));
+        Self { client, node, rewound: Notify::new(), listing: Mutex::new(()) }
     }
 
     pub(crate) async fn state(&self, group: &Name, key: &str, child: &ChildRecord) -> ChildState {
-        let read = futures::try_join!(self.bus.read(Stream::Desired, key), self.bus.read(Stream::Status, key));
-        let (message, status) = match read {
-            Ok(both) => both,
-            Err(error) => return ChildState::Held(bus_fault(error)),
-        };
-        let mut snapshot = ChildSnapshot::default();
-        message.into_iter().for_each(|stored| snapshot.take(Stream::Desired, stored));
-        status.into_iter().for_each(|stored| snapshot.take(Stream::Status, stored));
-        snapshot.state(group, key, child)
-    }
-
-    async fn replay(&self, stream: Stream, filter: &str, take: impl FnMut(Stored)) -> Result<(), Fault> {
-        let _guard = self.listing.lock().await;
-        self.bus.replay(stream, filter, Consumer::Named(&consumer(&self.node)), take).await.map_err(bus_fault)
+        match self.client.get(key).await {
+            Ok(stored) => ChildSnapshot(stored).state(group, key, child),
+            Err(error) => ChildState::Held(bus_fault(error)),
+        }
     }
 
     /// Lists the children of all the node's groups, by key.
     pub(crate) async fn list(&self) -> Result<BTreeMap<String, ChildSnapshot>, Fault> {
-        let mut all = BTreeMap::<_, ChildSnapshot>::new();
+        let mut fleet = Fleet::default();
         for filter in filters(&self.node) {
             for stream in [Stream::Desired, Stream::Status] {
-                self.replay(stream, &filter, |stored| all.entry(stored.key.clone()).or_default().take(stream, stored))
-                    .await?;
+                let _guard = self.listing.lock().await;
+                self.client.replay(&mut fleet, stream, &filter).await.map_err(bus_fault)?;
             }
         }
-        Ok(all)
+        Ok(fleet.0.into_iter().map(|(key, stored)| (key, ChildSnapshot(stored))).collect())
     }
 
     /// Reads the node agent's status, with the time at which NATS stored it.
     pub(crate) async fn node_status(&self) -> Result<Option<Stored>, Fault> {
-        let mut last = None;
-        self.replay(Stream::Status, &agent(&self.node), |stored| last = Some(stored)).await?;
+        let _guard = self.listing.lock().await;
+        let (key, name, mut last) = (agent(&self.node), consumer(&self.node), None);
+        let replay = self.client.bus.replay(Stream::Status, &key, Consumer::Named(&name), |stored| last = Some(stored));
+        replay.await.map_err(bus_fault)?;
         Ok(last)
     }
 
     /// Publishes `spec`, or else a tombstone, if the child's generation is `last`. Returns the new generation.
     pub(crate) async fn send(&self, group: &Name, key: &str, spec: Option<&Value>, last: u64) -> Result<u64, Fault> {
-        let body = message(group, spec).to_string();
-        self.bus.write(Stream::Desired, key, body.into(), Some(last)).await.map_err(bus_fault)
+        self.client.publish(key, &desired(group, spec), last).await.map_err(bus_fault)
     }
 }
 
@@ -196,13 +166,16 @@ impl ChildSnapshot {
         // The write is conditional, so sending again is right for both.
         let is_current = |(ours, _): &(u64, Time)| {
             self.generation() >= *ours
-                && self.body() == message(group, child.spec.as_ref())
-                && !self.answer().is_some_and(|(revision, status)| status.is_rewound() || *revision < child.revision)
+                && self.body() == body_of(&desired(group, child.spec.as_ref()))
+                && !self
+                    .0
+                    .current()
+                    .is_some_and(|stored| stored.status.is_rewound() || stored.revision < child.revision)
         };
         let Some((_, sent_at)) = child.sent.filter(is_current) else { return ChildState::Send(self.generation()) };
         let is_overdue = sent_at.left_of(ANSWER_TIMEOUT, Time::now()).is_none();
-        let Some((revision, status)) = self.answer() else {
-            return match (is_overdue, &self.status, &child.spec) {
+        let Some(StoredStatus { revision, status, .. }) = self.0.current() else {
+            return match (is_overdue, self.0.status(), &child.spec) {
                 (false, ..) => pending(),
                 // Nothing has ever served the child, as for a misspelt plugin. The tombstone stays for whatever does.
                 (true, None, None) if !child.was_served => ChildState::Deleted,
@@ -213,18 +186,16 @@ impl ChildSnapshot {
                 }
             };
         };
-        let reason = match (status.state, &status.reason) {
-            (State::Ready, _) => return ChildState::Ready(status.result.clone(), *revision),
-            (State::Deleted, _) => return ChildState::Deleted,
-            (_, None) => return pending(),
-            (_, Some(Code::Known(reason))) => *reason,
-            (_, Some(Code::Newer(_))) => Reason::PartPending,
+        let mut fault = match Outcome::of(status, Reason::PartPending) {
+            Outcome::Ready => return ChildState::Ready(status.result.clone(), *revision),
+            Outcome::Deleted => return ChildState::Deleted,
+            Outcome::Pending => return pending(),
+            Outcome::Failed(fault) => fault.with_prefix(&format!("its {kind}")),
         };
-        let fault = if status.state == State::Reconciling { Fault::passing } else { Fault::stalled };
-        let fault = fault(reason, format!("its {kind}: {}", status.message.as_deref().unwrap_or_default()));
-        ChildState::Held(fault.with_policy(status.policy.as_deref()).with_hint(match reason {
-            Reason::VolumeInUse => "Stop what holds it. For a workload's claim, delete that workload or drain its node",
-            _ => status.hint.as_deref().unwrap_or(reason.fix()),
-        }))
+        if fault.reason == Reason::VolumeInUse {
+            fault =
+                fault.with_hint("Stop what holds it. For a workload's claim, delete that workload or drain its node");
+        }
+        ChildState::Held(fault)
     }
 }

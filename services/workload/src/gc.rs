@@ -31,7 +31,7 @@ pub(crate) struct GarbageCollector {
 impl GarbageCollector {
     pub(crate) async fn keep_deleting_children(&self) -> Infallible {
         loop {
-            let mut session = self.children.bus.session().await;
+            let mut session = self.children.client.bus.session().await;
             let pause = match self.delete_children().await {
                 Ok(()) => CHILDREN_PERIOD,
                 Err(fault) if fault.reason == Reason::NatsDenied => {
