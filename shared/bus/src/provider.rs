@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 
 use async_nats::service::PingResponse;
-use pillion_schemas::Key;
 
 pub(crate) const PING: &str = "$SRV.PING";
 
@@ -25,13 +24,6 @@ pub struct Provider {
 }
 
 impl Provider {
-    pub fn serves(&self, key: &Key) -> bool {
-        let first = key.name.as_str().split('.').next();
-        self.kind == key.kind.as_str()
-            && (self.scope == "*" || self.scope == key.scope.as_str())
-            && self.name_prefix.as_deref().is_none_or(|prefix| Some(prefix) == first)
-    }
-
     pub(crate) fn metadata(&self) -> HashMap<String, String> {
         let fields = [
             ("kind", Some(self.kind.as_str())),
