@@ -1,4 +1,4 @@
-//! Desired messages, and the files that hold them.
+//! Fuzzes desired messages, and the files that hold them.
 
 use std::path::Path;
 
@@ -7,10 +7,10 @@ use pillion_schemas::kinds::{self, claim, image, ingress, node, proxy, volume, w
 use pillion_schemas::{Change, Desired, Invalid, Key, Kind, decode};
 use serde_json::{Value, json};
 
-use crate::{assert_one_line, parse, plain};
+use crate::assertions::assert_one_line;
 
-/// JSON or MessagePack, as a message for every kind.
-pub fn message(body: &[u8]) {
+/// Reads JSON or MessagePack as a message for every kind.
+pub(crate) fn message(body: &[u8]) {
     let tree = match decode::tree(body) {
         Ok(tree) => tree,
         Err(invalid) => return assert_one_line(invalid),
@@ -22,13 +22,13 @@ pub fn message(body: &[u8]) {
         let verdict = |tree| (kind.validate)(&key(kind.name), tree).map(|checked| checked.warnings);
         assert_eq!(verdict(&tree).inspect_err(|invalid| assert_one_line(invalid)), verdict(&from_json));
     }
-    stays::<claim::Claim>(body);
-    stays::<image::Image>(body);
-    stays::<ingress::Ingress>(body);
-    stays::<node::Node>(body);
-    stays::<proxy::Proxy>(body);
-    stays::<volume::Volume>(body);
-    stays::<workload::Workload>(body);
+    round_trips::<claim::Claim>(body);
+    round_trips::<image::Image>(body);
+    round_trips::<ingress::Ingress>(body);
+    round_trips::<node::Node>(body);
+    round_trips::<proxy::Proxy>(body);
+    round_trips::<volume::Volume>(body);
+    round_trips::<workload::Workload>(body);
 }
 
 fn key(kind: &str) -> Key {
@@ -36,7 +36,7 @@ fn key(kind: &str) -> Key {
 }
 
 /// A spec that is accepted is the same after it is stored, and after it is exported and applied.
-fn stays<K: Kind>(body: &[u8]) {
+fn round_trips<K: Kind>(body: &[u8]) {
     let key = key(K::NAME);
     let Ok(Desired { change: Change::Apply(spec), .. }) = Desired::decode::<K>(&key, body) else { return };
     assert_eq!(rmp_serde::from_slice::<K::Spec>(&rmp_serde::to_vec_named(&spec).unwrap()).unwrap(), spec);
@@ -45,25 +45,16 @@ fn stays<K: Kind>(body: &[u8]) {
 }
 
 /// With no extension in `name`, the contents tell the format.
-pub fn file(name: &str, bytes: &[u8]) {
+pub(crate) fn file(name: &str, bytes: &[u8]) {
     let file = match File::new(Path::new(name), bytes) {
         Ok(file) => file,
         Err(problem) => return assert_one_line(problem),
     };
-    // Placing a problem parses the file again.
+    // Locating a problem parses the file again.
     for item in file.items().take(2) {
         let invalid = validate(item.value).err().unwrap_or_else(|| at_last_field(item.value));
-        assert_one_line(item.origin.place(&invalid));
+        assert_one_line(item.locate(&invalid));
     }
-}
-
-/// What the quick reader takes, the full one reads the same.
-pub fn yaml(bytes: &[u8]) {
-    let Ok(text) = parse::text(bytes) else { return };
-    let mut quick = Vec::new();
-    let Some(()) = plain::read(&text, &mut |value| quick.push(decode::Tree(value))) else { return };
-    let values = |trees: Vec<decode::Tree>| Vec::from_iter(trees.into_iter().map(|t| t.0).filter(|v| !v.is_null()));
-    assert_eq!(Ok(values(quick)), parse::yaml(&text).map(values).map_err(|error| error.to_string()), "{text:?}");
 }
 
 fn validate(item: &Value) -> Result<(), Invalid> {

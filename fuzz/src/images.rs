@@ -1,36 +1,12 @@
-//! What a registry sends.
+//! Fuzzes what a registry sends.
 
 use std::sync::Arc;
 
+use pillion_oci::fuzzing::*;
 use tar::{EntryType, Header};
 
-use crate::layer::{Listing, MAX_WEIGHT, list};
-use crate::manifest::{Configuration, ImagePlatform, Manifest, describe_platforms};
-use crate::programs::{Judge, judge_entry_point, judge_envoy};
-use crate::rootfs::{Rootfs, Undecided};
-
-/// With [`Error`], stands in for the type at the root of `pillion-oci`.
-#[derive(Debug, PartialEq)]
-pub enum Verdict {
-    Good,
-    Bad(String),
-}
-
-#[derive(Debug, PartialEq)]
-pub struct Error(String);
-
-impl Error {
-    pub fn unknown(cause: impl Into<String>) -> Self {
-        Self(cause.into())
-    }
-
-    pub fn costly(cause: impl Into<String>) -> Self {
-        Self(cause.into())
-    }
-}
-
-/// A tar, plain or compressed. Checksums are put right, or hardly any changed header would be read.
-pub fn layer(bytes: &[u8]) {
+/// The input is a tar, plain or compressed. Checksums are put right, or hardly any changed header would be read.
+pub(crate) fn layer(bytes: &[u8]) {
     let mut bytes = bytes.to_vec();
     for block in bytes.as_chunks_mut::<512>().0.iter_mut().filter(|block| block[257..].starts_with(b"ustar")) {
         let mut header = Header::from_byte_slice(block).clone();
@@ -40,8 +16,8 @@ pub fn layer(bytes: &[u8]) {
     assert!(list(&bytes[..]).map_or(0, |listing| listing.weight()) <= MAX_WEIGHT);
 }
 
-/// A manifest or a configuration, and then layers from the top down, with an empty line after each.
-pub fn image(bytes: &[u8]) {
+/// The input is a manifest or a configuration, and then layers from the top down, with an empty line after each.
+pub(crate) fn image(bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes);
     let (document, layers) = text.split_once("\n\n").unwrap_or((&text, ""));
     let node = ImagePlatform::from(&"linux/arm64".parse().unwrap());
@@ -50,7 +26,7 @@ pub fn image(bytes: &[u8]) {
     }
     let Ok(Configuration { platform, config: Some(launch) }) = serde_json::from_str(document) else { return };
     assert!(platform.runs(&platform));
-    let layers: Vec<_> = layers.split("\n\n").take(8).filter_map(described).map(Arc::new).collect();
+    let layers: Vec<_> = layers.split("\n\n").take(8).filter_map(layer_from_lines).map(Arc::new).collect();
     for judge in [judge_envoy as Judge, judge_entry_point] {
         let from = |layers, whole| judge(&Rootfs::new(layers, whole), &launch, &platform.architecture);
         let verdict = match from(&layers, true) {
@@ -67,7 +43,7 @@ pub fn image(bytes: &[u8]) {
 }
 
 /// Each line is a tar's letter for a type, a path, a space, and a link's target or a file's contents.
-fn described(lines: &str) -> Option<Listing> {
+fn layer_from_lines(lines: &str) -> Option<Listing> {
     let mut tar = tar::Builder::new(Vec::new());
     for line in lines.lines() {
         let (path, rest) = line.get(1..)?.split_once(' ')?;

@@ -1,8 +1,9 @@
-//! The short texts inside messages, flags, statuses and headers.
+//! Fuzzes the short texts inside messages, flags, statuses and headers.
 
 use std::fmt::{Debug, Display};
 use std::str::FromStr;
 
+use pillion_oci::fuzzing::Challenge;
 use pillion_schemas::kinds::image::{Template, Version};
 use pillion_schemas::kinds::proxy::{Bind, XdsAddress};
 use pillion_schemas::kinds::workload::{Label, Mode, PortRef, Span};
@@ -12,15 +13,14 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
-use crate::assert_one_line;
-use crate::auth::Challenge;
+use crate::assertions::assert_one_line;
 
-pub fn name(bytes: &[u8]) {
+pub(crate) fn name(bytes: &[u8]) {
     let Ok(text) = str::from_utf8(bytes) else { return };
     printed::<Key>(text);
     if let Some(image) = printed::<Reference>(text) {
         Version::in_tag(&image);
-        // As the resolver pins it.
+        // The resolver pins an image by adding a digest.
         let digest = format!("sha256:{}", "0".repeat(64)).parse().ok();
         printed::<Reference>(&Reference { digest, ..image }.to_string()).unwrap();
     }
@@ -45,7 +45,7 @@ pub fn name(bytes: &[u8]) {
     assert_one_line(text::quote(text));
 }
 
-/// As a `WWW-Authenticate` value, and as a value inside one.
+/// Parses the text as a `WWW-Authenticate` value, and as a value inside one.
 fn challenge(text: &str) {
     Challenge::parse(text);
     if text.bytes().all(|byte| matches!(byte, b' '..=b'~') && !matches!(byte, b'"' | b'\\')) {

@@ -22,6 +22,8 @@ use pillion_schemas::{Key, Kind, Segment};
 use pillion_sys::UsageError;
 
 use host::Host;
+// These parsers are public only for `fuzz/`.
+pub use host::{HostNetwork, default_interface};
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:

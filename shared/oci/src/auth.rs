@@ -129,14 +129,14 @@ async fn ask_helper(name: &str, server: &str) -> Result<Option<Credentials>, Err
 }
 
 #[derive(Debug, PartialEq)]
-pub(crate) enum Challenge {
+pub enum Challenge {
     Basic,
     Bearer { realm: String, service: Option<String> },
 }
 
 impl Challenge {
     /// Returns the first challenge in a `WWW-Authenticate` value that pillion can answer.
-    pub(crate) fn parse(header: &str) -> Option<Self> {
+    pub fn parse(header: &str) -> Option<Self> {
         http_auth::ChallengeParser::new(header).flatten().find_map(|challenge| {
             let parameter = |wanted: &str| {
                 let (_, value) = challenge.params.iter().find(|(name, _)| name.eq_ignore_ascii_case(wanted))?;

@@ -12,7 +12,7 @@ use tar::EntryType;
 /// One layer may inflate to this many bytes.
 pub(crate) const MAX_INFLATED: u64 = 2 << 30;
 /// The listings of one image may have this [`Listing::weight`], which is about 200,000 files.
-pub(crate) const MAX_WEIGHT: usize = 8 << 20;
+pub const MAX_WEIGHT: usize = 8 << 20;
 /// An entry's headers need a limit, since the tar reader holds a long name in memory, whatever its length.
 const MAX_HEADERS: u64 = 1 << 20;
 /// The window may be 16 MiB. zstd's levels up to 19 use half of that.
@@ -44,7 +44,7 @@ pub(crate) enum File {
 
 /// Paths are kept as hashes, under a random key so that no image can arrange a collision.
 #[derive(Default)]
-pub(crate) struct Listing {
+pub struct Listing {
     nodes: HashMap<u64, Inode>,
     link_bytes: usize,
 }
@@ -71,7 +71,7 @@ impl Listing {
     }
 
     /// Estimates the listing's bytes in memory.
-    pub(crate) fn weight(&self) -> usize {
+    pub fn weight(&self) -> usize {
         self.nodes.len() * 40 + self.link_bytes
     }
 
@@ -123,7 +123,7 @@ fn too_large() -> io::Error {
 }
 
 /// Reads a layer, plain or compressed. Like the engines, it goes by the first bytes and not by the media type.
-pub(crate) fn list(mut layer: impl BufRead) -> io::Result<Listing> {
+pub fn list(mut layer: impl BufRead) -> io::Result<Listing> {
     let mut magic = [0; 4];
     layer.read_exact(&mut magic)?;
     let layer = magic.chain(layer);

@@ -21,3 +21,12 @@ pub use auth::{Credentials, credentials};
 pub use inspect::{Inspector, VerdictCache};
 pub use settings::RegistryArgs;
 pub use verdict::{Error, Finding, Unknown, Verdict};
+
+/// These parsers are public only for `fuzz/`.
+pub mod fuzzing {
+    pub use crate::auth::Challenge;
+    pub use crate::layer::{Listing, MAX_WEIGHT, list};
+    pub use crate::manifest::{Configuration, Descriptor, ImagePlatform, Manifest, RunConfig, describe_platforms};
+    pub use crate::programs::{Judge, judge_entry_point, judge_envoy};
+    pub use crate::rootfs::{Rootfs, Undecided};
+}

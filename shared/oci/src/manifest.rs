@@ -12,14 +12,14 @@ pub(crate) const ACCEPTED: &str = "application/vnd.oci.image.index.v1+json, appl
 
 #[derive(Deserialize)]
 #[serde(untagged)]
-pub(crate) enum Manifest {
+pub enum Manifest {
     Index { manifests: Vec<Descriptor> },
     Image { config: Descriptor, layers: Vec<Descriptor> },
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) struct Descriptor {
+pub struct Descriptor {
     #[serde(default)]
     pub(crate) media_type: String,
     pub(crate) digest: Digest,
@@ -29,16 +29,16 @@ pub(crate) struct Descriptor {
 }
 
 #[derive(Deserialize)]
-pub(crate) struct Configuration {
+pub struct Configuration {
     #[serde(flatten)]
-    pub(crate) platform: ImagePlatform,
-    pub(crate) config: Option<RunConfig>,
+    pub platform: ImagePlatform,
+    pub config: Option<RunConfig>,
 }
 
 /// This part of a configuration says how a container of the image starts.
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub(crate) struct RunConfig {
+pub struct RunConfig {
     pub(crate) entrypoint: Option<Vec<String>>,
     pub(crate) cmd: Option<Vec<String>>,
     pub(crate) env: Option<Vec<String>>,
@@ -47,9 +47,9 @@ pub(crate) struct RunConfig {
 
 /// An image claims this platform, and its programs may not match it.
 #[derive(Deserialize)]
-pub(crate) struct ImagePlatform {
+pub struct ImagePlatform {
     os: String,
-    pub(crate) architecture: String,
+    pub architecture: String,
     variant: Option<String>,
 }
 
@@ -84,13 +84,13 @@ impl ImagePlatform {
     }
 
     /// A processor runs lower variants, but not higher ones.
-    pub(crate) fn runs(&self, image: &Self) -> bool {
+    pub fn runs(&self, image: &Self) -> bool {
         (&self.os, &self.architecture) == (&image.os, &image.architecture) && image.level() <= self.level()
     }
 
     /// Returns the entry that the node's engine would pull: the highest variant that it runs, and the first of equals.
     /// If there is none, any entry without a platform, such as a nested index, may be the one.
-    pub(crate) fn choose<'a>(&self, entries: &'a [Descriptor]) -> Vec<&'a Descriptor> {
+    pub fn choose<'a>(&self, entries: &'a [Descriptor]) -> Vec<&'a Descriptor> {
         let labelled = images(entries).filter(|entry| entry.platform.as_ref().is_some_and(|label| self.runs(label)));
         match labelled.min_by_key(|entry| Reverse(entry.platform.as_ref().map(Self::level))) {
             Some(entry) => vec![entry],
@@ -107,7 +107,7 @@ fn images(entries: &[Descriptor]) -> impl Iterator<Item = &Descriptor> {
     })
 }
 
-pub(crate) fn describe_platforms(entries: &[Descriptor]) -> String {
+pub fn describe_platforms(entries: &[Descriptor]) -> String {
     let labels: Vec<_> = images(entries).filter_map(|entry| Some(entry.platform.as_ref()?.to_string())).collect();
     if labels.is_empty() { "no platform".into() } else { labels.join(", ") }
 }

@@ -54,14 +54,10 @@ fn not_elf(path: &str) -> Undecided {
 }
 
 /// A judge asks for more layers only while those could change the verdict.
-pub(crate) type Judge = fn(&Rootfs<'_>, &RunConfig, &str) -> Result<Verdict, Undecided>;
+pub type Judge = fn(&Rootfs<'_>, &RunConfig, &str) -> Result<Verdict, Undecided>;
 
 /// Judges the one program that the engine starts.
-pub(crate) fn judge_entry_point(
-    rootfs: &Rootfs<'_>,
-    run: &RunConfig,
-    architecture: &str,
-) -> Result<Verdict, Undecided> {
+pub fn judge_entry_point(rootfs: &Rootfs<'_>, run: &RunConfig, architecture: &str) -> Result<Verdict, Undecided> {
     let Some(first) = run.entrypoint.iter().chain(&run.cmd).flatten().next() else {
         return Ok(Verdict::Bad("it has no entry point".into()));
     };
@@ -76,7 +72,7 @@ pub(crate) fn judge_entry_point(
 }
 
 /// Judges Envoy, and what starts it.
-pub(crate) fn judge_envoy(rootfs: &Rootfs<'_>, run: &RunConfig, architecture: &str) -> Result<Verdict, Undecided> {
+pub fn judge_envoy(rootfs: &Rootfs<'_>, run: &RunConfig, architecture: &str) -> Result<Verdict, Undecided> {
     let bad = |why: String| Ok(Verdict::Bad(why));
     let fault = |program: &(String, File)| cannot_run(program, architecture);
 

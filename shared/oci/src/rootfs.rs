@@ -12,14 +12,14 @@ const MAX_LINKS: usize = 40;
 /// One verdict may take this many lookups. A real image takes a few thousand, and none may hold up the service.
 const MAX_STEPS: usize = 200_000;
 
-pub(crate) struct Rootfs<'a> {
+pub struct Rootfs<'a> {
     /// The top layer comes first.
     layers: &'a [Arc<Listing>],
     has_every_layer: bool,
     steps: Cell<usize>,
 }
 
-pub(crate) enum Undecided {
+pub enum Undecided {
     /// The answer lies in a layer that has not been read.
     ReadMore,
     TooManySteps,
@@ -31,7 +31,7 @@ pub(crate) enum Undecided {
 pub(crate) type Found = Result<Option<(String, File)>, Undecided>;
 
 impl<'a> Rootfs<'a> {
-    pub(crate) fn new(layers: &'a [Arc<Listing>], has_every_layer: bool) -> Self {
+    pub fn new(layers: &'a [Arc<Listing>], has_every_layer: bool) -> Self {
         Self { layers, has_every_layer, steps: Cell::new(0) }
     }
 

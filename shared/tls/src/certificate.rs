@@ -25,7 +25,7 @@ pub struct Certificate {
 }
 
 impl Certificate {
-    pub(crate) fn read(role: &str, der: &[u8]) -> Option<Self> {
+    pub fn read(role: &str, der: &[u8]) -> Option<Self> {
         let (_, parsed) = x509_parser::parse_x509_certificate(der).ok()?;
         let time = |time: ASN1Time| UNIX_EPOCH + Duration::from_secs(time.timestamp().try_into().unwrap_or(0));
         let alternatives = parsed.subject_alternative_name().ok().flatten();
@@ -58,11 +58,11 @@ impl Certificate {
         all.max_by_key(|certificate| certificate.not_after)
     }
 
-    pub(crate) fn named(&self) -> String {
+    pub fn named(&self) -> String {
         format!("{} ({})", self.role, quote(&self.subject))
     }
 
-    pub(crate) fn check_dates(&self, now: Timestamp) -> Result<(), Fault> {
+    pub fn check_dates(&self, now: Timestamp) -> Result<(), Fault> {
         let invalid = |problem| Fault::stalled(Reason::CertificateExpired, format!("{} {problem}", self.named()));
         if now > self.not_after {
             Err(invalid(format!("expired on {}", self.not_after)))

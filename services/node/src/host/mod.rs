@@ -11,7 +11,7 @@ use std::sync::{Arc, OnceLock};
 
 use pillion_schemas::kinds::Platform;
 
-pub(crate) use networks::HostNetwork;
+pub use networks::{HostNetwork, default_interface};
 pub(crate) use usage::MemoryUsage;
 
 #[derive(Clone, Debug)]
@@ -54,7 +54,7 @@ impl Host {
             clocks: self.cpu_times()?.iter().map(|(core, _)| self.clock(core)).collect(),
             memory_bytes: self.memory()?.total,
             addresses: networks::addresses()?,
-            default_interface: networks::default_interface(&routes("route"), &routes("ipv6_route")),
+            default_interface: default_interface(&routes("route"), &routes("ipv6_route")),
             instance_type: self.read("sys/class/dmi/id/product_name").ok().filter(|name| on_ec2 && name.contains('.')),
         })
     }

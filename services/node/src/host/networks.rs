@@ -8,7 +8,7 @@ use ipnet::IpNet;
 use pillion_schemas::Segment;
 
 #[derive(Clone)]
-pub(crate) struct HostNetwork {
+pub struct HostNetwork {
     pub(crate) name: Segment,
     members: Members,
 }
@@ -55,7 +55,7 @@ pub(super) fn addresses() -> io::Result<Vec<(String, IpAddr)>> {
 }
 
 /// Returns the interface of the preferred default route, from the kernel's two tables. IPv4 comes first.
-pub(super) fn default_interface(v4: &str, v6: &str) -> Option<String> {
+pub fn default_interface(v4: &str, v6: &str) -> Option<String> {
     let route = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
         [interface, "00000000", _, _, _, _, metric, "00000000", _, _, _] => {
             Some((4, metric.parse().ok()?, interface.to_owned()))

@@ -15,7 +15,9 @@ use secrecy::{ExposeSecret, SecretString};
 use serde_json::{Value, json};
 
 pub use listeners::static_listeners;
-use settings::{Environment, Settings, environment};
+// This parser is public only for `fuzz/`.
+pub use settings::Settings;
+use settings::{Environment, environment};
 
 use crate::connector::XdsConnection;
 use crate::probe::node_metadata;

@@ -22,7 +22,7 @@ pub(super) enum SinkAddress {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Settings {
+pub struct Settings {
     pub(super) statsd: Option<SinkAddress>,
     pub(super) dogstatsd: Option<SinkAddress>,
     pub(super) tags: Vec<(String, String)>,
@@ -38,11 +38,7 @@ pub(super) struct Settings {
 }
 
 impl Settings {
-    pub(super) fn read(
-        config: Option<&Map<String, Value>>,
-        xds: Xds,
-        environment: &Environment,
-    ) -> Result<Self, Fault> {
+    pub fn read(config: Option<&Map<String, Value>>, xds: Xds, environment: &Environment) -> Result<Self, Fault> {
         let mut settings = Self::default();
         for (key, value) in config.into_iter().flatten().filter(|(_, value)| !value.is_null() && *value != "") {
             let key = key.to_lowercase();

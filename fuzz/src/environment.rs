@@ -1,17 +1,19 @@
-//! What comes from Consul and from the kernel.
+//! Fuzzes what comes from Consul and from the kernel.
 
 use std::os::unix::ffi::OsStrExt;
 use std::time::{Duration, UNIX_EPOCH};
 
+use pillion_envoy::bootstrap::Settings;
+use pillion_node::{HostNetwork, default_interface};
 use pillion_schemas::kinds::proxy::Xds;
+use pillion_sys::mounts;
+use pillion_tls::Certificate;
 use serde_json::json;
 
-use crate::certificate::Certificate;
-use crate::envoy_settings::Settings;
-use crate::{assert_one_line, mounts, networks};
+use crate::assertions::assert_one_line;
 
-/// In DER.
-pub fn certificate(bytes: &[u8]) {
+/// The input is a certificate in DER.
+pub(crate) fn certificate(bytes: &[u8]) {
     let Some(certificate) = Certificate::read("it", bytes) else { return };
     assert_one_line(certificate.named());
     for now in [UNIX_EPOCH, UNIX_EPOCH + Duration::from_secs(1 << 40)] {
@@ -20,8 +22,8 @@ pub fn certificate(bytes: &[u8]) {
     }
 }
 
-/// The end of a key in a proxy's `Config`, a space, and its value as JSON or as text.
-pub fn setting(bytes: &[u8]) {
+/// The input is the end of a key in a proxy's `Config`, a space, and its value as JSON or as text.
+pub(crate) fn setting(bytes: &[u8]) {
     let Some((key, text)) = str::from_utf8(bytes).ok().and_then(|text| text.split_once(' ')) else { return };
     let config = json!({format!("envoy_{key}"): serde_json::from_str(text).unwrap_or_else(|_| json!(text))});
     let environment = [("HOST_IP", "192.0.2.1"), ("URL", "udp://${HOST_IP}:1")];
@@ -29,12 +31,12 @@ pub fn setting(bytes: &[u8]) {
     Settings::read(config.as_object(), Xds::V3, &environment).err().into_iter().for_each(assert_one_line);
 }
 
-/// A mount point, a table of routes, or a host network's flag.
-pub fn host(bytes: &[u8]) {
+/// The input is a mount point, a table of routes, or a host network's flag.
+pub(crate) fn host(bytes: &[u8]) {
     mounts::unescape(bytes);
     let escape = |byte: &u8| if b" \t\n\\".contains(byte) { format!("\\{byte:03o}").into() } else { vec![*byte] };
     assert_eq!(mounts::unescape(&Vec::from_iter(bytes.iter().flat_map(escape))).as_os_str().as_bytes(), bytes);
     let text = String::from_utf8_lossy(bytes);
-    networks::default_interface(&text, "");
-    let _ = text.parse::<networks::HostNetwork>();
+    default_interface(&text, "");
+    let _ = text.parse::<HostNetwork>();
 }
