@@ -10,14 +10,14 @@ use crate::output::note;
 #[derive(clap::Args)]
 pub(crate) struct Confirm {
     /// Do not ask for confirmation
-    #[arg(short, long, env = "PILLION_YES", value_parser = pillion_consul::boolean)]
+    #[arg(short, long, env = "PILLION_YES", value_parser = pillion_sys::boolean)]
     yes: bool,
 }
 
 #[derive(Clone, Copy, clap::Args)]
 pub(crate) struct DryRun {
     /// Only list what would be changed
-    #[arg(long = "dry-run", env = "PILLION_DRY_RUN", value_parser = pillion_consul::boolean)]
+    #[arg(long = "dry-run", env = "PILLION_DRY_RUN", value_parser = pillion_sys::boolean)]
     pub(crate) is_on: bool,
 }
 

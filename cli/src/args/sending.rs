@@ -10,7 +10,7 @@ use crate::output::{Output, messages, status};
 #[derive(clap::Args)]
 pub(crate) struct Sending {
     /// Wait until every resource is ready or deleted; stop early if one is stalled or rejected
-    #[arg(long, env = "PILLION_WAIT", value_parser = pillion_consul::boolean)]
+    #[arg(long, env = "PILLION_WAIT", value_parser = pillion_sys::boolean)]
     wait: bool,
     /// How long to wait; implies --wait [default: 5m, or 10s for a scope that no service serves]
     #[arg(long, env = "PILLION_TIMEOUT", value_name = "DURATION", value_parser = pillion_sys::span)]

@@ -25,7 +25,7 @@ pub(crate) struct Audit {
     #[arg(long, env = "PILLION_SKIP", value_name = "CHECK", value_delimiter = ',')]
     skip: Vec<Check>,
     /// Exit with 0 if there is no finding, even when something could not be checked; Nomad must answer
-    #[arg(long, env = "PILLION_ALLOW_UNCHECKED", value_parser = pillion_consul::boolean)]
+    #[arg(long, env = "PILLION_ALLOW_UNCHECKED", value_parser = pillion_sys::boolean)]
     allow_unchecked: bool,
     /// How long a volume may stay with an allocation that has ended
     #[arg(long, env = "PILLION_GRACE", value_name = "DURATION", default_value = "2m", value_parser = pillion_sys::span)]

@@ -22,7 +22,7 @@ pub(crate) struct Dev {
     /// A file or directory of resources to apply
     path: Option<PathBuf>,
     /// Stop once everything is ready; exit 1 if something is not
-    #[arg(long, env = "PILLION_ONCE", value_parser = pillion_consul::boolean)]
+    #[arg(long, env = "PILLION_ONCE", value_parser = pillion_sys::boolean)]
     once: bool,
 }
 

@@ -103,7 +103,7 @@ impl Export {
             None => consul.agent().await.map_err(agent_failed)?.primary_datacenter.parse()?,
         };
         let listing = consul.config_entries(datacenter.as_str(), ENTRY_KIND).await.map_err(explained)?;
-        let has_acls = !matches!(consul.token_facts().await, Ok(None));
+        let has_acls = !matches!(consul.token_info().await, Ok(None));
         let caveat = match (listing.is_filtered, has_acls) {
             (true, _) => "; there are more, which the token may not read",
             (false, true) => "; any that the token may not read are left out",

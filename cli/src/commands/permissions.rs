@@ -75,13 +75,13 @@ pub(crate) struct Permissions {
     #[arg(long, value_name = "NAME")]
     service: Vec<ConsulName>,
     /// Let ingress write service-defaults, for `manage_protocols`
-    #[arg(long, env = "PILLION_MANAGE_PROTOCOLS", value_parser = pillion_consul::boolean)]
+    #[arg(long, env = "PILLION_MANAGE_PROTOCOLS", value_parser = pillion_sys::boolean)]
     manage_protocols: bool,
     /// What pillion-nomad's --cluster is
     #[arg(long, env = "PILLION_CLUSTER", value_name = "NAME", default_value = "main")]
     cluster: Segment,
     /// Let pillion-nomad pin and undo
-    #[arg(long, env = "PILLION_PIN", value_parser = pillion_consul::boolean)]
+    #[arg(long, env = "PILLION_PIN", value_parser = pillion_sys::boolean)]
     pin: bool,
     /// What is printed
     #[arg(short = 'o', long = "output", value_name = "FORMAT", default_value = "text")]

@@ -172,7 +172,7 @@ async fn check_proxy(connector: &XdsConnector<'_>, id: &str) -> Result<Option<Wa
 
 async fn check_token(consul: &Consul, findings: &mut Findings) -> Option<()> {
     let given = consul.token().await.inspect_err(|fault| findings.fail("token", fault)).ok()?.is_some();
-    match consul.token_facts().await {
+    match consul.token_info().await {
         Ok(None) => findings.add("token", Verdict::Ok, "ACLs are off, so none is needed"),
         // The anonymous token may be enough. What follows will tell.
         _ if !given => findings.add("token", Verdict::Ok, "none was given, so the agent's default applies"),

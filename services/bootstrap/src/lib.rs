@@ -40,7 +40,7 @@ pub struct Args {
     #[arg(long, env = "PILLION_OUTPUT_DIR", value_name = "DIR")]
     output_dir: Option<PathBuf>,
     /// Write this service's own Consul token into the bootstrap of each proxy that names none
-    #[arg(long, env = "PILLION_SHARE_TOKEN", value_parser = pillion_consul::boolean)]
+    #[arg(long, env = "PILLION_SHARE_TOKEN", value_parser = pillion_sys::boolean)]
     share_token: bool,
     #[command(flatten)]
     output: output::OutputArgs,

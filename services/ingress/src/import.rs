@@ -14,10 +14,10 @@ pub struct EntryArgs {
     #[arg(long, env = "PILLION_DATACENTER", value_name = "NAME")]
     datacenter: Option<Segment>,
     /// Take over entries that exist
-    #[arg(long, env = "PILLION_ADOPT", value_parser = pillion_consul::boolean)]
+    #[arg(long, env = "PILLION_ADOPT", value_parser = pillion_sys::boolean)]
     adopt: bool,
     /// Write the service-defaults that their listeners need
-    #[arg(long, env = "PILLION_MANAGE_PROTOCOLS", value_parser = pillion_consul::boolean)]
+    #[arg(long, env = "PILLION_MANAGE_PROTOCOLS", value_parser = pillion_sys::boolean)]
     manage_protocols: bool,
 }
 

@@ -38,7 +38,7 @@ pub struct Args {
     #[command(subcommand)]
     command: Option<Command>,
     /// Write each verified image into its node's meta. Without this, nothing in Nomad is changed
-    #[arg(long, env = "PILLION_PIN", value_parser = pillion_consul::boolean)]
+    #[arg(long, env = "PILLION_PIN", value_parser = pillion_sys::boolean)]
     pin: bool,
     #[command(flatten)]
     filter: filter::NodeFilter,

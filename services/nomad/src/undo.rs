@@ -18,7 +18,7 @@ use crate::{CONCURRENCY, ROLES};
   pillion-nomad undo")]
 pub(crate) struct Undo {
     /// Only list what would be given back
-    #[arg(long, env = "PILLION_DRY_RUN", value_parser = pillion_consul::boolean)]
+    #[arg(long, env = "PILLION_DRY_RUN", value_parser = pillion_sys::boolean)]
     dry_run: bool,
     #[command(flatten)]
     filter: NodeFilter,

@@ -12,7 +12,7 @@ use secrecy::{ExposeSecret, SecretString};
 use serde::{Deserialize, Deserializer};
 
 use crate::client::Request;
-use crate::permission::{Coverage, Need};
+use crate::permission::{Coverage, ScopedPermission};
 use crate::{Consul, diagnosis};
 
 #[derive(Clone, Debug, Deserialize)]
@@ -47,7 +47,7 @@ fn acls_are_off(response: &Response) -> bool {
 }
 
 /// Only a rule for the prefix `""` matches an empty name, so that asks about all names.
-fn authorization_check(need: &Need) -> serde_json::Value {
+fn authorization_check(need: &ScopedPermission) -> serde_json::Value {
     let (resource, segment, access) = need.permission.parts();
     let segment = if let Coverage::Named(name) = segment { name } else { "" };
     let scope = [("Namespace", &need.tenancy.namespace), ("Partition", &need.tenancy.partition)];
@@ -57,7 +57,7 @@ fn authorization_check(need: &Need) -> serde_json::Value {
 
 impl Consul {
     /// Returns `None` if ACLs are off, and so any token is ignored.
-    pub async fn token_facts(&self) -> Result<Option<TokenInfo>, Fault> {
+    pub async fn token_info(&self) -> Result<Option<TokenInfo>, Fault> {
         if self.negative_cache().acls_are_off() {
             return Ok(None);
         }
@@ -75,7 +75,7 @@ impl Consul {
     }
 
     /// Returns those of `needs` that the token lacks, or `None` if ACLs are off.
-    pub async fn lacking(&self, needs: &[Need]) -> Result<Option<Vec<Need>>, Fault> {
+    pub async fn lacking(&self, needs: &[ScopedPermission]) -> Result<Option<Vec<ScopedPermission>>, Fault> {
         /// Consul refuses more in one call.
         const MAX_CHECKS: usize = 64;
         #[derive(Deserialize)]

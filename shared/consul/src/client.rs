@@ -5,7 +5,7 @@ use std::sync::Arc;
 use pillion_http::{Address, Client, Response, SendError, redacted, secret_header};
 use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::{Fault, Reason};
-use pillion_tls::transport::{self, Breakdown};
+use pillion_tls::transport::{self, ConnectionError};
 use pillion_tls::{Certificate, Identity, Product};
 use reqwest::StatusCode;
 use reqwest::header::HeaderValue;
@@ -210,7 +210,7 @@ impl Consul {
             return diagnosis::not_consul(self.address());
         }
         match self.shared.http.diagnose(error).await {
-            Breakdown::HungUp if self.is_grpc_port().await => diagnosis::not_consul(self.address()),
+            ConnectionError::HungUp if self.is_grpc_port().await => diagnosis::not_consul(self.address()),
             cause => diagnosis::connection_failure(self.address(), cause),
         }
     }

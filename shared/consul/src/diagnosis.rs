@@ -5,7 +5,7 @@
 
 use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::{Fault, Reason};
-use pillion_tls::transport::Breakdown;
+use pillion_tls::transport::ConnectionError;
 use reqwest::StatusCode;
 
 use crate::permission::{Permission, denied};
@@ -125,16 +125,16 @@ pub fn empty_if_enterprise_only<T: Default>(read: Result<T, Fault>) -> Result<T,
     read.or_else(|fault| if is_enterprise_only(&fault) { Ok(T::default()) } else { Err(fault) })
 }
 
-pub(crate) fn connection_failure(at: &str, cause: Breakdown) -> Fault {
+pub(crate) fn connection_failure(at: &str, cause: ConnectionError) -> Fault {
     match cause {
-        Breakdown::Named(fault) => fault,
-        Breakdown::NotTls => Fault::stalled(Reason::SchemeMismatch, format!("Consul at {at} does not speak TLS"))
+        ConnectionError::Tls(fault) => fault,
+        ConnectionError::NotTls => Fault::stalled(Reason::SchemeMismatch, format!("Consul at {at} does not speak TLS"))
             .with_hint(format!("Set `CONSUL_HTTP_ADDR=http://{at}`, or use the agent's HTTPS port")),
         // An agent that is going down does the same, so this cannot be called an overload.
-        Breakdown::HungUp => unreachable(at, "it closed the connection").with_hint(
+        ConnectionError::HungUp => unreachable(at, "it closed the connection").with_hint(
             "If the agent is up, this address has too many connections to it: close some, or raise `limits.http_max_conns_per_client` (200)",
         ),
-        Breakdown::Other(cause) => unreachable(at, cause),
+        ConnectionError::Other(cause) => unreachable(at, cause),
     }
 }
 

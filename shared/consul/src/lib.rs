@@ -26,9 +26,8 @@ pub use config::{ConfigEntry, Listing, PackedEntry, is_unaddressable, is_unknown
 pub use diagnosis::{empty_if_enterprise_only, is_enterprise_only, no_leader, rate_limited};
 pub use discovery::{DiscoveryChain, Instances, Target};
 pub use grpc::{GrpcArgs, GrpcEndpoint};
-pub use permission::{Need, Permission, denied};
+pub use permission::{Permission, ScopedPermission, denied};
 pub use pillion_http::redacted;
-pub use pillion_sys::{boolean, optional_path};
 pub use pillion_tls::{Certificate, Identity};
 pub use services::{Health, RegisterError};
 pub use settings::{ConsulArgs, Endpoint, TenancyArgs, tenancy_name};

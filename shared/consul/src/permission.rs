@@ -93,14 +93,14 @@ impl Permission {
         }
     }
 
-    pub fn within(self, tenancy: &Tenancy) -> Need {
+    pub fn within(self, tenancy: &Tenancy) -> ScopedPermission {
         let mut tenancy = tenancy.clone();
         match self.parts().0 {
             "service" | "intention" => {}
             "operator" => tenancy = Tenancy::default(),
             _ => tenancy.namespace = None,
         }
-        Need { permission: self, tenancy }
+        ScopedPermission { permission: self, tenancy }
     }
 }
 
@@ -117,12 +117,12 @@ impl fmt::Display for Permission {
 
 /// This is a permission together with the namespace and partition where it is needed.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Need {
+pub struct ScopedPermission {
     pub permission: Permission,
     pub tenancy: Tenancy,
 }
 
-impl Need {
+impl ScopedPermission {
     pub fn rule(&self) -> String {
         let blocks = [("namespace", &self.tenancy.namespace), ("partition", &self.tenancy.partition)];
         let blocks = blocks.into_iter().filter_map(|(block, name)| Some((block, name.as_ref()?)));
@@ -138,7 +138,7 @@ impl Need {
     }
 }
 
-impl fmt::Display for Need {
+impl fmt::Display for ScopedPermission {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}{}", self.permission, self.tenancy)
     }
@@ -151,7 +151,7 @@ fn joined(items: impl Iterator<Item = String>, separator: &str) -> String {
 
 /// Makes the fault for a token that lacks `lacking`, or for having no token. Its hint and policy have the rules for
 /// `wanted`.
-pub fn denied(lacking: &[Need], wanted: &[Need], has_token: bool) -> Fault {
+pub fn denied(lacking: &[ScopedPermission], wanted: &[ScopedPermission], has_token: bool) -> Fault {
     let words = joined(lacking.iter().map(ToString::to_string), ", ");
     let (fault, advice) = if has_token {
         (Fault::stalled(Reason::TokenDenied, format!("the token lacks {words}")), "Add to the token's policy")
@@ -163,7 +163,7 @@ pub fn denied(lacking: &[Need], wanted: &[Need], has_token: bool) -> Fault {
     };
     // A hint that was cut short could not be pasted.
     let hints = [
-        format!("{advice}: `{}`", joined(wanted.iter().map(Need::rule), " ")),
+        format!("{advice}: `{}`", joined(wanted.iter().map(ScopedPermission::rule), " ")),
         format!(
             "{advice}: `{}`, or the narrower rules in `policy`",
             joined(wanted.iter().map(|need| need.widened().rule()), " ")
@@ -172,7 +172,7 @@ pub fn denied(lacking: &[Need], wanted: &[Need], has_token: bool) -> Fault {
     let hint = hints.into_iter().find(|hint| hint.len() <= LINE_LIMIT);
     fault
         .with_hint(hint.unwrap_or_else(|| format!("{advice} the rules in `policy`")))
-        .with_policy(Some(&joined(wanted.iter().map(Need::rule), "\n")))
+        .with_policy(Some(&joined(wanted.iter().map(ScopedPermission::rule), "\n")))
 }
 
 #[cfg(test)]

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use pillion_schemas::{Fault, Reason};
 use pillion_sys::{files, read_secret, secret_variable};
-use pillion_tls::transport::{self, Breakdown};
+use pillion_tls::transport::{self, ConnectionError};
 use pillion_tls::{Product, Tls, TlsSettings};
 use reqwest::header::{HeaderMap, HeaderValue};
 use reqwest::{RequestBuilder, StatusCode};
@@ -122,13 +122,13 @@ impl Client {
     }
 
     /// Finds out why a connection failed. It may connect once more, to hear a refusal of the client certificate.
-    pub async fn diagnose(&self, error: &reqwest::Error) -> Breakdown {
-        let cause = Breakdown::of(error, Some(&self.tls));
-        if !matches!(cause, Breakdown::HungUp) {
+    pub async fn diagnose(&self, error: &reqwest::Error) -> ConnectionError {
+        let cause = ConnectionError::of(error, Some(&self.tls));
+        if !matches!(cause, ConnectionError::HungUp) {
             return cause;
         }
         let connection = transport::dial(self.address.host(), self.address.port(), &self.tls);
-        transport::listen_for_refusal(connection, &self.tls).await.map_or(cause, Breakdown::Named)
+        transport::listen_for_refusal(connection, &self.tls).await.map_or(cause, ConnectionError::Tls)
     }
 
     fn build<P>(&self, request: Request<'_, P>, token: Option<HeaderValue>) -> Result<RequestBuilder, SendError> {

@@ -3,7 +3,7 @@
 //! Nomad's errors are plain text, and most are a 500, so this has to match on words.
 
 use pillion_schemas::{Fault, Reason};
-use pillion_tls::transport::Breakdown;
+use pillion_tls::transport::ConnectionError;
 use reqwest::StatusCode;
 
 use crate::Permission;
@@ -77,12 +77,12 @@ pub(crate) fn refusal(at: &str, status: StatusCode, words: &str) -> Fault {
     }
 }
 
-pub(crate) fn connection_failure(at: &str, cause: Breakdown) -> Fault {
+pub(crate) fn connection_failure(at: &str, cause: ConnectionError) -> Fault {
     match cause {
-        Breakdown::Named(fault) => fault,
-        Breakdown::NotTls => Fault::stalled(Reason::SchemeMismatch, format!("Nomad at {at} does not speak TLS"))
+        ConnectionError::Tls(fault) => fault,
+        ConnectionError::NotTls => Fault::stalled(Reason::SchemeMismatch, format!("Nomad at {at} does not speak TLS"))
             .with_hint(format!("Set `NOMAD_ADDR=http://{at}`")),
-        Breakdown::HungUp => unreachable(at, "it closed the connection"),
-        Breakdown::Other(cause) => unreachable(at, cause),
+        ConnectionError::HungUp => unreachable(at, "it closed the connection"),
+        ConnectionError::Other(cause) => unreachable(at, cause),
     }
 }

@@ -3,7 +3,7 @@
 /// Returns the whole blocks whose labels are `wanted`, with nothing that stands around them.
 fn blocks(text: &str, wanted: impl Fn(&str) -> bool) -> Vec<String> {
     let (mut all, mut open) = (Vec::new(), None::<String>);
-    for line in text.trim_start_matches('\u{feff}').lines().map(str::trim) {
+    for line in text.lines().map(str::trim) {
         if let Some(label) = line.strip_prefix("-----BEGIN ") {
             open = wanted(label.trim_end_matches('-')).then(String::new);
         }

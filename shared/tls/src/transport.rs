@@ -16,9 +16,9 @@ pub trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
 
-pub enum Breakdown {
+pub enum ConnectionError {
     /// TLS failed, and the fault names the cause.
-    Named(Fault),
+    Tls(Fault),
     /// The server does not speak TLS.
     NotTls,
     /// The server took the connection, and ended it without a word.
@@ -34,7 +34,7 @@ pub fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a 
     })
 }
 
-impl Breakdown {
+impl ConnectionError {
     pub fn of(error: &(dyn Error + 'static), tls: Option<&Tls>) -> Self {
         use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
         if let Some(error) = causes(error).find_map(|cause| cause.downcast_ref()) {
@@ -62,7 +62,7 @@ impl Breakdown {
             Other(other) => other.0.downcast_ref().cloned(),
             _ => None,
         };
-        fault.map_or_else(|| Self::Other(error.to_string()), Self::Named)
+        fault.map_or_else(|| Self::Other(error.to_string()), Self::Tls)
     }
 }
 
@@ -93,8 +93,8 @@ pub async fn listen_for_refusal(
         return None;
     }
     let heard = tokio::time::timeout(Duration::from_secs(2), async { connection.await?.read_u8().await }).await;
-    match Breakdown::of(&heard.ok()?.err()?, Some(tls)) {
-        Breakdown::Named(fault) => Some(fault),
+    match ConnectionError::of(&heard.ok()?.err()?, Some(tls)) {
+        ConnectionError::Tls(fault) => Some(fault),
         _ => None,
     }
 }
@@ -111,5 +111,5 @@ pub async fn takes_tls<F: Future<Output = io::Result<Box<dyn Socket>>>>(connect:
     let tls = Tls::like_envoy(&GrpcTls { ca: String::new(), identity: None }, "");
     // With no CA, getting as far as the certificate is the answer.
     let ended = tokio::time::timeout(Duration::from_secs(5), connect(tls.clone())).await;
-    matches!(ended, Ok(Err(error)) if matches!(Breakdown::of(&error, Some(&tls)), Breakdown::Named(_)))
+    matches!(ended, Ok(Err(error)) if matches!(ConnectionError::of(&error, Some(&tls)), ConnectionError::Tls(_)))
 }

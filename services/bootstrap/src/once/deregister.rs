@@ -36,7 +36,7 @@ pub(crate) struct Deregister {
     #[arg(long, env = "PILLION_TIMEOUT", value_name = "DURATION", default_value = "20s", value_parser = pillion_sys::span)]
     timeout: Duration,
     /// Only list what would be deregistered
-    #[arg(long, env = "PILLION_DRY_RUN", value_parser = pillion_consul::boolean)]
+    #[arg(long, env = "PILLION_DRY_RUN", value_parser = pillion_sys::boolean)]
     dry_run: bool,
     #[command(flatten)]
     login: LoginArgs,

@@ -42,7 +42,7 @@ pub(crate) struct Once {
     #[arg(long, env = "CONNECT_SIDECAR_FOR", value_name = "ID", value_parser = name)]
     pub(super) sidecar_for: Option<OptionalName>,
     /// Say on standard error what each step has found
-    #[arg(long, env = "PILLION_ENABLE_CONFIG_GEN_LOGGING", value_parser = pillion_consul::boolean, action = Set, num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true", hide_possible_values = true, hide_default_value = true, value_name = "BOOL")]
+    #[arg(long, env = "PILLION_ENABLE_CONFIG_GEN_LOGGING", value_parser = pillion_sys::boolean, action = Set, num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true", hide_possible_values = true, hide_default_value = true, value_name = "BOOL")]
     pub(super) enable_config_gen_logging: bool,
     #[command(flatten)]
     pub(super) gateway: GatewayArgs,
@@ -100,7 +100,7 @@ pub(super) struct EnvoyArgs {
     #[arg(long, env = "PILLION_PROBE_ADDR", value_name = "ADDR")]
     probe_addr: Option<XdsAddress>,
     /// Ignore the envoy_* keys in the proxy's Config and in proxy-defaults
-    #[arg(long, env = "PILLION_NO_CENTRAL_CONFIG", value_parser = pillion_consul::boolean, action = Set, num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true", hide_possible_values = true, hide_default_value = true, value_name = "BOOL")]
+    #[arg(long, env = "PILLION_NO_CENTRAL_CONFIG", value_parser = pillion_sys::boolean, action = Set, num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true", hide_possible_values = true, hide_default_value = true, value_name = "BOOL")]
     no_central_config: bool,
     /// What `once` always does, taken so that a command line can stay as it is.
     #[arg(long, hide = true, aliases = ["omit-deprecated-tags", "ignore-envoy-compatibility"], num_args = 0..=1, require_equals = true, value_parser = ["true"])]

@@ -18,7 +18,7 @@ pub(super) struct GatewayArgs {
     #[arg(long, hide = true, conflicts_with = "gateway")]
     mesh_gateway: bool,
     /// Register it first
-    #[arg(long, env = "PILLION_REGISTER", value_parser = pillion_consul::boolean, action = Set, num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true", hide_possible_values = true, hide_default_value = true, value_name = "BOOL")]
+    #[arg(long, env = "PILLION_REGISTER", value_parser = pillion_sys::boolean, action = Set, num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true", hide_possible_values = true, hide_default_value = true, value_name = "BOOL")]
     pub(super) register: bool,
     /// Its name [default: its kind]
     #[arg(long, env = "PILLION_SERVICE", value_name = "NAME")]
@@ -36,7 +36,7 @@ pub(super) struct GatewayArgs {
     #[arg(long, env = "PILLION_DEREGISTER_AFTER_CRITICAL", value_name = "DURATION", default_value = "6h")]
     deregister_after_critical: String,
     /// Let a mesh gateway carry the servers' own traffic between datacenters
-    #[arg(long, env = "PILLION_EXPOSE_SERVERS", value_parser = pillion_consul::boolean, action = Set, num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true", hide_possible_values = true, hide_default_value = true, value_name = "BOOL")]
+    #[arg(long, env = "PILLION_EXPOSE_SERVERS", value_parser = pillion_sys::boolean, action = Set, num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true", hide_possible_values = true, hide_default_value = true, value_name = "BOOL")]
     pub(super) expose_servers: bool,
 }
 

@@ -130,7 +130,7 @@ impl<'a> TokenSession<'a> {
         if kept.is_none() || self.args.auth_method.is_none() {
             return Ok(kept);
         }
-        match self.consul.with_token(kept.clone()).token_facts().await {
+        match self.consul.with_token(kept.clone()).token_info().await {
             Err(fault) if fault.reason == Reason::TokenNotFound => Ok(None),
             known => known.map(|_| kept),
         }

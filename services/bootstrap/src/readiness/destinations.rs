@@ -1,6 +1,6 @@
 //! Lists the services that a proxy sends requests to: a sidecar's upstreams, or those in a gateway's config entries.
 
-use pillion_consul::{Consul, Need, Permission};
+use pillion_consul::{Consul, Permission, ScopedPermission};
 use pillion_schemas::Fault;
 use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::kinds::proxy::{Registration, Upstream};
@@ -13,7 +13,7 @@ pub(super) struct Destinations {
     /// These destinations are reached through the mesh, and known by name.
     pub(super) named: Vec<Destination>,
     /// The proxy's kind, or a wildcard, needs these rights of its token.
-    pub(super) needs: Vec<Need>,
+    pub(super) needs: Vec<ScopedPermission>,
     /// A gateway's listeners have these ports.
     pub(super) ports: Vec<u16>,
 }

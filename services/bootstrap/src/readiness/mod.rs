@@ -11,7 +11,7 @@ use std::collections::BTreeSet;
 use std::time::SystemTime;
 
 use futures::future::try_join_all;
-use pillion_consul::{Consul, Need, Permission, denied};
+use pillion_consul::{Consul, Permission, ScopedPermission, denied};
 use pillion_envoy::{ProbeDepth, ProbedProxy, XdsConnection, XdsConnector, XdsResources, bootstrap};
 use pillion_schemas::kinds::proxy::Registration;
 use pillion_schemas::text::quote;
@@ -27,7 +27,7 @@ pub(crate) struct AccessReview {
     pub(crate) acls_are_on: bool,
     has_token: bool,
     /// The token lacks these rights for registering, for the stream, or for the proxy's kind.
-    lacking: Vec<Need>,
+    lacking: Vec<ScopedPermission>,
     /// This list matches the named destinations one for one, unless no rights were checked.
     access: Vec<DestinationAccess>,
     /// Says why Consul would not tell what the token may do.
@@ -38,7 +38,7 @@ impl AccessReview {
     /// `consul` must have the proxy's token, namespace and partition. `needs` lists what else the token is used for.
     pub(crate) async fn new(
         consul: &Consul,
-        mut needs: Vec<Need>,
+        mut needs: Vec<ScopedPermission>,
         proxy: Option<&Registration>,
     ) -> Result<Self, Fault> {
         let mut review = Self::default();
@@ -61,7 +61,7 @@ impl AccessReview {
                     try_join_all(review.destinations.named.iter().map(|one| rights::check(consul, one))).await?;
             }
             // The call that asks about rights is an internal one, which some agents are set to block.
-            Err(fault) if fault.reason == Reason::Unsupported => match consul.token_facts().await {
+            Err(fault) if fault.reason == Reason::Unsupported => match consul.token_info().await {
                 Ok(None) => return Ok(review),
                 _ => review.unchecked = Some(fault),
             },
@@ -95,7 +95,7 @@ impl AccessReview {
         self.denial(needs_agent.then(|| Permission::ReadAgent.within(&Default::default()))).map_or(Ok(()), Err)
     }
 
-    fn denial(&self, more: Option<Need>) -> Option<Fault> {
+    fn denial(&self, more: Option<ScopedPermission>) -> Option<Fault> {
         let of_destinations = self.access.iter().flat_map(|access| &access.lacking);
         let all = Vec::from_iter(self.lacking.iter().chain(of_destinations).cloned().chain(more));
         (!all.is_empty()).then(|| denied(&all, &all, self.has_token))
@@ -108,7 +108,7 @@ impl AccessReview {
             return Some(Warning::new(fault.reason, message));
         }
         let rules = BTreeSet::from_iter(self.access.iter().flat_map(|one| one.lacking.iter().chain(&one.doubtful)));
-        let rules = Vec::from_iter(rules.into_iter().map(Need::rule)).join(" ");
+        let rules = Vec::from_iter(rules.into_iter().map(ScopedPermission::rule)).join(" ");
         let message =
             format!("it cannot be shown that every instance of each upstream is served; the token lacks `{rules}`");
         (!rules.is_empty()).then(|| Warning::new(Reason::TokenDenied, message))
@@ -179,7 +179,7 @@ pub(crate) async fn expiry_warnings(consul: &Consul, connection: &XdsConnection)
     let now = SystemTime::now().into();
     let mut all = Vec::new();
     if let Ok(Some(_)) = consul.token().await
-        && let Ok(Some(facts)) = consul.token_facts().await
+        && let Ok(Some(facts)) = consul.token_info().await
     {
         all.extend(facts.warning(now));
     }

@@ -4,7 +4,7 @@
 //! an instance's sidecar or node, it gets no endpoint for that instance.
 
 use futures::future::try_join_all;
-use pillion_consul::{Consul, DiscoveryChain, Instances, Need, Permission, Target};
+use pillion_consul::{Consul, DiscoveryChain, Instances, Permission, ScopedPermission, Target};
 use pillion_schemas::Fault;
 use pillion_schemas::kinds::Tenancy;
 
@@ -13,20 +13,20 @@ use super::destinations::Destination;
 #[derive(Debug, Default)]
 pub(super) struct DestinationAccess {
     /// Without these rights, requests fail.
-    pub(super) lacking: Vec<Need>,
+    pub(super) lacking: Vec<ScopedPermission>,
     /// Without these rights, some instances are or may be hidden.
-    pub(super) doubtful: Vec<Need>,
+    pub(super) doubtful: Vec<ScopedPermission>,
     pub(super) is_chain_hidden: bool,
     /// A destination has a sole target if all its requests go to one service's instances in this datacenter.
     pub(super) sole_target: Option<SoleTarget>,
 }
 
 impl DestinationAccess {
-    fn lacking(lacking: Vec<Need>) -> Self {
+    fn lacking(lacking: Vec<ScopedPermission>) -> Self {
         Self { lacking, ..Self::default() }
     }
 
-    fn doubtful(doubtful: Vec<Need>) -> Self {
+    fn doubtful(doubtful: Vec<ScopedPermission>) -> Self {
         Self { doubtful, ..Self::default() }
     }
 }
@@ -39,14 +39,14 @@ pub(super) struct SoleTarget {
 }
 
 /// Lists the rights that reach a service wherever it runs, if its sidecars have their usual name.
-pub(super) fn usual_needs(service: &str, tenancy: &Tenancy) -> [Need; 3] {
+pub(super) fn usual_needs(service: &str, tenancy: &Tenancy) -> [ScopedPermission; 3] {
     let sidecar = format!("{service}-sidecar-proxy");
     [Permission::ReadService(service.into()), Permission::ReadService(sidecar), Permission::ReadNodes]
         .map(|permission| permission.within(tenancy))
 }
 
 /// Lists the rights that reach a service whose name is not known, such as a mesh gateway.
-pub(super) fn widest_needs(tenancy: &Tenancy) -> [Need; 2] {
+pub(super) fn widest_needs(tenancy: &Tenancy) -> [ScopedPermission; 2] {
     [Permission::ReadServices, Permission::ReadNodes].map(|permission| permission.within(tenancy))
 }
 
@@ -177,7 +177,11 @@ async fn visibility_of(consul: &Consul, service: &str, datacenter: &str) -> Resu
 }
 
 /// Decides which `denied` rights matter. `asked` is read on the service, its usual sidecar, all nodes and all services.
-fn judge(asked: &[Need; 4], mut denied: Vec<Need>, visibility: Option<Visibility>) -> DestinationAccess {
+fn judge(
+    asked: &[ScopedPermission; 4],
+    mut denied: Vec<ScopedPermission>,
+    visibility: Option<Visibility>,
+) -> DestinationAccess {
     let [_, sidecar, _, all_services] = asked;
     // Read on every service is asked for only if nothing narrower can be the cause, as for a sidecar with another name.
     if denied.iter().any(|need| need != all_services) {

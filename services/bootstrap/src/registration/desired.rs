@@ -1,6 +1,6 @@
 //! Works out how a spec's services are to be registered: where, and with which ownership marks. It does no I/O.
 
-use pillion_consul::{Need, Permission};
+use pillion_consul::{Permission, ScopedPermission};
 use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::kinds::proxy::{ProxySpec, Registration, Service};
 use pillion_schemas::{Invalid, SecretName};
@@ -77,7 +77,7 @@ impl DesiredService {
         self.expected.iter().map(|expected| (self.tenancy.qualify(&expected.id), expected))
     }
 
-    pub(crate) fn needs(&self) -> impl Iterator<Item = Need> {
+    pub(crate) fn needs(&self) -> impl Iterator<Item = ScopedPermission> {
         let names = self.expected.iter().flat_map(|expected| [expected.service(), &expected.name]);
         names.map(|name| Permission::WriteService(name.into()).within(&self.tenancy))
     }

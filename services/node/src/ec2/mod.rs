@@ -14,7 +14,7 @@ const TABLE: &str = include_str!("cpus.tsv");
 #[command(next_help_heading = "EC2")]
 pub(crate) struct Ec2Args {
     /// Ask instance metadata (IMDSv2) for the type and the region. Types on Xen, such as t2, need this
-    #[arg(long, env = "PILLION_EC2_METADATA", value_parser = pillion_consul::boolean)]
+    #[arg(long, env = "PILLION_EC2_METADATA", value_parser = pillion_sys::boolean)]
     ec2_metadata: bool,
     /// Where instance metadata answers; used only with --ec2-metadata
     #[arg(

@@ -15,7 +15,7 @@ use pillion_consul::{Consul, Permission, no_leader, rate_limited, redacted, toke
 use pillion_schemas::kinds::proxy::{Registration, Xds, XdsAddress};
 use pillion_schemas::{Fault, Reason};
 use pillion_tls::Tls;
-use pillion_tls::transport::{self, Breakdown, Socket};
+use pillion_tls::transport::{self, ConnectionError, Socket};
 use rustls::pki_types::ServerName;
 use secrecy::SecretString;
 use tokio::net::{TcpStream, UnixStream};
@@ -250,15 +250,15 @@ impl XdsProbe<'_> {
             ProbeError::NotHttp2 => return self.unexpected_tls().await.unwrap_or_else(|| self.not_xds()),
             ProbeError::Io(error) => error,
         };
-        let cause = match Breakdown::of(&error, self.tls.as_deref()) {
-            Breakdown::Named(fault) => return fault,
-            Breakdown::NotTls => return self.tls_mismatch("does not speak", ""),
-            Breakdown::HungUp => match self.unexpected_tls().await {
+        let cause = match ConnectionError::of(&error, self.tls.as_deref()) {
+            ConnectionError::Tls(fault) => return fault,
+            ConnectionError::NotTls => return self.tls_mismatch("does not speak", ""),
+            ConnectionError::HungUp => match self.unexpected_tls().await {
                 Some(fault) => return fault,
                 None => "it closed the connection".into(),
             },
             // The cause may be a TLS alert, of which the HTTP/2 library keeps only the text.
-            Breakdown::Other(cause) => cause,
+            ConnectionError::Other(cause) => cause,
         };
         let refusal = async { transport::listen_for_refusal(self.connect(), self.tls.as_ref()?).await };
         refusal.await.unwrap_or_else(|| self.unreachable(cause))
