@@ -1,5 +1,6 @@
-//! The three CSI services, over [`Volumes`].
+//! Implements the three CSI services on top of [`Volumes`].
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use pillion_csi_spec::controller_server::Controller;
@@ -32,7 +33,7 @@ impl Plugin {
     ) -> Reply<T> {
         let volumes = self.volumes.clone();
         let done = pillion_sys::files::blocking(move || {
-            let _alone = volumes.lock()?;
+            let _lock = volumes.lock()?;
             let done = work(&volumes, &volume);
             match &done {
                 Ok(changed) => tracing::info!(call, volume, changed),
@@ -45,12 +46,11 @@ impl Plugin {
 }
 
 fn mode_of(capability: Option<&VolumeCapability>) -> Result<Mode, Status> {
-    match capability {
-        Some(VolumeCapability { access_type: Some(AccessType::Mount(_)), access_mode: Some(access) }) => {
-            Ok(access.mode())
-        }
-        _ => Err(Status::invalid_argument("a directory can only be used as a file system")),
-    }
+    let Some(VolumeCapability { access_type: Some(AccessType::Mount(_)), access_mode: Some(access) }) = capability
+    else {
+        return Err(Status::invalid_argument("a directory can only be used as a file system"));
+    };
+    Ok(access.mode())
 }
 
 #[tonic::async_trait]
@@ -76,10 +76,8 @@ impl Controller for Plugin {
 
     async fn controller_publish_volume(&self, request: Request<Attach>) -> Reply<Attached> {
         let Attach { volume_id, node_id, volume_capability, .. } = request.into_inner();
-        self.call("attach", volume_id, move |volumes, id| {
-            volumes.attach(id, &node_id, mode_of(volume_capability.as_ref())?)
-        })
-        .await
+        let mode = mode_of(volume_capability.as_ref());
+        self.call("attach", volume_id, move |volumes, id| volumes.attach(id, &node_id, mode?)).await
     }
 
     async fn controller_unpublish_volume(&self, request: Request<Detach>) -> Reply<Nothing> {
@@ -109,10 +107,9 @@ impl Node for Plugin {
     }
 
     async fn node_publish_volume(&self, request: Request<Publish>) -> Reply<Nothing> {
-        let Publish { volume_id, staging_target_path: staging, target_path: target, readonly, .. } =
-            request.into_inner();
-        self.call("publish", volume_id, move |volumes, _| volumes.publish(staging.as_ref(), target.as_ref(), readonly))
-            .await
+        let Publish { volume_id, staging_target_path, target_path, readonly, .. } = request.into_inner();
+        let (staging, target) = (PathBuf::from(staging_target_path), PathBuf::from(target_path));
+        self.call("publish", volume_id, move |volumes, _| volumes.publish(&staging, &target, readonly)).await
     }
 
     async fn node_unpublish_volume(&self, request: Request<Undo>) -> Reply<Nothing> {

@@ -1,6 +1,7 @@
 //! `pillion-csi-dir`: a CSI plugin whose volumes are directories, for trying pillion and testing it.
 //!
-//! One process is controller and node. Several that share `--data-dir` act as several nodes.
+//! One process is controller and node, and several that share `--data-dir` act as several nodes. `grpc` takes the
+//! calls, and `volumes` does the work.
 #![doc(hidden)]
 
 mod grpc;
@@ -72,7 +73,7 @@ async fn listen(path: &Path) -> anyhow::Result<UnixListener> {
         std::fs::remove_file(path)?;
     }
     let listener = UnixListener::bind(path).with_context(|| format!("cannot listen on {}", path.display()))?;
-    // So that a controller need not be root, only in the plugin's group.
+    // With this mode a controller need not be root, only in the plugin's group.
     std::fs::set_permissions(path, std::fs::Permissions::from_mode(0o660))?;
     Ok(listener)
 }

@@ -1,7 +1,7 @@
-//! The plugin's work. All its state is on disk or in the mount table, so it can be killed at any time.
+//! Does the plugin's work. All its state is on disk or in the mount table, so it can be killed at any time.
 //!
-//! Each operation says whether it changed anything. Calls out of order are refused, as a strict
-//! plugin would refuse them, so that tests notice.
+//! Each operation says whether it changed anything. Calls out of order are refused, as a strict plugin would refuse
+//! them, so that tests notice.
 
 use std::fs::{self, File};
 use std::io;
@@ -15,7 +15,7 @@ use tonic::Status;
 
 pub(crate) type Changed = Result<bool, Status>;
 
-/// In a staging directory, what stands for the mount when links are used.
+/// Where links are used, a link with this name in the staging directory stands for the mount.
 const STAGED_LINK: &str = "volume";
 
 pub(crate) struct Volumes {
@@ -28,13 +28,10 @@ fn internal(error: impl Into<io::Error>) -> Status {
 }
 
 /// Ids become file names.
-fn checked(id: &str) -> Result<&str, Status> {
+fn check_id(id: &str) -> Result<&str, Status> {
     let plain = id.bytes().all(|b| b.is_ascii_alphanumeric() || b"._-".contains(&b));
-    if plain && !id.is_empty() && !id.starts_with('.') {
-        Ok(id)
-    } else {
-        Err(Status::invalid_argument("an id must be letters, digits, `.`, `_` and `-`, with no leading dot"))
-    }
+    let rule = "an id must be letters, digits, `.`, `_` and `-`, with no leading dot";
+    if plain && !id.is_empty() && !id.starts_with('.') { Ok(id) } else { Err(Status::invalid_argument(rule)) }
 }
 
 impl Volumes {
@@ -42,24 +39,24 @@ impl Volumes {
         fs::create_dir_all(root.join("probe"))?;
         let mut volumes = Self { root: root.canonicalize()?, mounts: false };
         // Being root is not enough: a container's root may lack the right.
-        let (_alone, probe) = (volumes.lock()?, volumes.root.join("probe"));
+        let (_lock, probe) = (volumes.lock()?, volumes.root.join("probe"));
         volumes.mounts = !links && mount_bind(&probe, &probe).is_ok();
         mounts::detach_all(&probe)?;
         Ok(volumes)
     }
 
-    /// One call at a time, across all processes that share the directory.
+    /// The lock allows one call at a time, across all processes that share the directory.
     pub(crate) fn lock(&self) -> io::Result<File> {
         let file = File::create(self.root.join("lock"))?;
         file.lock().map(|()| file)
     }
 
     fn data(&self, volume: &str) -> Result<PathBuf, Status> {
-        Ok(self.root.join("volumes").join(checked(volume)?))
+        Ok(self.root.join("volumes").join(check_id(volume)?))
     }
 
     fn attachment(&self, volume: &str, node: &str) -> Result<PathBuf, Status> {
-        Ok(self.root.join("attached").join(checked(volume)?).join(checked(node)?))
+        Ok(self.root.join("attached").join(check_id(volume)?).join(check_id(node)?))
     }
 
     pub(crate) fn attach(&self, volume: &str, node: &str, mode: Mode) -> Changed {
@@ -68,16 +65,14 @@ impl Volumes {
             return Ok(false);
         }
         let marks = mark.parent().unwrap_or(&self.root);
-        fs::create_dir_all(marks)
-            .and_then(|()| fs::create_dir_all(self.root.join("volumes").join(volume)))
-            .map_err(internal)?;
-        let shared =
-            matches!(mode, Mode::MultiNodeReaderOnly | Mode::MultiNodeSingleWriter | Mode::MultiNodeMultiWriter);
-        if let Some(other) = fs::read_dir(marks).map_err(internal)?.flatten().next().filter(|_| !shared) {
-            return Err(Status::failed_precondition(format!(
-                "the volume is attached to {}",
-                other.file_name().display()
-            )));
+        fs::create_dir_all(marks).map_err(internal)?;
+        fs::create_dir_all(self.data(volume)?).map_err(internal)?;
+        let shared = [Mode::MultiNodeReaderOnly, Mode::MultiNodeSingleWriter, Mode::MultiNodeMultiWriter];
+        let other = fs::read_dir(marks).map_err(internal)?.flatten().next().map(|entry| entry.file_name());
+        if let Some(other) = other
+            && !shared.contains(&mode)
+        {
+            return Err(Status::failed_precondition(format!("the volume is attached to {}", other.display())));
         }
         File::create(mark).map(|_| true).map_err(internal)
     }
@@ -92,20 +87,20 @@ impl Volumes {
         if !self.attachment(volume, node)?.exists() {
             return Err(Status::failed_precondition("the volume is not attached to this node"));
         }
-        self.connect(&self.data(volume)?, &self.staged_at(staging))
+        self.expose(&self.data(volume)?, &self.staged_at(staging))
     }
 
     pub(crate) fn unstage(&self, staging: &Path) -> Changed {
-        self.disconnect(&self.staged_at(staging))
+        self.withdraw(&self.staged_at(staging))
     }
 
     pub(crate) fn publish(&self, staging: &Path, target: &Path, read_only: bool) -> Changed {
         let source = self.staged_at(staging);
-        if !self.is_connected(&source)? {
+        if !self.is_exposed(&source)? {
             return Err(Status::failed_precondition("the volume is not staged"));
         }
-        let changed = self.connect(&source, target)?;
-        // Also when it was there: a kill may have come between the two calls.
+        let changed = self.expose(&source, target)?;
+        // A mount that was there is made read-only too, since a kill may have come between the two calls.
         if read_only && self.mounts {
             mount_remount(target, MountFlags::BIND | MountFlags::RDONLY, "").map_err(internal)?;
         }
@@ -113,7 +108,7 @@ impl Volumes {
     }
 
     pub(crate) fn unpublish(&self, target: &Path) -> Changed {
-        let changed = self.disconnect(target)?;
+        let changed = self.withdraw(target)?;
         ignore_missing(fs::remove_dir(target)).map(|()| changed).map_err(internal)
     }
 
@@ -121,15 +116,15 @@ impl Volumes {
         if self.mounts { staging.into() } else { staging.join(STAGED_LINK) }
     }
 
-    fn is_connected(&self, path: &Path) -> Result<bool, Status> {
+    fn is_exposed(&self, path: &Path) -> Result<bool, Status> {
         if !path.is_absolute() {
             return Err(Status::invalid_argument("paths must be absolute"));
         }
         Ok(path.is_symlink() || mounts::under(path).map_err(internal)?.iter().any(|point| point == path))
     }
 
-    fn connect(&self, source: &Path, path: &Path) -> Changed {
-        if self.is_connected(path)? {
+    fn expose(&self, source: &Path, path: &Path) -> Changed {
+        if self.is_exposed(path)? {
             return Ok(false);
         }
         let made = match self.mounts {
@@ -139,8 +134,8 @@ impl Volumes {
         made.map(|()| true).map_err(internal)
     }
 
-    fn disconnect(&self, path: &Path) -> Changed {
-        match self.is_connected(path)? {
+    fn withdraw(&self, path: &Path) -> Changed {
+        match self.is_exposed(path)? {
             false => Ok(false),
             true if path.is_symlink() => fs::remove_file(path).map(|()| true).map_err(internal),
             true => unmount(path, UnmountFlags::NOFOLLOW).map(|()| true).map_err(internal),

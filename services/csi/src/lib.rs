@@ -1,15 +1,16 @@
-//! `pillion-csi`: serves `volume` and `claim`.
+//! `pillion-csi` serves `volume` and `claim`. A plugin's `controller` makes every decision and writes every status. A
+//! `node` only carries out the calls that have to be made there.
 //!
-//! A plugin's controller makes every decision and writes every status. A node only carries out
-//! the calls that have to be made there.
+//! Start at `machine`, the state machine that both share, and then read `controller/claims.rs`, which drives it.
 #![doc(hidden)]
 
-mod calls;
 mod controller;
 mod machine;
 mod node;
+mod paths;
 pub mod permissions;
 mod plugin;
+mod protocol;
 
 use std::collections::BTreeSet;
 use std::process::ExitCode;
@@ -45,7 +46,7 @@ enum Role {
         #[command(flatten)]
         plugins: Plugins,
         #[command(flatten)]
-        places: node::Places,
+        paths: node::PathArgs,
         #[command(flatten)]
         node: NodeArgs,
         #[command(flatten)]
@@ -72,16 +73,18 @@ impl Plugins {
 
 pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
     match args.role {
-        Role::Controller { plugins, service } => pillion_runtime::run(CONTROLLER, None, nats, &service, async |host| {
-            let boards = controller::Boards::default();
-            host.export(boards.clone());
-            let controllers =
-                plugins.connect()?.into_iter().map(|plugin| controller::serve(host, plugin, boards.clone()));
-            futures::future::try_join_all(controllers).await.map(drop)
-        }),
-        Role::Node { plugins, places, node, service } => {
-            pillion_runtime::run(NODE, Some(&node), nats, &service, async |host| {
-                node::serve(host, &node, places, plugins.connect()?).await
+        Role::Controller { plugins, service } => {
+            pillion_runtime::run(CONTROLLER, None, nats, &service, async |runtime| {
+                let collector = controller::WarningCollector::default();
+                runtime.export(collector.clone());
+                let serve = |plugin| controller::serve(runtime, plugin, collector.clone());
+                let controllers = plugins.connect()?.into_iter().map(serve);
+                futures::future::try_join_all(controllers).await.map(drop)
+            })
+        }
+        Role::Node { plugins, paths, node, service } => {
+            pillion_runtime::run(NODE, Some(&node), nats, &service, async |runtime| {
+                node::serve(runtime, &node, paths, plugins.connect()?).await
             })
         }
     }

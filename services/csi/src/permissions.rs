@@ -1,4 +1,4 @@
-//! The NATS permissions of each half, for one plugin.
+//! Lists the NATS permissions that the controller and a node need for one plugin.
 
 use pillion_bus::{Grants, inbox};
 use pillion_runtime::{Permissions, Selector};
@@ -7,7 +7,7 @@ use pillion_schemas::kinds::node::Node;
 use pillion_schemas::kinds::volume::Volume;
 use pillion_schemas::{Kind, Segment};
 
-use crate::calls::{node_address, return_address, roll_call_address};
+use crate::protocol::{node_address, return_address, roll_call_address};
 use crate::{CONTROLLER, NODE};
 
 pub fn controller(grants: &mut Grants, plugin: &Segment) {

@@ -1,4 +1,4 @@
-//! One plugin's socket: making a call, and judging how it ended.
+//! Makes calls on one plugin's socket, and classifies how each ended.
 
 use std::error::Error;
 use std::path::PathBuf;
@@ -15,17 +15,42 @@ use pillion_schemas::kinds::volume::{AccessMode, AttachmentMode};
 use pillion_schemas::{Fault, Reason, Segment};
 use pillion_sys::Secrets;
 use secrecy::ExposeSecret;
+use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Request, Response, Status};
 
-use crate::calls::{Context, Effect, Failure, Outcome, Volume};
+use crate::machine::{Context, Effect, VolumeSettings};
 
-/// For calls that change a volume. Attaching a cloud disk can take most of this.
+/// A call that changes a volume gets this long. Attaching a cloud disk can take most of it.
 const WORK_TIMEOUT: Duration = Duration::from_secs(120);
-const QUESTION_TIMEOUT: Duration = Duration::from_secs(3);
-/// How often a plugin that is away is looked for.
-const LOOK_AGAIN: Duration = Duration::from_millis(200);
+const QUERY_TIMEOUT: Duration = Duration::from_secs(3);
+/// A plugin that is away is probed this often.
+const PROBE_PERIOD: Duration = Duration::from_millis(200);
+
+type GrpcResult<T> = Result<Response<T>, Status>;
+
+/// A failed call says what it is known to have done.
+pub(crate) type Outcome<T = ()> = Result<T, Failure>;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Failure {
+    pub(crate) effect: Effect,
+    pub(crate) fault: Fault,
+}
+
+/// A fault while a call is being prepared means that the call was not sent.
+impl From<Fault> for Failure {
+    fn from(fault: Fault) -> Self {
+        Effect::NotSent.of(fault)
+    }
+}
+
+impl Effect {
+    pub(crate) fn of(self, fault: Fault) -> Failure {
+        Failure { effect: self, fault }
+    }
+}
 
 #[derive(Clone)]
 pub(crate) struct PluginArg {
@@ -38,10 +63,8 @@ impl FromStr for PluginArg {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let (id, endpoint) = text.split_once('=').ok_or("expected ID=unix:///PATH")?;
-        Ok(Self {
-            id: id.parse().map_err(|e| format!("the id {e}"))?,
-            socket: pillion_csi_spec::socket_path(endpoint)?,
-        })
+        let id = id.parse().map_err(|invalid| format!("the id {invalid}"))?;
+        Ok(Self { id, socket: pillion_csi_spec::socket_path(endpoint)? })
     }
 }
 
@@ -54,7 +77,7 @@ pub(crate) struct Plugin {
 }
 
 impl Plugin {
-    /// It connects at the first call, and again whenever it has to.
+    /// The channel connects at the first call, and again whenever it has to.
     pub(crate) fn new(arg: &PluginArg) -> anyhow::Result<Self> {
         let channel = Endpoint::from_shared(format!("unix://{}", arg.socket.display()))?.connect_lazy();
         Ok(Self { id: arg.id.clone(), socket: arg.socket.clone(), channel, missed: Arc::default() })
@@ -73,36 +96,30 @@ impl Plugin {
     }
 
     /// Waits for a call that changes nothing.
-    pub(crate) async fn ask<T>(
-        &self,
-        name: &str,
-        call: impl Future<Output = Result<Response<T>, Status>>,
-    ) -> Result<T, Fault> {
-        let Ok(answer) = tokio::time::timeout(QUESTION_TIMEOUT, call).await else {
-            self.missed.notify_one();
-            return Err(Fault::passing(
-                Reason::PluginUnreachable,
-                format!("the plugin `{}` did not answer {name}", self.id),
-            ));
+    pub(crate) async fn ask<T>(&self, name: &str, call: impl Future<Output = GrpcResult<T>>) -> Result<T, Fault> {
+        let Ok(answer) = tokio::time::timeout(QUERY_TIMEOUT, call).await else {
+            return Err(self.absent(&format!("did not answer {name}")));
         };
-        self.judge(name, &Context::new(), answer).map_err(|failure| failure.fault)
+        self.classify(name, &Context::new(), answer).map_err(|failure| failure.fault)
     }
 
     pub(crate) async fn probe(&self) -> Result<(), Fault> {
         match self.ask("Probe", self.identity().probe(Nothing {})).await?.ready {
-            Some(false) => {
-                self.missed.notify_one();
-                Err(Fault::passing(Reason::PluginUnreachable, format!("the plugin `{}` is still starting", self.id)))
-            }
+            Some(false) => Err(self.absent("is still starting")),
             _ => Ok(()),
         }
     }
 
-    /// Ends when the plugin answers again, after a call has missed it.
+    fn absent(&self, problem: &str) -> Fault {
+        self.missed.notify_one();
+        Fault::passing(Reason::PluginUnreachable, format!("the plugin `{}` {problem}", self.id))
+    }
+
+    /// Waits until the plugin answers again, after a call has missed it.
     pub(crate) async fn returned(&self) {
         self.missed.notified().await;
         loop {
-            tokio::time::sleep(LOOK_AGAIN).await;
+            tokio::time::sleep(PROBE_PERIOD).await;
             if self.probe().await.is_ok() {
                 // The probes that failed meanwhile are no new absence.
                 futures::FutureExt::now_or_never(self.missed.notified());
@@ -111,30 +128,27 @@ impl Plugin {
         }
     }
 
-    pub(crate) fn judge<T>(&self, name: &str, secrets: &Context, answer: Result<Response<T>, Status>) -> Outcome<T> {
+    pub(crate) fn classify<T>(&self, name: &str, secrets: &Context, answer: GrpcResult<T>) -> Outcome<T> {
         let status = match answer {
             Ok(response) => return Ok(response.into_inner()),
             Err(status) => status,
         };
         // A status with a source was made on this side of the socket, so it is not the plugin's word.
         if status.source().is_some() {
-            let refused = std::iter::successors(status.source(), |&error| error.source())
-                .any(|error| error.is::<tonic::ConnectError>());
-            // Not for a broken call alone: a plugin that breaks one each time would be "back" each time.
-            if refused {
-                self.missed.notify_one();
+            let mut causes = std::iter::successors(status.source(), |&error| error.source());
+            if causes.any(|error| error.is::<tonic::ConnectError>()) {
+                return Err(Effect::NotSent.of(self.absent(&format!("at {} cannot be reached", self.socket.display()))));
             }
-            let (effect, problem) =
-                if refused { (Effect::NotSent, "cannot be reached") } else { (Effect::Unknown, "gave no answer") };
-            let message = format!("the plugin `{}` at {} {problem}", self.id, self.socket.display());
-            return Err(effect.of(Fault::passing(Reason::PluginUnreachable, message)));
+            // A broken call alone is no absence, or a plugin that breaks one each time would be "back" each time.
+            let message = format!("the plugin `{}` at {} gave no answer", self.id, self.socket.display());
+            return Err(Effect::Unknown.of(Fault::passing(Reason::PluginUnreachable, message)));
         }
         let words = redact(status.message(), secrets.values());
         Err(answered(status.code(), format!("{name}: {:?}: {words}", status.code())))
     }
 }
 
-/// The longest goes first, or a user name that starts a password would leave the rest of it.
+/// The longest secret goes first, or a user name that starts a password would leave the rest of it.
 fn redact<'a>(words: &str, secrets: impl IntoIterator<Item = &'a String>) -> String {
     let mut secrets = Vec::from_iter(secrets.into_iter().filter(|secret| !secret.is_empty()));
     secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
@@ -142,31 +156,29 @@ fn redact<'a>(words: &str, secrets: impl IntoIterator<Item = &'a String>) -> Str
 }
 
 fn answered(code: Code, message: String) -> Failure {
-    match code {
-        Code::NotFound => Effect::NotFound.of(Fault::stalled(Reason::PluginError, message)),
-        Code::InvalidArgument | Code::PermissionDenied | Code::Unauthenticated | Code::Unimplemented => {
-            Effect::Refused.of(Fault::stalled(Reason::PluginError, message))
-        }
-        Code::FailedPrecondition | Code::ResourceExhausted => {
-            Effect::Refused.of(Fault::awaited(Reason::PluginError, message))
-        }
-        Code::AlreadyExists => Effect::Partial.of(Fault::stalled(Reason::PluginError, message)),
+    let (effect, fault): (_, fn(Reason, String) -> Fault) = match code {
+        Code::NotFound => (Effect::NotFound, Fault::stalled),
+        Code::InvalidArgument | Code::Unimplemented => (Effect::Refused, Fault::stalled),
+        Code::PermissionDenied | Code::Unauthenticated => (Effect::Refused, Fault::stalled),
+        Code::FailedPrecondition | Code::ResourceExhausted => (Effect::Refused, Fault::awaited),
+        Code::AlreadyExists => (Effect::Partial, Fault::stalled),
         // The plugin, or the storage behind it, is still at work.
         Code::Aborted | Code::Cancelled | Code::DeadlineExceeded | Code::Unavailable => {
-            Effect::Unknown.of(Fault::passing(Reason::PluginError, message))
+            (Effect::Unknown, Fault::passing)
         }
-        _ => Effect::Partial.of(Fault::passing(Reason::PluginError, message)),
-    }
+        _ => (Effect::Partial, Fault::passing),
+    };
+    effect.of(fault(Reason::PluginError, message))
 }
 
-/// A request whose deadline the plugin is told of.
+/// Makes a request that tells the plugin its deadline.
 pub(crate) fn timed<T>(message: T) -> Request<T> {
     let mut request = Request::new(message);
     request.set_timeout(WORK_TIMEOUT);
     request
 }
 
-impl Volume {
+impl VolumeSettings {
     pub(crate) fn capability(&self) -> Option<VolumeCapability> {
         let mode = match self.access {
             AccessMode::SingleNodeWriter => Mode::SingleNodeWriter,
@@ -177,7 +189,7 @@ impl Volume {
             AccessMode::SingleNodeSingleWriter => Mode::SingleNodeSingleWriter,
             AccessMode::SingleNodeMultiWriter => Mode::SingleNodeMultiWriter,
         };
-        let access_type = match self.attachment {
+        let access_type = match self.attachment_mode {
             AttachmentMode::BlockDevice => AccessType::Block(Nothing {}),
             AttachmentMode::FileSystem => AccessType::Mount(Mount {
                 fs_type: self.fs_type.clone().unwrap_or_default(),
@@ -187,7 +199,7 @@ impl Volume {
         Some(VolumeCapability { access_type: Some(access_type), access_mode: Some(Access { mode: mode.into() }) })
     }
 
-    /// Read on the machine that makes the call, so that they never cross the bus.
+    /// Secrets are read on the machine that makes the call, so that they never cross the bus.
     pub(crate) async fn secrets(&self, secrets: &Secrets) -> Result<Context, Fault> {
         let Some(name) = &self.secret else { return Ok(Context::new()) };
         serde_json::from_str(secrets.read(name).await?.expose_secret()).map_err(|_| {

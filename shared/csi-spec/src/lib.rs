@@ -1,4 +1,5 @@
-//! Clients and servers for the part of the Container Storage Interface in `proto/csi.proto`.
+//! Clients and servers for the part of the Container Storage Interface that pillion speaks. They are generated from
+//! `proto/csi.proto`, which is the place to start reading.
 #![doc(hidden)]
 
 use std::fmt;
@@ -6,15 +7,15 @@ use std::path::PathBuf;
 
 tonic::include_proto!("csi.v1");
 
-/// A plugin's capability: it has a controller.
+/// A plugin with this capability has a controller.
 pub const CONTROLLER_SERVICE: i32 = 1;
-/// A controller's capability: volumes have to be attached.
+/// A controller with this capability has to attach volumes.
 pub const PUBLISH_UNPUBLISH_VOLUME: i32 = 2;
-/// A controller's capability: it can attach read-only.
+/// A controller with this capability can attach read-only.
 pub const PUBLISH_READONLY: i32 = 8;
-/// A controller's capability: it lists volumes with the nodes that they are attached to.
+/// A controller with this capability lists volumes with the nodes that they are attached to.
 pub const LIST_VOLUMES_PUBLISHED_NODES: i32 = 10;
-/// A node's capability: volumes have to be staged.
+/// A node with this capability has to stage volumes.
 pub const STAGE_UNSTAGE_VOLUME: i32 = 1;
 
 impl Capabilities {

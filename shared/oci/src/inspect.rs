@@ -1,6 +1,6 @@
 //! Goes from an image's name to a verdict, downloading as little as it can, and each thing once.
 
-use std::io::{self, BufRead, Read};
+use std::io::{self, BufReader, Read};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -203,7 +203,7 @@ impl Inspector {
         let mut response = self.registry.get(image, &format!("blobs/{}", layer.digest)).await?;
         let (chunks, incoming) = mpsc::channel(4);
         let list = async {
-            let reader = ChunkReader { incoming, current: Bytes::new() };
+            let reader = BufReader::with_capacity(64 << 10, ChunkReader { incoming, current: Bytes::new() });
             files::blocking(|| layer::list(reader)).await.map_err(|error| unusable(&error.to_string()))
         };
         let download = async move {
@@ -232,25 +232,14 @@ struct ChunkReader {
     current: Bytes,
 }
 
-impl BufRead for ChunkReader {
-    fn fill_buf(&mut self) -> io::Result<&[u8]> {
-        while self.current.is_empty()
-            && let Some(chunk) = self.incoming.blocking_recv()
-        {
-            self.current = chunk;
-        }
-        Ok(&self.current)
-    }
-
-    fn consume(&mut self, count: usize) {
-        self.current.advance(count);
-    }
-}
-
 impl Read for ChunkReader {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.fill_buf()?.read(buffer)?;
-        self.consume(count);
+        while self.current.is_empty() {
+            let Some(chunk) = self.incoming.blocking_recv() else { return Ok(0) };
+            self.current = chunk;
+        }
+        let count = self.current.as_ref().read(buffer)?;
+        self.current.advance(count);
         Ok(count)
     }
 }

@@ -1,10 +1,9 @@
-//! What must be known before a volume goes to a node, or a claim is called released.
+//! Makes sure that no other node may have a volume before it is granted to one.
 //!
-//! The records may be older than what the nodes hold, and nothing in them tells. So until a node has been heard in this
-//! term, any sign that it may have the volume is enough to wait for it.
+//! The records may be older than what the nodes hold, and nothing in them tells. So until a node has reported, any sign
+//! that it may have the volume is enough to wait for it.
 
 use std::collections::{BTreeSet, HashMap};
-use std::time::Duration;
 
 use parking_lot::Mutex;
 use pillion_csi_spec::{LIST_VOLUMES_PUBLISHED_NODES, PUBLISH_UNPUBLISH_VOLUME};
@@ -13,94 +12,88 @@ use pillion_schemas::{Fault, Key, Reason};
 use tokio::sync::watch;
 
 use super::Controller;
-use super::attachments::Attachment;
-use crate::calls::Volume;
+use super::listing::ListedAttachment;
+use super::metadata::wait_for_roll_call;
+use crate::machine::VolumeSettings;
 
 pub(super) const UNMOUNT_BY_HAND: &str =
     "The node has no record of it. Stop what uses it, and unmount it there by hand";
 
 #[derive(Default)]
-struct Term {
-    /// By volume, the claims that have no hold on record and whose node had not been heard.
-    unheard_claims: HashMap<String, BTreeSet<Key>>,
+struct GrantState {
+    /// Each volume has these claims that have no hold on record, and whose node had not reported.
+    unreported_claims: HashMap<String, BTreeSet<Key>>,
     has_every_claim: bool,
-    /// The nodes that were declared off, each with the ids of the volumes that it was said for.
-    excused: HashMap<String, BTreeSet<String>>,
+    /// These nodes were declared off and are silent. Each has the ids of the volumes that it was declared off for.
+    confirmed_off: HashMap<String, BTreeSet<String>>,
 }
 
 #[derive(Default)]
-pub(super) struct Grants {
-    /// Whether the nodes have had their chance to answer.
-    is_open: watch::Sender<bool>,
-    term: Mutex<Term>,
-    /// What the plugin last listed that no hold explains.
-    attached: Mutex<Option<BTreeSet<Attachment>>>,
+pub(super) struct GrantGuard {
+    /// Grants open once the nodes have had their chance to answer.
+    pub(super) is_open: watch::Sender<bool>,
+    state: Mutex<GrantState>,
+    /// The plugin last listed these attachments that no hold explains.
+    attached: Mutex<Option<BTreeSet<ListedAttachment>>>,
     listing: tokio::sync::Mutex<()>,
 }
 
-impl Grants {
-    pub(super) fn begin_term(&self) {
+impl GrantGuard {
+    pub(super) fn reset(&self) {
         self.is_open.send_replace(false);
-        (*self.term.lock(), *self.attached.lock()) = Default::default();
-    }
-
-    pub(super) fn open(&self) {
-        self.is_open.send_replace(true);
+        (*self.state.lock(), *self.attached.lock()) = Default::default();
     }
 
     pub(super) async fn until_open(&self) -> Result<(), Fault> {
-        let mut is_open = self.is_open.subscribe();
-        let opened = tokio::time::timeout(Duration::from_secs(15), is_open.wait_for(|is_open| *is_open)).await;
-        let late =
-            |_| Fault::passing(Reason::StateUnavailable, "the controller is still asking the nodes what they hold");
-        opened.map(drop).map_err(late)
+        wait_for_roll_call(self.is_open.subscribe().wait_for(|is_open| *is_open)).await
     }
 }
 
 impl Controller {
-    /// Call this for each claim of a node that has not been heard.
-    pub(super) fn note_unheard(&self, claim: &Key, spec: &ClaimSpec) {
+    /// Call this for each claim of a node that has not reported.
+    pub(super) fn note_unreported(&self, claim: &Key, spec: &ClaimSpec) {
         let volume = spec.volume.as_str();
-        if !self.holds.get(volume).is_ok_and(|holds| holds.is_some_and(|holds| holds.of(claim).is_some())) {
-            self.grants.term.lock().unheard_claims.entry(volume.into()).or_default().insert(claim.clone());
+        if self.store.has_hold(volume, claim) != Ok(true) {
+            self.grants.state.lock().unreported_claims.entry(volume.into()).or_default().insert(claim.clone());
         }
     }
 
-    /// Whether the claim has been seen to hold nothing, and has not wanted the volume since.
+    /// Checks that the claim has been seen to hold nothing, and has not wanted the volume since.
     pub(super) fn was_released(&self, claim: &Key, spec: &ClaimSpec) -> bool {
         spec.want == Want::Released
             && self.claims.last_result(claim).is_some_and(|result| result.step == ClaimStep::Released)
     }
 
-    /// A claim on a node that has not been heard, which may hold the volume `name` and exclude a claim on `node`.
-    fn unheard_rival(&self, node: &str, name: &str, volume: &Volume, read_only: bool) -> Option<Key> {
-        // Their passes note them, but need not have begun.
-        if !std::mem::replace(&mut self.grants.term.lock().has_every_claim, true) {
-            for claim in self.claims.keys().iter().filter(|claim| !self.nodes.is_heard(claim.scope.as_str())) {
-                self.claims.newest(claim).ok().flatten().inspect(|(_, spec)| self.note_unheard(claim, spec));
+    /// Finds a claim on a node that has not reported, which may hold the volume `name` and exclude a claim on `node`.
+    fn unreported_rival(&self, node: &str, name: &str, volume: &VolumeSettings, read_only: bool) -> Option<Key> {
+        // The claims' own passes note them, but those need not have begun.
+        if !std::mem::replace(&mut self.grants.state.lock().has_every_claim, true) {
+            for claim in self.claims.keys().iter().filter(|claim| !self.nodes.has_reported(claim.scope.as_str())) {
+                self.claims.newest(claim).ok().flatten().inspect(|(_, spec)| self.note_unreported(claim, spec));
             }
         }
         let open_spec = |claim: &Key| {
-            let (_, spec) = self.claims.newest(claim).ok()?.filter(|_| !self.nodes.is_heard(claim.scope.as_str()))?;
-            (spec.volume.as_str() == name && !self.was_released(claim, &spec)).then_some(spec)
+            let (_, spec) = self.claims.newest(claim).ok()??;
+            let is_open = !self.nodes.has_reported(claim.scope.as_str()) && !self.was_released(claim, &spec);
+            if is_open && spec.volume.as_str() == name { Some(spec) } else { None }
         };
-        let mut term = self.grants.term.lock();
-        let Term { unheard_claims, excused, .. } = &mut *term;
-        let is_excused = |claim: &Key| {
+        let mut state = self.grants.state.lock();
+        let GrantState { unreported_claims, confirmed_off, .. } = &mut *state;
+        let is_confirmed_off = |claim: &Key| {
             self.declared_off(claim).is_some()
-                && excused.get(claim.scope.as_str()).is_some_and(|ids| ids.contains(&volume.id))
+                && confirmed_off.get(claim.scope.as_str()).is_some_and(|ids| ids.contains(&volume.id))
         };
-        let claims = unheard_claims.get_mut(name)?;
+        let claims = unreported_claims.get_mut(name)?;
         claims.retain(|claim| open_spec(claim).is_some());
         let excludes = |claim: &&Key| open_spec(claim).is_some_and(|spec| volume.excludes([read_only, spec.read_only]));
-        claims.iter().filter(|claim| claim.scope.as_str() != node && !is_excused(claim)).find(excludes).cloned()
+        claims.iter().filter(|claim| claim.scope.as_str() != node && !is_confirmed_off(claim)).find(excludes).cloned()
     }
 
     /// Fails if another node may have the volume, although no hold says so. `wait_for` is told which node that is.
     pub(super) async fn check_grant(
         &self,
         claim: &Key,
-        (name, volume): (&str, &Volume),
+        (name, volume): (&str, &VolumeSettings),
         read_only: bool,
         wait_for: impl Fn(&str),
     ) -> Result<(), Fault> {
@@ -110,45 +103,38 @@ impl Controller {
         self.grants.until_open().await?;
         let silent = |node: &str, why: String| {
             wait_for(node);
-            Err(Fault::awaited(Reason::NodeUnreachable, format!("{why}, and it has not answered")).with_hint(format!(
-                "Start the CSI service on `{node}`. If that machine is off for certain, run `pillion volume detach {} {name} {node} --node-is-off`",
-                self.plugin
-            )))
+            let command = format!("pillion volume detach {} {name} {node} --node-is-off", self.plugin);
+            let hint =
+                format!("Start the CSI service on `{node}`. If that machine is off for certain, run `{command}`");
+            Err(Fault::awaited(Reason::NodeUnreachable, format!("{why}, and it has not answered")).with_hint(hint))
         };
-        let (node, memory) = (claim.scope.as_str(), self.memory.record()?);
-        if let Some(Key { scope, name: rival, .. }) = self.unheard_rival(node, name, volume, read_only) {
+        let (node, metadata) = (claim.scope.as_str(), self.metadata.get()?);
+        if let Some(Key { scope, name: rival, .. }) = self.unreported_rival(node, name, volume, read_only) {
             return silent(scope.as_str(), format!("`{scope}` may have the volume for its claim `{rival}`"));
         }
-        if let Some(other) = memory.awaited.iter().find(|other| !self.nodes.is_heard(other)) {
+        if let Some(other) = metadata.awaited.iter().find(|other| !self.nodes.has_reported(other)) {
             return silent(other, format!("NATS has gone back in time, so `{other}` may have the volume"));
         }
         if let Some((other, path)) = self.nodes.stray_of(&volume.id, node) {
             let message = format!("the volume is mounted at {path} on `{other}`, where no claim explains it");
             return Err(Fault::awaited(Reason::VolumeInUse, message).with_hint(UNMOUNT_BY_HAND));
         }
-        match self.attached_to_the_unheard(&volume.id).await?.first() {
-            None => Ok(()),
-            Some(id) => {
-                let known = memory.roster.iter().find(|(_, known)| *known == id);
-                silent(
-                    known.map_or("NODE", |(name, _)| name),
-                    format!("the plugin says that the volume is attached to `{id}`"),
-                )
-            }
-        }
+        let Some(id) = self.attached_to_unreported(&volume.id).await?.into_iter().next() else { return Ok(()) };
+        let other = metadata.roster.iter().find(|(_, known)| **known == id).map_or("NODE", |(name, _)| name);
+        silent(other, format!("the plugin says that the volume is attached to `{id}`"))
     }
 
-    /// The plugin's ids of the nodes that it lists for the volume, with no hold to explain it, and that have not been heard.
-    async fn attached_to_the_unheard(&self, volume_id: &str) -> Result<Vec<String>, Fault> {
+    /// Returns the plugin's ids of the nodes that it lists for the volume, that have no hold and have not reported.
+    async fn attached_to_unreported(&self, volume_id: &str) -> Result<Vec<String>, Fault> {
         let found = || {
             let attached = self.grants.attached.lock();
             let ids = attached.as_ref()?.iter().filter(|(volume, _)| volume == volume_id).map(|(_, id)| id.clone());
-            let is_heard = |id: &String| self.nodes.heard().iter().any(|(_, heard)| heard == id);
-            Some(ids.filter(|id| !is_heard(id)).collect::<Vec<_>>())
+            let has_reported = |id: &String| self.nodes.reported().iter().any(|(_, reported)| reported == id);
+            Some(ids.filter(|id| !has_reported(id)).collect::<Vec<_>>())
         };
-        let _alone = self.grants.listing.lock().await;
-        let is_excused = self.grants.term.lock().excused.values().any(|ids| ids.contains(volume_id));
-        if is_excused || found().is_some_and(|ids| ids.is_empty()) {
+        let _lock = self.grants.listing.lock().await;
+        let is_confirmed_off = self.grants.state.lock().confirmed_off.values().any(|ids| ids.contains(volume_id));
+        if is_confirmed_off || found().is_some_and(|ids| ids.is_empty()) {
             return Ok(Vec::new());
         }
         let listed = match self.unexplained_attachments().await {
@@ -160,28 +146,29 @@ impl Controller {
         Ok(found().unwrap_or_default())
     }
 
-    /// The plugin's id for a node that is off, if the volume may be attached there although no hold says so.
+    /// Returns the plugin's id for a node that is off, if the volume may be attached there although no hold says so.
     pub(super) async fn id_to_detach_from(&self, node: &str, volume_id: &str) -> Result<Option<String>, Fault> {
-        if self.grants.term.lock().excused.get(node).is_some_and(|ids| ids.contains(volume_id)) {
+        if self.is_confirmed_off(node, Some(volume_id)) {
             return Ok(None);
         }
-        let (can, known) = (self.caller.capabilities().await?, self.memory.record()?.roster.get(node).cloned());
+        let (can, known) = (self.client.capabilities().await?, self.metadata.get()?.roster.get(node).cloned());
         if !can.has(LIST_VOLUMES_PUBLISHED_NODES) {
             return Ok(known.filter(|id| !id.is_empty() && can.has(PUBLISH_UNPUBLISH_VOLUME)));
         }
         let id = known.unwrap_or_else(|| node.into());
-        Ok(self.attached_to_the_unheard(volume_id).await?.contains(&id).then_some(id))
+        Ok(self.attached_to_unreported(volume_id).await?.contains(&id).then_some(id))
     }
 
-    /// Takes the word that a node is off.
+    /// Takes the operator's word that a node is off, and wakes the claims that wait for the node.
     pub(super) async fn stop_waiting_for(&self, node: &str, volume_id: Option<&str>) -> Result<(), Fault> {
-        self.memory.change(|record| _ = record.awaited.remove(node)).await?;
-        self.grants.term.lock().excused.entry(node.into()).or_default().extend(volume_id.map(Into::into));
+        self.metadata.change(|metadata| _ = metadata.awaited.remove(node)).await?;
+        self.grants.state.lock().confirmed_off.entry(node.into()).or_default().extend(volume_id.map(Into::into));
         self.on_node.wake(node);
         Ok(())
     }
 
-    pub(super) fn is_excused(&self, node: &str) -> bool {
-        self.grants.term.lock().excused.contains_key(node)
+    pub(super) fn is_confirmed_off(&self, node: &str, volume_id: Option<&str>) -> bool {
+        let state = self.grants.state.lock();
+        state.confirmed_off.get(node).is_some_and(|ids| volume_id.is_none_or(|id| ids.contains(id)))
     }
 }

@@ -1,17 +1,20 @@
-//! The controller of one plugin: its volumes, their claims, and the record of holds between them.
+//! The controller of one plugin reconciles its `volumes` and `claims`, which share a record for each volume in `store`.
+//!
+//! A claim's pass carries out `steps`, once `grants` has made sure that no silent node may have the volume. Beside the
+//! passes, `sweep` asks the nodes what they hold, and `repair` corrects the records or the node.
 
-mod attachments;
-mod book;
-mod caller;
 mod claims;
+mod client;
 mod grants;
-mod memory;
+mod listing;
+mod metadata;
 mod nodes;
-mod notices;
-mod review;
+mod repair;
 mod steps;
+mod store;
 mod sweep;
 mod volumes;
+mod warnings;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -23,34 +26,40 @@ use pillion_schemas::{Fault, Key, Kind, Reason, Segment};
 use pillion_sys::Locks;
 use tokio::sync::Notify;
 
+use crate::machine::VolumeSettings;
 use crate::plugin::Plugin;
-pub(crate) use notices::Boards;
+pub(crate) use warnings::WarningCollector;
 
-/// The topic of the claims that wait for the plugin's controller. No node has this name.
+/// Claims that wait for the plugin's controller use this topic, which is no node's name.
 const PLUGIN: &str = "*";
 
-/// What the passes of both kinds, and the sweep, share. Volumes go by the `volume` resource's name.
+/// The passes of both kinds and the sweep share this state. A volume goes by the name of its `volume` resource.
 struct Controller {
     plugin: Segment,
-    caller: caller::Caller,
+    client: client::Client,
     volumes: Arc<Resources<Volume>>,
     claims: Arc<Resources<Claim>>,
-    holds: book::Book,
-    /// Held from reading a volume's record until the call that was planned from it has ended.
+    store: store::VolumeStore,
+    /// A volume's lock is held from reading its record until the call that was planned from it has ended.
     locks: Locks,
     receipts: Store<steps::Receipt>,
-    /// By id, the stays that ended without their node, until it has cleared them away.
+    /// An attachment that ended without its node has its id here until the node has cleared it away.
     written_off: Store<bool>,
-    memory: memory::Memory,
-    /// The highest fence that this process has given out.
-    last_order: AtomicU64,
-    nodes: nodes::Nodes,
-    grants: grants::Grants,
-    /// Rung when a node's word has put a release on record that may have no claim to finish it.
+    metadata: metadata::MetadataStore,
+    /// This process has given out no higher fence.
+    last_request: AtomicU64,
+    nodes: nodes::NodeTracker,
+    grants: grants::GrantGuard,
+    sweep_queue: sweep::SweepQueue,
+    /// The sweep signals here that a node's report has put a release on record that may have no claim to finish it.
     releases_found: Notify,
-    notices: notices::Notices,
+    warnings: WarningCollector,
     on_volume: Waiters,
     on_node: Waiters,
+}
+
+fn claim_key(node: &str, name: &str) -> Result<Key, Fault> {
+    key(Claim::NAME, node, name)
 }
 
 fn key(kind: &str, scope: &str, name: &str) -> Result<Key, Fault> {
@@ -62,46 +71,46 @@ impl Controller {
         key(Volume::NAME, self.plugin.as_str(), name)
     }
 
-    /// The `volume` resource, if it is there and may be claimed.
-    fn declared(&self, name: &str) -> Result<Option<crate::calls::Volume>, Fault> {
+    /// Returns the `volume` resource's settings, if it is there and may be claimed.
+    fn declared(&self, name: &str) -> Result<Option<VolumeSettings>, Fault> {
         let key = self.volume_key(name)?;
         let live = self.volumes.live(&key)?.filter(|_| self.volumes.check_current(&key).is_ok());
         Ok(live.filter(|live| live.held.contains(&live.spec.external_id)).map(|live| live.spec.into()))
     }
 }
 
-pub(crate) async fn serve(host: &Runtime, plugin: Plugin, boards: Boards) -> anyhow::Result<()> {
+pub(crate) async fn serve(runtime: &Runtime, plugin: Plugin, collector: WarningCollector) -> anyhow::Result<()> {
     let id = plugin.id.clone();
-    let mut manager = host.cluster_manager(id.as_str());
+    let mut manager = runtime.cluster_manager(id.as_str());
     let controller = Arc::new(Controller {
-        caller: caller::Caller::new(plugin, host.clone()),
+        client: client::Client::new(plugin, runtime.clone()),
         volumes: manager.resources(&Selector::Scope(id.clone()))?,
         claims: manager.resources(&Selector::NamePrefix(id.clone()))?,
-        // The nodes' first words make a damaged one anew, and its claims speak for those that are silent.
-        holds: book::Book::new(manager.cache("holds")?),
+        // The nodes' first reports make a damaged record anew, and its claims speak for nodes that are silent.
+        store: store::VolumeStore::new(manager.cache("holds")?),
         locks: Locks::default(),
         receipts: manager.store("receipt")?,
         written_off: manager.store("written-off")?,
-        memory: memory::Memory::new(&mut manager)?,
-        last_order: AtomicU64::default(),
-        nodes: nodes::Nodes::new(),
-        grants: grants::Grants::default(),
+        metadata: metadata::MetadataStore::new(&mut manager)?,
+        last_request: AtomicU64::default(),
+        nodes: nodes::NodeTracker::default(),
+        grants: grants::GrantGuard::default(),
+        sweep_queue: sweep::SweepQueue::new(),
         releases_found: Notify::new(),
-        notices: notices::Notices { boards, plugin: id.clone() },
+        warnings: collector,
         on_volume: Waiters::default(),
         on_node: Waiters::default(),
         plugin: id,
     });
     manager.reconcile(controller.volumes.clone(), volumes::Volumes::new(controller.clone()));
     manager.reconcile(controller.claims.clone(), claims::Claims(controller.clone()));
-    let (sweeper, period) = (controller.clone(), host.resync);
-    manager.background_task(move || sweeper.clone().sweep_for_ever(period));
-    manager
-        .run_with(async {
-            loop {
-                controller.caller.plugin.returned().await;
-                controller.on_node.wake(PLUGIN);
-            }
-        })
-        .await
+    let (sweeper, period) = (controller.clone(), runtime.resync);
+    manager.background_task(move || sweeper.clone().sweep_forever(period));
+    let wake_when_the_plugin_returns = async {
+        loop {
+            controller.client.plugin.returned().await;
+            controller.on_node.wake(PLUGIN);
+        }
+    };
+    manager.run_with(wake_when_the_plugin_returns).await
 }

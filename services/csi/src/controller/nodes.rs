@@ -1,4 +1,4 @@
-//! How each node stands in this term, which begins whenever the records have been loaded.
+//! Tracks which nodes have been swept, and have reported, since the records were last loaded.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -7,168 +7,162 @@ use parking_lot::Mutex;
 use pillion_schemas::{Fault, Key, Reason};
 use pillion_sys::Locks;
 
-use crate::calls::{Survey, is_place_of, is_target_of};
+use crate::paths::{belongs_to_volume, is_target_of};
+use crate::protocol::Survey;
 
-enum Standing {
-    /// In this session of the node's.
+enum SweepState {
+    /// The node was swept in this session of its connection.
     Swept(u64),
-    /// It has been out of touch, so it cleans up before anything else.
+    /// The node has been out of touch, so it cleans up before anything else.
     Due(Instant),
     Failed(Instant, Fault),
 }
 
-/// The last word of a node whose first is on record.
-struct Heard {
+/// A node has a last report only once its first is on record.
+struct LastReport {
     at: Instant,
-    /// The plugin's id for it, or nothing.
+    /// The plugin's id for the node is empty if it has given none.
     id: String,
     strays: Vec<String>,
 }
 
-struct Term {
+struct Fleet {
     began: Instant,
-    /// No order of these records has a higher fence.
+    /// No request that came from these records has a higher fence.
     known_up_to: u64,
-    /// Since when NATS is known to have been up.
+    /// NATS is known to have been up since this time.
     connected_since: Instant,
-    standings: HashMap<String, Standing>,
-    heard: HashMap<String, Heard>,
+    sweeps: HashMap<String, SweepState>,
+    reported: HashMap<String, LastReport>,
 }
 
-impl Term {
-    fn new(known_up_to: u64) -> Self {
-        let (began, (standings, heard)) = (Instant::now(), Default::default());
-        Self { began, known_up_to, connected_since: began, standings, heard }
+impl Default for Fleet {
+    fn default() -> Self {
+        let began = Instant::now();
+        Self { began, known_up_to: 0, connected_since: began, sweeps: HashMap::new(), reported: HashMap::new() }
     }
 }
 
-pub(super) struct Nodes {
-    term: Mutex<Term>,
+#[derive(Default)]
+pub(super) struct NodeTracker {
+    fleet: Mutex<Fleet>,
     pub(super) locks: Locks,
 }
 
-impl Nodes {
-    pub(super) fn new() -> Self {
-        Self { term: Mutex::new(Term::new(0)), locks: Locks::default() }
-    }
-
-    pub(super) fn begin_term(&self, known_up_to: u64) {
-        *self.term.lock() = Term::new(known_up_to);
+impl NodeTracker {
+    pub(super) fn reset(&self, known_up_to: u64) {
+        *self.fleet.lock() = Fleet { known_up_to, ..Fleet::default() };
     }
 
     pub(super) fn known_up_to(&self) -> u64 {
-        self.term.lock().known_up_to
+        self.fleet.lock().known_up_to
     }
 
-    pub(super) fn needs_a_sweep(&self, node: &str) {
-        self.term.lock().standings.insert(node.into(), Standing::Due(Instant::now()));
+    pub(super) fn mark_due(&self, node: &str) {
+        self.fleet.lock().sweeps.insert(node.into(), SweepState::Due(Instant::now()));
     }
 
     /// A new hold is never taken without a sweep. A release must not wait for one of a node that is dead.
     pub(super) fn is_due(&self, node: &str, for_a_new_hold: bool) -> bool {
-        let term = self.term.lock();
-        match term.standings.get(node) {
-            Some(Standing::Swept(_)) => false,
-            Some(Standing::Failed(..)) => for_a_new_hold || !term.heard.contains_key(node),
-            Some(Standing::Due(_)) | None => true,
+        let fleet = self.fleet.lock();
+        match fleet.sweeps.get(node) {
+            Some(SweepState::Swept(_)) => false,
+            Some(SweepState::Failed(..)) => for_a_new_hold || !fleet.reported.contains_key(node),
+            Some(SweepState::Due(_)) | None => true,
         }
     }
 
-    /// Whether nobody has tried to sweep it in this term.
+    /// A node is unasked until a sweep of it has been tried.
     pub(super) fn is_unasked(&self, node: &str) -> bool {
-        let term = self.term.lock();
-        !term.heard.contains_key(node) && matches!(term.standings.get(node), None | Some(Standing::Due(_)))
+        let fleet = self.fleet.lock();
+        !fleet.reported.contains_key(node) && matches!(fleet.sweeps.get(node), None | Some(SweepState::Due(_)))
     }
 
-    /// How the sweep ended that has made one which was asked for at this time needless, if there is one.
+    /// Returns the outcome of a sweep that makes one which was asked for at this time needless.
     pub(super) fn swept_since(&self, node: &str, asked: Instant) -> Option<Result<(), Fault>> {
-        match self.term.lock().standings.get(node)? {
-            Standing::Swept(_) => Some(Ok(())),
-            Standing::Failed(at, fault) if *at >= asked => Some(Err(fault.clone())),
+        match self.fleet.lock().sweeps.get(node)? {
+            SweepState::Swept(_) => Some(Ok(())),
+            SweepState::Failed(at, fault) if *at >= asked => Some(Err(fault.clone())),
             _ => None,
         }
     }
 
-    /// With the node's session, if it went well.
+    /// A sweep that went well gives the node's session.
     pub(super) fn end_sweep(&self, node: &str, began: Instant, swept: Result<u64, Fault>) {
-        let standings = &mut self.term.lock().standings;
-        // If it has come back again meanwhile, it is still due.
-        if !matches!(standings.get(node), Some(Standing::Due(since)) if *since > began) {
-            let standing = swept.map_or_else(|fault| Standing::Failed(Instant::now(), fault), Standing::Swept);
-            standings.insert(node.into(), standing);
+        let sweeps = &mut self.fleet.lock().sweeps;
+        // A node that has come back again meanwhile is still due.
+        if !matches!(sweeps.get(node), Some(SweepState::Due(since)) if *since > began) {
+            let state = swept.map_or_else(|fault| SweepState::Failed(Instant::now(), fault), SweepState::Swept);
+            sweeps.insert(node.into(), state);
         }
     }
 
     pub(super) fn check_session(&self, node: &str, session: u64) -> Result<(), Fault> {
-        if matches!(self.term.lock().standings.get(node), Some(Standing::Swept(swept)) if *swept == session) {
+        if matches!(self.fleet.lock().sweeps.get(node), Some(SweepState::Swept(swept)) if *swept == session) {
             return Ok(());
         }
-        self.needs_a_sweep(node);
+        self.mark_due(node);
         Err(just_back(node))
     }
 
     /// Call this once what the node has said is on record.
-    pub(super) fn hear(&self, node: &str, survey: &Survey) {
-        let (mut term, at) = (self.term.lock(), Instant::now());
-        term.connected_since = term.connected_since.min(at.checked_sub(survey.connected_for).unwrap_or(at));
+    pub(super) fn note_report(&self, node: &str, survey: &Survey) {
+        let (mut fleet, at) = (self.fleet.lock(), Instant::now());
+        fleet.connected_since = fleet.connected_since.min(at.checked_sub(survey.connected_for).unwrap_or(at));
         let id = survey.machine.node_id.as_ref().map(String::from);
-        let id = id.or_else(|| term.heard.get(node).map(|heard| heard.id.clone())).unwrap_or_default();
-        term.heard.insert(node.into(), Heard { at, id, strays: survey.strays.clone() });
+        let id = id.or_else(|| fleet.reported.get(node).map(|reported| reported.id.clone())).unwrap_or_default();
+        fleet.reported.insert(node.into(), LastReport { at, id, strays: survey.strays.clone() });
     }
 
-    pub(super) fn is_heard(&self, node: &str) -> bool {
-        self.term.lock().heard.contains_key(node)
+    pub(super) fn has_reported(&self, node: &str) -> bool {
+        self.fleet.lock().reported.contains_key(node)
     }
 
-    /// Until a node has been heard, its part of the records may be out of date. Fails with why it has not been.
-    pub(super) fn check_heard(&self, node: &str) -> Result<(), Fault> {
-        let term = self.term.lock();
-        match term.standings.get(node) {
-            _ if term.heard.contains_key(node) => Ok(()),
-            Some(Standing::Failed(_, fault)) => Err(fault.clone()),
+    /// Until a node has reported, its part of the records may be out of date. The fault says why it has not.
+    pub(super) fn check_reported(&self, node: &str) -> Result<(), Fault> {
+        let fleet = self.fleet.lock();
+        match fleet.sweeps.get(node) {
+            _ if fleet.reported.contains_key(node) => Ok(()),
+            Some(SweepState::Failed(_, fault)) => Err(fault.clone()),
             _ => Err(just_back(node)),
         }
     }
 
-    /// Whether a node has greeted the controller, and has yet to be heard.
+    /// Checks whether a node has said that it is back, and has yet to report.
     pub(super) fn is_greeting_anyone(&self) -> bool {
-        let term = self.term.lock();
-        term.standings
-            .iter()
-            .any(|(node, standing)| matches!(standing, Standing::Due(_)) && !term.heard.contains_key(node))
+        let fleet = self.fleet.lock();
+        let mut due = fleet.sweeps.iter().filter(|(_, state)| matches!(state, SweepState::Due(_)));
+        due.any(|(node, _)| !fleet.reported.contains_key(node))
     }
 
     pub(super) fn nats_uptime(&self) -> Duration {
-        self.term.lock().connected_since.elapsed()
+        self.fleet.lock().connected_since.elapsed()
     }
 
     pub(super) fn silent_for(&self, node: &str) -> Duration {
-        let term = self.term.lock();
-        term.heard.get(node).map_or(term.began, |heard| heard.at).elapsed()
+        let fleet = self.fleet.lock();
+        fleet.reported.get(node).map_or(fleet.began, |reported| reported.at).elapsed()
     }
 
-    /// The nodes that have been heard, each with its id.
-    pub(super) fn heard(&self) -> Vec<(String, String)> {
-        self.term.lock().heard.iter().map(|(node, heard)| (node.clone(), heard.id.clone())).collect()
+    /// Returns the nodes that have reported, each with the plugin's id for it.
+    pub(super) fn reported(&self) -> Vec<(String, String)> {
+        self.fleet.lock().reported.iter().map(|(node, reported)| (node.clone(), reported.id.clone())).collect()
     }
 
-    /// A mount that the node has no record of, at a target of the claim.
+    /// Finds a mount at a target of the claim that its node has no record of.
     pub(super) fn stray_at(&self, claim: &Key) -> Option<String> {
-        let term = self.term.lock();
-        term.heard
-            .get(claim.scope.as_str())?
-            .strays
-            .iter()
-            .find(|path| is_target_of(claim.name.as_str(), path))
-            .cloned()
+        let fleet = self.fleet.lock();
+        let strays = &fleet.reported.get(claim.scope.as_str())?.strays;
+        strays.iter().find(|path| is_target_of(claim.name.as_str(), path)).cloned()
     }
 
-    /// Another node than `besides` that has a mount of the volume and no record of it, and that mount.
+    /// Finds a node other than `besides` that has a mount of the volume and no record of it, and that mount.
     pub(super) fn stray_of(&self, volume_id: &str, besides: &str) -> Option<(String, String)> {
-        let term = self.term.lock();
-        let mut strays = term.heard.iter().flat_map(|(node, heard)| heard.strays.iter().map(move |path| (node, path)));
-        let found = strays.find(|(node, path)| *node != besides && is_place_of(volume_id, path));
-        found.map(|(node, path)| (node.clone(), path.clone()))
+        let fleet = self.fleet.lock();
+        fleet.reported.iter().filter(|(node, _)| *node != besides).find_map(|(node, report)| {
+            let path = report.strays.iter().find(|path| belongs_to_volume(volume_id, path))?;
+            Some((node.clone(), path.clone()))
+        })
     }
 }
 

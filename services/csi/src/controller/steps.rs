@@ -1,4 +1,4 @@
-//! Carrying out one step of a volume's state machine, with its checkpoints.
+//! Carries out one step of a volume's state machine, with its checkpoints.
 
 use pillion_csi_spec::{PUBLISH_READONLY, PUBLISH_UNPUBLISH_VOLUME};
 use pillion_schemas::kinds::claim::Existing;
@@ -7,16 +7,20 @@ use pillion_sys::{LockGuard, failpoint};
 use serde::{Deserialize, Serialize};
 
 use super::Controller;
-use super::caller::Presence;
-use crate::calls::{Context, Effect, Outcome, Placement, Request, Volume};
-use crate::machine::{Call, Direction, Holds, Layer, Machine, OnNode, Order, Step, Task, Tenancy, Terms, in_use};
+use super::client::{Attached, Presence};
+use crate::machine::{
+    Attachment, AttachmentView, Call, Direction, Effect, FencedRequest, HoldOptions, Layer, MachineId, Operation,
+    Placement, Step, VolumeRecord, VolumeSettings, in_use,
+};
+use crate::plugin::{Failure, Outcome};
+use crate::protocol::Request;
 
-/// What a release has to leave on record beyond its hold. It goes when the claim does, or is published again.
-#[derive(Default, PartialEq, Serialize, Deserialize)]
+/// A receipt is what a release leaves on record beyond its hold. It goes when the claim does, or is published again.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Receipt {
-    /// Released, so never again: the other program may mount there anew.
+    /// This mount was released and must not be again, since the other program may mount there anew.
     pub(super) existing: Option<Existing>,
-    /// The plugin's id for the node that it never confirmed a detach from.
+    /// The plugin never confirmed a detach from the node with this id.
     pub(super) assumed_detached: Option<String>,
 }
 
@@ -24,25 +28,27 @@ pub(super) fn receipt_name(claim: &Key) -> String {
     format!("{}.{}", claim.scope, claim.name)
 }
 
-/// One volume, locked, on behalf of one claim.
-pub(super) struct Turn {
+/// A claim keeps its volume locked from reading the record until its step has ended.
+pub(super) struct LockedVolume {
     pub(super) claim: Key,
     pub(super) name: String,
-    pub(super) holds: Option<Holds>,
+    pub(super) record: Option<VolumeRecord>,
     pub(super) assume_detached: bool,
     pub(super) _lock: LockGuard,
 }
+
+type Done = Result<(), Fault>;
 
 fn no_hold() -> Fault {
     Fault::passing(Reason::StateUnavailable, "the claim's hold is not on record")
 }
 
 impl Controller {
-    /// Also tells the volume, and if its holders have changed, the claims that wait for it.
-    pub(super) async fn record(&self, name: &str, holds: &Holds) -> Result<(), Fault> {
-        let before = self.holds.get(name)?.map(|holds| holds.summary()).unwrap_or_default();
-        let stored = self.holds.put(name, Some(holds).filter(|holds| !holds.nodes.is_empty())).await;
-        let after = holds.summary();
+    /// Stores the record and wakes the volume. If the holders have changed, it wakes the claims that wait for them too.
+    pub(super) async fn save(&self, name: &str, record: &VolumeRecord) -> Done {
+        let before = self.store.get(name)?.map(|record| record.summary()).unwrap_or_default();
+        let stored = self.store.put(name, Some(record).filter(|record| !record.nodes.is_empty())).await;
+        let after = record.summary();
         if after != before {
             self.volumes.wake(&self.volume_key(name)?);
         }
@@ -52,227 +58,211 @@ impl Controller {
         stored
     }
 
-    pub(super) async fn carry_out(&self, turn: &Turn, step: Step) -> Result<(), Fault> {
-        let holds = match (step, turn.holds.clone()) {
-            (Step::Take { volume, read_only, existing }, holds) => {
-                self.take(turn, holds.unwrap_or_else(|| Holds::new(volume)), read_only, existing).await?
+    pub(super) async fn carry_out(&self, locked: &LockedVolume, step: Step) -> Done {
+        match (step, locked.record.clone()) {
+            (Step::TakeHold { volume, read_only, existing }, record) => {
+                self.take(locked, record.unwrap_or_else(|| VolumeRecord::new(volume)), read_only, existing).await
             }
-            (Step::Refresh(volume), Some(holds)) => Holds { volume, ..holds },
-            (Step::WriteOff, Some(mut holds)) => {
-                let (stay, _) = holds.of(&turn.claim).ok_or_else(no_hold)?;
-                if let Err(fault) = self.confirm_off(turn.claim.scope.as_str(), Some(stay)).await {
-                    // Whoever deletes the claim after this refusal means an ordinary release.
-                    let hold = holds.hold_mut(&turn.claim).filter(|_| fault.reason == Reason::NodeIsUp);
-                    hold.into_iter().for_each(|hold| hold.lapsed = hold.lapsed.max(Some(0)));
-                    return self.record(&turn.name, &holds).await.and(Err(fault));
-                }
-                let (stay, _) = holds.of(&turn.claim).ok_or_else(no_hold)?;
-                self.written_off.put(&stay.id.to_string(), Some(&true)).await?;
-                self.stop_waiting_for(turn.claim.scope.as_str(), Some(&holds.volume.id)).await?;
-                holds.write_off(&turn.claim);
-                holds
+            (_, None) => Err(no_hold()),
+            (Step::Refresh(volume), Some(record)) => self.save(&locked.name, &VolumeRecord { volume, ..record }).await,
+            (Step::WriteOff, Some(record)) => self.write_off(locked, record).await,
+            (Step::ReleaseHold, Some(record)) => self.release_hold(locked, record).await,
+            (Step::Call { call, goal }, Some(record)) => self.call(locked, record, call, goal).await,
+        }
+    }
+
+    async fn write_off(&self, locked: &LockedVolume, mut record: VolumeRecord) -> Done {
+        let LockedVolume { claim, name, .. } = locked;
+        let (attachment, _) = record.of(claim).ok_or_else(no_hold)?;
+        if let Err(fault) = self.confirm_off(claim.scope.as_str(), Some(attachment)).await {
+            // Whoever deletes the claim after this refusal means an ordinary release.
+            if fault.reason == Reason::NodeIsUp {
+                record.hold_mut(claim).ok_or_else(no_hold)?.lapsed.get_or_insert(0);
             }
-            (Step::LetGo, Some(holds)) => return self.let_go(turn, holds).await,
-            (Step::Call { call, goal }, Some(holds)) => return self.call(turn, holds, call, goal).await,
-            (_, None) => return Err(no_hold()),
-        };
-        self.record(&turn.name, &holds).await
+            return self.save(name, &record).await.and(Err(fault));
+        }
+        self.written_off.put(&attachment.id.to_string(), Some(&true)).await?;
+        self.stop_waiting_for(claim.scope.as_str(), Some(&record.volume.id)).await?;
+        record.write_off(claim);
+        self.save(name, &record).await
     }
 
     /// A node that does not answer gets no hold.
     async fn take(
         &self,
-        turn: &Turn,
-        mut holds: Holds,
+        locked: &LockedVolume,
+        mut record: VolumeRecord,
         read_only: bool,
         existing: Option<Existing>,
-    ) -> Result<Holds, Fault> {
-        let (claim, node) = (&turn.claim, turn.claim.scope.as_str());
-        if let Some(alias) = self.memory.record()?.adopted.get(&holds.volume.id).filter(|alias| **alias != turn.name)
-            && let Some(held) = self.holds.get(alias)?.filter(|other| other.volume.id == holds.volume.id)
+    ) -> Done {
+        let (claim, node) = (&locked.claim, locked.claim.scope.as_str());
+        // A node may have reported holds of the same volume under another name.
+        if let Some(alias) = self.metadata.get()?.adopted.get(&record.volume.id).filter(|alias| **alias != locked.name)
+            && let Some(held) = self.store.get(alias)?.filter(|other| other.volume.id == record.volume.id)
         {
             in_use(held.all()).map_or(Ok(()), Err)?;
         }
-        let can = self.caller.capabilities().await?;
+        let can = self.client.capabilities().await?;
         let attaches = can.has(PUBLISH_UNPUBLISH_VOLUME);
-        let request = Request::Describe {
-            volume_id: holds.volume.id.clone(),
-            claim: claim.name.to_string(),
-            needs_id: attaches,
-            existing,
-        };
-        let placement: Placement = self.caller.question(node, &request).await?;
+        let (volume_id, name) = (record.volume.id.clone(), claim.name.to_string());
+        let request = Request::Describe { volume_id, claim: name, needs_id: attaches, existing };
+        let placement: Placement = self.client.query(node, &request).await?;
         self.nodes.check_session(node, placement.session)?;
-        if let Some(stay) = holds.nodes.get(node).filter(|stay| stay.machine.boot != placement.machine.boot) {
-            return Err(self.other_boot(node, stay, &placement.machine));
+        let machine = &placement.machine;
+        if let Some(attachment) = record.nodes.get(node).filter(|known| known.machine.boot != machine.boot) {
+            return Err(self.other_boot(node, attachment, machine));
         }
-        let attach_read_only = holds.volume.is_read_only() && can.has(PUBLISH_READONLY);
-        holds.take(claim, placement, &Terms { read_only, attaches, attach_read_only, ..self.terms(turn)? });
-        Ok(holds)
+        let attach_read_only = record.volume.is_read_only() && can.has(PUBLISH_READONLY);
+        record.take(claim, placement, &HoldOptions { read_only, attaches, attach_read_only, ..self.options(locked)? });
+        self.save(&locked.name, &record).await
     }
 
-    fn terms(&self, turn: &Turn) -> Result<Terms, Fault> {
-        let asked = self.claims.stamp(&turn.claim).unwrap_or_default();
-        let declared = self.volumes.stamp(&self.volume_key(&turn.name)?).unwrap_or_default();
-        Ok(Terms { id: fastrand::u64(..), read_only: false, attaches: true, attach_read_only: false, asked, declared })
+    fn options(&self, locked: &LockedVolume) -> Result<HoldOptions, Fault> {
+        let claim_stamp = self.claims.stamp(&locked.claim).unwrap_or_default();
+        let volume_stamp = self.volumes.stamp(&self.volume_key(&locked.name)?).unwrap_or_default();
+        let id = fastrand::u64(..);
+        Ok(HoldOptions { id, read_only: false, attaches: true, attach_read_only: false, claim_stamp, volume_stamp })
     }
 
-    /// For a claim with no hold, on a node that is declared off. Gives whether there is now a hold to detach.
-    pub(super) async fn pass_over(&self, turn: &Turn, volume: Option<&Volume>) -> Result<bool, Fault> {
-        let node = turn.claim.scope.as_str();
-        self.confirm_off(node, None).await?;
-        let Some(volume) = volume else { return self.stop_waiting_for(node, None).await.map(|()| false) };
-        let attached = self.id_to_detach_from(node, &volume.id).await?;
-        if let Some(id) = attached.clone() {
-            let mut holds = turn.holds.clone().unwrap_or_else(|| Holds::new(volume.clone()));
-            holds.take_attachment(&turn.claim, id.try_into().ok(), &self.terms(turn)?);
-            self.record(&turn.name, &holds).await?;
+    /// Stops waiting for the node of a claim with no hold. With the plugin's id for it, a detach is put on record first.
+    pub(super) async fn pass_over(
+        &self,
+        locked: &LockedVolume,
+        volume: Option<&VolumeSettings>,
+        id: Option<String>,
+    ) -> Done {
+        if let (Some(volume), Some(node_id)) = (volume, id) {
+            let mut record = locked.record.clone().unwrap_or_else(|| VolumeRecord::new(volume.clone()));
+            record.take_for_detach(&locked.claim, node_id.try_into().ok(), &self.options(locked)?);
+            self.save(&locked.name, &record).await?;
         }
-        self.stop_waiting_for(node, Some(&volume.id)).await.map(|()| attached.is_some())
+        self.stop_waiting_for(locked.claim.scope.as_str(), volume.map(|volume| volume.id.as_str())).await
     }
 
-    /// A record may be older than what the node holds, so its word comes before a detach or the end of a hold.
-    async fn check_heard_or_off(&self, claim: &Key, stay: &OnNode) -> Result<(), Fault> {
-        match self.nodes.check_heard(claim.scope.as_str()) {
-            Err(_) if stay.written_off => Ok(()),
-            Err(_) if self.declared_off(claim).is_some() => self.confirm_off(claim.scope.as_str(), Some(stay)).await,
-            heard => heard,
+    /// A record may be older than what the node holds, so its report comes before a detach or the end of a hold.
+    async fn check_reported_or_off(&self, claim: &Key, attachment: &Attachment) -> Done {
+        let node = claim.scope.as_str();
+        match self.nodes.check_reported(node) {
+            Err(_) if attachment.written_off => Ok(()),
+            Err(_) if self.declared_off(claim).is_some() => self.confirm_off(node, Some(attachment)).await,
+            reported => reported,
         }
     }
 
-    async fn confirm_off(&self, node: &str, stay: Option<&OnNode>) -> Result<(), Fault> {
+    /// Fails if anything answers that shows the node to be up.
+    pub(super) async fn confirm_off(&self, node: &str, attachment: Option<&Attachment>) -> Done {
         let is_up = |who| Fault::stalled(Reason::NodeIsUp, format!("`{node}` was declared off, but its {who} answers"));
-        match (self.caller.presence(node).await?, stay) {
-            (Presence::Service(_), None) => self.nodes.check_heard(node),
-            (Presence::Service(machine), Some(stay)) if machine.boot == stay.machine.boot => Err(is_up("CSI service")),
-            (Presence::Service(machine), Some(stay)) if machine.is_same(&stay.machine) => {
-                Err(self.other_boot(node, stay, &machine))
-            }
+        match (self.client.presence(node).await?, attachment) {
+            (Presence::Service(_), None) => self.nodes.check_reported(node),
+            (Presence::Service(now), Some(old)) if now.boot == old.machine.boot => Err(is_up("CSI service")),
+            (Presence::Service(now), Some(old)) if now.is_same(&old.machine) => Err(self.other_boot(node, old, &now)),
             (Presence::AgentOnly, _) => Err(is_up("node agent")
                 .with_hint("Start the node's CSI service and remove `node_is_off`, or power the machine off")),
             (Presence::Service(_) | Presence::Silent, _) => Ok(()),
         }
     }
 
-    fn other_boot(&self, node: &str, stay: &OnNode, now: &Machine) -> Fault {
-        if now.is_same(&stay.machine) {
-            self.nodes.needs_a_sweep(node);
-            return Fault::passing(
-                Reason::NodeUnreachable,
-                format!("`{node}` has started again, and is looked over first"),
-            );
+    fn other_boot(&self, node: &str, attachment: &Attachment, now: &MachineId) -> Fault {
+        if now.is_same(&attachment.machine) {
+            self.nodes.mark_due(node);
+            let message = format!("`{node}` has started again, and is looked over first");
+            return Fault::passing(Reason::NodeUnreachable, message);
         }
-        Fault::stalled(
-            Reason::NodeUnreachable,
-            format!("another machine answers as `{node}`; the one that has the volume does not"),
-        )
-        .with_hint("If the old machine is off for certain, release its claims with `node_is_off`")
+        let message = format!("another machine answers as `{node}`; the one that has the volume does not");
+        let hint = "If the old machine is off for certain, release its claims with `node_is_off`";
+        Fault::stalled(Reason::NodeUnreachable, message).with_hint(hint)
     }
 
-    async fn let_go(&self, turn: &Turn, mut holds: Holds) -> Result<(), Fault> {
-        let (stay, hold) = holds.of(&turn.claim).ok_or_else(no_hold)?;
-        self.check_heard_or_off(&turn.claim, stay).await?;
-        if stay.foreign.is_some() {
-            let existing =
-                Some(Existing { target_path: hold.target_path.clone(), staging_path: stay.staging_path.clone() });
-            self.note(&turn.claim, |receipt| receipt.existing = existing).await?;
+    async fn release_hold(&self, locked: &LockedVolume, mut record: VolumeRecord) -> Done {
+        let (attachment, hold) = record.of(&locked.claim).ok_or_else(no_hold)?;
+        self.check_reported_or_off(&locked.claim, attachment).await?;
+        if attachment.foreign.is_some() {
+            let (target_path, staging_path) = (hold.target_path.clone(), attachment.staging_path.clone());
+            let existing = Existing { target_path, staging_path };
+            self.update_receipt(&locked.claim, |receipt| receipt.existing = Some(existing)).await?;
         }
-        let ended = holds.let_go(&turn.claim);
-        self.record(&turn.name, &holds).await?;
-        if let Some(stay) = ended.filter(|_| self.nodes.is_heard(turn.claim.scope.as_str())) {
-            let tenancy = tenancy(&turn.name, &holds.volume, stay)?.vacated();
-            let order = Order { fence: self.fence(&turn.name)?, tenancy, task: None };
-            self.caller.send(turn.claim.scope.as_str(), order).await;
+        let ended = record.release_hold(&locked.claim);
+        self.save(&locked.name, &record).await?;
+        if let Some(attachment) = ended.filter(|_| self.nodes.has_reported(locked.claim.scope.as_str())) {
+            let view = view(&locked.name, &record.volume, attachment)?.emptied();
+            let request = FencedRequest { fence: self.fence(&locked.name)?, view, operation: None };
+            self.client.send(locked.claim.scope.as_str(), request).await;
         }
         Ok(())
     }
 
-    /// A damaged one is made anew from the claim's status: to release `existing` a second time could unmount what its
-    /// program has mounted there since.
-    pub(super) async fn receipt(&self, claim: &Key, existing: Option<&Existing>) -> Result<Receipt, Fault> {
-        let name = receipt_name(claim);
-        if self.receipts.is_damaged(&name) {
-            let existing = existing.filter(|_| self.claims.is_ready(claim)).cloned();
-            self.receipts.put(&name, Some(&Receipt { existing, assumed_detached: None })).await?;
-        }
-        Ok(self.receipts.settled(&name).await?.unwrap_or_default())
-    }
-
-    async fn note(&self, claim: &Key, change: impl FnOnce(&mut Receipt)) -> Result<(), Fault> {
+    async fn update_receipt(&self, claim: &Key, change: impl FnOnce(&mut Receipt)) -> Done {
         let mut receipt = self.receipts.settled(&receipt_name(claim)).await?.unwrap_or_default();
         change(&mut receipt);
         self.receipts.put(&receipt_name(claim), Some(&receipt)).await
     }
 
-    async fn call(&self, turn: &Turn, mut holds: Holds, call: Call, goal: Direction) -> Result<(), Fault> {
-        let claim = &turn.claim;
-        let heard = self.nodes.check_heard(claim.scope.as_str());
-        let task =
-            holds.announce(claim, call, goal, heard.is_ok().then_some(self.last_fence()?)).ok_or_else(no_hold)?;
-        self.record(&turn.name, &holds).await?;
+    async fn call(&self, locked: &LockedVolume, mut record: VolumeRecord, call: Call, goal: Direction) -> Done {
+        let claim = &locked.claim;
+        let reported = self.nodes.check_reported(claim.scope.as_str());
+        let last_fence = reported.is_ok().then_some(self.last_fence()?);
+        let operation = record.checkpoint(claim, call, goal, last_fence).ok_or_else(no_hold)?;
+        self.save(&locked.name, &record).await?;
 
-        let (stay, _) = holds.of(claim).ok_or_else(no_hold)?;
-        let outcome = match (call.layer, heard) {
-            (Layer::Attach, _) => self.on_controller(turn, call.direction, &holds.volume, stay).await,
+        let outcome = match (call.layer, reported) {
+            (Layer::Attach, _) => self.call_controller(locked, call.direction, &record).await,
             (_, Err(fault)) => Err(fault.into()),
-            (_, Ok(())) => self.on_node(turn, &task, &holds.volume, stay).await.map(|()| None),
+            (_, Ok(())) => self.call_node(locked, &operation, &record).await.map(|()| None),
         };
         failpoint("after a call");
 
-        let stay = holds.nodes.get_mut(claim.scope.as_str()).ok_or_else(no_hold)?;
-        let after = stay.conclude(&task, outcome.as_ref().err().map(|failure| failure.effect));
+        let attachment = record.nodes.get_mut(claim.scope.as_str()).ok_or_else(no_hold)?;
+        let after = attachment.record_outcome(&operation, outcome.as_ref().err().map(|failure| failure.effect));
         // For a call that is only being settled, any answer will do.
         let fault = match outcome {
-            Ok(context) => {
-                context.into_iter().for_each(|context| stay.publish_context = context);
+            Ok(None) => None,
+            Ok(Some(context)) => {
+                attachment.publish_context = context;
                 None
             }
             Err(failure) => (call.direction == goal || after.is_unsettled()).then_some(failure.fault),
         };
-        holds.hold_mut(claim).ok_or_else(no_hold)?.waiting = fault.as_ref().map(Fault::to_string);
-        self.record(&turn.name, &holds).await?;
+        record.hold_mut(claim).ok_or_else(no_hold)?.waiting = fault.as_ref().map(Fault::to_string);
+        self.save(&locked.name, &record).await?;
         fault.map_or(Ok(()), Err)
     }
 
-    async fn on_controller(
-        &self,
-        turn: &Turn,
-        direction: Direction,
-        volume: &Volume,
-        stay: &OnNode,
-    ) -> Outcome<Option<Context>> {
-        self.check_heard_or_off(&turn.claim, stay).await?;
-        match self.caller.attach(direction, volume, stay).await {
+    async fn call_controller(&self, locked: &LockedVolume, direction: Direction, record: &VolumeRecord) -> Attached {
+        let (volume, (attachment, _)) = (&record.volume, record.of(&locked.claim).ok_or_else(no_hold)?);
+        self.check_reported_or_off(&locked.claim, attachment).await?;
+        match self.client.attach(direction, volume, attachment).await {
             Err(failure) if (direction, failure.effect) != (Direction::Down, Effect::NotFound) => Err(failure),
-            Err(failure) if !turn.assume_detached => Err(failure.effect.of(failure.fault.with_hint(format!(
-                "It may still be attached. If the machine or the volume no longer exists, run `pillion volume detach {} {} {} --assume-detached`",
-                self.plugin, turn.name, turn.claim.scope
-            )))),
-            Err(failure) => {
-                let node_id = stay.machine.node_id.as_ref().map(String::from);
-                tracing::warn!(volume = volume.id, node_id, "taking it for detached, as `assume_detached` says: {}", failure.fault);
-                self.note(&turn.claim, |receipt| receipt.assumed_detached = node_id).await.map_err(|fault| failure.effect.of(fault))?;
-                Ok(None)
+            Err(failure) if !locked.assume_detached => {
+                let (plugin, name, node) = (&self.plugin, &locked.name, &locked.claim.scope);
+                let hint = format!(
+                    "It may still be attached. If the machine or the volume no longer exists, \
+                     run `pillion volume detach {plugin} {name} {node} --assume-detached`"
+                );
+                Err(failure.effect.of(failure.fault.with_hint(hint)))
+            }
+            Err(Failure { effect, fault }) => {
+                let (volume, node_id) = (&volume.id, attachment.machine.node_id.as_ref().map(String::from));
+                tracing::warn!(volume, node_id, "taking it for detached, as `assume_detached` says: {fault}");
+                let noted = self.update_receipt(&locked.claim, |receipt| receipt.assumed_detached = node_id).await;
+                noted.map(|()| None).map_err(|fault| effect.of(fault))
             }
             done => done,
         }
     }
 
-    async fn on_node(&self, turn: &Turn, task: &Task, volume: &Volume, stay: &OnNode) -> Outcome {
-        let (node, tenancy) = (turn.claim.scope.as_str(), tenancy(&turn.name, volume, stay.clone())?);
-        match self
-            .caller
-            .order(node, Order { fence: self.fence(&turn.name)?, tenancy, task: Some(task.clone()) })
-            .await?
-        {
-            Some(machine) => Err(self.other_boot(node, stay, &machine).into()),
+    async fn call_node(&self, locked: &LockedVolume, operation: &Operation, record: &VolumeRecord) -> Outcome {
+        let (node, (attachment, _)) = (locked.claim.scope.as_str(), record.of(&locked.claim).ok_or_else(no_hold)?);
+        let view = view(&locked.name, &record.volume, attachment.clone())?;
+        let request = FencedRequest { fence: self.fence(&locked.name)?, view, operation: Some(operation.clone()) };
+        match self.client.execute(node, request).await? {
+            Some(machine) => Err(self.other_boot(node, attachment, &machine).into()),
             None => Ok(()),
         }
     }
 }
 
-fn tenancy(name: &str, volume: &Volume, node: OnNode) -> Result<Tenancy, Fault> {
+fn view(name: &str, volume: &VolumeSettings, attachment: Attachment) -> Result<AttachmentView, Fault> {
     let name =
         name.parse().map_err(|_| Fault::stalled(Reason::StateUnavailable, "the record's name is not a volume's"))?;
-    Ok(Tenancy { name, volume: volume.clone(), node })
+    Ok(AttachmentView { name, volume: volume.clone(), attachment })
 }

@@ -1,4 +1,5 @@
-//! Comparing the records with what the nodes hold: at each resync, and whenever a node is back.
+//! The sweep is the background task that compares the records with what the nodes hold: at each resync, whenever a node
+//! is back, and when a claim's pass asks for it.
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
@@ -8,47 +9,66 @@ use std::time::{Duration, Instant};
 
 use futures::StreamExt;
 use futures::future::join_all;
-use futures::stream::FuturesUnordered;
-use pillion_schemas::kinds::claim::Claim;
-use pillion_schemas::{Fault, Kind, Reason, Segment};
+use pillion_schemas::{Fault, Key, Reason, Segment};
+use tokio::sync::{Mutex, mpsc, oneshot};
 
-use super::steps::Turn;
-use super::{Controller, key};
-use crate::calls::{return_address, roll_call_address};
-use crate::machine::{Next, Wish, plan};
+use super::metadata::Metadata;
+use super::steps::LockedVolume;
+use super::{Controller, claim_key};
+use crate::machine::{Intent, Next, VolumeRecord, plan};
+use crate::protocol::{return_address, roll_call_address};
 
 /// A roll call ends when no node has answered for this long.
 const QUIET: Duration = Duration::from_millis(300);
 const NODES_AT_ONCE: usize = 16;
-/// How long a node stays on the roster without a word.
-const ROSTER_PATIENCE: Duration = Duration::from_secs(3600);
-/// How long after NATS's return a node needs to connect, if it saw its connection end.
+/// A node stays on the roster for this long without answering.
+const ROSTER_TTL: Duration = Duration::from_secs(3600);
+/// A node that saw its connection end needs this long to connect after NATS's return.
 const RECONNECT: Duration = Duration::from_secs(1);
-/// The same, if only its next ping can tell it, as after a power cut.
+/// A node needs this long if only its next ping can tell it, as after a power cut.
 const RECONNECT_UNWARNED: Duration = Duration::from_secs(6);
 
+/// A pass waits for the outcome of the sweep that it asks for. A node that says it is back does not.
+type SweepRequest = (String, Option<oneshot::Sender<Result<(), Fault>>>);
+
+pub(super) struct SweepQueue(mpsc::UnboundedSender<SweepRequest>, Mutex<mpsc::UnboundedReceiver<SweepRequest>>);
+
+impl SweepQueue {
+    pub(super) fn new() -> Self {
+        let (sender, receiver) = mpsc::unbounded_channel();
+        Self(sender, Mutex::new(receiver))
+    }
+
+    /// Has the background task sweep the node if it is due. The caller must hold no volume's lock.
+    pub(super) async fn wait_for(&self, node: &str) -> Result<(), Fault> {
+        let (reply, outcome) = oneshot::channel();
+        let _ = self.0.send((node.into(), Some(reply)));
+        outcome.await.unwrap_or_else(|_| Err(Fault::passing(Reason::StateUnavailable, "the sweep was stopped")))
+    }
+}
+
 impl Controller {
-    pub(super) async fn sweep_for_ever(self: Arc<Self>, period: Duration) -> Infallible {
-        self.memory.reload();
-        self.holds.reindex();
-        self.nodes.begin_term(self.last_fence().unwrap_or_default().max(self.last_order.load(Ordering::Relaxed)));
-        self.grants.begin_term();
-        self.notices.clear();
+    pub(super) async fn sweep_forever(self: Arc<Self>, period: Duration) -> Infallible {
+        self.metadata.reload();
+        self.store.reindex();
+        self.nodes.reset(self.last_fence().unwrap_or_default().max(self.last_request.load(Ordering::Relaxed)));
+        self.grants.reset();
+        self.clear_warnings();
         let sweep_all = async || {
             while let Err(fault) = self.sweep_all().await {
                 tracing::debug!(%fault, "cannot sweep");
                 tokio::time::sleep(period.min(Duration::from_secs(1))).await;
             }
         };
+        let resync = async {
+            loop {
+                tokio::time::sleep(period).await;
+                sweep_all().await;
+            }
+        };
         let nodes = async {
             sweep_all().await;
-            let again = async {
-                loop {
-                    tokio::time::sleep(period).await;
-                    sweep_all().await;
-                }
-            };
-            futures::join!(again, self.wait_for_latecomers()).0
+            futures::join!(resync, self.wait_for_latecomers()).0
         };
         let releases = async {
             loop {
@@ -56,132 +76,121 @@ impl Controller {
                 let _ = self.finish_releases().await.inspect_err(|fault| tracing::debug!(%fault, "cannot sweep"));
             }
         };
-        // Apart, since a plugin can take minutes over this.
+        // The plugin's list has a loop of its own, since a plugin can take minutes over it.
         let plugin = async {
             loop {
                 tokio::time::sleep(period).await;
                 let _ = self.report_attachments().await.inspect_err(|fault| tracing::debug!(%fault, "cannot sweep"));
             }
         };
-        tokio::select! {
-            biased;
-            never = self.greet_nodes() => never,
-            never = nodes => never,
-            never = releases => never,
-            never = plugin => never,
-        }
+        futures::join!(self.greet_nodes(), self.serve_requests(), nodes, releases, plugin).0
     }
 
     /// A NATS that has just come back may have been restored, and a node that holds a volume may still be connecting.
     async fn wait_for_latecomers(&self) {
-        let is_missed =
-            || self.memory.record().is_ok_and(|all| all.roster.keys().any(|node| !self.nodes.is_heard(node)));
-        while self.nodes.nats_uptime() < (if is_missed() { RECONNECT_UNWARNED } else { RECONNECT })
-            || self.nodes.is_greeting_anyone()
-        {
+        let is_missed = |metadata: Arc<Metadata>| metadata.roster.keys().any(|node| !self.nodes.has_reported(node));
+        let grace = || if self.metadata.get().is_ok_and(is_missed) { RECONNECT_UNWARNED } else { RECONNECT };
+        while self.nodes.nats_uptime() < grace() || self.nodes.is_greeting_anyone() {
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
-        self.grants.open();
+        self.grants.is_open.send_replace(true);
     }
 
     async fn greet_nodes(&self) -> Infallible {
-        let Ok(mut returns) = self.caller.host.bus.listen(&return_address(&self.plugin, "*")).await else {
+        let Ok(mut returns) = self.client.runtime.bus.listen(&return_address(&self.plugin, "*")).await else {
             return std::future::pending().await;
         };
-        let mut greetings = FuturesUnordered::new();
         loop {
-            tokio::select! {
-                call = returns.next() => {
-                    let node = call.last_token().to_owned();
-                    self.caller.has_returned(&node);
-                    self.nodes.needs_a_sweep(&node);
-                    greetings.push(async move {
-                        let _ = self.sweep_if_due(&node).await;
-                        self.on_node.wake(&node);
-                    });
-                }
-                Some(()) = greetings.next() => {}
-            }
+            let node = returns.next().await.last_token().to_owned();
+            self.client.note_return(&node);
+            self.nodes.mark_due(&node);
+            let _ = self.sweep_queue.0.send((node, None));
         }
+    }
+
+    /// Requests that come at the same time share one sweep of their node, and its failure.
+    async fn serve_requests(&self) {
+        let serve = async |(node, reply): SweepRequest| {
+            let asked = Instant::now();
+            let _lock = self.nodes.locks.lock(&node).await;
+            let outcome = match self.nodes.swept_since(&node, asked) {
+                Some(outcome) => outcome,
+                // The sweep is boxed, so that the many requests that only wait do not each carry its state.
+                None => Box::pin(self.sweep(&node)).await,
+            };
+            match reply {
+                Some(reply) => drop(reply.send(outcome)),
+                None => self.on_node.wake(&node),
+            }
+        };
+        let mut requests = self.sweep_queue.1.lock().await;
+        futures::stream::poll_fn(|context| requests.poll_recv(context)).for_each_concurrent(None, serve).await;
     }
 
     async fn sweep_all(&self) -> Result<(), Fault> {
         let unasked = |error| Fault::passing(Reason::StateUnavailable, format!("cannot call the roll: {error}"));
-        let nodes = self.caller.host.bus.gather::<Segment>(&roll_call_address(&self.plugin), QUIET).await;
+        let nodes = self.client.runtime.bus.gather::<Segment>(&roll_call_address(&self.plugin), QUIET).await;
         let nodes: BTreeSet<_> = nodes.map_err(unasked)?.iter().map(Segment::to_string).collect();
         let sweeps = futures::stream::iter(&nodes).map(async |node| {
-            let _alone = self.nodes.locks.lock(node.as_str()).await;
+            let _lock = self.nodes.locks.lock(node.as_str()).await;
             self.sweep(node.as_str()).await
         });
-        // A node that answers the roll and then nothing more is one that cannot be reached.
-        let swept: Vec<_> = sweeps.buffer_unordered(NODES_AT_ONCE).collect().await;
-        swept
-            .into_iter()
-            .filter_map(Result::err)
-            .find(|fault| fault.reason == Reason::StateUnavailable)
-            .map_or(Ok(()), Err)?;
-        self.memory.since().await?;
-        let is_gone = |node: &String| self.nodes.silent_for(node) > ROSTER_PATIENCE;
-        let answered = self.nodes.heard().into_iter().filter(|(node, _)| nodes.contains(node));
-        self.memory
-            .change(|record| {
-                record.awaited.retain(|node| !self.nodes.is_heard(node));
-                record.roster.extend(answered);
-                record.roster.retain(|node, _| !is_gone(node) || record.awaited.contains(node));
-            })
-            .await?;
-        self.memory.complete().await?;
-        self.memory.prune(|id, name| self.is_astray(id, name)).await
+        for outcome in sweeps.buffer_unordered(NODES_AT_ONCE).collect::<Vec<_>>().await {
+            // Any other fault is that of a node which answered the roll and then could not be reached.
+            if outcome.as_ref().is_err_and(|fault| fault.reason == Reason::StateUnavailable) {
+                return outcome;
+            }
+        }
+        self.metadata.since().await?;
+        let is_gone = |node: &String| self.nodes.silent_for(node) > ROSTER_TTL;
+        let answered = self.nodes.reported().into_iter().filter(|(node, _)| nodes.contains(node));
+        let update_roster = |metadata: &mut Metadata| {
+            metadata.awaited.retain(|node| !self.nodes.has_reported(node));
+            metadata.roster.extend(answered);
+            metadata.roster.retain(|node, _| !is_gone(node) || metadata.awaited.contains(node));
+        };
+        self.metadata.change(update_roster).await?;
+        self.metadata.complete().await?;
+        self.metadata.change(|metadata| metadata.adopted.retain(|id, name| self.needs_alias(id, name))).await
     }
 
-    /// Whether holds under `name` cannot all be found through the specs.
-    fn is_astray(&self, id: &str, name: &str) -> bool {
-        let Ok(Some(holds)) = self.holds.get(name) else { return self.locks.is_locked(name) };
+    /// Checks whether some of the holds under `name` cannot be found through the specs.
+    fn needs_alias(&self, id: &str, name: &str) -> bool {
+        let Ok(Some(record)) = self.store.get(name) else { return self.locks.is_locked(name) };
         let names_it = |(node, claim, _): (&str, &str, _)| {
-            let spec = key(Claim::NAME, node, claim).and_then(|claim| self.claims.newest(&claim));
+            let spec = claim_key(node, claim).and_then(|claim| self.claims.newest(&claim));
             spec.is_ok_and(|spec| spec.is_some_and(|(_, spec)| spec.volume.as_str() == name))
         };
-        !(self.declared(name).is_ok_and(|volume| volume.is_some_and(|volume| volume.id == id))
-            && holds.all().all(names_it))
-    }
-
-    /// Those who ask at the same time share one sweep, and its failure.
-    pub(super) async fn sweep_if_due(&self, node: &str) -> Result<(), Fault> {
-        let asked = Instant::now();
-        let _alone = self.nodes.locks.lock(node).await;
-        if let Some(ended) = self.nodes.swept_since(node, asked) {
-            return ended;
-        }
-        // Boxed, so that a claim's pass does not carry its state.
-        Box::pin(self.sweep(node)).await
+        let is_declared = self.declared(name).is_ok_and(|volume| volume.is_some_and(|volume| volume.id == id));
+        !is_declared || !record.all().all(names_it)
     }
 
     async fn sweep(&self, node: &str) -> Result<(), Fault> {
         let began = Instant::now();
-        let swept = self.review_node(node).await;
+        let swept = self.repair_node(node).await;
         self.nodes.end_sweep(node, began, swept.clone());
         swept.map(drop)
     }
 
-    /// A claim finishes its own release. These are the ones that a node reported, whose claim is lost or outdated.
+    /// A claim finishes its own release. This finishes those that a node reported, whose claim is lost or outdated.
     async fn finish_releases(&self) -> Result<(), Fault> {
-        let mut orphans = Vec::new();
-        for (name, holds) in self.holds.all() {
-            for (node, claim, _) in holds.all().filter(|(_, _, hold)| hold.releasing) {
-                let claim = key(Claim::NAME, node, claim)?;
-                let has_none =
-                    matches!(self.claims.newest(&claim), Ok(None)) || self.claims.check_current(&claim).is_err();
-                orphans.extend(has_none.then(|| (name.clone(), claim)));
+        let mut unowned = Vec::new();
+        for (name, record) in self.store.all() {
+            for (node, claim, _) in record.all().filter(|(_, _, hold)| hold.releasing) {
+                let claim = claim_key(node, claim)?;
+                if matches!(self.claims.newest(&claim), Ok(None)) || self.claims.check_current(&claim).is_err() {
+                    unowned.push((name.clone(), claim));
+                }
             }
         }
-        let finish = async |(name, claim): &(String, pillion_schemas::Key)| loop {
-            let lock = self.locks.lock(name).await;
-            let holds =
-                self.holds.settled(name).await?.filter(|holds| holds.of(claim).is_some_and(|(_, hold)| hold.releasing));
-            let Next::Step(step) = plan(claim, &Wish::RELEASE, None, holds.as_ref())? else { return Ok(()) };
-            let turn = Turn { claim: claim.clone(), name: name.clone(), holds, assume_detached: false, _lock: lock };
-            self.carry_out(&turn, step).await?;
+        let finish = async |(name, claim): &(String, Key)| loop {
+            let (claim, name, _lock) = (claim.clone(), name.clone(), self.locks.lock(name).await);
+            let is_releasing = |record: &VolumeRecord| record.of(&claim).is_some_and(|(_, hold)| hold.releasing);
+            let record = self.store.settled(&name).await?.filter(is_releasing);
+            let Next::Step(step) = plan(&claim, &Intent::RELEASE, None, record.as_ref())? else { return Ok(()) };
+            let locked = LockedVolume { claim, name, record, assume_detached: false, _lock };
+            self.carry_out(&locked, step).await?;
         };
-        join_all(orphans.iter().map(finish)).await.into_iter().collect()
+        join_all(unowned.iter().map(finish)).await.into_iter().collect()
     }
 }

@@ -1,4 +1,4 @@
-//! The next move of a volume's state machine, on behalf of one claim. No I/O.
+//! Plans the next step of a volume's state machine, on behalf of one claim.
 
 use std::fmt;
 
@@ -6,56 +6,43 @@ use pillion_schemas::kinds::claim::Existing;
 use pillion_schemas::kinds::volume::AccessMode;
 use pillion_schemas::{Fault, Key, Reason};
 
-use super::{Call, Direction, Hold, Holds, Layer, OnNode, Progress};
-use crate::calls::Volume;
+use super::{Attachment, Call, Direction, Hold, Layer, NamedHold, Progress, VolumeRecord, VolumeSettings};
 
-/// What is asked of a claim.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Wish {
-    Publish {
-        read_only: bool,
-    },
-    Release {
-        /// The generation that says `node_is_off`.
-        off: Option<u64>,
-        /// Unless it has been released already.
-        existing: Option<Existing>,
-    },
+pub(crate) enum Intent {
+    /// The volume is to be mounted for the claim.
+    Publish { read_only: bool },
+    /// `off` is the generation that says `node_is_off`. `existing` is another program's mount, until it is released.
+    Release { off: Option<u64>, existing: Option<Existing> },
 }
 
-impl Wish {
+impl Intent {
     pub(crate) const RELEASE: Self = Self::Release { off: None, existing: None };
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Step {
-    /// Ask the node where the claim would go, then record the hold.
-    Take {
-        volume: Volume,
-        read_only: bool,
-        existing: Option<Existing>,
-    },
-    /// Record the volume's corrected settings.
-    Refresh(Volume),
-    /// Checkpoint, call, and record how it ended. A call against the `goal` only settles an earlier one.
-    Call {
-        call: Call,
-        goal: Direction,
-    },
-    /// If the node is silent, take the operator's word for its part of the release.
+    /// The controller asks the node where the claim would go, then records the hold.
+    TakeHold { volume: VolumeSettings, read_only: bool, existing: Option<Existing> },
+    /// The controller records the volume's corrected settings.
+    Refresh(VolumeSettings),
+    /// The controller checkpoints, calls and records the outcome. A call against the `goal` settles an earlier one.
+    Call { call: Call, goal: Direction },
+    /// If the node is silent, the controller takes the operator's word for the node's part of the release.
     WriteOff,
-    LetGo,
+    /// The controller removes the hold, which has nothing left to undo.
+    ReleaseHold,
 }
 
 impl Step {
-    /// The volume, and whether the claim is read-only, if this brings it to a node that is not using it.
-    pub(crate) fn grant(&self, claim: &Key, holds: Option<&Holds>) -> Option<(Volume, bool)> {
-        let stay = holds.and_then(|holds| holds.nodes.get(claim.scope.as_str()));
+    /// Returns the volume, and whether the claim is read-only, if the step brings it to a node that is not using it.
+    pub(crate) fn grant(&self, claim: &Key, record: Option<&VolumeRecord>) -> Option<(VolumeSettings, bool)> {
+        let attachment = record.and_then(|record| record.nodes.get(claim.scope.as_str()));
         match self {
-            _ if stay.is_some_and(|stay| !stay.is_idle) => None,
-            Self::Take { volume, read_only, existing: None } => Some((volume.clone(), *read_only)),
+            _ if attachment.is_some_and(|attachment| !attachment.is_idle) => None,
+            Self::TakeHold { volume, read_only, existing: None } => Some((volume.clone(), *read_only)),
             Self::Call { call, .. } if call.direction == Direction::Up => {
-                Some((holds?.volume.clone(), holds?.of(claim)?.1.read_only))
+                Some((record?.volume.clone(), record?.of(claim)?.1.read_only))
             }
             _ => None,
         }
@@ -65,11 +52,11 @@ impl Step {
 impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
-            Self::Take { .. } => "take a hold",
+            Self::TakeHold { .. } => "take a hold",
             Self::Refresh(_) => "take the volume's new settings",
             Self::Call { call, .. } => return call.fmt(f),
             Self::WriteOff => "pass over the node, which was declared off",
-            Self::LetGo => "let go of the volume",
+            Self::ReleaseHold => "let go of the volume",
         })
     }
 }
@@ -77,39 +64,44 @@ impl fmt::Display for Step {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Next {
     Step(Step),
-    /// At this path.
+    /// The volume is published at this path.
     Published(String),
     Released,
 }
 
 /// `declared` is the `volume` resource, if it is there and may be claimed.
-pub(crate) fn plan(claim: &Key, wish: &Wish, declared: Option<&Volume>, holds: Option<&Holds>) -> Result<Next, Fault> {
-    let Some((holds, (node, hold))) = holds.and_then(|holds| Some((holds, holds.of(claim)?))) else {
-        return match wish {
-            Wish::Release { existing: None, .. } => Ok(Next::Released),
-            Wish::Release { existing, .. } => take(claim, false, existing.as_ref(), declared, holds).map(Next::Step),
-            Wish::Publish { read_only } => take(claim, *read_only, None, declared, holds).map(Next::Step),
+pub(crate) fn plan(
+    claim: &Key,
+    intent: &Intent,
+    declared: Option<&VolumeSettings>,
+    record: Option<&VolumeRecord>,
+) -> Result<Next, Fault> {
+    let Some((record, (attachment, hold))) = record.and_then(|record| Some((record, record.of(claim)?))) else {
+        return match intent {
+            Intent::Release { existing: None, .. } => Ok(Next::Released),
+            Intent::Release { existing, .. } => take(claim, false, existing.as_ref(), declared, record).map(Next::Step),
+            Intent::Publish { read_only } => take(claim, *read_only, None, declared, record).map(Next::Step),
         };
     };
-    let step = match wish {
+    let step = match intent {
         // A release that was asked for and taken back can have changed `read_only` on the way.
-        Wish::Publish { read_only }
-            if !hold.releasing && hold.read_only == (*read_only || holds.volume.is_read_only()) =>
+        Intent::Publish { read_only }
+            if !hold.releasing && hold.read_only == (*read_only || record.volume.is_read_only()) =>
         {
             // Holds can clash only if they were brought back from the nodes' reports.
-            if let Some(clash) = in_use(rivals(claim, hold.read_only, holds).filter(|(.., other)| !other.releasing)) {
+            if let Some(clash) = in_use(rivals(claim, hold.read_only, record).filter(|(.., other)| !other.releasing)) {
                 return Err(Fault::stalled(Reason::Conflict, format!("against its access mode, {} too", clash.message()))
                     .with_hint("The controller's records were lost while a holder was away. Stop all users but one, and release their claims"));
             }
-            let Some(step) = first_call(node.layers(hold), Direction::Up) else {
+            let Some(step) = first_call(attachment.layers(hold), Direction::Up) else {
                 return Ok(Next::Published(hold.target_path.clone()));
             };
-            in_use(rivals(claim, hold.read_only, holds)).map_or(Ok(step), Err)?
+            in_use(rivals(claim, hold.read_only, record)).map_or(Ok(step), Err)?
         }
-        Wish::Publish { .. } => lower(node, hold, None),
-        Wish::Release { off, .. } => lower(node, hold, *off),
+        Intent::Publish { .. } => lower(attachment, hold, None),
+        Intent::Release { off, .. } => lower(attachment, hold, *off),
     };
-    Ok(Next::Step(declared.and_then(|declared| refresh(holds, declared)).unwrap_or(step)))
+    Ok(Next::Step(declared.and_then(|declared| refresh(record, declared)).unwrap_or(step)))
 }
 
 fn first_call(mut layers: impl Iterator<Item = (Layer, Progress)>, goal: Direction) -> Option<Step> {
@@ -118,34 +110,34 @@ fn first_call(mut layers: impl Iterator<Item = (Layer, Progress)>, goal: Directi
     })
 }
 
-fn lower(node: &OnNode, hold: &Hold, off: Option<u64>) -> Step {
+fn lower(attachment: &Attachment, hold: &Hold, off: Option<u64>) -> Step {
     // Only a node's last claim unstages and detaches.
-    let count = if node.claims.len() == 1 { 3 } else { 1 };
-    match first_call(node.layers(hold).rev().take(count), Direction::Down) {
+    let count = if attachment.claims.len() == 1 { 3 } else { 1 };
+    match first_call(attachment.layers(hold).rev().take(count), Direction::Down) {
         Some(Step::Call { call, .. }) if call.layer != Layer::Attach && off > hold.lapsed => Step::WriteOff,
-        step => step.unwrap_or(Step::LetGo),
+        step => step.unwrap_or(Step::ReleaseHold),
     }
 }
 
 /// Lets a corrected volume heal its claims. Mount settings change only while nothing is mounted with the old ones.
-fn refresh(holds: &Holds, declared: &Volume) -> Option<Step> {
+fn refresh(record: &VolumeRecord, declared: &VolumeSettings) -> Option<Step> {
     let at_rest = |progress| matches!(progress, Progress::Down | Progress::Unsure);
-    let unmounted =
-        holds.nodes.values().all(|node| at_rest(node.stage)) && holds.all().all(|(_, _, hold)| at_rest(hold.publish));
-    let next =
-        if unmounted { declared.clone() } else { Volume { secret: declared.secret.clone(), ..holds.volume.clone() } };
-    (declared.is_same_thing(&holds.volume) && next != holds.volume).then_some(Step::Refresh(next))
+    let unmounted = record.nodes.values().all(|attachment| at_rest(attachment.stage))
+        && record.all().all(|(_, _, hold)| at_rest(hold.publish));
+    let mut next = if unmounted { declared } else { &record.volume }.clone();
+    next.secret.clone_from(&declared.secret);
+    (declared.is_same_volume(&record.volume) && next != record.volume).then_some(Step::Refresh(next))
 }
 
-/// The other holds that the access mode does not allow beside this one. Each counts, however little it is known to have done.
-fn rivals<'a>(claim: &'a Key, read_only: bool, holds: &'a Holds) -> impl Iterator<Item = (&'a str, &'a str, &'a Hold)> {
-    holds.all().filter(move |(node, name, hold)| {
+/// Returns the holds that the access mode forbids beside this one, however little they are known to have done.
+fn rivals<'a>(claim: &'a Key, read_only: bool, record: &'a VolumeRecord) -> impl Iterator<Item = NamedHold<'a>> {
+    record.all().filter(move |(node, name, hold)| {
         let elsewhere = *node != claim.scope.as_str();
-        match holds.volume.access {
+        match record.volume.access {
             AccessMode::SingleNodeWriter | AccessMode::SingleNodeReaderOnly | AccessMode::SingleNodeSingleWriter => {
                 elsewhere || *name != claim.name.as_str()
             }
-            _ => elsewhere && holds.volume.excludes([read_only, hold.read_only]),
+            _ => elsewhere && record.volume.excludes([read_only, hold.read_only]),
         }
     })
 }
@@ -154,28 +146,30 @@ fn take(
     claim: &Key,
     read_only: bool,
     existing: Option<&Existing>,
-    declared: Option<&Volume>,
-    holds: Option<&Holds>,
+    declared: Option<&VolumeSettings>,
+    record: Option<&VolumeRecord>,
 ) -> Result<Step, Fault> {
     let volume = declared.ok_or_else(|| Fault::awaited(Reason::VolumeUnknown, "there is no such volume to claim"))?;
     let read_only = read_only || volume.is_read_only();
-    let shares = |stay: &OnNode| match existing {
-        _ if stay.written_off => false,
-        Some(existing) => stay.foreign.is_some() && stay.staging_path == existing.staging_path,
-        None => stay.foreign.is_none(),
+    let shares = |attachment: &Attachment| match existing {
+        _ if attachment.written_off => false,
+        Some(existing) => attachment.foreign.is_some() && attachment.staging_path == existing.staging_path,
+        None => attachment.foreign.is_none(),
     };
-    let obstacle = holds.and_then(|holds| match holds.nodes.get(claim.scope.as_str()) {
-        _ if !holds.volume.is_same_thing(volume) => in_use(holds.all()),
-        Some(stay) if !shares(stay) => in_use(holds.all().filter(|(node, ..)| *node == claim.scope.as_str())),
+    let obstacle = record.and_then(|record| match record.nodes.get(claim.scope.as_str()) {
+        _ if !record.volume.is_same_volume(volume) => in_use(record.all()),
+        Some(attachment) if !shares(attachment) => {
+            in_use(record.all().filter(|(node, ..)| *node == claim.scope.as_str()))
+        }
         // Releasing adds no writer, and may be just what a claim elsewhere waits for.
         _ if existing.is_some() => None,
-        _ => in_use(rivals(claim, read_only, holds)),
+        _ => in_use(rivals(claim, read_only, record)),
     });
-    obstacle.map_or_else(|| Ok(Step::Take { volume: volume.clone(), read_only, existing: existing.cloned() }), Err)
+    obstacle.map_or_else(|| Ok(Step::TakeHold { volume: volume.clone(), read_only, existing: existing.cloned() }), Err)
 }
 
-/// The fault of waiting for these holds, if there are any.
-pub(crate) fn in_use<'a>(holds: impl Iterator<Item = (&'a str, &'a str, &'a Hold)>) -> Option<Fault> {
+/// Returns the fault of waiting for these holds, if there are any.
+pub(crate) fn in_use<'a>(holds: impl Iterator<Item = NamedHold<'a>>) -> Option<Fault> {
     let name = |node, name, hold: &Hold| match hold.waiting.as_ref().and_then(|fault| fault.split(':').next()) {
         Some(reason) if hold.releasing => format!("`{name}` on `{node}` (its release waits: {reason})"),
         _ => format!("`{name}` on `{node}`"),
@@ -189,36 +183,36 @@ pub(crate) fn in_use<'a>(holds: impl Iterator<Item = (&'a str, &'a str, &'a Hold
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::calls::Effect;
-    use crate::machine::model::{placement, terms, volume};
+    use crate::machine::Effect;
+    use crate::machine::model::{options, placement, volume};
 
     /// Applies plans to the record as the controller does, with calls that end as the test says.
-    struct Bench(Holds);
+    struct Harness(VolumeRecord);
 
-    impl Bench {
+    impl Harness {
         fn new(access_mode: &str) -> Self {
-            Self(Holds::new(volume(access_mode)))
+            Self(VolumeRecord::new(volume(access_mode)))
         }
 
         /// Runs until the plan is empty or waits, or until `failing` is reached. Returns the calls.
-        fn run(&mut self, claim: &str, wish: Wish, failing: Option<(&str, Effect)>) -> String {
+        fn run(&mut self, claim: &str, intent: Intent, failing: Option<(&str, Effect)>) -> String {
             let (claim, mut calls): (Key, _) = (format!("claim.{claim}").parse().unwrap(), Vec::new());
             loop {
-                match plan(&claim, &wish, Some(&self.0.volume), Some(&self.0)) {
-                    Ok(Next::Step(Step::Take { read_only, .. })) => {
-                        self.0.take(&claim, placement(&claim, 0), &terms(0, read_only))
+                match plan(&claim, &intent, Some(&self.0.volume), Some(&self.0)) {
+                    Ok(Next::Step(Step::TakeHold { read_only, .. })) => {
+                        self.0.take(&claim, placement(&claim, 0), &options(0, read_only))
                     }
                     Ok(Next::Step(Step::Call { call, goal })) => {
                         calls.push(call.to_string());
                         let failure = failing.filter(|(name, _)| *name == call.to_string()).map(|(_, effect)| effect);
-                        let task = self.0.announce(&claim, call, goal, None).unwrap();
-                        self.0.nodes.get_mut(claim.scope.as_str()).unwrap().conclude(&task, failure);
+                        let operation = self.0.checkpoint(&claim, call, goal, None).unwrap();
+                        self.0.nodes.get_mut(claim.scope.as_str()).unwrap().record_outcome(&operation, failure);
                         if failure.is_some() {
                             return calls.join(" ");
                         }
                     }
                     Ok(Next::Step(Step::WriteOff)) => self.0.write_off(&claim),
-                    Ok(Next::Step(Step::LetGo)) => drop(self.0.let_go(&claim)),
+                    Ok(Next::Step(Step::ReleaseHold)) => drop(self.0.release_hold(&claim)),
                     Ok(_) => return calls.join(" "),
                     Err(fault) => return fault.message().into(),
                 }
@@ -226,82 +220,83 @@ mod tests {
         }
 
         fn claim(&mut self, claim: &str, failing: Option<(&str, Effect)>) -> String {
-            self.run(claim, Wish::Publish { read_only: false }, failing)
+            self.run(claim, Intent::Publish { read_only: false }, failing)
         }
 
         fn release(&mut self, claim: &str, failing: Option<(&str, Effect)>) -> String {
-            self.run(claim, Wish::RELEASE, failing)
+            self.run(claim, Intent::RELEASE, failing)
         }
     }
 
     #[test]
     fn a_node_that_is_off_is_detached_only_when_each_of_its_claims_says_so() {
-        let (mut bench, off) = (Bench::new("single-node-multi-writer"), Wish::Release { off: Some(7), existing: None });
-        bench.claim("a.p.one", None);
-        bench.claim("a.p.two", Some(("publish", Effect::Unknown)));
-        assert_eq!(bench.run("a.p.one", off.clone(), None), "");
-        assert_eq!(bench.run("a.p.two", off, Some(("detach", Effect::NotFound))), "detach");
-        assert_eq!(bench.claim("a.p.one", None), "the volume is held by `p.two` on `a`");
+        let (mut harness, off) =
+            (Harness::new("single-node-multi-writer"), Intent::Release { off: Some(7), existing: None });
+        harness.claim("a.p.one", None);
+        harness.claim("a.p.two", Some(("publish", Effect::Unknown)));
+        assert_eq!(harness.run("a.p.one", off.clone(), None), "");
+        assert_eq!(harness.run("a.p.two", off, Some(("detach", Effect::NotFound))), "detach");
+        assert_eq!(harness.claim("a.p.one", None), "the volume is held by `p.two` on `a`");
     }
 
     #[test]
     fn only_a_nodes_last_claim_unstages_and_detaches() {
-        let mut bench = Bench::new("single-node-multi-writer");
-        assert_eq!(bench.claim("a.p.one", None), "attach stage publish");
-        assert_eq!(bench.claim("a.p.two", None), "publish");
-        assert_eq!(bench.claim("b.p.one", None), "the volume is held by `p.one` on `a`, `p.two` on `a`");
-        assert_eq!(bench.release("a.p.one", None), "unpublish");
-        assert_eq!(bench.release("a.p.two", None), "unpublish unstage detach");
-        assert!(bench.0.nodes.is_empty());
+        let mut harness = Harness::new("single-node-multi-writer");
+        assert_eq!(harness.claim("a.p.one", None), "attach stage publish");
+        assert_eq!(harness.claim("a.p.two", None), "publish");
+        assert_eq!(harness.claim("b.p.one", None), "the volume is held by `p.one` on `a`, `p.two` on `a`");
+        assert_eq!(harness.release("a.p.one", None), "unpublish");
+        assert_eq!(harness.release("a.p.two", None), "unpublish unstage detach");
+        assert!(harness.0.nodes.is_empty());
     }
 
     #[test]
     fn a_publish_that_timed_out_is_settled_and_then_undone() {
-        let mut bench = Bench::new("single-node-writer");
-        bench.claim("a.p.c", Some(("publish", Effect::Unknown)));
-        assert_eq!(bench.release("a.p.c", Some(("detach", Effect::Refused))), "publish unpublish unstage detach");
-        assert_eq!(bench.claim("b.p.c", None), "the volume is held by `p.c` on `a`");
-        assert_eq!(bench.release("a.p.c", None), "detach");
-        assert_eq!(bench.claim("b.p.c", None), "attach stage publish");
+        let mut harness = Harness::new("single-node-writer");
+        harness.claim("a.p.c", Some(("publish", Effect::Unknown)));
+        assert_eq!(harness.release("a.p.c", Some(("detach", Effect::Refused))), "publish unpublish unstage detach");
+        assert_eq!(harness.claim("b.p.c", None), "the volume is held by `p.c` on `a`");
+        assert_eq!(harness.release("a.p.c", None), "detach");
+        assert_eq!(harness.claim("b.p.c", None), "attach stage publish");
     }
 
     #[test]
     fn a_claim_that_arrives_during_an_unstage_stages_again() {
-        let mut bench = Bench::new("multi-node-multi-writer");
-        bench.claim("a.p.one", None);
-        bench.release("a.p.one", Some(("unstage", Effect::Unknown)));
-        assert_eq!(bench.claim("a.p.two", None), "unstage stage publish");
-        assert_eq!(bench.release("a.p.one", None), "");
+        let mut harness = Harness::new("multi-node-multi-writer");
+        harness.claim("a.p.one", None);
+        harness.release("a.p.one", Some(("unstage", Effect::Unknown)));
+        assert_eq!(harness.claim("a.p.two", None), "unstage stage publish");
+        assert_eq!(harness.release("a.p.one", None), "");
     }
 
     #[test]
     fn a_release_that_has_begun_ends_before_the_claim_is_published_again() {
-        let mut bench = Bench::new("single-node-writer");
-        bench.claim("a.p.c", None);
-        bench.release("a.p.c", Some(("unstage", Effect::Partial)));
-        assert_eq!(bench.claim("a.p.c", None), "unstage detach attach stage publish");
+        let mut harness = Harness::new("single-node-writer");
+        harness.claim("a.p.c", None);
+        harness.release("a.p.c", Some(("unstage", Effect::Partial)));
+        assert_eq!(harness.claim("a.p.c", None), "unstage detach attach stage publish");
     }
 
     #[test]
     fn a_writable_mount_never_passes_for_a_read_only_one() {
-        let mut bench = Bench::new("single-node-writer");
-        bench.claim("a.p.c", None);
-        let steps = bench.run("a.p.c", Wish::Publish { read_only: true }, None);
+        let mut harness = Harness::new("single-node-writer");
+        harness.claim("a.p.c", None);
+        let steps = harness.run("a.p.c", Intent::Publish { read_only: true }, None);
         assert_eq!(steps, "unpublish unstage detach attach stage publish");
     }
 
     #[test]
     fn a_volume_that_the_plugin_never_knew_needs_no_detach() {
-        let mut bench = Bench::new("single-node-writer");
-        bench.claim("a.p.c", Some(("attach", Effect::Refused)));
-        assert_eq!(bench.release("a.p.c", None), "");
+        let mut harness = Harness::new("single-node-writer");
+        harness.claim("a.p.c", Some(("attach", Effect::Refused)));
+        assert_eq!(harness.release("a.p.c", None), "");
     }
 
     #[test]
     fn one_node_writes_and_others_read() {
-        let mut bench = Bench::new("multi-node-single-writer");
-        bench.claim("a.p.c", None);
-        assert_eq!(bench.run("b.p.c", Wish::Publish { read_only: true }, None), "attach stage publish");
-        assert_eq!(bench.claim("c.p.c", None), "the volume is held by `p.c` on `a`");
+        let mut harness = Harness::new("multi-node-single-writer");
+        harness.claim("a.p.c", None);
+        assert_eq!(harness.run("b.p.c", Intent::Publish { read_only: true }, None), "attach stage publish");
+        assert_eq!(harness.claim("c.p.c", None), "the volume is held by `p.c` on `a`");
     }
 }

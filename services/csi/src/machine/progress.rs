@@ -1,10 +1,8 @@
-//! How far one of a volume's three layers has come.
+//! Tracks how far each of a volume's three layers (attach, stage and publish) has come.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
-
-use crate::calls::Effect;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -15,7 +13,7 @@ pub(crate) enum Progress {
     Up,
     /// A call to go down may be under way, or may yet land.
     Lowering,
-    /// No call is under way, and it may be up or down.
+    /// No call is under way, and the layer may be up or down.
     Unsure,
 }
 
@@ -34,7 +32,7 @@ pub(crate) enum Direction {
     Down,
 }
 
-/// One of the six calls that change a volume.
+/// A call is one of the six that change a volume.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) struct Call {
     pub(crate) layer: Layer,
@@ -52,11 +50,30 @@ impl fmt::Display for Call {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Effect {
+    /// The plugin never got the call.
+    NotSent,
+    /// The plugin turned the call down, and did nothing.
+    Refused,
+    /// The plugin answered NOT_FOUND. After a detach, that still does not prove the volume free.
+    NotFound,
+    /// The plugin has answered with an error, and may have done part.
+    Partial,
+    /// The plugin may have acted, or may yet.
+    Unknown,
+}
+
+impl Effect {
+    pub(crate) fn is_an_answer(self) -> bool {
+        !matches!(self, Self::NotSent | Self::Unknown)
+    }
+}
+
 impl Progress {
-    /// The call to make on the way to `goal`, if any.
-    ///
-    /// A call that timed out can land after its opposite. So it is sent again until the plugin
-    /// itself answers, and only then undone.
+    /// Returns the call to make on the way to `goal`. A call that timed out can land after its opposite, so it is sent
+    /// again until the plugin itself answers, and only then undone.
     pub(super) fn next_call(self, goal: Direction) -> Option<Direction> {
         match (self, goal) {
             (Self::Raising, _) => Some(Direction::Up),
@@ -70,7 +87,7 @@ impl Progress {
         if call == Direction::Up { Self::Raising } else { Self::Lowering }
     }
 
-    /// Where a call that started from `self` has led.
+    /// Returns where a call that started from `self` has led.
     pub(super) fn after(self, call: Direction, failure: Option<Effect>) -> Self {
         match failure {
             None if call == Direction::Up => Self::Up,
@@ -87,15 +104,16 @@ impl Progress {
         matches!(self, Self::Raising | Self::Lowering)
     }
 
-    /// It may no longer be up. Doubting is always safe: it only has a call made again.
-    pub(super) fn doubt(&mut self) {
+    /// Doubting that a layer is still up is always safe, since it only has a call made again.
+    pub(super) fn doubt_up(&mut self) {
         if *self == Self::Up {
             *self = Self::Unsure;
         }
     }
 
-    /// No call is under way any more, and what was up may be down. A reboot does that, though the plugin may remember its mounts.
-    pub(super) fn lose_track(&mut self) {
+    /// No call is under way any more, and what was up may be down. After a reboot, the plugin may still remember its
+    /// mounts.
+    pub(super) fn mark_unsure(&mut self) {
         if *self != Self::Down {
             *self = Self::Unsure;
         }

@@ -1,4 +1,4 @@
-//! What lies at a target or a staging path that has no mount.
+//! Deals with what lies at a target or a staging path that has no mount.
 
 use std::io::ErrorKind;
 use std::os::unix::fs::FileTypeExt;
@@ -7,8 +7,8 @@ use std::{fs, io};
 
 use pillion_sys::files;
 
-/// Whether it is a link or a device, which is how a plugin publishes without a mount. What is written to anything else
-/// stays on the node's own disk.
+/// A plugin that publishes without a mount makes a link or a device. What is written to anything else stays on the
+/// node's own disk.
 pub(super) fn leads_elsewhere(path: &Path) -> bool {
     path.symlink_metadata().is_ok_and(|found| found.is_symlink() || found.file_type().is_block_device())
 }

@@ -1,10 +1,9 @@
-//! Every interleaving of two claims on one volume, within a budget of faults, around the real
-//! planner, record and node logic. `PILLION_MODEL_FAULTS` raises the budget.
+//! Checks every interleaving of two claims on one volume, within a budget of faults, around the real planner, record
+//! and node logic. `PILLION_MODEL_FAULTS` raises the budget.
 //!
-//! What it takes for granted: a plugin answers a repeated call only once the first has landed; an
-//! operator declares a node off only when it is; and a controller's own call leaves with its
-//! checkpoint, which is the window that `docs/limits.md` states, and has ended by the time that NATS
-//! and the controller have been restored.
+//! The model assumes three things. A plugin answers a repeated call only once the first has landed. An operator
+//! declares a node off only when it is. A controller's own call leaves with its checkpoint, which is the window that
+//! `docs/limits.md` states, and has ended by the time that NATS and the controller have been restored.
 
 mod moves;
 mod world;
@@ -13,18 +12,17 @@ use pillion_schemas::kinds::volume::VolumeSpec;
 use pillion_schemas::{Key, Stamp};
 use stateright::{Checker, Model, Property};
 
-use super::{Machine, Terms};
-use crate::calls::{Placement, Volume};
-use moves::Move;
-use world::{Breach, World};
+use super::{HoldOptions, MachineId, Placement, VolumeSettings};
+use moves::Action;
+use world::{Violation, World};
 
-pub(super) fn volume(access_mode: &str) -> Volume {
+pub(super) fn volume(access_mode: &str) -> VolumeSettings {
     let spec = serde_json::json!({"external_id": "v", "access_mode": access_mode});
     serde_json::from_value::<VolumeSpec>(spec).unwrap().into()
 }
 
-fn machine(node: &str, boot: u8) -> Machine {
-    Machine { boot: boot.to_string(), state_id: 0, node_id: node.to_owned().try_into().ok() }
+fn machine(node: &str, boot: u8) -> MachineId {
+    MachineId { boot: boot.to_string(), state_id: 0, node_id: node.to_owned().try_into().ok() }
 }
 
 pub(super) fn placement(claim: &Key, boot: u8) -> Placement {
@@ -32,32 +30,32 @@ pub(super) fn placement(claim: &Key, boot: u8) -> Placement {
     Placement { machine, session: 0, staging_path: Some("s".into()), target_path, foreign: None }
 }
 
-pub(super) fn terms(id: u64, read_only: bool) -> Terms {
-    Terms {
+pub(super) fn options(id: u64, read_only: bool) -> HoldOptions {
+    HoldOptions {
         id,
         read_only,
         attaches: true,
         attach_read_only: false,
-        asked: Stamp::default(),
-        declared: Stamp::default(),
+        claim_stamp: Stamp::default(),
+        volume_stamp: Stamp::default(),
     }
 }
 
-/// A safeguard that can be taken out, to show that the model needs it.
+/// A safeguard can be taken out, to show that the model needs it.
 #[derive(Clone, Copy, PartialEq)]
 enum Safeguard {
     Fencing,
     WriteAhead,
     Settling,
-    /// After a start, no grant until the other nodes have answered.
+    /// After a start, nothing is granted until the other nodes have answered.
     AskingFirst,
-    /// A node's first word outranks the record.
-    NodesWord,
+    /// A node's first report outranks the record.
+    NodeReports,
 }
 
-struct Setting {
-    volume: Volume,
-    /// Each claim, and the index of its node.
+struct Scenario {
+    volume: VolumeSettings,
+    /// Each claim comes with the index of its node.
     claims: [(Key, usize); 2],
     faults: u8,
     without: Option<Safeguard>,
@@ -65,7 +63,7 @@ struct Setting {
 
 const NODES: [&str; 2] = ["a", "b"];
 
-impl Setting {
+impl Scenario {
     fn new(access_mode: &str, nodes: [usize; 2], without: Option<Safeguard>) -> Self {
         let claims =
             [0, 1].map(|index| (format!("claim.{}.p.c{index}", NODES[nodes[index]]).parse().unwrap(), nodes[index]));
@@ -74,19 +72,19 @@ impl Setting {
     }
 }
 
-impl Model for Setting {
+impl Model for Scenario {
     type State = World;
-    type Action = Move;
+    type Action = moves::Action;
 
     fn init_states(&self) -> Vec<World> {
         vec![World::new(self.faults)]
     }
 
-    fn actions(&self, world: &World, moves: &mut Vec<Move>) {
+    fn actions(&self, world: &World, moves: &mut Vec<Action>) {
         self.moves(world, moves);
     }
 
-    fn next_state(&self, world: &World, step: Move) -> Option<World> {
+    fn next_state(&self, world: &World, step: Action) -> Option<World> {
         self.make(world, step)
     }
 
@@ -99,66 +97,68 @@ impl Model for Setting {
             Property::always("one writer", |_, world: &World| {
                 (0..2).filter(|node| world.may_be_staged(*node)).count() <= 1
             }),
-            Property::always("order", |setting: &Self, world| setting.is_in_order(world)),
+            Property::always("order", |scenario: &Self, world| scenario.is_in_order(world)),
             Property::always("nothing in use is undone", |_, world: &World| {
-                world.breach != Some(Breach::UndidWhatIsInUse)
+                world.violation != Some(Violation::UndidWhatIsInUse)
             }),
             Property::always("a detach follows a clean node", |_, world: &World| {
-                world.breach != Some(Breach::DetachedEarly)
+                world.violation != Some(Violation::DetachedEarly)
             }),
-            Property::always("write-ahead", |setting: &Self, world: &World| {
-                world.rewinds > 0 || setting.is_covered(world)
+            Property::always("write-ahead", |scenario: &Self, world: &World| {
+                world.rewinds > 0 || scenario.is_covered(world)
             }),
-            Property::always("settling", |_, world: &World| world.breach != Some(Breach::Overtook)),
-            Property::always("no way back", |_, world: &World| world.breach != Some(Breach::TurnedBack)),
-            Property::always("a detach names its node", |_, world: &World| world.breach != Some(Breach::WrongNodeId)),
+            Property::always("settling", |_, world: &World| world.violation != Some(Violation::Overtook)),
+            Property::always("no way back", |_, world: &World| world.violation != Some(Violation::TurnedBack)),
+            Property::always("a detach names its node", |_, world: &World| {
+                world.violation != Some(Violation::WrongNodeId)
+            }),
             // Each move raises the revision or uses something up, so with this bound every run ends...
             Property::always("calls cease", |_, world: &World| {
                 world.revision < 120 && world.claims.iter().all(|claim| claim.holds_taken < 8)
             }),
             // ...and where it can end, all is as it was asked for.
-            Property::always("liveness", |setting: &Self, world| setting.is_done(world) || setting.can_go_on(world)),
+            Property::always("liveness", |scenario: &Self, world| scenario.is_done(world) || scenario.can_go_on(world)),
             Property::sometimes("a call outlives its caller", |_, world: &World| world.has_an_abandoned_call()),
             Property::sometimes("two controllers at once", |_, world: &World| {
                 world.controllers.iter().all(Option::is_some)
             }),
-            Property::sometimes("an order is overtaken", |_, world: &World| world.has_a_stale_order()),
+            Property::sometimes("a request is overtaken", |_, world: &World| world.has_a_stale_request()),
             Property::sometimes("a rewind loses a live mount's record", |_, world: &World| {
-                world.holds.is_none() && world.claims.iter().any(|claim| claim.task_runs)
+                world.record.is_none() && world.claims.iter().any(|claim| claim.task_runs)
             }),
             Property::sometimes("a dead node is written off", |_, world: &World| world.has_a_write_off()),
         ]
     }
 }
 
-fn check(setting: Setting) -> impl Checker<Setting> {
-    setting.checker().threads(2).finish_when(stateright::HasDiscoveries::AnyFailures).spawn_dfs().join()
+fn check(scenario: Scenario) -> impl Checker<Scenario> {
+    scenario.checker().threads(2).finish_when(stateright::HasDiscoveries::AnyFailures).spawn_dfs().join()
 }
 
-fn holds(setting: Setting) {
-    let checker = check(setting);
+fn passes(scenario: Scenario) {
+    let checker = check(scenario);
     checker.assert_properties();
     println!("{} states", checker.unique_state_count());
 }
 
 fn fails(without: Safeguard, property: &'static str) {
-    let setting = Setting::new("single-node-writer", [0, 1], Some(without));
+    let scenario = Scenario::new("single-node-writer", [0, 1], Some(without));
     let finish = stateright::HasDiscoveries::AnyOf([property].into());
-    setting.checker().finish_when(finish).spawn_dfs().join().assert_any_discovery(property);
+    scenario.checker().finish_when(finish).spawn_dfs().join().assert_any_discovery(property);
 }
 
 #[test]
 fn two_nodes_that_want_one_volume_keep_every_invariant() {
-    holds(Setting::new("single-node-writer", [0, 1], None));
+    passes(Scenario::new("single-node-writer", [0, 1], None));
 }
 
 #[test]
 fn two_claims_that_share_a_node_keep_every_invariant() {
-    holds(Setting::new("single-node-multi-writer", [0, 0], None));
+    passes(Scenario::new("single-node-multi-writer", [0, 0], None));
 }
 
 #[test]
-fn without_fencing_an_old_order_mounts_what_was_given_up() {
+fn without_fencing_an_old_request_mounts_what_was_given_up() {
     fails(Safeguard::Fencing, "order");
 }
 
@@ -178,6 +178,6 @@ fn without_asking_the_nodes_first_a_rewind_lets_a_second_writer_in() {
 }
 
 #[test]
-fn without_taking_the_nodes_word_a_rewind_unmounts_what_is_in_use() {
-    fails(Safeguard::NodesWord, "nothing in use is undone");
+fn without_trusting_the_nodes_reports_a_rewind_unmounts_what_is_in_use() {
+    fails(Safeguard::NodeReports, "nothing in use is undone");
 }

@@ -2,24 +2,26 @@
 
 use std::collections::BTreeSet;
 
-use super::{NODES, Setting};
-use crate::machine::{Call, Direction, Holds, Layer, Next, Order, Progress, Site, Task, Wish, plan};
+use super::{NODES, Scenario};
+use crate::machine::{
+    Call, Direction, FencedRequest, Intent, Layer, Next, NodeRecord, Operation, Progress, VolumeRecord, plan,
+};
 
-/// A call that the plugin has been sent, and has yet to carry out.
+/// The plugin has been sent this call, and has yet to carry it out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(super) struct Pending {
+pub(super) struct PendingCall {
     pub(super) call: Call,
     pub(super) node: usize,
-    /// 0 but for a publish or an unpublish.
+    /// The claim is 0 unless the call is a publish or an unpublish.
     pub(super) claim: usize,
 }
 
-/// A controller between a checkpoint and the end of its call.
+/// A controller keeps this between a checkpoint and the end of its call.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Calling {
+pub(super) struct CallInFlight {
     pub(super) claim: usize,
-    pub(super) task: Task,
-    pub(super) holds: Holds,
+    pub(super) operation: Operation,
+    pub(super) record: VolumeRecord,
     pub(super) fence: u64,
 }
 
@@ -27,23 +29,23 @@ pub(super) struct Calling {
 pub(super) struct Node {
     pub(super) is_dead: bool,
     pub(super) boot: u8,
-    pub(super) site: Site,
-    /// The fence, and the call, of the order that its service is carrying out.
-    pub(super) busy: Option<(u64, Pending, Task)>,
+    pub(super) node_record: NodeRecord,
+    /// The node's service is carrying out the request with this fence and call.
+    pub(super) busy: Option<(u64, PendingCall, Operation)>,
     pub(super) attached: bool,
     pub(super) staged: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Claim {
-    pub(super) wish: Wish,
+    pub(super) intent: Intent,
     pub(super) published: bool,
     pub(super) task_runs: bool,
     pub(super) holds_taken: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Breach {
+pub(super) enum Violation {
     UndidWhatIsInUse,
     DetachedEarly,
     Overtook,
@@ -51,118 +53,120 @@ pub(super) enum Breach {
     WrongNodeId,
 }
 
-/// A copy of the records.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Backup {
-    pub(super) holds: Option<Holds>,
+    pub(super) record: Option<VolumeRecord>,
     pub(super) written_off: BTreeSet<u64>,
     pub(super) revision: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct World {
-    pub(super) holds: Option<Holds>,
-    /// The ids of the stays that were ended without their nodes.
+    pub(super) record: Option<VolumeRecord>,
+    /// The attachments with these ids were ended without their nodes.
     pub(super) written_off: BTreeSet<u64>,
     pub(super) revision: u64,
     pub(super) backup: Option<Backup>,
     pub(super) rewinds: u8,
-    /// For each node that has not answered since the controller started, the revision at that start.
-    pub(super) unheard: [Option<u64>; 2],
-    /// The one with the lease, and one that has lost it in the middle of a call.
-    pub(super) controllers: [Option<Calling>; 2],
-    /// On their way, each to a node.
-    pub(super) orders: Vec<(usize, Order)>,
-    pub(super) pending: BTreeSet<Pending>,
+    /// Each node that has not answered since the controller started has the revision of that start here.
+    pub(super) unreported: [Option<u64>; 2],
+    /// The first controller has the lease, and the second has lost it in the middle of a call.
+    pub(super) controllers: [Option<CallInFlight>; 2],
+    /// Each request is on its way to a node.
+    pub(super) requests: Vec<(usize, FencedRequest)>,
+    pub(super) pending: BTreeSet<PendingCall>,
     pub(super) nodes: [Node; 2],
     pub(super) claims: [Claim; 2],
     pub(super) faults_left: u8,
-    pub(super) breach: Option<Breach>,
+    pub(super) violation: Option<Violation>,
 }
 
 impl World {
     pub(super) fn new(faults_left: u8) -> Self {
         let claims = [(); 2].map(|()| Claim {
-            wish: Wish::Publish { read_only: false },
+            intent: Intent::Publish { read_only: false },
             published: false,
             task_runs: false,
             holds_taken: 0,
         });
-        let (holds, controllers, orders, pending, nodes) = Default::default();
-        let (written_off, backup, rewinds, unheard) = Default::default();
+        let (record, controllers, requests, pending, nodes) = Default::default();
+        let (written_off, backup, rewinds, unreported) = Default::default();
         Self {
-            holds,
+            record,
             written_off,
             revision: 1,
             backup,
             rewinds,
-            unheard,
+            unreported,
             controllers,
-            orders,
+            requests,
             pending,
             nodes,
             claims,
             faults_left,
-            breach: None,
+            violation: None,
         }
     }
 
     /// A controller takes over, and knows only what is stored.
-    pub(super) fn begin_term(&mut self) {
-        self.unheard = [Some(self.revision); 2];
+    pub(super) fn restart_controller(&mut self) {
+        self.unreported = [Some(self.revision); 2];
     }
 
     pub(super) fn back_up(&mut self) {
-        let (holds, written_off, revision) = (self.holds.clone(), self.written_off.clone(), self.revision);
-        self.backup = Some(Backup { holds, written_off, revision });
+        let (record, written_off, revision) = (self.record.clone(), self.written_off.clone(), self.revision);
+        self.backup = Some(Backup { record, written_off, revision });
     }
 
     /// The records and the controller go back together. With `loses_releases`, so do the claims' messages.
     pub(super) fn rewind(&mut self, loses_releases: bool) -> Option<()> {
-        let Backup { holds, written_off, revision } = self.backup.take()?;
-        (self.holds, self.written_off, self.revision, self.rewinds) = (holds, written_off, revision, self.rewinds + 1);
+        let Backup { record, written_off, revision } = self.backup.take()?;
+        (self.record, self.written_off, self.revision, self.rewinds) =
+            (record, written_off, revision, self.rewinds + 1);
         self.claims
             .iter_mut()
             .filter(|_| loses_releases)
-            .for_each(|claim| claim.wish = Wish::Publish { read_only: false });
-        (self.controllers, self.orders) = Default::default();
+            .for_each(|claim| claim.intent = Intent::Publish { read_only: false });
+        (self.controllers, self.requests) = Default::default();
         // A call that is under way goes on, but nobody waits for its answer.
         self.nodes.iter_mut().flat_map(|node| &mut node.busy).for_each(|(fence, ..)| *fence = 0);
-        self.begin_term();
+        self.restart_controller();
         Some(())
     }
 
     /// Only the order of revisions matters. Closing the gaps between them lets many histories end in one state.
     pub(super) fn renumber(&mut self) {
-        let (mut all, mut records, mut tenancies) =
-            (vec![&mut self.revision], Vec::from_iter(&mut self.holds), Vec::new());
-        all.extend(self.unheard.iter_mut().flatten());
-        if let Some(Backup { revision, holds, .. }) = &mut self.backup {
+        let (mut all, mut records, mut views) =
+            (vec![&mut self.revision], Vec::from_iter(&mut self.record), Vec::new());
+        all.extend(self.unreported.iter_mut().flatten());
+        if let Some(Backup { revision, record, .. }) = &mut self.backup {
             all.push(revision);
-            records.extend(holds);
+            records.extend(record);
         }
-        for Calling { fence, holds, .. } in self.controllers.iter_mut().flatten() {
+        for CallInFlight { fence, record, .. } in self.controllers.iter_mut().flatten() {
             all.push(fence);
-            records.push(holds);
+            records.push(record);
         }
-        for (_, Order { fence, tenancy, .. }) in &mut self.orders {
+        for (_, FencedRequest { fence, view, .. }) in &mut self.requests {
             all.push(fence);
-            tenancies.push(tenancy);
+            views.push(view);
         }
-        for Node { site, busy, .. } in &mut self.nodes {
-            all.extend(busy.iter_mut().map(|(fence, ..)| fence).chain([&mut site.fence]));
-            tenancies.extend(&mut site.tenancy);
+        for Node { node_record, busy, .. } in &mut self.nodes {
+            all.extend(busy.iter_mut().map(|(fence, ..)| fence).chain([&mut node_record.fence]));
+            views.extend(&mut node_record.view);
         }
-        let stays = records.into_iter().flat_map(|holds| holds.nodes.values_mut());
+        let attachments = records.into_iter().flat_map(|record| record.nodes.values_mut());
         all.extend(
-            stays.chain(tenancies.into_iter().map(|tenancy| &mut tenancy.node)).map(|stay| &mut stay.ordered_after),
+            attachments
+                .chain(views.into_iter().map(|view| &mut view.attachment))
+                .map(|attachment| &mut attachment.requested_after),
         );
         let used: BTreeSet<u64> = all.iter().map(|fence| **fence).chain([0]).collect();
         all.into_iter().for_each(|fence| *fence = used.range(..*fence).count() as u64);
     }
 
     fn may_rise(&self, layer: Layer, node: usize, claim: usize) -> bool {
-        self.pending.contains(&Pending { call: Call { layer, direction: Direction::Up }, node, claim })
+        self.pending.contains(&PendingCall { call: Call { layer, direction: Direction::Up }, node, claim })
     }
 
     pub(super) fn may_be_attached(&self, node: usize) -> bool {
@@ -181,18 +185,18 @@ impl World {
         !self.pending.is_empty() && self.controllers.iter().all(Option::is_none)
     }
 
-    pub(super) fn has_a_stale_order(&self) -> bool {
-        self.orders.iter().any(|(node, order)| order.fence < self.nodes[*node].site.fence)
+    pub(super) fn has_a_stale_request(&self) -> bool {
+        self.requests.iter().any(|(node, request)| request.fence < self.nodes[*node].node_record.fence)
     }
 
     pub(super) fn has_a_write_off(&self) -> bool {
-        self.holds.iter().flat_map(|holds| holds.nodes.values()).any(|stay| stay.written_off)
+        self.record.iter().flat_map(|record| record.nodes.values()).any(|attachment| attachment.written_off)
     }
 }
 
-impl Setting {
+impl Scenario {
     pub(super) fn next(&self, world: &World, claim: usize) -> Option<Next> {
-        plan(&self.claims[claim].0, &world.claims[claim].wish, Some(&self.volume), world.holds.as_ref()).ok()
+        plan(&self.claims[claim].0, &world.claims[claim].intent, Some(&self.volume), world.record.as_ref()).ok()
     }
 
     pub(super) fn is_in_order(&self, world: &World) -> bool {
@@ -202,17 +206,19 @@ impl Setting {
         })
     }
 
-    /// Whether the record owns up to all that is in the plugin, or may yet be.
+    /// Checks that the record covers all that is in the plugin, or may yet be.
     pub(super) fn is_covered(&self, world: &World) -> bool {
         self.claims.iter().enumerate().all(|(claim, (key, node))| {
-            let stay = world.holds.as_ref().and_then(|holds| holds.nodes.get(NODES[*node]));
-            let hold = stay.and_then(|stay| stay.claims.get(key.name.as_str()));
+            let attachment = world.record.as_ref().and_then(|record| record.nodes.get(NODES[*node]));
+            let hold = attachment.and_then(|attachment| attachment.claims.get(key.name.as_str()));
             let layers = [
-                (world.may_be_attached(*node), stay.map(|stay| stay.attach)),
-                (world.may_be_staged(*node), stay.map(|stay| stay.stage)),
+                (world.may_be_attached(*node), attachment.map(|attachment| attachment.attach)),
+                (world.may_be_staged(*node), attachment.map(|attachment| attachment.stage)),
                 (world.may_be_published(*node, claim), hold.map(|hold| hold.publish)),
             ];
-            layers.iter().all(|(may_be, record)| !may_be || record.is_some_and(|progress| progress != Progress::Down))
+            layers
+                .iter()
+                .all(|(may_be, recorded)| !may_be || recorded.is_some_and(|progress| progress != Progress::Down))
         })
     }
 
@@ -222,7 +228,7 @@ impl Setting {
             (Some(Next::Published(_)), published) => published,
             (Some(Next::Released), published) => !published,
             (Some(Next::Step(_)), _) => false,
-            (None, _) => world.claims[1 - claim].published && world.claims[1 - claim].wish != Wish::RELEASE,
+            (None, _) => world.claims[1 - claim].published && world.claims[1 - claim].intent != Intent::RELEASE,
         };
         (0..2).all(is_met) && world.pending.is_empty()
     }

@@ -1,4 +1,4 @@
-//! The controller's calls: to the plugin's controller over gRPC, and to nodes over NATS.
+//! Makes the controller's calls: to the plugin's controller over gRPC, and to nodes over NATS.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -13,34 +13,36 @@ use pillion_schemas::{Fault, Kind, Reason};
 use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
 
-use crate::calls::{Context, Effect, Outcome, Reply, Request, Survey, Volume, node_address};
-use crate::machine::{Direction, Machine, OnNode, Order};
-use crate::plugin::{Plugin, timed};
+use crate::machine::{Attachment, Context, Direction, Effect, FencedRequest, MachineId, VolumeSettings};
+use crate::plugin::{Failure, Outcome, Plugin, timed};
+use crate::protocol::{Reply, Request, Survey, node_address};
 
 /// A node says something well within this, however long its plugin takes.
 const NODE_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub(super) struct Caller {
+/// An attach gives the context for the node's calls, and a detach gives none.
+pub(super) type Attached = Outcome<Option<Context>>;
+
+pub(super) struct Client {
     pub(super) plugin: Plugin,
-    pub(super) host: Runtime,
-    /// Rung when a node is back: a question sent while it was away will get no answer.
+    pub(super) runtime: Runtime,
+    /// A node's return is signalled here, since a call that was sent while it was away will get no answer.
     returns: Mutex<HashMap<String, Arc<Notify>>>,
 }
 
-/// What there is under a node's name.
 pub(super) enum Presence {
-    Service(Machine),
-    /// Its CSI service is silent, but its node agent is not.
+    Service(MachineId),
+    /// The node's CSI service is silent, but its node agent is not.
     AgentOnly,
     Silent,
 }
 
-impl Caller {
-    pub(super) fn new(plugin: Plugin, host: Runtime) -> Self {
-        Self { plugin, host, returns: Mutex::default() }
+impl Client {
+    pub(super) fn new(plugin: Plugin, runtime: Runtime) -> Self {
+        Self { plugin, runtime, returns: Mutex::default() }
     }
 
-    /// Those of the plugin's controller; none if it has no controller.
+    /// Returns the capabilities of the plugin's controller, or none if it has no controller.
     pub(super) async fn capabilities(&self) -> Result<Capabilities, Fault> {
         let plugin = &self.plugin;
         plugin.probe().await?;
@@ -52,66 +54,58 @@ impl Caller {
         plugin.ask("ControllerGetCapabilities", plugin.controller().controller_get_capabilities(Nothing {})).await
     }
 
-    /// Attaches, which gives the context for the node's calls, or detaches.
-    pub(super) async fn attach(
-        &self,
-        direction: Direction,
-        volume: &Volume,
-        node: &OnNode,
-    ) -> Outcome<Option<Context>> {
+    pub(super) async fn attach(&self, to: Direction, volume: &VolumeSettings, attachment: &Attachment) -> Attached {
         let nameless = || Fault::stalled(Reason::StateUnavailable, "the hold has no node id");
-        let node_id = node.machine.node_id.as_ref().map(String::from).ok_or_else(nameless)?;
-        let (secrets, mut controller) = (volume.secrets(&self.host.secrets).await?, self.plugin.controller());
-        if direction == Direction::Down {
+        let node_id = attachment.machine.node_id.as_ref().map(String::from).ok_or_else(nameless)?;
+        let (secrets, mut controller) = (volume.secrets(&self.runtime.secrets).await?, self.plugin.controller());
+        if to == Direction::Down {
             let request = Detach { volume_id: volume.id.clone(), node_id, secrets: secrets.clone() };
             let answer = controller.controller_unpublish_volume(timed(request)).await;
-            return self.plugin.judge("ControllerUnpublishVolume", &secrets, answer).map(|_| None);
+            return self.plugin.classify("ControllerUnpublishVolume", &secrets, answer).map(|_| None);
         }
         let request = Attach {
             volume_id: volume.id.clone(),
             node_id,
             volume_capability: volume.capability(),
-            readonly: node.attach_read_only,
+            readonly: attachment.attach_read_only,
             secrets: secrets.clone(),
             volume_context: volume.context.clone(),
         };
         let answer = controller.controller_publish_volume(timed(request)).await;
-        self.plugin.judge("ControllerPublishVolume", &secrets, answer).map(|attached| Some(attached.publish_context))
+        self.plugin.classify("ControllerPublishVolume", &secrets, answer).map(|attached| Some(attached.publish_context))
     }
 
-    /// Sends an order until it has ended. Gives the machine instead, if that is not the boot that the order is for.
-    pub(super) async fn order(&self, node: &str, order: Order) -> Outcome<Option<Machine>> {
-        let request = Request::Act(order.into());
-        match self.ask(node, &request).await? {
-            Reply::NotForMe(machine) => return Ok(Some(machine)),
-            Reply::Ended(outcome) => return outcome.map(|()| None),
-            Reply::Working => {}
-        }
-        // The node's own deadline for the plugin ends this. Only the plugin can vouch for what was begun.
+    /// Sends a request until it has ended. Returns the machine instead, if the request is for another boot.
+    pub(super) async fn execute(&self, node: &str, request: FencedRequest) -> Outcome<Option<MachineId>> {
+        let request = Request::Act(request.into());
+        let rebooted = || Fault::passing(Reason::NodeUnreachable, format!("`{node}` has started again"));
+        let mut has_begun = false;
+        // The node's own deadline for the plugin ends this loop.
         loop {
-            let fault = match self.ask(node, &request).await {
-                Ok(Reply::Working) => continue,
+            match self.ask(node, &request).await {
+                Ok(Reply::Working) => has_begun = true,
                 Ok(Reply::Ended(Ok(()))) => return Ok(None),
-                Ok(Reply::Ended(Err(failure))) if failure.effect.is_an_answer() => return Err(failure),
-                Ok(Reply::Ended(Err(failure))) | Err(failure) => failure.fault,
-                Ok(Reply::NotForMe(_)) => {
-                    Fault::passing(Reason::NodeUnreachable, format!("`{node}` has started again"))
+                Ok(Reply::OtherBoot(machine)) if !has_begun => return Ok(Some(machine)),
+                Ok(Reply::OtherBoot(_)) => return Err(Effect::Unknown.of(rebooted())),
+                Ok(Reply::Ended(Err(failure))) | Err(failure) => {
+                    // Only the plugin can vouch for a call that has begun.
+                    let is_known = !has_begun || failure.effect.is_an_answer();
+                    return Err(if is_known { failure } else { Effect::Unknown.of(failure.fault) });
                 }
-            };
-            return Err(Effect::Unknown.of(fault));
+            }
         }
     }
 
-    /// An order whose loss the next sweep makes good.
-    pub(super) async fn send(&self, node: &str, order: Order) {
-        self.host.bus.tell(&node_address(&self.plugin.id, node), &Request::Act(order.into())).await;
+    /// Sends a request without waiting. If it is lost, the next sweep sends it again.
+    pub(super) async fn send(&self, node: &str, request: FencedRequest) {
+        self.runtime.bus.tell(&node_address(&self.plugin.id, node), &Request::Act(request.into())).await;
     }
 
-    /// All pages as one.
+    /// Returns all pages of the node's survey as one.
     pub(super) async fn survey(&self, node: &str) -> Result<Survey, Fault> {
-        let mut whole: Survey = self.question(node, &Request::Survey { after: String::new() }).await?;
+        let mut whole: Survey = self.query(node, &Request::Survey { after: String::new() }).await?;
         while let Some(after) = whole.next.take() {
-            let page: Survey = self.question(node, &Request::Survey { after }).await?;
+            let page: Survey = self.query(node, &Request::Survey { after }).await?;
             whole.reports.extend(page.reports);
             whole.next = page.next;
         }
@@ -125,16 +119,16 @@ impl Caller {
             Err(Error::NoResponders | Error::Timeout) => {}
             answer => return answer.map(Presence::Service).map_err(unasked),
         }
-        let has_agent = self.host.is_present(Node::NAME, node).await.map_err(unasked)?;
+        let has_agent = self.runtime.is_present(Node::NAME, node).await.map_err(unasked)?;
         Ok(if has_agent { Presence::AgentOnly } else { Presence::Silent })
     }
 
-    pub(super) async fn question<T: DeserializeOwned>(&self, node: &str, request: &Request) -> Result<T, Fault> {
+    pub(super) async fn query<T: DeserializeOwned>(&self, node: &str, request: &Request) -> Result<T, Fault> {
         self.ask::<Result<T, Fault>>(node, request).await.map_err(|failure| failure.fault)?
     }
 
-    pub(super) fn has_returned(&self, node: &str) {
-        self.returns.lock().remove(node).inspect(|bell| bell.notify_waiters());
+    pub(super) fn note_return(&self, node: &str) {
+        self.returns.lock().remove(node).inspect(|returned| returned.notify_waiters());
     }
 
     async fn ask<T: DeserializeOwned>(&self, node: &str, request: &Request) -> Outcome<T> {
@@ -142,21 +136,21 @@ impl Caller {
     }
 
     async fn call<T: DeserializeOwned>(&self, node: &str, request: &Request) -> Result<T, Error> {
-        let (bell, address) =
-            (self.returns.lock().entry(node.into()).or_default().clone(), node_address(&self.plugin.id, node));
-        // A moment's grace: the node may have got the question just as it came back.
+        let returned = self.returns.lock().entry(node.into()).or_default().clone();
+        let address = node_address(&self.plugin.id, node);
+        // The wait is for a node that got the call just as it came back.
         let lost = async {
-            bell.notified().await;
+            returned.notified().await;
             tokio::time::sleep(Duration::from_millis(100)).await;
         };
         tokio::select! {
             biased;
-            answer = self.host.bus.call(&address, request, NODE_TIMEOUT) => answer,
+            answer = self.runtime.bus.call(&address, request, NODE_TIMEOUT) => answer,
             () = lost => Err(Error::Other("it has only just come back".into())),
         }
     }
 
-    fn unreachable(&self, node: &str, error: Error) -> crate::calls::Failure {
+    fn unreachable(&self, node: &str, error: Error) -> Failure {
         let plugin = &self.plugin.id;
         let (effect, problem) = match error {
             Error::Denied(denial) => return Effect::Unknown.of(Fault::stalled(Reason::NatsDenied, denial.to_string())),
