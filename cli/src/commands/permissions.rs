@@ -131,7 +131,7 @@ impl Permissions {
         let node = || self.node.as_ref().ok_or_else(|| missing("--node"));
         let plugins = || Some(&self.plugin).filter(|all| !all.is_empty()).ok_or_else(|| missing("--plugin"));
         match role {
-            Role::Resolver => pillion_resolver::needs(grants),
+            Role::Resolver => pillion_resolver::permissions(grants),
             Role::Ingress => {
                 pillion_ingress::permissions(grants, self.datacenter.as_ref().ok_or_else(|| missing("--datacenter"))?)
             }
@@ -142,10 +142,10 @@ impl Permissions {
                 let node = node()?;
                 plugins()?.iter().for_each(|plugin| pillion_csi::permissions::node(grants, plugin, node));
             }
-            Role::Bootstrap => pillion_bootstrap::needs(grants, node()?),
+            Role::Bootstrap => pillion_bootstrap::permissions(grants, node()?),
             Role::Node => pillion_node::permissions(grants, node()?),
             Role::Workload => pillion_workload::permissions(grants, node()?),
-            Role::Nomad => pillion_nomad::needs(grants, &self.cluster),
+            Role::Nomad => pillion_nomad::permissions(grants, &self.cluster),
             Role::Audit => {}
             Role::Monitor => pillion_monitor::permissions(grants),
             Role::Subscriber => {

@@ -97,6 +97,6 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
     })
 }
 
-pub fn needs(grants: &mut Grants, node: &Segment) {
+pub fn permissions(grants: &mut Grants, node: &Segment) {
     Permissions::node_manager(grants, NAME, node.as_str()).resources::<Proxy>(&Selector::Scope(node.clone()));
 }

@@ -1,16 +1,5 @@
-use clap::Parser;
-
-/// Reports this node's facts and metrics
-#[derive(Parser)]
-#[command(name = "pillion-node", version)]
-struct Program {
-    #[command(flatten)]
-    args: pillion_node::Args,
-    #[command(flatten)]
-    nats: pillion_bus::NatsArgs,
-}
-
 fn main() -> std::process::ExitCode {
-    let Program { args, nats } = Program::parse();
+    let about = "Reports this node's facts and metrics";
+    let (nats, args) = pillion_runtime::parse_program("pillion-node", about);
     pillion_node::run(&nats, args)
 }

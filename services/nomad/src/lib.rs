@@ -82,6 +82,6 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
     })
 }
 
-pub fn needs(grants: &mut Grants, cluster: &Segment) {
+pub fn permissions(grants: &mut Grants, cluster: &Segment) {
     images::permissions(Permissions::cluster_manager(grants, NAME, cluster.as_str()).grants, cluster);
 }

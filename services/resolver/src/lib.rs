@@ -62,7 +62,7 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
     })
 }
 
-pub fn needs(grants: &mut Grants) {
+pub fn permissions(grants: &mut Grants) {
     let mut manager = Permissions::cluster_manager(grants, NAME, SCOPE);
     manager.store(VERDICTS);
     manager.resources::<Image>(&Selector::All);

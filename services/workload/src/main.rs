@@ -1,19 +1,8 @@
-use clap::Parser;
-
-/// Runs task groups in a Consul mesh
-#[derive(Parser)]
-#[command(name = "pillion-workload", version)]
-struct Program {
-    #[command(flatten)]
-    args: pillion_workload::Args,
-    #[command(flatten)]
-    nats: pillion_bus::NatsArgs,
-}
-
 fn main() -> std::process::ExitCode {
     if let Some(code) = pillion_workload::run_as_shim() {
         return code;
     }
-    let Program { args, nats } = Program::parse();
+    let about = "Runs task groups in a Consul mesh";
+    let (nats, args) = pillion_runtime::parse_program("pillion-workload", about);
     pillion_workload::run(&nats, args)
 }

@@ -4,8 +4,18 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use clap::{Args, FromArgMatches};
+use pillion_bus::NatsArgs;
 use pillion_schemas::Segment;
 use pillion_sys::{LogArgs, UsageError, period};
+
+/// Reads the command line of a service's own program, which has the service's flags and those for NATS.
+pub fn parse_program<A: clap::Args>(name: &'static str, about: &'static str) -> (NatsArgs, A) {
+    let command = NatsArgs::augment_args(A::augment_args(clap::Command::new(name).version(env!("CARGO_PKG_VERSION"))));
+    let matches = command.about(about).get_matches();
+    let parsed = NatsArgs::from_arg_matches(&matches).and_then(|nats| Ok((nats, A::from_arg_matches(&matches)?)));
+    parsed.unwrap_or_else(|error| error.exit())
+}
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Service")]

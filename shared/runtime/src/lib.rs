@@ -25,7 +25,7 @@ mod run;
 mod runtime;
 mod store;
 
-pub use args::{NodeArgs, ServiceArgs};
+pub use args::{NodeArgs, ServiceArgs, parse_program};
 pub use engine::{Live, Resources};
 pub use environment::{Clock, Environment, Random};
 pub use manager::{Manager, Selector};
