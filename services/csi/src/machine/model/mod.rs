@@ -1,9 +1,10 @@
 //! Checks every interleaving of two claims on one volume, within a budget of faults, around the real planner, record
 //! and node logic. `PILLION_MODEL_FAULTS` raises the budget.
 //!
-//! The model assumes three things. A plugin answers a repeated call only once the first has landed. An operator
-//! declares a node off only when it is. A controller's own call leaves with its checkpoint, which is the window that
-//! `docs/limits.md` states, and has ended by the time that NATS and the controller have been restored.
+//! The model assumes four things. A plugin answers a repeated call only once the first has landed. An operator declares
+//! a node off only when it is. If that node returns, and a rewind then loses its return, it answers when it is asked.
+//! A controller's own call leaves with its checkpoint, and has ended by the time that NATS and the controller have been
+//! restored. `docs/limits.md` states what follows if they do not hold.
 
 mod moves;
 mod world;

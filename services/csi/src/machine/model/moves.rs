@@ -257,7 +257,10 @@ impl Scenario {
     /// Checks that each node the step depends on has answered since the controller started, or is declared off.
     fn has_asked_enough(&self, world: &World, claim: usize, step: &Step) -> bool {
         let has_reported = |claim: usize| world.unreported[self.claims[claim].1].is_none();
-        let is_off = |claim: usize| matches!(world.claims[claim].intent, Intent::Release { off: Some(_), .. });
+        let is_off = |claim: usize| {
+            let is_declared = matches!(world.claims[claim].intent, Intent::Release { off: Some(_), .. });
+            is_declared && !world.has_lost_the_return_of(self.claims[claim].1)
+        };
         let is_grant = step.grant(&self.claims[claim].0, world.record.as_ref()).is_some();
         let attachment = world.record.as_ref().and_then(|record| record.of(&self.claims[claim].0));
         let needs_no_node = match step {

@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use super::{NODES, Scenario};
 use crate::machine::{
-    Call, Direction, FencedRequest, Intent, Layer, Next, NodeRecord, Operation, Progress, VolumeRecord, plan,
+    AttachmentView, Call, Direction, FencedRequest, Intent, Layer, Next, NodeRecord, Operation, Progress, VolumeRecord,
+    plan,
 };
 
 /// The plugin has been sent this call, and has yet to carry it out.
@@ -179,6 +180,14 @@ impl World {
 
     pub(super) fn may_be_published(&self, node: usize, claim: usize) -> bool {
         self.claims[claim].published || self.may_rise(Layer::Publish, node, claim)
+    }
+
+    /// Says whether a rewind may have lost that this node came back and obeyed a request. Such a node is taken to
+    /// answer when it is asked. If it were silent, nothing would tell it from one that is still off.
+    pub(super) fn has_lost_the_return_of(&self, node: usize) -> bool {
+        let Node { is_dead, boot, node_record, .. } = &self.nodes[node];
+        let has_obeyed = |view: &AttachmentView| view.attachment.machine.boot == boot.to_string();
+        self.rewinds > 0 && !is_dead && node_record.view.as_ref().is_some_and(has_obeyed)
     }
 
     pub(super) fn has_an_abandoned_call(&self) -> bool {
