@@ -20,7 +20,7 @@ pub(crate) struct Comparison<'a> {
     pub(crate) report: Option<&'a VolumeReport>,
     /// This is given if the node's report outranks the record.
     pub(crate) first: Option<FirstReport>,
-    /// The reported attachment was ended without the node, and so with no request that it would remember.
+    /// A hold of the reported attachment was ended without the node, and so with no request that it would remember.
     pub(crate) is_written_off: bool,
     /// The record has not changed since before the node was asked.
     pub(crate) is_current: bool,
@@ -42,7 +42,7 @@ pub(crate) struct Corrections {
 impl Comparison<'_> {
     pub(crate) fn of(&self, stored: Option<&VolumeRecord>) -> Corrections {
         let (mut record, mut corrections) = (stored.cloned(), Corrections::default());
-        if let Some(first) = self.first.filter(|_| !self.is_written_off) {
+        if let Some(first) = self.first.filter(|_| !self.reports_what_is_over(stored)) {
             corrections.adopted = self.merge(&mut record, first);
         }
         if let Some(VolumeReport { view, .. }) = self.report {
@@ -83,6 +83,15 @@ impl Comparison<'_> {
             corrections.superseded = record.superseded(stored.unwrap_or(&VolumeRecord::new(record.volume.clone())));
         }
         Corrections { record, ..corrections }
+    }
+
+    /// An attachment goes on if only some of its holds were written off, and then the node may know more of it.
+    fn reports_what_is_over(&self, stored: Option<&VolumeRecord>) -> bool {
+        let ours = stored.and_then(|record| record.nodes.get(self.node));
+        let goes_on = ours
+            .zip(self.report)
+            .is_some_and(|(ours, report)| ours.id == report.view.attachment.id && !ours.written_off);
+        self.is_written_off && !goes_on
     }
 
     /// Returns whether the node has told of holds that the record lacked.
