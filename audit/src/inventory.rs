@@ -36,17 +36,17 @@ pub(crate) async fn read_each<T, F: Future>(
 
 impl Inventory {
     pub(crate) async fn read(nomad: &Nomad, namespace: Option<String>, report: &mut AuditReport) -> Self {
-        let regions = match nomad.regions().await {
+        let (regions, has_others) = match nomad.regions().await {
             Ok(regions) => regions,
             Err(fault) => {
                 report.unchecked(Check::value_variants(), "Nomad", &fault);
                 return Self { regions: Vec::new(), unseen_jobs: Some(fault) };
             }
         };
-        let unseen_jobs = (!regions.others.is_empty()).then(|| only_one("region", "NOMAD_REGION"));
+        let unseen_jobs = has_others.then(|| only_one("region", "NOMAD_REGION"));
         let mut inventory = Self { regions: Vec::new(), unseen_jobs };
-        report.regions = regions.chosen.len();
-        for nomad in regions.chosen {
+        report.regions = regions.len();
+        for nomad in regions {
             let suffix = if report.regions > 1 { format!(" in {}", nomad.region()) } else { String::new() };
             let (namespaces, nodes, jobs, allocations) = Default::default();
             let mut region = Region { nomad, suffix, namespaces, nodes, jobs, allocations };
@@ -88,12 +88,9 @@ impl Region {
                 .inspect(|fault| report.unchecked(&BY_NAMESPACE, &self.subject("other", "namespaces"), fault));
         };
         if hidden.is_none() && !visible.contains(only) {
-            let fault = Fault::stalled(Reason::NomadRefused, "there is no such namespace");
-            report.unchecked(
-                &BY_NAMESPACE,
-                &self.subject("namespace", only),
-                &fault.with_hint("Correct `NOMAD_NAMESPACE`"),
-            );
+            let hint = "Correct `NOMAD_NAMESPACE`";
+            let fault = Fault::stalled(Reason::NomadRefused, "there is no such namespace").with_hint(hint);
+            report.unchecked(&BY_NAMESPACE, &self.subject("namespace", only), &fault);
         }
         self.namespaces = vec![only.clone()];
         let has_others = visible.iter().any(|name| name != only);
@@ -134,10 +131,8 @@ impl Region {
             self.allocations.extend(report.or_unchecked(&[Bootstraps], &subject, allocations).unwrap_or_default());
             let reads = match self.nomad.jobs(namespace).await {
                 Ok(stubs) => {
-                    read_each(stubs.iter().filter(|stub| stub.parent.is_empty()), |stub| {
-                        self.nomad.job(namespace, &stub.id)
-                    })
-                    .await
+                    let parents = stubs.iter().filter(|stub| stub.parent.is_empty());
+                    read_each(parents, |stub| self.nomad.job(namespace, &stub.id)).await
                 }
                 Err(fault) => vec![Err(fault)],
             };

@@ -28,9 +28,8 @@ pub(crate) async fn check(
         let has_one =
             |node: &&Node| node.attribute("driver.docker").is_some() && node.attribute("kernel.name") == Some("linux");
         let nodes = Vec::from_iter(region.nodes.iter().filter(has_one));
-        for (node, case) in
-            nodes.iter().zip(read_each(&nodes, |node| image_of(region, node, given, near.as_ref())).await)
-        {
+        let images = read_each(&nodes, |node| image_of(region, node, given, near.as_ref())).await;
+        for (node, case) in nodes.iter().zip(images) {
             let subject = region.subject("node", &node.name);
             if let Some((image, platform)) = report.or_unchecked(&[PauseImages], &subject, case) {
                 cases.entry((registries.mirrored(image), platform)).or_default().push(subject);

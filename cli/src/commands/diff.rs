@@ -71,13 +71,9 @@ impl<'a> ResourceDiff<'a> {
         }
         lines.extend(self.fields.iter().map(|field| format!("  {}", field_line(field))));
         for write in &self.consul.writes {
-            lines.push(format!(
-                "  in Consul, {} {} {}{}",
-                format!("{:?}", write.action).to_lowercase(),
-                write.kind,
-                json!(write.name),
-                Tenancy::new(write.partition.as_deref(), write.namespace.as_deref())
-            ));
+            let action = format!("{:?}", write.action).to_lowercase();
+            let tenancy = Tenancy::new(write.partition.as_deref(), write.namespace.as_deref());
+            lines.push(format!("  in Consul, {action} {} {}{tenancy}", write.kind, json!(write.name)));
             lines.extend(write.fields.iter().map(|field| format!("    {}", field_line(field))));
         }
         lines.extend(

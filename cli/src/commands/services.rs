@@ -26,11 +26,10 @@ impl Services {
         }
         processes.values_mut().for_each(|served| served.sort());
         if self.output.format == Format::Json {
+            let object = |(kind, scope, prefix)| json!({"kind": kind, "scope": scope, "name_prefix": prefix});
             let process = |((service, instance, version), served): (_, Vec<_>)| {
-                let served = served
-                    .into_iter()
-                    .map(|(kind, scope, prefix)| json!({"kind": kind, "scope": scope, "name_prefix": prefix}));
-                json!({"service": service, "version": version, "instance": instance, "serves": served.collect::<Vec<_>>()})
+                let serves = Value::from_iter(served.into_iter().map(object));
+                json!({"service": service, "version": version, "instance": instance, "serves": serves})
             };
             return output::print_json(&Value::from_iter(processes.into_iter().map(process)));
         }

@@ -56,6 +56,7 @@ fn describe_holder(Holder { node, claim, step, waiting }: &Holder) -> String {
 
 fn detail(status: &Status) -> String {
     const HEADLINES: [&str; 6] = ["platform", "image", "path", "step", "claims", "modify_index"];
+    let holders = holders(status);
     let text = match (&status.reason, &status.message) {
         (Some(reason), Some(message)) => format!("{reason}: {message}"),
         _ if status.state != State::Ready => String::new(),
@@ -64,9 +65,7 @@ fn detail(status: &Status) -> String {
             let tasks = status.result["tasks"].as_object().into_iter().flatten();
             format!("tasks: {}", Vec::from_iter(tasks.map(|(name, _)| name.as_str())).join(", "))
         }
-        _ if !holders(status).is_empty() => {
-            return holders(status).iter().map(describe_holder).collect::<Vec<_>>().join("; ");
-        }
+        _ if !holders.is_empty() => return Vec::from_iter(holders.iter().map(describe_holder)).join("; "),
         _ => match HEADLINES.iter().find_map(|field| status.result.get_key_value(*field)) {
             Some((_, Value::String(text))) => text.clone(),
             Some((field, Value::Array(items))) if items.is_empty() => format!("no {field}"),

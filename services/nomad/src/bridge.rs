@@ -157,11 +157,10 @@ impl Bridge {
                 Err(fault) => Resolution::Failed(fault),
                 Ok(spec) => match resolution(stored, &spec, image.pin.as_ref(), SystemTime::now()) {
                     Some(resolved) => resolved,
-                    None => self
-                        .images
-                        .publish(&seen.node, &spec, stored.generation())
-                        .await
-                        .map(|_| Resolution::Pending)?,
+                    None => {
+                        self.images.publish(&seen.node, &spec, stored.generation()).await?;
+                        Resolution::Pending
+                    }
                 },
             };
             let (write, state) = plan(&image, &seen.supported, resolved);

@@ -53,11 +53,8 @@ pub(crate) fn resolution(
     let Some(StoredStatus { status, at, .. }) = stored.current() else {
         let is_overdue = stored.published_at.is_some_and(|at| at + RESOLVER_TIMEOUT < now);
         let silence = Fault::stalled(Reason::NotServed, "the resolver does not answer");
-        return Some(if is_overdue {
-            Resolution::Failed(silence.with_hint("Run `pillion serve resolver`"))
-        } else {
-            Resolution::Pending
-        });
+        let silence = silence.with_hint("Run `pillion serve resolver`");
+        return Some(if is_overdue { Resolution::Failed(silence) } else { Resolution::Pending });
     };
     let [answered_at, now] =
         [*at, now].map(|time| time.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as u64);
@@ -131,7 +128,7 @@ mod tests {
         Fault::passing(Reason::RegistryUnreachable, "away")
     }
 
-    /// What new proxies get after the plan's write. A second plan must write nothing.
+    /// Returns what new proxies get after the plan's write. A second plan must write nothing.
     fn after(meta: &mut Meta, listed: Option<&str>, answer: impl Fn() -> Resolution) -> String {
         let supported = listed.map(|version| vec![version.parse().unwrap()]).ok_or_else(outage);
         meta.apply(plan(&meta.setting(), &supported, answer()).0);

@@ -8,24 +8,18 @@ use serde_saphyr::granit_parser::Parser;
 
 use crate::hcl;
 
-/// In UTF-16 every ASCII character has a zero byte, which UTF-8 reads as NUL.
-const HOLDS_NUL: &str = "it holds NUL characters, as UTF-16 with no byte order mark does; save the file as UTF-8";
-
 pub(crate) fn text(bytes: &[u8]) -> Result<String, String> {
-    match pillion_sys::text::decode(bytes) {
-        Ok(text) if text.contains('\0') => Err(HOLDS_NUL.into()),
-        Ok(text) => Ok(text),
-        Err(_) => Err(explain_encoding(bytes)),
-    }
-}
-
-fn explain_encoding(bytes: &[u8]) -> String {
-    let valid_start = bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid());
+    let decoded = pillion_sys::text::decode(bytes);
+    let valid_start = match &decoded {
+        Ok(text) => text.as_str(),
+        Err(_) => bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid()),
+    };
+    // In UTF-16 every ASCII character has a zero byte, which UTF-8 reads as NUL.
     if valid_start.contains('\0') {
-        return HOLDS_NUL.into();
+        return Err("it holds NUL characters, as UTF-16 with no byte order mark does; save the file as UTF-8".into());
     }
     let line = 1 + valid_start.matches('\n').count();
-    format!("line {line} is not UTF-8; save the file as UTF-8")
+    decoded.map_err(|_| format!("line {line} is not UTF-8; save the file as UTF-8"))
 }
 
 /// Returns the documents that are not empty. If the extension does not tell the format, the text does.

@@ -8,8 +8,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use crate::Nomad;
-use crate::client::get_in;
-use crate::json::or_default;
+use crate::client::{get_in, or_default};
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
@@ -62,11 +61,8 @@ impl Allocation {
 impl TaskState {
     /// Lists what each event since the task last started says, newest first.
     pub fn since_last_start(&self) -> impl Iterator<Item = &str> {
-        self.events
-            .iter()
-            .rev()
-            .take_while(|event| event.r#type != "Started")
-            .map(|event| event.display_message.as_str())
+        let newest_first = self.events.iter().rev();
+        newest_first.take_while(|event| event.r#type != "Started").map(|event| event.display_message.as_str())
     }
 
     pub fn has_started(&self) -> bool {

@@ -6,7 +6,7 @@ use pillion_http::{Address, Client, Response, SendError, redacted, secret_header
 use pillion_schemas::Fault;
 use pillion_tls::Product;
 use secrecy::{ExposeSecret, SecretString};
-use serde::de::DeserializeOwned;
+use serde::de::{Deserialize, DeserializeOwned, Deserializer};
 
 use crate::{NomadArgs, Permission, diagnosis};
 
@@ -15,6 +15,11 @@ pub(crate) type Request<'a> = pillion_http::Request<'a, Permission>;
 /// Builds a read in a namespace, which needs `capability` there.
 pub(crate) fn get_in<'a>(path: &'a [&'a str], capability: &'static str, namespace: &str) -> Request<'a> {
     Request::get(path).needs(Permission::In(capability, namespace.into())).query("namespace", namespace)
+}
+
+/// Go writes an empty list or map as null.
+pub(crate) fn or_default<'de, D: Deserializer<'de>, T: Default + Deserialize<'de>>(reader: D) -> Result<T, D::Error> {
+    Option::deserialize(reader).map(Option::unwrap_or_default)
 }
 
 /// A client for one agent. Its clones share their connections.
@@ -26,12 +31,6 @@ pub struct Nomad {
     region: Option<String>,
 }
 
-pub struct Regions {
-    pub chosen: Vec<Nomad>,
-    /// These regions were left out, because the settings name another.
-    pub others: Vec<String>,
-}
-
 impl Nomad {
     /// The error is a mistake in the settings. No file is read and nothing is contacted yet.
     pub fn new(args: &NomadArgs) -> Result<Self, String> {
@@ -40,15 +39,14 @@ impl Nomad {
         Ok(Self { http: Arc::new(Client::new(address, args.tls())?), args: Arc::new(args.clone()), region })
     }
 
-    /// Returns a client for the region that the settings name, or else one for each region.
-    pub async fn regions(&self) -> Result<Regions, Fault> {
+    /// Returns a client for the region that the settings name, or else one for each region. It also tells whether
+    /// any region was left out.
+    pub async fn regions(&self) -> Result<(Vec<Self>, bool), Fault> {
         let all: Vec<String> = self.json(Request::get(&["regions"])).await?;
-        let (chosen, others) = match &self.region {
-            Some(named) => (vec![named.clone()], all.into_iter().filter(|name| name != named).collect()),
-            None => (all, Vec::new()),
-        };
-        let chosen = chosen.into_iter().map(|name| Self { region: Some(name), ..self.clone() });
-        Ok(Regions { chosen: chosen.collect(), others })
+        Ok(match &self.region {
+            Some(named) => (vec![self.clone()], all.iter().any(|name| name != named)),
+            None => (all.into_iter().map(|name| Self { region: Some(name), ..self.clone() }).collect(), false),
+        })
     }
 
     pub fn region(&self) -> &str {

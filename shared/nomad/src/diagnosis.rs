@@ -17,14 +17,10 @@ pub(crate) fn not_nomad(at: &str) -> Fault {
         .with_hint("Correct `NOMAD_ADDR`; the port is usually 4646")
 }
 
-fn is_malformed_token(words: &str) -> bool {
-    ["acl token lookup failed", "failed to verify token", "ACL token not found", "ACL token expired"]
-        .iter()
-        .any(|sign| words.contains(sign))
-}
-
 pub(crate) fn is_denial(status: StatusCode, words: &str) -> bool {
-    matches!(status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) || is_malformed_token(words)
+    let bad_token = ["acl token lookup failed", "failed to verify token", "ACL token not found", "ACL token expired"];
+    matches!(status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN)
+        || bad_token.iter().any(|sign| words.contains(sign))
 }
 
 pub(crate) fn unknown_token() -> Fault {
@@ -32,9 +28,9 @@ pub(crate) fn unknown_token() -> Fault {
         .with_hint("Put a valid token's Secret ID in `NOMAD_TOKEN`, or alone in the file that `NOMAD_TOKEN_FILE` names")
 }
 
-pub(crate) fn denial(has_token: bool, needs: Option<&Permission>) -> Fault {
+pub(crate) fn denial(has_token: bool, permission: Option<&Permission>) -> Fault {
     let denied = |message: String| Fault::stalled(Reason::NomadDenied, message);
-    match (has_token, needs) {
+    match (has_token, permission) {
         (_, None) => denied("Nomad denies the request".into()),
         (true, Some(need)) => denied(format!("Nomad's token lacks {need}"))
             .with_hint(format!("Add to the token's policy: `{}`", need.rule())),

@@ -5,8 +5,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use crate::Nomad;
-use crate::client::{Request, get_in};
-use crate::json::or_default;
+use crate::client::{Request, get_in, or_default};
 
 #[derive(Debug, Deserialize)]
 pub struct JobStub {

@@ -10,14 +10,13 @@ mod allocations;
 mod client;
 mod diagnosis;
 mod jobs;
-mod json;
 mod nodes;
 mod permission;
 mod settings;
 mod volumes;
 
 pub use allocations::{Allocation, TaskState};
-pub use client::{Nomad, Regions};
+pub use client::Nomad;
 pub use jobs::{Constraint, Group, Job, JobStub, Task};
 pub use nodes::{AgentSettings, Node, NodeMeta, NodeStub, image_key, image_unset};
 pub use permission::Permission;

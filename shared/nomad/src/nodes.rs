@@ -10,8 +10,7 @@ use reqwest::Method;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::client::Request;
-use crate::json::or_default;
+use crate::client::{Request, or_default};
 use crate::{Nomad, NomadArgs, Permission, diagnosis};
 
 /// Returns the meta key that names a node's Envoy image.
@@ -165,9 +164,8 @@ impl Nomad {
         // A plugin's configuration has no fixed shape.
         let agent: Value = self.json(Request::get(&["agent", "self"]).needs(Permission::ReadAgent)).await?;
         let mut plugins = agent["config"]["Plugins"].as_array().into_iter().flatten();
-        let image = plugins
-            .find(|plugin| plugin["Name"] == "docker")
-            .and_then(|docker| docker["Config"]["infra_image"].as_str());
+        let docker = plugins.find(|plugin| plugin["Name"] == "docker");
+        let image = docker.and_then(|docker| docker["Config"]["infra_image"].as_str());
         Ok(AgentSettings {
             node_id: agent["stats"]["client"]["node_id"].as_str().map(Into::into),
             infra_image: image.map(Into::into),

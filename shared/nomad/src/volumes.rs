@@ -6,8 +6,7 @@ use pillion_schemas::Fault;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use crate::client::get_in;
-use crate::json::or_default;
+use crate::client::{get_in, or_default};
 use crate::{Allocation, Nomad};
 
 #[derive(Debug, Default, Deserialize)]

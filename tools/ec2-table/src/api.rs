@@ -31,8 +31,8 @@ fn or_variable(given: &Option<String>, name: &str) -> Option<String> {
 }
 
 impl AwsArgs {
-    pub(crate) fn has_other_endpoint(&self) -> bool {
-        or_variable(&self.endpoint_url, "AWS_ENDPOINT_URL").is_some()
+    pub(crate) fn endpoint(&self) -> Option<String> {
+        or_variable(&self.endpoint_url, "AWS_ENDPOINT_URL")
     }
 }
 
@@ -129,13 +129,7 @@ impl Api {
             .with_file_read(reqsign_file_read_tokio::TokioFileRead)
             .with_http_send(reqsign_http_send_reqwest::ReqwestHttpSend::new(http.clone()));
         let home = or_variable(&args.region, "AWS_DEFAULT_REGION").unwrap_or_else(|| "us-east-1".into());
-        Ok(Self {
-            http,
-            context,
-            home,
-            endpoint: or_variable(&args.endpoint_url, "AWS_ENDPOINT_URL"),
-            max_attempts: args.max_attempts,
-        })
+        Ok(Self { http, context, home, endpoint: args.endpoint(), max_attempts: args.max_attempts })
     }
 
     /// Lists the account's enabled regions.
@@ -222,20 +216,14 @@ impl Api {
         if status.is_success() {
             return Ok(text);
         }
-        let problem = quick_xml::de::from_str::<ErrorResponse>(&text)
-            .ok()
-            .and_then(|refusal| refusal.errors.error.into_iter().next());
-        let throttled = problem
-            .as_ref()
-            .is_some_and(|problem| problem.code == "RequestLimitExceeded" || problem.code.contains("Throttl"));
-        let error = problem.map_or_else(
-            || anyhow!("EC2 answered {status}"),
-            |ApiError { code, message }| anyhow!("{code}: {message}"),
-        );
-        Err(if throttled || status.is_server_error() || status.as_u16() == 429 {
-            Failure::Transient(error)
-        } else {
-            Failure::Permanent(error)
-        })
+        let refusal = quick_xml::de::from_str::<ErrorResponse>(&text).ok();
+        let (error, is_throttled) = match refusal.as_ref().and_then(|refusal| refusal.errors.error.first()) {
+            Some(ApiError { code, message }) => {
+                (anyhow!("{code}: {message}"), code == "RequestLimitExceeded" || code.contains("Throttl"))
+            }
+            None => (anyhow!("EC2 answered {status}"), false),
+        };
+        let is_transient = is_throttled || status.is_server_error() || status.as_u16() == 429;
+        Err(if is_transient { Failure::Transient(error) } else { Failure::Permanent(error) })
     }
 }

@@ -67,7 +67,7 @@ async fn run(args: Args) -> anyhow::Result<()> {
         let some = changed.iter().take(10).map(String::as_str).collect::<Vec<_>>().join(", ");
         bail!("{path} is out of date for {} of the types ({some}); run `just ec2-table`", changed.len());
     } else {
-        let default = if args.aws.has_other_endpoint() { "a server other than AWS's" } else { "the EC2 API" };
+        let default = if args.aws.endpoint().is_some() { "a server other than AWS's" } else { "the EC2 API" };
         let today = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
         let text = table.render(args.origin.as_deref().unwrap_or(default), &today[..10]);
         pillion_sys::files::replace(&args.output, text.as_bytes())

@@ -33,7 +33,7 @@ impl Generator {
             .collect()
     }
 
-    /// With none of the user's own AWS settings.
+    /// Makes a command that has none of the user's own AWS settings.
     fn command(&self) -> Command {
         let mut generator = Command::new(env!("CARGO_BIN_EXE_pillion-ec2-table"));
         generator
@@ -61,7 +61,7 @@ impl Generator {
     }
 }
 
-/// A fake server. `answer` gets each request's head, in lower case, and its body.
+/// Starts a fake server. `answer` gets each request's head, in lower case, and its body.
 fn fake(answer: impl Fn(&str, &str) -> (u16, String) + Send + 'static) -> Generator {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let generator = Generator::new(listener.local_addr().unwrap());
@@ -79,7 +79,7 @@ fn fake(answer: impl Fn(&str, &str) -> (u16, String) + Send + 'static) -> Genera
     generator
 }
 
-/// A fake EC2 with three enabled regions. `answer` gets the region that a request is signed for, and its page.
+/// Starts a fake EC2 with three enabled regions. `answer` gets the region that a request is signed for, and its page.
 fn fake_ec2(answer: impl Fn(&str, &str) -> (u16, String) + Send + 'static) -> Generator {
     fake(move |head, body| {
         assert!(head.contains(&format!("x-amz-content-sha256: {}", pillion_sys::sha256(body.as_bytes()))));

@@ -28,14 +28,11 @@ pub async fn docker(arguments: &[impl AsRef<OsStr>]) -> anyhow::Result<String> {
 
 /// Chooses the compose plugin if there is one, and else the older program.
 pub(crate) fn compose() -> std::process::Command {
-    let mut plugin = std::process::Command::new("docker");
-    plugin.arg("compose");
-    let has_plugin = std::process::Command::new("docker").args(["compose", "version"]).output();
-    if has_plugin.is_ok_and(|output| output.status.success()) {
-        plugin
-    } else {
-        std::process::Command::new("docker-compose")
-    }
+    let version = std::process::Command::new("docker").args(["compose", "version"]).output();
+    let has_plugin = version.is_ok_and(|output| output.status.success());
+    let mut compose = std::process::Command::new(if has_plugin { "docker" } else { "docker-compose" });
+    compose.args(has_plugin.then_some("compose"));
+    compose
 }
 
 /// Makes an image of a program on this machine, with the libraries that it loads, unless there is one.

@@ -78,9 +78,8 @@ impl Deletion {
         let keys = self.keys.into_iter();
         if self.mode == Mode::Withdraw {
             // A withdrawal orphans, so that it undoes nothing if a service starts after all.
-            return keys
-                .filter_map(|key| Some(Message::withdrawal(self.fleet.get(&key)?, key, Change::Orphan)))
-                .collect();
+            let withdrawal = |key| Some(Message::withdrawal(self.fleet.get(&key)?, key, Change::Orphan));
+            return keys.filter_map(withdrawal).collect();
         }
         let change = if self.mode == Mode::Orphan { Change::Orphan } else { Change::Delete };
         // The order is reversed, so that claims go before their volumes.

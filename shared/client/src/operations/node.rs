@@ -103,7 +103,7 @@ impl<'a> DeadNode<'a> {
         let plugins = controllers.filter_map(|controller| controller.name_prefix.as_ref());
         claims.extend(plugins.filter_map(|plugin| volume::placeholder_claim(self.name, plugin).ok()));
         let release = Release { volume: None, node_is_off: true, assume_detached: false };
-        let releases = release.messages(&Vec::from_iter(claims), &self.resources)?;
+        let releases = claims.iter().map(|key| release.message(key, &self.resources)).collect::<Result<Vec<_>, _>>()?;
         volume::release_and_delete(self.client, &releases, |_| true, Some(timeout)).await?;
 
         let tombstone = |key| Message::tombstone(self.resources.get(&key), key, Change::Delete);

@@ -36,11 +36,8 @@ pub(super) struct Release<'a> {
 }
 
 impl Release<'_> {
-    pub(super) fn messages(&self, claims: &[Key], fleet: &Fleet) -> Result<Vec<Message>, Invalid> {
-        claims.iter().map(|key| self.message(key, fleet.get(key))).collect()
-    }
-
-    fn message(&self, key: &Key, stored: Option<&StoredResource>) -> Result<Message, Invalid> {
+    pub(super) fn message(&self, key: &Key, fleet: &Fleet) -> Result<Message, Invalid> {
+        let stored = fleet.get(key);
         let last = stored.and_then(StoredResource::spec::<Claim>);
         let volume = self.volume.or(last.as_ref().map(|last| &last.volume));
         let spec = ClaimSpec {
@@ -112,7 +109,8 @@ impl Detachment {
             let fix = "delete the workload, or drain its node";
             bail!("{} is a part of {}, whose tasks may be writing; {fix}", words(claim), words(workload));
         }
-        Ok(Release { volume: Some(volume), node_is_off, assume_detached }.messages(&keys, claims)?)
+        let release = Release { volume: Some(volume), node_is_off, assume_detached };
+        keys.iter().map(|key| Ok(release.message(key, claims)?)).collect()
     }
 
     pub async fn apply(

@@ -18,7 +18,7 @@ use crate::client::{Client, Notice};
 use crate::message::{Message, Precondition};
 use crate::stored::StoredMessage;
 use crate::text::{count, words};
-use poll::{Awaited, Polled, poll};
+use poll::{Polled, poll};
 
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
 /// This is long enough for a service that is just starting, and short enough for a misspelt scope.
@@ -32,8 +32,15 @@ const STALL_GRACE: Duration = Duration::from_secs(5);
 /// One poll names at most this many missing services.
 const MAX_NOTES: usize = 20;
 
-struct Published {
-    awaited: Awaited,
+/// A message that was published, and what is known of its fate.
+#[derive(Clone)]
+struct Awaited {
+    key: Key,
+    message: StoredMessage,
+    /// The message was stored before, so it gets no new status.
+    is_unchanged: bool,
+    /// This is the latest status that answers the message, or a message that has replaced it.
+    status: Option<Status>,
     stall_grace_until: Option<Instant>,
     /// A status has come since the last poll began, so that poll may have read an older one.
     is_just_heard: bool,
@@ -42,15 +49,15 @@ struct Published {
     stopped: Option<Status>,
 }
 
-impl Published {
+impl Awaited {
     /// Returns `None` while the message is under way.
     fn verdict(&self) -> Option<Result<(), &'static str>> {
         if self.is_lost {
             return Some(Err("was lost, since NATS has gone back in time; run this again"));
         }
-        let status = self.awaited.status.as_ref()?;
+        let status = self.status.as_ref()?;
         match status.state {
-            _ if status.generation > self.awaited.message.generation => Some(Err("was replaced by a newer message")),
+            _ if status.generation > self.message.generation => Some(Err("was replaced by a newer message")),
             State::Reconciling => None,
             State::Ready | State::Deleted => Some(Ok(())),
             State::Stalled => Some(Err("is stalled")),
@@ -62,7 +69,7 @@ impl Published {
 pub struct Wait {
     client: Client,
     changes: LocalBoxStream<'static, Status>,
-    published: Vec<Published>,
+    published: Vec<Awaited>,
     /// This gives each key's position in `published`.
     index: HashMap<String, usize>,
     pending: usize,
@@ -81,10 +88,8 @@ impl Client {
         let mut published = Vec::new();
         for (sent, generation) in messages.iter().zip(generations) {
             if sent.is_withdrawal() {
-                self.note(format_args!(
-                    "{} withdrawn: no service serves it, or has ever answered it",
-                    words(&sent.key)
-                ));
+                let name = words(&sent.key);
+                self.note(format_args!("{name} withdrawn: no service serves it, or has ever answered it"));
                 continue;
             }
             let message = match &sent.precondition {
@@ -92,28 +97,29 @@ impl Client {
                 _ => StoredMessage { generation, body: sent.body.as_bytes().into() },
             };
             let may_be_renamed = has_tombstones && !sent.is_tombstone();
-            let stall_grace_until = (has_changes && (sent.is_unchanged() || may_be_renamed)).then_some(grace_end);
-            let awaited = Awaited { key: sent.key.clone(), message, is_unchanged: sent.is_unchanged(), status: None };
-            published.push(Published {
-                awaited,
-                stall_grace_until,
+            published.push(Awaited {
+                key: sent.key.clone(),
+                message,
+                is_unchanged: sent.is_unchanged(),
+                status: None,
+                stall_grace_until: (has_changes && (sent.is_unchanged() || may_be_renamed)).then_some(grace_end),
                 is_just_heard: false,
                 is_lost: false,
                 stopped: None,
             });
         }
-        let index = published.iter().enumerate().map(|(at, one)| (one.awaited.key.to_string(), at)).collect();
+        let index = published.iter().enumerate().map(|(at, one)| (one.key.to_string(), at)).collect();
         Ok(Wait { client: self.clone(), changes, pending: published.len(), published, index, failure: None })
     }
 }
 
 impl Wait {
     pub(crate) fn generations(&self) -> impl Iterator<Item = (&Key, u64)> {
-        self.published.iter().map(|one| (&one.awaited.key, one.awaited.message.generation))
+        self.published.iter().map(|one| (&one.key, one.message.generation))
     }
 
     pub fn statuses(&self) -> impl Iterator<Item = &Status> {
-        self.published.iter().filter_map(|one| one.awaited.status.as_ref().or(one.stopped.as_ref()))
+        self.published.iter().filter_map(|one| one.status.as_ref().or(one.stopped.as_ref()))
     }
 
     /// Succeeds once every resource is ready or deleted. With no `timeout`, a missing service ends the wait early.
@@ -162,7 +168,7 @@ impl Wait {
             Some((problem, false)) => bail!(
                 "{problem}. The message is stored, and takes effect when a service starts; `pillion delete --withdraw` takes it back"
             ),
-            None => bail!("after {limit}, still waiting for {pending}, starting with {}", words(&first.awaited.key)),
+            None => bail!("after {limit}, still waiting for {pending}, starting with {}", words(&first.key)),
         }
     }
 
@@ -171,7 +177,7 @@ impl Wait {
         let mut awaited = Vec::new();
         for one in self.published.iter_mut().filter(|one| one.verdict().is_none()) {
             one.is_just_heard = false;
-            awaited.push(one.awaited.clone());
+            awaited.push(one.clone());
         }
         let client = self.client.clone();
         Box::pin(async move {
@@ -207,7 +213,7 @@ impl Wait {
     /// A status that is published now needs no ping: its service runs, and has read the stream as it is now.
     fn hear(&mut self, status: Status) {
         let Some(&at) = self.index.get(&status.key()) else { return };
-        let message = &self.published[at].awaited.message;
+        let message = &self.published[at].message;
         if message.is_answered_by(&status) || status.generation > message.generation {
             self.published[at].is_just_heard = true;
             self.take_status(at, &status);
@@ -217,22 +223,18 @@ impl Wait {
     fn take_status(&mut self, at: usize, status: &Status) {
         let published = &mut self.published[at];
         let is_in_grace = published.stall_grace_until.is_some_and(|end| Instant::now() < end);
-        let has_verdict = published.verdict().is_some();
-        let known = &mut published.awaited.status;
-        if (status.state == State::Stalled && is_in_grace) || known.as_ref() == Some(status) {
+        if (status.state == State::Stalled && is_in_grace) || published.status.as_ref() == Some(status) {
             return;
         }
-        if !has_verdict {
-            *known = Some(status.clone());
+        let is_same_verdict = |known: &Status| (known.generation, known.state) == (status.generation, status.state);
+        if published.verdict().is_none() {
+            published.status = Some(status.clone());
             self.count_verdict(at);
             let total = self.published.len();
             (self.client.notify)(Notice::Progress { settled: total - self.pending, total, status });
-        } else if known
-            .as_ref()
-            .is_some_and(|known| (known.generation, known.state) == (status.generation, status.state))
-        {
+        } else if published.status.as_ref().is_some_and(is_same_verdict) {
             // The verdict stands, but the final table should show the newest word on it.
-            *known = Some(status.clone());
+            published.status = Some(status.clone());
         }
     }
 
@@ -240,7 +242,7 @@ impl Wait {
         let Some(verdict) = self.published[at].verdict() else { return };
         self.pending -= 1;
         if let Err(what) = verdict {
-            self.failure.get_or_insert(format!("{} {what}", words(&self.published[at].awaited.key)));
+            self.failure.get_or_insert(format!("{} {what}", words(&self.published[at].key)));
         }
     }
 }

@@ -8,22 +8,13 @@ use futures::StreamExt;
 use pillion_bus::{Error, Stream};
 use pillion_schemas::{Key, State, Status};
 
+use super::Awaited;
 use crate::client::Client;
 use crate::fleet::{Fleet, filters};
 use crate::liveness::{Dependent, MissingService};
-use crate::stored::{StoredMessage, StoredResource};
+use crate::stored::StoredResource;
 use crate::stuck::effective_status;
 use crate::text::words;
-
-/// A message that was published, and the latest status that answers it or a message that has replaced it.
-#[derive(Clone)]
-pub(super) struct Awaited {
-    pub(super) key: Key,
-    pub(super) message: StoredMessage,
-    /// The message was stored before, so it gets no new status.
-    pub(super) is_unchanged: bool,
-    pub(super) status: Option<Status>,
-}
 
 pub(super) enum Polled {
     Status(Status),

@@ -31,9 +31,12 @@ pub(super) fn fill(source: &Source, description: &str) -> anyhow::Result<PathBuf
     let (root, id) = (root()?, source.id());
     let lock = fs::create_dir_all(&root).and_then(|()| File::create(root.join(format!("{id}.lock"))));
     let lock = lock.with_context(|| format!("cannot write to {} (PILLION_CACHE_DIR)", root.display()))?;
-    let progress = Progress::new(description);
+    // The spinner shows only on a terminal, and clears itself when it is dropped.
+    let spinner = ProgressBar::new_spinner();
+    spinner.enable_steady_tick(Duration::from_millis(100));
+    let report = |stage: &str| spinner.suspend(|| eprintln!("{description}: {stage}"));
     if lock.try_lock().is_err() {
-        progress.report("waiting for another process that is unpacking it");
+        report("waiting for another process that is unpacking it");
         lock.lock()?;
     }
     if let Some(unpacked_meanwhile) = look_up(source) {
@@ -46,36 +49,12 @@ pub(super) fn fill(source: &Source, description: &str) -> anyhow::Result<PathBuf
     }
     let (files, work) = (place.join("files"), place.join("work"));
     fs::create_dir_all(&work)?;
-    source.unpack(&files, &work, &progress)?;
+    source.unpack(&files, &work, report)?;
     ensure!(files.join(source.path()).exists(), "the package holds no {}", source.path());
     fs::remove_dir_all(&work)?;
     // Without this, a power cut could leave the mark without the files.
     rustix::fs::syncfs(&lock)?;
     File::create(place.join(COMPLETE))?;
-    progress.report(&format!("unpacked into {}", place.display()));
+    report(&format!("unpacked into {}", place.display()));
     Ok(files.join(source.path()))
-}
-
-/// Progress is shown as a line for each stage, and on a terminal a spinner while it lasts.
-pub(super) struct Progress {
-    description: String,
-    spinner: ProgressBar,
-}
-
-impl Progress {
-    fn new(description: &str) -> Self {
-        let spinner = ProgressBar::new_spinner();
-        spinner.enable_steady_tick(Duration::from_millis(100));
-        Self { description: description.into(), spinner }
-    }
-
-    pub(super) fn report(&self, stage: &str) {
-        self.spinner.suspend(|| eprintln!("{}: {stage}", self.description));
-    }
-}
-
-impl Drop for Progress {
-    fn drop(&mut self) {
-        self.spinner.finish_and_clear();
-    }
 }

@@ -7,7 +7,6 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, ensure};
 
-use super::cache::Progress;
 use super::{PIP_WHEEL, PYTHON, which};
 use crate::process::{last_lines, spawn_dying_with_parent};
 
@@ -42,28 +41,25 @@ impl Source {
         path
     }
 
-    pub(super) fn unpack(&self, into: &Path, work: &Path, progress: &Progress) -> anyhow::Result<()> {
+    pub(super) fn unpack(&self, into: &Path, work: &Path, report: impl Fn(&str)) -> anyhow::Result<()> {
         let mut tool = match self {
-            Self::Debian { suite, package, .. } => return debian(suite, package, into, work, progress),
+            Self::Debian { suite, package, .. } => return debian(suite, package, into, work, report),
             Self::Pip { requirements, .. } => {
                 let mut pip = pip()?;
                 // Only wheels are taken, so that nothing is compiled and no set-up script runs.
-                pip.args(["install", "--disable-pip-version-check", "--only-binary=:all:", "--target"])
-                    .arg(into)
-                    .args(*requirements);
+                pip.args(["install", "--disable-pip-version-check", "--only-binary=:all:"]);
+                pip.arg("--target").arg(into).args(*requirements);
                 pip
             }
             Self::Conda { specs, .. } => {
                 let tool = ["micromamba", "mamba", "conda"].iter().find_map(|name| which(name.as_ref()).next());
                 let mut conda = Command::new(tool.context("micromamba, mamba and conda are not installed")?);
-                conda
-                    .args(["create", "--yes", "--override-channels", "--channel", "conda-forge", "--prefix"])
-                    .arg(into)
-                    .args(*specs);
+                conda.args(["create", "--yes", "--override-channels", "--channel", "conda-forge"]);
+                conda.arg("--prefix").arg(into).args(*specs);
                 conda
             }
         };
-        progress.report(&format!("downloading {self}"));
+        report(&format!("downloading {self}"));
         tool.current_dir(work);
         run(tool)
     }
@@ -72,9 +68,8 @@ impl Source {
 fn run(mut command: Command) -> anyhow::Result<()> {
     let name = command.get_program().to_owned();
     command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped());
-    let output = spawn_dying_with_parent(command)
-        .with_context(|| format!("cannot run {}", name.display()))?
-        .wait_with_output()?;
+    let child = spawn_dying_with_parent(command).with_context(|| format!("cannot run {}", name.display()))?;
+    let output = child.wait_with_output()?;
     let errors = String::from_utf8_lossy(&output.stderr);
     ensure!(output.status.success(), "{} failed:\n{}", name.display(), last_lines(&errors));
     Ok(())
@@ -93,13 +88,12 @@ fn pip() -> anyhow::Result<Command> {
 
 fn file_in(directory: &Path, extension: &str) -> anyhow::Result<PathBuf> {
     let mut files = fs::read_dir(directory)?.flatten().map(|entry| entry.path());
-    files
-        .find(|path| path.extension() == Some(extension.as_ref()))
-        .with_context(|| format!("no .{extension} file was found"))
+    let found = files.find(|path| path.extension() == Some(extension.as_ref()));
+    found.with_context(|| format!("no .{extension} file was found"))
 }
 
 /// Runs apt on a private list of sources, so the package may come from another release than the system's.
-fn debian(suite: &str, package: &str, into: &Path, work: &Path, progress: &Progress) -> anyhow::Result<()> {
+fn debian(suite: &str, package: &str, into: &Path, work: &Path, report: impl Fn(&str)) -> anyhow::Result<()> {
     ensure!(which("apt-get".as_ref()).next().is_some(), "apt-get is not installed");
     let listed = fs::read_dir("/etc/apt/sources.list.d").into_iter().flatten().flatten().map(|entry| entry.path());
     let files = std::iter::once("/etc/apt/sources.list".into()).chain(listed);
@@ -127,9 +121,9 @@ fn debian(suite: &str, package: &str, into: &Path, work: &Path, progress: &Progr
         apt.args(["-c", "apt.conf"]).args(arguments).current_dir(work);
         run(apt)
     };
-    progress.report(&format!("reading Debian {suite}'s package list"));
+    report(&format!("reading Debian {suite}'s package list"));
     apt(&["update"])?;
-    progress.report(&format!("downloading the package {package}"));
+    report(&format!("downloading the package {package}"));
     apt(&["download", package])?;
     let mut extract = Command::new("dpkg-deb");
     extract.arg("--extract").arg(file_in(work, "deb")?).arg(into);

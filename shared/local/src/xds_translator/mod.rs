@@ -5,7 +5,6 @@
 //!
 //! `server` takes the gRPC calls, `session` keeps the state of one stream, and `resources` rewrites what Consul sends.
 
-mod messages;
 mod resources;
 mod server;
 mod session;

@@ -4,7 +4,6 @@ use anyhow::bail;
 use pillion_envoy::proto::{Any, Kind, Resource, ResourceType, Struct, type_url};
 use prost::Message;
 
-use super::messages::{Filter, Named, TransportSocket, TypedStruct};
 use super::wire::replace_field;
 
 // These are the numbers of fields in Envoy's API.
@@ -15,7 +14,44 @@ const CHAIN_TLS_CONTEXT: u32 = 2;
 const CHAIN_FILTERS: u32 = 3;
 const CHAIN_TRANSPORT_SOCKET: u32 = 6;
 
-/// The v3 form of an encoded v2 resource. Its version is the hash of its contents.
+// These messages have only the fields that the translator uses.
+
+/// Any of the four types of resource, which all have their name in the first field.
+#[derive(Message)]
+struct Named {
+    #[prost(string, tag = "1")]
+    name: String,
+}
+
+#[derive(Message)]
+struct TransportSocket {
+    #[prost(string, tag = "1")]
+    name: String,
+    #[prost(message, optional, tag = "3")]
+    typed_config: Option<Any>,
+}
+
+/// A network filter. Consul fills in `config`, which v3 has dropped for `typed_config`.
+#[derive(Message)]
+struct Filter {
+    #[prost(string, tag = "1")]
+    name: String,
+    #[prost(message, optional, tag = "2")]
+    config: Option<Struct>,
+    #[prost(message, optional, tag = "4")]
+    typed_config: Option<Any>,
+}
+
+/// A message in the form of JSON, which Envoy converts to the type that `type_url` names.
+#[derive(Message)]
+struct TypedStruct {
+    #[prost(string, tag = "1")]
+    type_url: String,
+    #[prost(message, optional, tag = "2")]
+    value: Option<Struct>,
+}
+
+/// Returns the v3 form of an encoded v2 resource. Its version is the hash of its contents.
 pub(super) fn upgrade(resource_type: ResourceType, v2: &[u8]) -> anyhow::Result<Resource> {
     let value = match resource_type {
         ResourceType::Cluster => upgrade_cluster(v2)?,

@@ -43,7 +43,7 @@ impl XdsTranslator {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
         let address = listener.local_addr()?;
         let connections = TcpIncoming::from(listener).with_nodelay(Some(true));
-        let server = tokio::spawn(Server::builder().serve_with_incoming(Router(consul), connections));
+        let server = tokio::spawn(Server::builder().serve_with_incoming(consul, connections));
         Ok(Self { address, _server: AbortOnDropHandle::new(server) })
     }
 
@@ -53,9 +53,9 @@ impl XdsTranslator {
 }
 
 #[derive(Clone)]
-struct Router(Consul);
+struct Consul(Channel);
 
-impl Service<http::Request<Body>> for Router {
+impl Service<http::Request<Body>> for Consul {
     type Response = http::Response<Body>;
     type Error = Infallible;
     type Future = BoxFuture<'static, Result<Self::Response, Infallible>>;
@@ -65,7 +65,7 @@ impl Service<http::Request<Body>> for Router {
     }
 
     fn call(&mut self, request: http::Request<Body>) -> Self::Future {
-        let consul = self.0.clone();
+        let consul = self.clone();
         Box::pin(async move {
             Ok(match request.uri().path() {
                 ADS_V3 => tonic::server::Grpc::new(ProstCodec::default()).streaming(DeltaAds(consul), request).await,
@@ -76,9 +76,6 @@ impl Service<http::Request<Body>> for Router {
         })
     }
 }
-
-#[derive(Clone)]
-struct Consul(Channel);
 
 impl Consul {
     /// Asks whether the intentions allow a connection. Both versions encode this call alike, so it is not decoded.

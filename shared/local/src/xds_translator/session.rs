@@ -104,7 +104,7 @@ struct Subscription {
 }
 
 impl Subscription {
-    /// The response that brings the client up to date, if it needs one.
+    /// Returns the response that brings the client up to date, if it needs one.
     fn next_response(&mut self, resource_type: ResourceType) -> Option<DeltaDiscoveryResponse> {
         let current = self.resources.as_ref()?;
         let changed: Vec<Resource> = current
