@@ -84,7 +84,7 @@ pub(crate) fn service_defaults(service: &Service, owner: &Segment, current: Opti
     entry
 }
 
-/// Whether `owner` created these defaults, and nobody has added anything since.
+/// Tells whether `owner` created these defaults, and nobody has added anything since.
 pub(crate) fn is_only_our_protocol(defaults: &ConfigEntry, owner: &Segment) -> bool {
     defaults.meta(OWNER) == Some(owner.as_str())
         && defaults.meta.iter().flatten().count() == 1

@@ -18,7 +18,7 @@ impl RateLimit {
         Self { interval, reserved_until: Instant::now().into() }
     }
 
-    /// How long the next write would have to wait.
+    /// Returns how long the next write would have to wait.
     pub(crate) fn delay(&self, now: Instant) -> Duration {
         let start = now.max(*self.reserved_until.lock());
         (start + self.interval - now).saturating_sub(Duration::from_secs(1))

@@ -98,7 +98,7 @@ impl PeerIndex {
         to_wake
     }
 
-    /// Whether those who share these services wait, through other services of theirs, for one that is not prepared.
+    /// Tells whether those who share these services wait, through other services of theirs, for an unprepared one.
     pub(crate) fn waits_indirectly(&self, services: &[String]) -> bool {
         let tables = self.0.lock();
         let (mut reached, mut open) = (BTreeSet::from_iter(services), Vec::from_iter(services));

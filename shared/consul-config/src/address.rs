@@ -36,18 +36,18 @@ pub fn qualified(tenancy: &Tenancy, name: &str) -> String {
     fold_name(&tenancy.qualify(name))
 }
 
-/// The id of an entry that Consul has sent. On the open-source build, it is the name alone.
+/// Returns the id of an entry that Consul has sent. On the open-source build, it is the name alone.
 pub fn entry_id(entry: &ConfigEntry) -> String {
     qualified(&Tenancy::of(&entry.fields), &entry.name)
 }
 
-/// The id of a service that `entry` names. The service is in the entry's namespace unless it names another.
+/// Returns the id of a service that `entry` names. The service is in the entry's namespace unless it names another.
 pub fn service_id(entry: &ConfigEntry, service: &Value) -> Option<String> {
     let tenancy = Tenancy::of(service.as_object()?).or(&Tenancy::of(&entry.fields));
     Some(qualified(&tenancy, service["Name"].as_str()?))
 }
 
-/// The tenancy to send for a list that covers `tenancy`. All named namespaces of a partition share one list.
+/// Returns the tenancy to send for a list that covers `tenancy`. All named namespaces of a partition share one list.
 pub fn list_scope(tenancy: &Tenancy) -> Tenancy {
     Tenancy::new(tenancy.partition.as_deref(), tenancy.namespace.as_ref().map(|_| Listing::ALL_NAMESPACES))
 }
@@ -62,7 +62,7 @@ pub struct ImpliedTenancy {
 }
 
 impl ImpliedTenancy {
-    /// The id of the entry that `address` leads to.
+    /// Returns the id of the entry that `address` leads to.
     pub fn id(&self, address: &Address) -> String {
         qualified(&address.tenancy.clone().or(&self.chosen), &address.name)
     }

@@ -93,7 +93,7 @@ impl Cache {
         self.with_table(kind, &address.tenancy, |table| work(table, slot))
     }
 
-    /// The index of the last list of `kind`. It rises with each write to any entry.
+    /// Returns the index of the last list of `kind`. It rises with each write to any entry.
     pub fn index(&self, kind: &str) -> u64 {
         self.with_table(kind, self.consul.tenancy(), |table| table.index.unwrap_or(0))
     }
@@ -149,7 +149,7 @@ impl Cache {
         Ok(listing)
     }
 
-    /// Has Consul judge the entry, and writes nothing.
+    /// Has Consul judge the entry, and the token's right to write it. Nothing is written: no entry has the index 1.
     pub async fn check(&self, entry: &ConfigEntry) -> Result<(), Fault> {
         self.consul.check_config_entry(self.primary.as_str(), entry).await
     }

@@ -11,7 +11,7 @@ pub const PROXY_DEFAULTS: &str = "proxy-defaults";
 /// The only name that a proxy-defaults entry can have.
 pub const GLOBAL: &str = "global";
 
-/// The address of the proxy-defaults that apply to `service`. A partition has one such entry, in its namespace `default`.
+/// Addresses the proxy-defaults of `service`. A partition has one such entry, in its namespace `default`.
 pub fn proxy_defaults_address(service: &Address, implied: &ImpliedTenancy) -> Address {
     let chooses_default = implied.chosen.namespace.as_deref().is_none_or(|name| name == DEFAULT_TENANCY);
     let must_name_it = service.tenancy.namespace.is_some() || !chooses_default;

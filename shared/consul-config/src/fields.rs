@@ -5,7 +5,7 @@ use serde_json::{Map, Value};
 
 pub type Fields = Map<String, Value>;
 
-/// The items of a list, which Consul may have left out or printed as null.
+/// Returns the items of a list, which Consul may have left out or printed as null.
 pub fn items(list: Option<&Value>) -> impl Iterator<Item = &Value> {
     list.and_then(Value::as_array).into_iter().flatten()
 }
@@ -56,12 +56,12 @@ pub fn respell(value: &mut Value, scalars: &[&str], lists: &[&str]) {
     }
 }
 
-/// Whether Consul itself keeps this field. It is in every answer, and so in any file saved from `consul config read`.
+/// Tells whether Consul itself keeps this field. It is in every answer, and so in any output of `consul config read`.
 pub fn is_bookkeeping(key: &str) -> bool {
     matches!(fold_key(key).as_str(), "createindex" | "modifyindex" | "hash")
 }
 
-/// Whether the keys inside this field are the user's own words, such as header names, and not Consul's fields.
+/// Tells whether the keys inside this field are the user's own words, such as header names, and not Consul's fields.
 pub(crate) fn has_free_keys(folded_key: &str) -> bool {
     matches!(folded_key, "add" | "set" | "meta")
 }

@@ -95,12 +95,12 @@ impl Marks {
         entry
     }
 
-    /// Whether the entry's marks name this owner and resource.
+    /// Tells whether the entry's marks name this owner and resource.
     pub fn are_on(&self, entry: &ConfigEntry) -> bool {
         resource_of(entry, &self.owner) == Some(self.resource.as_str())
     }
 
-    /// Whether the entry is this resource's own.
+    /// Tells whether the entry is this resource's own.
     pub fn owns(&self, entry: &ConfigEntry, on_record: &[OwnedEntry]) -> bool {
         let mut on_record = on_record.iter();
         match (entry.meta(OWNER), MessageMark::of(entry)) {
@@ -115,12 +115,12 @@ impl Marks {
     }
 }
 
-/// The resource that the marks name, whichever installation wrote them.
+/// Returns the resource that the marks name, whichever installation wrote them.
 pub fn resource(entry: &ConfigEntry) -> Option<&str> {
     entry.meta(RESOURCE)?.split(' ').next()
 }
 
-/// The resource that the marks name, if they are `owner`'s.
+/// Returns the resource that the marks name, if they are `owner`'s.
 pub fn resource_of<'a>(entry: &'a ConfigEntry, owner: &Segment) -> Option<&'a str> {
     resource(entry).filter(|_| entry.meta(OWNER) == Some(owner.as_str()))
 }
@@ -133,7 +133,7 @@ pub fn unmarked(entry: &ConfigEntry) -> ConfigEntry {
     entry
 }
 
-/// The part of `Meta` that is compared, which is all but the mark of the message.
+/// Returns the part of `Meta` that is compared, which is all but the mark of the message.
 pub(crate) fn compared_meta(entry: &ConfigEntry) -> BTreeMap<&str, &str> {
     let all = entry.meta.iter().flatten().map(|(key, value)| (key.as_str(), value.as_str()));
     all.filter(|(key, _)| *key != MESSAGE).chain(resource(entry).map(|name| (RESOURCE, name))).collect()

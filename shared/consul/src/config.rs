@@ -118,12 +118,12 @@ fn check_addressable(response: &Response, name: &str) -> Result<(), Fault> {
     ))
 }
 
-/// Whether an entry cannot be read or deleted by its name. A list still shows it.
+/// Tells whether an entry cannot be read or deleted by its name. A list still shows it.
 pub fn is_unaddressable(fault: &Fault) -> bool {
     fault.message().starts_with(UNADDRESSABLE)
 }
 
-/// Whether Consul is older than the kind of entry, and so has none.
+/// Tells whether Consul is older than the kind of entry, and so has none.
 pub fn is_unknown_kind(fault: &Fault) -> bool {
     fault.reason == Reason::Unsupported && fault.message().contains("invalid config entry kind")
 }

@@ -22,7 +22,7 @@ fn http_source(intentions: &ConfigEntry) -> Option<&str> {
         .as_str()
 }
 
-/// Whether `entry` rests on the protocol of the service with this id.
+/// Tells whether `entry` rests on the protocol of the service with this id.
 pub(super) fn uses(entry: &ConfigEntry, service: &str) -> bool {
     if PER_SERVICE.contains(&entry.kind.as_str()) {
         return entry_id(entry) == service && (entry.kind != INTENTIONS || http_source(entry).is_some());

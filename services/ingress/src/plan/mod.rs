@@ -45,7 +45,7 @@ pub(crate) fn plan(goal: &Goal<IngressSpec>, seen: &Seen) -> Result<Plan<Step, I
     }
 }
 
-/// Whether the resource has nothing left to do or to wait for.
+/// Tells whether the resource has nothing left to do or to wait for.
 pub(crate) fn is_converged(goal: &Goal<IngressSpec>, seen: &Seen) -> bool {
     matches!(plan(goal, seen), Ok(Plan::Ready(..) | Plan::Gone))
 }

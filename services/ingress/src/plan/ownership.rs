@@ -16,7 +16,7 @@ impl Seen {
         self.marks.owns(entry, &self.stored.owned) || self.marks.owns(entry, &self.reclaimed)
     }
 
-    /// What the store should have for the resource.
+    /// Returns what the store should have for the resource.
     pub(crate) fn owned_entries(&self) -> Vec<OwnedEntry> {
         self.entries().filter(|entry| self.is_ours(entry)).map(OwnedEntry::of).collect()
     }

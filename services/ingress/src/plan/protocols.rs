@@ -90,7 +90,7 @@ fn participants<'a>(spec: &IngressSpec, seen: &'a Seen, pending: &[PendingChange
     Ok(participants)
 }
 
-/// Whether the resource has done all that it can without taking a service off.
+/// Tells whether the resource has done all that it can without taking a service off.
 pub(crate) fn is_prepared(spec: &IngressSpec, seen: &Seen, pending: &[PendingChange]) -> bool {
     !pending.is_empty()
         && seen.refusals.protocol_fault.is_none()

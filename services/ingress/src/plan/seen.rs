@@ -76,12 +76,12 @@ impl Seen {
         self.marks.put_on(&gateway::entry(address, entry, self.current.as_ref()))
     }
 
-    /// The id of an entry that a step writes.
+    /// Returns the id of an entry that a step writes.
     pub(crate) fn id_of(&self, entry: &ConfigEntry) -> String {
         self.implied.id(&Address::of(entry))
     }
 
-    /// The protocol that Consul has for the service now.
+    /// Returns the protocol that Consul has for the service now.
     pub(crate) fn protocol(&self, service: &str) -> String {
         let partition = Tenancy::split(service).0.partition;
         let is_its = |entry: &&ConfigEntry| Tenancy::split(&entry_id(entry)).0.partition == partition;

@@ -139,7 +139,7 @@ impl Writer {
         format!("{}.{}.{name}", Ingress::NAME, self.cache.primary).parse().ok()
     }
 
-    /// Whether the resource is live, and has this gateway on record.
+    /// Tells whether the resource is live, and has this gateway on record.
     fn holds(&self, key: &Key, entry: &ConfigEntry) -> Result<bool, Fault> {
         let held = self.resources.live(key)?.map(|live| live.held).unwrap_or_default();
         let (implied, id) = (self.cache.implied_tenancy(), entry_id(entry));
