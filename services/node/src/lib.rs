@@ -49,7 +49,7 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
         check_meta(&args.settings.meta()).map_err(|invalid| UsageError(format!("--meta: {invalid}")))?;
         let host = Host::new(args.host_root);
         host.memory().map_err(|error| UsageError(format!("{error}; is /proc mounted, and --host-root right?")))?;
-        runtime.export(metrics::HostMetrics(host.clone()));
+        runtime.export(host.clone());
 
         let name = args.node.name()?;
         let mut manager = runtime.node_manager(&args.node)?;

@@ -11,10 +11,7 @@ use rustix::fs::StatVfs;
 
 use crate::host::{Host, MemoryUsage};
 
-#[derive(Clone, Debug)]
-pub(crate) struct HostMetrics(pub(crate) Host);
-
-/// A metric's name and help, and how to get it from a file system's figures.
+/// A disk metric has a name, a help text, and a way to get it from a file system's figures.
 type DiskMetric = (&'static str, &'static str, fn(&StatVfs) -> u64);
 
 const DISK_METRICS: [DiskMetric; 5] = [
@@ -27,10 +24,9 @@ const DISK_METRICS: [DiskMetric; 5] = [
     ("host_disk_inodes_free", "Inodes not in use", |fs| fs.f_ffree),
 ];
 
-impl Collector for HostMetrics {
+impl Collector for Host {
     fn encode(&self, mut out: DescriptorEncoder<'_>) -> fmt::Result {
-        let host = &self.0;
-        if let Ok(cores) = host.cpu_times() {
+        if let Ok(cores) = self.cpu_times() {
             let help = "Time that each core has spent in each mode";
             let mut family = out.encode_descriptor("host_cpu_seconds", help, None, MetricType::Counter)?;
             for (core, times) in &cores {
@@ -44,17 +40,17 @@ impl Collector for HostMetrics {
         let mut gauge = |name, help, value: f64| {
             ConstGauge::new(value).encode(out.encode_descriptor(name, help, None, MetricType::Gauge)?)
         };
-        if let Ok(MemoryUsage { total, available, free }) = host.memory() {
+        if let Ok(MemoryUsage { total, available, free }) = self.memory() {
             gauge("host_memory_total_bytes", "Memory", total as f64)?;
             gauge("host_memory_available_bytes", "Memory that can be had without swapping", available as f64)?;
             gauge("host_memory_used_bytes", "Memory that is not available", total.saturating_sub(available) as f64)?;
             gauge("host_memory_free_bytes", "Memory that holds nothing, not even a cache", free as f64)?;
         }
-        if let Some(seconds) = host.uptime() {
+        if let Some(seconds) = self.uptime() {
             gauge("host_uptime_seconds", "Time since boot", seconds)?;
         }
 
-        let disks = host.disks().unwrap_or_default();
+        let disks = self.disks().unwrap_or_default();
         if disks.is_empty() {
             return Ok(());
         }

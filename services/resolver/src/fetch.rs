@@ -110,8 +110,7 @@ impl<T: Clone> ResponseCache<T> {
             Some(known) if Instant::now() < known.until => return known.response.clone(),
             known => known.map_or(0, |known| known.failures),
         };
-        // The fetch is boxed, so that the thousands of passes that only wait above do not each carry a download's
-        // state.
+        // The fetch is boxed, so that the many passes that only wait above do not each carry a download's state.
         let response = Box::pin(fetch()).await;
         let (lifetime, failures) = match &response {
             Err(Error::Unknown(unknown)) => {

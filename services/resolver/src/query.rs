@@ -46,10 +46,8 @@ impl Query {
         let platform = match (spec.verify, spec.platform.as_ref().or(node.map(|node| &node.platform))) {
             (Verify::Off, _) => None,
             (_, None) => {
-                return Err(Fault::awaited(
-                    Reason::NodeUnknown,
-                    format!("the platform of the node `{name}` is not known"),
-                ));
+                let message = format!("the platform of the node `{name}` is not known");
+                return Err(Fault::awaited(Reason::NodeUnknown, message));
             }
             (_, known) => known.cloned(),
         };

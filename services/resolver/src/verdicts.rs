@@ -25,13 +25,12 @@ impl StoredVerdicts {
     pub(crate) async fn save_forever(self: Arc<Self>) -> Infallible {
         loop {
             let unsaved = self.unsaved.lock().clone();
-            let save = async |(name, finding): (String, Option<Finding>)| match self
-                .store
-                .put(&name, finding.as_ref())
-                .await
-            {
-                Ok(()) => self.unsaved.lock().retain(|other, newest| (other, &*newest) != (&name, &finding)),
-                Err(fault) => tracing::warn!(%fault, "cannot keep a verdict"),
+            let save = async |(name, finding): (String, Option<Finding>)| {
+                let saved = self.store.put(&name, finding.as_ref()).await;
+                match saved {
+                    Ok(()) => self.unsaved.lock().retain(|other, newest| *other != name || *newest != finding),
+                    Err(fault) => tracing::warn!(%fault, "cannot keep a verdict"),
+                }
             };
             futures::future::join_all(unsaved.into_iter().map(save)).await;
             self.changed.notified().await;

@@ -10,7 +10,7 @@ use resolv_conf::ScopedIp;
 
 use crate::settings::Settings;
 
-/// The host's resolv.conf, and the one behind it if that names a stub.
+/// This holds the host's resolv.conf, and the one behind it if that names a stub.
 #[derive(Default, PartialEq)]
 pub(crate) struct HostDns {
     own: String,

@@ -103,10 +103,8 @@ impl Group {
         self.directory.join("tasks").join(task)
     }
 
-    /// Lists the tasks that have a directory on disk, each with its path.
-    pub(crate) async fn task_directories(&self) -> Result<Vec<(String, PathBuf)>, Fault> {
-        let names = files::attempt("read", &self.directory.join("tasks"), names_in).await?;
-        Ok(names.into_iter().map(|name| (name.clone(), self.task_directory(&name))).collect())
+    pub(crate) async fn tasks_on_disk(&self) -> Result<Vec<String>, Fault> {
+        files::attempt("read", &self.directory.join("tasks"), names_in).await
     }
 
     /// The sockets are not under the shared directory, where a task could put a link in a socket's place.

@@ -38,8 +38,7 @@ impl Logs {
 
     async fn print(&self) -> anyhow::Result<()> {
         let (group, task) = (RunnerDir::open(&self.node)?.group(&self.workload), self.task.as_str());
-        let directories = group.task_directories().await.map_err(|fault| anyhow!("{}", fault.message()))?;
-        let tasks = Vec::from_iter(directories.into_iter().map(|(task, _)| task));
+        let tasks = group.tasks_on_disk().await.map_err(|fault| anyhow!("{}", fault.message()))?;
         ensure!(!tasks.is_empty(), "the workload `{}` has no task on this node; check --state-dir", group.name);
         ensure!(tasks.iter().any(|known| known == task), "it has no task `{task}`; it has {}", tasks.join(", "));
         let output = match exec_logs(&group, task)? {

@@ -14,7 +14,7 @@ use crate::record::NodeFacts;
 
 pub(crate) type Ports = BTreeMap<String, Mapping>;
 
-/// A port, and the addresses that its host network has.
+/// A request pairs a port with the addresses that its host network has.
 #[derive(Clone, Debug)]
 pub(crate) struct Request {
     port: Port,

@@ -42,7 +42,7 @@ pub(crate) struct GroupRecord {
     pub(crate) deregistered_at: Option<Time>,
 }
 
-/// A network namespace, and what CNI has been asked to put into it.
+/// This record covers a network namespace, and what CNI has been asked to put into it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct NetworkRecord {
@@ -60,7 +60,7 @@ pub(crate) struct NetworkRecord {
     pub(crate) dns: Dns,
 }
 
-/// An `image`, `proxy` or `claim` that the group publishes.
+/// A child is an `image`, `proxy` or `claim` that the group publishes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct ChildRecord {

@@ -119,9 +119,8 @@ impl Placement<'_> {
         let service_id = self.group.service_id(&service.name);
         let mut checks = vec![json!({"Name": "the service behind the sidecar", "AliasService": service_id})];
         if !sidecar.disable_default_tcp_check {
-            checks.push(
-                json!({"Name": "the sidecar listens", "TCP": SocketAddr::new(port.ip, port.port), "Interval": "10s"}),
-            );
+            let address = SocketAddr::new(port.ip, port.port);
+            checks.push(json!({"Name": "the sidecar listens", "TCP": address, "Interval": "10s"}));
         }
         Some(json!({
             "Address": port.ip, "Port": port.port, "Checks": checks,

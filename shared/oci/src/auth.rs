@@ -87,9 +87,8 @@ pub async fn credentials(directory: Option<&Path>, image: &Reference) -> Result<
             Some(Credentials::Identity(identitytoken.into()))
         }
         AuthEntry { auth, .. } if !auth.is_empty() => Some(Credentials::Basic(format!("Basic {}", auth.trim()).into())),
-        AuthEntry { username, password, .. } => {
-            (!username.is_empty()).then(|| Credentials::basic(&username, &password))
-        }
+        AuthEntry { username, .. } if username.is_empty() => None,
+        AuthEntry { username, password, .. } => Some(Credentials::basic(&username, &password)),
     };
     let fitting = config.auths.into_iter().filter_map(|(key, stored)| fit(&key).zip(usable(stored)));
     Ok(fitting.max_by_key(|(fit, _)| *fit).map(|(_, credentials)| credentials))
@@ -120,9 +119,8 @@ async fn ask_helper(name: &str, server: &str) -> Result<Option<Credentials>, Err
         Ok(HelperOutput { username, secret }) if username == "<token>" => {
             Ok(Some(Credentials::Identity(secret.into())))
         }
-        Ok(HelperOutput { username, secret }) => {
-            Ok((!secret.is_empty()).then(|| Credentials::basic(&username, &secret)))
-        }
+        Ok(HelperOutput { secret, .. }) if secret.is_empty() => Ok(None),
+        Ok(HelperOutput { username, secret }) => Ok(Some(Credentials::basic(&username, &secret))),
         Err(_) if String::from_utf8_lossy(&output.stdout).contains("credentials not found") => Ok(None),
         Err(_) => Err(failed(format!("gave no credentials ({})", output.status))),
     }

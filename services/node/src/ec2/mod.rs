@@ -29,7 +29,7 @@ pub(crate) struct Ec2Args {
     ec2_region: Option<String>,
 }
 
-/// What is known of this node as an EC2 instance. Off EC2, the type is `None`.
+/// This is what is known of the node as an EC2 instance. Off EC2, the type is `None`.
 #[derive(Default)]
 pub(crate) struct Instance {
     pub(crate) kind: Option<String>,

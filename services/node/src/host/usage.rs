@@ -21,7 +21,7 @@ pub(crate) struct Disk {
     pub(crate) space: rustix::fs::StatVfs,
 }
 
-/// A core's number, and the seconds that it has spent in each mode.
+/// This pairs a core's number with the seconds that it has spent in each mode.
 type CoreTimes = (String, Vec<(&'static str, f64)>);
 
 fn malformed(path: &str) -> io::Error {

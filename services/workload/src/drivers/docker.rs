@@ -24,7 +24,7 @@ use pillion_schemas::{Fault, Reason};
 use secrecy::ExposeSecret;
 use tokio::sync::{Mutex, OnceCell};
 
-use super::{Exit, Instance, LOG_BYTES, PAUSE, PREFLIGHT, Script, ScriptOutput, State, Tail, kill_inside};
+use super::{Exit, Instance, LOG_BYTES, PAUSE, PREFLIGHT, Script, ScriptOutput, State, kill_inside};
 use crate::faults::driver_error;
 use crate::group::{Group, RunnerDir};
 use crate::settings::DockerArgs;
@@ -189,7 +189,7 @@ impl DockerDriver {
     }
 
     pub(super) async fn run_script(&self, group: &Group, script: &Script) -> Result<ScriptOutput, Fault> {
-        let (docker, mut tail) = (self.client().await?, Tail::default());
+        let (docker, mut output) = (self.client().await?, ScriptOutput::default());
         let name = group.container(&script.task);
         let config = ExecConfig {
             cmd: Some(script.words.clone()),
@@ -199,9 +199,9 @@ impl DockerDriver {
         };
         let exec = docker.create_exec(&name, config).await.map_err(|error| self.fault(error))?.id;
         let run = async {
-            if let StartExecResults::Attached { mut output, .. } = docker.start_exec(&exec, None).await? {
-                while let Some(chunk) = output.try_next().await? {
-                    tail.push(chunk.as_ref());
+            if let StartExecResults::Attached { output: mut chunks, .. } = docker.start_exec(&exec, None).await? {
+                while let Some(chunk) = chunks.try_next().await? {
+                    output.push(chunk.as_ref());
                 }
             }
             loop {
@@ -220,7 +220,7 @@ impl DockerDriver {
         {
             kill_inside(pid, &container);
         }
-        Ok(ScriptOutput { code, output: tail })
+        Ok(ScriptOutput { code, ..output })
     }
 
     pub(crate) async fn logs(&self, name: &str) -> Result<Vec<u8>, Fault> {
@@ -243,10 +243,9 @@ fn login(credentials: Credentials) -> DockerCredentials {
     }
 }
 
-pub(super) fn labels(group: &Group, task: &str, signature: String) -> HashMap<String, String> {
-    let all =
-        [(GROUP, group.id.clone()), (WORKLOAD, group.name.to_string()), (TASK, task.into()), (SIGNATURE, signature)];
-    all.into_iter().map(|(name, value)| (name.into(), value)).collect()
+pub(super) fn labels(group: &Group, task: &str, signature: &str) -> HashMap<String, String> {
+    let all = [(GROUP, group.id.as_str()), (WORKLOAD, group.name.as_str()), (TASK, task), (SIGNATURE, signature)];
+    all.into_iter().map(|(name, value)| (name.into(), value.into())).collect()
 }
 
 fn instance(container: ContainerInspectResponse) -> Option<(String, Instance)> {
@@ -292,7 +291,7 @@ fn definition(group: &Group, launch: &Launch) -> ContainerCreateBody {
         cmd: Some(launch.command.clone()).filter(|command| !command.is_empty()),
         env: Some(launch.env.iter().map(|(name, value)| format!("{name}={value}")).collect()),
         user: launch.user.clone(),
-        labels: Some(labels(group, &launch.task, launch.signature())),
+        labels: Some(labels(group, &launch.task, &launch.signature())),
         exposed_ports: Some(bindings.keys().cloned().collect()),
         host_config: Some(HostConfig {
             network_mode: Some(network),

@@ -19,7 +19,7 @@ use tokio::net::unix::pipe;
 use tokio::process::Command;
 
 use super::shim::{self, EXIT, LOGS, PID};
-use super::{Instance, Script, ScriptOutput, State, Tail, bundle, kill_inside};
+use super::{Instance, Script, ScriptOutput, State, bundle, kill_inside};
 use crate::faults::driver_error;
 use crate::group::{Group, names_in};
 use crate::settings::ExecArgs;
@@ -62,7 +62,7 @@ fn instance(bundle: &Path) -> io::Result<Option<Instance>> {
 
 pub(super) async fn list(group: &Group) -> Result<BTreeMap<String, Instance>, Fault> {
     let mut all = BTreeMap::new();
-    for (task, _) in group.task_directories().await? {
+    for task in group.tasks_on_disk().await? {
         let found = files::attempt("read", &bundle_of(group, &task), instance).await?;
         all.extend(found.map(|found| (task, found)));
     }
@@ -201,7 +201,7 @@ impl ExecDriver {
     }
 
     pub(super) async fn run_script(&self, group: &Group, script: &Script) -> Result<ScriptOutput, Fault> {
-        let (name, mut tail) = (group.container(&script.task), Tail::default());
+        let (name, mut output) = (group.container(&script.task), ScriptOutput::default());
         let pid_file = bundle_of(group, &script.task).join(format!("check-{:016x}.pid", fastrand::u64(..)));
         let run = async {
             let (reader, writer) = io::pipe()?;
@@ -212,7 +212,7 @@ impl ExecDriver {
             drop(command);
             let finish = async {
                 while let count @ 1.. = reader.read(&mut chunk).await? {
-                    tail.push(&chunk[..count]);
+                    output.push(&chunk[..count]);
                 }
                 runc.wait().await
             };
@@ -226,9 +226,7 @@ impl ExecDriver {
         };
         let code = run.await;
         let _ = fs::remove_file(pid_file);
-        Ok(ScriptOutput {
-            code: code.map_err(|error| driver_error(format!("cannot run runc: {error}")))?,
-            output: tail,
-        })
+        output.code = code.map_err(|error| driver_error(format!("cannot run runc: {error}")))?;
+        Ok(output)
     }
 }

@@ -65,20 +65,18 @@ pub(crate) struct Script {
     pub(crate) timeout: Duration,
 }
 
+#[derive(Default)]
 pub(crate) struct ScriptOutput {
     /// A script with no code was killed for taking too long.
     pub(crate) code: Option<i64>,
-    pub(crate) output: Tail,
+    /// Only the last 4 KiB are kept.
+    pub(crate) tail: Vec<u8>,
 }
 
-/// A tail keeps the last 4 KiB of some output.
-#[derive(Default)]
-pub(crate) struct Tail(pub(crate) Vec<u8>);
-
-impl Tail {
+impl ScriptOutput {
     fn push(&mut self, more: &[u8]) {
-        self.0.extend(more);
-        self.0.drain(..self.0.len().saturating_sub(4096));
+        self.tail.extend(more);
+        self.tail.drain(..self.tail.len().saturating_sub(4096));
     }
 }
 

@@ -32,7 +32,7 @@ impl DockerDriver {
             cmd: Some(vec![PROGRAM.into()]),
             user: Some("65534:65534".into()),
             stop_signal: Some("SIGKILL".into()),
-            labels: Some(labels(group, PAUSE, String::new())),
+            labels: Some(labels(group, PAUSE, "")),
             host_config: Some(host),
             ..Default::default()
         };

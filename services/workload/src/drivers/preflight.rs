@@ -55,9 +55,7 @@ impl ExecDriver {
     pub(crate) async fn preflight(&self, preflight: &Preflight) -> Result<(), Fault> {
         self.run(&["--version"]).await?;
         let program = preflight.command.first().map_or("", String::as_str);
-        let Some(mut places) = preflight.places(program, SYSTEM_PATH) else {
-            return Ok(());
-        };
+        let Some(mut places) = preflight.places(program, SYSTEM_PATH) else { return Ok(()) };
         places.retain(|place| bundle::host_paths(&self.settings.exec_path).any(|shown| place.starts_with(shown)));
         let can_run = |place: &PathBuf| {
             place.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
@@ -79,7 +77,7 @@ impl DockerDriver {
             image: preflight.image.clone(),
             entrypoint: preflight.entrypoint.clone(),
             cmd: Some(preflight.command.clone()).filter(|command| !command.is_empty()),
-            labels: Some(labels(group, PREFLIGHT, String::new())),
+            labels: Some(labels(group, PREFLIGHT, "")),
             ..Default::default()
         };
         self.create(&name, definition).await?;
@@ -93,9 +91,7 @@ impl DockerDriver {
         let program = made.path.unwrap_or_default();
         let env = made.config.unwrap_or_default().env;
         let of_image = env.iter().flatten().find_map(|pair| pair.strip_prefix("PATH="));
-        let Some(places) = preflight.places(&program, of_image.unwrap_or(SYSTEM_PATH)) else {
-            return Ok(());
-        };
+        let Some(places) = preflight.places(&program, of_image.unwrap_or(SYSTEM_PATH)) else { return Ok(()) };
         for place in places {
             let options = ContainerArchiveInfoOptions { path: place.display().to_string() };
             // Any other failure says nothing against the program.

@@ -137,8 +137,8 @@ pub(super) fn warnings(seen: &Seen) -> Vec<Warning> {
     let mut warnings = Vec::new();
     for (worker, fault) in &seen.workers {
         if let (Worker::Script(_), Some(fault)) = (worker, fault) {
-            warnings
-                .push(Warning::new(fault.reason, format!("a script check cannot be reported: {}", fault.message())));
+            let message = format!("a script check cannot be reported: {}", fault.message());
+            warnings.push(Warning::new(fault.reason, message));
         }
     }
     for task in &seen.files.without_name_server {

@@ -134,11 +134,9 @@ impl Runner {
     fn choose_ports(&self, Seen { group, record, .. }: &Seen, requests: &Requests) -> Result<Ports, Fault> {
         let mut taken = BTreeMap::new();
         for other in self.records.names().into_iter().filter(|name| name != group.name.as_str()) {
-            let GroupRecord { ports, network, .. } = match self.records.get(&other) {
-                Ok(record) => record.unwrap_or_default(),
-                Err(_) => {
-                    GroupRecord { ports: self.reported_ports(group, &other).unwrap_or_default(), ..Default::default() }
-                }
+            let (ports, network) = match self.records.get(&other).map(Option::unwrap_or_default) {
+                Ok(record) => (record.ports, record.network),
+                Err(_) => (self.reported_ports(group, &other).unwrap_or_default(), None),
             };
             // A group's network maps its old ports until it is torn down.
             let all = ports.into_values().chain(network.into_iter().flat_map(|network| network.ports));

@@ -54,9 +54,9 @@ impl ScriptCheck {
     async fn run(&self, group: Group, drivers: Arc<Drivers>) -> (Health, String) {
         let (script, timeout) = (self.script.clone(), self.script.timeout);
         match tokio::spawn(async move { drivers.run_script(&group, &script).await }).await {
-            Ok(Ok(ScriptOutput { code: Some(code), output })) => {
+            Ok(Ok(ScriptOutput { code: Some(code), tail })) => {
                 let health = [Health::Passing, Health::Warning].get(code as usize).copied();
-                (health.unwrap_or(Health::Critical), String::from_utf8_lossy(&output.0).into())
+                (health.unwrap_or(Health::Critical), String::from_utf8_lossy(&tail).into())
             }
             Ok(Ok(ScriptOutput { code: None, .. })) => (Health::Critical, format!("timed out after {timeout:?}")),
             Ok(Err(fault)) => (Health::Critical, fault.message().into()),

@@ -74,7 +74,8 @@ impl FileSources<'_> {
                 }
             }
         }
-        for (name, directory) in self.group.task_directories().await? {
+        for name in self.group.tasks_on_disk().await? {
+            let directory = self.group.task_directory(&name);
             if let Some(task) = tasks.iter().find(|task| task.name == name) {
                 let secrets = directory.join("secrets");
                 let names = files::attempt("read", &secrets, names_in).await?;
