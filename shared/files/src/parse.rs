@@ -140,7 +140,11 @@ mod tests {
         for written in ["name: cafe", "name: café"] {
             for byte_order in [u16::to_le_bytes, u16::to_be_bytes] {
                 let bytes: Vec<u8> = written.encode_utf16().flat_map(byte_order).collect();
-                assert_eq!(text(&bytes).unwrap_err(), HOLDS_NUL);
+                assert!(
+                    text(&bytes)
+                        .unwrap_err()
+                        .contains("as UTF-16 with no byte order mark does; save the file as UTF-8")
+                );
             }
         }
     }
