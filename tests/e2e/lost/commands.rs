@@ -61,6 +61,7 @@ async fn a_tree_with_a_hole_prunes_nothing_unless_the_hole_is_excluded() {
 
     let pruned = cli(&world, &format!("{apply} --exclude docs --wait -o json"), "").await.exits(0);
     assert_eq!(column(&pruned, "state"), json!(["ready", "deleted"]));
+    cli(&world, &format!("{apply} --exclude ./docs"), "").await.exits(0);
 }
 
 #[tokio::test]
