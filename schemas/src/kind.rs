@@ -11,7 +11,7 @@ use crate::{Invalid, Key, Warning};
 pub trait Kind: 'static {
     const NAME: &'static str;
     const SUMMARY: &'static str;
-    /// This says what a resource's scope names, such as a node.
+    /// This says what a resource's scope names. The commands for nodes act on the kinds that have `node` here.
     const SCOPE: &'static str;
     /// This command serves a scope, with `{scope}` standing for it.
     const SERVED_BY: &'static str;

@@ -1,6 +1,6 @@
 //! `pillion-node` serves the `node` kind, whose status tells the other services what this node is.
 //!
-//! It is the shortest reconciler, and the one to copy for a new kind. Read [`run`], which hands it to the runtime, then
+//! It is the shortest service, though its resource is never deleted. Read [`run`], which hands it to the runtime, then
 //! `agent`, which implements `Reconciler`, then `plan`. The other modules only read the host.
 #![doc(hidden)]
 

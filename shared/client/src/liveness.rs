@@ -20,7 +20,7 @@ const CSI_NODE: &str = "csi-node";
 /// A resource whose services have to be running.
 pub(crate) struct Dependent {
     key: Key,
-    /// An old `ready` counts only once a running service has made a pass over the resource.
+    /// An old `ready` counts only once a running service has made its first round of passes, or has run for 15 s.
     is_ready: bool,
     is_mounted: bool,
 }

@@ -23,7 +23,7 @@ pub enum Form {
 #[expect(async_fn_in_trait, reason = "tests run on one thread")]
 pub trait Subject: Sized {
     const KEY: &'static str;
-    /// A field of the spec, and a slip for it.
+    /// This is a field of the spec, and a misspelling of it.
     const MISSPELT: (&'static str, &'static str);
     /// How many changes in the world it takes to make the first form.
     const CHANGES: usize;
@@ -43,7 +43,8 @@ pub trait Subject: Sized {
     /// Whether the world is exactly as this form, or no resource, leaves it.
     async fn check(&self, world: &World, form: Option<Form>) -> Result<(), String>;
 
-    /// How many attempts at changing the world there have been.
+    /// Counts the changes to the world so far, from the requests that a proxy saw or from the steps in the service's
+    /// log.
     fn changes(&self, world: &World) -> usize;
 
     /// Damages the first form in a way that a resync repairs, if the service has such a way.

@@ -7,7 +7,7 @@ use pillion_local::Signal;
 use crate::{Client, Run, World, pillion, run, until};
 
 /// Each user's name, and the arguments of `pillion permissions` for it.
-const USERS: [(&str, &str); 12] = [
+const USERS: &[(&str, &str)] = &[
     ("resolver", "resolver"),
     ("ingress", "ingress --datacenter dc1"),
     ("csi-controller", "csi-controller --plugin dir"),
@@ -50,7 +50,7 @@ impl World {
 
     async fn write_users(&mut self, keep: impl Fn(&str) -> bool) {
         let mut users = String::new();
-        for (user, role) in USERS {
+        for &(user, role) in USERS {
             let arguments = format!("permissions {role} -o nats");
             let printed = self.cli(&Vec::from_iter(arguments.split(' ')), "").await.exits(0).out;
             let kept = printed.lines().filter(|line| !line.contains('"') || keep(line.trim().trim_matches('"')));

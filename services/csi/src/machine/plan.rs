@@ -98,8 +98,8 @@ pub(crate) fn plan(
             };
             in_use(rivals(claim, hold.read_only, record)).map_or(Ok(step), Err)?
         }
-        Intent::Publish { .. } => lower(attachment, hold, None),
-        Intent::Release { off, .. } => lower(attachment, hold, *off),
+        Intent::Publish { .. } => next_release_step(attachment, hold, None),
+        Intent::Release { off, .. } => next_release_step(attachment, hold, *off),
     };
     Ok(Next::Step(declared.and_then(|declared| refresh(record, declared)).unwrap_or(step)))
 }
@@ -110,10 +110,12 @@ fn first_call(mut layers: impl Iterator<Item = (Layer, Progress)>, goal: Directi
     })
 }
 
-fn lower(attachment: &Attachment, hold: &Hold, off: Option<u64>) -> Step {
+fn next_release_step(attachment: &Attachment, hold: &Hold, off: Option<u64>) -> Step {
     // Only a node's last claim unstages and detaches.
-    let count = if attachment.claims.len() == 1 { 3 } else { 1 };
-    match first_call(attachment.layers(hold).rev().take(count), Direction::Down) {
+    let is_last_claim = attachment.claims.len() == 1;
+    let layers = attachment.layers(hold).rev().filter(|(layer, _)| is_last_claim || *layer == Layer::Publish);
+    match first_call(layers, Direction::Down) {
+        // The node is declared off, and has not been seen alive since. `None` is less than any generation.
         Some(Step::Call { call, .. }) if call.layer != Layer::Attach && off > hold.lapsed => Step::WriteOff,
         step => step.unwrap_or(Step::ReleaseHold),
     }

@@ -77,7 +77,8 @@ pub(crate) struct Hold {
     pub(crate) publish: Progress,
     /// A release that has begun runs to its end, whatever is wanted by then.
     pub(crate) releasing: bool,
-    /// A `node_is_off` up to this generation spoke of an earlier boot. 0 keeps a tombstone from inheriting one.
+    /// The node was seen alive after every `node_is_off` up to this generation, so those no longer count. It is 0 for a
+    /// hold that the node itself reported, with no such message.
     pub(crate) lapsed: Option<u64>,
     /// The text says why the last call failed.
     pub(crate) waiting: Option<String>,

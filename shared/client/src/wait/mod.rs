@@ -34,7 +34,7 @@ const MAX_NOTES: usize = 20;
 
 /// A message that was published, and what is known of its fate.
 #[derive(Clone)]
-struct Awaited {
+struct AwaitedMessage {
     key: Key,
     message: StoredMessage,
     /// The message was stored before, so it gets no new status.
@@ -49,7 +49,7 @@ struct Awaited {
     stopped: Option<Status>,
 }
 
-impl Awaited {
+impl AwaitedMessage {
     /// Returns `None` while the message is under way.
     fn verdict(&self) -> Option<Result<(), &'static str>> {
         if self.is_lost {
@@ -69,7 +69,7 @@ impl Awaited {
 pub struct Wait {
     client: Client,
     changes: LocalBoxStream<'static, Status>,
-    published: Vec<Awaited>,
+    published: Vec<AwaitedMessage>,
     /// This gives each key's position in `published`.
     index: HashMap<String, usize>,
     pending: usize,
@@ -97,7 +97,7 @@ impl Client {
                 _ => StoredMessage { generation, body: sent.body.as_bytes().into() },
             };
             let may_be_renamed = has_tombstones && !sent.is_tombstone();
-            published.push(Awaited {
+            published.push(AwaitedMessage {
                 key: sent.key.clone(),
                 message,
                 is_unchanged: sent.is_unchanged(),

@@ -8,7 +8,7 @@ use futures::StreamExt;
 use pillion_bus::{Error, Stream};
 use pillion_schemas::{Key, State, Status};
 
-use super::Awaited;
+use super::AwaitedMessage;
 use crate::client::Client;
 use crate::fleet::{Fleet, filters};
 use crate::liveness::{Dependent, MissingService};
@@ -27,8 +27,15 @@ pub(super) enum Polled {
     },
 }
 
+/// Reads what is stored for the awaited messages. A stored `ready` counts only if it answers that very message and the
+/// service then answers a ping, since one that has stopped no longer keeps it true.
+///
 /// The first poll reads only what is unchanged, since the statuses of the rest are on their way.
-pub(super) async fn poll(client: &Client, awaited: &[Awaited], is_first: bool) -> Result<Vec<(Key, Polled)>, Error> {
+pub(super) async fn poll(
+    client: &Client,
+    awaited: &[AwaitedMessage],
+    is_first: bool,
+) -> Result<Vec<(Key, Polled)>, Error> {
     let worth_reading = if is_first {
         awaited.iter().filter(|one| one.is_unchanged).collect()
     } else {
@@ -77,7 +84,7 @@ pub(super) async fn poll(client: &Client, awaited: &[Awaited], is_first: bool) -
     Ok(found)
 }
 
-impl Awaited {
+impl AwaitedMessage {
     fn is_answered_in(&self, stored: &StoredResource) -> bool {
         stored.status().is_some_and(|status| self.message.is_answered_by(status))
     }
@@ -92,8 +99,8 @@ impl Awaited {
 }
 
 /// A read of one key is cheap, but may be stale. So it only tells which resources are worth a listing.
-async fn with_news<'a>(client: &Client, awaited: &'a [Awaited]) -> Vec<&'a Awaited> {
-    let has_news = async |one: &'a Awaited| {
+async fn with_news<'a>(client: &Client, awaited: &'a [AwaitedMessage]) -> Vec<&'a AwaitedMessage> {
+    let has_news = async |one: &'a AwaitedMessage| {
         let stored = client.bus.read(Stream::Status, &one.key.to_string()).await.ok()??;
         let status: Status = serde_json::from_slice(&stored.body?).ok()?;
         let is_about_it = status.generation >= one.message.generation || status.is_rewound();

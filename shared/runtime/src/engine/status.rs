@@ -10,7 +10,7 @@ use super::intake::Rewind;
 use super::record::{MessageId, Rejection};
 
 /// Something awaited may be missing for this long before someone has to look.
-const GRACE: Duration = Duration::from_secs(5);
+const AWAITED_STALLS_AFTER: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]
 pub(super) enum Outcome {
@@ -37,8 +37,9 @@ impl StatusInput<'_> {
         let deleted = |status: &Status| {
             status.enforced.as_ref().map_or(status.state, |enforced| enforced.state) == State::Deleted
         };
-        let reborn = previous.is_some_and(deleted) && !matches!(self.accepted, None | Some((_, _, Outcome::Gone)));
-        let earlier = previous.filter(|_| !reborn);
+        let follows_deleted =
+            previous.is_some_and(deleted) && !matches!(self.accepted, None | Some((_, _, Outcome::Gone)));
+        let earlier = previous.filter(|_| !follows_deleted);
         let labels = self.accepted.map(|(_, labels, _)| labels).or(earlier.map(|status| &status.labels));
         let result = match self.accepted {
             Some((_, _, Outcome::Ready(result, _))) => Some(result),
@@ -120,7 +121,7 @@ fn state_of(fault: &Fault, failing_for: Duration, before: Option<Enforced>) -> S
         before.is_some_and(|before| before.state == State::Stalled && before.reason == Some(Code::Known(fault.reason)));
     match fault.severity {
         Severity::Stalled => State::Stalled,
-        Severity::Awaited if was_stalled || failing_for >= GRACE => State::Stalled,
+        Severity::Awaited if was_stalled || failing_for >= AWAITED_STALLS_AFTER => State::Stalled,
         Severity::Awaited | Severity::Passing => State::Reconciling,
     }
 }

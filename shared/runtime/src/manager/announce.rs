@@ -16,14 +16,14 @@ const FIRST_ROUND: Duration = Duration::from_secs(15);
 impl Manager {
     /// Answers from when this returns, and for as long as the result is polled.
     pub(super) async fn announce(&self) -> Result<impl Future<Output = Result<Infallible, Error>>, Error> {
-        let (mut changes, mut said) = (self.is_synced.subscribe(), false);
-        let mut announced = self.announce_as(said).await?;
+        let (mut changes, mut is_announced_as_synced) = (self.is_synced.subscribe(), false);
+        let mut announced = self.announce_as(is_announced_as_synced).await?;
         Ok(async move {
             loop {
-                said = !said;
-                let _ = changes.wait_for(|is_synced| *is_synced == said).await.map(drop);
+                is_announced_as_synced = !is_announced_as_synced;
+                let _ = changes.wait_for(|is_synced| *is_synced == is_announced_as_synced).await.map(drop);
                 // The new answer comes first, so that there is no moment with none.
-                let outdated = std::mem::replace(&mut announced, self.announce_as(said).await?);
+                let outdated = std::mem::replace(&mut announced, self.announce_as(is_announced_as_synced).await?);
                 try_join_all(outdated.into_iter().map(Announcement::withdraw)).await?;
             }
         })
