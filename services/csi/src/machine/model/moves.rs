@@ -257,9 +257,9 @@ impl Scenario {
     /// Checks that each node the step depends on has answered since the controller started, or is declared off.
     fn has_asked_enough(&self, world: &World, claim: usize, step: &Step) -> bool {
         let has_reported = |claim: usize| world.unreported[self.claims[claim].1].is_none();
+        let may_be_silent = |claim: usize| !world.has_lost_the_return_of(self.claims[claim].1);
         let is_off = |claim: usize| {
-            let is_declared = matches!(world.claims[claim].intent, Intent::Release { off: Some(_), .. });
-            is_declared && !world.has_lost_the_return_of(self.claims[claim].1)
+            may_be_silent(claim) && matches!(world.claims[claim].intent, Intent::Release { off: Some(_), .. })
         };
         let is_grant = step.grant(&self.claims[claim].0, world.record.as_ref()).is_some();
         let attachment = world.record.as_ref().and_then(|record| record.of(&self.claims[claim].0));
@@ -267,8 +267,8 @@ impl Scenario {
             Step::Call { call, .. } => call.layer == Layer::Attach,
             step => matches!(step, Step::WriteOff | Step::ReleaseHold),
         };
-        (has_reported(claim)
-            || (needs_no_node && (is_off(claim) || attachment.is_some_and(|(attachment, _)| attachment.written_off))))
+        let is_written_off = may_be_silent(claim) && attachment.is_some_and(|(attachment, _)| attachment.written_off);
+        (has_reported(claim) || (needs_no_node && (is_off(claim) || is_written_off)))
             && (!is_grant
                 || has_reported(1 - claim)
                 || is_off(1 - claim)
