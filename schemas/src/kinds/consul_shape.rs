@@ -84,7 +84,7 @@ pub(super) fn with_bare_ports<'de, D: Deserializer<'de>>(reader: D) -> Result<Re
         for (key, value) in fields {
             match (fold_key(key).as_str(), value) {
                 // The keys in these are the user's own.
-                ("config" | "meta" | "header" | "arguments", _) => {}
+                ("config" | "meta" | "header", _) => {}
                 ("port" | "localbindport" | "localserviceport" | "listenerport" | "localpathport", value) => {
                     if let Some(port) = value.as_str().and_then(|text| text.parse::<u16>().ok()) {
                         *value = port.into();

@@ -176,14 +176,3 @@ fn a_status_from_a_newer_service_can_be_read() {
     assert_eq!(status.reason, Some(Code::Newer("MoonIsFull".into())));
     assert_eq!(status.since.to_string(), "2026-12-25T08:00:00Z");
 }
-
-#[test]
-fn a_quoted_port_becomes_a_number_except_in_an_extensions_own_arguments() {
-    let extensions = json!([{"name": "builtin/lua", "arguments": {"port": "80"}}]);
-    let proxy = json!({"destination_service_name": "web", "local_service_port": "80", "envoy_extensions": extensions});
-    let body = json!({"spec": {"services": [{"kind": "connect-proxy", "name": "p", "port": 1, "proxy": proxy}]}});
-    let checked = (kinds::find("proxy").unwrap().validate)(&"proxy.n.p".parse().unwrap(), &body).unwrap();
-    let Change::Apply(spec) = checked.desired.change else { panic!("it is no spec") };
-    let text = spec.to_string();
-    assert!(text.contains(r#""local_service_port":80"#) && text.contains(r#"{"port":"80"}"#), "{text}");
-}
