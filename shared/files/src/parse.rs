@@ -19,7 +19,11 @@ pub(crate) fn text(bytes: &[u8]) -> Result<String, String> {
         return Err("it holds NUL characters, as UTF-16 with no byte order mark does; save the file as UTF-8".into());
     }
     let line = 1 + valid_start.matches('\n').count();
-    decoded.map_err(|_| format!("line {line} is not UTF-8; save the file as UTF-8"))
+    // A byte order mark for UTF-16 is itself not UTF-8, so such a file has no line to name.
+    let has_line = !valid_start.is_empty();
+    decoded.map_err(|error| {
+        if has_line { format!("line {line} is not UTF-8; save the file as UTF-8") } else { error.to_string() }
+    })
 }
 
 /// Returns the documents that are not empty. If the extension does not tell the format, the text does.
@@ -133,6 +137,12 @@ mod tests {
     fn what_is_written_out_may_pass_the_parsers_own_limits() {
         let many = format!("---\n[{}]\n", "1,".repeat(130)).repeat(2000);
         assert_eq!(documents(&many, "yaml").unwrap().len(), 2000);
+    }
+
+    #[test]
+    fn a_file_that_cannot_be_decoded_is_refused_with_its_line_or_its_encoding() {
+        assert_eq!(text(b"a: b\nc: \xe9").unwrap_err(), "line 2 is not UTF-8; save the file as UTF-8");
+        assert_eq!(text(b"\xff\xfea\0b").unwrap_err(), "it is not valid UTF-16LE; save it as UTF-8");
     }
 
     #[test]
