@@ -42,8 +42,10 @@ pub(crate) struct Corrections {
 impl Comparison<'_> {
     pub(crate) fn of(&self, stored: Option<&VolumeRecord>) -> Corrections {
         let (mut record, mut corrections) = (stored.cloned(), Corrections::default());
-        if let Some(first) = self.first.filter(|_| !self.reports_what_is_over(stored)) {
-            corrections.adopted = self.merge(&mut record, first);
+        if let Some(first) = self.first {
+            // A report of what is over says only that the node has nothing of a later attachment.
+            let report = if self.reports_what_is_over(stored) { None } else { self.report };
+            corrections.adopted = self.merge(&mut record, report, first);
         }
         if let Some(VolumeReport { view, .. }) = self.report {
             corrections.cleanup = match record.as_ref().and_then(|record| record.nodes.get(self.node)) {
@@ -95,10 +97,10 @@ impl Comparison<'_> {
     }
 
     /// Returns whether the node has told of holds that the record lacked.
-    fn merge(&self, record: &mut Option<VolumeRecord>, first: FirstReport) -> bool {
+    fn merge(&self, record: &mut Option<VolumeRecord>, report: Option<&VolumeReport>, first: FirstReport) -> bool {
         let attachment = record.as_ref().and_then(|record| record.nodes.get(self.node));
         let is_its_own = attachment.is_none_or(|attachment| attachment.machine.is_same(self.machine));
-        let Some(VolumeReport { view, .. }) = self.report else {
+        let Some(VolumeReport { view, .. }) = report else {
             if is_its_own && let Some(record) = record {
                 record.merge_silence(self.node, first);
             }

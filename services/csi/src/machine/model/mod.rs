@@ -7,6 +7,7 @@
 //! restored. `docs/limits.md` states what follows if they do not hold.
 
 mod moves;
+mod runs;
 mod world;
 
 use pillion_schemas::kinds::volume::VolumeSpec;
@@ -181,29 +182,4 @@ fn without_asking_the_nodes_first_a_rewind_lets_a_second_writer_in() {
 #[test]
 fn without_trusting_the_nodes_reports_a_rewind_unmounts_what_is_in_use() {
     fails(Safeguard::NodeReports, "nothing in use is undone");
-}
-
-/// This run needs two faults, which CI does not explore.
-#[test]
-fn a_claim_that_was_written_off_does_not_hide_its_neighbours_mount_after_a_rewind() {
-    use Action::{BackUp, Boot, DeclareOff, Deliver, Land, PowerOff, Rewind, Step, Sweep};
-    let scenario = Scenario::new("single-node-multi-writer", [0, 0], None);
-    let take = |world: World, actions: &[Action]| {
-        actions.iter().fold(world, |world, action| scenario.make(&world, *action).unwrap())
-    };
-    let finish_call = |mut world: World| {
-        if !world.requests.is_empty() {
-            world = take(world, &[Deliver(0)]);
-        }
-        let call = *world.pending.first().unwrap();
-        take(world, &[Land(call)])
-    };
-    let calls =
-        |world: World, claim, count| (0..count).fold(world, |world, _| finish_call(take(world, &[Step(claim)])));
-
-    let staged = calls(take(World::new(2), &[Step(0), Step(1)]), 1, 2);
-    let written_off = take(staged, &[Step(1), PowerOff(0), Deliver(0), DeclareOff(1), Step(1)]);
-    let mounted = calls(take(written_off, &[BackUp, Step(1), Boot(0), Sweep(0)]), 0, 3);
-    let restored = take(mounted, &[Rewind(true), Sweep(0)]);
-    assert!(matches!(scenario.next(&restored, 0), Some(super::Next::Published(_))));
 }
