@@ -82,7 +82,12 @@ impl VolumeRecord {
         }
         attachment.is_idle = true;
         if attachment.requested_after > 0 && first.departed > Some(attachment.requested_after) {
+            let attach = attachment.attach;
             attachment.tear_down_again();
+            // The node knows nothing of an attach that is under way, which still has to be settled before a detach.
+            if attach.is_unsettled() {
+                attachment.attach = attach;
+            }
             // This happens only once, since a new claim may join the attachment before the node gets its next request.
             attachment.requested_after = 0;
         }

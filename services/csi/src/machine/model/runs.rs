@@ -1,7 +1,9 @@
 //! Single runs that need two faults, which CI does not explore.
 
 use super::Scenario;
-use super::moves::Action::{self, BackUp, Boot, DeclareOff, Deliver, Land, PowerOff, Release, Rewind, Step, Sweep};
+use super::moves::Action::{
+    self, BackUp, Boot, DeclareOff, Deliver, Land, LoseLease, PowerOff, Release, Rewind, Step, Sweep,
+};
 use super::world::World;
 use crate::machine::{Next, Progress};
 
@@ -60,4 +62,17 @@ fn a_report_of_what_was_written_off_does_not_vouch_for_a_later_attach() {
     run.call(1, 1);
     run.take(&[Rewind(true), Sweep(0)]);
     assert_eq!(run.world.record.unwrap().nodes["a"].attach, Progress::Unsure);
+}
+
+#[test]
+fn an_attach_that_is_under_way_stays_unsettled_when_the_node_reports_a_departure() {
+    let mut run = Run::of_two_claims_on_one_node();
+    run.take(&[Step(0)]);
+    run.call(0, 2);
+    run.take(&[Release(0)]);
+    run.call(0, 2);
+    run.take(&[Step(0), Step(1)]);
+    run.call(1, 1);
+    run.take(&[Step(1), BackUp, Rewind(true), Sweep(0), Step(0), Sweep(0), Step(0), Deliver(0), LoseLease, Sweep(0)]);
+    assert_eq!(run.world.record.unwrap().nodes["a"].attach, Progress::Raising);
 }
