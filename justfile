@@ -33,6 +33,10 @@ csi-storm CYCLES="1000" SEED="1":
 rewinds COUNT="200" SEED="1":
     PILLION_REWINDS={{ COUNT }} PILLION_REWINDS_SEED={{ SEED }} cargo test --workspace --test e2e lost::rewinds -- --nocapture
 
+# Replace and revoke the tokens of relayed Envoys this many times, under steady requests
+rotations COUNT="100":
+    PILLION_ROTATIONS={{ COUNT }} cargo test --workspace --test e2e relay::
+
 # Kill the workload runner at every one of its steps in turn; it needs root
 workload-kills:
     PILLION_KILL_STRIDE=1 cargo test --workspace --test e2e after_a_kill_at_any_step_a_deletion -- --nocapture
@@ -111,7 +115,7 @@ stack *ARGUMENTS:
     @cargo build --quiet -p pillion-stack
     @$([[ $EUID == 0 ]] || echo sudo --preserve-env --set-home) env "PATH=$PATH" {{ target }}/debug/pillion-stack "$@"
 
-# Run the benchmarks, or some of: latency, scale, idle, churn, images, bootstrap, reasons, init, csi, ingress, fleet, failover, limits, nomad, workloads
+# Run the benchmarks, or some of: latency, scale, idle, churn, images, bootstrap, reasons, run, relays, init, csi, ingress, fleet, failover, limits, nomad, workloads
 bench *NAMES: build
     cargo build --profile bench-driver -p pillion-tests --bins
     PILLION_BENCH_PROGRAMS={{ target }}/{{ triple }}/dist {{ target }}/bench-driver/pillion-bench {{ NAMES }}

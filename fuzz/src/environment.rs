@@ -4,7 +4,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::time::{Duration, UNIX_EPOCH};
 
 use pillion_envoy::bootstrap::Settings;
-use pillion_node::{HostNetwork, default_interface};
+use pillion_node::HostNetwork;
 use pillion_schemas::kinds::proxy::Xds;
 use pillion_sys::mounts;
 use pillion_tls::Certificate;
@@ -37,6 +37,6 @@ pub(crate) fn host(bytes: &[u8]) {
     let escape = |byte: &u8| if b" \t\n\\".contains(byte) { format!("\\{byte:03o}").into() } else { vec![*byte] };
     assert_eq!(mounts::unescape(&Vec::from_iter(bytes.iter().flat_map(escape))).as_os_str().as_bytes(), bytes);
     let text = String::from_utf8_lossy(bytes);
-    default_interface(&text, "");
+    pillion_sys::network::default_interface_in(&text, "");
     let _ = text.parse::<HostNetwork>();
 }

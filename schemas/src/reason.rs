@@ -94,7 +94,7 @@ reasons! {
         TokenDenied: "The token is valid, but lacks a permission. As a warning: it may hide some instances of an upstream"
             => "Add the permissions that the message names to the token's policy",
         TokenExpiring: "A warning: the token is in the last tenth of its life (at least an hour, at most two weeks)"
-            => "Put a new token in its file, then restart Envoy when the proxy's `sha256` changes",
+            => "Put a new token in its file, and restart Envoy if the proxy's `sha256` changes",
         LoginRefused: "The auth method gave no token for the bearer token"
             => "Check the bearer token's issuer, audience and expiry against `consul acl auth-method read`",
         CertificateExpiring: "A warning: a certificate is in the last tenth of its life (at least an hour, at most two weeks)"
@@ -123,6 +123,10 @@ reasons! {
             => "Give one of the two that the message names another port",
         UpstreamNotServed: "Consul gives the proxy no listener, or no endpoints, for an upstream or a gateway's service"
             => "Give the token that registered the proxy read on that service, on its sidecar and on nodes",
+        ConfigRejected: "A relayed Envoy has rejected what Consul sent it; the message carries its words"
+            => "Free the port or correct the setting that Envoy names. It is sent its configuration again every 10 s",
+        EnvoyNotConnected: "A relayed Envoy has no stream to Consul yet, or has yet to take its listeners"
+            => "See Envoy's log. It must run as the owner of the relay's socket, and see it at the path in its bootstrap",
         InvalidProxyConfig: "An `envoy_*` setting in the proxy's `Config`, or in proxy-defaults, cannot go into a bootstrap, or Consul cannot use one of the proxy's settings"
             => "Correct the setting that the message names, in the service's definition or in proxy-defaults",
     }

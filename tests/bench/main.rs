@@ -13,6 +13,7 @@ mod init;
 mod latency;
 mod limits;
 mod nomad;
+mod relay;
 mod report;
 mod scale;
 mod steady;
@@ -41,6 +42,8 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("images", |report| Box::pin(images::run_all(report))),
     ("bootstrap", |report| Box::pin(bootstrap::beside_consul(report))),
     ("reasons", |report| Box::pin(bootstrap::reasons(report))),
+    ("run", |report| Box::pin(relay::run_beside_direct(report))),
+    ("relays", |report| Box::pin(relay::many_in_the_service(report))),
     ("init", |report| Box::pin(init::run(report))),
     ("csi", |report| Box::pin(csi::run(report))),
     ("ingress", |report| Box::pin(ingress::run(report))),

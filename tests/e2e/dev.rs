@@ -4,10 +4,10 @@ use std::fs;
 use std::net::Ipv4Addr;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use pillion_local::provision::{CONSUL, NATS};
+use pillion_local::provision::{CONSUL, ENVOY, NATS};
 use pillion_local::{Port, Process, Scratch, Signal};
 use pillion_tests::{assert_has, eventually, fake_program, pillion, program, run, skip_unless, until};
 use serde_json::Value;
@@ -21,7 +21,8 @@ fn dev(scratch: &Scratch) -> Command {
         .arg("dev")
         .env("TMPDIR", scratch.path())
         .env("PILLION_NATS_SERVER", program(&NATS))
-        .env("PILLION_CONSUL", program(&CONSUL));
+        .env("PILLION_CONSUL", program(&CONSUL))
+        .env("PILLION_ENVOY", program(&ENVOY));
     command
 }
 
@@ -81,6 +82,26 @@ async fn it_runs_until_ctrl_c_and_even_sigkill_leaves_no_process_or_mount() {
         })
         .await;
     }
+}
+
+#[tokio::test]
+async fn the_first_request_gets_through_and_is_stopped_with_no_root_and_no_docker() {
+    if skip_unless(rustix::process::geteuid().is_root(), "root, to become another user in a network of its own") {
+        return;
+    }
+    let scratch = Scratch::new("pillion-").unwrap();
+    let [nats, consul, envoy] = [NATS, CONSUL, ENVOY].map(|server| program(&server));
+    let originals = [pillion().get_program().into(), nats, consul, envoy, repository("examples/first-request")];
+    copy_for_anyone(&scratch, originals.iter().zip(["pillion", "nats-server", "consul", "envoy", "example"]));
+    // The example's ports are fixed.
+    let script =
+        "ip link set lo up && exec setpriv --reuid 65534 --regid 65534 --clear-groups pillion dev -- example/demo";
+    let mut command = Command::new("unshare");
+    command.args(["--net", "sh", "-c", script]).current_dir(scratch.path()).env_clear().env("TMPDIR", scratch.path());
+    command.env("PATH", format!("{}:/usr/bin:/bin:/usr/sbin:/sbin", scratch.path().display()));
+    let out = run(command, b"").await.exits(0).out;
+    assert!(out.contains("\nsoup\n") && out.ends_with("The request is refused\n"), "{out}");
+    assert_eq!(left_behind(&scratch), [""; 0]);
 }
 
 /// The addresses at which a process takes TCP connections or UDP datagrams, in the hexadecimal of `/proc`.
@@ -160,20 +181,24 @@ async fn once_fails_when_a_resource_stalls() {
     assert_eq!(left_behind(&scratch), [""; 0]);
 }
 
+/// The originals may be in directories that only root can enter. `cp` does the writing, since a descriptor of ours
+/// could leak into another test's child and keep the program from being run.
+fn copy_for_anyone<'a>(scratch: &Scratch, originals: impl Iterator<Item = (&'a PathBuf, &'a str)>) {
+    fs::set_permissions(scratch.path(), fs::Permissions::from_mode(0o777)).unwrap();
+    for (original, name) in originals {
+        assert!(Command::new("cp").arg("-RL").arg(original).arg(scratch.path().join(name)).status().unwrap().success());
+    }
+}
+
 #[tokio::test]
 async fn it_works_without_root() {
     if skip_unless(rustix::process::geteuid().is_root(), "root, to become another user") {
         return;
     }
     let scratch = Scratch::new("pillion-").unwrap();
-    fs::set_permissions(scratch.path(), fs::Permissions::from_mode(0o777)).unwrap();
-    // The originals may be in directories that only root can enter. `cp` does the writing, since a
-    // descriptor of ours could leak into another test's child and keep the program from being run.
     let originals =
         [pillion().get_program().into(), program(&NATS), program(&CONSUL), repository("examples/quickstart")];
-    for (original, name) in originals.iter().zip(["pillion", "nats-server", "consul", "quickstart"]) {
-        assert!(Command::new("cp").arg("-RL").arg(original).arg(scratch.path().join(name)).status().unwrap().success());
-    }
+    copy_for_anyone(&scratch, originals.iter().zip(["pillion", "nats-server", "consul", "quickstart"]));
     let mut command = Command::new(scratch.path().join("pillion"));
     command.args(["dev", "quickstart", "--once"]).current_dir(scratch.path()).uid(65534).gid(65534);
     command.env_clear().env("PATH", scratch.path()).env("TMPDIR", scratch.path());

@@ -34,6 +34,7 @@ mod plugins;
 mod protocols;
 mod proxies;
 mod recovery;
+mod relay;
 mod repair;
 mod replicas;
 mod resolver;

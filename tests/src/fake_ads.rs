@@ -1,10 +1,12 @@
-//! A fake xDS v3 server, which records the token and the first message of each stream.
+//! A fake xDS v3 server, which records the token and the first message of each stream. It has no resources.
 
 use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use pillion_envoy::proto::{DeltaDiscoveryResponse, ResourceType};
+use prost::Message;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::WebPkiClientVerifier;
@@ -61,7 +63,7 @@ impl FakeAds {
     }
 }
 
-fn acceptor(directory: &Path) -> TlsAcceptor {
+pub(crate) fn acceptor(directory: &Path) -> TlsAcceptor {
     let provider = Arc::new(pillion_tls::provider());
     let certificate = |name| CertificateDer::from_pem_file(directory.join(name)).unwrap();
     let mut roots = rustls::RootCertStore::empty();
@@ -84,6 +86,12 @@ async fn secure(socket: impl AsyncRead + AsyncWrite + Unpin, tls: Option<TlsAcce
     }
 }
 
+fn empty_response(of: ResourceType) -> bytes::Bytes {
+    let response = DeltaDiscoveryResponse { type_url: of.v3_url(), nonce: "1".into(), ..Default::default() };
+    let message = response.encode_to_vec();
+    [&[0][..], &(message.len() as u32).to_be_bytes(), &message].concat().into()
+}
+
 async fn serve(socket: impl AsyncRead + AsyncWrite + Unpin, log: Streams) -> Option<()> {
     let (mut connection, mut streams) = (h2::server::handshake(socket).await.ok()?, JoinSet::new());
     loop {
@@ -96,10 +104,18 @@ async fn serve(socket: impl AsyncRead + AsyncWrite + Unpin, log: Streams) -> Opt
             let token = request.headers().get("x-consul-token").map_or("", |token| token.to_str().unwrap()).to_owned();
             let mut body = request.into_body();
             let first = body.data().await?.ok()?;
+            body.flow_control().release_capacity(first.len()).ok()?;
             log.lock().push((token, String::from_utf8_lossy(&first).into()));
             let mut stream = respond.send_response(head.body(()).ok()?, false).ok()?;
-            // An empty message: no clusters.
-            stream.send_data(vec![0; 5].into(), false).ok()?;
+            stream.send_data(empty_response(ResourceType::Cluster), false).ok()?;
+            // Envoy asks for its listeners once it has its clusters.
+            let (listeners, mut heard) = (ResourceType::Listener.v3_url(), String::new());
+            while !heard.contains(&listeners) {
+                let data = body.data().await?.ok()?;
+                body.flow_control().release_capacity(data.len()).ok()?;
+                heard += &String::from_utf8_lossy(&data);
+            }
+            stream.send_data(empty_response(ResourceType::Listener), false).ok()?;
             std::future::pending().await
         });
     }

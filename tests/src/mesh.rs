@@ -2,8 +2,10 @@
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use pillion_local::provision::ENVOY;
 use pillion_local::{Process, XdsTranslator};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
@@ -11,7 +13,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{World, eventually, program};
+use crate::{PATIENCE, World, eventually, program, until};
 
 /// A listener that is still warming takes a connection and does not answer it.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
@@ -89,8 +91,12 @@ pub enum RequestError {
 
 /// Sends one GET to a loopback port, and gives the body. Its connection is new, so the intentions are checked anew.
 pub async fn request(port: u16, host: Option<&str>) -> Result<String, RequestError> {
+    request_within(REQUEST_TIMEOUT, port, host).await
+}
+
+async fn request_within(limit: Duration, port: u16, host: Option<&str>) -> Result<String, RequestError> {
     pillion_tls::install_provider();
-    let client = reqwest::Client::builder().tls_certs_only([]).no_proxy().timeout(REQUEST_TIMEOUT).build().unwrap();
+    let client = reqwest::Client::builder().tls_certs_only([]).no_proxy().timeout(limit).build().unwrap();
     let mut get = client.get(format!("http://127.0.0.1:{port}/"));
     if let Some(host) = host {
         get = get.header("Host", host);
@@ -119,4 +125,40 @@ pub async fn until_refused(port: u16, host: Option<&str>) {
         other => Err(other),
     })
     .await;
+}
+
+/// Steady requests to one port, each on a new connection.
+pub struct Traffic {
+    outcomes: Arc<Mutex<Vec<Option<RequestError>>>>,
+    _sender: AbortOnDropHandle<()>,
+}
+
+impl Traffic {
+    /// Starts once a first request has been answered.
+    pub async fn to(port: u16) -> Self {
+        until_answered(port, None).await;
+        let outcomes = Arc::<Mutex<Vec<_>>>::default();
+        let noted = outcomes.clone();
+        let sender = tokio::spawn(async move {
+            loop {
+                let failure = request_within(PATIENCE, port, None).await.err();
+                noted.lock().push(failure);
+                tokio::time::sleep(Duration::from_millis(10)).await;
+            }
+        });
+        Self { outcomes, _sender: AbortOnDropHandle::new(sender) }
+    }
+
+    /// Lets some more go by, and gives how many were sent and those that failed.
+    pub async fn stop(self) -> (usize, Vec<RequestError>) {
+        let so_far = self.outcomes.lock().len();
+        until("more requests", async || self.outcomes.lock().len() >= so_far + 20).await;
+        let all = std::mem::take(&mut *self.outcomes.lock());
+        (all.len(), all.into_iter().flatten().collect())
+    }
+
+    pub async fn assert_none_failed(self) {
+        let (sent, failed) = self.stop().await;
+        assert!(failed.is_empty(), "{} of {sent} requests failed, the first with {:?}", failed.len(), failed[0]);
+    }
 }

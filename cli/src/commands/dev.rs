@@ -1,7 +1,9 @@
 //! `pillion dev`: the whole system on loopback, in a directory that goes when it ends.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 
+use anyhow::Context;
 use pillion_bus::{NatsArgs, Stream};
 use pillion_client::Message;
 use pillion_local::dev::{DATACENTER, DevStack, NODE, PLUGIN};
@@ -16,7 +18,8 @@ use crate::output::{Format, note, print, status};
 
 Examples:
   pillion dev
-  pillion dev examples/quickstart --once"
+  pillion dev examples/quickstart --once
+  pillion dev -- examples/first-request/demo"
 )]
 pub(crate) struct Dev {
     /// A file or directory of resources to apply
@@ -24,6 +27,9 @@ pub(crate) struct Dev {
     /// Stop once everything is ready; exit 1 if something is not
     #[arg(long, env = "PILLION_ONCE", value_parser = pillion_sys::boolean)]
     once: bool,
+    /// Run this once everything is ready, with `pillion`, `consul` and `envoy` on its PATH, and then stop
+    #[arg(last = true, value_name = "COMMAND")]
+    command: Vec<OsString>,
 }
 
 impl Dev {
@@ -31,14 +37,32 @@ impl Dev {
         let load = |path| FileOptions::default().load(&[path], &Default::default());
         let messages = self.path.clone().map_or(Ok(Vec::new()), load)?;
         let (nats, consul) = (provision::NATS.find()?, provision::CONSUL.find()?);
+        let envoy = self.envoy()?;
         let stop = pillion_sys::stop_signal()?;
         let mut stack = DevStack::new(&nats, &consul)?;
+        if let Some(envoy) = envoy {
+            stack.add_envoy(&envoy).await?;
+        }
         let ended = tokio::select! {
             ended = self.serve(&mut stack, &messages) => ended,
-            () = stop => if self.once { Err(anyhow::anyhow!("stopped before everything was ready")) } else { Ok(()) },
+            () = stop => if self.ends_by_itself() { Err(anyhow::anyhow!("stopped before the end")) } else { Ok(()) },
         };
         futures::future::join_all(stack.services.iter_mut().map(Process::stop)).await;
         ended
+    }
+
+    fn ends_by_itself(&self) -> bool {
+        self.once || !self.command.is_empty()
+    }
+
+    /// Nobody could use an Envoy after `--once`, and the services work without one.
+    fn envoy(&self) -> anyhow::Result<Option<PathBuf>> {
+        if !self.command.is_empty() {
+            return provision::ENVOY.find().map(Some);
+        }
+        let found = (!self.once).then(|| provision::ENVOY.find());
+        Ok(found
+            .and_then(|found| found.inspect_err(|error| note(format_args!("going on without Envoy: {error:#}"))).ok()))
     }
 
     async fn serve(&self, stack: &mut DevStack, messages: &[Message]) -> anyhow::Result<()> {
@@ -51,11 +75,16 @@ impl Dev {
         ));
         stack.start_services().await?;
 
-        let exports =
-            format!("export NATS_URL={}\nexport CONSUL_HTTP_ADDR={}", stack.nats.url(), stack.consul.address());
+        let exports = stack.exports();
+        let command = self.command.first().map(|program| stack.command(program)).transpose()?;
         let logs = stack.scratch.path().display().to_string();
         let session = async {
             let settled = client.publish_for_wait(messages).await?.until_settled(None).await;
+            if let Some(mut command) = command {
+                settled?;
+                command.args(&self.command[1..]);
+                return run_to_its_end(command).await;
+            }
             // The statuses are read anew, because a volume's names its claims a moment after they are ready.
             let fleet = client.list_statuses([">"]).await?;
             let statuses = messages.iter().filter_map(|message| fleet.get(&message.key)?.status());
@@ -75,4 +104,12 @@ impl Dev {
             died = stack.supervise() => died,
         }
     }
+}
+
+async fn run_to_its_end(command: std::process::Command) -> anyhow::Result<()> {
+    let name = command.get_program().display().to_string();
+    let status =
+        tokio::process::Command::from(command).status().await.with_context(|| format!("cannot start {name}"))?;
+    anyhow::ensure!(status.success(), "{name} has failed ({status})");
+    Ok(())
 }

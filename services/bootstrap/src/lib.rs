@@ -1,17 +1,17 @@
 //! `pillion-bootstrap` registers a node's services with Consul, and writes the bootstrap file of each one's Envoy.
 //!
-//! It has three entry points: `reconciler` serves `proxy` resources from the bus, `once` does the same work one time
+//! It has three entry points: `reconciler` serves `proxy` resources from the bus, `standalone` does the same work
 //! with no NATS, and `doctor` only checks. Start at `reconciler/plan`. The three share `registration`, `ports`,
-//! `readiness` and `output`. The file's contents and the xDS probe are in `pillion-envoy`.
+//! `readiness` and `output`. The file's contents, the xDS probe and the relay are in `pillion-envoy`.
 #![doc(hidden)]
 
 pub mod doctor;
-mod once;
 mod output;
 mod ports;
 mod readiness;
 mod reconciler;
 mod registration;
+mod standalone;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -23,9 +23,10 @@ use pillion_runtime::{NodeArgs, Permissions, Selector, ServiceArgs};
 use pillion_schemas::Segment;
 use pillion_schemas::kinds::proxy::Proxy;
 use pillion_sys::UsageError;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-pub use once::parse_arguments;
 use reconciler::{DeregistrationGuard, DriftPoller, ProxyReconciler, Tokens};
+pub use standalone::parse_arguments;
 
 const NAME: &str = "bootstrap";
 
@@ -35,7 +36,7 @@ const NAME: &str = "bootstrap";
   pillion-bootstrap --node pi4 --output-dir /run/envoy --secrets-dir /etc/pillion/secrets")]
 pub struct Args {
     #[command(subcommand)]
-    command: Option<once::Command>,
+    command: Option<standalone::Command>,
     /// Write DIR/<name>/envoy-bootstrap.json [default: <state-dir>/bootstrap/proxies]
     #[arg(long, env = "PILLION_OUTPUT_DIR", value_name = "DIR")]
     output_dir: Option<PathBuf>,
@@ -66,6 +67,9 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
             Some(given) => std::path::absolute(given)?,
             None => args.node.directory_of(NAME)?.join("proxies"),
         };
+        // Each relayed proxy takes three descriptors or more, and the usual soft limit is 1,024.
+        let most = getrlimit(Resource::Nofile).maximum;
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
         let node = args.node.name()?;
         let mut manager = runtime.node_manager(&args.node)?;
         let tokens = Tokens { own: consul, secrets: runtime.secrets.clone() };
@@ -83,6 +87,7 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
             round_caches: Default::default(),
             choosing_a_port: Default::default(),
             writes: Default::default(),
+            relays: Default::default(),
             poller: poller.clone(),
             guard: guard.clone(),
         };

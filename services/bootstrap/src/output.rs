@@ -1,4 +1,4 @@
-//! Reads and writes files that hold a token. Each is replaced whole, and is readable by one user alone.
+//! Makes the files that hold a token, and the sockets that act with one. Each is for one user alone.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Write};
@@ -7,7 +7,9 @@ use std::path::Path;
 use std::str::FromStr;
 
 use pillion_schemas::text::quote;
-use pillion_sys::files;
+use pillion_schemas::{Fault, Reason};
+use pillion_sys::{files, sockets};
+use tokio::net::UnixListener;
 
 #[derive(clap::Args)]
 pub(crate) struct OutputArgs {
@@ -18,8 +20,8 @@ pub(crate) struct OutputArgs {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Owner {
-    user: u32,
-    group: Option<u32>,
+    pub(crate) user: u32,
+    pub(crate) group: Option<u32>,
 }
 
 impl FromStr for Owner {
@@ -72,6 +74,26 @@ pub(crate) fn write(path: &Path, contents: &[u8], owner: Option<Owner>) -> io::R
             given.map_err(|error| io::Error::other(format!("--output-owner needs root or CAP_CHOWN: {error}")))?;
         }
         file.write_all(contents)
+    })
+}
+
+/// Writes the file, unless it is already as it should be.
+pub(crate) async fn update(path: &Path, text: String, owner: Option<Owner>) -> Result<(), Fault> {
+    let work = move |path: &Path| match read(path, owner)? {
+        Some(old) if old == text.as_bytes() => Ok(()),
+        _ => write(path, text.as_bytes(), owner),
+    };
+    files::attempt("write", path, work).await
+}
+
+/// Listens on a socket that only `owner`, or else this user, can connect to.
+pub(crate) fn listen(path: &Path, owner: Option<Owner>) -> Result<UnixListener, Fault> {
+    let (user, group) = (owner.map(|owner| owner.user), owner.and_then(|owner| owner.group));
+    let made =
+        path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| sockets::listen(path, 0o600, user, group));
+    made.map_err(|error| {
+        let need = if owner.is_some() { "; --output-owner needs root or CAP_CHOWN" } else { "" };
+        Fault::stalled(Reason::FileError, format!("cannot listen on {}: {error}{need}", path.display()))
     })
 }
 

@@ -23,7 +23,7 @@ use pillion_sys::UsageError;
 
 use host::Host;
 // These parsers are public only for `fuzz/`.
-pub use host::{HostNetwork, default_interface};
+pub use host::HostNetwork;
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:

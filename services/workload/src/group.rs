@@ -7,16 +7,17 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use pillion_runtime::NodeArgs;
+use pillion_schemas::kinds::proxy::ProxySpec;
 use pillion_schemas::kinds::workload::{Label, Volume};
 use pillion_schemas::{Fault, Name, Segment};
 use pillion_sys::{files, sha256};
 
 use crate::NAME;
 
-/// Tasks see the group's sockets at these paths.
+/// Tasks see the group's sockets in this directory.
 pub(crate) const SOCKETS: &str = "/alloc/tmp";
-pub(crate) const GRPC_SOCKET: &str = "/alloc/tmp/consul_grpc.sock";
-pub(crate) const HTTP_SOCKET: &str = "/alloc/tmp/consul_http.sock";
+pub(crate) const GRPC_SOCKET: &str = "consul_grpc.sock";
+pub(crate) const HTTP_SOCKET: &str = "consul_http.sock";
 
 #[derive(Clone)]
 pub(crate) struct RunnerDir {
@@ -101,6 +102,11 @@ impl Group {
 
     pub(crate) fn task_directory(&self, task: &str) -> PathBuf {
         self.directory.join("tasks").join(task)
+    }
+
+    /// No other task sees this socket, through which a proxy acts with its token.
+    pub(crate) fn xds_socket(&self, task: &str) -> PathBuf {
+        self.task_directory(task).join("secrets").join(ProxySpec::RELAY_SOCKET)
     }
 
     pub(crate) async fn tasks_on_disk(&self) -> Result<Vec<String>, Fault> {

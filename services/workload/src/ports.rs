@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr, TcpListener, UdpSocket};
 use std::ops::RangeInclusive;
 
-use pillion_schemas::kinds::workload::{Mapping, Port, WorkloadSpec};
+use pillion_schemas::kinds::workload::{Mapping, Port, Service, WorkloadSpec};
 use pillion_schemas::text::quote;
 use pillion_schemas::{Fault, Reason};
 
@@ -37,11 +37,10 @@ pub(crate) fn addresses(node: &NodeFacts, network: &str) -> Result<Vec<IpAddr>, 
         .with_hint("Correct the port's `host_network`, or give the node agent `--host-network NAME=CIDR`"))
 }
 
-/// A group asks for its spec's ports, and one for each sidecar.
+/// A group asks for its spec's ports, one for each sidecar, and one for each exposed check that names none.
 pub(crate) fn requests(spec: &WorkloadSpec, node: &NodeFacts) -> Result<Requests, Fault> {
     let declared = spec.network.ports.iter().map(|(label, port)| (label.to_string(), port.clone()));
-    let sidecars = spec.services.iter().filter(|service| service.connect.sidecar_service.is_some());
-    let all = declared.chain(sidecars.filter_map(|service| Some((service.proxy_name()?, Port::default()))));
+    let all = declared.chain(spec.services.iter().flat_map(Service::own_ports).map(|label| (label, Port::default())));
     all.map(|(label, port)| Ok((label, Request { addresses: addresses(node, port.network())?, port }))).collect()
 }
 

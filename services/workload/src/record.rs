@@ -38,6 +38,9 @@ pub(crate) struct GroupRecord {
     #[serde(rename = "parts")]
     pub(crate) children: BTreeMap<String, ChildRecord>,
     pub(crate) tasks: BTreeMap<String, TaskRecord>,
+    /// Each of these proxies has been stopped for a restart, and goes on with this count of them.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) restarting: BTreeMap<String, u32>,
     pub(crate) stopping_since: Option<Time>,
     pub(crate) deregistered_at: Option<Time>,
 }
@@ -82,6 +85,9 @@ pub(crate) struct TaskRecord {
     pub(crate) driver: Driver,
     pub(crate) signature: String,
     pub(crate) is_proxy: bool,
+    /// A proxy that 0.1.0 has started is not, and reaches Consul through the group's socket until it is restarted.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) is_relayed: bool,
     pub(crate) kill_timeout: Duration,
     /// This maps each claim's key to the path that the task has mounted.
     pub(crate) volumes: BTreeMap<String, PathBuf>,

@@ -4,11 +4,11 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use pillion_consul::Endpoint;
-use pillion_schemas::kinds::proxy::XdsAddress;
+use pillion_schemas::kinds::proxy::{ProxySpec, XdsAddress};
 use pillion_schemas::kinds::workload::{AddressMode, Check, CheckType, PortRef, Service, WorkloadSpec};
 use serde_json::{Map, Value, json};
 
-use crate::group::{GRPC_SOCKET, Group};
+use crate::group::Group;
 use crate::ports::{self, Ports};
 use crate::record::NodeFacts;
 
@@ -39,6 +39,15 @@ impl Placement<'_> {
             Some(PortRef::Number(number)) => ((None, *number), *number),
             None => ((self.host(), 0), 0),
         };
+        self.address_of(mode, on_host, inner)
+    }
+
+    fn address_of(
+        &self,
+        mode: AddressMode,
+        on_host: (Option<IpAddr>, u16),
+        inner: u16,
+    ) -> Option<(Option<IpAddr>, u16)> {
         match mode {
             AddressMode::Auto | AddressMode::Host => Some(on_host),
             AddressMode::Driver => Some((Some(self.driver?), inner)),
@@ -93,8 +102,10 @@ impl Placement<'_> {
         }
         if service.proxy_name().is_some() {
             spec["admin_bind"] = json!(self.listeners(service)?[0]);
+            (spec["relay"], spec["relay_path"]) = (true.into(), format!("/secrets/{}", ProxySpec::RELAY_SOCKET).into());
             if self.spec.network.is_isolated() {
-                (spec["xds_address"], spec["probe_address"]) = (format!("unix://{GRPC_SOCKET}").into(), json!(grpc?));
+                // A `probe_address` also says that Envoy's ports are not the host's.
+                (spec["xds_address"], spec["probe_address"]) = (json!(grpc?), json!(grpc?));
             }
         }
         let tenancy = &self.consul.tenancy;
@@ -114,7 +125,11 @@ impl Placement<'_> {
         config.extend(sidecar.proxy.config.clone());
         let upstreams = service.upstreams().map(|upstream| {
             let local = upstream.address();
-            json!({"DestinationName": upstream.destination_name, "LocalBindAddress": local.ip(), "LocalBindPort": local.port(), "Datacenter": upstream.datacenter})
+            let mut definition = json!({"DestinationName": upstream.destination_name, "LocalBindAddress": local.ip(), "LocalBindPort": local.port(), "Datacenter": upstream.datacenter});
+            if !upstream.config.is_empty() {
+                definition["Config"] = json!(upstream.config);
+            }
+            definition
         });
         let service_id = self.group.service_id(&service.name);
         let mut checks = vec![json!({"Name": "the service behind the sidecar", "AliasService": service_id})];
@@ -122,14 +137,42 @@ impl Placement<'_> {
             let address = SocketAddr::new(port.ip, port.port);
             checks.push(json!({"Name": "the sidecar listens", "TCP": address, "Interval": "10s"}));
         }
-        Some(json!({
+        let mut definition = json!({
             "Address": port.ip, "Port": port.port, "Checks": checks,
             "Proxy": {
                 "LocalServiceAddress": sidecar.proxy.local_service_address.unwrap_or(Ipv4Addr::LOCALHOST.into()),
                 "LocalServicePort": sidecar.proxy.local_service_port.or(self.inner_port(service)),
                 "Upstreams": Vec::from_iter(upstreams), "Config": config,
             },
-        }))
+        });
+        let paths = self.exposed_paths(service)?;
+        if !paths.is_empty() {
+            definition["Proxy"]["Expose"] = json!({"Paths": paths});
+        }
+        Some(definition)
+    }
+
+    /// Lists the paths that the sidecar serves with no mTLS: those that it names, and those of its exposed checks.
+    fn exposed_paths(&self, service: &Service) -> Option<Vec<Value>> {
+        let path = |path: &str, protocol: &str, local: u16, label: &str| {
+            let listener = self.ports.get(label)?.to;
+            Some(json!({"Path": path, "Protocol": protocol, "LocalPathPort": local, "ListenerPort": listener}))
+        };
+        let proxy = &service.connect.sidecar_service.as_ref()?.proxy;
+        let mut all = Vec::new();
+        for named in &proxy.expose.paths {
+            all.push(path(&named.path, named.protocol.as_str(), named.local_path_port, named.listener_port.as_str())?);
+        }
+        for (index, check) in service.checks.iter().enumerate() {
+            let Some(label) = service.exposed_port(index) else { continue };
+            let local = proxy.local_service_port.or(self.inner_port(service))?;
+            all.push(match &check.path {
+                // Envoy matches a path without its query.
+                Some(target) => path(target.split('?').next()?, "http", local, &label)?,
+                None => path("/grpc.health.v1.Health/Check", "http2", local, &label)?,
+            });
+        }
+        Some(all)
     }
 
     fn check(&self, service: &Service, index: usize, check: &Check) -> Option<Value> {
@@ -142,7 +185,12 @@ impl Placement<'_> {
             return Some(definition);
         }
         let mode = check.address_mode.unwrap_or(AddressMode::Host);
-        let (ip, port) = self.address(mode, check.port.as_ref().or(service.port.as_ref()))?;
+        let (ip, port) = match service.exposed_port(index) {
+            Some(label) => {
+                self.ports.get(&label).and_then(|port| self.address_of(mode, (Some(port.ip), port.port), port.to))
+            }
+            None => self.address(mode, check.port.as_ref().or(service.port.as_ref())),
+        }?;
         let address = SocketAddr::new(ip.or(self.host()).unwrap_or(Ipv4Addr::LOCALHOST.into()), port);
         (definition["Interval"], definition["Timeout"]) =
             (millis(check.interval.0).into(), millis(check.timeout.0).into());
@@ -198,10 +246,7 @@ mod tests {
         let gateway = json!({"name": "edge", "port": "web", "connect": {"gateway": {"ingress": {}}}});
         let (host, bridge) = (registered("host", gateway.clone()), registered("bridge", gateway));
         assert_eq!(json!([host["admin_bind"], host["xds_address"]]), json!(["127.0.0.2:24001", null]));
-        assert_eq!(
-            json!([bridge["admin_bind"], bridge["xds_address"]]),
-            json!(["127.0.0.2:19000", "unix:///alloc/tmp/consul_grpc.sock"])
-        );
+        assert_eq!(json!([bridge["admin_bind"], bridge["xds_address"]]), json!(["127.0.0.2:19000", "127.0.0.1:8502"]));
         assert_eq!(
             [&host, &bridge]
                 .map(|spec| spec["services"][0]["Proxy"]["Config"]["envoy_gateway_no_default_bind"] == true),

@@ -1,7 +1,7 @@
 //! Reads a token, asks what it may do, and gets one through an auth method.
 
 use std::collections::BTreeMap;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use pillion_http::{Response, redacted};
 use pillion_schemas::text::quote;
@@ -24,6 +24,9 @@ pub struct TokenInfo {
     pub expires: Option<Timestamp>,
     #[serde(rename = "CreateTime", default, deserialize_with = "time")]
     created: Option<Timestamp>,
+    /// That of a login's token ends in the login's meta, as JSON.
+    #[serde(rename = "Description", default)]
+    pub description: String,
 }
 
 /// Consul writes times in the server's own zone.
@@ -35,6 +38,11 @@ fn time<'de, D: Deserializer<'de>>(reader: D) -> Result<Option<Timestamp>, D::Er
 }
 
 impl TokenInfo {
+    /// Both ends are by the server's clock, so a wrong clock here does not matter.
+    pub fn lifetime(&self) -> Option<Duration> {
+        Some(self.expires?.after(self.created?))
+    }
+
     pub fn warning(&self, now: Timestamp) -> Option<Warning> {
         let end = self.expires.filter(|end| expiry::is_near(self.created.unwrap_or(now), *end, now))?;
         let message = format!("the token with the accessor {} expires on {end}", self.accessor);

@@ -7,10 +7,12 @@ use pillion_consul::{Consul, GrpcArgs, GrpcEndpoint, is_older};
 use pillion_schemas::kinds::proxy::{ProxySpec, Xds, XdsAddress};
 use pillion_schemas::{Fault, Reason};
 use pillion_sys::{files, text};
-use pillion_tls::{Certificate, GrpcTls, Identity, Tls, pem};
+use pillion_tls::{Certificate, GrpcTls, Identity, pem};
 use secrecy::ExposeSecret;
 
+use crate::dialer::Dialer;
 use crate::probe::{ProbeDepth, XdsProbe, XdsResources};
+use crate::relay::Target;
 
 /// The settings with which a probe has reached Consul's xDS server, and which Envoy is therefore given.
 pub struct XdsConnection {
@@ -32,10 +34,15 @@ pub struct XdsConnector<'a> {
     pub endpoint: GrpcEndpoint,
 }
 
-impl XdsConnector<'_> {
+impl<'a> XdsConnector<'a> {
+    /// Finds the port that the spec, the flags or else the agent name.
+    pub async fn find(consul: &'a Consul, grpc: &'a GrpcArgs, spec: &'a ProxySpec) -> Result<Self, Fault> {
+        Ok(Self { consul, grpc, spec, endpoint: grpc.endpoint(consul, spec.xds_address.as_ref()).await? })
+    }
+
     /// Probes the port with all that the bootstrap will hold.
     pub async fn connect(&self, depth: ProbeDepth<'_>) -> Result<XdsConnection, Fault> {
-        let address = self.spec.probe_address.as_ref().unwrap_or(&self.endpoint.address);
+        let address = self.address();
         let speaks_tls = [&self.endpoint.address, address].into_iter().find_map(|address| match address {
             XdsAddress::Tcp { tls, .. } => Some(*tls),
             XdsAddress::Unix(_) => None,
@@ -52,8 +59,22 @@ impl XdsConnector<'_> {
             Err(fault) if may_use_plaintext && fault.reason == Reason::SchemeMismatch => {
                 self.probe(address, None, depth).await
             }
+            Err(fault) if fault.reason == Reason::GrpcUnreachable && self.is_socket_elsewhere() => Err(fault.with_hint(
+                "If only Envoy sees the socket at that path, say where this program reaches the port: `-probe-addr`, or the proxy's `probe_address`",
+            )),
             connection => connection,
         }
+    }
+
+    /// Finds out how a relay on this machine can reach the port.
+    pub async fn target(&self) -> Result<Target, Fault> {
+        let tls = self.connect(ProbeDepth::Connection).await?.tls;
+        Ok(Target { address: self.address().clone(), tls })
+    }
+
+    /// Returns where this program reaches the port.
+    fn address(&self) -> &XdsAddress {
+        self.spec.probe_address.as_ref().unwrap_or(&self.endpoint.address)
     }
 
     async fn probe(
@@ -62,22 +83,23 @@ impl XdsConnector<'_> {
         mut tls: Option<GrpcTls>,
         depth: ProbeDepth<'_>,
     ) -> Result<XdsConnection, Fault> {
-        let at = &match address {
-            XdsAddress::Tcp { address, .. } => address.to_string(),
-            unix => unix.to_string(),
-        };
-        let client = tls.as_ref().map(|tls| Tls::like_envoy(tls, at));
+        let dialer = &Dialer::new(address, tls.as_ref());
         let (consul, token, versions) = (self.consul, self.consul.token().await?, &self.versions());
-        let probe = XdsProbe { consul, address, at, tls: client.clone(), token: token.as_ref(), versions, depth };
+        let probe = XdsProbe { consul, dialer, token: token.as_ref(), versions, depth };
         let (xds, missing) = probe.run().await?;
         // The key may be there for the HTTP API alone, which Envoy has no business with.
-        if let (Some(tls), Some(client)) = (&mut tls, &client)
+        if let (Some(tls), Some(client)) = (&mut tls, &dialer.tls)
             && !client.was_asked_for_a_certificate()
         {
             tls.identity = None;
         }
-        let certificates = client.map(|client| client.certificates()).unwrap_or_default();
+        let certificates = dialer.tls.as_ref().map(|client| client.certificates()).unwrap_or_default();
         Ok(XdsConnection { endpoint: self.endpoint.clone(), tls, xds, certificates, missing })
+    }
+
+    fn is_socket_elsewhere(&self) -> bool {
+        let is_missing = matches!(self.address(), XdsAddress::Unix(path) if !Path::new(path).exists());
+        is_missing && self.spec.probe_address.is_none()
     }
 
     /// Lists the versions of xDS that the port may speak, the likeliest first.

@@ -1,4 +1,4 @@
-//! The protobuf messages of xDS, with only the fields that the probe and the tests' xDS translator use.
+//! The protobuf messages of xDS, with only the fields that the probe, the relay and the xDS translator use.
 
 use std::collections::BTreeMap;
 
@@ -54,6 +54,8 @@ pub struct DiscoveryRequest {
     pub type_url: String,
     #[prost(string, tag = "5")]
     pub response_nonce: String,
+    #[prost(message, optional, tag = "6")]
+    pub error_detail: Option<ErrorDetail>,
 }
 
 /// A response of xDS v2, which holds every resource of its type.
@@ -83,6 +85,15 @@ pub struct DeltaDiscoveryRequest {
     pub initial_resource_versions: BTreeMap<String, String>,
     #[prost(string, tag = "6")]
     pub response_nonce: String,
+    #[prost(message, optional, tag = "7")]
+    pub error_detail: Option<ErrorDetail>,
+}
+
+/// Says why Envoy has rejected a response.
+#[derive(Message)]
+pub struct ErrorDetail {
+    #[prost(string, tag = "2")]
+    pub message: String,
 }
 
 /// A response of delta xDS v3, which holds only what has changed.

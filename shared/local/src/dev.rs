@@ -1,11 +1,14 @@
 //! The processes of `pillion dev`: NATS, Consul, and every service as a child of the running program.
 
-use std::path::Path;
+use std::ffi::OsStr;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::time::Duration;
 
 use anyhow::Context;
 
-use crate::{ConsulAgent, NatsServer, Process, Scratch, command};
+use crate::{ConsulAgent, NatsServer, Process, Scratch, XdsTranslator, command};
 
 /// These are the scopes that the stack serves. The datacenter is a dev agent's own.
 pub const NODE: &str = "dev";
@@ -15,6 +18,8 @@ pub const PLUGIN: &str = "dir";
 /// Fields are dropped in this order, so the directory goes last.
 pub struct DevStack {
     pub services: Vec<Process>,
+    /// A current Envoy cannot be configured by a Consul before 1.10 without it.
+    translator: Option<XdsTranslator>,
     pub consul: ConsulAgent,
     pub nats: NatsServer,
     pub scratch: Scratch,
@@ -24,7 +29,56 @@ impl DevStack {
     pub fn new(nats_program: &Path, consul_program: &Path) -> anyhow::Result<Self> {
         let scratch = Scratch::new("pillion-dev-")?;
         let nats = NatsServer::new(nats_program, scratch.path())?;
-        Ok(Self { services: Vec::new(), consul: ConsulAgent::new(consul_program, scratch.path())?, nats, scratch })
+        let consul = ConsulAgent::new(consul_program, scratch.path())?;
+        Ok(Self { services: Vec::new(), translator: None, consul, nats, scratch })
+    }
+
+    /// Makes `envoy` usable by name, beside `pillion` and `consul`, and lets Consul configure it.
+    pub async fn add_envoy(&mut self, envoy: &Path) -> anyhow::Result<()> {
+        std::fs::create_dir(self.programs())?;
+        for (name, program) in
+            [("envoy", envoy), ("consul", &self.consul.program), ("pillion", &std::env::current_exe()?)]
+        {
+            std::os::unix::fs::symlink(std::path::absolute(program)?, self.programs().join(name))?;
+        }
+        if self.consul.version()? < [1, 10, 0] {
+            self.translator = Some(XdsTranslator::start(self.consul.grpc_address()).await?);
+        }
+        Ok(())
+    }
+
+    fn programs(&self) -> PathBuf {
+        self.scratch.path().join("bin")
+    }
+
+    fn grpc_address(&self) -> SocketAddr {
+        self.translator.as_ref().map_or(self.consul.grpc_address(), XdsTranslator::address)
+    }
+
+    /// Lists the variables that lead a program to this stack.
+    fn variables(&self) -> [(&'static str, String); 3] {
+        let (http, grpc) = (self.consul.address().to_string(), self.grpc_address().to_string());
+        [("NATS_URL", self.nats.url()), ("CONSUL_HTTP_ADDR", http), ("CONSUL_GRPC_ADDR", grpc)]
+    }
+
+    /// Returns lines for a shell, after which it works with this stack.
+    pub fn exports(&self) -> String {
+        let mut lines = Vec::from(self.variables().map(|(name, value)| format!("export {name}={value}")));
+        if self.programs().exists() {
+            let quoted = self.programs().display().to_string().replace('\'', r"'\''");
+            lines.push(format!("export PATH='{quoted}':\"$PATH\""));
+        }
+        lines.join("\n")
+    }
+
+    /// Makes a command that runs as it would in such a shell.
+    pub fn command(&self, program: &OsStr) -> anyhow::Result<Command> {
+        let usual = std::env::var_os("PATH").unwrap_or_default();
+        let path = std::env::join_paths([self.programs()].into_iter().chain(std::env::split_paths(&usual)))?;
+        let mut given = command(program);
+        given.envs(self.variables()).env("PATH", path);
+        pillion_sys::signal_when_orphaned(&mut given, crate::Signal::TERM);
+        Ok(given)
     }
 
     pub async fn start_services(&mut self) -> anyhow::Result<()> {
@@ -57,10 +111,9 @@ impl DevStack {
         let directory = self.scratch.path();
         let mut service = command(std::env::current_exe().context("cannot find pillion's own program")?);
         service.arg("serve").args(arguments);
-        service
-            .env("NATS_URL", self.nats.url())
-            .env("CONSUL_HTTP_ADDR", self.consul.address().to_string())
-            .env("PILLION_NODE", NODE);
+        // Only the translator has to be named. With no address, a service asks the agent, and so learns its version.
+        let is_needed = |(name, _): &(&str, String)| *name != "CONSUL_GRPC_ADDR" || self.translator.is_some();
+        service.envs(self.variables().into_iter().filter(is_needed)).env("PILLION_NODE", NODE);
         service.env("PILLION_STATE_DIR", directory.join("state")).env("PILLION_SECRETS_DIR", directory.join("secrets"));
         Process::start(name, service, directory)
     }

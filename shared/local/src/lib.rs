@@ -9,12 +9,10 @@ mod process;
 pub mod provision;
 mod scratch;
 mod servers;
-#[cfg(feature = "xds-translator")]
 mod xds_translator;
 
 pub use port::Port;
 pub use process::{Process, Signal, command};
 pub use scratch::Scratch;
 pub use servers::{ConsulAgent, NatsServer};
-#[cfg(feature = "xds-translator")]
 pub use xds_translator::XdsTranslator;

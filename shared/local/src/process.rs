@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
 pub use rustix::process::Signal;
-use rustix::process::{Pid, getpid, getppid, kill_process, set_parent_process_death_signal};
+use rustix::process::{Pid, kill_process};
 
 const POLL: Duration = Duration::from_millis(10);
 const START_TIMEOUT: Duration = Duration::from_secs(60);
@@ -110,7 +110,6 @@ pub(crate) fn last_lines(text: &str) -> String {
 }
 
 /// Spawns a child that gets SIGTERM when this process ends, even by SIGKILL.
-#[expect(unsafe_code, reason = "the signal can only be asked for between fork and exec")]
 pub(crate) fn spawn_dying_with_parent(mut command: Command) -> io::Result<Child> {
     type Job = (Command, mpsc::Sender<io::Result<Child>>);
     // The kernel sends the signal when the spawning *thread* ends, so that must be one that never does.
@@ -123,14 +122,7 @@ pub(crate) fn spawn_dying_with_parent(mut command: Command) -> io::Result<Child>
         });
         jobs
     });
-    let parent = getpid();
-    // SAFETY: the closure makes two system calls, and neither allocates nor takes a lock.
-    unsafe {
-        command.pre_exec(move || {
-            set_parent_process_death_signal(Some(Signal::TERM))?;
-            if getppid() == Some(parent) { Ok(()) } else { Err(io::ErrorKind::Interrupted.into()) }
-        });
-    }
+    pillion_sys::signal_when_orphaned(&mut command, Signal::TERM);
     let (reply, spawned) = mpsc::channel();
     SPAWNER.send((command, reply)).map_err(|_| io::Error::other("the thread that starts processes is gone"))?;
     spawned.recv().map_err(io::Error::other)?

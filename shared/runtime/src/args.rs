@@ -7,7 +7,7 @@ use std::time::Duration;
 use clap::{Args, FromArgMatches};
 use pillion_bus::NatsArgs;
 use pillion_schemas::Segment;
-use pillion_sys::{LogArgs, UsageError, period};
+use pillion_sys::{LogArgs, UsageError, listen_address, period};
 
 /// Reads the command line of a service's own program, which has the service's flags and those for NATS.
 pub fn parse_program<A: clap::Args>(name: &'static str, about: &'static str) -> (NatsArgs, A) {
@@ -68,13 +68,4 @@ impl NodeArgs {
         let root = root.ok_or_else(|| UsageError("there is no home directory; set --state-dir".into()))?;
         Ok(std::path::absolute(root)?.join(service))
     }
-}
-
-fn listen_address(text: &str) -> Result<SocketAddr, String> {
-    let full = match text.split_once(':') {
-        Some(("", port)) => format!("0.0.0.0:{port}"),
-        Some(("localhost", port)) => format!("127.0.0.1:{port}"),
-        _ => text.into(),
-    };
-    full.parse().map_err(|_| "expected IP:PORT or :PORT".into())
 }

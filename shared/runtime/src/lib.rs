@@ -28,6 +28,7 @@ mod store;
 pub use args::{NodeArgs, ServiceArgs, parse_program};
 pub use engine::{Live, Resources};
 pub use environment::{Clock, Environment, Random};
+pub use http::{Probes, serve_probes};
 pub use manager::{Manager, Selector};
 pub use permissions::{MONITOR, Permissions};
 pub use queue::{Waiters, Waker};

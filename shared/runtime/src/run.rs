@@ -2,11 +2,9 @@
 
 use std::process::ExitCode;
 
-use anyhow::Context;
 use pillion_bus::{Bus, NatsArgs};
 use pillion_schemas::Segment;
 use pillion_sys::{Secrets, UsageError, run_until_signal};
-use tokio::net::TcpListener;
 
 use crate::{Clock, Environment, NodeArgs, Random, Runtime, ServiceArgs, http};
 
@@ -43,9 +41,7 @@ async fn start(
     let environment = Environment { bus, clock: Clock::System, random: Random::default() };
     let runtime = Runtime::new(name, environment, args.resync, Secrets::new(args.secrets_dir.clone()));
     if let Some(address) = args.http {
-        let listener =
-            TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address} (--http)"))?;
-        tokio::spawn(http::serve(listener, runtime.clone()));
+        http::serve_probes(address, runtime.clone()).await?;
     }
     tracing::info!(version = env!("CARGO_PKG_VERSION"), "pillion-{name} started");
     Ok(runtime)

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use pillion_schemas::{Fault, Reason};
@@ -56,4 +56,11 @@ pub fn draft_of(path: &Path) -> PathBuf {
 
 fn sync_parent(path: &Path) -> io::Result<()> {
     File::open(path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new(".")))?.sync_all()
+}
+
+/// A file's stamp changes when it is replaced, written, removed, or given another owner or mode.
+pub type Stamp = Option<(u64, i64, i64)>;
+
+pub fn stamp(path: &Path) -> Stamp {
+    fs::metadata(path).ok().map(|metadata| (metadata.ino(), metadata.ctime(), metadata.ctime_nsec()))
 }

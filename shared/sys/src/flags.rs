@@ -1,6 +1,7 @@
 //! The flags that every program reads in the same way: logging, durations, booleans and paths.
 
 use std::convert::Infallible;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -48,4 +49,14 @@ pub fn boolean(text: &str) -> Result<bool, &'static str> {
 /// Reads a path. Unlike clap's own parser, this lets a variable be empty.
 pub fn optional_path(text: &str) -> Result<PathBuf, Infallible> {
     Ok(text.into())
+}
+
+/// Reads an address to listen on.
+pub fn listen_address(text: &str) -> Result<SocketAddr, String> {
+    let full = match text.split_once(':') {
+        Some(("", port)) => format!("0.0.0.0:{port}"),
+        Some(("localhost", port)) => format!("127.0.0.1:{port}"),
+        _ => text.into(),
+    };
+    full.parse().map_err(|_| "expected IP:PORT or :PORT".into())
 }

@@ -1,9 +1,11 @@
 //! From `main` to the exit code: logging, the executor and signals.
 
 use std::io::IsTerminal;
-use std::process::ExitCode;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitCode};
 use std::time::Duration;
 
+use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
@@ -49,7 +51,20 @@ pub fn stop_signal() -> std::io::Result<impl Future<Output = ()> + use<>> {
     })
 }
 
-fn start_logging(args: &LogArgs) {
+/// Has the child that `command` starts get `signal` when the thread that starts it ends, even by SIGKILL.
+#[expect(unsafe_code, reason = "the signal can only be asked for between fork and exec")]
+pub fn signal_when_orphaned(command: &mut Command, signal: Signal) {
+    let parent = getpid();
+    // SAFETY: the closure makes two system calls, and neither allocates nor takes a lock.
+    unsafe {
+        command.pre_exec(move || {
+            set_parent_process_death_signal(Some(signal))?;
+            if getppid() == Some(parent) { Ok(()) } else { Err(std::io::ErrorKind::Interrupted.into()) }
+        });
+    }
+}
+
+pub fn start_logging(args: &LogArgs) {
     // Libraries stay silent: their debug lines can hold headers and credentials.
     let ours = Targets::new().with_target("pillion", args.log_level);
     let lines =

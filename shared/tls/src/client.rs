@@ -36,8 +36,14 @@ pub struct Identity {
     pub key: SecretString,
 }
 
+impl PartialEq for Identity {
+    fn eq(&self, other: &Self) -> bool {
+        self.certificate == other.certificate && self.key.expose_secret() == other.key.expose_secret()
+    }
+}
+
 /// Envoy is given this PEM for a gRPC port that speaks TLS.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct GrpcTls {
     pub ca: String,
     pub identity: Option<Identity>,

@@ -3,6 +3,7 @@
 mod access;
 mod audit;
 mod pins;
+mod sidecar;
 
 use std::collections::BTreeSet;
 use std::process::Command;

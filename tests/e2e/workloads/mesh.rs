@@ -1,10 +1,13 @@
 //! Sidecars, gateways and native tasks.
 
-use pillion_tests::{FakeAds, Mesh, World, assert_has, eventually, until};
+use std::collections::BTreeSet;
+
+use futures::StreamExt;
+use pillion_tests::{FakeAds, Mesh, PATIENCE, Service, World, assert_has, eventually, until};
 use serde_json::{Value, json};
 
 use super::images::{self, REAL_ENVOY, WITH_CONSUL};
-use super::site::{Site, is_lacking, output};
+use super::site::{Services, Site, is_lacking, output};
 use super::{mapped, task};
 use crate::repository;
 
@@ -27,11 +30,12 @@ async fn in_the_example_a_request_crosses_mtls_until_an_intention_denies_it() {
 
     let example = pillion_files::File::open(&repository("examples/mesh/groups.yaml")).unwrap();
     let mut groups = Vec::from_iter(example.items().map(|item| item.value.clone()));
+    let mut tokens = Vec::new();
     for group in &mut groups {
         group["spec"]["tasks"][0]["config"]["image"] = images::TOOLS.into();
         group["spec"]["shutdown_delay"] = "0s".into();
         let service = &mut group["spec"]["services"][0];
-        world.service_identity(service["name"].as_str().unwrap()).await;
+        tokens.push(world.service_identity(service["name"].as_str().unwrap()).await);
         service["token"] = service["name"].clone();
         service["connect"]["sidecar_task"] = json!({"resources": {"memory": 96}});
     }
@@ -49,6 +53,18 @@ async fn in_the_example_a_request_crosses_mtls_until_an_intention_denies_it() {
         !super::fetch(&mapped(&menu, "connect-proxy-menu")).await.is_ok_and(|page| page == "soup"),
         "it answers without TLS"
     );
+
+    // Both tokens are replaced and revoked, which no request and no Envoy notices.
+    let page_count = async || site.logs(&world, "visitor", "client").await.out.matches("soup").count();
+    let (said, envoy) =
+        (site.logs(&world, "visitor", "client").await.out, output(&format!("docker ps -qf name={sidecar}")));
+    for (name, old) in ["menu", "visitor"].into_iter().zip(&tokens) {
+        world.rotate(name, old).await;
+    }
+    until("more pages", async || page_count().await >= said.matches("soup").count() + 3).await;
+    assert!(!site.logs(&world, "visitor", "client").await.out[said.len()..].contains("refused"));
+    assert_eq!(output(&format!("docker ps -qf name={sidecar}")), envoy);
+
     world.consul.deny("visitor", "menu").await;
     site.until_it_says(&world, "visitor", "client", "refused").await;
     world.consul.allow("visitor", "menu").await;
@@ -97,22 +113,23 @@ async fn a_real_envoy_reaches_the_xds_server_as_a_sidecar_and_as_a_gateway() {
         until(name, async || ads.token_of_envoy(&proxy).as_deref() == token.as_str()).await;
         statuses.push(status);
     }
-    assert!(site.state.join("workload/groups/sidecar/sockets/consul_grpc.sock").as_os_str().len() > 130);
-    assert!(!site.state.join("workload/groups/sidecar/sockets/consul_http.sock").exists());
+    let socket = site.state.join("workload/groups/sidecar/tasks/connect-proxy-web/secrets/xds.sock");
+    assert!(socket.exists() && socket.as_os_str().len() > 130);
+    assert_eq!(site.state.join("workload/groups/sidecar/sockets").read_dir().unwrap().count(), 0);
     let admin = format!("http://127.0.0.2:{}/server_info", statuses[2]["result"]["ports"]["web"]["port"]);
     assert_has(
         pillion_tests::http(reqwest::Method::GET, &admin, "", String::new()).await.unwrap().1,
         r#""concurrency": 1"#,
     );
 
-    // A new token makes a new bootstrap, which restarts the sidecar and nothing else.
+    // A new token restarts nothing.
     let inspect = || {
         output(&format!("docker inspect pillion-{}-connect-proxy-web", statuses[0]["result"]["id"].as_str().unwrap()))
     };
     let (before, app) = (inspect(), site.logs(&world, "sidecar", "app").await.exits(0).out);
     let newer = world.token("mesh", &format!("{rules}\n")).await["SecretID"].take();
     until("the new token at the xDS server", async || ads.has_envoy_with(newer.as_str().unwrap())).await;
-    until("a new sidecar", async || inspect().contains(r#""Running": true"#) && inspect()[..80] != before[..80]).await;
+    assert!(inspect().contains(r#""Running": true"#) && inspect()[..80] == before[..80]);
     assert_eq!(site.logs(&world, "sidecar", "app").await.out, app);
     assert!(![before, services.runner.log()].iter().any(|text| text.contains(token.as_str().unwrap())));
 
@@ -124,6 +141,91 @@ async fn a_real_envoy_reaches_the_xds_server_as_a_sidecar_and_as_a_gateway() {
     assert_has(inspect(), r#""Running": true"#);
     world.write("secrets/mesh", newer.as_str().unwrap());
     world.cli(&["delete", "workload", "n1", "--all", "-y", "--wait"], "").await.exits(0);
+}
+
+/// The services of a node, and a resolver, on a mesh that has no ACLs.
+async fn start_in_a_mesh(world: &World, site: &Site, mesh: &Mesh) -> (Services, Service) {
+    images::build(REAL_ENVOY).await;
+    futures::join!(
+        site.start_with(world, |service| service.with("CONSUL_GRPC_ADDR", mesh.grpc_address())),
+        world.service("resolver", &["resolver"]).up()
+    )
+}
+
+fn group_with_sidecar(mut service: Value, tasks: Value) -> Value {
+    service["connect"]["sidecar_task"] = json!({"config": {"image": REAL_ENVOY}});
+    json!({"network": {"mode": "bridge", "ports": {"metrics": {}}}, "services": [service], "tasks": tasks, "shutdown_delay": "0s"})
+}
+
+#[tokio::test]
+async fn a_change_that_restarts_every_envoy_takes_one_at_a_time_and_is_counted() {
+    if is_lacking() {
+        return;
+    }
+    let world = World::with_consul().await;
+    let (mesh, site) = (Mesh::on(&world).await, Site::new(&world, "n1").await);
+    let _services = start_in_a_mesh(&world, &site, &mesh).await;
+    let spec = group_with_sidecar(
+        json!({"name": "web", "port": 80, "connect": {"sidecar_service": {}}}),
+        json!([task("app", "exec", "exec sleep 1h")]),
+    );
+    let keys = ["workload.n1.a", "workload.n1.b", "workload.n1.c"];
+    futures::future::join_all(keys.map(|key| world.bus.apply_until(key, &spec, "ready"))).await;
+
+    let mut announced = world.bus.0.subscribe("pillion.status.proxy.>").await.unwrap();
+    world.bus.apply_until("node.n1.agent", &json!({"meta": {"connect.log_level": "warn"}}), "ready").await;
+    let (mut away, mut back) = (BTreeSet::new(), BTreeSet::new());
+    while back.len() < keys.len() {
+        let message = tokio::time::timeout(PATIENCE, announced.next()).await.unwrap().unwrap();
+        let status: Value = serde_json::from_slice(&message.payload).unwrap();
+        if status["result"]["accepted"] != true {
+            away.insert(message.subject);
+        } else if away.remove(&message.subject) {
+            back.insert(message.subject);
+        }
+        assert!(away.len() <= 1, "{away:?} are away at once");
+    }
+    for key in keys {
+        let is_counted = |status: &Value| status["result"]["tasks"]["connect-proxy-web"]["restarts"] == 1;
+        let status = world.bus.status_where(key, |status| status["state"] == "ready" && is_counted(status)).await;
+        assert_eq!(status["result"]["tasks"]["app"]["restarts"], 0);
+    }
+    world.cli(&["delete", "workload", "n1", "--all", "-y", "--wait"], "").await.exits(0);
+}
+
+#[tokio::test]
+async fn exposed_paths_and_checks_reach_a_task_on_loopback_and_an_upstream_keeps_its_config() {
+    if is_lacking() {
+        return;
+    }
+    let world = World::with_consul().await;
+    let (mesh, site) = (Mesh::on(&world).await, Site::new(&world, "n1").await);
+    let _services = start_in_a_mesh(&world, &site, &mesh).await;
+    let upstream = json!({"destination_name": "db", "local_bind_port": 5432, "config": {"connect_timeout_ms": 1234}});
+    let path = json!({"path": "/metrics", "local_path_port": 8080, "listener_port": "metrics"});
+    let proxy = json!({"upstreams": [upstream], "expose": {"paths": [path]}});
+    let check =
+        json!({"name": "health", "type": "http", "path": "/health", "interval": "1s", "timeout": "1s", "expose": true});
+    let service =
+        json!({"name": "web", "port": 8080, "checks": [check], "connect": {"sidecar_service": {"proxy": proxy}}});
+    let app = "echo 1 > /local/health; echo 2 > /local/metrics; echo 3 > /local/index.html; exec busybox httpd -f -p 127.0.0.1:8080 -h /local";
+    let spec = group_with_sidecar(service, json!([task("app", "docker", app)]));
+    let status = world.bus.apply_until("workload.n1.web", &spec, "ready").await;
+
+    let get = async |path| {
+        let url = format!("http://{}{path}", mapped(&status, "metrics"));
+        pillion_tests::http(reqwest::Method::GET, &url, "", String::new()).await.ok()
+    };
+    until("the exposed path", async || get("/metrics").await == Some((200, "2\n".into()))).await;
+    assert_eq!(get("/").await.unwrap().0, 404);
+    let id = format!("_pillion-{}-web", status["result"]["id"].as_str().unwrap());
+    until("the check to pass", async || {
+        world.consul.get("agent/checks").await[format!("{id}.0")]["Status"] == "passing"
+    })
+    .await;
+    let registered = world.consul.get(&format!("agent/service/{id}-sidecar-proxy")).await;
+    assert_eq!(registered["Proxy"]["Upstreams"][0]["Config"]["connect_timeout_ms"], 1234);
+    world.bus.delete_and_wait("workload.n1.web").await;
 }
 
 #[tokio::test]

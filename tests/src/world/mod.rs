@@ -198,6 +198,24 @@ impl World {
         token
     }
 
+    /// Gives the service `name` a new token in its secret, and revokes the `old` one at once.
+    pub async fn rotate(&self, name: &str, old: &Value) -> Value {
+        let new = self.service_identity(name).await;
+        self.revoke(old).await;
+        new
+    }
+
+    pub async fn revoke(&self, token: &Value) {
+        self.consul.delete(&format!("acl/token/{}", token["AccessorID"].as_str().unwrap())).await;
+    }
+
+    /// Has the agent, from its next start, be a server that remembers its state.
+    pub fn keep_consuls_data(&mut self) {
+        let data = self.path("consul-data");
+        let more = json!({"data_dir": data, "server": true, "bootstrap_expect": 1, "connect": {"enabled": true}, "performance": {"raft_multiplier": 1}});
+        self.agent.config.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+    }
+
     pub fn directory(&self) -> &Path {
         self.scratch.path()
     }

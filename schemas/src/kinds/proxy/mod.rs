@@ -46,6 +46,7 @@ impl Kind for Proxy {
         Invalid::unless(spec.proxy_id.is_some() || proxies.len() <= 1, || {
             format!("set `proxy_id` to say which proxy gets the bootstrap: {}", proxies.join(", "))
         })?;
+        spec.check_relay()?;
         spec.check_listeners(spec.bootstrapped().as_deref())
     }
 }
@@ -84,10 +85,20 @@ pub struct ProxySpec {
     /// Where Envoy serves `/ready`. By default nowhere, or for an ingress gateway, `127.0.0.1:8443` (443 if the agent was asked, and is older than 1.9).
     #[serde(default, skip_serializing_if = "is_default")]
     pub ready_bind: Option<Bind>,
+    /// Whether Envoy reaches Consul through the service, at a socket beside its bootstrap. The file then holds no secret, and a new token needs no restart.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub relay: bool,
+    /// Where Envoy sees that socket, if its container has it elsewhere. By default, where it is on the node.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub relay_path: Option<String>,
 }
 
 impl ProxySpec {
     pub const DEFAULT_ADMIN: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 19000);
+    /// The relay's socket has this name, beside the bootstrap.
+    pub const RELAY_SOCKET: &str = "xds.sock";
+    /// Linux takes no longer path for a socket.
+    pub const MAX_SOCKET_PATH: usize = 107;
 
     pub fn check_services(&self) -> Result<(), Invalid> {
         let mut identities = BTreeSet::new();
@@ -102,6 +113,17 @@ impl ProxySpec {
             checked.map_err(|e| e.within(format_args!("services[{index}]")))?;
         }
         Ok(())
+    }
+
+    fn check_relay(&self) -> Result<(), Invalid> {
+        Invalid::unless(!self.relay || self.bootstrapped().is_some(), || {
+            "`relay` is for a proxy or a gateway, and none is among the services".into()
+        })?;
+        let Some(path) = &self.relay_path else { return Ok(()) };
+        Invalid::unless(self.relay, || "`relay_path` goes with `relay: true`".into())?;
+        Invalid::unless(path.starts_with('/') && path.len() <= Self::MAX_SOCKET_PATH, || {
+            format!("`relay_path` must be absolute, and have {} bytes at most", Self::MAX_SOCKET_PATH)
+        })
     }
 
     /// Refuses two listeners on one port, if the proxy `id` is among the services.
@@ -150,6 +172,15 @@ pub struct ProxyResult {
     /// The agent's version, if it was asked.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub consul_version: Option<String>,
+    /// With `relay`: the relay's socket, on the node.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub socket: Option<String>,
+    /// With `relay`: whether an Envoy has a stream to Consul.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub connected: Option<bool>,
+    /// With `relay`: whether that Envoy has accepted its configuration.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub accepted: Option<bool>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

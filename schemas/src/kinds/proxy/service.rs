@@ -47,6 +47,10 @@ impl Service {
         self.id.as_ref().or(self.name.as_ref()).map_or("", ConsulName::as_str)
     }
 
+    pub fn name(&self) -> &str {
+        self.name.as_ref().map_or("", ConsulName::as_str)
+    }
+
     pub fn sidecar(&self) -> Option<&Self> {
         self.connect.as_ref()?.sidecar_service.as_deref()
     }
@@ -67,7 +71,7 @@ impl Service {
 
     /// Lists each id that this definition creates, with its service's name.
     pub fn names(&self) -> impl Iterator<Item = (String, String)> + use<> {
-        let name = self.name.as_ref().map_or("", ConsulName::as_str);
+        let name = self.name();
         let of_sidecar = self.sidecar().and_then(|sidecar| sidecar.name.as_ref());
         let of_sidecar = of_sidecar.map_or_else(|| format!("{name}-sidecar-proxy"), ToString::to_string);
         self.ids().zip([name.to_owned(), of_sidecar])

@@ -1,5 +1,6 @@
 //! `workload`: a task group on one node. Its fields are named as in a Nomad group.
 
+mod expose;
 mod network;
 mod service;
 mod task;
@@ -12,6 +13,7 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use expose::{Expose, ExposedPath, ExposedProtocol};
 pub use network::{Dns, Mode, Network, Port};
 pub use service::{AddressMode, Check, CheckType, Connect, PortRef, Service, Upstream};
 pub use task::{Config, Driver, NetworkMode, Resources, SidecarTask, Task, VolumeMount};

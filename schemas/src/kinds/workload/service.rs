@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::task::check_text;
-use super::{Label, SidecarTask, Span, Task, WorkloadSpec};
+use super::{Expose, Label, SidecarTask, Span, Task, WorkloadSpec};
 use crate::kinds::consul_shape::check_meta;
 use crate::kinds::{ConsulName, is_default};
 use crate::{Invalid, SecretName};
@@ -106,6 +106,9 @@ pub struct Check {
     /// By default, the service's.
     #[serde(default, skip_serializing_if = "is_default")]
     pub task: Option<Label>,
+    /// Whether the check goes through the sidecar, for a task that listens only on loopback. `port` is then the sidecar's, and by default a dynamic one.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub expose: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -157,6 +160,8 @@ pub struct Proxy {
     #[serde(default, skip_serializing_if = "is_default")]
     pub upstreams: Vec<Upstream>,
     #[serde(default, skip_serializing_if = "is_default")]
+    pub expose: Expose,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub config: Map<String, Value>,
 }
 
@@ -169,6 +174,8 @@ pub struct Upstream {
     pub local_bind_address: Option<IpAddr>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub datacenter: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub config: Map<String, Value>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -221,6 +228,7 @@ impl Service {
         })?;
         self.task.iter().try_for_each(|task| group.check_task(task)).map_err(|e| e.within("task"))?;
         self.check_connect(group).map_err(|e| e.within("connect"))?;
+        self.check_exposed(group)?;
         Invalid::unless(self.checks.len() <= 16, || "it may have 16 checks".into())?;
         self.checks.iter().enumerate().try_for_each(|(index, check)| {
             check.check(self, group, owner).map_err(|e| e.within(format_args!("checks[{index}]")))

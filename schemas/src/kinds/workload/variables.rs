@@ -48,7 +48,9 @@ impl Service {
                     upstream.destination_name = name;
                 }
                 texts.extend(&mut upstream.datacenter);
+                fill_config(&mut upstream.config, &mut fill);
             }
+            texts.extend(sidecar.proxy.expose.paths.iter_mut().map(|exposed| &mut exposed.path));
         }
         if let Some(gateway) = &mut copy.connect.gateway {
             fill_config(&mut gateway.proxy.config, &mut fill);
@@ -67,8 +69,8 @@ impl Service {
             used.extend(names.map(|(name, _)| name.to_owned()));
             String::new()
         });
-        let sidecars = group.services.iter().filter(|service| service.connect.sidecar_service.is_some());
-        let ports = group.network.ports.keys().map(ToString::to_string).chain(sidecars.filter_map(Self::proxy_name));
+        let ports =
+            group.network.ports.keys().map(ToString::to_string).chain(group.services.iter().flat_map(Self::own_ports));
         let ports = BTreeSet::from_iter(ports.map(|label| variable(&label)));
         let upstreams = group.services.iter().flat_map(Self::upstreams).map(|one| one.destination_name.as_str());
         let upstreams = BTreeSet::from_iter(upstreams.filter(|name| !name.contains("${")).map(variable));

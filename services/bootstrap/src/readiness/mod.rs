@@ -114,6 +114,11 @@ impl AccessReview {
         (!rules.is_empty()).then(|| Warning::new(Reason::TokenDenied, message))
     }
 
+    /// Consul says nothing to a gateway that has no entry yet.
+    pub(crate) fn may_be_silent(&self, proxy: &Registration) -> bool {
+        proxy.is_gateway() && self.destinations.named.is_empty()
+    }
+
     /// Opens the stream of `proxy`, whose node is the agent's unless `node_name` says otherwise. If it
     /// `awaits_resources`, Consul must also serve the proxy's listeners and endpoints, and not only let it in.
     pub(crate) async fn probe(
@@ -124,8 +129,7 @@ impl AccessReview {
         awaits_resources: bool,
     ) -> Result<XdsConnection, Fault> {
         let expected = if awaits_resources { self.expected(connector.consul).await? } else { XdsResources::default() };
-        let may_be_silent = proxy.is_gateway() && self.destinations.named.is_empty();
-        let probed = ProbedProxy { registration: proxy, node_name, may_be_silent, expected };
+        let probed = ProbedProxy { registration: proxy, node_name, may_be_silent: self.may_be_silent(proxy), expected };
         match connector.connect(ProbeDepth::Proxy(&probed)).await {
             Ok(connection) if connection.missing.is_empty() => Ok(connection),
             Ok(connection) => Err(self.denial(None).unwrap_or_else(|| self.not_served(&connection.missing))),

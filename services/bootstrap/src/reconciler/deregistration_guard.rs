@@ -18,8 +18,9 @@ use pillion_sys::Locks;
 
 use super::drift_poller::DriftPoller;
 use super::seen::{Removal, Removals};
-use super::tokens::{Tokens, is_refusal};
+use super::tokens::Tokens;
 use crate::registration::desired::is_owned_by;
+use crate::registration::is_refusal;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// A resource's removals are forgotten after the agent has answered this many checks.

@@ -5,8 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
-use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
@@ -15,7 +14,7 @@ use pillion_consul::Consul;
 use pillion_runtime::Waker;
 use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::kinds::proxy::Registration;
-use pillion_sys::{files, sha256};
+use pillion_sys::{FileWatcher, files, sha256};
 use tokio::time::{Instant, MissedTickBehavior};
 
 use super::seen::Registrations;
@@ -25,14 +24,10 @@ const PROXIES_PER_TICK: usize = 8;
 /// The idle proxies together may read the agent's [lists](super::listing) this often in one tick.
 const LISTINGS_PER_TICK: usize = 16;
 
-/// A file's stamp changes when it is replaced, written, removed, or given another owner or mode.
-type FileStamps = BTreeMap<PathBuf, Option<(u64, i64, i64)>>;
+type FileStamps = BTreeMap<PathBuf, files::Stamp>;
 
 async fn stamp_files(paths: BTreeSet<PathBuf>) -> FileStamps {
-    let stamp = |path: PathBuf| {
-        let metadata = std::fs::metadata(&path).ok();
-        (path, metadata.map(|metadata| (metadata.ino(), metadata.ctime(), metadata.ctime_nsec())))
-    };
+    let stamp = |path: PathBuf| (path.clone(), files::stamp(&path));
     files::blocking(move || Ok(paths.into_iter().map(stamp).collect())).await.unwrap_or_default()
 }
 
@@ -77,6 +72,7 @@ struct WatchedProxy {
 pub(crate) struct DriftPoller {
     watched: Mutex<BTreeMap<String, WatchedProxy>>,
     listings_this_tick: AtomicUsize,
+    watcher: FileWatcher,
 }
 
 impl DriftPoller {
@@ -88,6 +84,15 @@ impl DriftPoller {
         let is_idle = watched.get(resource).is_some_and(|last| last.is_idle && last.services.is_some());
         let proxy = WatchedProxy { waker: waker.clone(), files, services: None, has_converged, is_idle };
         watched.insert(resource.into(), proxy);
+    }
+
+    /// Has the files looked at as soon as this one may have changed, and not only at the next tick.
+    pub(super) fn watch_closely(&self, path: &Path) {
+        self.watcher.add(path);
+    }
+
+    pub(super) fn wake(&self, resource: &str) {
+        self.watched.lock().get(resource).inspect(|proxy| proxy.waker.wake());
     }
 
     /// Starts to watch registrations that are as they should be.
@@ -134,8 +139,10 @@ impl DriftPoller {
         });
         let files = async {
             loop {
-                file_ticks.tick().await;
-                self.listings_this_tick.store(0, Ordering::Relaxed);
+                tokio::select! {
+                    _ = file_ticks.tick() => self.listings_this_tick.store(0, Ordering::Relaxed),
+                    () = self.watcher.changed() => {}
+                }
                 self.check_files().await;
             }
         };

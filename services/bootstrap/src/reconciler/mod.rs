@@ -9,6 +9,7 @@ mod listing;
 mod observe;
 mod orphan;
 mod plan;
+mod relays;
 mod seen;
 mod tokens;
 
@@ -20,7 +21,7 @@ use pillion_consul::{Consul, GrpcArgs};
 use pillion_runtime::{Goal, Plan, Reconciler, Store, Waker};
 use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::kinds::proxy::{Proxy, ProxyResult, ProxySpec, Registration, Service};
-use pillion_schemas::{Fault, Key};
+use pillion_schemas::{Change, Fault, Invalid, Key};
 use pillion_sys::files;
 use tokio::sync::{Mutex, RwLock};
 
@@ -28,6 +29,7 @@ pub(crate) use deregistration_guard::DeregistrationGuard;
 pub(crate) use drift_poller::DriftPoller;
 use observe::RoundCache;
 use plan::{ServiceRef, Step};
+use relays::Relays;
 use seen::{Assignments, Removal, Removals, Seen};
 pub(crate) use tokens::Tokens;
 
@@ -51,6 +53,7 @@ pub(crate) struct ProxyReconciler {
     pub(crate) choosing_a_port: Mutex<()>,
     /// Each write to the agent holds this lock for reading while it is under way.
     pub(crate) writes: RwLock<()>,
+    pub(crate) relays: Relays,
     pub(crate) poller: Arc<DriftPoller>,
     pub(crate) guard: Arc<DeregistrationGuard>,
 }
@@ -61,7 +64,7 @@ impl Reconciler for ProxyReconciler {
     type Seen = (Seen, Consul);
     type Step = Step;
 
-    const ROUNDS: usize = 8;
+    const ROUNDS: usize = 10;
 
     fn identities(&self, _: &Key, spec: &ProxySpec) -> BTreeSet<String> {
         let of_service = |service: &Service| {
@@ -69,6 +72,12 @@ impl Reconciler for ProxyReconciler {
             service.ids().map(move |id| tenancy.qualify(&id))
         };
         spec.services.iter().flat_map(of_service).collect()
+    }
+
+    fn admit(&self, _: &Key, current: &ProxySpec, next: &Change<ProxySpec>) -> Result<(), Invalid> {
+        Invalid::unless(!current.relay || !matches!(next, Change::Orphan), || {
+            "an orphan has no relay, so its Envoy would lose Consul; first set `relay: false`, and restart Envoy".into()
+        })
     }
 
     async fn orphan(&self, goal: &Goal<ProxySpec>) -> Result<(), Fault> {
@@ -115,6 +124,9 @@ impl Reconciler for ProxyReconciler {
             Step::WriteFile(text) => {
                 files::attempt("write", &seen.path, move |path| output::write(path, text.as_bytes(), owner)).await?
             }
+            Step::StartRelay(spec) => self.start_relay(resource, &seen.socket(), spec)?,
+            Step::RenewRelay(credentials) => self.relays.renew(resource, credentials),
+            Step::StopRelay => self.relays.stop(resource, &seen.socket()).await?,
             Step::RemoveFile => files::attempt("remove", &seen.path, output::remove_with_directory).await?,
         }
         self.update_cache(resource, |cache| cache.endpoint = seen.endpoint.clone());

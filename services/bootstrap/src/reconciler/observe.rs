@@ -14,7 +14,7 @@ use pillion_sys::{files, sha256};
 use secrecy::ExposeSecret;
 
 use super::ProxyReconciler;
-use super::plan::{is_registered, store_repair};
+use super::plan::{is_registered, local_step};
 use super::seen::{Registrations, RenderedBootstrap, Seen};
 use crate::output;
 use crate::ports::HostListeners;
@@ -44,14 +44,19 @@ impl ProxyReconciler {
         let mut seen = Seen { resource: resource.into(), path, ..Seen::default() };
         let mut cache = RoundCache::default();
         if let Some(spec) = goal.wanted() {
-            self.poller.watch_files(resource, waker, self.input_files(spec).chain([seen.path.clone()]).collect()).await;
+            let outputs = [Some(seen.path.clone()), spec.relay.then(|| seen.socket())].into_iter().flatten();
+            self.poller.watch_files(resource, waker, self.input_files(spec).chain(outputs).collect()).await;
+            if spec.relay {
+                self.input_files(spec).for_each(|path| self.poller.watch_closely(&path));
+            }
             cache = self.round_caches.lock().insert(resource.into(), cache).unwrap_or_default();
             seen.removals_to_cancel = &self.guard.identities(resource).await & &self.identities(&goal.key, spec);
         } else {
             self.forget(resource);
         }
         seen.are_assignments_damaged = self.assignments.is_damaged(resource);
-        if store_repair(&seen).is_some() {
+        seen.relay = self.relays.observe(resource, &seen.socket());
+        if local_step(goal.wanted(), &seen).is_some() {
             return Ok((seen, self.tokens.own.clone()));
         }
 
@@ -120,8 +125,9 @@ impl ProxyReconciler {
             // The stream is tried with just the token that the file will hold.
             let consul = &consul.with_token(if self.is_token_private(spec) { None } else { token });
             let connector = XdsConnector { consul, grpc: &self.grpc, spec, endpoint: endpoint? };
-            seen.bootstrap =
-                Some(self.probe_and_render(&seen.resource, &connector, &review, proxy, cache.probe).await?);
+            seen.bootstrap = Some(self.probe_and_render(seen, &connector, &review, proxy, cache.probe).await?);
+            // The probe takes a while, in which Envoy may have come or gone.
+            seen.relay = self.relays.observe(&seen.resource, &seen.socket());
         }
         Ok(())
     }
@@ -254,16 +260,17 @@ impl ProxyReconciler {
     /// by a Consul that logs each stream as an error.
     async fn probe_and_render(
         &self,
-        resource: &str,
+        seen: &Seen,
         connector: &XdsConnector<'_>,
         review: &AccessReview,
         proxy: &Registration,
         earlier: Option<ProbeResult>,
     ) -> Result<RenderedBootstrap, Fault> {
         let XdsConnector { consul, spec, endpoint, .. } = connector;
-        let token = consul.token().await?;
+        let (resource, token) = (&seen.resource, consul.token().await?);
+        let secret = token.as_ref().map_or("", ExposeSecret::expose_secret);
         let inputs = (&endpoint.address, &endpoint.agent, spec, &proxy.fields, review);
-        let inputs = sha256(format!("{inputs:?}{}", token.as_ref().map_or("", ExposeSecret::expose_secret)).as_bytes());
+        let inputs = sha256(format!("{inputs:?}{secret}").as_bytes());
         let served_with = earlier.filter(|earlier| earlier.inputs == inputs).map(|earlier| earlier.xds);
         let connection = if served_with == Some(Xds::V3) {
             futures::try_join!(connector.connect(ProbeDepth::Connection), consul.check_connect())?.0
@@ -273,7 +280,8 @@ impl ProxyReconciler {
         };
         self.update_cache(resource, |cache| cache.probe = Some(ProbeResult { inputs, xds: connection.xds }));
 
-        let text = bootstrap::render(proxy, &connection, token.as_ref(), &review.bootstrap_options((*spec).into()))?;
+        let options = bootstrap::Options { relay: relay_path(spec, &seen.socket())?, ..(*spec).into() };
+        let text = bootstrap::render(proxy, &connection, token.as_ref(), &review.bootstrap_options(options))?;
         let mut private = Vec::new();
         // An Envoy that sees the gRPC port elsewhere than the service does is known to be in another network.
         if spec.probe_address.is_none() {
@@ -285,6 +293,20 @@ impl ProxyReconciler {
         let (proxy_id, xds) = (Some(proxy.id.clone()), Some(connection.xds));
         let consul_version = connection.endpoint.agent.as_ref().map(|agent| agent.version.clone());
         let result = ProxyResult { proxy_id, xds, consul_version, ..ProxyResult::default() };
-        Ok(RenderedBootstrap { text, result, warnings })
+        // A key is left out of its text, but it changes only with its certificate.
+        let way = (&endpoint.address, &spec.probe_address, &connection.tls);
+        let credentials = sha256(format!("{way:?}{secret}").as_bytes());
+        Ok(RenderedBootstrap { text, result, warnings, credentials, may_be_silent: review.may_be_silent(proxy) })
     }
+}
+
+/// Returns where Envoy sees the relay's `socket`, if the proxy has a relay.
+fn relay_path(spec: &ProxySpec, socket: &Path) -> Result<Option<String>, Fault> {
+    let path = spec.relay.then(|| spec.relay_path.clone().unwrap_or_else(|| socket.display().to_string()));
+    if path.as_ref().is_some_and(|path| path.len() > ProxySpec::MAX_SOCKET_PATH) {
+        let problem = format!("{} is too long for a socket's path, so Envoy cannot connect to it", socket.display());
+        let hint = "Shorten the proxy's name or `--output-dir`. Or give Envoy a shorter way there, as `relay_path`";
+        return Err(Fault::stalled(Reason::FileError, problem).with_hint(hint));
+    }
+    Ok(path)
 }

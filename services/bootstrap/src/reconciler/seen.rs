@@ -2,9 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use pillion_consul::GrpcEndpoint;
-use pillion_schemas::kinds::proxy::{ProxyResult, Registration, XdsAddress};
+use pillion_envoy::relay;
+use pillion_schemas::kinds::proxy::{ProxyResult, ProxySpec, Registration, XdsAddress};
 use pillion_schemas::{Fault, SecretName, Warning};
 use serde::{Deserialize, Serialize};
 
@@ -68,16 +70,34 @@ pub(crate) struct Seen {
     pub(super) file: Option<Vec<u8>>,
     /// The bootstrap is rendered only once the registrations are right.
     pub(super) bootstrap: Option<RenderedBootstrap>,
+    pub(super) relay: Option<SeenRelay>,
 }
 
+#[derive(Default)]
+pub(super) struct SeenRelay {
+    /// The relay goes by this spec. There is none unless it listens on a socket that is as it made it.
+    pub(super) spec: Option<Arc<ProxySpec>>,
+    /// The relay has been told to take up the credentials with this digest.
+    pub(super) renewed_for: Option<String>,
+    pub(super) state: relay::State,
+}
+
+#[derive(Default)]
 pub(super) struct RenderedBootstrap {
     pub(super) text: String,
     /// The planner adds the file's path and hash to this result.
     pub(super) result: ProxyResult,
     pub(super) warnings: Vec<Warning>,
+    /// The probe has got in with the token, address and TLS that have this digest.
+    pub(super) credentials: String,
+    pub(super) may_be_silent: bool,
 }
 
 impl Seen {
+    pub(super) fn socket(&self) -> PathBuf {
+        self.path.with_file_name(ProxySpec::RELAY_SOCKET)
+    }
+
     pub(super) fn expected(&self) -> impl Iterator<Item = (String, &Registration)> {
         self.desired.iter().flat_map(DesiredService::by_identity)
     }

@@ -1,9 +1,11 @@
 //! The tokens that the service may use beside a resource's own.
 
 use pillion_consul::Consul;
-use pillion_schemas::{Fault, Reason, SecretName};
+use pillion_schemas::{Fault, SecretName};
 use pillion_sys::Secrets;
 use secrecy::ExposeSecret;
+
+use crate::registration::is_refusal;
 
 #[derive(Clone)]
 pub(crate) struct Tokens {
@@ -39,8 +41,4 @@ impl Tokens {
         let (own, theirs) = (self.own.token().await.ok()??, consul.token().await.ok()?);
         theirs.is_none_or(|theirs| theirs.expose_secret() != own.expose_secret()).then(|| consul.with_token(Some(own)))
     }
-}
-
-pub(super) fn is_refusal(fault: &Fault) -> bool {
-    fault.is_denial() || fault.reason == Reason::TokenNotFound
 }

@@ -48,3 +48,8 @@ pub(crate) async fn confirm_removed(
     }
     Err(Fault::awaited(Reason::NotConverging, format!("{} is registered again each time it is removed", quote(id))))
 }
+
+/// Tells whether Consul has turned the token away, as unknown or as too weak.
+pub(crate) fn is_refusal(fault: &Fault) -> bool {
+    fault.is_denial() || fault.reason == Reason::TokenNotFound
+}

@@ -10,8 +10,9 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use pillion_schemas::kinds::Platform;
+use pillion_sys::network;
 
-pub use networks::{HostNetwork, default_interface};
+pub use networks::HostNetwork;
 pub(crate) use usage::MemoryUsage;
 
 #[derive(Clone, Debug)]
@@ -48,13 +49,12 @@ impl Host {
 
     pub(crate) fn hardware(&self) -> io::Result<Hardware> {
         let on_ec2 = self.read("sys/class/dmi/id/sys_vendor").is_ok_and(|vendor| vendor == "Amazon EC2");
-        let routes = |table| std::fs::read_to_string(format!("/proc/net/{table}")).unwrap_or_default();
         Ok(Hardware {
             platform: platform::detect(&self.root),
             clocks: self.cpu_times()?.iter().map(|(core, _)| self.clock(core)).collect(),
             memory_bytes: self.memory()?.total,
-            addresses: networks::addresses()?,
-            default_interface: default_interface(&routes("route"), &routes("ipv6_route")),
+            addresses: network::addresses()?,
+            default_interface: network::default_interface(),
             instance_type: self.read("sys/class/dmi/id/product_name").ok().filter(|name| on_ec2 && name.contains('.')),
         })
     }

@@ -18,6 +18,7 @@ impl Planner<'_> {
     pub(super) fn down(mut self, spec: Option<&WorkloadSpec>, cause: Option<Fault>) -> Outcome {
         let seen = self.seen;
         (self.record.is_admitted, self.record.spec) = (false, None);
+        self.record.restarting.clear();
         if seen.has_tasks() {
             self.shut_down(spec);
         } else {

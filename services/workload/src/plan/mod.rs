@@ -4,6 +4,7 @@
 
 mod children;
 mod down;
+mod proxies;
 mod seen;
 mod tasks;
 #[cfg(test)]
@@ -44,6 +45,8 @@ pub(crate) enum Step {
     Start(Box<Launch>),
     /// The tasks are stopped together, and what is left of them is removed.
     Stop(Vec<String>),
+    /// This is as `Stop`, but the task keeps its count of restarts, with one more.
+    StopForRestart(String),
     Supervise(BTreeSet<Worker>),
     Publish {
         key: String,
@@ -67,6 +70,7 @@ impl fmt::Display for Step {
             Self::Write(file) => write!(f, "write {} for {}", file.name, file.task),
             Self::Start(launch) => write!(f, "start {}", launch.task),
             Self::Stop(tasks) => write!(f, "stop {}", tasks.join(", ")),
+            Self::StopForRestart(task) => write!(f, "stop {task}, to restart it"),
             Self::Supervise(_) => f.write_str("update the sockets, checks and watches"),
             Self::Publish { key, .. } => write!(f, "publish {key}"),
             Self::Wait(_) => f.write_str("wait"),

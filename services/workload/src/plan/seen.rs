@@ -25,7 +25,7 @@ pub(crate) struct Seen {
     pub(crate) is_node_unsaved: bool,
     pub(crate) enabled_drivers: Vec<Driver>,
     pub(crate) consul: Endpoint,
-    /// Consul's gRPC address is looked up only if a proxy reaches it through the socket.
+    /// Consul's gRPC address is looked up only for a proxy in a network of the group's own.
     pub(crate) grpc: Option<Result<XdsAddress, Fault>>,
     pub(crate) instances: BTreeMap<String, Instance>,
     pub(crate) has_directory: bool,

@@ -40,15 +40,19 @@ impl Planner<'_> {
             // The task still writes through its own mount, while the volume may be on its way to another writer.
             task.kill_timeout = Duration::ZERO;
         }
+        let is_outdated = |name: &str| {
+            let both = seen.record.tasks.get(name).zip(launches.get(name));
+            both.is_some_and(|(record, next)| next.signature() != record.signature && can_start(seen, next).is_ok())
+        };
         let must_stop = |name: &str| {
             let Some(record) = seen.record.tasks.get(name) else { return true };
-            let is_successor = |next: &Launch| next.signature() != record.signature && can_start(seen, next).is_ok();
             !tasks.iter().any(|task| task.name == name)
                 || has_lost_a_volume(record)
                 || record.volumes.keys().any(|claim| !children.contains_key(claim))
-                || launches.get(name).is_some_and(is_successor)
+                || (is_outdated(name) && !(record.is_proxy && seen.is_running(name)))
         };
-        if self.stop_tasks(must_stop) {
+        let is_stopping = self.stop_tasks(must_stop);
+        if self.restart_proxies_in_turn(&tasks, is_outdated) || is_stopping {
             return;
         }
         let proxies_run = tasks.iter().all(|task| task.proxy_of.is_none() || seen.is_running(&task.name));
@@ -62,12 +66,14 @@ impl Planner<'_> {
             if is_first_start && proxy_of.is_none() && !proxies_run {
                 self.faults.push(pending(format!("the task `{name}` waits for its proxies")));
             } else if is_first_start && startable.is_ok() {
-                self.record.tasks.insert(name.clone(), launch.record(proxy_of.is_some()));
+                let restarts = self.record.restarting.remove(name).unwrap_or(0);
+                self.record.tasks.insert(name.clone(), TaskRecord { restarts, ..launch.record(proxy_of.is_some()) });
             } else if self.track(spec, launch) && startable.is_ok() {
                 self.steps.push(Step::Start(launch.clone().into()));
             }
             self.faults.extend(startable.err());
         }
+        self.await_envoys(&tasks);
         if self.steps.is_empty() && self.faults.is_empty() {
             let running = seen.record.tasks.iter().filter(|(name, _)| seen.is_running(name));
             let until_ready = running.filter_map(|(_, task)| task.started_at.left_of(MIN_UPTIME, seen.now)).max();

@@ -112,6 +112,10 @@ impl Seen {
                 self.record.tasks.retain(|task, _| !tasks.contains(task));
                 self.instances.retain(|task, _| !tasks.contains(task));
             }
+            Step::StopForRestart(task) => {
+                self.record.restarting.insert(task.clone(), self.record.tasks[&task].restarts + 1);
+                self.apply(Step::Stop(vec![task]));
+            }
             Step::Supervise(workers) => self.workers = workers.into_iter().map(|worker| (worker, None)).collect(),
             Step::Wait(span) => self.now.0 += span.as_millis() as u64,
             Step::RemoveGroup => (self.record, self.has_directory) = (GroupRecord::default(), false),

@@ -9,7 +9,7 @@ use super::children::wanted_children;
 use super::{Planner, Seen, Step, WantedChildren};
 use crate::drivers::{PAUSE, Script};
 use crate::faults::pending;
-use crate::group::{GRPC_SOCKET, HTTP_SOCKET};
+use crate::group::HTTP_SOCKET;
 use crate::network::NetworkRequest;
 use crate::ports;
 use crate::record::{NodeFacts, Time};
@@ -92,14 +92,10 @@ impl Planner<'_> {
     /// Asks for the sockets that lead to Consul, and for a watch on the pause container.
     fn want_network_workers(&mut self, tasks: &[TaskSpec<'_>]) {
         let seen = self.seen;
-        match &seen.grpc {
-            Some(Ok(grpc)) => _ = self.workers.insert(Worker::Relay { socket: GRPC_SOCKET, target: grpc.into() }),
-            // An agent that cannot be asked just now is no reason to cut the proxies off.
-            Some(Err(_)) => self.keep_workers(|worker| matches!(worker, Worker::Relay { socket: GRPC_SOCKET, .. })),
-            None => {}
-        }
+        self.want_xds_sockets(tasks);
         if tasks.iter().any(|task| task.has_http_socket(&seen.consul)) {
-            self.workers.insert(Worker::Relay { socket: HTTP_SOCKET, target: Target::from(&seen.consul) });
+            let socket = seen.group.sockets().join(HTTP_SOCKET);
+            self.workers.insert(Worker::Relay { socket, target: Target::from(&seen.consul) });
         }
         if let Some(pause) = seen.instances.get(PAUSE) {
             self.workers.insert(Worker::WakeOnExit { task: PAUSE.into(), driver: pause.driver, since: Time(0) });

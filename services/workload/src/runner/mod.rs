@@ -106,6 +106,11 @@ impl Reconciler for Runner {
             Step::Write(file) => files::attempt("write", &file.path(&group), move |_| file.write(&group)).await?,
             Step::Start(launch) => self.start(seen, &launch).await?,
             Step::Stop(tasks) => self.stop(seen, &tasks).await?,
+            Step::StopForRestart(task) => {
+                let count = seen.record.tasks.get(&task).map_or(0, |record| record.restarts) + 1;
+                self.save(seen, |record| _ = record.restarting.insert(task.clone(), count)).await?;
+                self.stop(seen, &[task]).await?
+            }
             Step::Supervise(workers) => self.supervisor.set(&group, workers)?,
             Step::Publish { key, expected_generation } => self.publish(seen, key, expected_generation).await?,
             Step::Wait(span) => tokio::time::sleep(span).await,

@@ -41,7 +41,9 @@ impl Runner {
             // Until its launch is known again, a task may have any of the volumes.
             let volumes = volumes.clone();
             let (is_proxy, kill_timeout) = (name.starts_with("connect-"), KILL_TIMEOUT);
-            let task = TaskRecord { driver, signature, is_proxy, kill_timeout, volumes, ..Default::default() };
+            let is_relayed = group.xds_socket(&name).exists();
+            let task =
+                TaskRecord { driver, signature, is_proxy, is_relayed, kill_timeout, volumes, ..Default::default() };
             record.tasks.insert(name, task);
         }
         let mut reported_address = None;

@@ -6,6 +6,7 @@ mod relay;
 mod script;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -22,17 +23,37 @@ pub(crate) use relay::Target;
 pub(crate) use script::ScriptCheck;
 
 use crate::drivers::Drivers;
+use crate::faults::pending;
 use crate::group::Group;
 use crate::record::Time;
+
+/// A proxy that does not come back must not keep the others from being restarted.
+const MAX_TURN: Duration = Duration::from_secs(30);
 
 /// A worker is known by its whole value, so a change of any field replaces it.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Worker {
-    Relay { socket: &'static str, target: Target },
+    Relay {
+        socket: PathBuf,
+        target: Target,
+    },
     Script(ScriptCheck),
-    Pull { image: String },
-    WakeOnExit { task: String, driver: Driver, since: Time },
-    WakeAfter { since: Time, span: Duration },
+    Pull {
+        image: String,
+    },
+    WakeOnExit {
+        task: String,
+        driver: Driver,
+        since: Time,
+    },
+    WakeAfter {
+        since: Time,
+        span: Duration,
+    },
+    /// This waits for the node's one turn to restart a proxy, and then holds it.
+    RestartTurn {
+        task: String,
+    },
 }
 
 /// A worker reports here what holds it up, and the next pass reads that.
@@ -66,11 +87,12 @@ pub(crate) struct Clients {
 pub(crate) struct Supervisor {
     clients: Clients,
     groups: Mutex<HashMap<Name, GroupWorkers>>,
+    restart_turn: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Supervisor {
     pub(crate) fn new(clients: Clients) -> Self {
-        Self { clients, groups: Mutex::default() }
+        Self { clients, groups: Mutex::default(), restart_turn: Arc::default() }
     }
 
     /// Registers the group's waker, and returns the workers that still run, each with what holds it up.
@@ -109,7 +131,7 @@ impl Supervisor {
     fn spawn(&self, group: Group, worker: Worker, slot: FaultSlot) -> Result<AbortOnDropHandle<()>, Fault> {
         let drivers = self.clients.drivers.clone();
         Ok(AbortOnDropHandle::new(match worker {
-            Worker::Relay { socket, target } => tokio::spawn(relay::serve(relay::listen(&group, socket)?, target)),
+            Worker::Relay { socket, target } => tokio::spawn(relay::serve(relay::listen(&socket)?, target)),
             Worker::Script(check) => tokio::spawn(check.repeat(group, self.clients.clone(), slot)),
             Worker::Pull { image } => tokio::spawn(pull_until_present(image, drivers, slot)),
             Worker::WakeOnExit { task, driver, .. } => tokio::spawn(async move {
@@ -117,6 +139,15 @@ impl Supervisor {
                 futures::join!(drivers.wait(&group, &task, driver), sleep(Duration::from_millis(200)));
                 slot.waker.wake();
             }),
+            Worker::RestartTurn { task } => {
+                *slot.fault.lock() = Some(pending(format!("the task `{task}` waits for its turn to be restarted")));
+                let turn = self.restart_turn.clone();
+                tokio::spawn(async move {
+                    let _turn = turn.lock().await;
+                    slot.set(None);
+                    sleep(MAX_TURN).await;
+                })
+            }
             Worker::WakeAfter { since, span } => tokio::spawn(async move {
                 sleep(since.left_of(span, Time::now()).unwrap_or_default() + Duration::from_millis(1)).await;
                 slot.waker.wake();

@@ -9,7 +9,7 @@ use pillion_schemas::kinds::workload::{Mapping, Service, variable};
 use pillion_schemas::text::fill_in;
 
 use super::{TOKEN, TaskSpec};
-use crate::group::HTTP_SOCKET;
+use crate::group::{HTTP_SOCKET, SOCKETS};
 use crate::registration::Placement;
 
 type Variables = BTreeMap<String, String>;
@@ -80,7 +80,8 @@ impl TaskSpec<'_> {
     }
 
     fn consul_variables(&self, service: &Service, consul: &Endpoint) -> Vec<(String, String)> {
-        let address = if self.has_http_socket(consul) { format!("unix://{HTTP_SOCKET}") } else { consul.authority() };
+        let address =
+            if self.has_http_socket(consul) { format!("unix://{SOCKETS}/{HTTP_SOCKET}") } else { consul.authority() };
         let mut all = vec![("CONSUL_HTTP_ADDR", address)];
         // The token goes in a file, since variables show in `docker inspect`.
         all.extend(service.token.as_ref().map(|_| ("CONSUL_HTTP_TOKEN_FILE", format!("/secrets/{TOKEN}"))));

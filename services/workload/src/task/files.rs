@@ -7,6 +7,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use pillion_consul::Endpoint;
+use pillion_schemas::kinds::proxy::ProxySpec;
 use pillion_schemas::{Fault, Reason};
 use pillion_sys::{Secrets, files, sha256};
 use secrecy::ExposeSecret;
@@ -90,7 +91,7 @@ impl FileSources<'_> {
 
     fn is_given(&self, task: &TaskSpec<'_>, secret: &str) -> bool {
         match (secret, task.native_of) {
-            (BOOTSTRAP, _) => task.proxy_of.is_some(),
+            (BOOTSTRAP | ProxySpec::RELAY_SOCKET, _) => task.proxy_of.is_some(),
             (TOKEN, Some(service)) => service.token.is_some(),
             (_, native) => native.is_some() && tls_files(self.consul).any(|(_, name, _)| name == secret),
         }

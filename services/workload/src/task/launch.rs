@@ -61,7 +61,15 @@ impl Launch {
     /// Returns the record of a task that has yet to be started.
     pub(crate) fn record(&self, is_proxy: bool) -> TaskRecord {
         let Self { driver, kill_timeout, volumes, .. } = self.clone();
-        TaskRecord { driver, signature: self.signature(), is_proxy, kill_timeout, volumes, ..TaskRecord::default() }
+        TaskRecord {
+            driver,
+            signature: self.signature(),
+            is_proxy,
+            is_relayed: is_proxy,
+            kill_timeout,
+            volumes,
+            ..TaskRecord::default()
+        }
     }
 }
 

@@ -66,6 +66,12 @@ impl<'a> TaskSpec<'a> {
         self.native_of.is_some() && (self.is_isolated || consul.socket.is_some())
     }
 
+    /// A proxy whose own arguments do not name the bootstrap may be no Envoy at all.
+    pub(crate) fn reads_bootstrap(&self) -> bool {
+        let names_it = |args: &Vec<String>| args.iter().any(|word| word.contains(BOOTSTRAP));
+        self.proxy_of.is_some() && self.settings.config.args.as_ref().is_none_or(names_it)
+    }
+
     /// Only a proxy in Docker gets its image from an `image` child.
     pub(crate) fn image_key(&self, group: &Group) -> Option<String> {
         let service = self.proxy_of?;

@@ -1,6 +1,7 @@
 //! Renders Envoy's bootstrap file, which says where its admin interface listens and how it reaches Consul.
 
 mod access_log;
+mod foreign;
 mod listeners;
 mod settings;
 mod sinks;
@@ -14,6 +15,7 @@ use pillion_tls::GrpcTls;
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::{Value, json};
 
+pub use foreign::ForeignBootstrap;
 pub use listeners::static_listeners;
 // This parser is public only for `fuzz/`.
 pub use settings::Settings;
@@ -42,6 +44,8 @@ pub struct Options {
     /// Scrapes go to this port, where a program merges Envoy's metrics with the application's.
     pub prometheus_backend: Option<u16>,
     pub ignore_proxy_config: bool,
+    /// Envoy reaches Consul through a relay whose socket it sees at this path, and so is given no token and no TLS.
+    pub relay: Option<String>,
 }
 
 impl Options {
@@ -172,6 +176,9 @@ impl Bootstrap<'_> {
     }
 
     fn agent_cluster(&self) -> Value {
+        if let Some(socket) = &self.options.relay {
+            return self.cluster(AGENT, "1s", "http2_protocol_options", &pipe(socket));
+        }
         let address = match &self.connection.endpoint.address {
             XdsAddress::Tcp { address, .. } => socket(*address),
             XdsAddress::Unix(path) => pipe(path),
@@ -202,8 +209,12 @@ impl Bootstrap<'_> {
     }
 
     fn dynamic_resources(&self) -> Value {
-        let agent = json!({"initial_metadata": [{"key": TOKEN_HEADER, "value": self.token}], "envoy_grpc": {"cluster_name": AGENT}});
-        let (source, ads) = match self.xds {
+        let cluster = json!({"cluster_name": AGENT});
+        let agent = match self.options.relay {
+            Some(_) => json!({"envoy_grpc": cluster}),
+            None => json!({"initial_metadata": [{"key": TOKEN_HEADER, "value": self.token}], "envoy_grpc": cluster}),
+        };
+        let (source, mut ads) = match self.xds {
             Xds::V2 => (json!({"ads": {}}), json!({"api_type": "GRPC", "grpc_services": agent})),
             Xds::V3 => (
                 // Fetching has no timeout, since Envoy must not come up empty because Consul was slow.
@@ -211,6 +222,10 @@ impl Bootstrap<'_> {
                 json!({"api_type": "DELTA_GRPC", "transport_api_version": "V3", "grpc_services": agent}),
             ),
         };
+        if self.options.relay.is_some() && self.xds == Xds::V3 {
+            // The node lists all of Envoy's extensions, which would make each acknowledgement some 30 KiB.
+            ads["set_node_on_first_message_only"] = true.into();
+        }
         json!({"lds_config": source, "cds_config": source, "ads_config": ads})
     }
 

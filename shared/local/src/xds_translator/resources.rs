@@ -91,7 +91,13 @@ fn upgrade_network_filter(filter: &[u8]) -> anyhow::Result<Vec<u8>> {
     let mut config = config.unwrap_or_default();
     let config_type = match name.as_str() {
         "envoy.tcp_proxy" => "envoy.extensions.filters.network.tcp_proxy.v3.TcpProxy",
-        "envoy.ext_authz" => "envoy.extensions.filters.network.ext_authz.v3.ExtAuthz",
+        "envoy.ext_authz" => {
+            // Envoy's 200 ms are meant for an agent that it reaches directly, on a machine that is not a busy laptop.
+            if let Some(Kind::Struct(service)) = config.get_mut("grpc_service") {
+                service.insert("timeout", Kind::String("5s".into()));
+            }
+            "envoy.extensions.filters.network.ext_authz.v3.ExtAuthz"
+        }
         "envoy.http_connection_manager" => {
             upgrade_connection_manager(&mut config)?;
             "envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager"

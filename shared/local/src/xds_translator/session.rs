@@ -76,6 +76,7 @@ impl Session {
             type_url: response.type_url,
             version_info: response.version_info,
             response_nonce: response.nonce,
+            error_detail: None,
         };
         Ok(Outgoing { to_consul: Some(ack), to_client })
     }

@@ -5,7 +5,9 @@ mod tests;
 
 use std::collections::BTreeSet;
 use std::fmt;
+use std::sync::Arc;
 
+use pillion_envoy::relay::State;
 use pillion_runtime::Plan;
 use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::kinds::proxy::{ProxyResult, ProxySpec, Registration, Service};
@@ -13,7 +15,7 @@ use pillion_schemas::text::quote;
 use pillion_schemas::{Fault, Reason, SecretName};
 use pillion_sys::sha256;
 
-use super::seen::{Assignments, Removal, Removals, Seen};
+use super::seen::{Assignments, Removal, Removals, Seen, SeenRelay};
 use crate::registration::desired::{DesiredService, RESOURCE_MARK, is_owned_by, secret_of};
 use crate::registration::drift::{drift, maintenance};
 
@@ -39,6 +41,10 @@ pub(crate) enum Step {
     /// The text holds the token, and so must stay out of the log.
     WriteFile(String),
     RemoveFile,
+    StartRelay(Arc<ProxySpec>),
+    /// The credentials with this digest have been seen to work.
+    RenewRelay(String),
+    StopRelay,
 }
 
 pub(crate) struct ServiceRef {
@@ -69,6 +75,9 @@ impl fmt::Display for Step {
             Self::ConfirmRemovals(_) => f.write_str("see that what was removed stays away"),
             Self::StoreAssignments(_) => f.write_str("store what Consul has assigned"),
             Self::WriteFile(_) => f.write_str("write the bootstrap"),
+            Self::StartRelay(_) => f.write_str("set up the relay"),
+            Self::RenewRelay(_) => f.write_str("give the relay the current token and certificates"),
+            Self::StopRelay => f.write_str("stop the relay"),
             Self::RemoveFile => f.write_str("remove the bootstrap"),
         }
     }
@@ -76,7 +85,7 @@ impl fmt::Display for Step {
 
 /// Plans the first stage that has work left. `spec` is `None` for a resource that is being deleted.
 pub(super) fn plan(spec: Option<&ProxySpec>, seen: &Seen) -> Result<Plan<Step, ProxyResult>, Fault> {
-    if let Some(step) = store_repair(seen) {
+    if let Some(step) = local_step(spec, seen) {
         return Ok(Plan::Do(vec![step]));
     }
     let steps = registrations(seen)?;
@@ -88,12 +97,23 @@ pub(super) fn plan(spec: Option<&ProxySpec>, seen: &Seen) -> Result<Plan<Step, P
         return Ok(Plan::Do(vec![Step::StoreAssignments(assignments)]));
     }
 
+    let is_relayed = spec.is_some_and(|spec| spec.relay);
+    if !is_relayed && seen.relay.is_some() {
+        return Ok(Plan::Do(vec![Step::StopRelay]));
+    }
     let (mut result, mut warnings) = Default::default();
     if spec.is_some_and(|spec| spec.bootstrapped().is_some()) {
         let untried = || Fault::passing(Reason::GrpcUnreachable, "the gRPC port has not been tried yet");
         let bootstrap = seen.bootstrap.as_ref().ok_or_else(untried)?;
+        let mut steps = Vec::new();
+        if seen.relay.as_ref().is_some_and(|relay| relay.renewed_for.as_ref() != Some(&bootstrap.credentials)) {
+            steps.push(Step::RenewRelay(bootstrap.credentials.clone()));
+        }
         if seen.file.as_deref() != Some(bootstrap.text.as_bytes()) {
-            return Ok(Plan::Do(vec![Step::WriteFile(bootstrap.text.clone())]));
+            steps.push(Step::WriteFile(bootstrap.text.clone()));
+        }
+        if !steps.is_empty() {
+            return Ok(Plan::Do(steps));
         }
         let (path, sha256) = (Some(seen.path.display().to_string()), Some(sha256(bootstrap.text.as_bytes())));
         result = ProxyResult { path, sha256, ..bootstrap.result.clone() };
@@ -119,11 +139,28 @@ pub(super) fn plan(spec: Option<&ProxySpec>, seen: &Seen) -> Result<Plan<Step, P
         warnings.extend(usage.check()?);
     }
     warnings.extend(seen.listener_check.clone().transpose()?.unwrap_or_default());
-    Ok(Plan::Ready(result, warnings))
+    Ok(Plan::Ready(with_relay(result, seen)?, warnings))
 }
 
-/// Plans a change to the service's own store that must not wait on Consul. It needs nothing else to have been read.
-pub(super) fn store_repair(seen: &Seen) -> Option<Step> {
+/// Adds how a relayed Envoy stands. With none connected the proxy is still ready, since Envoy starts from its status.
+fn with_relay(result: ProxyResult, seen: &Seen) -> Result<ProxyResult, Fault> {
+    let Some(SeenRelay { state, .. }) = &seen.relay else { return Ok(result) };
+    match state {
+        State::Silent(_) if seen.bootstrap.as_ref().is_some_and(|bootstrap| bootstrap.may_be_silent) => {}
+        State::Failing(fault) | State::Silent(fault) | State::Rejected(fault) => return Err(fault.clone()),
+        State::NoEnvoy | State::Loading | State::Accepted => {}
+    }
+    let (connected, accepted) = (Some(state.is_connected()), Some(*state == State::Accepted));
+    Ok(ProxyResult { socket: Some(seen.socket().display().to_string()), connected, accepted, ..result })
+}
+
+/// Plans a step that must not wait on Consul, and so needs nothing of it to have been read. A running Envoy needs its
+/// relay, whatever else is wrong.
+pub(super) fn local_step(spec: Option<&ProxySpec>, seen: &Seen) -> Option<Step> {
+    let relayed = seen.relay.as_ref().and_then(|relay| relay.spec.as_deref());
+    if let Some(spec) = spec.filter(|spec| spec.relay && relayed != Some(spec)) {
+        return Some(Step::StartRelay(spec.clone().into()));
+    }
     if !seen.removals_to_cancel.is_empty() {
         return Some(Step::CancelRemovals(seen.removals_to_cancel.clone()));
     }

@@ -33,8 +33,7 @@ fn converged(spec: &ProxySpec) -> Seen {
     edit(&mut seen, SIDECAR, |sidecar| sidecar["Port"] = 21000.into());
     seen.assignments = seen.current_assignments();
     seen.file = Some(b"{}".into());
-    seen.bootstrap =
-        Some(RenderedBootstrap { text: "{}".into(), result: ProxyResult::default(), warnings: Vec::new() });
+    seen.bootstrap = Some(RenderedBootstrap { text: "{}".into(), ..Default::default() });
     list(&mut seen, &[]);
     seen
 }

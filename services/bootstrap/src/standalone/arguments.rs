@@ -4,12 +4,14 @@ use std::ffi::OsString;
 
 use clap::error::ErrorKind;
 
-/// Parses the program's arguments. After `prefix` and then `once` or `deregister`, a flag may have
+/// Parses the program's arguments. After `prefix` and then `once`, `run` or `deregister`, a flag may have
 /// one dash, and a mistake gets one line: in a task's log, a usage text buries the cause.
 pub fn parse_arguments<P: clap::Parser>(prefix: &[&str]) -> P {
     let mut all: Vec<OsString> = std::env::args_os().collect();
     let is_ours = all.iter().skip(1).take(prefix.len()).eq(prefix.iter().copied())
-        && all.get(prefix.len() + 1).is_some_and(|command| command == "once" || command == "deregister");
+        && all
+            .get(prefix.len() + 1)
+            .is_some_and(|command| ["once", "run", "deregister"].iter().any(|ours| command == ours));
     if !is_ours {
         return P::parse_from(all);
     }

@@ -1,4 +1,4 @@
-//! Registers services with no ownership marks, and therefore checks first what others have registered.
+//! Registers services that no `proxy` resource owns, and therefore checks first what others have registered.
 
 use std::time::Duration;
 
@@ -6,11 +6,31 @@ use pillion_consul::{Consul, RegisterError};
 use pillion_schemas::kinds::proxy::Registration;
 use pillion_schemas::text::quote;
 use pillion_schemas::{Fault, Reason, Warning};
+use serde_json::json;
 
 use super::CommandError;
 use super::definitions::Definitions;
 use crate::ports::{ServiceAddress, check_port, sees_every_service};
 use crate::registration::desired::{DesiredService, RESOURCE_MARK};
+
+/// This key of a service's `Meta` tells which process of `run` has registered it.
+pub(super) const RUN_MARK: &str = "pillion-run";
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Registering {
+    /// An earlier registration is replaced, with all its checks.
+    First,
+    /// This is for a new token, or an agent that has forgotten. It ends no maintenance, and takes back no service
+    /// that another program has registered since.
+    Again,
+}
+
+/// Tells whether the agent holds the service as this process of `run` has registered it, or `None` if it holds none.
+pub(super) async fn is_still_ours(consul: &Consul, desired: &DesiredService) -> Result<Option<bool>, Fault> {
+    let DesiredService { definition, tenancy, .. } = desired;
+    let found = consul.within(tenancy).service(definition.id(), definition.name()).await?;
+    Ok(found.map(|found| found.meta(RUN_MARK) == definition.meta.get(RUN_MARK).map(String::as_str)))
+}
 
 /// Refuses to touch a registration that a `proxy` resource owns, or that has another `name` than the expected one.
 pub(super) fn check_ownership(found: &Registration, name: Option<&str>) -> Result<(), CommandError> {
@@ -57,9 +77,17 @@ pub(super) async fn register(
     consul: &Consul,
     all: &[DesiredService],
     definitions: &Definitions,
+    registering: Registering,
 ) -> Result<(), CommandError> {
     for (index, desired) in all.iter().enumerate() {
-        match consul.within(&desired.tenancy).register(&desired.definition).await {
+        let DesiredService { definition, tenancy, .. } = desired;
+        if registering == Registering::Again {
+            if is_still_ours(consul, desired).await? != Some(false) {
+                consul.within(tenancy).amend(definition.name(), &json!(definition.body())).await?;
+            }
+            continue;
+        }
+        match consul.within(tenancy).register(definition).await {
             Err(RegisterError::Invalid(invalid)) => return Err(definitions.locate(index, invalid).into()),
             registered => registered.map_err(Fault::from)?,
         }

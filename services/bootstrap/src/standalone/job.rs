@@ -1,24 +1,22 @@
-//! Runs `once`: it checks the token, registers, probes the proxy's stream, and writes the bootstrap.
+//! The work that `once` and `run` share: it checks the token, registers, probes the stream, and renders the bootstrap.
 
 use std::fmt::Display;
-use std::io::Write;
 
 use futures::FutureExt;
 use pillion_consul::{Consul, GrpcEndpoint};
 use pillion_envoy::{XdsConnector, bootstrap};
-use pillion_schemas::kinds::proxy::Registration;
+use pillion_schemas::kinds::proxy::{Registration, Xds};
 use pillion_schemas::text::quote;
-use pillion_schemas::{Fault, Reason};
-use pillion_sys::{UsageError, files};
+use pillion_schemas::{Fault, Reason, Warning};
+use pillion_sys::UsageError;
 use secrecy::SecretString;
 
 use super::definitions::Definitions;
-use super::flags::Once;
-use super::login::{TokenSession, TokenSource};
-use super::register::{check_conflicts, give_up_port, register, unverified_port_warning};
+use super::flags::JobFlags;
+use super::login::TokenSource;
+use super::register::{RUN_MARK, Registering, check_conflicts, give_up_port, register, unverified_port_warning};
 use super::selector::{ProxySelector, not_in_catalog};
-use super::{CommandError, install, note, retry};
-use crate::output;
+use super::{CommandError, install, note};
 use crate::ports::{HostListeners, check_port, services_on_ports_of};
 use crate::readiness::{AccessReview, expiry_warnings};
 use crate::registration::desired::{DesiredService, tenancy_of};
@@ -28,18 +26,31 @@ use crate::registration::require_proxy;
 const PORT_TRIES: usize = 8;
 
 enum Attempt {
-    /// The attempt succeeded. It holds the bootstrap if that is to be printed.
-    Done(Option<String>),
+    /// There is no proxy if there was only something to register.
+    Done(Option<ServedProxy>),
     /// The sidecar has given up a port that Consul chose for another too.
     PortShared,
 }
 
-/// What stays the same through all attempts of one run.
-struct Job<'a> {
-    flags: &'a Once,
-    definitions: &'a Definitions,
+/// A proxy whose stream Consul has let in.
+pub(super) struct ServedProxy {
+    pub(super) bootstrap: String,
+    pub(super) xds: Xds,
+    pub(super) warnings: Vec<Warning>,
+}
+
+/// What stays the same through all attempts.
+pub(super) struct Job {
+    pub(super) flags: JobFlags,
+    pub(super) definitions: Definitions,
+    /// This client has the settings' token, and the namespace of whatever names none.
+    pub(super) consul: Consul,
     /// No proxy is selected if there is only something to register.
-    selector: Option<ProxySelector>,
+    pub(super) selector: Option<ProxySelector>,
+    /// For `run`, the bootstrap leads to a relay at this socket.
+    pub(super) relay: Option<String>,
+    /// For `run`, each service is registered with this value of [`RUN_MARK`].
+    pub(super) mark: Option<String>,
 }
 
 /// Lists the modes of a proxy. Central configuration can change them, which shows only in what is registered.
@@ -49,58 +60,48 @@ fn modes(proxy: &Registration) -> Vec<&str> {
     [details.mode.as_str(), &details.mesh_gateway.mode].into_iter().chain(of_upstreams).collect()
 }
 
-impl Once {
-    pub(super) async fn run(mut self) -> Result<(), CommandError> {
+impl Job {
+    pub(super) async fn new(mut flags: JobFlags) -> Result<Self, CommandError> {
         // Links are resolved, so that the file which a link leads to is the one that is replaced.
-        self.output =
-            self.output.filter(|path| path.as_os_str() != "-").map(|path| path.canonicalize().unwrap_or(path));
-        if self.output.is_some() && self.files.iter().any(|file| file.canonicalize().ok() == self.output) {
+        flags.output =
+            flags.output.filter(|path| path.as_os_str() != "-").map(|path| path.canonicalize().unwrap_or(path));
+        if flags.output.is_some() && flags.files.iter().any(|file| file.canonicalize().ok() == flags.output) {
             return Err(UsageError("--output names one of the files to register".into()).into());
         }
-        let consul = Consul::new(&self.consul).map_err(UsageError)?;
-        let mut definitions = Definitions::load(&self.files, self.definition.as_deref())?;
-        self.envoy.override_spec(&mut definitions.spec);
-        let consul = consul.within(&definitions.spec.tenancy().or(&self.tenancy.tenancy()));
-        let selector = self.selector(&definitions.spec).map_err(UsageError)?;
-        let job = Job { flags: &self, definitions: &definitions, selector };
-        job.check_listeners(&consul)?;
+        let consul = Consul::new(&flags.consul).map_err(UsageError)?;
+        let mut definitions = Definitions::load(&flags.files, flags.definition.as_deref())?;
+        flags.envoy.override_spec(&mut definitions.spec);
+        let consul = consul.within(&definitions.spec.tenancy().or(&flags.tenancy.tenancy()));
+        let selector = flags.selector(&definitions.spec).map_err(UsageError)?;
+        let job = Self { flags, definitions, consul, selector, relay: None, mark: None };
+        job.check_listeners(&job.consul)?;
         // The copy comes first, so that the stop hook can deregister whatever gets registered.
-        if let Some(directory) = &self.install {
-            files::attempt("copy this program into", directory, install::copy_self).await?;
+        if let Some(directory) = &job.flags.install {
+            install::into(directory).await?;
         }
-        let mut session = TokenSession::new(&self.login, &consul, &definitions, self.owner.output_owner);
-        let attempt = async || {
-            let (client, source) = session.client().await?;
-            let attempt = job.run(&client, source).await;
-            session.log_out_if_denied(attempt).await
-        };
-        let ended = retry(self.timeout, attempt).await.and_then(|text| {
-            let printed = std::io::stdout().lock().write_all(text.unwrap_or_default().as_bytes());
-            printed.map_err(|error| CommandError::Other(format!("cannot print the bootstrap: {error}")))
-        });
-        if ended.is_err() {
-            session.log_out_if_unsaved().await;
-        }
-        ended
+        Ok(job)
     }
-}
 
-impl Job<'_> {
-    fn trace(&self, step: impl Display) {
+    pub(super) fn trace(&self, step: impl Display) {
         if self.flags.enable_config_gen_logging {
             note(format_args!("debug: {step}"));
         }
     }
 
     /// Lists the services of the files, and then any gateway that the flags define.
-    fn desired(&self, consul: &Consul, endpoint: Option<&GrpcEndpoint>) -> Result<Vec<DesiredService>, UsageError> {
+    pub(super) fn desired(
+        &self,
+        consul: &Consul,
+        endpoint: Option<&GrpcEndpoint>,
+    ) -> Result<Vec<DesiredService>, UsageError> {
         let spec = &self.definitions.spec;
         let mut services = spec.services.clone();
         if let Some(ProxySelector::NewGateway(kind)) = &self.selector {
             let usual_port = endpoint.map_or(8443, GrpcEndpoint::gateway_port);
             services.push(self.flags.gateway.definition(kind, self.flags.proxy_id(), usual_port));
         }
-        let desired = services.into_iter().enumerate().map(|(index, service)| {
+        let desired = services.into_iter().enumerate().map(|(index, mut service)| {
+            service.meta.extend(self.mark.clone().map(|mark| (RUN_MARK.into(), mark)));
             let tenancy = tenancy_of(&service, spec, consul.tenancy());
             DesiredService::new(service, tenancy).map_err(|invalid| self.definitions.locate(index, invalid))
         });
@@ -127,20 +128,30 @@ impl Job<'_> {
         self.definitions.spec.check_listeners(id).map_err(|invalid| UsageError(invalid.to_string()))
     }
 
-    async fn run(&self, consul: &Consul, source: TokenSource) -> Result<Option<String>, CommandError> {
+    pub(super) async fn run(
+        &self,
+        consul: &Consul,
+        source: TokenSource,
+        registering: Registering,
+    ) -> Result<Option<ServedProxy>, CommandError> {
         for _ in 0..PORT_TRIES {
-            if let Attempt::Done(text) = self.attempt(consul, source).await? {
-                return Ok(text);
+            if let Attempt::Done(served) = self.attempt(consul, source, registering).await? {
+                return Ok(served);
             }
         }
         let problem = "each port that Consul chose for the sidecar was another service's too";
         Err(Fault::passing(Reason::PortConflict, problem).into())
     }
 
-    async fn attempt(&self, consul: &Consul, source: TokenSource) -> Result<Attempt, CommandError> {
+    async fn attempt(
+        &self,
+        consul: &Consul,
+        source: TokenSource,
+        registering: Registering,
+    ) -> Result<Attempt, CommandError> {
         let Self { flags, definitions, .. } = self;
         let Some(selector) = &self.selector else {
-            self.register(consul, &self.desired(consul, None)?, source, async { None }).await?;
+            self.register(consul, &self.desired(consul, None)?, source, registering, async { None }).await?;
             return Ok(Attempt::Done(None));
         };
         // The agent is slow to describe itself, so the search for its gRPC port goes on beside the registration.
@@ -148,7 +159,7 @@ impl Job<'_> {
         let for_gateway =
             if matches!(selector, ProxySelector::NewGateway(_)) { endpoint.clone().await.ok() } else { None };
         let desired = self.desired(consul, for_gateway.as_ref())?;
-        let registered = self.register(consul, &desired, source, endpoint.clone().map(Result::err));
+        let registered = self.register(consul, &desired, source, registering, endpoint.clone().map(Result::err));
         let (review, endpoint) = futures::join!(registered, endpoint);
         let review = review?;
 
@@ -166,7 +177,9 @@ impl Job<'_> {
 
         let connector = XdsConnector { consul, grpc: &flags.grpc, spec: &definitions.spec, endpoint: endpoint? };
         let gateway = flags.gateway.ready_address(connector.endpoint.gateway_port());
-        let options = review.bootstrap_options(flags.envoy.options(&definitions.spec, gateway));
+        let options =
+            bootstrap::Options { relay: self.relay.clone(), ..flags.envoy.options(&definitions.spec, gateway) };
+        let options = review.bootstrap_options(options);
         let listeners = HostListeners::new(&connector, &proxy, &options);
         let listed = async {
             if is_only_in_catalog { Ok(Vec::new()) } else { services_on_ports_of(consul, &proxy, &listeners).await }
@@ -183,17 +196,16 @@ impl Job<'_> {
         }
         self.trace(format_args!("{} lets it in, with xDS {}", connection.endpoint.address, connection.xds));
 
-        let text = bootstrap::render(&proxy, &connection, token.as_ref(), &options)?;
+        let bootstrap = bootstrap::render(&proxy, &connection, token.as_ref(), &options)?;
         let mut warnings = expiry_warnings(consul, &connection).await;
         warnings.extend(review.warning().into_iter().chain(port_check?).chain(listeners.check(&proxy, &listed)?));
         if let Some(expected) = expected.filter(|_| review.acls_are_on) {
             warnings.extend(unverified_port_warning(consul, expected).await);
         }
-        warnings.iter().for_each(|warning| note(format_args!("warning: {}: {}", warning.reason, warning.message)));
-        if definitions.token.is_some() && source != TokenSource::Definition {
+        if definitions.token.is_some() && source != TokenSource::Definition && registering == Registering::First {
             note("warning: the `token` in the definition is not used, since this run was given another");
         }
-        Ok(Attempt::Done(self.deliver(text).await?))
+        Ok(Attempt::Done(Some(ServedProxy { bootstrap, xds: connection.xds, warnings })))
     }
 
     /// Registers nothing unless the token and the agent allow all of it. `grpc_fault` is a failure to find gRPC.
@@ -202,6 +214,7 @@ impl Job<'_> {
         consul: &Consul,
         desired: &[DesiredService],
         source: TokenSource,
+        registering: Registering,
         grpc_fault: impl Future<Output = Option<Fault>>,
     ) -> Result<Option<AccessReview>, CommandError> {
         if desired.is_empty() {
@@ -219,10 +232,26 @@ impl Job<'_> {
             review.check_rights(true, grpc_fault.await.as_ref())?;
         }
         conflicts?;
-        register(consul, desired, self.definitions).await?;
+        register(consul, desired, &self.definitions, registering).await?;
         let ids = Vec::from_iter(desired.iter().map(|one| quote(one.definition.id())));
         self.trace(format_args!("registered: {}", ids.join(", ")));
         Ok(Some(review))
+    }
+
+    /// Fails unless Consul takes the token, and still has the services and the proxy.
+    pub(super) async fn check_registered(&self, consul: &Consul) -> Result<(), CommandError> {
+        let desired = self.desired(consul, None)?;
+        for DesiredService { tenancy, expected, .. } in &desired {
+            for Registration { id, name, .. } in expected {
+                let forgotten =
+                    || Fault::awaited(Reason::ProxyNotRegistered, format!("the agent has lost {}", quote(id)));
+                consul.within(tenancy).service(id, name).await?.ok_or_else(forgotten)?;
+            }
+        }
+        if let (Some(selector), (_, None)) = (&self.selector, self.own_proxy(consul, &desired)) {
+            self.read_proxy(consul, selector, None).await?;
+        }
+        Ok(())
     }
 
     /// Reads the proxy as Consul holds it, and tells whether it is only in the catalog and not on this agent.
@@ -270,18 +299,5 @@ impl Job<'_> {
         let hint =
             "Give the proxy's token with `--token-file` or `CONSUL_HTTP_TOKEN`, or as the `token` of its own service";
         Err(CommandError::Refused(Fault::stalled(Reason::TokenMissing, problem).with_hint(hint)))
-    }
-
-    /// Writes the bootstrap to its file, or returns it if it is to be printed.
-    async fn deliver(&self, text: String) -> Result<Option<String>, Fault> {
-        let Some(path) = &self.flags.output else { return Ok(Some(text)) };
-        let owner = self.flags.owner.output_owner;
-        let written = files::attempt("write", path, move |path| match output::read(path, owner)? {
-            Some(old) if old == text.as_bytes() => Ok(()),
-            _ => output::write(path, text.as_bytes(), owner),
-        });
-        written.await?;
-        self.trace(format_args!("the bootstrap is in {}", path.display()));
-        Ok(None)
     }
 }

@@ -6,7 +6,7 @@ use pillion_schemas::kinds::proxy::{ProxySpec, Registration, Service};
 use pillion_schemas::text::quote;
 use pillion_schemas::{Fault, Reason};
 
-use super::flags::Once;
+use super::flags::JobFlags;
 
 pub(super) enum ProxySelector {
     Id(String),
@@ -17,7 +17,7 @@ pub(super) enum ProxySelector {
     NewGateway(String),
 }
 
-impl Once {
+impl JobFlags {
     pub(super) fn proxy_id(&self) -> Option<&ConsulName> {
         self.proxy_id.as_ref()?.0.as_ref()
     }

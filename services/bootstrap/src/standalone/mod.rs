@@ -1,4 +1,6 @@
-//! The commands `once` and `deregister`, for init containers and stop hooks that have no NATS and no shell.
+//! The commands that need no NATS and no shell: `once` and `deregister` for init containers and stop hooks, and `run`.
+//!
+//! Start at `job`, which is the work that `once` and `run` share.
 
 mod arguments;
 mod definitions;
@@ -8,11 +10,15 @@ mod gateway;
 mod install;
 mod job;
 mod login;
+mod once;
 mod register;
+mod run;
 mod selector;
+mod template;
 
 use std::fmt::Display;
 use std::io::Write;
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -23,15 +29,25 @@ use tokio::time::Instant;
 pub use arguments::parse_arguments;
 
 #[derive(clap::Subcommand)]
-#[expect(clippy::large_enum_variant, reason = "there is one, made once")]
 pub(crate) enum Command {
     /// Register services and write one bootstrap, with no NATS
     #[command(
         after_help = "Flags may have one dash, as with `consul connect envoy`.\n\nExamples:\n  pillion-bootstrap once service.hcl --output envoy.json\n  pillion-bootstrap once -sidecar-for web"
     )]
-    Once(flags::Once),
+    Once(once::Once),
+    /// Do what `once` does, then run Envoy and relay its xDS, with no secret in its bootstrap
+    #[command(
+        after_help = "Flags may have one dash, as with `consul connect envoy`.\n\nExamples:\n  pillion-bootstrap run service.hcl --token-file /run/secrets/web\n  pillion-bootstrap run -sidecar-for web -- -l debug\n  pillion-bootstrap run --bootstrap /secrets/envoy_bootstrap.json"
+    )]
+    Run(run::Run),
     /// Deregister services, with no NATS
     Deregister(deregister::Deregister),
+    /// Copy this program into a directory, for another container to run
+    #[command(after_help = "Example:\n  pillion-bootstrap install /shared")]
+    Install {
+        #[arg(value_name = "DIR")]
+        directory: PathBuf,
+    },
 }
 
 enum CommandError {
@@ -55,6 +71,15 @@ impl From<Fault> for CommandError {
     }
 }
 
+impl Display for CommandError {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Usage(UsageError(problem)) | Self::Other(problem) => f.write_str(problem),
+            Self::Fault(fault) | Self::Refused(fault) => f.write_str(&with_hint(fault)),
+        }
+    }
+}
+
 fn note(text: impl Display) {
     let _ = writeln!(std::io::stderr(), "{text}");
 }
@@ -68,8 +93,10 @@ impl Command {
     pub(crate) fn run(self) -> ExitCode {
         let work = async {
             match self {
-                Self::Once(once) => once.run().await,
-                Self::Deregister(deregister) => deregister.run().await,
+                Self::Once(once) => once.run().await.map(|()| 0),
+                Self::Run(run) => run.run().await,
+                Self::Deregister(deregister) => deregister.run().await.map(|()| 0),
+                Self::Install { directory } => install::into(&directory).await.map(|()| 0),
             }
         };
         let executor = tokio::runtime::Builder::new_current_thread().enable_all().build();
@@ -78,14 +105,10 @@ impl Command {
             executor.shutdown_background();
             ended
         });
-        let (code, text) = match ended {
-            Ok(()) => return ExitCode::SUCCESS,
-            Err(CommandError::Usage(error)) => (2, error.0),
-            Err(CommandError::Fault(fault) | CommandError::Refused(fault)) => (1, with_hint(&fault)),
-            Err(CommandError::Other(problem)) => (1, problem),
-        };
-        note(format_args!("error: {text}"));
-        ExitCode::from(code)
+        ExitCode::from(ended.unwrap_or_else(|error| {
+            note(format_args!("error: {error}"));
+            if matches!(error, CommandError::Usage(_)) { 2 } else { 1 }
+        }))
     }
 }
 

@@ -1,4 +1,4 @@
-//! Copies this program for a stop hook, within an init container's few MiB.
+//! Copies this program for another container, within an init container's few MiB.
 //!
 //! The page cache counts against a container's memory, and dirty pages cannot be dropped to make
 //! room. So the copy goes in small pieces, each flushed and then dropped from the cache.
@@ -12,9 +12,15 @@ use std::path::Path;
 use pillion_sys::files;
 use rustix::fs::{Advice, fadvise};
 
+use super::CommandError;
+
 const PIECE: usize = 256 << 10;
 
-pub(super) fn copy_self(directory: &Path) -> io::Result<()> {
+pub(super) async fn into(directory: &Path) -> Result<(), CommandError> {
+    Ok(files::attempt("copy this program into", directory, copy_self).await?)
+}
+
+fn copy_self(directory: &Path) -> io::Result<()> {
     let source = File::open("/proc/self/exe")?;
     let target = directory.join(std::env::current_exe()?.file_name().unwrap_or_default());
     if is_a_copy(&source, &target) {

@@ -82,7 +82,12 @@ impl Deregister {
 }
 
 /// Deregisters a service and its sidecar. `known_name` is `None` if only the id was given.
-async fn deregister(consul: &Consul, id: &str, known_name: Option<&str>, is_dry_run: bool) -> Result<(), CommandError> {
+pub(super) async fn deregister(
+    consul: &Consul,
+    id: &str,
+    known_name: Option<&str>,
+    is_dry_run: bool,
+) -> Result<(), CommandError> {
     let name = known_name.unwrap_or(id);
     let found = match consul.service(id, name).await {
         // An earlier run has logged out. With no token, the agent still says that an id is unknown.

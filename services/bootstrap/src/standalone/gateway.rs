@@ -8,6 +8,8 @@ use pillion_schemas::kinds::ConsulName;
 use pillion_schemas::kinds::proxy::Service;
 use serde_json::{Map, Value, json};
 
+use super::template;
+
 #[derive(clap::Args)]
 #[command(next_help_heading = "Gateways")]
 pub(super) struct GatewayArgs {
@@ -48,12 +50,10 @@ struct HostPort {
 }
 
 impl FromStr for HostPort {
-    type Err = &'static str;
+    type Err = String;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        if text.contains("{{") {
-            return Err("go-sockaddr templates are not supported; give the address itself");
-        }
+        let text = &template::fill(text)?;
         let bare = |host: &str| host.trim_matches(['[', ']']).to_owned();
         match text.rsplit_once(':').filter(|_| bare(text).parse::<IpAddr>().is_err()) {
             Some((host, port)) => {
@@ -64,9 +64,10 @@ impl FromStr for HostPort {
     }
 }
 
-fn named_address(text: &str) -> Result<(String, SocketAddr), &'static str> {
+fn named_address(text: &str) -> Result<(String, SocketAddr), String> {
+    let text = template::fill(text)?;
     let parsed = text.split_once('=').and_then(|(name, address)| Some((name.into(), address.parse().ok()?)));
-    parsed.ok_or("expected NAME=IP:PORT")
+    parsed.ok_or_else(|| "expected NAME=IP:PORT".into())
 }
 
 impl GatewayArgs {

@@ -1,4 +1,4 @@
-//! The flags of `once`. Those of `consul connect envoy` keep their names and meanings.
+//! The flags that `once` and `run` share. Those of `consul connect envoy` keep their names and meanings.
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
@@ -16,15 +16,14 @@ use super::login::LoginArgs;
 use crate::output::OutputArgs;
 
 #[derive(clap::Args)]
-#[command(args_override_self = true)]
-pub(crate) struct Once {
-    /// What to register: Consul's service definitions, in HCL or JSON, or a proxy resource; - is standard input
+pub(super) struct JobFlags {
+    /// What to register: Consul's service definitions, in HCL or JSON, a directory of them, or a proxy resource; - is standard input
     #[arg(value_name = "FILE")]
     pub(super) files: Vec<PathBuf>,
     /// What a FILE would hold, for a container with no shell to write one
     #[arg(long, env = "PILLION_DEFINITION", value_name = "TEXT", hide_env_values = true)]
     pub(super) definition: Option<String>,
-    /// Write the bootstrap here [default: print it]
+    /// Write the bootstrap here [default: `once` prints it, and `run` keeps it in TMPDIR]
     #[arg(long, env = "PILLION_OUTPUT_FILE", value_name = "FILE")]
     pub(super) output: Option<PathBuf>,
     #[command(flatten)]
@@ -102,9 +101,9 @@ pub(super) struct EnvoyArgs {
     /// Ignore the envoy_* keys in the proxy's Config and in proxy-defaults
     #[arg(long, env = "PILLION_NO_CENTRAL_CONFIG", value_parser = pillion_sys::boolean, action = Set, num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true", hide_possible_values = true, hide_default_value = true, value_name = "BOOL")]
     no_central_config: bool,
-    /// What `once` always does, taken so that a command line can stay as it is.
-    #[arg(long, hide = true, aliases = ["omit-deprecated-tags", "ignore-envoy-compatibility"], num_args = 0..=1, require_equals = true, value_parser = ["true"])]
-    bootstrap: Option<String>,
+    /// What is always done, taken so that a command line can stay as it is.
+    #[arg(long, hide = true, alias = "ignore-envoy-compatibility", num_args = 0..=1, require_equals = true, value_parser = ["true"])]
+    omit_deprecated_tags: Option<String>,
 }
 
 impl EnvoyArgs {

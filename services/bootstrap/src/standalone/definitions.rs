@@ -1,16 +1,20 @@
-//! Reads the files of `once` and `deregister`, which hold Consul's service definitions or a `proxy` resource.
+//! Reads the files of `once`, `run` and `deregister`, which hold Consul's service definitions or a `proxy` resource.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use pillion_files::File;
 use pillion_schemas::kinds::proxy::{Proxy, ProxySpec, Service};
 use pillion_schemas::kinds::{field, fold_key};
-use pillion_schemas::text::{quote, unknown};
+use pillion_schemas::text::{nearest, quote, unknown};
 use pillion_schemas::{Change, Desired, Invalid, Key, Kind, decode};
 use pillion_sys::UsageError;
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::Value;
+
+use super::note;
+
+const SERVICE_KEYS: [&str; 2] = ["service", "services"];
 
 #[derive(Default)]
 pub(super) struct Definitions {
@@ -35,21 +39,32 @@ struct Origin {
 impl Definitions {
     pub(super) fn load(paths: &[PathBuf], inline: Option<&str>) -> Result<Self, UsageError> {
         let mut all = Self::default();
-        let inline = inline.map(|text| File::new("--definition".as_ref(), text.as_bytes()));
-        for file in paths.iter().map(|path| File::open(path)).chain(inline) {
-            let file = Rc::new(file.map_err(UsageError)?);
-            let before = (all.spec.services.len(), all.has_resource);
-            for (index, item) in file.items().enumerate() {
-                let paths = all.add(item.value).map_err(|invalid| UsageError(item.locate(&invalid)))?;
-                all.origins.extend(paths.into_iter().map(|path| Origin { file: file.clone(), item: index, path }));
-            }
-            if before == (all.spec.services.len(), all.has_resource) {
-                let path = file.path.display();
-                return Err(UsageError(format!("{path}: it holds neither a service nor a proxy resource")));
-            }
+        for path in paths {
+            all.add_files(path, files_at(path)?.iter().map(|path| File::open(path)))?;
+        }
+        if let Some(text) = inline {
+            let name = Path::new("--definition");
+            all.add_files(name, [File::new(name, text.as_bytes())].into_iter())?;
         }
         all.spec.check_services().map_err(|invalid| UsageError(invalid.to_string()))?;
         Ok(all)
+    }
+
+    /// Adds the files that one argument stands for. Together they must hold something.
+    fn add_files(&mut self, given: &Path, files: impl Iterator<Item = Result<File, String>>) -> Result<(), UsageError> {
+        let before = (self.spec.services.len(), self.has_resource);
+        for file in files {
+            let file = Rc::new(file.map_err(UsageError)?);
+            for (index, item) in file.items().enumerate() {
+                let paths = self.add(&file.path, item.value).map_err(|invalid| UsageError(item.locate(&invalid)))?;
+                self.origins.extend(paths.into_iter().map(|path| Origin { file: file.clone(), item: index, path }));
+            }
+        }
+        if before == (self.spec.services.len(), self.has_resource) {
+            let given = if given == "-" { "<stdin>".as_ref() } else { given };
+            return Err(UsageError(format!("{}: it holds neither a service nor a proxy resource", given.display())));
+        }
+        Ok(())
     }
 
     /// Adds its file and line to a problem of the service at `index`.
@@ -60,7 +75,7 @@ impl Definitions {
     }
 
     /// Adds the services of one item of a file, and returns the path of each.
-    fn add(&mut self, item: &Value) -> Result<Vec<String>, Invalid> {
+    fn add(&mut self, file: &Path, item: &Value) -> Result<Vec<String>, Invalid> {
         let fields = item.as_object().ok_or_else(|| Invalid::new("expected `service { ... }`, or a resource"))?;
         if fields.contains_key("spec") || fields.contains_key("scope") {
             return self.add_resource(item);
@@ -73,8 +88,10 @@ impl Definitions {
         }
         let mut paths = Vec::new();
         for (key, value) in fields {
-            let is_known = matches!(fold_key(key).as_str(), "service" | "services");
-            Invalid::unless(is_known, || unknown("field", key, &["service", "services"])).map_err(|e| e.within(key))?;
+            if !SERVICE_KEYS.contains(&fold_key(key).as_str()) {
+                pass_over(file, key).map_err(|e| e.within(key))?;
+                continue;
+            }
             let services = match value {
                 Value::Array(services) => (0..).map(|index| format!("{key}[{index}]")).zip(services).collect(),
                 service => vec![(key.clone(), service)],
@@ -126,6 +143,8 @@ impl Definitions {
             Value::Object(fields) => fields,
             _ => return Ok(false),
         };
+        // To Consul, an empty id is none.
+        fields.retain(|key, value| fold_key(key) != "id" || value != "");
         let mut has_token = false;
         let key = fields.keys().find(|key| fold_key(key) == "token" && fields[*key].is_string()).cloned();
         if let Some(Value::String(token)) = key.and_then(|key| fields.remove(&key)).filter(|token| token != "") {
@@ -147,6 +166,36 @@ impl Definitions {
         }
         Ok(has_token)
     }
+}
+
+/// A directory stands for its `.hcl` and `.json` files, in the order of their names, as it does for Consul.
+fn files_at(path: &Path) -> Result<Vec<PathBuf>, UsageError> {
+    if !path.is_dir() {
+        return Ok(vec![path.into()]);
+    }
+    let listed = path.read_dir().and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+    let mut all: Vec<_> = listed.map_err(|error| UsageError(format!("{}: {error}", path.display())))?;
+    all.retain(|path| !path.is_dir() && path.extension().is_some_and(|format| format == "hcl" || format == "json"));
+    all.sort();
+    Ok(all)
+}
+
+/// An agent's own settings may stand beside its services. What looks like a slip in a service is not one of them.
+fn pass_over(file: &Path, key: &str) -> Result<(), Invalid> {
+    const OF_A_SERVICE: [&str; 10] =
+        ["id", "kind", "address", "port", "tags", "meta", "proxy", "weights", "token", "sidecarservice"];
+    let folded = fold_key(key);
+    Invalid::unless(!OF_A_SERVICE.contains(&folded.as_str()), || format!("{} belongs inside a `service`", quote(key)))?;
+    let is_misspelt = folded != "server" && nearest(key, SERVICE_KEYS).is_some();
+    Invalid::unless(!is_misspelt, || unknown("field", key, &SERVICE_KEYS))?;
+    if matches!(folded.as_str(), "check" | "checks" | "connect") {
+        note(format_args!(
+            "warning: {}: {} is outside any `service`, so it is passed over",
+            file.display(),
+            quote(key)
+        ));
+    }
+    Ok(())
 }
 
 /// Checks with no id are numbered in order. The API counts `Check` before `Checks`, and a file the other way round.

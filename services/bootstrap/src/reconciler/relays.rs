@@ -1,0 +1,105 @@
+//! The relays of the node's proxies. Nothing of one is stored: after a restart, the first pass starts it again.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use pillion_consul::GrpcArgs;
+use pillion_envoy::XdsConnector;
+use pillion_envoy::relay::{Credentials, Relay, Target};
+use pillion_schemas::Fault;
+use pillion_schemas::kinds::proxy::ProxySpec;
+use pillion_sys::files::{self, Stamp};
+use secrecy::SecretString;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::seen::SeenRelay;
+use super::{ProxyReconciler, Tokens};
+use crate::output;
+
+struct ProxyCredentials {
+    tokens: Tokens,
+    shares_token: bool,
+    grpc: GrpcArgs,
+    spec: Mutex<Arc<ProxySpec>>,
+}
+
+impl Credentials for ProxyCredentials {
+    async fn token(&self) -> Result<Option<SecretString>, Fault> {
+        let spec = self.spec.lock().clone();
+        match &spec.token {
+            Some(name) => self.tokens.secrets.read(name).await.map(Some),
+            None if self.shares_token => self.tokens.own.token().await,
+            None => Ok(None),
+        }
+    }
+
+    async fn target(&self) -> Result<Target, Fault> {
+        let consul = self.tokens.own.with_token(self.token().await?);
+        let spec = self.spec.lock().clone();
+        XdsConnector::find(&consul, &self.grpc, &spec).await?.target().await
+    }
+}
+
+struct Running {
+    relay: Relay<ProxyCredentials>,
+    /// The socket was like this when it was made.
+    socket: Stamp,
+    renewed_for: Option<String>,
+    _waking: AbortOnDropHandle<()>,
+}
+
+#[derive(Default)]
+pub(crate) struct Relays(Mutex<HashMap<String, Running>>);
+
+impl Relays {
+    /// Returns `None` if there is neither a relay nor a socket that one has left.
+    pub(super) fn observe(&self, resource: &str, socket: &Path) -> Option<SeenRelay> {
+        let (all, stamp) = (self.0.lock(), files::stamp(socket));
+        let Some(running) = all.get(resource) else { return stamp.map(|_| SeenRelay::default()) };
+        Some(SeenRelay {
+            spec: (stamp == running.socket).then(|| running.relay.credentials().spec.lock().clone()),
+            renewed_for: running.renewed_for.clone(),
+            state: running.relay.reports().borrow().state.clone(),
+        })
+    }
+
+    pub(super) fn renew(&self, resource: &str, credentials: String) {
+        if let Some(running) = self.0.lock().get_mut(resource) {
+            running.renewed_for = Some(credentials);
+            running.relay.renew();
+        }
+    }
+
+    pub(super) async fn stop(&self, resource: &str, socket: &Path) -> Result<(), Fault> {
+        self.0.lock().remove(resource);
+        files::attempt("remove", socket, files::remove).await
+    }
+}
+
+impl ProxyReconciler {
+    /// A relay that runs only takes the new spec, and a new socket if its own has been changed. Envoy's stream goes on.
+    pub(super) fn start_relay(&self, resource: &str, socket: &Path, spec: Arc<ProxySpec>) -> Result<(), Fault> {
+        let mut all = self.relays.0.lock();
+        if let Some(running) = all.get_mut(resource) {
+            *running.relay.credentials().spec.lock() = spec;
+            if running.socket != files::stamp(socket) {
+                running.relay.listen_on(output::listen(socket, self.owner)?);
+                running.socket = files::stamp(socket);
+            }
+            return Ok(());
+        }
+        let (tokens, shares_token, grpc) = (self.tokens.clone(), self.shares_token, self.grpc.clone());
+        let credentials = Arc::new(ProxyCredentials { tokens, shares_token, grpc, spec: spec.into() });
+        let relay = Relay::start(output::listen(socket, self.owner)?, credentials);
+        let (mut reports, poller, name) = (relay.reports(), self.poller.clone(), resource.to_owned());
+        let _waking = AbortOnDropHandle::new(tokio::spawn(async move {
+            while reports.changed().await.is_ok() {
+                poller.wake(&name);
+            }
+        }));
+        all.insert(resource.into(), Running { relay, socket: files::stamp(socket), renewed_for: None, _waking });
+        Ok(())
+    }
+}

@@ -1,0 +1,132 @@
+//! `relay: true` on a `proxy`.
+
+use std::fs;
+use std::net::TcpListener;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+
+use pillion_local::Process;
+use pillion_tests::{Service, Sidecar, Traffic, World, assert_has, path_in, until};
+use serde_json::{Value, json};
+
+use super::{Pair, rotations, secret};
+
+/// Its resync is long, so that what a test waits for has to come by a wake-up.
+async fn start_service(world: &World, pair: &Pair) -> Service {
+    let service = world.service("bootstrap", &["bootstrap"]).with("PILLION_RESYNC", "10m");
+    service.with("CONSUL_GRPC_ADDR", pair.mesh.grpc_address()).up().await
+}
+
+fn key(sidecar: &Sidecar) -> String {
+    format!("proxy.n1.{}", sidecar.name)
+}
+
+async fn until_envoy_is(world: &World, sidecar: &Sidecar, is_there: bool) -> Value {
+    let holds = |status: &Value| ["connected", "accepted"].iter().all(|field| status["result"][field] == is_there);
+    world.bus.status_where(&key(sidecar), |status| status["state"] == "ready" && holds(status)).await
+}
+
+async fn start_envoy(world: &World, pair: &Pair, sidecar: &Sidecar) -> (Process, Value) {
+    world.bus.apply_until(&key(sidecar), &sidecar.spec(), "ready").await;
+    let envoy = pair.mesh.envoy(sidecar.name, path_in(&until_envoy_is(world, sidecar, false).await));
+    (envoy, until_envoy_is(world, sidecar, true).await)
+}
+
+async fn until_reconnected<T>(sidecar: &Sidecar, change: impl Future<Output = T>) -> T {
+    let before = sidecar.cluster_updates().await;
+    let changed = change.await;
+    until("a new stream", async || sidecar.cluster_updates().await > before).await;
+    changed
+}
+
+#[tokio::test]
+async fn tokens_rotate_and_the_service_restarts_while_the_bootstrap_and_envoy_stay() {
+    let world = World::with_acls().await;
+    let mut pair = Pair::on(&world).await;
+    let mut service = start_service(&world, &pair).await;
+    let ((api, first), _client) =
+        (start_envoy(&world, &pair, &pair.api).await, start_envoy(&world, &pair, &pair.client).await);
+    assert!(!fs::read_to_string(path_in(&first)).unwrap().contains(secret(&pair.tokens[0])));
+    assert_eq!(fs::metadata(first["result"]["socket"].as_str().unwrap()).unwrap().mode() & 0o777, 0o600);
+
+    let traffic = Traffic::to(pair.upstream.number).await;
+    for _ in 0..rotations() {
+        let rotated = [(&pair.api, &pair.tokens[0]), (&pair.client, &pair.tokens[1])]
+            .map(|(sidecar, old)| until_reconnected(sidecar, world.rotate(sidecar.name, old)));
+        pair.tokens = futures::future::join_all(rotated).await.try_into().unwrap();
+    }
+    traffic.assert_none_failed().await;
+    pair.assert_intentions_decide(&world).await;
+
+    let traffic = Traffic::to(pair.upstream.number).await;
+    until_reconnected(&pair.client, until_reconnected(&pair.api, async { service.start() })).await;
+    // Consul 1.8 is asked about each new connection, through the relay.
+    if !world.consul_is_older([1, 9, 0]) {
+        traffic.assert_none_failed().await;
+    }
+    pair.assert_intentions_decide(&world).await;
+    assert_eq!(until_envoy_is(&world, &pair.api, true).await["result"], first["result"]);
+
+    drop(api);
+    until_envoy_is(&world, &pair.api, false).await;
+    world.bus.delete_and_wait(&key(&pair.api)).await;
+    assert!(!world.path("proxies/api").exists());
+}
+
+#[tokio::test]
+async fn the_status_has_what_envoy_rejects_and_a_changed_socket_is_made_anew() {
+    let world = World::with_acls().await;
+    let pair = Pair::on(&world).await;
+    let (_service, client) = (start_service(&world, &pair).await, &pair.client);
+    let squatter = TcpListener::bind(pair.upstream.address()).unwrap();
+    let status = world.bus.apply_until(&key(client), &client.spec(), "ready").await;
+    let socket = status["result"]["socket"].as_str().unwrap();
+    fs::set_permissions(socket, fs::Permissions::from_mode(0o666)).unwrap();
+    until("a private socket", async || fs::metadata(socket).is_ok_and(|found| found.mode() & 0o777 == 0o600)).await;
+
+    let _envoy = pair.mesh.envoy("client", path_in(&status));
+    let rejected = world.bus.status_where(&key(client), |status| status["reason"] == "ConfigRejected").await;
+    assert_has(&rejected["message"], "Address already in use");
+    drop(squatter);
+    until_envoy_is(&world, client, true).await;
+}
+
+#[tokio::test]
+async fn a_restarted_service_relays_for_a_proxy_that_stalls_and_a_relayed_one_cannot_be_orphaned() {
+    let world = World::with_acls().await;
+    let pair = Pair::on(&world).await;
+    let mut service = start_service(&world, &pair).await;
+    let _envoys = (start_envoy(&world, &pair, &pair.api).await, start_envoy(&world, &pair, &pair.client).await);
+    let mut spec = pair.api.spec();
+    spec["services"].as_array_mut().unwrap().push(json!({"name": "forbidden"}));
+    assert_eq!(world.bus.apply_until(&key(&pair.api), &spec, "stalled").await["reason"], "TokenDenied");
+    until_reconnected(&pair.api, async { service.start() }).await;
+    pair.assert_intentions_decide(&world).await;
+
+    world.bus.send(&key(&pair.client), &json!({"deleted": true, "orphan": true})).await;
+    let refused = world.bus.status_where(&key(&pair.client), |status| status["state"] == "rejected").await;
+    assert_has(&refused["message"], "first set `relay: false`");
+
+    // Envoy keeps its stream until it is restarted from the new file.
+    let mut direct = pair.client.spec();
+    direct["relay"] = false.into();
+    let status = world.bus.apply_until(&key(&pair.client), &direct, "ready").await;
+    assert!(fs::read_to_string(path_in(&status)).unwrap().contains(secret(&pair.tokens[1])));
+    assert!(!world.path("proxies/client/xds.sock").exists() && status["result"]["connected"].is_null());
+    assert_eq!(pair.client.admin_page("/stats?filter=connected_state").await, "control_plane.connected_state: 1\n");
+}
+
+#[tokio::test]
+async fn a_socket_that_envoy_could_not_name_stalls_the_proxy_until_it_has_a_shorter_way() {
+    let world = World::with_acls().await;
+    let pair = Pair::on(&world).await;
+    let service = world.service("bootstrap", &["bootstrap"]).with("CONSUL_GRPC_ADDR", pair.mesh.grpc_address());
+    let _service = service.with("PILLION_OUTPUT_DIR", world.path(&"deep/".repeat(25)).display()).up().await;
+    let mut spec = pair.api.spec();
+    assert_has(&world.bus.apply_until(&key(&pair.api), &spec, "stalled").await["hint"], "`relay_path`");
+
+    spec["relay_path"] = json!(world.path("short/xds.sock"));
+    let status = world.bus.apply_until(&key(&pair.api), &spec, "ready").await;
+    std::os::unix::fs::symlink(path_in(&status).parent().unwrap(), world.path("short")).unwrap();
+    let _envoy = pair.mesh.envoy("api", path_in(&status));
+    until_envoy_is(&world, &pair.api, true).await;
+}
