@@ -45,6 +45,10 @@ workload-kills:
 test-containers:
     tests/in-containers
 
+# Run the pod on a real API server and kubelet, with a Consul of 1.10 or newer; it needs root
+test-kubernetes CONSUL: (build "pillion" "pillion-bootstrap" "pillion-health")
+    tests/kubernetes/run {{ target }}/{{ triple }}/dist {{ quote(CONSUL) }}
+
 # Run the fault suite on the images, within their usual limits; it needs root
 chaos FAULTS="528" SEED="1": (images "chaos")
     PILLION_TAG=chaos PILLION_CHAOS_FAULTS={{ FAULTS }} PILLION_CHAOS_SEED={{ SEED }} cargo test --workspace --test e2e -- --ignored --nocapture chaos::

@@ -109,14 +109,15 @@ async fn serve(socket: impl AsyncRead + AsyncWrite + Unpin, log: Streams) -> Opt
             let mut stream = respond.send_response(head.body(()).ok()?, false).ok()?;
             stream.send_data(empty_response(ResourceType::Cluster), false).ok()?;
             // Envoy asks for its listeners once it has its clusters.
-            let (listeners, mut heard) = (ResourceType::Listener.v3_url(), String::new());
-            while !heard.contains(&listeners) {
+            let (mut awaited, mut heard) = (Some(ResourceType::Listener.v3_url()), String::new());
+            loop {
                 let data = body.data().await?.ok()?;
                 body.flow_control().release_capacity(data.len()).ok()?;
                 heard += &String::from_utf8_lossy(&data);
+                if awaited.take_if(|url| heard.contains(url.as_str())).is_some() {
+                    stream.send_data(empty_response(ResourceType::Listener), false).ok()?;
+                }
             }
-            stream.send_data(empty_response(ResourceType::Listener), false).ok()?;
-            std::future::pending().await
         });
     }
 }

@@ -96,6 +96,17 @@ async fn a_new_token_that_will_not_do_leaves_the_old_one_in_use() {
     assert_eq!(pair.api.metric("pillion_xds_streams_total").await, 1);
 }
 
+/// Defines the proxy as a service of its own. When Consul 1.16 reloads a `sidecar_service` that has a check of its
+/// own, it adds the default ones, which take the proxy out of the mesh until they first pass.
+fn define_apart(sidecar: &mut Sidecar) {
+    let mut proxy = sidecar.service["connect"].take()["sidecar_service"].take();
+    (proxy["kind"], proxy["name"]) = ("connect-proxy".into(), format!("{}-sidecar-proxy", sidecar.name).into());
+    proxy["proxy"]["destination_service_name"] = sidecar.name.into();
+    proxy["proxy"]["local_service_port"] = sidecar.service["port"].clone();
+    proxy["address"] = "127.0.0.1".into();
+    sidecar.service = proxy;
+}
+
 #[tokio::test]
 async fn a_new_ca_for_the_agent_and_the_client_and_a_restart_of_consul_restart_no_envoy() {
     let mut world = World::new().await;
@@ -112,7 +123,8 @@ async fn a_new_ca_for_the_agent_and_the_client_and_a_restart_of_consul_restart_n
     }
     issue(&world);
     world.start_with_acls().await;
-    let pair = Pair::on(&world).await;
+    let mut pair = Pair::on(&world).await;
+    [&mut pair.api, &mut pair.client].into_iter().for_each(define_apart);
     let fake = FakeTlsPort::start(world.directory(), pair.mesh.grpc_address()).await;
     let address = if has_own_tls { pair.mesh.grpc_address() } else { fake.address };
     let mut runs = Vec::new();

@@ -223,7 +223,7 @@ impl Bootstrap<'_> {
             ),
         };
         if self.options.relay.is_some() && self.xds == Xds::V3 {
-            // The node lists all of Envoy's extensions, which would make each acknowledgement some 30 KiB.
+            // The node lists all of Envoy's extensions, which adds tens of KiB to each acknowledgement.
             ads["set_node_on_first_message_only"] = true.into();
         }
         json!({"lds_config": source, "cds_config": source, "ads_config": ads})
