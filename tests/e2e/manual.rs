@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use pillion_local::provision::{CONSUL, NATS};
+use pillion_local::provision::{CONSUL, ENVOY, NATS};
 use pillion_local::{Process, Scratch};
 use pillion_tests::{FakeHttp, assert_has, eventually, fake_program, pillion, program, run};
 
@@ -33,12 +33,13 @@ impl Reader {
         bash.envs(pillion().get_envs().filter_map(|(name, value)| Some((name, value?))));
         bash.env("PATH", format!("{}/bin:/usr/bin:/bin", directory.display()));
         bash.env("PILLION_NATS_SERVER", program(&NATS)).env("PILLION_CONSUL", program(&CONSUL));
+        bash.env("PILLION_ENVOY", program(&ENVOY));
         bash
     }
 
     /// Gives what it printed.
     async fn enter(&mut self, block: &str) -> String {
-        let Some(line) = block.lines().find(|line| line.split(' ').any(|word| word == "dev")) else {
+        let Some(line) = block.lines().find(|line| runs_until_ctrl_c(line)) else {
             let ended = run(self.shell(&format!("exec 2>&1\n{block}")), b"").await;
             return ended.exits(block.contains("# exits 1").into()).out;
         };
@@ -65,6 +66,10 @@ impl Reader {
     }
 }
 
+fn runs_until_ctrl_c(line: &str) -> bool {
+    line.split(' ').any(|word| word == "dev") && !line.contains(" dev -- ")
+}
+
 fn blocks(page: &str) -> Vec<(&str, &str)> {
     page.split("```").skip(1).step_by(2).map(|block| block.split_once('\n').unwrap()).collect()
 }
@@ -81,7 +86,7 @@ async fn the_readmes_commands_work() {
     let (mut reader, mut blocks) = (Reader::new().await, blocks(&page));
     reader.exports = format!("export NOMAD_ADDR=http://{}\n", nomad.address);
     let audit = blocks.iter().position(|(_, block)| block.contains(" audit")).unwrap();
-    let dev = blocks.iter().position(|(_, block)| block.contains(" dev ")).unwrap();
+    let dev = blocks.iter().position(|(_, block)| block.lines().any(runs_until_ctrl_c)).unwrap();
     blocks.swap(audit, dev);
     reader.follow(&blocks).await;
 }

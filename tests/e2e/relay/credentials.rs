@@ -246,8 +246,12 @@ async fn a_bootstrap_that_another_program_rewrites_is_followed() {
         };
         until_reconnected(&pair.api, rotate).await;
     }
+    // Neither another service's token nor a missing file ends the stream.
+    let wrong = fs::read_to_string(world.path("theirs.json")).unwrap();
+    world.write("theirs.json", wrong.replace(secret(&pair.tokens[0]), secret(&pair.tokens[1])));
+    until("the refusal", async || api.log().contains("stay so: TokenDenied")).await;
     fs::remove_file(world.path("theirs.json")).unwrap();
-    until("the failure", async || pair.api.metric("pillion_refresh_failing").await == 1).await;
+    until("the loss", async || api.log().contains("No such file")).await;
     traffic.assert_none_failed().await;
     pair.assert_intentions_decide(&world).await;
     assert_eq!(envoy_of(&api), envoy);

@@ -8,7 +8,8 @@ use std::process::Command;
 use pillion_local::provision::ENVOY;
 use pillion_local::{Process, Signal};
 use pillion_tests::{
-    World, assert_has, children_of, eventually, fake_program, program, run, skip_unless, until, until_answered,
+    JwtIssuer, World, assert_has, children_of, eventually, fake_program, program, run, skip_unless, until,
+    until_answered,
 };
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -118,6 +119,23 @@ async fn a_stop_that_cannot_deregister_says_so_and_fails() {
     api.signal(Signal::TERM);
     assert_eq!(exit_code(&mut api).await, Some(1));
     assert_has(api.log(), "cannot deregister: ConsulUnreachable");
+}
+
+#[tokio::test]
+async fn a_stop_in_the_middle_of_the_start_undoes_the_registration_and_the_login() {
+    let world = World::with_acls().await;
+    let pair = Pair::on(&world).await;
+    world.write("jwt", JwtIssuer::trusted_by(&world.consul).await.sign("api", 3600));
+    // This gRPC port takes a connection, and never answers.
+    let mute = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let arguments =
+        format!("api.json --auth-method pods --bearer-token-file jwt -grpc-addr {}", mute.local_addr().unwrap());
+    let mut api = Process::start("run", pair.api.command(&world, &pair.mesh, &arguments), world.directory()).unwrap();
+    until("the registration", async || world.consul.service_ids().await.len() == 2).await;
+    api.signal(Signal::TERM);
+    assert_eq!(exit_code(&mut api).await, Some(1));
+    assert_eq!(world.consul.service_ids().await, [""; 0]);
+    assert!(world.consul.get("acl/tokens?authmethod=pods").await.as_array().is_none_or(Vec::is_empty));
 }
 
 #[tokio::test]

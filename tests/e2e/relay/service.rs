@@ -99,7 +99,7 @@ async fn a_restarted_service_relays_for_a_proxy_that_stalls_and_a_relayed_one_ca
     let mut spec = pair.api.spec();
     spec["services"].as_array_mut().unwrap().push(json!({"name": "forbidden"}));
     assert_eq!(world.bus.apply_until(&key(&pair.api), &spec, "stalled").await["reason"], "TokenDenied");
-    until_reconnected(&pair.api, async { service.start() }).await;
+    until_reconnected(&pair.client, until_reconnected(&pair.api, async { service.start() })).await;
     pair.assert_intentions_decide(&world).await;
 
     world.bus.send(&key(&pair.client), &json!({"deleted": true, "orphan": true})).await;

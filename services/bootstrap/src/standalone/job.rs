@@ -1,5 +1,6 @@
 //! The work that `once` and `run` share: it checks the token, registers, probes the stream, and renders the bootstrap.
 
+use std::cell::Cell;
 use std::fmt::Display;
 
 use futures::FutureExt;
@@ -51,6 +52,8 @@ pub(super) struct Job {
     pub(super) relay: Option<String>,
     /// For `run`, each service is registered with this value of [`RUN_MARK`].
     pub(super) mark: Option<String>,
+    /// An attempt has come so far that something may be registered, even if it has failed or been cut off since.
+    pub(super) may_have_registered: Cell<bool>,
 }
 
 /// Lists the modes of a proxy. Central configuration can change them, which shows only in what is registered.
@@ -73,7 +76,8 @@ impl Job {
         flags.envoy.override_spec(&mut definitions.spec);
         let consul = consul.within(&definitions.spec.tenancy().or(&flags.tenancy.tenancy()));
         let selector = flags.selector(&definitions.spec).map_err(UsageError)?;
-        let job = Self { flags, definitions, consul, selector, relay: None, mark: None };
+        let job =
+            Self { flags, definitions, consul, selector, relay: None, mark: None, may_have_registered: false.into() };
         job.check_listeners(&job.consul)?;
         // The copy comes first, so that the stop hook can deregister whatever gets registered.
         if let Some(directory) = &job.flags.install {
@@ -232,6 +236,7 @@ impl Job {
             review.check_rights(true, grpc_fault.await.as_ref())?;
         }
         conflicts?;
+        self.may_have_registered.set(true);
         register(consul, desired, &self.definitions, registering).await?;
         let ids = Vec::from_iter(desired.iter().map(|one| quote(one.definition.id())));
         self.trace(format_args!("registered: {}", ids.join(", ")));

@@ -2,6 +2,7 @@
 
 mod resources;
 mod stream;
+mod trial;
 
 use std::time::Duration;
 

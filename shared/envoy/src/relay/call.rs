@@ -14,7 +14,7 @@ use h2::{RecvStream, SendStream};
 use http::Request;
 use pillion_consul::redacted;
 use pillion_schemas::Fault;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::method::Method;
 use super::pipe::{Broken, Pipe};
@@ -157,7 +157,7 @@ impl<C: Credentials> Call<C> {
     async fn pass_through(self, answered: Answered, mut to_envoy: SendStream<Bytes>) -> Option<()> {
         let Self { method, mut requests, kept, upstream, reporter, .. } = self;
         let Answered { route, mut to_consul, mut responses } = answered;
-        let mut frames = Frames::default();
+        let (mut frames, began) = (Frames::default(), Instant::now());
         let mut hear = |data: &Bytes| {
             let Some(reporter) = &reporter else { return true };
             frames.push(data);
@@ -170,7 +170,9 @@ impl<C: Credentials> Call<C> {
         let needs_a_new_stream = async {
             let Some(reporter) = &reporter else { return pending().await };
             let mut replaced = pin!(upstream.until_replaced(&route));
-            while tokio::time::timeout(RETRY_REJECTED, &mut replaced).await.is_err() && !reporter.is_rejecting() {}
+            while tokio::time::timeout(RETRY_REJECTED, &mut replaced).await.is_err()
+                && !reporter.is_rejecting_since(began)
+            {}
         };
         let trailers = tokio::select! {
             copied = responses.copy_to(&mut to_envoy, |_| true) => match copied {

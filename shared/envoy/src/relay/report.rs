@@ -11,6 +11,7 @@ use pillion_schemas::{Fault, Reason};
 use prost::Message;
 use secrecy::SecretString;
 use tokio::sync::watch;
+use tokio::time::Instant;
 
 use super::method::Method;
 use crate::proto::{DeltaDiscoveryRequest, DiscoveryRequest};
@@ -50,15 +51,15 @@ struct Progress {
     /// This says why the stream is not answered, while it is not.
     trouble: Option<State>,
     has_listeners: bool,
-    /// This holds Envoy's words for each type of resource whose last response it has rejected.
-    rejections: BTreeMap<&'static str, String>,
+    /// This holds Envoy's words for each type of resource whose last response it has rejected, and when it did.
+    rejections: BTreeMap<&'static str, (String, Instant)>,
 }
 
 impl Progress {
     fn state(&self) -> State {
         match (&self.trouble, self.rejections.first_key_value()) {
             (Some(trouble), _) => trouble.clone(),
-            (None, Some((what, words))) => {
+            (None, Some((what, (words, _)))) => {
                 State::Rejected(Fault::awaited(Reason::ConfigRejected, format!("Envoy rejects its {what}: {words}")))
             }
             (None, None) if self.has_listeners => State::Accepted,
@@ -83,7 +84,7 @@ impl Progress {
         if let Some(error) = error {
             // Envoy may quote the whole resource, with the proxy's key.
             let words = error.message.split("-----BEGIN").next()?;
-            self.rejections.insert(what, redacted(words.into(), token));
+            self.rejections.insert(what, (redacted(words.into(), token), Instant::now()));
         } else if !nonce.is_empty() {
             self.rejections.remove(what);
             self.has_listeners |= what == "listeners";
@@ -141,8 +142,15 @@ impl ConnectionReporter {
         self.update(|progress| _ = progress.hear(method, request, token));
     }
 
-    pub(super) fn is_rejecting(&self) -> bool {
-        self.reporter.by_connection.lock().get(&self.serial).is_some_and(|progress| !progress.rejections.is_empty())
+    /// Tells whether Envoy still rejects something. A stream that `began` a while ago has brought all that it is to
+    /// have, so what it rejected only before then is no longer there.
+    pub(super) fn is_rejecting_since(&self, began: Instant) -> bool {
+        let mut is_rejecting = false;
+        self.update(|progress| {
+            progress.rejections.retain(|_, (_, at)| *at >= began);
+            is_rejecting = !progress.rejections.is_empty();
+        });
+        is_rejecting
     }
 }
 

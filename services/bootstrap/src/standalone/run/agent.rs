@@ -8,6 +8,7 @@ use pillion_consul::{Consul, GrpcArgs};
 use pillion_envoy::XdsConnector;
 use pillion_envoy::relay::{Credentials, Target};
 use pillion_schemas::kinds::proxy::{ProxySpec, Xds};
+use pillion_schemas::text::quote;
 use pillion_schemas::{Fault, Reason, Warning};
 use pillion_sys::UsageError;
 use secrecy::SecretString;
@@ -53,8 +54,8 @@ pub(super) struct AgentSource {
     credentials: Arc<AgentCredentials>,
     /// The last refresh that succeeded had this client, and this outcome.
     in_use: Option<(Consul, ServedProxy)>,
-    /// A refresh has come far enough that something may be registered.
-    may_have_registered: bool,
+    /// This login is being tried. It is kept here so that it is ended even if a stop cuts that short.
+    candidate: Option<Consul>,
     next_login: Option<Instant>,
 }
 
@@ -74,14 +75,12 @@ impl AgentSource {
         });
         let next_login = job.flags.login.logs_in().then(Instant::now);
         let job = Job { relay: Some(socket), mark: Some(format!("{:016x}", fastrand::u64(..))), ..job };
-        Ok(Self { job, credentials, in_use: None, may_have_registered: false, next_login })
+        Ok(Self { job, credentials, in_use: None, candidate: None, next_login })
     }
 
     async fn serve_with(&mut self, client: Consul, source: TokenSource) -> Result<String, CommandError> {
         let registering = if self.in_use.is_some() { Registering::Again } else { Registering::First };
         let served = self.job.run(&client, source, registering).await;
-        let is_turned_away = |fault: &Fault| is_refusal(fault) || fault.reason == Reason::ConsulUnreachable;
-        self.may_have_registered |= !matches!(&served, Err(CommandError::Fault(fault)) if is_turned_away(fault));
         let served = served?.ok_or_else(|| CommandError::Other("there is no proxy to run".into()))?;
 
         let is_known = |warning: &Warning| self.in_use.iter().any(|(_, last)| last.warnings.contains(warning));
@@ -96,23 +95,25 @@ impl AgentSource {
     /// A login cannot be made longer, so a new one takes its place. The old one ends only once the new one serves.
     async fn serve_with_new_login(&mut self) -> Result<String, CommandError> {
         let (began, old) = (Instant::now(), self.old_login().await?);
+        self.log_out_candidate().await?;
         let token = self.job.flags.login.log_in(&self.job.consul, Some(RUN_MARK)).await?;
-        let client = self.job.consul.with_token(token.clone());
-        if self.in_use.is_none() {
-            // Should the start fail, this is the token that deregisters.
-            self.adopt(token.clone(), old.clone()).await?;
+        let client = self.candidate.insert(self.job.consul.with_token(token.clone())).clone();
+        let lifetime = client.token_info().await?.and_then(|info| info.lifetime());
+        let served = self.serve_with(client, TokenSource::Run).await;
+        // Until there is one in use, any login will do: should the start fail, it is what deregisters.
+        if served.is_ok() || self.in_use.is_none() {
+            (self.candidate, self.next_login) = (None, lifetime.map(|lifetime| began + lifetime * 2 / 3));
+            self.adopt(token, old).await?;
         }
-        let served = match client.token_info().await {
-            Ok(info) => self.serve_with(client.clone(), TokenSource::Run).await.map(|bootstrap| (bootstrap, info)),
-            Err(fault) => Err(fault.into()),
-        };
-        if served.is_err() && self.in_use.is_some() {
-            let _ = client.logout().await;
+        served
+    }
+
+    async fn log_out_candidate(&mut self) -> Result<(), Fault> {
+        if let Some(candidate) = &self.candidate {
+            candidate.logout().await?;
         }
-        let (bootstrap, info) = served?;
-        self.next_login = info.and_then(|info| info.lifetime()).map(|lifetime| began + lifetime * 2 / 3);
-        self.adopt(token, old).await?;
-        Ok(bootstrap)
+        self.candidate = None;
+        Ok(())
     }
 
     /// Finds the login that a new one replaces: this process's, or one that a killed `run` has left in the sink.
@@ -129,6 +130,7 @@ impl AgentSource {
 
     async fn adopt(&self, new: Option<SecretString>, old: Option<SecretString>) -> Result<(), Fault> {
         self.credentials.login.lock().clone_from(&new);
+        tracing::info!("logged in");
         if old.is_some()
             && let Err(fault) = self.job.consul.with_token(old).logout().await
         {
@@ -139,9 +141,15 @@ impl AgentSource {
     }
 
     /// A login's token never gains rights, and never comes back.
-    fn log_in_anew_if_refused<T>(&mut self, outcome: &Result<T, CommandError>) {
-        if self.job.flags.login.logs_in() && matches!(outcome, Err(CommandError::Fault(fault)) if is_refusal(fault)) {
-            self.next_login = Some(Instant::now());
+    fn log_in_anew_if_refused<T>(&mut self, outcome: Result<T, CommandError>) -> Result<T, CommandError> {
+        match outcome {
+            Err(CommandError::Fault(fault)) if is_refusal(&fault) && self.job.flags.login.logs_in() => {
+                self.next_login = Some(Instant::now());
+                let is_gone = fault.reason == Reason::TokenNotFound;
+                Err(if is_gone { fault.with_hint("The login has ended, so a new one is being made") } else { fault }
+                    .into())
+            }
+            other => other,
         }
     }
 
@@ -150,6 +158,7 @@ impl AgentSource {
             if is_still_ours(client, &desired).await? == Some(true) {
                 let (id, name) = (desired.definition.id(), desired.definition.name());
                 deregister(&client.within(&desired.tenancy), id, Some(name), false).await?;
+                tracing::info!("deregistered {}", quote(id));
             }
         }
         Ok(())
@@ -178,15 +187,13 @@ impl Source for AgentSource {
             let (client, source) = self.credentials.client().await?;
             self.serve_with(client, source).await
         };
-        self.log_in_anew_if_refused(&served);
-        served
+        self.log_in_anew_if_refused(served)
     }
 
     async fn check(&mut self) -> Result<(), CommandError> {
         let Some((client, _)) = &self.in_use else { return Ok(()) };
         let checked = self.job.check_registered(client).await;
-        self.log_in_anew_if_refused(&checked);
-        checked
+        self.log_in_anew_if_refused(checked)
     }
 
     fn is_due(&self) -> bool {
@@ -199,22 +206,24 @@ impl Source for AgentSource {
     }
 
     async fn deregister(&mut self) -> Result<(), CommandError> {
-        if !self.may_have_registered {
+        if !self.job.may_have_registered.get() {
             return Ok(());
         }
         // The token in use may have been revoked a moment ago, and the one in its file may be a wrong one.
-        if let Some((client, _)) = &self.in_use
-            && self.deregister_with(client).await.is_ok()
-        {
-            return Ok(());
+        for client in self.in_use.iter().map(|(client, _)| client).chain(&self.candidate) {
+            if self.deregister_with(client).await.is_ok() {
+                return Ok(());
+            }
         }
         self.deregister_with(&self.credentials.client().await?.0).await
     }
 
     async fn log_out(&mut self) -> Result<(), CommandError> {
+        self.log_out_candidate().await?;
         let Some(login) = self.credentials.login.lock().clone() else { return Ok(()) };
         self.job.consul.with_token(Some(login)).logout().await?;
         self.job.flags.login.remove_sink();
+        tracing::info!("logged out");
         Ok(())
     }
 }

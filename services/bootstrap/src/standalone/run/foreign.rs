@@ -54,7 +54,7 @@ impl Credentials for ForeignCredentials {
 pub(super) struct ForeignSource {
     credentials: Arc<ForeignCredentials>,
     /// Envoy was started from this.
-    first: Option<String>,
+    first: Option<Arc<ForeignBootstrap>>,
 }
 
 impl ForeignSource {
@@ -76,11 +76,16 @@ impl Source for ForeignSource {
     }
 
     async fn refresh(&mut self) -> Result<String, CommandError> {
-        let text = format!("{:#}\n", self.credentials.read()?.document);
-        if *self.first.get_or_insert_with(|| text.clone()) != text {
-            let path = self.credentials.path.display();
-            tracing::warn!("{path} has changed in more than its way to Consul; Envoy takes the rest at its next start");
+        let current = self.credentials.read()?;
+        if let Some(first) = &self.first {
+            current.try_for(&first.document["node"]).await?;
+            if first.document != current.document {
+                let path = self.credentials.path.display();
+                tracing::warn!(
+                    "{path} has changed in more than its way to Consul; Envoy takes the rest at its next start"
+                );
+            }
         }
-        Ok(text)
+        Ok(format!("{:#}\n", self.first.get_or_insert(current).document))
     }
 }

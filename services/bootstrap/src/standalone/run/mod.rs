@@ -31,7 +31,7 @@ use health::Health;
 use source::{Follower, Source};
 
 /// Deregistering and logging out may each take this long. An agent that is down must not use up the time for draining.
-const LEAVE_TIMEOUT: Duration = Duration::from_secs(3);
+const LEAVE_TIMEOUT: Duration = Duration::from_secs(4);
 
 #[derive(clap::Args)]
 #[command(args_override_self = true)]

@@ -1,0 +1,15 @@
+# The application listens on loopback, and its sidecar takes the mesh's requests on port 21201.
+kind: proxy
+scope: dev
+name: menu
+spec:
+  relay: true
+  admin_bind: 127.0.0.1:21204
+  services:
+    - name: menu
+      address: 127.0.0.1
+      port: 21200
+      connect:
+        sidecar_service:
+          port: 21201
+          check: {tcp: "127.0.0.1:21201", interval: 1s}
