@@ -123,9 +123,11 @@ reasons! {
             => "Give one of the two that the message names another port",
         UpstreamNotServed: "Consul gives the proxy no listener, or no endpoints, for an upstream or a gateway's service"
             => "Give the token that registered the proxy read on that service, on its sidecar and on nodes",
+        RegisteredElsewhere: "A warning from `run`: Consul reads the proxy's intentions and upstreams with the token that registered it, which `run` cannot check or replace"
+            => "Give `run` the service's file. Or register the service again with a new token before you revoke the old one",
         ConfigRejected: "A relayed Envoy has rejected what Consul sent it; the message carries its words"
             => "Free the port or correct the setting that Envoy names. It is sent its configuration again every 10 s",
-        EnvoyNotConnected: "A relayed Envoy has no stream to Consul yet, or has yet to take its listeners"
+        EnvoyNotConnected: "A relayed Envoy has no stream to Consul, has yet to take its listeners, or does not answer"
             => "See Envoy's log. It must run as the owner of the relay's socket, and see it at the path in its bootstrap",
         InvalidProxyConfig: "An `envoy_*` setting in the proxy's `Config`, or in proxy-defaults, cannot go into a bootstrap, or Consul cannot use one of the proxy's settings"
             => "Correct the setting that the message names, in the service's definition or in proxy-defaults",

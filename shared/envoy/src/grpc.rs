@@ -72,9 +72,13 @@ pub(crate) fn status(code: u32, message: &'static str) -> HeaderMap {
 }
 
 pub(crate) fn frame(message: impl Message) -> Bytes {
+    frame_of(&message.encode_to_vec())
+}
+
+pub(crate) fn frame_of(encoded: &[u8]) -> Bytes {
     let mut frame = vec![0];
-    frame.put_u32(message.encoded_len() as u32);
-    frame.extend(message.encode_to_vec());
+    frame.put_u32(encoded.len() as u32);
+    frame.extend(encoded);
     frame.into()
 }
 

@@ -5,7 +5,7 @@ use std::net::TcpListener;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 
 use pillion_local::Process;
-use pillion_tests::{Service, Sidecar, Traffic, World, assert_has, path_in, until};
+use pillion_tests::{Application, Service, Sidecar, Traffic, World, assert_has, path_in, until, until_answered};
 use serde_json::{Value, json};
 
 use super::{Pair, rotations, secret};
@@ -88,6 +88,21 @@ async fn the_status_has_what_envoy_rejects_and_a_changed_socket_is_made_anew() {
     assert_has(&rejected["message"], "Address already in use");
     drop(squatter);
     until_envoy_is(&world, client, true).await;
+}
+
+#[tokio::test]
+async fn a_listener_that_went_with_a_rejected_change_is_back_when_the_change_is_undone() {
+    let world = World::with_acls().await;
+    let pair = Pair::on(&world).await;
+    let (_service, client) = (start_service(&world, &pair).await, &pair.client);
+    let _envoys = (start_envoy(&world, &pair, &pair.api).await, start_envoy(&world, &pair, client).await);
+    let (taken, mut moved) = (Application::start("in the way").await, client.spec());
+    moved["services"][0]["connect"]["sidecar_service"]["proxy"]["upstreams"][0]["local_bind_port"] = taken.port.into();
+    assert_eq!(world.bus.apply_until(&key(client), &moved, "stalled").await["reason"], "ConfigRejected");
+
+    world.bus.apply_until(&key(client), &client.spec(), "ready").await;
+    assert_has(client.admin_page("/listeners").await, &pair.upstream.address().to_string());
+    assert_eq!(until_answered(pair.upstream.number, None).await, "hello");
 }
 
 #[tokio::test]

@@ -16,6 +16,7 @@ mod tokens;
 use std::collections::{BTreeSet, HashMap};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use pillion_consul::{Consul, GrpcArgs};
 use pillion_runtime::{Goal, Plan, Reconciler, Store, Waker};
@@ -37,6 +38,10 @@ use crate::output::{self, Owner};
 use crate::ports::PortReservations;
 use crate::registration::confirm_removed;
 use crate::registration::desired::{is_owned_by, tenancy_of};
+
+/// A running Envoy has answered a change by then, so that the status is about that change. Consul gathers changes for
+/// 200 ms, and does not say whether one makes any difference to Envoy.
+const DELIVERY: Duration = Duration::from_millis(400);
 
 pub(crate) struct ProxyReconciler {
     pub(crate) tokens: Tokens,
@@ -101,6 +106,9 @@ impl Reconciler for ProxyReconciler {
                 // The agent may yet put the old proxy over the new one, and the next round has to see that.
                 if cause.is_some() && service.proxy_id().is_some() {
                     self.await_other_writes().await;
+                }
+                if seen.relay.as_ref().is_some_and(|relay| relay.state.is_connected()) {
+                    tokio::time::sleep(DELIVERY).await;
                 }
                 let identities = service.ids().map(|id| tenancy.qualify(&id));
                 self.update_cache(resource, |cache| cache.just_registered.extend(identities));

@@ -188,7 +188,7 @@ impl Job {
         let listed = async {
             if is_only_in_catalog { Ok(Vec::new()) } else { services_on_ports_of(consul, &proxy, &listeners).await }
         };
-        let awaits_resources = expected.is_none();
+        let awaits_resources = expected.is_none() || registering == Registering::AfterDenial;
         let probed = review.probe(&connector, &proxy, flags.envoy.node_name(), awaits_resources);
         let (connection, listed) = futures::join!(probed, listed);
         let (connection, listed) = (connection?, listed?);
@@ -205,6 +205,11 @@ impl Job {
         warnings.extend(review.warning().into_iter().chain(port_check?).chain(listeners.check(&proxy, &listed)?));
         if let Some(expected) = expected.filter(|_| review.acls_are_on) {
             warnings.extend(unverified_port_warning(consul, expected).await);
+        }
+        if self.relay.is_some() && review.acls_are_on && expected.is_none() && !is_only_in_catalog {
+            let problem = "another program has registered the proxy, with a token that cannot be checked from here. If \
+                           that one is revoked, Consul may stop sending changes, even a deny, and not say so";
+            warnings.push(Warning::new(Reason::RegisteredElsewhere, problem));
         }
         if definitions.token.is_some() && source != TokenSource::Definition && registering == Registering::First {
             note("warning: the `token` in the definition is not used, since this run was given another");
@@ -250,13 +255,27 @@ impl Job {
             for Registration { id, name, .. } in expected {
                 let forgotten =
                     || Fault::awaited(Reason::ProxyNotRegistered, format!("the agent has lost {}", quote(id)));
-                consul.within(tenancy).service(id, name).await?.ok_or_else(forgotten)?;
+                consul
+                    .within(tenancy)
+                    .service(id, name)
+                    .await?
+                    .ok_or_else(|| forgotten().with_hint("It is being registered again"))?;
             }
         }
         if let (Some(selector), (_, None)) = (&self.selector, self.own_proxy(consul, &desired)) {
             self.read_proxy(consul, selector, None).await?;
         }
         Ok(())
+    }
+
+    /// Fails if the token has lost a right that the proxy needs, or lacks one that it has come to need.
+    pub(super) async fn check_rights(&self, consul: &Consul) -> Result<(), CommandError> {
+        let (Some(selector), desired) = (&self.selector, self.desired(consul, None)?) else { return Ok(()) };
+        let (consul, expected) = self.own_proxy(consul, &desired);
+        let (proxy, is_only_in_catalog) = self.read_proxy(&consul, selector, expected).await?;
+        let needs = desired.iter().flat_map(DesiredService::needs).collect();
+        let review = AccessReview::new(&consul, needs, Some(&proxy)).await?;
+        Ok(review.check_rights(expected.is_some() || is_only_in_catalog, None)?)
     }
 
     /// Reads the proxy as Consul holds it, and tells whether it is only in the catalog and not on this agent.

@@ -23,6 +23,8 @@ pub(super) enum Registering {
     /// This is for a new token, or an agent that has forgotten. It ends no maintenance, and takes back no service
     /// that another program has registered since.
     Again,
+    /// This is as `Again`, for a token that has lacked a right. Consul goes on serving what it saw for a while.
+    AfterDenial,
 }
 
 /// Tells whether the agent holds the service as this process of `run` has registered it, or `None` if it holds none.
@@ -81,7 +83,7 @@ pub(super) async fn register(
 ) -> Result<(), CommandError> {
     for (index, desired) in all.iter().enumerate() {
         let DesiredService { definition, tenancy, .. } = desired;
-        if registering == Registering::Again {
+        if registering != Registering::First {
             if is_still_ours(consul, desired).await? != Some(false) {
                 consul.within(tenancy).amend(definition.name(), &json!(definition.body())).await?;
             }

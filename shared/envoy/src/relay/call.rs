@@ -14,11 +14,12 @@ use h2::{RecvStream, SendStream};
 use http::Request;
 use pillion_consul::redacted;
 use pillion_schemas::Fault;
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
 use super::method::Method;
 use super::pipe::{Broken, Pipe};
 use super::report::{ConnectionReporter, State};
+use super::resync::Resync;
 use super::upstream::{Credentials, Route, Upstream};
 use crate::dialer::DialError;
 use crate::grpc::{self, FirstResponse, Frames, PERMISSION_DENIED, UNAUTHENTICATED, UNAVAILABLE, first_response};
@@ -27,8 +28,7 @@ const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const MAX_PAUSE: Duration = Duration::from_secs(2);
 /// Consul gathers a proxy's changes for 200 ms before it sends them. What has not come after this is not coming.
 const SILENCE: Duration = Duration::from_secs(2);
-/// Consul sends what Envoy has rejected again only with the next change, or on a new stream. The cause, such as a
-/// port in use, may go before then.
+/// After a rejection, Envoy gets a new stream this often, on which it is sent everything again.
 const RETRY_REJECTED: Duration = Duration::from_secs(10);
 
 pub(super) struct Call<C> {
@@ -37,6 +37,7 @@ pub(super) struct Call<C> {
     requests: Pipe,
     /// This holds all that Envoy has sent, until Consul answers.
     kept: Vec<Bytes>,
+    resync: Option<Resync>,
     upstream: Arc<Upstream<C>>,
     /// Only a discovery stream is reported on.
     reporter: Option<Arc<ConnectionReporter>>,
@@ -66,7 +67,9 @@ impl<C: Credentials> Call<C> {
     ) -> Self {
         let path = request.uri().path().into();
         let requests = Pipe { source: request.into_body(), unsent: Default::default() };
-        Self { method, path, requests, kept: Vec::new(), upstream, reporter }
+        let has_rejected = reporter.as_ref().is_some_and(|reporter| reporter.begin_stream());
+        let resync = (has_rejected && method == Method::DeltaDiscovery).then(Resync::default);
+        Self { method, path, requests, kept: Vec::new(), resync, upstream, reporter }
     }
 
     pub(super) async fn forward(mut self, mut respond: SendResponse<Bytes>) -> Option<()> {
@@ -131,14 +134,15 @@ impl<C: Credentials> Call<C> {
         route: &Route,
         to_consul: &mut SendStream<Bytes>,
     ) -> Result<T, Unanswered> {
-        let Self { method, requests, kept, upstream, reporter, .. } = self;
-        requests.unsent = kept.iter().cloned().collect();
+        let Self { method, requests, kept, resync, upstream, reporter, .. } = self;
+        requests.unsent = kept.iter().filter(|data| !data.is_empty()).cloned().collect();
         let mut size: usize = kept.iter().map(Bytes::len).sum();
-        let keep = |data: &Bytes| {
+        let keep = |data| {
+            let data = outgoing(resync, data, *method)?;
             // A copy is kept, since a slice would hold on to the whole buffer that it was read into.
-            kept.push(Bytes::copy_from_slice(data));
+            kept.push(Bytes::copy_from_slice(&data));
             size += data.len();
-            size <= method.buffer_limit()
+            (size <= method.buffer_limit()).then_some(data)
         };
         let silence = async {
             sleep(SILENCE).await;
@@ -155,9 +159,9 @@ impl<C: Credentials> Call<C> {
 
     /// Copies both ways until either side ends the call, or until Envoy is to open a new stream.
     async fn pass_through(self, answered: Answered, mut to_envoy: SendStream<Bytes>) -> Option<()> {
-        let Self { method, mut requests, kept, upstream, reporter, .. } = self;
+        let Self { method, mut requests, kept, mut resync, upstream, reporter, .. } = self;
         let Answered { route, mut to_consul, mut responses } = answered;
-        let (mut frames, began) = (Frames::default(), Instant::now());
+        let mut frames = Frames::default();
         let mut hear = |data: &Bytes| {
             let Some(reporter) = &reporter else { return true };
             frames.push(data);
@@ -167,28 +171,35 @@ impl<C: Credentials> Call<C> {
             frames.pending() <= method.buffer_limit()
         };
         kept.into_iter().for_each(|data| _ = hear(&data));
+        let pass = |data| outgoing(&mut resync, data, method).filter(&mut hear);
         let needs_a_new_stream = async {
             let Some(reporter) = &reporter else { return pending().await };
             let mut replaced = pin!(upstream.until_replaced(&route));
-            while tokio::time::timeout(RETRY_REJECTED, &mut replaced).await.is_err()
-                && !reporter.is_rejecting_since(began)
-            {}
+            while tokio::time::timeout(RETRY_REJECTED, &mut replaced).await.is_err() && !reporter.is_still_rejecting() {
+            }
         };
         let trailers = tokio::select! {
-            copied = responses.copy_to(&mut to_envoy, |_| true) => match copied {
+            copied = responses.copy_to(&mut to_envoy, Some) => match copied {
                 Ok(()) => responses.source.trailers().await.ok().flatten(),
                 Err(_) => None,
             },
-            () = upload(&mut requests, &mut to_consul, hear) => return None,
+            () = upload(&mut requests, &mut to_consul, pass) => return None,
             () = needs_a_new_stream => Some(grpc::status(UNAVAILABLE, "the relay asks for a new stream")),
         };
         to_envoy.send_trailers(trailers.unwrap_or_else(|| grpc::status(UNAVAILABLE, "the relay has lost Consul"))).ok()
     }
 }
 
+fn outgoing(resync: &mut Option<Resync>, data: Bytes, method: Method) -> Option<Bytes> {
+    match resync {
+        Some(resync) => resync.rewrite(&data, method.buffer_limit()),
+        None => Some(data),
+    }
+}
+
 /// Copies Envoy's requests to Consul. It returns only if Envoy's side breaks, since Consul's response tells of its own.
-async fn upload(requests: &mut Pipe, to_consul: &mut SendStream<Bytes>, inspect: impl FnMut(&Bytes) -> bool) {
-    match requests.copy_to(to_consul, inspect).await {
+async fn upload(requests: &mut Pipe, to_consul: &mut SendStream<Bytes>, filter: impl FnMut(Bytes) -> Option<Bytes>) {
+    match requests.copy_to(to_consul, filter).await {
         Err(Broken::Source) => return,
         Err(Broken::Sink) => {}
         Ok(()) => _ = to_consul.send_data(Bytes::new(), true),

@@ -2,12 +2,14 @@
 //!
 //! Envoy connects to a private socket, in plaintext. The relay adds the token, speaks TLS to Consul, and passes the
 //! messages on as they are. `server` takes Envoy's calls, `call` forwards one, and `upstream` keeps the token and the
-//! connection. `report` learns from Envoy's acknowledgements whether it has accepted what it was sent.
+//! connection. `report` learns from Envoy's acknowledgements whether it has accepted what it was sent,
+//! and `resync` mends what a rejection leaves behind.
 
 mod call;
 mod method;
 mod pipe;
 mod report;
+mod resync;
 mod server;
 mod upstream;
 

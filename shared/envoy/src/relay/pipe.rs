@@ -20,12 +20,12 @@ pub(super) struct Pipe {
 }
 
 impl Pipe {
-    /// Copies until the source ends. It shows all that it reads to `inspect`, which can refuse it. It may be dropped
+    /// Copies until the source ends. All that it reads goes through `filter`, which can refuse it. It may be dropped
     /// and called again, and then loses nothing.
     pub(super) async fn copy_to(
         &mut self,
         sink: &mut SendStream<Bytes>,
-        mut inspect: impl FnMut(&Bytes) -> bool,
+        mut filter: impl FnMut(Bytes) -> Option<Bytes>,
     ) -> Result<(), Broken> {
         loop {
             while let Some(next) = self.unsent.front_mut() {
@@ -34,12 +34,8 @@ impl Pipe {
                     self.unsent.pop_front();
                 }
             }
-            match receive(&mut self.source).await {
-                Ok(None) => return Ok(()),
-                Ok(Some(data)) if data.is_empty() => {}
-                Ok(Some(data)) if inspect(&data) => self.unsent.push_back(data),
-                _ => return Err(Broken::Source),
-            }
+            let Some(data) = receive(&mut self.source).await.map_err(|_| Broken::Source)? else { return Ok(()) };
+            self.unsent.extend(Some(filter(data).ok_or(Broken::Source)?).filter(|data| !data.is_empty()));
         }
     }
 }

@@ -11,7 +11,6 @@ use pillion_schemas::{Fault, Reason};
 use prost::Message;
 use secrecy::SecretString;
 use tokio::sync::watch;
-use tokio::time::Instant;
 
 use super::method::Method;
 use crate::proto::{DeltaDiscoveryRequest, DiscoveryRequest};
@@ -51,20 +50,32 @@ struct Progress {
     /// This says why the stream is not answered, while it is not.
     trouble: Option<State>,
     has_listeners: bool,
-    /// This holds Envoy's words for each type of resource whose last response it has rejected, and when it did.
-    rejections: BTreeMap<&'static str, (String, Instant)>,
+    /// Rejections go by the type of resource.
+    rejections: BTreeMap<&'static str, Rejection>,
+}
+
+struct Rejection {
+    words: String,
+    /// Only a later stream brings everything again, so only an acknowledgement there ends a rejection.
+    is_of_this_stream: bool,
 }
 
 impl Progress {
     fn state(&self) -> State {
         match (&self.trouble, self.rejections.first_key_value()) {
             (Some(trouble), _) => trouble.clone(),
-            (None, Some((what, (words, _)))) => {
+            (None, Some((what, Rejection { words, .. }))) => {
                 State::Rejected(Fault::awaited(Reason::ConfigRejected, format!("Envoy rejects its {what}: {words}")))
             }
             (None, None) if self.has_listeners => State::Accepted,
             (None, None) => State::Loading,
         }
+    }
+
+    /// Returns whether Envoy has rejected something before.
+    fn begin_stream(&mut self) -> bool {
+        self.rejections.values_mut().for_each(|rejection| rejection.is_of_this_stream = false);
+        !self.rejections.is_empty()
     }
 
     /// Takes note of one of Envoy's requests. One that has a nonce answers a response.
@@ -84,9 +95,9 @@ impl Progress {
         if let Some(error) = error {
             // Envoy may quote the whole resource, with the proxy's key.
             let words = error.message.split("-----BEGIN").next()?;
-            self.rejections.insert(what, (redacted(words.into(), token), Instant::now()));
+            self.rejections.insert(what, Rejection { words: redacted(words.into(), token), is_of_this_stream: true });
         } else if !nonce.is_empty() {
-            self.rejections.remove(what);
+            self.rejections.retain(|of, rejection| *of != what || rejection.is_of_this_stream);
             self.has_listeners |= what == "listeners";
         }
         Some(())
@@ -124,9 +135,15 @@ impl ConnectionReporter {
         Self { reporter, serial: SERIALS.fetch_add(1, Ordering::Relaxed) }
     }
 
-    fn update(&self, change: impl FnOnce(&mut Progress)) {
-        change(self.reporter.by_connection.lock().entry(self.serial).or_default());
+    fn update<T>(&self, change: impl FnOnce(&mut Progress) -> T) -> T {
+        let changed = change(self.reporter.by_connection.lock().entry(self.serial).or_default());
         self.reporter.publish();
+        changed
+    }
+
+    /// Returns whether Envoy has rejected something before.
+    pub(super) fn begin_stream(&self) -> bool {
+        self.reporter.by_connection.lock().get_mut(&self.serial).is_some_and(Progress::begin_stream)
     }
 
     pub(super) fn trouble(&self, trouble: State) {
@@ -142,15 +159,12 @@ impl ConnectionReporter {
         self.update(|progress| _ = progress.hear(method, request, token));
     }
 
-    /// Tells whether Envoy still rejects something. A stream that `began` a while ago has brought all that it is to
-    /// have, so what it rejected only before then is no longer there.
-    pub(super) fn is_rejecting_since(&self, began: Instant) -> bool {
-        let mut is_rejecting = false;
+    /// Call it once the stream has had time to bring everything. What Envoy rejected only before is no longer there.
+    pub(super) fn is_still_rejecting(&self) -> bool {
         self.update(|progress| {
-            progress.rejections.retain(|_, (_, at)| *at >= began);
-            is_rejecting = !progress.rejections.is_empty();
-        });
-        is_rejecting
+            progress.rejections.retain(|_, rejection| rejection.is_of_this_stream);
+            !progress.rejections.is_empty()
+        })
     }
 }
 
@@ -193,8 +207,10 @@ mod tests {
             let State::Rejected(fault) = &rejected else { panic!("{rejected:?}") };
             assert_eq!(fault.message(), "Envoy rejects its clusters: bad <token>");
             assert_eq!(answer(progress, method, Listener, "4", None), rejected);
+            assert_eq!(answer(progress, method, Cluster, "5", None), rejected);
+            assert!(progress.begin_stream());
             assert_eq!(answer(progress, method, Cluster, "", None), rejected);
-            assert_eq!(answer(progress, method, Cluster, "5", None), State::Accepted);
+            assert_eq!(answer(progress, method, Cluster, "1", None), State::Accepted);
         }
     }
 }

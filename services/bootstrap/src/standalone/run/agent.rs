@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use pillion_consul::{Consul, GrpcArgs};
@@ -21,6 +22,9 @@ use crate::standalone::deregister::deregister;
 use crate::standalone::job::{Job, ServedProxy};
 use crate::standalone::login::{GivenToken, LoginArgs, TokenSource};
 use crate::standalone::register::{RUN_MARK, Registering, is_still_ours};
+
+/// A policy can lose a rule, and an upstream can gain a route, while the token stays the same.
+const REVIEW: Duration = Duration::from_secs(20);
 
 pub(super) struct AgentCredentials {
     given: GivenToken,
@@ -57,6 +61,9 @@ pub(super) struct AgentSource {
     /// This login is being tried. It is kept here so that it is ended even if a stop cuts that short.
     candidate: Option<Consul>,
     next_login: Option<Instant>,
+    next_review: Instant,
+    /// The token in use has lacked a right, and no refresh has succeeded since.
+    denial: Option<Fault>,
 }
 
 impl AgentSource {
@@ -75,14 +82,27 @@ impl AgentSource {
         });
         let next_login = job.flags.login.logs_in().then(Instant::now);
         let job = Job { relay: Some(socket), mark: Some(format!("{:016x}", fastrand::u64(..))), ..job };
-        Ok(Self { job, credentials, in_use: None, candidate: None, next_login })
+        Ok(Self {
+            job,
+            credentials,
+            in_use: None,
+            candidate: None,
+            next_login,
+            next_review: Instant::now() + REVIEW,
+            denial: None,
+        })
     }
 
     async fn serve_with(&mut self, client: Consul, source: TokenSource) -> Result<String, CommandError> {
-        let registering = if self.in_use.is_some() { Registering::Again } else { Registering::First };
+        let registering = match (&self.in_use, &self.denial) {
+            (None, _) => Registering::First,
+            (_, None) => Registering::Again,
+            (_, Some(_)) => Registering::AfterDenial,
+        };
         let served = self.job.run(&client, source, registering).await;
         let served = served?.ok_or_else(|| CommandError::Other("there is no proxy to run".into()))?;
 
+        self.denial = None;
         let is_known = |warning: &Warning| self.in_use.iter().any(|(_, last)| last.warnings.contains(warning));
         let is_renewed =
             |warning: &Warning| warning.reason == Reason::TokenExpiring.into() && self.job.flags.login.logs_in();
@@ -192,7 +212,16 @@ impl Source for AgentSource {
 
     async fn check(&mut self) -> Result<(), CommandError> {
         let Some((client, _)) = &self.in_use else { return Ok(()) };
-        let checked = self.job.check_registered(client).await;
+        let mut checked = self.job.check_registered(client).await;
+        if checked.is_ok() && self.next_review <= Instant::now() {
+            self.next_review = Instant::now() + REVIEW;
+            checked = self.job.check_rights(client).await;
+        }
+        match &checked {
+            Err(CommandError::Fault(fault)) if fault.is_denial() => self.denial = Some(fault.clone()),
+            Err(_) => {}
+            Ok(()) => return self.denial.clone().map_or(Ok(()), |denial| Err(denial.into())),
+        }
         self.log_in_anew_if_refused(checked)
     }
 

@@ -147,6 +147,7 @@ impl Envoy {
             Ok(code) if i32::from(code) == 128 + Signal::TERM.as_raw() => 0,
             Ok(code) => code,
             Err(_) => {
+                tracing::warn!("Envoy does not end on SIGTERM, so it is killed");
                 self.signal(Signal::KILL);
                 self.wait().await
             }

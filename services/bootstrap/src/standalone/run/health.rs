@@ -108,10 +108,13 @@ impl Probes for Page {
         if let Some(fault) = self.0.problem() {
             return Some(with_hint(&fault));
         }
-        match self.0.admin.state().await {
-            Ok(state) => (state != "LIVE").then(|| format!("Envoy says that it is {state}")),
-            Err(error) => Some(format!("Envoy's admin interface does not answer: {error}")),
-        }
+        let problem = match self.0.admin.state().await {
+            Ok(state) if state == "LIVE" => return None,
+            Ok(state) => format!("Envoy says that it is {state}"),
+            Err(error) => format!("Envoy's admin interface does not answer: {error}"),
+        };
+        let hint = "If that lasts, see Envoy's log, and restart `run`";
+        Some(with_hint(&Fault::passing(Reason::EnvoyNotConnected, problem).with_hint(hint)))
     }
 
     fn metrics(&self) -> String {

@@ -96,6 +96,7 @@ impl<'a, S: Source> Follower<'a, S> {
                 has_failed = self.refresh().await.is_err();
                 if !has_failed {
                     relay.renew();
+                    tracing::info!("the current token and certificates are in use");
                 }
             }
         }
