@@ -72,13 +72,18 @@ pub(crate) async fn run_beside_direct(report: &mut Report) {
     }
     compare(report, "run, start to the first request", starts);
 
-    // The upstream is taken out of the mesh and put back, which both callers' Envoys hear of through xDS.
+    // The upstream is redirected to nowhere and back, which both callers' Envoys hear of through xDS.
+    let redirect = json!({"Kind": "service-resolver", "Name": "api", "Redirect": {"Service": "nowhere"}});
     let _callers = (start_direct(&world, &mesh, &direct).await, start_run(&world, &mesh, &relayed));
     futures::future::join_all(ports.iter().map(|port| time_until(Instant::now(), port, true))).await;
     let mut changes = [Vec::new(), Vec::new()];
     for is_in in [false, true].repeat(ROUNDS) {
         let began = Instant::now();
-        world.consul.put(&format!("agent/service/maintenance/api-sidecar-proxy?enable={}", !is_in), &json!({})).await;
+        if is_in {
+            world.consul.delete("config/service-resolver/api").await;
+        } else {
+            world.consul.put("config", &redirect).await;
+        }
         let took = futures::future::join_all(ports.iter().map(|port| time_until(began, port, is_in))).await;
         changes.iter_mut().zip(took).for_each(|(all, took)| all.push(took));
     }

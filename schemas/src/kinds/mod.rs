@@ -78,11 +78,23 @@ pub const ALL: &[AnyKind] = &[
     any::<workload::Workload>(),
 ];
 
+/// This is worked out when compiling, so that a program which needs only the names holds no other kind's code.
+const NAMES: [&str; ALL.len()] = {
+    let (mut names, mut index) = ([""; ALL.len()], 0);
+    while index < ALL.len() {
+        names[index] = ALL[index].name;
+        index += 1;
+    }
+    names
+};
+
+/// Finds a kind's place in [`ALL`].
+pub fn position(name: &str) -> Result<usize, Invalid> {
+    NAMES.iter().position(|known| *known == name).ok_or_else(|| Invalid::new(text::unknown("kind", name, &NAMES)))
+}
+
 pub fn find(name: &str) -> Result<&'static AnyKind, Invalid> {
-    ALL.iter().find(|kind| kind.name == name).ok_or_else(|| {
-        let known: Vec<_> = ALL.iter().map(|kind| kind.name).collect();
-        Invalid::new(text::unknown("kind", name, &known))
-    })
+    position(name).map(|index| &ALL[index])
 }
 
 /// Unset fields stay out of stored specs, so that a replica of an older version can read them.

@@ -106,8 +106,10 @@ impl Definitions {
 
     fn add_resource(&mut self, item: &Value) -> Result<Vec<String>, Invalid> {
         let word = |name: &str, otherwise| item[name].as_str().unwrap_or(otherwise);
+        let kind = word("kind", Proxy::NAME);
+        pillion_schemas::kinds::position(kind).map_err(|e| e.within("kind"))?;
         // A file may hold the proxy's image or volumes too, which are not for this program.
-        if pillion_schemas::kinds::find(word("kind", Proxy::NAME)).map_err(|e| e.within("kind"))?.name != Proxy::NAME {
+        if kind != Proxy::NAME {
             return Ok(Vec::new());
         }
         let key = Key::new(Proxy::NAME, word("scope", "any"), word("name", "any"))?;

@@ -84,7 +84,7 @@ impl Run {
         };
         pillion_sys::start_logging(&flags.log);
         let (directory, owner) = (PrivateDirectory::new()?, job.owner.output_owner);
-        let bootstrap = job.output.clone().unwrap_or_else(|| directory.bootstrap());
+        let bootstrap = job.output.clone().filter(|path| path != "-").unwrap_or_else(|| directory.bootstrap());
         let socket = directory.socket();
         let supervisor = Supervisor { flags, directory, bootstrap, owner, timeout: job.timeout };
         let Some(file) = foreign else {
