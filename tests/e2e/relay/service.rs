@@ -4,7 +4,7 @@ use std::fs;
 use std::net::TcpListener;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 
-use pillion_local::Process;
+use pillion_local::{Port, Process};
 use pillion_tests::{Application, Service, Sidecar, Traffic, World, assert_has, path_in, until, until_answered};
 use serde_json::{Value, json};
 
@@ -86,6 +86,12 @@ async fn the_status_has_what_envoy_rejects_and_a_changed_socket_is_made_anew() {
     let _envoy = pair.mesh.envoy("client", path_in(&status));
     let rejected = world.bus.status_where(&key(client), |status| status["reason"] == "ConfigRejected").await;
     assert_has(&rejected["message"], "Address already in use");
+
+    // A new bootstrap could be the cure, so its hash must come out.
+    let (mut changed, ready) = (client.spec(), Port::reserve().unwrap());
+    changed["ready_bind"] = json!(ready.address());
+    let result = world.bus.apply_until(&key(client), &changed, "ready").await["result"].take();
+    assert!(result["sha256"] != status["result"]["sha256"] && result["accepted"] == false);
     drop(squatter);
     until_envoy_is(&world, client, true).await;
 }

@@ -130,7 +130,8 @@ impl Reconciler for ProxyReconciler {
             Step::ConfirmRemovals(removals) => self.confirm_removals(seen, consul, removals).await?,
             Step::StoreAssignments(all) => self.assignments.put(resource, (!all.is_empty()).then_some(&all)).await?,
             Step::WriteFile(text) => {
-                files::attempt("write", &seen.path, move |path| output::write(path, text.as_bytes(), owner)).await?
+                files::attempt("write", &seen.path, move |path| output::write(path, text.as_bytes(), owner)).await?;
+                self.relays.note_new_bootstrap(resource);
             }
             Step::StartRelay(spec) => self.start_relay(resource, &seen.socket(), spec)?,
             Step::RenewRelay(credentials) => self.relays.renew(resource, credentials),

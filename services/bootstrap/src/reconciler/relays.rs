@@ -7,7 +7,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use pillion_consul::GrpcArgs;
 use pillion_envoy::XdsConnector;
-use pillion_envoy::relay::{Credentials, Relay, Target};
+use pillion_envoy::relay::{Credentials, Relay, Report, Target};
 use pillion_schemas::Fault;
 use pillion_schemas::kinds::proxy::ProxySpec;
 use pillion_sys::files::{self, Stamp};
@@ -47,6 +47,8 @@ struct Running {
     /// The socket was like this when it was made.
     socket: Stamp,
     renewed_for: Option<String>,
+    /// This Envoy was connected when the bootstrap was last written, and so runs from an older one.
+    outdated_envoy: Option<u64>,
     _waking: AbortOnDropHandle<()>,
 }
 
@@ -58,10 +60,12 @@ impl Relays {
     pub(super) fn observe(&self, resource: &str, socket: &Path) -> Option<SeenRelay> {
         let (all, stamp) = (self.0.lock(), files::stamp(socket));
         let Some(running) = all.get(resource) else { return stamp.map(|_| SeenRelay::default()) };
+        let Report { state, envoy, .. } = running.relay.reports().borrow().clone();
         Some(SeenRelay {
             spec: (stamp == running.socket).then(|| running.relay.credentials().spec.lock().clone()),
             renewed_for: running.renewed_for.clone(),
-            state: running.relay.reports().borrow().state.clone(),
+            state,
+            is_envoy_outdated: envoy.is_some() && envoy == running.outdated_envoy,
         })
     }
 
@@ -69,6 +73,12 @@ impl Relays {
         if let Some(running) = self.0.lock().get_mut(resource) {
             running.renewed_for = Some(credentials);
             running.relay.renew();
+        }
+    }
+
+    pub(super) fn note_new_bootstrap(&self, resource: &str) {
+        if let Some(running) = self.0.lock().get_mut(resource) {
+            running.outdated_envoy = running.relay.reports().borrow().envoy;
         }
     }
 
@@ -99,7 +109,10 @@ impl ProxyReconciler {
                 poller.wake(&name);
             }
         }));
-        all.insert(resource.into(), Running { relay, socket: files::stamp(socket), renewed_for: None, _waking });
+        all.insert(
+            resource.into(),
+            Running { relay, socket: files::stamp(socket), renewed_for: None, outdated_envoy: None, _waking },
+        );
         Ok(())
     }
 }

@@ -80,6 +80,8 @@ pub(super) struct SeenRelay {
     /// The relay has been told to take up the credentials with this digest.
     pub(super) renewed_for: Option<String>,
     pub(super) state: relay::State,
+    /// The Envoy that the state is of runs from an older bootstrap.
+    pub(super) is_envoy_outdated: bool,
 }
 
 #[derive(Default)]

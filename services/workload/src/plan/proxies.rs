@@ -47,6 +47,10 @@ impl Planner<'_> {
     pub(super) fn await_envoys(&mut self, tasks: &[TaskSpec<'_>]) {
         let seen = self.seen;
         for task in tasks.iter().filter(|task| seen.is_running(&task.name) && !is_through(seen, task)) {
+            // One that waits to be restarted may never have had a relay, and its wait is the news.
+            if matches!(seen.workers.get(&Worker::RestartTurn { task: task.name.clone() }), Some(Some(_))) {
+                continue;
+            }
             let Some(since) = seen.record.tasks.get(&task.name).map(|record| record.started_at) else { continue };
             let is_starting = since.left_of(START_TIMEOUT, seen.now).is_some();
             if is_starting {

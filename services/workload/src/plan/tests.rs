@@ -116,7 +116,11 @@ impl Seen {
                 self.record.restarting.insert(task.clone(), self.record.tasks[&task].restarts + 1);
                 self.apply(Step::Stop(vec![task]));
             }
-            Step::Supervise(workers) => self.workers = workers.into_iter().map(|worker| (worker, None)).collect(),
+            Step::Supervise(workers) => {
+                let mut old = std::mem::take(&mut self.workers);
+                self.workers =
+                    workers.into_iter().map(|worker| (worker.clone(), old.remove(&worker).flatten())).collect();
+            }
             Step::Wait(span) => self.now.0 += span.as_millis() as u64,
             Step::RemoveGroup => (self.record, self.has_directory) = (GroupRecord::default(), false),
             Step::Write(_) | Step::Publish { .. } | Step::Remove(_) => {}
@@ -174,6 +178,45 @@ fn a_change_replaces_only_the_task_that_it_touches() {
     let mut seen = running(&spec(json!({"tasks": [task("app", "/a"), task("log", "/l")]})));
     let changed = spec(json!({"tasks": [task("app", "/b"), task("log", "/l")]}));
     assert_eq!(seen.pass(&changed), "stop app; start app; ready");
+}
+
+#[test]
+fn a_proxy_of_the_first_release_keeps_its_socket_until_it_has_had_its_turn_and_is_relayed() {
+    let connect = json!({"sidecar_service": {}, "sidecar_task": {"driver": "exec", "config": {"command": "/envoy"}}});
+    let services = json!([{"name": "shop", "port": 80, "connect": connect}]);
+    let want = spec(json!({"network": {"mode": "bridge"}, "services": services, "tasks": [task("app", "/a")]}));
+    let answer = |seen: &mut Seen, sha256: &str, accepted: bool| {
+        let result = json!({"path": "/proxies/shop/envoy-bootstrap.json", "sha256": sha256, "accepted": accepted});
+        seen.child("proxy").result = from_value(result).unwrap();
+    };
+    let sockets = |seen: &Seen| {
+        let relays = seen.workers.keys().filter_map(|worker| match worker {
+            Worker::Relay { socket, .. } => Some(socket.file_name()?.display().to_string()),
+            _ => None,
+        });
+        Vec::from_iter(relays)
+    };
+    let mut seen = Seen { grpc: Some(Ok("127.0.0.1:8502".parse().unwrap())), ..empty_node() };
+    seen.pass(&want);
+    answer(&mut seen, "old", true);
+    assert_eq!(seen.pass(&want), "start connect-proxy-shop; start app; ready");
+
+    // Such a record has no `is_relayed`, and another group has the turn.
+    seen.record.tasks.get_mut("connect-proxy-shop").unwrap().is_relayed = false;
+    assert_eq!(seen.pass(&want), "ready");
+    let turn = Worker::RestartTurn { task: "connect-proxy-shop".into() };
+    seen.workers.insert(turn.clone(), Some(crate::faults::pending("it waits for its turn")));
+    answer(&mut seen, "new", false);
+    assert_eq!(seen.pass(&want), "PartPending");
+    assert_eq!(sockets(&seen), ["consul_grpc.sock", "xds.sock"]);
+
+    seen.workers.insert(turn.clone(), None);
+    assert_eq!(seen.pass(&want), "stop connect-proxy-shop, to restart it; start connect-proxy-shop; EnvoyNotConnected");
+    assert!(seen.workers.contains_key(&turn));
+    answer(&mut seen, "new", true);
+    assert_eq!(seen.pass(&want), "ready");
+    assert!(!seen.workers.contains_key(&turn) && sockets(&seen) == ["xds.sock"]);
+    assert_eq!(seen.record.tasks["connect-proxy-shop"].restarts, 1);
 }
 
 #[test]

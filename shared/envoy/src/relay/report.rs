@@ -40,6 +40,8 @@ impl State {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Report {
     pub state: State,
+    /// This number tells the Envoy that the state is of from any other.
+    pub envoy: Option<u64>,
     /// Consul has answered this many streams. A rise shows a reconnection, which the state may not.
     pub streams: u64,
 }
@@ -117,9 +119,12 @@ impl Reporter {
     }
 
     fn publish(&self) {
-        let newest = self.by_connection.lock().last_key_value().map(|(_, progress)| progress.state());
-        let state = newest.unwrap_or_default();
-        self.reports.send_if_modified(|report| std::mem::replace(&mut report.state, state.clone()) != state);
+        let newest = self.by_connection.lock().last_key_value().map(|(serial, progress)| (*serial, progress.state()));
+        let (envoy, state) = newest.unzip();
+        self.reports.send_if_modified(|report| {
+            let next = Report { state: state.unwrap_or_default(), envoy, streams: report.streams };
+            std::mem::replace(report, next) != *report
+        });
     }
 }
 

@@ -144,8 +144,10 @@ pub(super) fn plan(spec: Option<&ProxySpec>, seen: &Seen) -> Result<Plan<Step, P
 
 /// Adds how a relayed Envoy stands. With none connected the proxy is still ready, since Envoy starts from its status.
 fn with_relay(result: ProxyResult, seen: &Seen) -> Result<ProxyResult, Fault> {
-    let Some(SeenRelay { state, .. }) = &seen.relay else { return Ok(result) };
+    let Some(SeenRelay { state, is_envoy_outdated, .. }) = &seen.relay else { return Ok(result) };
     match state {
+        // The new bootstrap may be the cure, and Envoy is restarted from it only once the proxy is ready.
+        State::Rejected(_) if *is_envoy_outdated => {}
         State::Silent(_) if seen.bootstrap.as_ref().is_some_and(|bootstrap| bootstrap.may_be_silent) => {}
         State::Failing(fault) | State::Silent(fault) | State::Rejected(fault) => return Err(fault.clone()),
         State::NoEnvoy | State::Loading | State::Accepted => {}

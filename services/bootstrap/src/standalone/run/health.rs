@@ -118,7 +118,8 @@ impl Probes for Page {
     }
 
     fn metrics(&self) -> String {
-        let (Report { state, streams }, standing) = (self.0.reports.borrow().clone(), self.0.standing.borrow().clone());
+        let (Report { state, streams, .. }, standing) =
+            (self.0.reports.borrow().clone(), self.0.standing.borrow().clone());
         let gauge = |holds: bool| ConstGauge::new(i64::from(holds));
         let mut registry = Registry::with_prefix("pillion");
         registry.register("xds_connected", "1 while Envoy has a stream to Consul", gauge(state.is_connected()));
