@@ -128,7 +128,7 @@ services:
       # At the host's own path, so that a status's `path` can be given to `docker run`.
       - ${PILLION_STACK}/proxies:${PILLION_STACK}/proxies
       - bootstrap:/var/lib/pillion
-    mem_limit: ${BOOTSTRAP_MEMORY:-32m}
+    mem_limit: ${BOOTSTRAP_MEMORY:-64m}
     cpus: ${BOOTSTRAP_CPUS:-0.25}
 
   csi-node:

@@ -48,7 +48,7 @@ variable "csi_socket" {
 variable "memory" {
   description = "In MiB"
   type        = map(number)
-  default     = { node = 24, bootstrap = 32, csi-node = 32 }
+  default     = { node = 24, bootstrap = 64, csi-node = 32 }
 }
 
 variable "cpu" {
