@@ -18,7 +18,10 @@ pub fn replace_with(path: &Path, fill: impl FnOnce(&mut File) -> io::Result<()>)
     // Made anew, so that a link planted under the draft's name is never followed.
     ignore_missing(fs::remove_file(&draft))?;
     let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft)?;
-    let replaced = fill(&mut file).and_then(|()| file.sync_all()).and_then(|()| fs::rename(&draft, path));
+    let filled = fill(&mut file).and_then(|()| file.sync_all());
+    // It is closed before it has its name, since a program cannot be run while it is open for writing.
+    drop(file);
+    let replaced = filled.and_then(|()| fs::rename(&draft, path));
     replaced.inspect_err(|_| drop(fs::remove_file(&draft)))?;
     sync_parent(path)
 }
