@@ -47,6 +47,9 @@ enum Command {
     Diff(diff::Diff),
     /// Print resources as files that apply takes
     Export(export::Export),
+    /// Print the resources that replace something which Consul has deprecated
+    #[command(subcommand)]
+    Migrate(migrate::Migrate),
     /// Check files, with no server
     Validate(validate::Validate),
     /// Explain a reason code or a kind
@@ -88,7 +91,7 @@ enum Service {
     Resolver(pillion_resolver::Args),
     /// Register services with Consul and write Envoy's bootstrap
     Bootstrap(pillion_bootstrap::Args),
-    /// Keep Consul's ingress-gateway entries as declared
+    /// Keep Consul's config entries as declared
     Ingress(pillion_ingress::Args),
     /// Publish and unpublish CSI volumes
     Csi(pillion_csi::Args),
@@ -134,6 +137,7 @@ pub fn main() -> ExitCode {
         Command::Volume(volume::Volume::Detach(detach)) => finish(detach.run(&nats)),
         Command::Diff(diff) => finish_or(diff::NOT_COMPARED, diff.run(&nats)),
         Command::Export(export) => finish(export.run(&nats)),
+        Command::Migrate(migrate::Migrate::Ingress(ingress)) => finish(ingress.run(&nats)),
         Command::Setup(setup) => finish(setup.run(&nats)),
         Command::Permissions(permissions) => finish(async { permissions.run() }),
         Command::Completions(completions) => finish(async { completions.run(Program::command()) }),

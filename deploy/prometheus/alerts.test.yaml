@@ -5,7 +5,7 @@ tests:
     input_series:
       - {series: 'pillion_fleet_unready_seconds{kind="proxy", scope="pi4", reason="TokenDenied"}', values: 0+60x40}
       - {series: 'pillion_fleet_warnings{kind="proxy", scope="pi4", reason="TokenExpiring"}', values: 1x40}
-      - {series: 'pillion_fleet_warnings{kind="ingress", scope="dc1", reason="HostWithoutPort"}', values: 1x40}
+      - {series: 'pillion_fleet_warnings{kind="ingress", scope="dc1", reason="Contested"}', values: 1x40}
       - {series: pillion_fleet_read_timestamp_seconds, values: 0+60x20 1200x20}
       - {series: 'up{job="pillion", instance="pi4:9460"}', values: 1x5 0x35}
       - {series: 'pillion_csi_unexplained{plugin="disk", what="mount"}', values: 1x40}

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use pillion_files::File;
-use pillion_schemas::kinds::{self, claim, image, ingress, node, proxy, volume, workload};
+use pillion_schemas::kinds::{self, claim, entry, image, ingress, node, proxy, volume, workload};
 use pillion_schemas::{Change, Desired, Invalid, Key, Kind, decode};
 use serde_json::{Value, json};
 
@@ -23,6 +23,7 @@ pub(crate) fn message(body: &[u8]) {
         assert_eq!(verdict(&tree).inspect_err(|invalid| assert_one_line(invalid)), verdict(&from_json));
     }
     round_trips::<claim::Claim>(body);
+    round_trips::<entry::Entry>(body);
     round_trips::<image::Image>(body);
     round_trips::<ingress::Ingress>(body);
     round_trips::<node::Node>(body);

@@ -12,7 +12,7 @@ pub enum Area {
     Consul,
     Nodes,
     Images,
-    Ingress,
+    Entries,
     Volumes,
     Workloads,
     Nomad,
@@ -146,15 +146,19 @@ reasons! {
         RegistryUnreachable: "The registry is down, rate-limited or refusing, so the image cannot be checked"
             => "Check the registry's address and credentials",
     }
-    Ingress {
+    Entries {
         NotOwned: "The entry exists, and was written by hand or by another installation. It is left untouched"
             => "Set `adopt: true` to take it over, or choose another name",
-        ProtocolMismatch: "A listener's protocol differs from that of a service behind it"
-            => "Set `manage_protocols: true`, or set the service's protocol in its service-defaults entry, or change the listener's",
+        ProtocolMismatch: "A service's protocol is not the one that a listener, a route, a router, a splitter or an intention needs"
+            => "Set the service's protocol in its service-defaults entry, or change the entry that needs another. An `ingress` can set `manage_protocols: true`",
         Contested: "Something else keeps changing the entry back, so repairs are slowed. It is a warning between them"
             => "Stop the other writer, such as a Nomad job that declares the same gateway, or another pillion with `adopt`",
-        HostWithoutPort: "A warning: on a port other than 80 and 443, clients put the port into the Host header, and no route would match"
-            => "Add `HOST:PORT` to `hosts` as well",
+        EntryPending: "The entry has to wait for another one, which the message names"
+            => "If this lasts, see the status of the resource that the message names",
+        EntryBlocked: "The change does not fit another entry: it needs something that is not declared, or takes away something that is in use"
+            => "Declare, change or delete the entry that the message names",
+        NotAccepted: "Consul has stored the API gateway or the route, but has not put it to work; the message carries its condition"
+            => "Correct what the message names: a route's parent, listener or hostnames, a service's protocol, or a gateway's certificate",
     }
     Volumes {
         VolumeUnknown: "The claim names a volume that is not declared, or is being deleted"

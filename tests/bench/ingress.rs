@@ -6,6 +6,7 @@ use futures::StreamExt;
 use pillion_tests::{World, run as run_command, until};
 use serde_json::{Value, json};
 
+use crate::usage::peak_mib;
 use crate::{Report, serving};
 
 const ENTRIES: usize = 1000;
@@ -16,16 +17,19 @@ fn entry(index: usize, port: u16) -> Value {
     json!({"Kind": "ingress-gateway", "Name": format!("g{index}"), "Listeners": [{"Port": port, "Services": [{"Name": format!("s{index}")}]}]})
 }
 
-/// The time until all are `ready`.
-async fn converge(world: &World, count: usize) -> f64 {
+/// The time until all have this state.
+async fn send_to_all(world: &World, count: usize, message: impl Fn(usize) -> Value, state: &str) -> f64 {
     let (mut statuses, began) = (world.bus.0.subscribe("pillion.status.>").await.unwrap(), Instant::now());
-    let send =
-        async |index| world.bus.apply(&format!("ingress.dc1.g{index}"), &json!({"entry": entry(index, 80)})).await;
+    let send = async |index| world.bus.send(&format!("ingress.dc1.g{index}"), &message(index)).await;
     futures::stream::iter(0..count).map(send).buffer_unordered(64).count().await;
     for _ in 0..count {
-        while serde_json::from_slice::<Value>(&statuses.next().await.unwrap().payload).unwrap()["state"] != "ready" {}
+        while serde_json::from_slice::<Value>(&statuses.next().await.unwrap().payload).unwrap()["state"] != state {}
     }
     began.elapsed().as_secs_f64()
+}
+
+async fn converge(world: &World, count: usize) -> f64 {
+    send_to_all(world, count, |index| json!({"spec": {"entry": entry(index, 80)}}), "ready").await
 }
 
 pub(crate) async fn run(report: &mut Report) {
@@ -65,4 +69,20 @@ pub(crate) async fn run(report: &mut Report) {
     tokio::time::sleep(IDLE).await;
     let [many, one] = [0, 1].map(|at| requests()[at] - before[at]);
     report.figure("idle for 70 s with 1,000 entries: requests, beside those with one", many, "", Some(one));
+    deletion(report).await;
+}
+
+/// Deletes 1,000 gateways that manage their protocols, all at once. The limit is that of the writer's container.
+async fn deletion(report: &mut Report) {
+    let world = World::with_consul().await;
+    let writer = serving(&world, "pillion-ingress", &[]).await;
+    let managing = |index: usize| {
+        let listener = json!({"Port": 80, "Protocol": "http", "Services": [{"Name": format!("s{index}")}]});
+        json!({"spec": {"manage_protocols": true, "entry": {"Listeners": [listener]}}})
+    };
+    send_to_all(&world, ENTRIES, managing, "ready").await;
+    let seconds = send_to_all(&world, ENTRIES, |_| json!({"deleted": true}), "deleted").await;
+    assert_eq!(world.consul.get("config/service-defaults").await, json!([]));
+    let what = format!("1,000 gateways with manage_protocols, deleted in {seconds:.0} s: peak memory");
+    report.figure(&what, peak_mib(&writer), "MiB", Some(80.0));
 }

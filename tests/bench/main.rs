@@ -4,6 +4,7 @@ mod bare;
 mod bootstrap;
 mod cgroup;
 mod csi;
+mod entries;
 mod failover;
 mod fake_nodes;
 mod fleet;
@@ -47,6 +48,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("init", |report| Box::pin(init::run(report))),
     ("csi", |report| Box::pin(csi::run(report))),
     ("ingress", |report| Box::pin(ingress::run(report))),
+    ("entries", |report| Box::pin(entries::run(report))),
     ("fleet", |report| Box::pin(fleet::run(report))),
     ("failover", |report| Box::pin(failover::run(report))),
     ("limits", |report| Box::pin(limits::run(report))),

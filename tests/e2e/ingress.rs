@@ -86,7 +86,7 @@ async fn with_the_bus_and_the_writer_both_lost_only_a_tombstone_deletes() {
 }
 
 #[tokio::test]
-async fn wildcards_and_bare_services_are_accepted_a_bare_host_is_warned_of_and_bad_ports_are_rejected() {
+async fn wildcards_and_bare_services_are_accepted_a_bare_host_is_fine_and_bad_ports_are_rejected() {
     let (world, _ingress, _) = converged::<Ingress>().await;
     let listener = |port: u32, service: Value| json!({"port": port, "protocol": "http", "services": [service]});
     let listeners = [
@@ -98,11 +98,7 @@ async fn wildcards_and_bare_services_are_accepted_a_bare_host_is_warned_of_and_b
         .bus
         .apply_until(KEY, &json!({"entry": {"listeners": listeners}, "manage_protocols": true}), "ready")
         .await;
-    assert_eq!(
-        (status["warnings"].as_array().unwrap().len(), &status["warnings"][0]["reason"]),
-        (1, &json!("HostWithoutPort"))
-    );
-    assert_has(&status["warnings"][0]["message"], "`shop.test:8080`");
+    assert_eq!(status["warnings"], json!([]));
     for port in [0, 70000] {
         let spec = json!({"entry": {"listeners": [listener(port, json!({"name": "*"}))]}});
         assert_has(&world.bus.apply_until(KEY, &spec, "rejected").await["message"], "65535");

@@ -8,19 +8,19 @@ use pillion_tests::{
 use serde_json::{Value, json};
 
 /// The ports of one Envoy.
-struct Ports {
-    public: Port,
-    admin: Port,
+pub(crate) struct Ports {
+    pub(crate) public: Port,
+    pub(crate) admin: Port,
 }
 
 impl Ports {
-    fn reserve() -> Self {
+    pub(crate) fn reserve() -> Self {
         Self { public: Port::reserve().unwrap(), admin: Port::reserve().unwrap() }
     }
 }
 
 /// The spec of a service with a sidecar. Its token is the secret of the same name.
-fn sidecar(name: &str, application_port: u16, ports: &Ports, proxy: Value) -> Value {
+pub(crate) fn sidecar(name: &str, application_port: u16, ports: &Ports, proxy: Value) -> Value {
     // Consul's default check would keep the sidecar out of the mesh for up to ten seconds.
     let check = json!({"ttl": "1h", "status": "passing"});
     let sidecar = json!({"port": ports.public.number, "proxy": proxy, "check": check});
@@ -29,17 +29,17 @@ fn sidecar(name: &str, application_port: u16, ports: &Ports, proxy: Value) -> Va
 }
 
 /// The spec of `client`, whose sidecar leads from `upstream` to `api`. No application stands behind it.
-fn client_of_api(ports: &Ports, upstream: &Port, protocol: &str) -> Value {
+pub(crate) fn client_of_api(ports: &Ports, upstream: &Port, protocol: &str) -> Value {
     let upstream =
         json!({"destination_name": "api", "local_bind_port": upstream.number, "config": {"protocol": protocol}});
     sidecar("client", 1, ports, json!({"upstreams": [upstream]}))
 }
 
-async fn start_bootstrap_service(world: &World, mesh: &Mesh) -> Service {
+pub(crate) async fn start_bootstrap_service(world: &World, mesh: &Mesh) -> Service {
     world.service("bootstrap", &["bootstrap"]).with("CONSUL_GRPC_ADDR", mesh.grpc_address()).up().await
 }
 
-async fn envoy_from_the_service(world: &World, mesh: &Mesh, name: &str, spec: &Value) -> Process {
+pub(crate) async fn envoy_from_the_service(world: &World, mesh: &Mesh, name: &str, spec: &Value) -> Process {
     world.service_identity(name).await;
     let status = world.bus.apply_until(&format!("proxy.n1.{name}"), spec, "ready").await;
     mesh.envoy(name, path_in(&status))

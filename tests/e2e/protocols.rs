@@ -55,12 +55,9 @@ fn settled(protocol: &str) -> Value {
 #[tokio::test]
 async fn defaults_come_first_and_go_last_and_a_service_leaves_only_when_it_must() {
     let ((world, writer), mut read) = (start(false).await, 0);
-    for (protocol, expected) in [
-        ("tcp", "write"),
-        ("http", "have offer write"),
-        ("grpc", "have offer take set write"),
-        ("tcp", "have offer take set write"),
-    ] {
+    for (protocol, expected) in
+        [("tcp", "write"), ("http", "have set write"), ("grpc", "take write write"), ("tcp", "take write write")]
+    {
         world.bus.apply_until(EDGE, &spec(protocol), "ready").await;
         assert_eq!((steps(&writer, &mut read).as_str(), state(&world, "edge").await), (expected, settled(protocol)));
     }
@@ -160,7 +157,7 @@ async fn what_blocks_a_change_is_named_and_the_service_stays_on() {
             &json!({"Kind": "service-router", "Name": "cache", "Routes": [{"Match": {"HTTP": {"PathPrefix": "/a"}}}]}),
         )
         .await;
-    stays(&spec("tcp"), "ConsulRefused", "advanced routing").await;
+    stays(&spec("tcp"), "ProtocolMismatch", "the service-router `cache` needs http").await;
     world.consul.put("config", &theirs("by-hand", "http")).await;
     world.consul.delete("config/service-router/cache").await;
     stays(&spec("tcp"), "ProtocolMismatch", "the gateway `by-hand` has it behind http").await;
@@ -181,7 +178,7 @@ async fn a_blocker_that_no_read_shows_costs_the_service_one_moment_and_no_more()
     world.consul.put("config", &theirs("hidden", "http")).await;
     assert_has(&world.bus.apply_until(EDGE, &spec("tcp"), "stalled").await["message"], "cannot read");
     writer.more_passes().await;
-    assert_eq!(state(&world, "edge").await, json!(["http", [["db", "tcp"], ["cache", "http"]]]));
+    assert_eq!(state(&world, "edge").await, settled("http"));
     assert_eq!(writer.log().matches("take services off").count(), 1);
 
     // Nor are the defaults that it needs deleted.

@@ -59,10 +59,11 @@ impl Record {
         all
     }
 
+    /// This is the key as the service knows it, without the prefix that an `entry` has in the bucket.
     pub fn key(&self) -> &str {
         match self {
             Self::File(path) => path.file_name().unwrap().to_str().unwrap(),
-            Self::InBucket(key) => key,
+            Self::InBucket(key) => key.strip_prefix("record.").unwrap_or(key),
         }
     }
 

@@ -80,7 +80,8 @@ fn items(list: &Value) -> impl Iterator<Item = &Value> {
 }
 
 fn id(kind: &str, object: &Value) -> Id {
-    [kind.into(), text(&object["Partition"]), text(&object["Namespace"]), text(&object["Name"])]
+    let name = if kind == "mesh" { kind.into() } else { text(&object["Name"]) };
+    [kind.into(), text(&object["Partition"]), text(&object["Namespace"]), name]
 }
 
 /// Gives an entry or a service its namespace and partition, in the spelling in which Consul answers.
@@ -174,7 +175,8 @@ impl State {
                 let mut entry: Value = serde_json::from_str(body).unwrap();
                 fill_in(&mut entry, partition, namespace);
                 let id = id(&text(&entry["Kind"]), &entry);
-                for listener in entry.get_mut("Listeners").and_then(Value::as_array_mut).into_iter().flatten() {
+                let listeners = entry.get_mut("Listeners").filter(|_| id[0] == "ingress-gateway");
+                for listener in listeners.and_then(Value::as_array_mut).into_iter().flatten() {
                     listener["Protocol"] = listener["Protocol"].as_str().unwrap_or("tcp").to_lowercase().into();
                     for service in listener["Services"].as_array_mut().into_iter().flatten() {
                         fill_in(service, &id[1], &id[2]);

@@ -8,6 +8,7 @@ mod client;
 mod cluster;
 mod consul;
 pub mod damage;
+pub mod entry_sets;
 pub mod failures;
 mod fake_ads;
 mod fake_agent;

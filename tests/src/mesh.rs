@@ -149,10 +149,14 @@ impl Traffic {
         Self { outcomes, _sender: AbortOnDropHandle::new(sender) }
     }
 
-    /// Lets some more go by, and gives how many were sent and those that failed.
-    pub async fn stop(self) -> (usize, Vec<RequestError>) {
+    pub async fn let_some_go_by(&self) {
         let so_far = self.outcomes.lock().len();
         until("more requests", async || self.outcomes.lock().len() >= so_far + 20).await;
+    }
+
+    /// Lets some more go by, and gives how many were sent and those that failed.
+    pub async fn stop(self) -> (usize, Vec<RequestError>) {
+        self.let_some_go_by().await;
         let all = std::mem::take(&mut *self.outcomes.lock());
         (all.len(), all.into_iter().flatten().collect())
     }

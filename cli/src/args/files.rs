@@ -22,9 +22,9 @@ pub(crate) struct FileOptions {
 impl FileOptions {
     /// Consul's own files have no place for labels, so they get those of the selector in `options`.
     pub(crate) fn load(&self, paths: &[PathBuf], options: &ApplyOptions) -> Result<Vec<Message>, UsageError> {
-        let wrap_entry = &|item: &_| self.entries.wrap(item, &options.selector.pairs);
+        let wrap_entries = &|item: &_| self.entries.wrap(item, &options.selector.pairs);
         let messages =
-            Loader { excludes: &self.globs, is_pruning: options.prune, wrap_entry, warn: note }.load(paths)?;
+            Loader { excludes: &self.globs, is_pruning: options.prune, wrap_entries, warn: note }.load(paths)?;
         options.check_labels(&messages)?;
         Ok(messages)
     }

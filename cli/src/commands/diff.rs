@@ -1,16 +1,17 @@
 //! `pillion diff`.
 
+use std::collections::HashMap;
+
 use futures::StreamExt;
 use pillion_bus::{Bus, Error, NatsArgs};
 use pillion_client::operations::apply::{ApplyOptions, Comparison};
 use pillion_client::text::words;
 use pillion_client::{Fleet, Message, StoredResource, body_of};
 use pillion_consul_config::Difference;
-use pillion_ingress::preview::{self, Preview};
+use pillion_ingress::preview::{Batch, Preview, Sent, is_served_by_the_writer};
 use pillion_schemas::kinds::Tenancy;
-use pillion_schemas::kinds::ingress::Ingress;
 use pillion_schemas::text::one_line;
-use pillion_schemas::{Change, Key, Kind};
+use pillion_schemas::{Change, Key, Segment};
 use serde_json::{Value, json};
 
 use crate::args::Files;
@@ -19,9 +20,6 @@ use crate::output::{Findings, Format, Output, fault_json, fields, note, print, p
 
 /// A failure exits with this code, since 1 says that there are changes.
 pub(crate) const NOT_COMPARED: u8 = 3;
-
-/// This keeps a request to the ingress writer well within the size of a message.
-const MAX_BESIDE: usize = 2000;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -97,13 +95,28 @@ fn field_line(Difference { path, before, after }: &Difference) -> String {
     }
 }
 
-async fn in_consul(bus: &Bus, message: &Message, changed: &[&Key]) -> anyhow::Result<Preview> {
-    if message.key.kind.as_str() != Ingress::NAME {
-        return Ok(Preview::default());
+fn sent(key: &Key, body: &str) -> Sent {
+    Sent { key: key.to_string(), body: body.into() }
+}
+
+fn stored(key: &Key, fleet: &Fleet) -> Option<Sent> {
+    Some(sent(key, &body_of(&fleet.get(key)?.desired()?.ok()?).to_string()))
+}
+
+/// Groups the messages for entries by their scopes.
+fn batches<'a>(messages: &'a [Message], fleet: &Fleet) -> HashMap<&'a Segment, Batch> {
+    let mut batches = HashMap::<_, Batch>::new();
+    for message @ Message { key, body, .. } in messages.iter().filter(|one| is_served_by_the_writer(&one.key)) {
+        let batch = batches.entry(&key.scope).or_default();
+        batch.add(sent(key, body), stored(key, fleet).as_ref(), !message.is_unchanged());
     }
-    let beside = changed.iter().filter(|key| key.scope == message.key.scope && **key != &message.key);
-    let beside = beside.take(MAX_BESIDE).map(|key| key.name.to_string()).collect();
-    let why = match preview::ask(bus, &message.key, &message.body, beside).await {
+    batches
+}
+
+async fn in_consul(bus: &Bus, message: &Message, fleet: &Fleet, batch: Option<&Batch>) -> anyhow::Result<Preview> {
+    let key = &message.key;
+    let Some(batch) = batch.filter(|_| is_served_by_the_writer(key)) else { return Ok(Preview::default()) };
+    let why = match batch.ask(bus, key.scope.as_str(), sent(key, &message.body), stored(key, fleet).as_ref()).await {
         Err(Error::NoResponders) => "no writer serves its scope".into(),
         Err(denied @ Error::Denied(_)) => denied.to_string(),
         answer => return Ok(answer?),
@@ -120,10 +133,9 @@ impl Diff {
         if let Some(refusal) = refusal {
             note(format_args!("warning: `apply` would send nothing, since {refusal}"));
         }
-        let changed = messages.iter().filter(|message| !message.is_unchanged()).map(|message| &message.key);
-        let changed: Vec<_> = changed.filter(|key| key.kind.as_str() == Ingress::NAME).collect();
-        let mut previews =
-            futures::stream::iter(&messages).map(|message| in_consul(&client.bus, message, &changed)).buffered(8);
+        let batches = batches(&messages, &fleet);
+        let previews = messages.iter().map(|one| in_consul(&client.bus, one, &fleet, batches.get(&one.key.scope)));
+        let mut previews = futures::stream::iter(previews).buffered(8);
         let mut diffs = Vec::new();
         for message in &messages {
             let consul = previews.next().await.transpose()?.unwrap_or_default();

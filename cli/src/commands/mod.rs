@@ -12,6 +12,7 @@ pub(crate) mod export;
 pub(crate) mod gc;
 pub(crate) mod get;
 pub(crate) mod image;
+pub(crate) mod migrate;
 pub(crate) mod node;
 pub(crate) mod permissions;
 pub(crate) mod services;

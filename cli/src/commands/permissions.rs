@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use pillion_bus::{Grants, Stream, USUAL_INBOX};
-use pillion_consul::Permission;
+use pillion_consul::{Permission, is_older};
 use pillion_schemas::Segment;
 use pillion_schemas::kinds::ConsulName;
 use pillion_sys::UsageError;
@@ -77,6 +77,12 @@ pub(crate) struct Permissions {
     /// Let ingress write service-defaults, for `manage_protocols`
     #[arg(long, env = "PILLION_MANAGE_PROTOCOLS", value_parser = pillion_sys::boolean)]
     manage_protocols: bool,
+    /// Let ingress write every kind of entry, for `entry` resources
+    #[arg(long, env = "PILLION_ENTRIES", value_parser = pillion_sys::boolean)]
+    entries: bool,
+    /// The oldest Consul that the policy is for. Before 1.11, ingress needs wider rules [default: a current one]
+    #[arg(long, env = "PILLION_CONSUL_VERSION", value_name = "VERSION", value_parser = version)]
+    consul_version: Option<String>,
     /// What pillion-nomad's --cluster is
     #[arg(long, env = "PILLION_CLUSTER", value_name = "NAME", default_value = "main")]
     cluster: Segment,
@@ -88,14 +94,33 @@ pub(crate) struct Permissions {
     format: Format,
 }
 
+/// Takes `1.8` for `1.8.0`.
+fn version(text: &str) -> Result<String, &'static str> {
+    let numbers: Result<Vec<u32>, _> = text
+        .trim_start_matches('v')
+        .split(['+', '-'])
+        .take(1)
+        .flat_map(|bare| bare.split('.'))
+        .map(str::parse)
+        .collect();
+    match numbers.as_deref() {
+        Ok([major, minor] | [major, minor, _]) => Ok(format!("{major}.{minor}.0")),
+        _ => Err("expected a version such as 1.8.7"),
+    }
+}
+
 impl Permissions {
     pub(crate) fn run(self) -> anyhow::Result<()> {
         let mut grants = Grants::default();
         self.roles.iter().try_for_each(|role| self.of_nats(*role, &mut grants))?;
         let mut rules: BTreeSet<_> =
             self.roles.iter().flat_map(|role| self.of_consul(*role)).map(|permission| permission.rule()).collect();
-        if rules.contains(&Permission::WriteServices.rule()) {
-            rules.remove(&Permission::ReadServices.rule());
+        // A policy may have only one rule for the prefix "", and each of these includes those after it.
+        let for_all_services = [Permission::WriteIntentions, Permission::WriteServices, Permission::ReadServices];
+        let present = Vec::from_iter(for_all_services.iter().map(Permission::rule).filter(|rule| rules.contains(rule)));
+        rules.retain(|rule| !present.iter().skip(1).any(|narrower| narrower == rule));
+        if self.roles.contains(&Role::Ingress) && self.consul_version.is_none() {
+            output::note("note: Consul has `mesh` rules from 1.11; for an older one, give --consul-version");
         }
         let policy = Vec::from_iter(rules).join("\n");
         let [publish, subscribe] = [&grants.publish, &grants.subscribe]
@@ -180,7 +205,7 @@ impl Permissions {
     }
 
     fn of_consul(&self, role: Role) -> Vec<Permission> {
-        use Permission::{ReadAgent, ReadNodes, ReadServices, WriteOperator, WriteService, WriteServices};
+        use Permission::*;
         match role {
             Role::Resolver | Role::Node | Role::Nomad => vec![ReadAgent],
             // The runner's token reports the script checks of services that name no token.
@@ -190,7 +215,13 @@ impl Permissions {
             }
             Role::Audit => vec![ReadAgent, ReadServices],
             Role::Ingress => {
-                vec![ReadAgent, WriteOperator, if self.manage_protocols { WriteServices } else { ReadServices }]
+                let is_old = self.consul_version.as_deref().is_some_and(|version| is_older(version, [1, 11, 0]));
+                let services = if self.manage_protocols { WriteServices } else { ReadServices };
+                vec![
+                    ReadAgent,
+                    if is_old { WriteOperator } else { WriteMesh },
+                    if self.entries { WriteIntentions } else { services },
+                ]
             }
             // The runner reads services to see who shares a port. With `--share-token`, Envoy finds its upstreams with it too.
             Role::Bootstrap if self.service.is_empty() => vec![ReadAgent, ReadNodes, WriteServices],

@@ -4,6 +4,7 @@ pub(crate) mod colour;
 pub(crate) mod escape;
 pub(crate) mod fields;
 pub(crate) mod messages;
+pub(crate) mod resources;
 pub(crate) mod status;
 
 use std::fmt::Display;

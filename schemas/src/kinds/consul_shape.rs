@@ -3,12 +3,14 @@
 //! Such a shape names the fields that pillion reads, in both of Consul's spellings, and passes
 //! the rest through, so that a newer Consul needs no new pillion.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value};
 
 use crate::Invalid;
 use crate::key::checked_string;
-use crate::text::quote;
+use crate::text::{is_printable, quote};
 
 pub(super) type Rest = Map<String, Value>;
 
@@ -71,6 +73,28 @@ pub(super) fn check_meta<'a>(mut keys: impl Iterator<Item = &'a String>) -> Resu
         Some(key) => Err(Invalid::new(format!("{} is reserved, like every `pillion-` key", quote(key))).within("Meta")),
         None => Ok(()),
     }
+}
+
+/// A config entry's `Meta` must also leave room for the marks.
+pub(super) fn check_entry_meta(meta: &BTreeMap<String, String>) -> Result<(), Invalid> {
+    check_meta(meta.keys())?;
+    let problem = match meta.iter().find(|(key, value)| key.len() > 128 || value.len() > 512) {
+        _ if meta.len() > 62 => "there is room for 62 keys: Consul allows 64, and pillion needs two".into(),
+        Some((key, _)) => format!("{} is over 128 bytes, or its value over 512", quote(key)),
+        None => return Ok(()),
+    };
+    Err(Invalid::new(problem).within("Meta"))
+}
+
+/// Consul stores any name, but refuses a URL with a character that cannot be seen.
+pub(super) fn check_visible(name: &ConsulName) -> Result<(), Invalid> {
+    let problem = || {
+        format!(
+            "{} has a character that cannot be seen, which Consul refuses in a URL; remove it",
+            quote(name.as_str())
+        )
+    };
+    Invalid::unless(name.as_str().chars().all(is_printable), problem).map_err(|e| e.within("Name"))
 }
 
 /// Consul prints an empty list or map as null.

@@ -6,15 +6,18 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::consul_shape::{Rest, check_meta, check_spelling, field, fold_name, or_default, parse_bool};
+use super::consul_shape::{
+    Rest, check_entry_meta, check_spelling, check_visible, field, fold_name, or_default, parse_bool,
+};
+use super::entry::EntryKind;
 use super::{ConsulName, Kind, Tenancy, is_default};
-use crate::text::{is_printable, quote};
-use crate::{Invalid, Key, Reason, Warning};
+use crate::text::quote;
+use crate::{Invalid, Key};
 
 pub struct Ingress;
 
 /// Consul calls this kind of entry by this name.
-pub const ENTRY_KIND: &str = "ingress-gateway";
+pub const ENTRY_KIND: &str = EntryKind::IngressGateway.name();
 
 impl Kind for Ingress {
     const NAME: &'static str = "ingress";
@@ -27,11 +30,6 @@ impl Kind for Ingress {
 
     fn check(_: &Key, spec: &IngressSpec) -> Result<(), Invalid> {
         spec.entry.check().and_then(|()| spec.check_managed_names()).map_err(|e| e.within("entry"))
-    }
-
-    fn warnings(spec: &IngressSpec) -> Vec<Warning> {
-        const MOST: usize = 8;
-        spec.entry.listeners.iter().flat_map(Listener::hosts_without_a_port).take(MOST).collect()
     }
 }
 
@@ -152,10 +150,9 @@ impl Entry {
 
     fn check(&self) -> Result<(), Invalid> {
         check_spelling(&self.rest, &["Kind", "Name", "Meta", "Listeners"])?;
-        self.name.iter().try_for_each(check_name)?;
+        self.name.iter().try_for_each(check_visible)?;
         Tenancy::check(&self.rest)?;
-        check_meta(self.meta.keys())?;
-        self.check_meta_sizes().map_err(|e| e.within("Meta"))?;
+        check_entry_meta(&self.meta)?;
         Invalid::unless(self.kind.as_deref().is_none_or(|kind| kind == ENTRY_KIND), || {
             format!("the entry's kind can only be `{ENTRY_KIND}`")
         })?;
@@ -180,27 +177,6 @@ impl Entry {
         }
         Ok(())
     }
-
-    fn check_meta_sizes(&self) -> Result<(), Invalid> {
-        Invalid::unless(self.meta.len() <= 62, || {
-            "there is room for 62 keys: Consul allows 64, and pillion needs two".into()
-        })?;
-        match self.meta.iter().find(|(key, value)| key.len() > 128 || value.len() > 512) {
-            Some((key, _)) => Err(Invalid::new(format!("{} is over 128 bytes, or its value over 512", quote(key)))),
-            None => Ok(()),
-        }
-    }
-}
-
-/// Consul stores any name, but refuses a URL with a character that cannot be seen.
-fn check_name(name: &ConsulName) -> Result<(), Invalid> {
-    let problem = || {
-        format!(
-            "{} has a character that cannot be seen, which Consul refuses in a URL; remove it",
-            quote(name.as_str())
-        )
-    };
-    Invalid::unless(name.as_str().chars().all(is_printable), problem).map_err(|e| e.within("Name"))
 }
 
 /// Reads the TLS switch as loosely as Consul does.
@@ -223,7 +199,7 @@ impl Listener {
         let mut hosts = BTreeSet::new();
         for (index, route) in self.services.iter().enumerate() {
             let checked = check_spelling(&route.rest, &["Name", "Hosts"]).and_then(|()| {
-                check_name(&route.name)?;
+                check_visible(&route.name)?;
                 Tenancy::check(&route.rest)?;
                 Invalid::unless(!is_tcp || !route.is_wildcard(), || {
                     "a tcp listener cannot take the service `*`".into()
@@ -242,18 +218,6 @@ impl Listener {
             checked.map_err(|e| e.within(format_args!("Services[{index}]")))?;
         }
         Ok(())
-    }
-
-    fn hosts_without_a_port(&self) -> impl Iterator<Item = Warning> {
-        let hosts = self.services.iter().flat_map(|route| &route.hosts).filter(|_| !matches!(self.port, 80 | 443));
-        let known = BTreeSet::from_iter(hosts.clone().map(String::as_str));
-        hosts.filter(|host| !host.contains(':')).filter_map(move |host| {
-            let full = format!("{host}:{}", self.port);
-            let message =
-                format!("clients may send {} to the listener on port {}, which `hosts` lacks", quote(&full), self.port);
-            (!known.contains(full.as_str()) && !known.contains("*"))
-                .then(|| Warning::new(Reason::HostWithoutPort, message))
-        })
     }
 }
 

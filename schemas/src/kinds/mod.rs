@@ -2,6 +2,7 @@
 
 pub mod claim;
 mod consul_shape;
+pub mod entry;
 pub mod image;
 pub mod ingress;
 pub mod node;
@@ -72,6 +73,7 @@ pub const ALL: &[AnyKind] = &[
     any::<node::Node>(),
     any::<image::Image>(),
     any::<proxy::Proxy>(),
+    any::<entry::Entry>(),
     any::<ingress::Ingress>(),
     any::<volume::Volume>(),
     any::<claim::Claim>(),
@@ -79,7 +81,7 @@ pub const ALL: &[AnyKind] = &[
 ];
 
 /// This is worked out when compiling, so that a program which needs only the names holds no other kind's code.
-const NAMES: [&str; ALL.len()] = {
+pub const NAMES: [&str; ALL.len()] = {
     let (mut names, mut index) = ([""; ALL.len()], 0);
     while index < ALL.len() {
         names[index] = ALL[index].name;

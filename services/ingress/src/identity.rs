@@ -2,35 +2,41 @@
 
 use std::collections::BTreeSet;
 
-use pillion_consul_config::{Address, ImpliedTenancy};
-use pillion_schemas::Key;
-use pillion_schemas::kinds::ingress::IngressSpec;
+use pillion_consul_config::Address;
+use pillion_consul_config::defaults::SERVICE_DEFAULTS;
+use pillion_schemas::kinds::ingress::{ENTRY_KIND, Ingress};
+use pillion_schemas::{Key, Kind};
 
-use crate::gateway;
+use crate::declaration::Declaration;
 
 /// No entry's name holds this text.
 const SEPARATOR: &str = "//";
 
 #[derive(Clone)]
 pub(crate) enum Identity {
-    Gateway(Address),
+    /// The entry is one resource's alone. An `ingress` has its name on record, and an `entry` has `KIND/NAME`.
+    Entry(Address),
+    /// These defaults are shared, so their identity starts with the name of the `ingress` that manages them.
     Defaults(Address),
 }
 
 impl Identity {
-    /// A gateway is one resource's alone. Defaults are shared, so their identities start with the resource's name.
-    pub(crate) fn all(key: &Key, spec: &IngressSpec, implied: &ImpliedTenancy) -> BTreeSet<String> {
-        let managed = spec.entry.routes().filter(|_| spec.manage_protocols);
-        let services = managed.map(|(_, route)| gateway::service_address(spec, route, implied).identity());
-        let defaults = services.map(|service| format!("{}{SEPARATOR}{service}", key.name));
-        defaults.chain([gateway::address(key, spec, implied).identity()]).collect()
+    pub(crate) fn all(key: &Key, declaration: &Declaration) -> BTreeSet<String> {
+        let Address { kind, .. } = &declaration.address();
+        let name = declaration.address().qualified_name();
+        let own = if key.kind.as_str() == Ingress::NAME { name } else { format!("{kind}/{name}") };
+        let services = declaration.managed.iter().map(|service| service.address.qualified_name());
+        services.map(|service| format!("{}{SEPARATOR}{service}", key.name)).chain([own]).collect()
     }
 
-    pub(crate) fn parse(identity: &str) -> Self {
-        let address = Address::parse(identity);
+    pub(crate) fn parse(key: &Key, identity: &str) -> Self {
+        if let Some((kind, name)) = identity.split_once('/').filter(|_| key.kind.as_str() != Ingress::NAME) {
+            return Self::Entry(Address::parse(kind, name));
+        }
+        let address = Address::parse(ENTRY_KIND, identity);
         match address.name.split_once(SEPARATOR) {
-            Some((_, service)) => Self::Defaults(Address { name: service.into(), ..address }),
-            None => Self::Gateway(address),
+            Some((_, name)) => Self::Defaults(Address { kind: SERVICE_DEFAULTS.into(), name: name.into(), ..address }),
+            None => Self::Entry(address),
         }
     }
 }

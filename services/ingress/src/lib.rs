@@ -1,19 +1,23 @@
-//! `pillion-ingress`, the writer: it keeps one ingress-gateway entry in Consul for each `ingress` of one federation.
+//! `pillion-ingress`, the writer: it keeps one config entry in Consul for each `entry` and each `ingress` of a federation.
 //!
-//! Start with `plan/mod.rs`, which makes every decision. `writer/` does the I/O around it: `observe.rs` reads, and
-//! `apply.rs` writes. What holds for entries of every kind is in `pillion-consul-config`.
+//! Both kinds become a `Declaration`. Start with `plan/mod.rs`, which makes the decisions about one resource, and
+//! `order/mod.rs`, which makes those across resources. `writer/` does the I/O around them: `observe.rs` reads, and
+//! `apply.rs` and `staged.rs` write. How entries are spelt and compared is in `pillion-consul-config`.
 #![doc(hidden)]
 
+mod change;
+mod declaration;
 pub mod export;
-mod gateway;
 mod history;
 mod identity;
 pub mod import;
+pub mod migrate;
 pub mod mismatch;
+mod order;
 mod pacing;
-mod peers;
 mod plan;
 pub mod preview;
+mod records;
 mod store;
 mod writer;
 
@@ -26,12 +30,14 @@ use pillion_consul::{Consul, ConsulArgs, TenancyArgs};
 use pillion_consul_config::Cache;
 use pillion_runtime::{Permissions, Runtime, Selector, ServiceArgs};
 use pillion_schemas::Segment;
+use pillion_schemas::kinds::entry::Entry;
 use pillion_schemas::kinds::ingress::Ingress;
 use pillion_sys::UsageError;
 
 use crate::pacing::RateLimit;
+use crate::records::Records;
 use crate::store::EntryStore;
-use crate::writer::{IngressReconciler, Writer};
+use crate::writer::{EntryReconciler, Writer};
 
 const NAME: &str = "ingress";
 const STORE: &str = "entry";
@@ -65,14 +71,17 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
             None => primary_datacenter(runtime, &consul).await?,
         };
         let mut manager = runtime.cluster_manager(datacenter.as_str());
+        let scope = Selector::Scope(datacenter.clone());
         let writer = Arc::new(Writer::new(
-            manager.resources::<Ingress>(&Selector::Scope(datacenter.clone()))?,
+            Records { entries: manager.resources(&scope)?, ingresses: manager.resources(&scope)? },
             EntryStore(manager.cache(STORE)?),
             Cache::new(consul.within(&args.tenancy.tenancy()), datacenter),
             args.owner,
             RateLimit::new(args.writes_per_second),
+            runtime.secrets.clone(),
         ));
-        manager.reconcile(writer.resources.clone(), IngressReconciler(writer.clone()));
+        manager.reconcile(writer.records.entries.clone(), EntryReconciler::<Entry>::new(&writer));
+        manager.reconcile(writer.records.ingresses.clone(), EntryReconciler::<Ingress>::new(&writer));
         let bus = runtime.bus.clone();
         manager.background_task(move || writer.clone().lead(bus.clone()));
         manager.run().await
@@ -81,6 +90,7 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
 
 pub fn permissions(grants: &mut Grants, datacenter: &Segment) {
     let mut manager = Permissions::cluster_manager(grants, NAME, datacenter.as_str());
+    manager.resources::<Entry>(&Selector::Scope(datacenter.clone()));
     manager.resources::<Ingress>(&Selector::Scope(datacenter.clone()));
     manager.store(STORE);
     grants.listen(&preview::address(datacenter.as_str()));

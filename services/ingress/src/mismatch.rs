@@ -2,10 +2,9 @@
 
 use pillion_consul::ConfigEntry;
 use pillion_consul_config::defaults::service_protocol;
-use pillion_consul_config::entry_id;
-use pillion_schemas::kinds::Tenancy;
+use pillion_consul_config::{Address, EntryId};
 
-use crate::gateway::routes;
+use crate::order::Facts;
 
 pub struct Mismatch {
     pub service: String,
@@ -17,13 +16,12 @@ pub struct Mismatch {
 /// `defaults` are all the service-defaults, and `global` the proxy-defaults.
 pub fn mismatches(gateway: &ConfigEntry, defaults: &[ConfigEntry], global: Option<&ConfigEntry>) -> Vec<Mismatch> {
     let mut mismatches = std::collections::BTreeMap::new();
-    for (id, listener_speaks) in routes(gateway) {
-        let (tenancy, name) = Tenancy::split(&id);
-        let service_speaks = service_protocol(defaults.iter().find(|entry| entry_id(entry) == id), global);
-        let listener_speaks = listener_speaks.to_lowercase();
+    let Facts::Ingress(routes) = Facts::of(&EntryId::of(gateway), gateway) else { return Vec::new() };
+    for (id, listener_speaks) in routes {
+        let Address { tenancy, name, .. } = id.address();
+        let service_speaks = service_protocol(defaults.iter().find(|entry| EntryId::of(entry) == id), global);
         if name != "*" && listener_speaks != service_speaks {
-            let mismatch =
-                Mismatch { service: name.into(), namespace: tenancy.namespace, listener_speaks, service_speaks };
+            let mismatch = Mismatch { service: name, namespace: tenancy.namespace, listener_speaks, service_speaks };
             mismatches.entry(id).or_insert(mismatch);
         }
     }

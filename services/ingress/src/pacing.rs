@@ -33,10 +33,10 @@ impl RateLimit {
     }
 }
 
-/// Counts the repairs for one generation of a resource. Any write of an entry but its first is a repair.
-#[derive(Default, PartialEq)]
+/// Counts the repairs for one generation of a resource. Any write of the same content but its first is a repair.
+#[derive(Clone, Default, PartialEq)]
 pub(crate) struct FlapDetector {
-    written: Vec<String>,
+    written: Vec<u64>,
     repairs: u32,
     last_repair: Option<Instant>,
 }
@@ -47,10 +47,9 @@ impl FlapDetector {
     /// After this long with no repair, the count starts again.
     const WINDOW: Duration = Duration::from_secs(180);
 
-    /// `entry` is any text that tells the resource's entries apart.
-    pub(crate) fn record_write(&mut self, entry: String, now: Instant) {
-        if !self.written.contains(&entry) {
-            return self.written.push(entry);
+    pub(crate) fn record_write(&mut self, fingerprint: u64, now: Instant) {
+        if !self.written.contains(&fingerprint) {
+            return self.written.push(fingerprint);
         }
         self.repairs = if self.has_repaired_within(Self::WINDOW, now) { self.repairs + 1 } else { 1 };
         self.last_repair = Some(now);
@@ -88,7 +87,7 @@ mod tests {
     fn flapping_is_slowed_more_and_more_and_then_forgotten() {
         let (mut flaps, mut now, mut pauses) = (FlapDetector::default(), Instant::now(), Vec::new());
         for _ in 0..11 {
-            flaps.record_write("edge".into(), now);
+            flaps.record_write(1, now);
             let pause = (0..).find(|seconds| !flaps.delays_repair(now + Duration::from_secs(*seconds))).unwrap();
             now += Duration::from_secs(pause);
             pauses.push(pause);

@@ -1,86 +1,91 @@
-//! What the writer stores for each resource beside the runtime's record. A damaged row reads as empty.
+//! What the writer stores beside the runtime's records: whose entries are whose, and a staged change. A damaged row
+//! reads as empty.
 
-use std::collections::BTreeSet;
-
-use pillion_consul::ConfigEntry;
-use pillion_consul_config::marks::OwnedEntry;
+use pillion_consul_config::marks::{OwnedEntry, marked_key};
 use pillion_runtime::Store;
-use pillion_schemas::kinds::Tenancy;
-use pillion_schemas::{Fault, Name};
+use pillion_schemas::kinds::ingress::Ingress;
+use pillion_schemas::{Fault, Key, Kind, Segment};
 use serde::{Deserialize, Serialize};
-use serde_json::json;
 
-/// What it takes to put services back on their gateway. It is stored before any is taken off.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct RollbackState {
-    /// The resource's gateways as they were.
-    pub(crate) entries: Vec<ConfigEntry>,
-    /// The ids of the services whose protocols the resource manages. Others are not put back.
-    pub(crate) services: BTreeSet<String>,
-}
+use crate::change::{Change, ChangeStep, Position};
+
+/// No resource's name has a `=`, so these cannot be the row of an `ingress`.
+const ENTRY_ROWS: &str = "=entry.";
+const POSITION_ROW: &str = "=change";
+const STEP_ROWS: &str = "=step.";
 
 #[derive(Default)]
 pub(crate) struct StoredState {
     pub(crate) owned: Vec<OwnedEntry>,
-    /// Whether the row of `owned` is damaged, or its last write got no answer.
-    pub(crate) is_owned_in_doubt: bool,
-    pub(crate) rollback: RollbackState,
-    /// Whether there may be a row of rollback state to remove, even one that cannot be read.
-    pub(crate) has_rollback_row: bool,
+    /// Whether the row is damaged, or its last write got no answer.
+    pub(crate) is_in_doubt: bool,
 }
 
-/// Both sorts of row share one store, since NATS's permissions name it.
+/// All sorts of row share one store, since NATS's permissions name it.
 #[derive(Serialize, Deserialize)]
 #[serde(untagged)]
 pub(crate) enum Row {
     Owned(Vec<OwnedEntry>),
-    Rollback {
-        /// Each pair is an entry's namespace and partition as they are sent, and its JSON.
-        entries: Vec<(String, String)>,
-        services: BTreeSet<String>,
-    },
+    Position(Position),
+    Step(ChangeStep),
 }
 
 pub(crate) struct EntryStore(pub(crate) Store<Row>);
 
-/// This cannot be a row of owned entries, since no resource's name has a `=`.
-fn rollback_row(name: &Name) -> String {
-    format!("=undo.{name}")
+fn owned_row(key: &Key) -> String {
+    if key.kind.as_str() == Ingress::NAME { key.name.to_string() } else { format!("{ENTRY_ROWS}{}", key.name) }
 }
 
 impl EntryStore {
     /// Lists the resources that are known to have entries.
-    pub(crate) fn owners(&self) -> Vec<Name> {
-        self.0.names().iter().filter_map(|name| name.parse().ok()).collect()
+    pub(crate) fn owners(&self, scope: &Segment) -> Vec<Key> {
+        self.0.names().iter().filter_map(|row| marked_key(&row.replacen(ENTRY_ROWS, "entry/", 1), scope)).collect()
     }
 
-    pub(crate) fn get(&self, name: &Name) -> Result<StoredState, Fault> {
-        let is_in_doubt = |row: &str| self.0.in_doubt(row) || self.0.is_damaged(row);
-        let (mut state, rollback_row) = (StoredState::default(), rollback_row(name));
-        (state.is_owned_in_doubt, state.has_rollback_row) = (is_in_doubt(name.as_str()), is_in_doubt(&rollback_row));
-        if let Some(Row::Owned(owned)) = self.0.get(name.as_str())? {
-            state.owned = owned;
+    pub(crate) fn get(&self, key: &Key) -> Result<StoredState, Fault> {
+        let row = owned_row(key);
+        let owned = match self.0.get(&row)? {
+            Some(Row::Owned(owned)) => owned,
+            _ => Vec::new(),
+        };
+        Ok(StoredState { owned, is_in_doubt: self.0.in_doubt(&row) || self.0.is_damaged(&row) })
+    }
+
+    pub(crate) async fn set_owned(&self, key: &Key, owned: Vec<OwnedEntry>) -> Result<(), Fault> {
+        self.0.put(&owned_row(key), (!owned.is_empty()).then_some(Row::Owned(owned)).as_ref()).await
+    }
+
+    pub(crate) fn may_have_change(&self) -> bool {
+        self.0.in_doubt(POSITION_ROW) || !matches!(self.0.get(POSITION_ROW), Ok(None))
+    }
+
+    /// A change that has lost a step is none. The entries are then planned afresh from how they stand.
+    pub(crate) async fn change(&self) -> Result<Option<Change>, Fault> {
+        let Some(Row::Position(position)) = self.0.settled(POSITION_ROW).await? else { return Ok(None) };
+        let step = |at| match self.0.get(&format!("{STEP_ROWS}{at}")) {
+            Ok(Some(Row::Step(step))) => Some(step),
+            _ => None,
+        };
+        Ok((0..position.steps).map(step).collect::<Option<_>>().map(|steps| Change { steps, position }))
+    }
+
+    /// Each step has a row of its own, since all together could be too large for one message.
+    pub(crate) async fn set_change(&self, change: &Change) -> Result<(), Fault> {
+        for (at, step) in change.steps.iter().enumerate() {
+            self.0.put(&format!("{STEP_ROWS}{at}"), Some(&Row::Step(step.clone()))).await?;
         }
-        if let Some(Row::Rollback { entries, services }) = self.0.get(&rollback_row)? {
-            let parse = |(place, json): &(String, String)| {
-                Some(ConfigEntry { tenancy: Tenancy::split(place).0, ..serde_json::from_str(json).ok()? })
-            };
-            state.rollback = RollbackState { entries: entries.iter().filter_map(parse).collect(), services };
-            state.has_rollback_row = true;
+        self.set_position(&change.position).await
+    }
+
+    pub(crate) async fn set_position(&self, position: &Position) -> Result<(), Fault> {
+        self.0.put(POSITION_ROW, Some(&Row::Position(position.clone()))).await
+    }
+
+    pub(crate) async fn clear_change(&self) -> Result<(), Fault> {
+        self.0.put(POSITION_ROW, None).await?;
+        for row in self.0.names().iter().filter(|row| row.starts_with(STEP_ROWS)) {
+            self.0.put(row, None).await?;
         }
-        Ok(state)
-    }
-
-    pub(crate) async fn set_owned(&self, name: &Name, owned: Vec<OwnedEntry>) -> Result<(), Fault> {
-        self.0.put(name.as_str(), (!owned.is_empty()).then_some(Row::Owned(owned)).as_ref()).await
-    }
-
-    pub(crate) async fn set_rollback(&self, name: &Name, state: RollbackState) -> Result<(), Fault> {
-        let entries = state.entries.iter().map(|entry| (entry.tenancy.qualify(""), json!(entry).to_string())).collect();
-        self.0.put(&rollback_row(name), Some(&Row::Rollback { entries, services: state.services })).await
-    }
-
-    pub(crate) async fn clear_rollback(&self, name: &Name) -> Result<(), Fault> {
-        self.0.put(&rollback_row(name), None).await
+        Ok(())
     }
 }

@@ -16,12 +16,15 @@ use crate::text::{count, words};
 
 const MAX_PROBLEMS: usize = 20;
 
+/// A resource, and the path at which its entry's fields stand in their item.
+pub type WrappedEntry = (String, Result<Value, Invalid>);
+
 pub struct Loader<'a> {
     pub excludes: &'a [String],
     /// When pruning, whatever is not read gets deleted, so a gap in a directory is an error.
     pub is_pruning: bool,
-    /// This turns one of Consul's own entries into a resource, and returns `None` for any other item.
-    pub wrap_entry: &'a dyn Fn(&Value) -> Option<Result<Value, Invalid>>,
+    /// This turns the config entries in an item into resources, and returns `None` for an item that has none.
+    pub wrap_entries: &'a dyn Fn(&Value) -> Option<Vec<WrappedEntry>>,
     pub warn: fn(String),
 }
 
@@ -31,6 +34,9 @@ struct Loaded {
     origins: HashMap<Key, PathBuf>,
     problems: Vec<String>,
     problem_count: usize,
+    /// These files, and these items in files that were read, are something else.
+    foreign_files: Vec<PathBuf>,
+    foreign_items: usize,
 }
 
 impl Loaded {
@@ -55,11 +61,14 @@ impl Loader<'_> {
     /// Returns a message for every resource in `paths`, or everything that is wrong with them.
     pub fn load(&self, paths: &[PathBuf]) -> Result<Vec<Message>, UsageError> {
         let mut loaded = Loaded::default();
-        for found in paths.iter().flat_map(|path| pillion_files::search(path, self.excludes)) {
-            if let Err(problem) = self.add(found, &mut loaded) {
-                loaded.add_problem(|| problem);
+        for path in paths {
+            for found in pillion_files::search(path, self.excludes) {
+                if let Err(problem) = self.add(found, path.is_dir(), &mut loaded) {
+                    loaded.add_problem(|| problem);
+                }
             }
         }
+        self.report_foreign(&loaded);
         let Loaded { mut messages, mut problems, problem_count, .. } = loaded;
         if problem_count > MAX_PROBLEMS {
             problems.push(format!("and {} more", problem_count - MAX_PROBLEMS));
@@ -82,9 +91,19 @@ impl Loader<'_> {
         }
     }
 
-    fn add(&self, found: Found, loaded: &mut Loaded) -> Result<(), String> {
+    fn report_foreign(&self, Loaded { foreign_files, foreign_items, .. }: &Loaded) {
+        if let Some(first) = foreign_files.first() {
+            let files = count(foreign_files.len(), "file");
+            (self.warn)(format!("passed over {files} with no resource or config entry, such as {}", first.display()));
+        }
+        if *foreign_items > 0 {
+            (self.warn)(format!("passed over {} beside the resources", count(*foreign_items, "other document")));
+        }
+    }
+
+    fn add(&self, found: Found, is_in_directory: bool, loaded: &mut Loaded) -> Result<(), String> {
         match found {
-            Found::File(path) => self.add_file(&path, loaded),
+            Found::File(path) => self.add_file(&path, is_in_directory, loaded),
             Found::Unreadable(path, error) => Err(format!("{}: {error}", path.display())),
             Found::Gap(path, what) => self.check_gap(&path, what),
             Found::LinkToDirectory(path) => {
@@ -107,20 +126,47 @@ impl Loader<'_> {
         Err(format!("{} {what}, so whatever it held would be pruned; {fix}", path.display()))
     }
 
-    fn add_file(&self, path: &Path, loaded: &mut Loaded) -> Result<(), String> {
-        let file = File::open(path)?;
+    /// A file that was named by itself is meant to be read, so it is never taken for something else.
+    fn add_file(&self, path: &Path, is_in_directory: bool, loaded: &mut Loaded) -> Result<(), String> {
+        let file = if is_in_directory { File::open_unless_foreign(path)? } else { Some(File::open(path)?) };
+        let Some(file) = file else { return self.pass_over(path, loaded) };
         if file.items().next().is_none() {
             return self.check_gap(&file.path, "holds no resources");
         }
-        for item in file.items() {
-            let checked = match (self.wrap_entry)(item.value) {
-                Some(wrapped) => wrapped.and_then(|resource| self.check(&resource)).map_err(|e| e.out_of("spec.entry")),
-                None => self.check(item.value),
+        let items = file.items().map(|item| ((self.wrap_entries)(item.value), item));
+        let (foreign, mut ours): (Vec<_>, Vec<_>) = items.partition(|(entries, item)| match entries {
+            Some(entries) => entries.is_empty(),
+            None => item.is_foreign(),
+        });
+        match (ours.is_empty(), is_in_directory) {
+            (true, true) => return self.pass_over(path, loaded),
+            (true, false) => ours = foreign,
+            (false, _) => loaded.foreign_items += foreign.len(),
+        }
+        for (entries, item) in ours {
+            let placed = |(path, resource): WrappedEntry| {
+                let checked = resource.and_then(|resource| self.check(&resource));
+                checked.map_err(|e| {
+                    if path.is_empty() { e.out_of("spec.entry") } else { e.out_of("spec.entry").within(path) }
+                })
             };
-            if let Err(invalid) = checked.and_then(|message| loaded.add_message(&file.path, message)) {
-                loaded.add_problem(|| item.locate(&invalid));
+            let checked =
+                entries.map_or_else(|| vec![self.check(item.value)], |all| all.into_iter().map(placed).collect());
+            for message in checked {
+                if let Err(invalid) = message.and_then(|message| loaded.add_message(&file.path, message)) {
+                    loaded.add_problem(|| item.locate(&invalid));
+                }
             }
         }
+        Ok(())
+    }
+
+    fn pass_over(&self, path: &Path, loaded: &mut Loaded) -> Result<(), String> {
+        if self.is_pruning {
+            let fix = "if it is something else, pass over it with --exclude";
+            return Err(format!("{} holds no resources, so whatever it held would be pruned; {fix}", path.display()));
+        }
+        loaded.foreign_files.push(path.into());
         Ok(())
     }
 

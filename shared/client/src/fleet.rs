@@ -46,7 +46,7 @@ impl Fleet {
     }
 
     /// Returns the resources with valid names, each after those that it refers to.
-    pub(crate) fn in_order(&self) -> Vec<(Key, &StoredResource)> {
+    pub fn in_order(&self) -> Vec<(Key, &StoredResource)> {
         let mut all: Vec<_> = self.resources().filter_map(|stored| Some((stored.key.parse().ok()?, stored))).collect();
         all.sort_by_key(|(key, _)| rank(key));
         all

@@ -11,7 +11,7 @@ pub struct Selection {
     #[arg(value_parser = kind)]
     pub kind: Option<Segment>,
     /// A node, a datacenter or a plugin, depending on the kind
-    scope: Option<Segment>,
+    pub scope: Option<Segment>,
     /// A resource's name
     name: Option<Name>,
     #[command(flatten)]

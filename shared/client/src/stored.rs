@@ -106,7 +106,7 @@ impl StoredResource {
 
     /// A resource is gone once nothing is declared and nothing is left to clean up. A node never reaches `deleted`,
     /// because its tombstone only resets its spec.
-    pub(crate) fn is_gone(&self) -> bool {
+    pub fn is_gone(&self) -> bool {
         let is_node = self.current_status().is_some_and(|status| status.kind == Node::NAME && !status.is_rewound());
         self.is_in(State::Deleted) || self.is_withdrawn() || (is_node && self.is_tombstone())
     }

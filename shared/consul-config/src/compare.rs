@@ -1,16 +1,15 @@
 //! Whether a stored entry says what a wanted one does, allowing for spelling and for what Consul fills in.
 
-use std::collections::BTreeMap;
-
 use pillion_consul::ConfigEntry;
-use pillion_schemas::kinds::{Tenancy, fold_key, parse_bool};
-use pillion_schemas::text::duration;
+use pillion_schemas::digest;
+use pillion_schemas::kinds::Tenancy;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::address::DEFAULT_TENANCY;
-use crate::fields::{PathPart, each_leaf, has_free_keys, pruned, without_implied_tenancy};
+use crate::fields::Fields;
 use crate::marks::compared_meta;
+use crate::shape::{UnknownZeros, normalize};
 
 /// One field that differs. A side that lacks the field is null.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -24,91 +23,83 @@ pub fn is_same(stored: &ConfigEntry, wanted: &ConfigEntry) -> bool {
     differences(Some(stored), wanted).is_empty()
 }
 
+/// A zero in a field that pillion does not know is a difference only if it is wanted, since Consul fills in many.
 pub fn differences(stored: Option<&ConfigEntry>, wanted: &ConfigEntry) -> Vec<Difference> {
     // An entry that names no namespace or partition is written where the stored one was read.
     let stored_in = stored.map(|entry| Tenancy::of(&entry.fields)).unwrap_or_default();
     let implied = stored_in.or(&Tenancy::new(Some(DEFAULT_TENANCY), Some(DEFAULT_TENANCY)));
-    let mut stored = stored.map(|entry| leaves(entry, &implied)).unwrap_or_default();
+    let stored = |zeros| stored.map_or(Value::Null, |entry| compared(entry, &implied, zeros));
+    let (significant, wanted) = (stored(UnknownZeros::Drop), compared(wanted, &implied, UnknownZeros::Keep));
     let mut all = Vec::new();
-    for (folded_path, (path, after)) in leaves(wanted, &implied) {
-        let before = stored.remove(&folded_path).map_or(Value::Null, |(_, value)| value);
-        if fold_value(&folded_path, &before) != fold_value(&folded_path, &after) {
-            all.push(Difference { path, before, after });
-        }
+    if significant != wanted {
+        add_differences("", [&stored(UnknownZeros::Keep), &significant], &wanted, &mut all);
     }
-    all.extend(stored.into_values().map(|(path, before)| Difference { path, before, after: Value::Null }));
     all
 }
 
-/// Lists each value that is set, with its path as it was spelt, under its folded path.
-fn leaves(entry: &ConfigEntry, implied: &Tenancy) -> BTreeMap<String, (String, Value)> {
-    let mut fields = pruned(&without_implied_tenancy(&entry.fields, implied));
+/// Gives the fields that say something, in Consul's spelling.
+pub fn essentials(entry: &ConfigEntry) -> Fields {
+    normalize(&entry.kind, &entry.fields, &Tenancy::default(), UnknownZeros::Drop)
+}
+
+/// Gives a digest of all that is compared.
+pub fn fingerprint(entry: &ConfigEntry) -> u64 {
+    digest(compared(entry, &Tenancy::default(), UnknownZeros::Keep).to_string().as_bytes())
+}
+
+fn compared(entry: &ConfigEntry, implied: &Tenancy, zeros: UnknownZeros) -> Value {
+    let mut fields = normalize(&entry.kind, &entry.fields, implied, zeros);
     fields.insert("Name".into(), json!(entry.name));
-    fields.insert("Meta".into(), json!(compared_meta(entry)));
-    let mut leaves = BTreeMap::new();
-    each_leaf(&fields, |path, value| {
-        if !value.is_null() {
-            leaves.insert(fold_path(path), (show_path(path), value.clone()));
-        }
-    });
-    leaves
+    let meta = compared_meta(entry);
+    fields.extend((!meta.is_empty()).then(|| ("Meta".into(), json!(meta))));
+    fields.into()
 }
 
-fn show_path(path: &[PathPart]) -> String {
-    let parts = path.iter().map(|part| match part {
-        PathPart::Key(key) => format!(".{key}"),
-        PathPart::Index(index) => format!("[{index}]"),
-    });
-    String::from_iter(parts).trim_start_matches('.').into()
-}
-
-/// Gives one spelling to all the paths that Consul takes as the same. A user's own key is kept, in quotes.
-fn fold_path(path: &[PathPart]) -> String {
-    let mut folded = String::new();
-    for part in path {
-        match part {
-            PathPart::Key(key) if has_free_keys(last_key(&folded)) => folded += &format!(".{key:?}"),
-            PathPart::Key(key) => folded += &format!(".{}", fold_key(key)),
-            // HCL that was turned into JSON has each block as a list of one, so a first item is the block itself.
-            PathPart::Index(0) => {}
-            PathPart::Index(index) => folded += &format!("~{index:05}"),
-        }
+/// `stored` is the stored value with the zeros of unknown fields, and without them.
+fn add_differences(path: &str, stored: [&Value; 2], wanted: &Value, all: &mut Vec<Difference>) {
+    let before = if wanted.is_null() { stored[1] } else { stored[0] };
+    if before == wanted {
+        return;
     }
-    folded
-}
-
-fn last_key(folded_path: &str) -> &str {
-    folded_path.rsplit('.').next().unwrap_or_default()
-}
-
-/// Gives one spelling to all the values that Consul takes as the same.
-fn fold_value(folded_path: &str, value: &Value) -> Option<String> {
-    let text = match value {
-        Value::Null => return None,
-        // The value of a user's own key is text, in which Consul stores a boolean as a digit.
-        Value::Bool(flag) if folded_path.ends_with('"') => u8::from(*flag).to_string(),
-        Value::String(text) => text.clone(),
-        other => other.to_string(),
-    };
-    Some(match last_key(folded_path) {
-        "enabled" if parse_bool(&text) == Some(true) => "true".into(),
-        "namespace" | "partition" => text.to_lowercase(),
-        // A duration is given as `10s`, and read back in nanoseconds.
-        "interval" | "baseejectiontime" => duration(&text).map_or(text, |time| time.as_nanos().to_string()),
-        _ => text,
-    })
+    let sides = [wanted, before].into_iter().filter(|side| !side.is_null());
+    // An empty block beside none has no fields to show the difference.
+    let is_empty = |side: &Value| *side == json!({}) || *side == json!([]);
+    let has_parts = !sides.clone().all(is_empty);
+    if has_parts && sides.clone().all(Value::is_object) {
+        let mut keys = Vec::from_iter(sides.filter_map(Value::as_object).flat_map(Fields::keys));
+        keys.sort();
+        keys.dedup();
+        for key in keys {
+            let path = if path.is_empty() { key.clone() } else { format!("{path}.{key}") };
+            add_differences(&path, stored.map(|side| &side[key]), &wanted[key], all);
+        }
+    } else if has_parts && sides.clone().all(Value::is_array) {
+        for at in 0..sides.filter_map(Value::as_array).map(Vec::len).max().unwrap_or(0) {
+            add_differences(&format!("{path}[{at}]"), stored.map(|side| &side[at]), &wanted[at], all);
+        }
+    } else {
+        all.push(Difference { path: path.into(), before: before.clone(), after: wanted.clone() });
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn paths(stored: Value, wanted: Value) -> Vec<String> {
+    fn paths_in(kind: &str, stored: Value, wanted: Value) -> Vec<String> {
         let [stored, wanted] = [stored, wanted].map(|mut entry| {
-            (entry["Kind"], entry["Name"]) = ("ingress-gateway".into(), "edge".into());
+            (entry["Kind"], entry["Name"]) = (kind.into(), "edge".into());
             serde_json::from_value::<ConfigEntry>(entry).unwrap()
         });
         differences(Some(&stored), &wanted).into_iter().map(|difference| difference.path).collect()
+    }
+
+    fn paths(stored: Value, wanted: Value) -> Vec<String> {
+        paths_in("ingress-gateway", stored, wanted)
+    }
+
+    fn service(service: Value) -> Value {
+        json!({"Listeners": [{"Services": [service]}]})
     }
 
     #[test]
@@ -124,20 +115,64 @@ mod tests {
 
     #[test]
     fn a_service_that_names_no_namespace_is_in_its_gateways() {
-        let routing = |service: Value| json!({"Listeners": [{"Services": [service]}]});
-        let mut stored = routing(json!({"Namespace": "shop", "Partition": "eu"}));
+        let mut stored = service(json!({"Namespace": "shop", "Partition": "eu"}));
         (stored["Namespace"], stored["Partition"]) = ("shop".into(), "eu".into());
-        assert_eq!(paths(stored.clone(), routing(json!({}))), [""; 0]);
-        assert_eq!(paths(stored.clone(), routing(json!({"namespace": "Shop"}))), [""; 0]);
-        assert_eq!(paths(stored, routing(json!({"Namespace": "default"}))), ["Listeners[0].Services[0].Namespace"]);
+        assert_eq!(paths(stored.clone(), service(json!({}))), [""; 0]);
+        assert_eq!(paths(stored.clone(), service(json!({"namespace": "Shop"}))), [""; 0]);
+        assert_eq!(paths(stored, service(json!({"Namespace": "default"}))), ["Listeners[0].Services[0].Namespace"]);
     }
 
     #[test]
     fn users_own_words_order_and_a_zero_that_means_something_are_differences() {
+        let inside = |stored, wanted| {
+            let paths = paths(service(stored), service(wanted));
+            Vec::from_iter(paths.iter().map(|path| path.replace("Listeners[0].Services[0].", "")))
+        };
         let headers = |name: &str| json!({"RequestHeaders": {"Add": {name: ""}}});
-        assert_eq!(paths(headers("x_id"), headers("xid")), ["RequestHeaders.Add.xid", "RequestHeaders.Add.x_id"]);
-        assert_eq!(paths(json!({"Hosts": ["a", "0"]}), json!({"Hosts": ["0", "a"]})), ["Hosts[0]", "Hosts[1]"]);
-        assert_eq!(paths(json!({}), json!({"EnforcingConsecutive5xx": 0})), ["EnforcingConsecutive5xx"]);
+        assert_eq!(inside(headers("x_id"), headers("xid")), ["RequestHeaders.Add.x_id", "RequestHeaders.Add.xid"]);
+        assert_eq!(inside(json!({"Hosts": ["a", "0"]}), json!({"Hosts": ["0", "a"]})), ["Hosts[0]", "Hosts[1]"]);
+        let check = |fields| json!({"PassiveHealthCheck": fields});
+        let never = check(json!({"EnforcingConsecutive5xx": 0}));
+        assert_eq!(inside(check(json!({})), never.clone()), ["PassiveHealthCheck.EnforcingConsecutive5xx"]);
+        assert_eq!(inside(never, check(json!({"interval": "0ms", "enforcing_consecutive_5xx": "0"}))), [""; 0]);
+        assert_eq!(inside(check(json!({})), json!({})), ["PassiveHealthCheck"]);
         assert_eq!(paths(json!({"TLS": {"Enabled": true}}), json!({})), ["TLS.Enabled"]);
+    }
+
+    #[test]
+    fn a_zero_in_an_unknown_field_counts_only_if_it_is_wanted() {
+        let zero = json!({"Newer": {"On": false}});
+        assert_eq!(paths(zero.clone(), json!({})), [""; 0]);
+        assert_eq!(paths(zero.clone(), zero.clone()), [""; 0]);
+        assert_eq!(paths(json!({}), zero), ["Newer.On"]);
+        assert_eq!(paths(json!({"Newer": {"On": true}}), json!({})), ["Newer.On"]);
+    }
+
+    #[test]
+    fn what_consul_rounds_sorts_and_fills_in_for_each_kind_is_no_difference() {
+        let web = |method| json!({"Name": "web", "Permissions": [{"Action": "allow", "HTTP": {"Methods": [method]}}]});
+        let all = json!({"Name": "*", "Action": "deny", "Precedence": 8, "Type": "consul"});
+        let filled = json!({"Matches": [{"Path": {"Match": "prefix", "Value": "/"}}], "Services": [{"Weight": 1}]});
+        for (kind, stored, wanted) in [
+            ("service-splitter", json!({"Splits": [{"Weight": 66.67}]}), json!({"splits": {"weight": 66.666}})),
+            ("service-resolver", json!({"ConnectTimeout": "1m30s"}), json!({"connect_timeout": "90s"})),
+            ("jwt-provider", json!({"ClockSkewSeconds": 30}), json!({})),
+            ("proxy-defaults", json!({"Config": {"a": "b", "n": 1}}), json!({"config": {"a": ["b"], "n": 1.0}})),
+            (
+                "http-route",
+                json!({"Rules": [filled], "Status": {}}),
+                json!({"Rules": {"Matches": [{}], "Services": [{}]}}),
+            ),
+            (
+                "service-intentions",
+                json!({"Sources": [web("GET"), all]}),
+                json!({"Sources": [{"Name": "*", "Action": "deny"}, web("get")]}),
+            ),
+        ] {
+            assert_eq!(paths_in(kind, stored, wanted), [""; 0], "{kind}");
+        }
+        let subsets = |subsets| json!({"Subsets": subsets});
+        assert_eq!(paths_in("service-resolver", subsets(json!({})), subsets(json!({"v1": {}}))), ["Subsets.v1"]);
+        assert_eq!(paths_in("proxy-defaults", json!({"Config": {"a": 0}}), json!({})), ["Config.a"]);
     }
 }

@@ -1,13 +1,14 @@
 //! The service-defaults and proxy-defaults entries, which decide a service's protocol.
 
 use pillion_consul::ConfigEntry;
+use pillion_schemas::kinds::entry::EntryKind;
 use pillion_schemas::kinds::{Tenancy, field};
 use serde_json::Value;
 
 use crate::address::{Address, DEFAULT_TENANCY, ImpliedTenancy};
 
-pub const SERVICE_DEFAULTS: &str = "service-defaults";
-pub const PROXY_DEFAULTS: &str = "proxy-defaults";
+pub const SERVICE_DEFAULTS: &str = EntryKind::ServiceDefaults.name();
+pub const PROXY_DEFAULTS: &str = EntryKind::ProxyDefaults.name();
 /// The only name that a proxy-defaults entry can have.
 pub const GLOBAL: &str = "global";
 
@@ -16,7 +17,7 @@ pub fn proxy_defaults_address(service: &Address, implied: &ImpliedTenancy) -> Ad
     let chooses_default = implied.chosen.namespace.as_deref().is_none_or(|name| name == DEFAULT_TENANCY);
     let must_name_it = service.tenancy.namespace.is_some() || !chooses_default;
     let tenancy = Tenancy::new(service.tenancy.partition.as_deref(), must_name_it.then_some(DEFAULT_TENANCY));
-    Address { tenancy, name: GLOBAL.into() }
+    Address { kind: PROXY_DEFAULTS.into(), tenancy, name: GLOBAL.into() }
 }
 
 /// Reads a field that names a protocol. Consul takes an empty name as none.

@@ -6,15 +6,19 @@
 use std::collections::BTreeMap;
 
 use pillion_consul::ConfigEntry;
-use pillion_schemas::kinds::Tenancy;
-use pillion_schemas::{Name, Segment, Stamp};
+use pillion_schemas::kinds::ingress::Ingress;
+use pillion_schemas::kinds::{Tenancy, is_reserved_meta_key};
+use pillion_schemas::{Key, Kind, Segment, Stamp};
 use serde::{Deserialize, Serialize};
 
-use crate::address::entry_id;
-use crate::fields::is_bookkeeping;
+use crate::address::{Address, EntryId};
+use crate::secrets::SecretFields;
+use crate::shape::{respell, respell_path};
 
 pub const OWNER: &str = "pillion-owner";
 pub const RESOURCE: &str = "pillion-resource";
+/// This names the fields that came from secrets, and their files, so that `diff` and `export` leave them out.
+const SECRETS: &str = "pillion-secrets";
 const MESSAGE: &str = "pillion-message";
 /// Consul allows no more keys in `Meta`. Where that leaves no room for [`MESSAGE`], its value follows the resource's name.
 const MOST_KEYS: usize = 64;
@@ -52,19 +56,39 @@ pub struct OwnedEntry {
     /// The stream that the entry's marks named.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     stream: Option<u64>,
-    /// The id is kept only on Consul Enterprise, where another token can change what an address means.
+    /// The kind and the qualified name are kept only on Consul Enterprise, where another token can change what an
+    /// address means.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub id: Option<String>,
+    place: Option<(String, String)>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub echo: Option<Echo>,
+}
+
+/// What Consul makes of a write, where that is not what pillion expects. Both numbers are fingerprints.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Echo {
+    pub sent: u64,
+    pub stored: u64,
 }
 
 impl OwnedEntry {
     pub fn of(entry: &ConfigEntry) -> Self {
+        let place = || (entry.kind.clone(), EntryId::of(entry).address().qualified_name());
         Self {
             name: entry.name.to_lowercase(),
             create_index: entry.create_index,
             stream: MessageMark::of(entry).map(|message| message.stream),
-            id: (!Tenancy::of(&entry.fields).is_unset()).then(|| entry_id(entry)),
+            place: (!Tenancy::of(&entry.fields).is_unset()).then(place),
+            echo: None,
         }
+    }
+
+    pub fn with_echo(self, echo: Option<Echo>) -> Self {
+        Self { echo, ..self }
+    }
+
+    pub fn address(&self) -> Option<Address> {
+        self.place.as_ref().map(|(kind, name)| Address::parse(kind, name))
     }
 
     pub fn is(&self, entry: &ConfigEntry) -> bool {
@@ -76,7 +100,8 @@ impl OwnedEntry {
 #[derive(Clone)]
 pub struct Marks {
     pub owner: Segment,
-    pub resource: Name,
+    /// This is what [`resource_mark`] gives.
+    pub resource: String,
     pub message: MessageMark,
 }
 
@@ -84,9 +109,10 @@ impl Marks {
     pub fn put_on(&self, entry: &ConfigEntry) -> ConfigEntry {
         let Self { owner, resource, message: MessageMark { stream, stamp } } = self;
         let message = format!("{stream}/{}/{}", stamp.generation, stamp.stored_at);
-        let mut entry = unmarked(entry);
+        let (secrets, mut entry) = (secret_fields(entry), unmarked(entry));
+        mark_secrets(&mut entry, &secrets);
         let meta = entry.meta.get_or_insert_default();
-        meta.extend([(OWNER.into(), owner.to_string()), (RESOURCE.into(), resource.to_string())]);
+        meta.extend([(OWNER.into(), owner.to_string()), (RESOURCE.into(), resource.clone())]);
         if meta.len() < MOST_KEYS {
             meta.insert(MESSAGE.into(), message);
         } else {
@@ -115,6 +141,17 @@ impl Marks {
     }
 }
 
+/// Marks name an `ingress` by its name alone, and a resource of another kind as `KIND/NAME`.
+pub fn resource_mark(key: &Key) -> String {
+    if key.kind.as_str() == Ingress::NAME { key.name.to_string() } else { format!("{}/{}", key.kind, key.name) }
+}
+
+/// Undoes [`resource_mark`].
+pub fn marked_key(mark: &str, scope: &Segment) -> Option<Key> {
+    let (kind, name) = mark.split_once('/').unwrap_or((Ingress::NAME, mark));
+    Key::new(kind, scope.as_str(), name).ok()
+}
+
 /// Returns the resource that the marks name, whichever installation wrote them.
 pub fn resource(entry: &ConfigEntry) -> Option<&str> {
     entry.meta(RESOURCE)?.split(' ').next()
@@ -125,11 +162,26 @@ pub fn resource_of<'a>(entry: &'a ConfigEntry, owner: &Segment) -> Option<&'a st
     resource(entry).filter(|_| entry.meta(OWNER) == Some(owner.as_str()))
 }
 
+pub fn mark_secrets(entry: &mut ConfigEntry, secrets: &SecretFields) {
+    if !secrets.is_empty() {
+        let pairs = Vec::from_iter(
+            secrets.iter().map(|(path, name)| format!("{}={name}", respell_path(&entry.kind, path).join("."))),
+        );
+        entry.meta.get_or_insert_default().insert(SECRETS.into(), pairs.join(" "));
+    }
+}
+
+/// Undoes [`mark_secrets`].
+pub fn secret_fields(entry: &ConfigEntry) -> SecretFields {
+    let pairs = entry.meta(SECRETS).unwrap_or_default().split(' ').filter_map(|pair| pair.split_once('='));
+    pairs.filter_map(|(path, name)| Some((path.into(), name.parse().ok()?))).collect()
+}
+
 /// Gives the entry as it is to be written with no marks.
 pub fn unmarked(entry: &ConfigEntry) -> ConfigEntry {
     let mut entry = entry.clone();
-    entry.fields.retain(|name, _| !is_bookkeeping(name));
-    entry.meta.iter_mut().for_each(|meta| meta.retain(|key, _| ![OWNER, RESOURCE, MESSAGE].contains(&key.as_str())));
+    entry.fields = respell(&entry.kind, entry.fields);
+    entry.meta.iter_mut().for_each(|meta| meta.retain(|key, _| !is_reserved_meta_key(key)));
     entry
 }
 
@@ -145,7 +197,7 @@ mod tests {
 
     fn marks(stream: u64) -> Marks {
         let message = MessageMark { stream, stamp: Stamp { generation: 7, stored_at: 9 } };
-        Marks { owner: "pillion".parse().unwrap(), resource: "edge".parse().unwrap(), message }
+        Marks { owner: "pillion".parse().unwrap(), resource: "edge".into(), message }
     }
 
     #[test]

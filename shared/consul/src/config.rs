@@ -4,22 +4,25 @@ use std::collections::BTreeMap;
 
 use pillion_http::Response;
 use pillion_schemas::kinds::Tenancy;
+use pillion_schemas::kinds::entry::EntryKind;
 use pillion_schemas::text::quote;
 use pillion_schemas::{Fault, Reason};
 use reqwest::{Method, StatusCode};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use crate::Consul;
 use crate::client::{Request, is_filtered};
+use crate::diagnosis::not_consul;
 use crate::permission::Permission;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub struct ConfigEntry {
     pub kind: String,
+    #[serde(default = "mesh")]
     pub name: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub meta: Option<BTreeMap<String, String>>,
@@ -33,6 +36,11 @@ pub struct ConfigEntry {
     pub tenancy: Tenancy,
     #[serde(flatten)]
     pub fields: Map<String, Value>,
+}
+
+/// Only the `mesh` entry has no `Name`, in what Consul takes and in what it answers.
+fn mesh() -> String {
+    EntryKind::Mesh.name().into()
 }
 
 impl ConfigEntry {
@@ -59,12 +67,17 @@ impl PackedEntry {
         #[derive(Deserialize)]
         #[serde(rename_all = "PascalCase")]
         struct Head {
+            #[serde(default = "mesh")]
             name: String,
             namespace: Option<String>,
             partition: Option<String>,
         }
         let Head { name, namespace, partition } = serde_json::from_str(self.0.get()).ok()?;
         Some((name, Tenancy::new(partition.as_deref(), namespace.as_deref())))
+    }
+
+    pub fn text(&self) -> &str {
+        self.0.get()
     }
 
     /// Parses an entry that was listed in `scope`, and gives it as a read by name would.
@@ -77,7 +90,7 @@ impl PackedEntry {
 
 impl PartialEq for PackedEntry {
     fn eq(&self, other: &Self) -> bool {
-        self.0.get() == other.0.get()
+        self.text() == other.text()
     }
 }
 
@@ -128,21 +141,37 @@ pub fn is_unknown_kind(fault: &Fault) -> bool {
     fault.reason == Reason::Unsupported && fault.message().contains("invalid config entry kind")
 }
 
+fn on_intentions(access: &str, name: &str) -> Permission {
+    Permission::Other { resource: "intention".into(), access: access.into(), name: Some(name.into()) }
+}
+
 fn permission_to_read(kind: &str, name: &str) -> Permission {
-    if kind == "service-intentions" {
-        Permission::Other { resource: "intention".into(), access: "read".into(), name: Some(name.into()) }
-    } else {
-        Permission::ReadService(name.into())
+    use EntryKind::*;
+    match EntryKind::of(kind) {
+        Intentions => on_intentions("read", name),
+        ExportedServices | JwtProvider | HttpRoute | TcpRoute | InlineCertificate | FileSystemCertificate => {
+            Permission::ReadMesh
+        }
+        _ => Permission::ReadService(name.into()),
     }
 }
 
 impl ConfigEntry {
     fn permission_to_write(&self) -> Permission {
-        if self.kind == "service-defaults" {
-            Permission::WriteService(self.name.clone())
-        } else {
-            Permission::WriteOperator
+        use EntryKind::*;
+        match EntryKind::of(&self.kind) {
+            Intentions => on_intentions("write", &self.name),
+            ServiceDefaults | Resolver | Splitter | Router => Permission::WriteService(self.name.clone()),
+            _ => Permission::WriteOperator,
         }
+    }
+
+    fn body(&self) -> Value {
+        let mut body = json!(self);
+        if let Some(fields) = body.as_object_mut().filter(|_| self.kind == mesh()) {
+            fields.remove("Name");
+        }
+        body
     }
 }
 
@@ -161,13 +190,37 @@ impl Consul {
         kind: &str,
         name: &str,
     ) -> Result<(Option<ConfigEntry>, u64), Fault> {
+        let (entry, index): (Option<ConfigEntry>, _) = self.read_config(primary, kind, name).await?;
+        Ok((entry.map(|entry| ConfigEntry { tenancy: self.tenancy().clone(), ..entry }), index))
+    }
+
+    /// Does what [`Self::config_entry`] does, and leaves the entry unparsed.
+    pub async fn packed_entry(
+        &self,
+        primary: &str,
+        kind: &str,
+        name: &str,
+    ) -> Result<(Option<PackedEntry>, u64), Fault> {
+        self.read_config(primary, kind, name).await
+    }
+
+    /// Parses an answer of [`Self::packed_entry`].
+    pub fn unpack(&self, entry: &PackedEntry, tenancy: &Tenancy) -> Result<ConfigEntry, Fault> {
+        entry.unpack(tenancy).ok_or_else(|| not_consul(self.address()))
+    }
+
+    async fn read_config<E: DeserializeOwned>(
+        &self,
+        primary: &str,
+        kind: &str,
+        name: &str,
+    ) -> Result<(Option<E>, u64), Fault> {
         let path = ["config", kind, name];
         let request = read(&path, primary).needs(permission_to_read(kind, name));
         let is_absent = |response: &Response| response.is_not_found("Config entry not found");
         let response = self.send_allowing(request, |response| is_absent(response) || refuses_url(response)).await?;
         check_addressable(&response, name)?;
-        let entry: Option<ConfigEntry> = self.parse_if_success(&response)?;
-        Ok((entry.map(|entry| ConfigEntry { tenancy: self.tenancy().clone(), ..entry }), response.index))
+        Ok((self.parse_if_success(&response)?, response.index))
     }
 
     pub async fn config_entries(&self, primary: &str, kind: &str) -> Result<Listing, Fault> {
@@ -205,7 +258,7 @@ impl Consul {
             .needs(entry.permission_to_write())
             .query("dc", primary)
             .query("cas", entry.modify_index);
-        let response = self.within(&entry.tenancy).send_allowing(request.json(entry)?, refuses_tenancy).await?;
+        let response = self.within(&entry.tenancy).send_allowing(request.json(&entry.body())?, refuses_tenancy).await?;
         if refuses_tenancy(&response) {
             return Err(Fault::stalled(Reason::Unsupported, format!("Consul answered 400: {}", response.text())).with_hint(
                 "Only Consul Enterprise takes a `Namespace` or a `Partition`: remove them, and unset `CONSUL_NAMESPACE` and `CONSUL_PARTITION`",

@@ -107,8 +107,9 @@ pub(crate) fn refusal(at: &str, status: StatusCode, body: &str) -> Fault {
         }
         _ if says("does not match defined listener protocol") => Fault::stalled(Reason::ProtocolMismatch, words),
         _ if says("invalid config entry kind") || says("invalid config key \"Meta\"") => {
-            Fault::stalled(Reason::Unsupported, format!("Consul at {at} is too old: {words}"))
-                .with_hint("Ingress gateways need Consul 1.8.4 or newer")
+            Fault::stalled(Reason::Unsupported, format!("Consul at {at} does not know this: {words}")).with_hint(
+                "Check the entry's `Kind`, or upgrade Consul. Every entry needs 1.8.4 or newer, intentions 1.9, and API gateways 1.15",
+            )
         }
         300..=399 | 404 | 405 => not_consul(at),
         _ => Fault::stalled(Reason::ConsulRefused, format!("Consul answered {}: {words}", status.as_u16())),

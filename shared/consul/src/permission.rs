@@ -17,6 +17,9 @@ pub enum Permission {
     ReadNodes,
     ReadAgent,
     ReadMesh,
+    WriteMesh,
+    /// This covers the intentions of every service, and writing every service too.
+    WriteIntentions,
     /// Every version takes it for writing a gateway's entry. From 1.11, the narrower `mesh:write` will do.
     WriteOperator,
     /// This holds any other permission, such as one that Consul names in a denial.
@@ -47,6 +50,8 @@ impl Permission {
             Self::ReadNodes => ("node", Coverage::All, "read"),
             Self::ReadAgent => ("agent", Coverage::All, "read"),
             Self::ReadMesh => ("mesh", Coverage::None, "read"),
+            Self::WriteMesh => ("mesh", Coverage::None, "write"),
+            Self::WriteIntentions => ("intention", Coverage::All, "write"),
             Self::WriteOperator => ("operator", Coverage::None, "write"),
             Self::Other { resource, access, name } => {
                 (resource, name.as_deref().map_or(Coverage::None, Coverage::Named), access)
@@ -83,6 +88,9 @@ impl Permission {
         // JSON's escapes are HCL's too.
         match self.parts() {
             (resource, Coverage::None, access) => format!(r#"{resource} = "{access}""#),
+            ("intention", Coverage::All, access) => {
+                format!(r#"service_prefix "" {{ policy = "{access}" intentions = "{access}" }}"#)
+            }
             (resource, Coverage::All, access) => format!(r#"{resource}_prefix "" {{ policy = "{access}" }}"#),
             ("intention", Coverage::Named(name), access) => {
                 format!(r#"service {} {{ policy = "read" intentions = "{access}" }}"#, json!(name))

@@ -1,10 +1,11 @@
 //! Reads the YAML, JSON and HCL files that people give to pillion, and finds the line of a problem in them.
 //!
 //! Start at [`File`]. `parse` chooses the format and reads JSON and YAML, `hcl` reads Consul's HCL, and `lines` finds
-//! the line of a field. `directory` finds the files below a directory.
+//! the line of a field. `directory` finds the files below a directory, and `foreign` tells which are something else.
 #![doc(hidden)]
 
 mod directory;
+mod foreign;
 mod hcl;
 mod lines;
 mod parse;
@@ -38,12 +39,25 @@ pub struct Item<'a> {
 impl File {
     /// Reads a file, or standard input if the path is `-`. The error names the file.
     pub fn open(path: &Path) -> Result<Self, String> {
+        let (path, bytes) = Self::read(path)?;
+        Self::new(path, &bytes)
+    }
+
+    /// Does what [`Self::open`] does, but gives `None` for a file that cannot be parsed and is plainly something else.
+    pub fn open_unless_foreign(path: &Path) -> Result<Option<Self>, String> {
+        let (path, bytes) = Self::read(path)?;
+        match Self::new(path, &bytes) {
+            Err(_) if parse::text(&bytes).is_ok_and(|text| foreign::is_foreign_text(&text)) => Ok(None),
+            parsed => parsed.map(Some),
+        }
+    }
+
+    fn read(path: &Path) -> Result<(&Path, Vec<u8>), String> {
         let (path, bytes) = match path.to_str() {
             Some("-") => (Path::new("<stdin>"), read(io::stdin())),
             _ => (path, std::fs::File::open(path).and_then(read)),
         };
-        let bytes = bytes.map_err(|error| format!("{}: {error}", path.display()))?;
-        Self::new(path, &bytes)
+        Ok((path, bytes.map_err(|error| format!("{}: {error}", path.display()))?))
     }
 
     /// Parses `bytes`. The path only names them in messages, and tells their format if it has an extension.
@@ -67,6 +81,11 @@ impl File {
 }
 
 impl Item<'_> {
+    /// Tells whether an item that is no config entry is plainly no resource either.
+    pub fn is_foreign(&self) -> bool {
+        foreign::is_foreign_item(self.value, self.list_index.is_some())
+    }
+
     /// Formats a problem with this item as `FILE:LINE: PROBLEM`. This is slow, since it parses the file again.
     pub fn locate(&self, invalid: &Invalid) -> String {
         let field = match self.list_index {

@@ -1,5 +1,8 @@
 //! What a service calls its consumers, lease and listeners. Permissions name these, so they must not change.
 
+use pillion_schemas::Kind;
+use pillion_schemas::kinds::entry::Entry;
+
 /// Names the consumer of a kind's desired messages.
 pub(crate) fn desired(kind: &str, scope: &str) -> String {
     format!("{kind}_{scope}")
@@ -8,6 +11,11 @@ pub(crate) fn desired(kind: &str, scope: &str) -> String {
 /// Names the consumer of the records or statuses that `filter` matches.
 pub(crate) fn table(service: &str, scope: &str, filter: &str) -> String {
     format!("{service}_{scope}_{}", filter.split('.').next().unwrap_or_default())
+}
+
+/// Gives what precedes the key of a kind's record in NATS. The ingress writer's own store has the keys under `entry`.
+pub(crate) fn record_prefix(kind: &str) -> &'static str {
+    if kind == Entry::NAME { "record." } else { "" }
 }
 
 /// Names the consumer of nodes' facts.

@@ -54,7 +54,7 @@ impl<'a> Permissions<'a> {
         self.grants.watch(Stream::Desired, &filter, Consumer::Named(&names::desired(K::NAME, self.scope)));
         self.table(Stream::Status, &filter);
         if !self.is_on_node {
-            self.table(Stream::State, &filter);
+            self.table(Stream::State, &[names::record_prefix(K::NAME), &filter].concat());
         }
     }
 

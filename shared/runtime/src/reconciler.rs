@@ -41,6 +41,12 @@ pub trait Reconciler: Send + Sync + 'static {
         Ok(())
     }
 
+    /// Tells of a new message before any pass has taken it up. [`crate::Resources::intent`] says what it asks for.
+    fn on_message(&self, _key: &Key) {}
+
+    /// Tells how a pass has ended, even one that was stopped before it could observe.
+    fn on_outcome(&self, _key: &Key, _fault: Option<&Fault>) {}
+
     /// Runs in place of a pass when the resource is orphaned. A fault keeps it on record.
     fn orphan(&self, _goal: &Goal<SpecOf<Self>>) -> impl Future<Output = Result<(), Fault>> + Send {
         async { Ok(()) }

@@ -209,7 +209,8 @@ mod a_blocked_change {
     async fn kill_while_off(world: &World, writer: &mut Service, spec: &Value) -> u64 {
         writer.stop().await;
         let generation = world.bus.apply(EDGE, spec).await;
-        for failpoint in 1.. {
+        // Once the change is stored, the second failpoint follows its first write.
+        for failpoint in (1..).flat_map(|later| [later, 2]) {
             writer.start_doomed(failpoint);
             until("its death", async || writer.has_ended()).await;
             world.bus.expire_leases().await;

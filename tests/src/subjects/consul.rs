@@ -1,4 +1,4 @@
-//! The three services that talk to Consul.
+//! The services that talk to Consul.
 
 use serde_json::{Value, json};
 
@@ -135,5 +135,40 @@ impl Subject for Ingress {
 
     async fn drift(&self, world: &World) {
         world.consul.delete("config/ingress-gateway/web").await;
+    }
+}
+
+pub struct Entry([Service; 1]);
+
+impl Subject for Entry {
+    const KEY: &'static str = "entry.dc1.edge";
+    const MISSPELT: (&'static str, &'static str) = ("secrets", "secret");
+    const CHANGES: usize = 1;
+    const CONSUL_WRITE: Option<&'static str> = Some(" /v1/config?");
+
+    async fn start(world: &mut World) -> Self {
+        Self(start(world, "ingress").await)
+    }
+
+    fn services(&mut self) -> &mut [Service] {
+        &mut self.0
+    }
+
+    fn spec(form: Form) -> Value {
+        json!({"entry": {"kind": "service-resolver", "name": name(form), "connect_timeout": "90s"}})
+    }
+
+    async fn check(&self, world: &World, form: Option<Form>) -> Result<(), String> {
+        let entries = world.consul.get("config/service-resolver").await;
+        let found = entries.as_array().unwrap().iter().map(|entry| json!([entry["Name"], entry["ConnectTimeout"]]));
+        expect("the entries", Vec::from_iter(found), form.iter().map(|form| json!([name(*form), "1m30s"])).collect())
+    }
+
+    fn changes(&self, world: &World) -> usize {
+        consul_writes(world)
+    }
+
+    async fn drift(&self, world: &World) {
+        world.consul.put("config", &json!({"Kind": "service-resolver", "Name": "web"})).await;
     }
 }

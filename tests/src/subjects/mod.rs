@@ -6,7 +6,7 @@ mod node;
 
 use serde_json::Value;
 
-pub use consul::{Bootstrap, Ingress, Resolver};
+pub use consul::{Bootstrap, Entry, Ingress, Resolver};
 pub use csi::{Csi, CsiNode};
 pub use node::Node;
 

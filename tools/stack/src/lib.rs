@@ -23,7 +23,7 @@ const RETRY_TIMEOUT: Duration = Duration::from_secs(120);
 /// Each pair is a user's name, and the arguments of `pillion permissions` for it.
 pub const USERS: [(&str, &str); 11] = [
     ("resolver", "resolver"),
-    ("ingress", "ingress --datacenter dc1 --manage-protocols"),
+    ("ingress", "ingress --datacenter dc1 --entries --consul-version 1.8.7"),
     ("csi-controller", "csi-controller --plugin dir"),
     ("monitor", "monitor"),
     ("node", "node --node dev"),

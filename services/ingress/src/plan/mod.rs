@@ -1,113 +1,137 @@
-//! Every decision about a resource, as pure functions of what was [`Seen`].
+//! Every decision about one resource, as pure functions of what was [`Seen`].
 //!
-//! [`operations`] says what Consul needs next. [`plan`] puts the guards around that: rewinds, stored state and pacing.
+//! [`Needs`] says what Consul lacks. [`plan`] puts the guards around that: rewinds, stored state, pacing, and the
+//! [`Turn`] that the order across resources gives it.
 
-pub(crate) mod dependents;
+pub(crate) mod conditions;
+mod needs;
 mod ownership;
 pub(crate) mod protocols;
-pub(crate) mod rollback;
+pub(crate) mod rehearse;
 mod seen;
-pub(crate) mod simulate;
 mod step;
+mod surroundings;
 #[cfg(test)]
 mod tests;
 
+use std::time::Duration;
+
 use pillion_consul::ConfigEntry;
-use pillion_consul_config::is_same;
-use pillion_runtime::{Goal, Plan};
-use pillion_schemas::kinds::ingress::{Ingress, IngressResult, IngressSpec};
+use pillion_runtime::Plan;
+use pillion_schemas::kinds::entry::Entry;
 use pillion_schemas::text::quote;
-use pillion_schemas::{Fault, Kind, Reason, Warning};
+use pillion_schemas::{Fault, Kind, Reason, Stamp, Warning};
 
-pub(crate) use seen::{Nearby, Pacing, Seen};
+use conditions::Judgement;
+pub(crate) use needs::Needs;
+pub(crate) use seen::{Pacing, Seen, Turn};
 pub(crate) use step::{Operation, Step};
+pub(crate) use surroundings::Surroundings;
 
-pub(crate) fn plan(goal: &Goal<IngressSpec>, seen: &Seen) -> Result<Plan<Step, IngressResult>, Fault> {
+/// Consul does not always judge a gateway or a route again when something near it changes. A write makes it.
+const PROMPT_AFTER: Duration = Duration::from_secs(3);
+const MOST_DOUBT: Duration = Duration::from_secs(30);
+
+/// A resource is ready with the entry that Consul has.
+pub(crate) fn plan(seen: &Seen) -> Result<Plan<Step, &ConfigEntry>, Fault> {
     let only = |step| Ok(Plan::Do(vec![step]));
-    let operations = operations(goal.wanted(), seen);
-    // A deletion leaves no mark. So where other gateways prove a rewind, a missing one is not taken for drift.
-    let would_repair = goal.wanted().is_some() && operations.as_ref().is_ok_and(|all| !all.is_empty());
-    let deletion = seen.possible_deletion.filter(|lost| would_repair && seen.marks.message.stamp.precedes(*lost));
-    if let Some(newer) = seen.newer_message().or(deletion) {
+    match &seen.turn {
+        Turn::Resume => return only(Step::Resume),
+        Turn::Busy(fault) => return Err(fault.clone()),
+        _ => {}
+    }
+    let needs = Needs::of(seen);
+    if let Some(newer) = lost_message(seen, needs.as_ref().is_ok_and(|needs| !needs.is_empty())) {
         return only(Step::ReportRewind(newer));
     }
     let owned = seen.owned_entries();
-    if owned != seen.stored.owned || seen.stored.is_owned_in_doubt {
+    if owned != seen.stored.owned || seen.stored.is_in_doubt {
         return only(Step::RecordOwnership(owned));
     }
-    match operations {
-        Ok(operations) if !operations.is_empty() => paced(operations, seen).map(Plan::Do),
-        Ok(_) if seen.stored.has_rollback_row => only(Step::ClearRollback),
-        Ok(_) => Ok(goal.wanted().map_or(Plan::Gone, |spec| ready(spec, seen))),
-        Err(_) if seen.stored.has_rollback_row && rollback::restored(seen).is_empty() => only(Step::ClearRollback),
-        Err(fault) if seen.refusals.deferred_fault.is_some() => only(Step::ReportFault(fault)),
-        Err(fault) => Err(fault),
+    match (needs?.next(), &seen.current) {
+        (([], _), Some(current)) => at_rest(current, seen),
+        (([], _), None) => Ok(Plan::Gone),
+        ((operations, false), _) => paced(operations.to_vec(), seen).map(Plan::Do),
+        ((operations, true), _) => in_turn(operations, seen).map(Plan::Do),
     }
 }
 
-/// Tells whether the resource has nothing left to do or to wait for.
-pub(crate) fn is_converged(goal: &Goal<IngressSpec>, seen: &Seen) -> bool {
-    matches!(plan(goal, seen), Ok(Plan::Ready(..) | Plan::Gone))
+/// Finds a message that NATS has lost, and that acting on the record would undo.
+pub(crate) fn lost_message(seen: &Seen, has_needs: bool) -> Option<Stamp> {
+    // A deletion leaves no mark. So where other entries prove a rewind, a missing one is not taken for drift.
+    let would_repair = seen.goal.wanted().is_some() && has_needs;
+    let deletion = seen.possible_deletion.filter(|lost| would_repair && seen.marks.message.stamp.precedes(*lost));
+    seen.newer_message().or(deletion)
 }
 
-/// Returns no operations once Consul matches the spec, and nothing stale is left.
-fn operations(spec: Option<&IngressSpec>, seen: &Seen) -> Result<Vec<Operation>, Fault> {
-    let writes = spec.map_or(Ok(Vec::new()), |spec| gateway_operations(spec, seen))?;
-    if !writes.is_empty() {
-        return Ok(writes);
+fn in_turn(operations: &[Operation], seen: &Seen) -> Result<Vec<Step>, Fault> {
+    let checks = || operations.iter().filter(|one| !one.is_deletion()).map(|one| Operation::Check(one.entry().clone()));
+    if seen.history.is_suspect && checks().next().is_some() {
+        return paced(checks().collect(), seen);
     }
-    // A renamed gateway's old entry goes only once the new one has been seen, and defaults only after gateways.
-    let mut stale = Vec::from_iter(seen.left_behind());
-    if stale.is_empty() {
-        stale.extend(protocols::unneeded_defaults(seen));
+    match &seen.turn {
+        Turn::Go { opens: true, .. } if seen.pacing.is_unsettled && may_undo_a_denial(seen) => Ok(vec![Step::Settle]),
+        Turn::Go { entries, .. } => {
+            let allowed = operations.iter().filter(|one| entries.contains(&seen.id_of_operation(one))).cloned();
+            let (protocols, rest): (Vec<_>, _) = allowed.partition(|one| matches!(one, Operation::SetProtocol(_)));
+            // No protocol is changed for a gateway that Consul would refuse anyway.
+            let gateway = checks().filter(|check| check.entry().kind != protocols[0].entry().kind);
+            paced(if protocols.is_empty() { rest } else { gateway.chain(protocols.iter().cloned()).collect() }, seen)
+        }
+        Turn::Try(id, fault) => {
+            let operation = operations.iter().find(|one| seen.id_of_operation(one) == *id);
+            let step =
+                operation.map(|operation| Step::Try(operation.clone(), fault.clone())).ok_or_else(|| fault.clone())?;
+            Ok(vec![unless_at_limit(step, seen)])
+        }
+        Turn::Stage(_) if seen.pacing.is_unsettled => Ok(vec![Step::Settle]),
+        Turn::Stage(change) => Ok(vec![unless_at_limit(Step::Stage(change.clone()), seen)]),
+        Turn::Stop(fault) | Turn::Busy(fault) => Err(fault.clone()),
+        Turn::Resume => Ok(vec![Step::Resume]),
     }
-    if let Some(spec) = spec.filter(|_| stale.is_empty()) {
-        protocols::check_peers_agree(spec, seen)?;
-    }
-    Ok(stale.into_iter().cloned().map(Operation::Delete).collect())
 }
 
-fn gateway_operations(spec: &IngressSpec, seen: &Seen) -> Result<Vec<Operation>, Fault> {
-    let adopts = spec.adopt && !seen.is_declared_twice;
-    if let Some(foreign) = seen.current.as_ref().filter(|entry| !seen.is_ours(entry) && !adopts) {
-        return rollback::put_back_or(seen.not_ours(foreign), seen);
-    }
-    if let Some(fault) = &seen.refusals.deferred_fault {
-        return rollback::put_back_or(fault.clone(), seen);
-    }
-    let pending = protocols::pending(spec, seen);
-    if !pending.is_empty() {
-        return protocols::change(spec, seen, &pending);
-    }
-    let wanted = seen.gateway(spec, spec.entry.clone());
-    let is_written = seen.current.as_ref().is_some_and(|current| is_same(current, &wanted));
-    Ok(if is_written { Vec::new() } else { vec![Operation::Write(wanted)] })
+/// A new entry that is no wildcard takes nothing away, so it need not wait to see what comes with it.
+fn may_undo_a_denial(seen: &Seen) -> bool {
+    let is_wildcard = seen.goal.wanted().is_some_and(|wanted| wanted.entry.name == "*");
+    seen.goal.key.kind.as_str() == Entry::NAME && (is_wildcard || seen.entries().next().is_some())
 }
 
-/// Holds the operations back for the flap detector or the rate limit. A service that is off its gateway waits for neither.
+fn unless_at_limit(step: Step, seen: &Seen) -> Step {
+    if seen.pacing.is_at_limit && !seen.pacing.is_reserved { Step::Wait { writes: 1 } } else { step }
+}
+
+/// Holds the operations back for the flap detector or the rate limit.
 fn paced(operations: Vec<Operation>, seen: &Seen) -> Result<Vec<Step>, Fault> {
-    let may_wait = seen.stored.rollback.entries.is_empty();
-    let repair = operations.iter().find_map(|operation| match operation {
-        Operation::Write(entry) | Operation::OfferProtocol(entry) => Some(entry),
-        _ => None,
-    });
-    if let Some(entry) = repair.filter(|_| may_wait && seen.pacing.delays_repair) {
-        return Err(Fault::stalled(Reason::Contested, contested(entry)));
+    let repair = operations.iter().find(|one| matches!(one, Operation::Write(_) | Operation::SetProtocol(_)));
+    if let Some(repair) = repair.filter(|_| seen.pacing.delays_repair) {
+        return Err(Fault::stalled(Reason::Contested, contested(repair.entry())));
     }
     let mut writes = if seen.pacing.is_reserved { 0 } else { operations.len() as u32 };
-    if may_wait && seen.pacing.is_at_limit && writes > 0 {
+    if seen.pacing.is_at_limit && writes > 0 {
         return Ok(vec![Step::Wait { writes }]);
     }
     Ok(operations.into_iter().map(|operation| Step::Run { operation, writes: std::mem::take(&mut writes) }).collect())
 }
 
-fn ready(spec: &IngressSpec, seen: &Seen) -> Plan<Step, IngressResult> {
-    let mut warnings = Ingress::warnings(spec);
-    if seen.pacing.is_flapping {
-        warnings.push(Warning::new(Reason::Contested, contested(&seen.gateway(spec, spec.entry.clone()))));
+/// Consul has the entry as it is declared, which is not yet to say that it works.
+fn at_rest<'a>(current: &'a ConfigEntry, seen: &Seen) -> Result<Plan<Step, &'a ConfigEntry>, Fault> {
+    if let Some(disagreement) = &seen.surroundings.disagreement {
+        return Err(disagreement.fault.clone());
     }
-    let modify_index = seen.current.as_ref().map_or(0, |entry| entry.modify_index);
-    Plan::Ready(IngressResult { modify_index }, warnings)
+    let doubted_for = seen.pacing.doubted_for;
+    match (&seen.surroundings.judgement, seen.goal.wanted()) {
+        (Judgement::Working, _) => {
+            let flapping = seen.pacing.is_flapping.then(|| Warning::new(Reason::Contested, contested(current)));
+            Ok(Plan::Ready(current, Vec::from_iter(flapping)))
+        }
+        (Judgement::Broken(words), _) => Err(Fault::awaited(Reason::NotAccepted, words)),
+        (Judgement::Doubtful(_), Some(wanted)) if doubted_for >= PROMPT_AFTER && !seen.history.has_prompted => {
+            paced(vec![Operation::Prompt(seen.marked(wanted))], seen).map(Plan::Do)
+        }
+        (Judgement::Doubtful(words), _) if doubted_for < MOST_DOUBT => Err(Fault::passing(Reason::NotAccepted, words)),
+        (Judgement::Doubtful(words), _) => Err(Fault::stalled(Reason::NotAccepted, words)),
+    }
 }
 
 fn contested(entry: &ConfigEntry) -> String {

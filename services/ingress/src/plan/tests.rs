@@ -1,14 +1,13 @@
-use pillion_consul_config::marks::{Marks, MessageMark, unmarked};
-use pillion_consul_config::{ImpliedTenancy, differences};
-use pillion_runtime::Want;
-use pillion_schemas::kinds::ingress::Protocol;
-use pillion_schemas::{Key, Stamp};
-use serde_json::json;
+use pillion_consul_config::marks::{Marks, MessageMark, resource_mark, unmarked};
+use pillion_consul_config::{EntryId, ImpliedTenancy};
+use pillion_runtime::{Goal, Want};
+use pillion_schemas::kinds::ingress::Ingress;
+use pillion_schemas::{Key, Severity};
+use serde_json::{Value, json};
 
-use super::simulate::imagine;
 use super::*;
-use crate::gateway;
-use crate::peers::Peer;
+use crate::declaration::{Declaration, Declaring};
+use crate::order::{self, Facts, Graph, Verdict};
 use crate::store::StoredState;
 
 const NOW: Stamp = Stamp { generation: 10, stored_at: 100 };
@@ -19,44 +18,51 @@ fn key(name: &str) -> Key {
 }
 
 /// Routes to `cache` with this protocol.
-fn spec(protocol: &str) -> IngressSpec {
+fn gateway(name: &str, protocol: &str) -> Declaration {
     let listeners = json!([{"port": 80, "protocol": protocol, "services": [{"name": "cache"}]}]);
-    serde_json::from_value(json!({"entry": {"listeners": listeners}, "manage_protocols": true})).unwrap()
+    let spec = serde_json::from_value(json!({"entry": {"listeners": listeners}, "manage_protocols": true})).unwrap();
+    Ingress::declaration(&key(name), &spec, &ImpliedTenancy::default())
 }
 
-fn refused() -> Fault {
-    Fault::stalled(Reason::ConsulRefused, "refused")
+fn entry(entry: Value) -> Declaration {
+    Entry::declaration(
+        &key("any"),
+        &serde_json::from_value(json!({"entry": entry})).unwrap(),
+        &ImpliedTenancy::default(),
+    )
 }
 
 /// The resource `edge`, in a world that takes each step as Consul and the store would.
 struct Scene {
-    goal: Goal<IngressSpec>,
     seen: Seen,
+    graph: Graph,
 }
 
 impl Scene {
-    fn new(protocol: &str) -> Self {
+    fn of(declaration: Declaration) -> Self {
         let message = MessageMark { stream: 1, stamp: NOW };
         let seen = Seen {
-            key: key("edge"),
-            marks: Marks { owner: "pillion".parse().unwrap(), resource: key("edge").name, message },
+            goal: Goal { key: key("edge"), want: Want::Present(declaration), stale: Default::default() },
+            marks: Marks { owner: "pillion".parse().unwrap(), resource: resource_mark(&key("edge")), message },
             implied: ImpliedTenancy::default(),
-            services: Default::default(),
             stored: StoredState::default(),
             reclaimed: Vec::new(),
             current: None,
             is_declared_twice: false,
             others: Vec::new(),
             defaults: Default::default(),
-            proxy_defaults: Vec::new(),
-            nearby: Nearby::default(),
-            peers: Default::default(),
-            refusals: Default::default(),
+            is_partial: false,
+            surroundings: Default::default(),
+            turn: Default::default(),
+            history: Default::default(),
             possible_deletion: None,
             pacing: Pacing::default(),
         };
-        Self { goal: Goal { key: key("edge"), want: Want::Gone(None), stale: Default::default() }, seen }
-            .wanting(spec(protocol))
+        Self { seen, graph: Graph::default() }
+    }
+
+    fn new(protocol: &str) -> Self {
+        Self::of(gateway("edge", protocol))
     }
 
     fn converged(protocol: &str) -> Self {
@@ -65,104 +71,110 @@ impl Scene {
         scene
     }
 
-    /// Stops a change from http to grpc at the point where the service is off the gateway.
-    fn with_the_service_off() -> Self {
-        let mut scene = Self::converged("http").wanting(spec("grpc"));
-        assert_eq!([scene.round(), scene.round()], ["have offer", "store take"]);
-        scene
-    }
-
-    fn wanting(mut self, spec: IngressSpec) -> Self {
-        self.seen.services = gateway::services(Some(&spec), &self.seen.implied);
-        self.seen.nearby.gateways = self.seen.current.iter().cloned().collect();
-        self.goal.want = Want::Present(spec);
+    fn deleted(mut self) -> Self {
+        self.seen.goal.want = Want::Gone(self.seen.goal.wanted().cloned());
+        self.seen.others.extend(self.seen.current.take());
         self
     }
 
-    fn plan(&self) -> Result<Plan<Step, IngressResult>, Fault> {
-        plan(&self.goal, &self.seen)
+    fn store(&mut self, entry: &ConfigEntry) {
+        let id = EntryId::of(entry);
+        self.graph.set_current(&id, Some((Facts::of(&id, entry), 1)));
     }
 
-    fn steps(&self) -> Vec<Step> {
+    fn plan(&mut self) -> Result<Plan<Step, &ConfigEntry>, Fault> {
+        let (seen, graph) = (&mut self.seen, &mut self.graph);
+        graph.declare(&seen.goal.key, seen.wishes());
+        seen.surroundings = Surroundings::of(graph, seen);
+        let own = Needs::of(seen).map(|needs| needs.ordered(seen)).unwrap_or_default();
+        let Verdict::Go { entries, opens } = order::next(graph, &seen.goal.key, &own).verdict else {
+            panic!("blocked")
+        };
+        seen.turn = Turn::Go { entries, opens };
+        plan(seen)
+    }
+
+    fn steps(&mut self) -> Vec<Step> {
         match self.plan() {
             Ok(Plan::Do(steps)) => steps,
             other => panic!("no steps: {other:?}"),
         }
     }
 
-    /// Takes the next steps, and gives the first word of each operation.
-    fn round(&mut self) -> String {
-        let mut words = Vec::new();
-        for step in self.steps() {
-            match step {
-                Step::RecordOwnership(owned) => self.seen.stored.owned = owned,
-                Step::ClearRollback => {
-                    self.seen.stored = StoredState { owned: self.seen.owned_entries(), ..Default::default() }
-                }
-                Step::Run { operation, .. } => {
-                    words.extend(operation.to_string().split(' ').next().map(String::from));
-                    match operation {
-                        Operation::SaveRollback(state) => {
-                            (self.seen.stored.rollback, self.seen.stored.has_rollback_row) = (state, true);
-                        }
-                        operation => drop(imagine(&mut self.seen, operation)),
-                    }
-                }
-                other => panic!("unexpected: {other}"),
+    fn take(&mut self, operation: Operation) {
+        let (id, entry) = (EntryId::of(operation.entry()), operation.entry().clone());
+        match operation {
+            Operation::Check(_) => return,
+            Operation::Write(_) | Operation::Prompt(_) => self.seen.current = Some(entry.clone()),
+            Operation::SetProtocol(_) => drop(self.seen.defaults.insert(id, entry.clone())),
+            Operation::HandOver(_) => self.seen.others = vec![entry.clone()],
+            Operation::Delete(_) | Operation::DeleteDefaults(_) => {
+                self.seen.others.retain(|other| *other != entry);
+                self.seen.defaults.remove(&id);
+                return self.graph.set_current(&id, None);
             }
         }
-        words.join(" ")
+        self.store(&entry);
     }
 
+    /// Gives the first word of each operation, with a text for each round.
     fn run(&mut self) -> Vec<String> {
         let mut rounds = Vec::new();
         while matches!(self.plan(), Ok(Plan::Do(_))) {
-            rounds.push(self.round());
+            let mut words = Vec::new();
+            for step in self.steps() {
+                match step {
+                    Step::RecordOwnership(owned) => self.seen.stored.owned = owned,
+                    Step::Run { operation, .. } => {
+                        words.extend(operation.to_string().split(' ').next().map(String::from));
+                        self.take(operation);
+                    }
+                    other => panic!("unexpected: {other}"),
+                }
+            }
+            rounds.push(words.join(" "));
             assert!(rounds.len() < 20, "{rounds:?}");
         }
         rounds.retain(|round| !round.is_empty());
         rounds
     }
-
-    fn routes(&self) -> Vec<String> {
-        let routes = self.seen.current.iter().flat_map(gateway::routes);
-        routes.map(|(service, protocol)| format!("{service}:{protocol}")).collect()
-    }
 }
 
 #[test]
-fn defaults_come_first_and_a_service_leaves_only_when_it_must() {
+fn defaults_come_first_and_only_when_they_are_needed() {
     assert_eq!(Scene::new("tcp").run(), ["write"]);
-    assert_eq!(Scene::converged("tcp").wanting(spec("http")).run(), ["have offer", "write"]);
-    let mut scene = Scene::converged("http").wanting(spec("grpc"));
-    assert_eq!(scene.run(), ["have offer", "store take", "set", "write"]);
-    assert!(is_converged(&scene.goal, &scene.seen) && !scene.seen.stored.has_rollback_row);
-    assert_eq!(scene.routes(), ["cache:grpc"]);
+    assert_eq!(Scene::new("http").run(), ["have set", "write"]);
 }
 
 #[test]
 fn a_deletion_takes_the_gateway_then_its_defaults_and_leaves_nothing_stored() {
-    let mut scene = Scene::converged("http");
-    scene.goal.want = Want::Gone(Some(spec("http")));
-    scene.seen.services.clear();
-    scene.seen.others.extend(scene.seen.current.take());
-    scene.seen.nearby.gateways = scene.seen.others.clone();
+    let mut scene = Scene::converged("http").deleted();
     assert_eq!(scene.steps()[0].to_string(), "delete the entry `edge`");
     assert_eq!(scene.run(), ["delete", "delete"]);
     assert!(scene.plan() == Ok(Plan::Gone) && scene.seen.stored.owned.is_empty() && scene.seen.defaults.is_empty());
 }
 
 #[test]
+fn an_entry_that_another_resource_declares_is_handed_over_and_not_deleted() {
+    let mut scene = Scene::converged("http").deleted();
+    let heir: Key = "entry.dc1.new".parse().unwrap();
+    scene.graph.declare(&heir, gateway("edge", "http").wishes(&ImpliedTenancy::default()));
+    assert_eq!(scene.run(), ["hand"]);
+    let heirs_marks = Marks { resource: resource_mark(&heir), ..scene.seen.marks.clone() };
+    assert!(heirs_marks.owns(&scene.seen.others[0], &[]) && scene.plan() == Ok(Plan::Gone));
+}
+
+#[test]
 fn an_entry_with_no_marks_is_drift_if_it_is_on_record_and_otherwise_needs_adopt() {
     let mut scene = Scene::converged("tcp");
     scene.seen.current = scene.seen.current.as_ref().map(unmarked);
-    scene.run();
-    assert!(is_converged(&scene.goal, &scene.seen));
+    assert_eq!(scene.run(), ["write"]);
 
     scene.seen.current = scene.seen.current.as_ref().map(unmarked);
     scene.seen.stored.owned.clear();
     assert_eq!(scene.plan().unwrap_err().reason, Reason::NotOwned);
-    assert_eq!(scene.wanting(IngressSpec { adopt: true, ..spec("tcp") }).run(), ["write"]);
+    scene.seen.goal.want = Want::Present(Declaration { adopt: true, ..gateway("edge", "tcp") });
+    assert_eq!(scene.run(), ["write"]);
 }
 
 #[test]
@@ -170,7 +182,7 @@ fn ownership_is_stored_before_ready_and_again_if_its_row_is_in_doubt() {
     let mut scene = Scene::converged("tcp");
     let owned = std::mem::take(&mut scene.seen.stored.owned);
     assert_eq!(scene.steps(), [Step::RecordOwnership(owned.clone())]);
-    scene.seen.stored = StoredState { owned: owned.clone(), is_owned_in_doubt: true, ..Default::default() };
+    scene.seen.stored = StoredState { owned: owned.clone(), is_in_doubt: true };
     assert_eq!(scene.steps(), [Step::RecordOwnership(owned)]);
 }
 
@@ -181,7 +193,8 @@ fn a_mark_of_a_newer_message_stops_everything() {
     scene.run();
     scene.seen.marks.message.stamp = NOW;
     assert!(matches!(scene.steps()[..], [Step::ReportRewind(_)]));
-    assert!(matches!(scene.wanting(spec("http")).steps()[..], [Step::ReportRewind(_)]));
+    scene.seen.goal.want = Want::Present(gateway("edge", "http"));
+    assert!(matches!(scene.steps()[..], [Step::ReportRewind(_)]));
 }
 
 #[test]
@@ -214,52 +227,39 @@ fn flapping_is_a_warning_and_stalls_only_while_a_repair_waits() {
 }
 
 #[test]
-fn a_service_that_is_off_waits_for_no_limit() {
-    let mut scene = Scene::with_the_service_off();
-    scene.seen.pacing = Pacing { is_at_limit: true, delays_repair: true, ..Pacing::default() };
-    assert_eq!(scene.run(), ["set", "write"]);
+fn no_protocol_is_changed_while_another_gateway_wants_the_old_one() {
+    let mut scene = Scene::converged("http");
+    scene.graph.declare(&key("other"), gateway("other", "grpc").wishes(&ImpliedTenancy::default()));
+    assert!(scene.plan().unwrap_err().message().contains("the ingress `other` wants grpc"));
 }
 
 #[test]
-fn a_refused_protocol_is_reported_once_the_service_is_back() {
-    let before = Scene::converged("http").seen.current;
-    let mut scene = Scene::with_the_service_off();
-    assert_eq!(scene.routes(), [""; 0]);
-    scene.seen.refusals.protocol_fault = Some(refused());
-    assert_eq!(scene.run(), ["put"]);
-    assert_eq!(differences(before.as_ref(), scene.seen.current.as_ref().unwrap()), []);
-    assert!(scene.plan() == Err(refused()) && !scene.seen.stored.has_rollback_row);
-}
-
-#[test]
-fn a_deferred_fault_is_reported_by_a_step_once_the_service_is_back() {
-    let mut scene = Scene::with_the_service_off();
-    scene.seen.refusals.deferred_fault = Some(refused());
-    assert_eq!(scene.round(), "put");
-    assert_eq!(scene.steps(), [Step::ClearRollback]);
-    scene.round();
-    assert_eq!(scene.steps(), [Step::ReportFault(refused())]);
-}
-
-#[test]
-fn no_service_is_taken_off_until_its_peers_are_prepared_and_no_protocol_is_set_until_they_have_followed() {
-    let mut scene = Scene::converged("http").wanting(spec("grpc"));
-    let marks = Marks { resource: key("other").name, ..scene.seen.marks.clone() };
-    let theirs = marks.put_on(&ConfigEntry { name: "other".into(), ..scene.seen.current.clone().unwrap() });
-    let peer = |protocol, is_prepared| {
-        [("cache".into(), vec![Peer { resource: key("other").into(), protocol, manages_protocols: true, is_prepared }])]
+fn good_conditions_count_only_if_the_entries_bear_them_out() {
+    let route =
+        json!({"Kind": "tcp-route", "Name": "db", "Parents": [{"Name": "front"}], "Services": [{"Name": "db"}]});
+    let front = |protocol| {
+        entry(json!({"Kind": "api-gateway", "Name": "front", "Listeners": [{"Name": "a", "Protocol": protocol}]}))
     };
-    scene.seen.nearby.gateways.push(theirs.clone());
-    scene.seen.peers = peer(Protocol::Http, false).into();
-    assert!(scene.plan().unwrap_err().message().contains("the ingress `other` wants http"));
+    let mut scene = Scene::of(entry(route));
+    scene.store(&front("tcp").entry);
+    assert_eq!(scene.run(), ["write"]);
+    let fault = |scene: &mut Scene| scene.plan().err().map(|fault| (fault.severity, fault.message().to_owned()));
+    assert_eq!(
+        fault(&mut scene),
+        Some((Severity::Passing, "Consul has yet to judge this version of the entry".into()))
+    );
 
-    scene.seen.peers = peer(Protocol::Grpc, false).into();
-    assert_eq!(scene.run(), ["have offer"]);
-    scene.seen.peers = peer(Protocol::Grpc, true).into();
-    assert_eq!(scene.round(), "store take");
-    scene.seen.nearby.gateways.push(theirs);
-    assert!(scene.plan().unwrap_err().message().contains("has yet to let go"));
+    let bound = json!({"Conditions": [{"Type": "Bound", "Status": "True", "Resource": {"Name": "front"}}]});
+    scene.seen.current.as_mut().unwrap().fields.insert("Status".into(), bound);
+    assert!(fault(&mut scene).unwrap().1.contains("yet to add the route"));
+    scene.seen.pacing.doubted_for = MOST_DOUBT;
+    assert!(matches!(scene.steps()[..], [Step::Run { operation: Operation::Prompt(_), .. }]));
+    scene.seen.history.has_prompted = true;
+    assert_eq!(fault(&mut scene).unwrap().0, Severity::Stalled);
 
-    scene.seen.peers = peer(Protocol::Grpc, false).into();
-    assert_eq!(scene.run(), ["put"]);
+    let listeners = json!([{"Name": "a", "Routes": [{"Kind": "tcp-route", "Name": "db"}]}]);
+    scene.store(&entry(json!({"Kind": "bound-api-gateway", "Name": "front", "Listeners": listeners})).entry);
+    assert_eq!(fault(&mut scene), None);
+    scene.store(&front("http").entry);
+    assert!(fault(&mut scene).unwrap().1.contains("has no listener that fits"));
 }

@@ -1,148 +1,175 @@
-//! The I/O around the planner, and the state that its passes share.
+//! The I/O around the planners, and the state that their passes share.
 
 mod apply;
+mod calls;
 mod observe;
-mod preview;
 mod read;
+mod reconciler;
+mod staged;
 mod startup;
+mod texts;
+mod turn;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 use pillion_bus::Bus;
 use pillion_consul::ConfigEntry;
 use pillion_consul_config::defaults::{PROXY_DEFAULTS, SERVICE_DEFAULTS};
-use pillion_consul_config::{Cache, CacheEvent, entry_id};
-use pillion_runtime::{Goal, Plan, Reconciler, Resources, Waiters, Waker};
-use pillion_schemas::kinds::fold_name;
-use pillion_schemas::kinds::ingress::{ENTRY_KIND, Ingress, IngressResult, IngressSpec};
-use pillion_schemas::{Fault, Key, Kind, Name, Segment};
+use pillion_consul_config::marks::{self, Marks, MessageMark};
+use pillion_consul_config::{Address, Cache, CacheEvent, EntryId, ImpliedTenancy};
+use pillion_runtime::Want;
+use pillion_schemas::kinds::entry::Entry;
+use pillion_schemas::kinds::ingress::ENTRY_KIND;
+use pillion_schemas::{Fault, Key, Kind, Segment};
+use pillion_sys::Secrets;
+use tokio::time::Instant;
+
+pub(crate) use reconciler::EntryReconciler;
 
 use crate::history::History;
 use crate::identity::Identity;
+use crate::order::{Facts, Graph, Progress, Wish};
 use crate::pacing::RateLimit;
-use crate::peers::PeerIndex;
-use crate::plan::{self, Seen, Step};
+use crate::records::Records;
 use crate::store::EntryStore;
 
-pub(crate) struct IngressReconciler(pub(crate) Arc<Writer>);
-
-impl Reconciler for IngressReconciler {
-    type Kind = Ingress;
-    type Seen = Seen;
-    type Step = Step;
-
-    /// A change of protocol under a new name, its clean-up and some lost races take nine rounds. Each of those may
-    /// follow a wait for the rate limit, and four more store state.
-    const ROUNDS: usize = 2 * 9 + 4;
-
-    fn identities(&self, key: &Key, spec: &IngressSpec) -> BTreeSet<String> {
-        Identity::all(key, spec, &self.0.cache.implied_tenancy())
-    }
-
-    async fn orphan(&self, goal: &Goal<IngressSpec>) -> Result<(), Fault> {
-        Box::pin(self.0.orphan(goal)).await
-    }
-
-    // The futures are boxed, so that the thousands of passes that may wait for the rate limit do not carry requests.
-    async fn observe(&self, goal: &Goal<IngressSpec>, waker: &Waker) -> Result<Seen, Fault> {
-        Box::pin(self.0.observe(goal, waker)).await
-    }
-
-    fn plan(goal: &Goal<IngressSpec>, seen: &Seen) -> Result<Plan<Step, IngressResult>, Fault> {
-        plan::plan(goal, seen)
-    }
-
-    async fn apply(&self, seen: &mut Seen, step: Step) -> Result<(), Fault> {
-        self.0.apply(seen, step).await
-    }
-}
+/// These kinds are always followed. The others are followed from when a resource first needs them.
+const BASIC_KINDS: [&str; 3] = [ENTRY_KIND, SERVICE_DEFAULTS, PROXY_DEFAULTS];
 
 pub(crate) struct Writer {
-    pub(crate) resources: Arc<Resources<Ingress>>,
+    pub(crate) records: Records,
     store: EntryStore,
     cache: Cache,
     owner: Segment,
     limit: RateLimit,
-    /// The resources that wait for an entry to change, by [`topic`].
-    waiters: Waiters,
+    secrets: Secrets,
+    graph: Mutex<Graph>,
+    /// The ids in the graph were made with this.
+    graph_tenancy: Mutex<ImpliedTenancy>,
+    has_entry_resources: AtomicBool,
+    last_message: Mutex<Option<Instant>>,
     scan: startup::LatestScan,
-    peers: PeerIndex,
-    histories: Mutex<HashMap<Name, Box<History>>>,
-}
-
-/// A topic leaves out the namespace, so that a change under one address wakes those who use another.
-fn topic(kind: &str, name: &str) -> String {
-    format!("{kind} {}", fold_name(name))
+    staged: staged::Staged,
+    histories: Mutex<HashMap<Key, Box<History>>>,
 }
 
 impl Writer {
     pub(crate) fn new(
-        resources: Arc<Resources<Ingress>>,
+        records: Records,
         store: EntryStore,
         cache: Cache,
         owner: Segment,
         limit: RateLimit,
+        secrets: Secrets,
     ) -> Self {
-        let (waiters, scan, peers, histories) = Default::default();
-        Self { resources, store, cache, owner, limit, waiters, scan, peers, histories }
+        let (graph, has_entry_resources, last_message, scan, staged, histories) = Default::default();
+        let graph_tenancy = cache.implied_tenancy().into();
+        Self {
+            records,
+            store,
+            cache,
+            owner,
+            limit,
+            secrets,
+            graph,
+            graph_tenancy,
+            has_entry_resources,
+            last_message,
+            scan,
+            staged,
+            histories,
+        }
     }
 
     /// Runs while this replica is the leader. It starts afresh, since another may have led since its last term.
     pub(crate) fn lead(self: Arc<Self>, bus: Bus) -> impl Future<Output = Infallible> {
         self.cache.clear();
-        self.peers.clear();
         self.scan.clear();
+        *self.graph.lock() = Graph::default();
         let mut recorded = HashMap::new();
-        for key in self.resources.keys() {
-            let spec = self.resources.live(&key).ok().flatten().map(|live| live.spec);
-            // A spec that is not acted on must not hold up those who share its services. Its entry still does.
-            let is_acted_on =
-                |spec: &_| Ingress::check(&key, spec).is_ok() && self.resources.check_current(&key).is_ok();
-            self.peers.set(&key, spec.filter(is_acted_on).as_ref(), &self.cache.implied_tenancy(), None);
-            recorded.extend(self.resources.stamp(&key).map(|stamp| (key.name, stamp)));
+        for key in self.records.keys() {
+            self.declare_intent(&key);
+            recorded.extend(self.records.of(&key).stamp(&key).map(|stamp| (key, stamp)));
         }
         async move {
-            let wake = |event: CacheEvent| match event {
-                CacheEvent::Changed { kind, name } => self.waiters.wake(&topic(kind, name)),
-                CacheEvent::Invalidated => self.resources.wake_all(),
+            let notify = |event: CacheEvent| match event {
+                CacheEvent::Changed(address) => self.update_graph(address),
+                CacheEvent::Invalidated => self.records.wake_all(),
             };
             tokio::select! {
                 never = self.run_startup_scan(&bus, recorded) => never,
-                never = self.cache.follow(&[ENTRY_KIND, SERVICE_DEFAULTS, PROXY_DEFAULTS], wake) => never,
-                never = self.serve_previews(&bus) => never,
+                never = self.cache.follow(&BASIC_KINDS, notify) => never,
+                never = self.serve_calls(&bus) => never,
             }
         }
     }
 
-    fn with_history<T>(&self, key: &Key, work: impl FnOnce(&mut History) -> T) -> T {
-        work(self.histories.lock().entry(key.name.clone()).or_default())
+    /// Works on the graph, and then wakes the resources that this has concerned.
+    fn with_graph<T>(&self, work: impl FnOnce(&mut Graph) -> T) -> T {
+        let mut graph = self.graph.lock();
+        let result = work(&mut graph);
+        graph.take_woken().iter().for_each(|key| self.records.of(key).wake(key));
+        result
     }
 
-    /// Tells the peers what the resource wants, and which services it is prepared to change, if that is known.
-    fn tell_peers(&self, key: &Key, spec: Option<&IngressSpec>, prepared_for: Option<Vec<String>>) {
-        let is_prepared = prepared_for.as_ref().map(|services| !services.is_empty());
-        let mut to_wake = self.peers.set(key, spec, &self.cache.implied_tenancy(), is_prepared);
-        if let Some(services) = prepared_for {
-            to_wake.extend(self.peers.set_changing(key, services));
+    /// Tells the others what the resource's newest message asks for, before any pass has looked at it.
+    fn declare_intent(&self, key: &Key) {
+        let implied = self.cache.implied_tenancy();
+        let wishes = match self.records.of(key).intent(key, &implied) {
+            Some(Want::Present(declaration)) => declaration.wishes(&implied),
+            Some(Want::Gone(Some(last))) => vec![(implied.id(&last.address()), Wish::Deletion)],
+            Some(Want::Gone(None)) | None => Vec::new(),
+        };
+        self.has_entry_resources.fetch_or(key.kind.as_str() == Entry::NAME, Ordering::Relaxed);
+        self.with_graph(|graph| {
+            graph.declare(key, wishes);
+            graph.set_progress(key, Progress::Unchecked);
+        });
+    }
+
+    /// A resource that is left alone must not hold up others. Its entry still does.
+    fn withdraw(&self, key: &Key) {
+        self.with_graph(|graph| graph.declare(key, Vec::new()));
+    }
+
+    /// Gives the graph what the cache now has at this address.
+    fn update_graph(&self, address: &Address) {
+        let implied = self.cache.implied_tenancy();
+        if std::mem::replace(&mut *self.graph_tenancy.lock(), implied.clone()) != implied {
+            self.records.keys().iter().for_each(|key| self.declare_intent(key));
+            self.records.wake_all();
         }
-        to_wake.iter().for_each(|peer| self.resources.wake(peer));
+        let entry = self.cache.latest(address);
+        let id = entry.as_ref().map_or_else(|| implied.id(address), EntryId::of);
+        let facts = entry.map(|entry| (Facts::of(&id, &entry), entry.modify_index));
+        self.with_graph(|graph| graph.set_current(&id, facts));
     }
 
-    fn leave_peers(&self, key: &Key) {
-        self.tell_peers(key, None, Some(Vec::new()));
+    fn with_history<T>(&self, key: &Key, work: impl FnOnce(&mut History) -> T) -> T {
+        let mut histories = self.histories.lock();
+        let history = histories.entry(key.clone()).or_default();
+        history.expire(self.records.of(key).stamp(key).unwrap_or_default());
+        work(history)
     }
 
-    fn key_of(&self, name: &str) -> Option<Key> {
-        format!("{}.{}.{name}", Ingress::NAME, self.cache.primary).parse().ok()
+    fn marks(&self, key: &Key, stream: u64) -> Marks {
+        let message = MessageMark { stream, stamp: self.records.of(key).stamp(key).unwrap_or_default() };
+        Marks { owner: self.owner.clone(), resource: marks::resource_mark(key), message }
     }
 
-    /// Tells whether the resource is live, and has this gateway on record.
+    /// Finds the resource of this installation that the entry's marks name.
+    fn marked_key(&self, entry: &ConfigEntry) -> Option<Key> {
+        marks::marked_key(marks::resource_of(entry, &self.owner)?, &self.cache.primary)
+    }
+
+    /// Tells whether the resource is live, and has this entry on record.
     fn holds(&self, key: &Key, entry: &ConfigEntry) -> Result<bool, Fault> {
-        let held = self.resources.live(key)?.map(|live| live.held).unwrap_or_default();
-        let (implied, id) = (self.cache.implied_tenancy(), entry_id(entry));
-        Ok(held.iter().any(|held| matches!(Identity::parse(held), Identity::Gateway(at) if implied.id(&at) == id)))
+        let (implied, id) = (self.cache.implied_tenancy(), EntryId::of(entry));
+        let held = self.records.of(key).live(key, &implied)?.map(|live| live.held).unwrap_or_default();
+        Ok(held.iter().any(|held| matches!(Identity::parse(key, held), Identity::Entry(at) if implied.id(&at) == id)))
     }
 }

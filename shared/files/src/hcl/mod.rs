@@ -19,9 +19,35 @@ const REPEATABLE: [&str; 2] = ["service", "check"];
 /// The keys inside these blocks are the user's own words, so the rules above do not hold there.
 const FREE_FORM: [&str; 4] = ["meta", "config", "header", "arguments"];
 
+/// What a block that is given twice means.
+#[derive(Clone, Copy, PartialEq)]
+enum Dialect {
+    /// In a service's definition, the block's name tells.
+    Definition,
+    FreeForm,
+    /// In a config entry it is always a list. Whoever knows the entry's shape joins those that are a map's parts.
+    Entry,
+}
+
+impl Dialect {
+    fn of(top: &Node) -> Self {
+        let Shape::Block(fields) = &top.shape else { return Self::Definition };
+        let has = |wanted: &str| fields.iter().any(|(key, _)| fold_key(key) == wanted);
+        if has("kind") && !has("spec") && !has("port") { Self::Entry } else { Self::Definition }
+    }
+
+    fn inside(self, key: &str) -> Self {
+        match (self, fold_key(key).as_str()) {
+            (Self::Definition, "configentries" | "entry") => Self::Entry,
+            (Self::Definition, name) if FREE_FORM.contains(&name) => Self::FreeForm,
+            _ => self,
+        }
+    }
+}
+
 /// Returns `None` for a file with nothing in it.
 pub(crate) fn parse(text: &str) -> Result<Option<Value>, String> {
-    let parsed = Parser::new(text).file().and_then(|node| to_json(&node, false));
+    let parsed = Parser::new(text).file().and_then(|node| to_json(&node, Dialect::of(&node)));
     match parsed {
         Ok(Value::Object(fields)) if fields.is_empty() => Ok(None),
         Ok(value) => Ok(Some(value)),
@@ -57,22 +83,30 @@ pub(crate) fn line_of<'a>(text: &str, path: impl Iterator<Item = &'a str>) -> Op
     Some(found[0].line)
 }
 
-fn to_json(node: &Node, is_free_form: bool) -> Result<Value, syntax::Error> {
+fn to_json(node: &Node, dialect: Dialect) -> Result<Value, syntax::Error> {
     let fields = match &node.shape {
         Shape::Scalar(value) => return Ok(value.clone()),
-        Shape::List(items) => return items.iter().map(|item| to_json(item, is_free_form)).collect(),
+        Shape::List(items) => return items.iter().map(|item| to_json(item, dialect)).collect(),
         Shape::Block(fields) => fields,
     };
     let mut map = Map::new();
     for (key, node) in fields {
-        let is = |names: &[&str]| !is_free_form && names.contains(&fold_key(key).as_str());
-        let mut new = to_json(node, is_free_form || is(&FREE_FORM))?;
+        let is = |names: &[&str]| dialect == Dialect::Definition && names.contains(&fold_key(key).as_str());
+        let mut new = to_json(node, dialect.inside(key))?;
         if is(&LISTS) && new.is_object() {
             new = Value::Array(vec![new]);
         }
         // `into` would go over a list's items again for each block that joins it.
         let joined = match (map.remove(key), new) {
             (None, new) => new,
+            (Some(first), new) if dialect.inside(key) == Dialect::Entry && is_blocks(&first) && is_blocks(&new) => {
+                let [mut items, more] = [first, new].map(|value| match value {
+                    Value::Array(items) => items,
+                    block => vec![block],
+                });
+                items.extend(more);
+                Value::Array(items)
+            }
             (Some(Value::Array(mut items)), Value::Array(more)) if is(&LISTS) => {
                 items.extend(more);
                 Value::Array(items)
@@ -94,6 +128,10 @@ fn to_json(node: &Node, is_free_form: bool) -> Result<Value, syntax::Error> {
         map.insert(key.clone(), joined);
     }
     Ok(map.into())
+}
+
+fn is_blocks(value: &Value) -> bool {
+    value.is_object() || value.as_array().is_some_and(|items| items.first().is_none_or(Value::is_object))
 }
 
 #[cfg(test)]
@@ -133,6 +171,15 @@ mod tests {
     }
 
     #[test]
+    fn in_a_config_entry_any_block_that_is_repeated_is_a_list() {
+        let entry = r#"Kind = "x-y" Sources { Name = "a" } Sources { Action = "deny" } Subsets "paths" {}"#;
+        let expected = json!({"Kind": "x-y", "Sources": [{"Name": "a"}, {"Action": "deny"}], "Subsets": {"paths": {}}});
+        assert_eq!(parse(entry).unwrap().unwrap(), expected);
+        let agent = format!("config_entries {{ bootstrap {{ {entry} }} bootstrap {{ {entry} }} }}");
+        assert_eq!(parse(&agent).unwrap().unwrap(), json!({"config_entries": {"bootstrap": [expected, expected]}}));
+    }
+
+    #[test]
     fn an_error_has_its_line_and_never_quotes_a_value() {
         for (text, error) in [
             ("a {\n b = \"hush\n}", "line 2: the text has no closing quote"),
@@ -154,7 +201,7 @@ mod tests {
         assert!((0..3).any(|_| {
             let start = std::time::Instant::now();
             let (top, reading) = (Parser::new(&text).file().unwrap(), start.elapsed());
-            assert_eq!(to_json(&top, false).unwrap()["checks"].as_array().unwrap().len(), 20_000);
+            assert_eq!(to_json(&top, Dialect::Definition).unwrap()["checks"].as_array().unwrap().len(), 20_000);
             start.elapsed() < reading * 20
         }));
     }

@@ -21,6 +21,12 @@ pub(crate) enum WatchEvent {
     Broken,
 }
 
+/// A message that is news.
+pub(super) struct Received {
+    pub(super) key: Option<Key>,
+    pub(super) is_valid: bool,
+}
+
 /// A resource whose newest message NATS has lost.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Rewind {
@@ -65,8 +71,7 @@ impl WatchState {
 }
 
 impl<K: Kind> Resources<K> {
-    /// Returns whether a message is valid, unless it is no news.
-    pub(super) fn take(&self, event: WatchEvent) -> Option<bool> {
+    pub(super) fn take(&self, event: WatchEvent) -> Option<Received> {
         match event {
             WatchEvent::Message(stored) => return self.receive(stored),
             WatchEvent::Begun(stream) => {
@@ -83,10 +88,10 @@ impl<K: Kind> Resources<K> {
         None
     }
 
-    fn receive(&self, Stored { key, revision: generation, at, body }: Stored) -> Option<bool> {
+    fn receive(&self, Stored { key, revision: generation, at, body }: Stored) -> Option<Received> {
         if !can_have_status(&key) {
             tracing::warn!(subject = quote(&key), "ignoring a message whose name cannot be a status's key");
-            return Some(false);
+            return Some(Received { key: None, is_valid: false });
         }
         let body = body.unwrap_or_default();
         let origin = Origin(Stamp::new(generation, at).stored_at, digest(&body));
@@ -118,7 +123,7 @@ impl<K: Kind> Resources<K> {
             self.inbox.set_ends_rewind(&id, self.rewind(&id).map(|rewind| rewind.lost));
         }
         self.queue.wake_for_message(&id);
-        Some(is_valid)
+        Some(Received { key: id.parse().ok(), is_valid })
     }
 
     fn end_snapshot(&self) {

@@ -21,6 +21,7 @@ use std::sync::Arc;
 use futures::future::BoxFuture;
 use pillion_schemas::Kind;
 
+use intake::Received;
 pub(crate) use intake::WatchEvent;
 pub use resources::{Live, Resources};
 
@@ -36,8 +37,10 @@ pub(crate) struct Engine<R: Reconciler> {
 
 impl<R: Reconciler> Engine<R> {
     pub(crate) fn take(&self, event: WatchEvent) {
-        if let Some(valid) = self.resources.take(event) {
-            self.runtime.metrics.message(R::Kind::NAME, valid);
+        let Some(Received { key, is_valid }) = self.resources.take(event) else { return };
+        self.runtime.metrics.message(R::Kind::NAME, is_valid);
+        if let Some(key) = key.filter(|_| is_valid) {
+            self.reconciler.on_message(&key);
         }
     }
 }

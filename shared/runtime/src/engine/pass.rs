@@ -70,6 +70,7 @@ impl<R: Reconciler> Engine<R> {
                 }
             }
         };
+        self.reconciler.on_outcome(&accepted.goal.key, result.as_ref().err());
         let outcome = result.unwrap_or_else(|fault| Outcome::Failed(fault, failing_for));
         if matches!(outcome, Outcome::Gone) {
             return self.finish_deletion(waker, accepted).await;

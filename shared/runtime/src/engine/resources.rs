@@ -4,13 +4,14 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use pillion_schemas::{Fault, Key, Kind, Stamp, State};
+use pillion_schemas::{Change, Fault, Key, Kind, Stamp, State};
 
 use super::horizon;
 use super::inbox::Inbox;
 use super::intake::WatchState;
 use super::owners::Owners;
 use super::record::{Lifecycle, Record, Summary};
+use crate::Want;
 use crate::queue::WorkQueue;
 use crate::store::{StoreError, Table, decode};
 
@@ -44,6 +45,31 @@ impl<K: Kind> Resources<K> {
     pub fn live(&self, key: &Key) -> Result<Option<Live<K::Spec>>, Fault> {
         let record = self.record(&key.to_string())?.filter(|record| record.lifecycle == Lifecycle::Live);
         Ok(record.and_then(|record| Some(Live { spec: record.spec?, held: record.held })))
+    }
+
+    /// Returns what the newest valid message asks for, even if it is not yet on record. It is `None` for a resource that
+    /// is unknown, orphaned, or left alone after a rewind.
+    pub fn intent(&self, key: &Key) -> Option<Want<K::Spec>> {
+        let id = key.to_string();
+        if self.is_on_hold(&id) {
+            return None;
+        }
+        let record = || self.record(&id).ok().flatten();
+        match self.inbox.peek(&id).valid.map(|(_, desired)| desired.change) {
+            Some(Change::Apply(spec)) => Some(Want::Present(spec)),
+            Some(Change::Delete) => Some(Want::Gone(record().and_then(|record| record.spec))),
+            Some(Change::Orphan) => None,
+            None => match record()? {
+                Record { lifecycle: Lifecycle::Orphaned, next: None, .. } => None,
+                Record { lifecycle: Lifecycle::Deleted, next: None, spec, .. } => Some(Want::Gone(spec)),
+                live => live.newest_spec().map(|(_, spec)| Want::Present(spec)),
+            },
+        }
+    }
+
+    /// Lists the resources that have a message which is not yet on record.
+    pub fn waiting_keys(&self) -> Vec<Key> {
+        self.inbox.keys().iter().filter_map(|id| id.parse().ok()).collect()
     }
 
     /// Returns the last accepted spec, even one that waits for a tombstone to finish. The number rises with each spec,

@@ -114,8 +114,8 @@ impl Manager {
     /// Declares a kind. It stays idle until it is given to [`Self::reconcile`].
     pub fn resources<K: Kind>(&mut self, selector: &Selector) -> anyhow::Result<Arc<Resources<K>>> {
         let filter = selector.filter(K::NAME);
-        let records = self.table(Stream::State, &filter)?;
-        let statuses = self.table(Stream::Status, &filter)?;
+        let records = self.table(Stream::State, names::record_prefix(K::NAME), &filter)?;
+        let statuses = self.table(Stream::Status, "", &filter)?;
         self.provide(K::NAME, selector);
         Ok(Arc::new(Resources::new(records, statuses, filter)))
     }
@@ -154,7 +154,7 @@ impl Manager {
 
     fn open_store<T: Serialize + DeserializeOwned>(&mut self, name: &str, is_cache: bool) -> anyhow::Result<Store<T>> {
         let prefix = format!("{name}.{}.", self.scope);
-        Ok(Store::new(self.table(Stream::State, &format!("{prefix}>"))?, prefix, is_cache))
+        Ok(Store::new(self.table(Stream::State, "", &format!("{prefix}>"))?, prefix, is_cache))
     }
 
     /// Answers service discovery for `kind`.
@@ -191,17 +191,18 @@ impl Manager {
         }
     }
 
-    fn table(&mut self, stream: Stream, filter: &str) -> anyhow::Result<Arc<Table>> {
+    fn table(&mut self, stream: Stream, prefix: &'static str, filter: &str) -> anyhow::Result<Arc<Table>> {
         let backend = match &self.directory {
             Some(directory) if stream == Stream::State => Backend::Directory(directory.clone()),
             _ => Backend::Bucket(Bucket::new(
                 self.runtime.bus.clone(),
                 stream,
+                prefix,
                 self.leadership.clone(),
                 self.recheck.clone(),
             )),
         };
-        let table = Table::open(backend, filter.into(), self.runtime.metrics.clone())?;
+        let table = Table::open(backend, [prefix, filter].concat(), self.runtime.metrics.clone())?;
         self.tables.push(table.clone());
         Ok(table)
     }

@@ -18,6 +18,8 @@ const WRITES_IN_FLIGHT: usize = 64;
 pub(crate) struct Bucket {
     bus: Bus,
     pub(super) stream: Stream,
+    /// This precedes each key in the bucket, and is no part of a row's key.
+    prefix: &'static str,
     leadership: Leadership,
     /// This is notified when a write suggests that the bucket is gone, new or older.
     recheck: Arc<Notify>,
@@ -27,8 +29,14 @@ pub(crate) struct Bucket {
 }
 
 impl Bucket {
-    pub(crate) fn new(bus: Bus, stream: Stream, leadership: Leadership, recheck: Arc<Notify>) -> Self {
-        Self { bus, stream, leadership, recheck, loaded_from: RwLock::default(), is_suspect: false.into() }
+    pub(crate) fn new(
+        bus: Bus,
+        stream: Stream,
+        prefix: &'static str,
+        leadership: Leadership,
+        recheck: Arc<Notify>,
+    ) -> Self {
+        Self { bus, stream, prefix, leadership, recheck, loaded_from: RwLock::default(), is_suspect: false.into() }
     }
 
     /// Keeps a load from starting while the guard lives. Fails if one is under way, or there has been none.
@@ -61,7 +69,7 @@ impl Bucket {
                     return Err(error.into());
                 }
             }
-            let Some(stored) = self.bus.read(self.stream, key).await? else {
+            let Some(stored) = self.bus.read(self.stream, &self.stored_key(key)).await? else {
                 if self.stream != Stream::Status {
                     return Err(self.suspect());
                 }
@@ -153,9 +161,10 @@ impl Bucket {
                     && row.value.as_deref() == stored.body.as_deref()
                     && !row.needs_write_back
             };
-            match rows.lock().by_key.get_key_value(stored.key.as_str()) {
+            let key = stored.key.strip_prefix(self.prefix).unwrap_or(&stored.key);
+            match rows.lock().by_key.get_key_value(key) {
                 Some((key, row)) if is_same(row) => listing.insert(key.clone(), row.clone()),
-                _ => listing.insert(stored.key.as_str().into(), self.row(&stored)),
+                _ => listing.insert(key.into(), self.row(&stored)),
             };
         };
         self.bus.replay(self.stream, filter, Consumer::Named(consumer), add).await?;
@@ -177,9 +186,14 @@ impl Bucket {
     }
 
     async fn send(&self, rows: &Mutex<Rows>, key: &Arc<str>, value: Option<&[u8]>, expected: u64) -> Result<(), Error> {
-        let revision = self.bus.put(self.stream, key, value.map(Bytes::copy_from_slice), Some(expected)).await?;
+        let (stored_key, bytes) = (self.stored_key(key), value.map(Bytes::copy_from_slice));
+        let revision = self.bus.put(self.stream, &stored_key, bytes, Some(expected)).await?;
         rows.lock().set(key, Row::stored(self.stream, revision, value));
         Ok(())
+    }
+
+    fn stored_key(&self, key: &str) -> String {
+        [self.prefix, key].concat()
     }
 
     /// Statuses are plain JSON, and have no checksum.

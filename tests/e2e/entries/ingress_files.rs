@@ -118,8 +118,6 @@ async fn diff_shows_the_writes_that_apply_then_makes_from_consuls_own_file() {
 
     world.write("bad.hcl", HCL.replace("443", "70000"));
     assert_has(cli("validate -f bad.hcl").await.exits(2).err, "bad.hcl:6: Listeners[0].Port");
-    world.write("defaults.hcl", "Kind = \"service-defaults\"\nName = \"a\"");
-    assert_has(cli("validate -f defaults.hcl").await.exits(2).err, "consul config write");
     cli("delete -f edge.hcl --wait").await.exits(0);
     assert_eq!(world.consul.gateway_names().await, [""; 0]);
 }
@@ -146,7 +144,7 @@ async fn exported_entries_and_saved_reads_are_adopted_with_nothing_but_marks_add
     };
     let (before, address) = (unmarked().await, world.consul.address.to_string());
     let exported = world.cli(&["export", "--from", "consul", "--http-addr", &address], "").await.exits(0);
-    assert_has(exported.err, "4 gateways found");
+    assert_has(exported.err, "4 resources found");
     world.cli(&["apply", "-f", "-", "--wait"], &exported.out).await.exits(0);
     assert_eq!(unmarked().await, before);
 

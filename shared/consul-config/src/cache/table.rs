@@ -1,0 +1,108 @@
+//! What is known of the entries of one kind in one scope, from lists and from reads by name.
+
+use std::collections::HashMap;
+
+use pillion_consul::{Listing, PackedEntry};
+use pillion_schemas::kinds::Tenancy;
+
+use crate::address::qualified;
+
+/// What is known of an entry apart from the lists.
+enum NamedRead {
+    /// A write may have landed, or may yet.
+    InDoubt,
+    At(u64, Option<PackedEntry>),
+}
+
+/// Each entry is under its [`slot`].
+#[derive(Default)]
+pub(super) struct Table {
+    /// The index is `None` while the query fails, and then nothing here can be trusted.
+    pub(super) index: Option<u64>,
+    /// Whether Consul has said that it left some entries out of the list.
+    pub(super) is_filtered: bool,
+    listed: HashMap<Box<str>, PackedEntry>,
+    reads: HashMap<Box<str>, NamedRead>,
+}
+
+pub(super) fn slot(namespace: Option<&str>, name: &str) -> String {
+    qualified(&Tenancy::new(None, namespace), name)
+}
+
+impl Table {
+    /// Returns the entry or its absence, if either is known for certain.
+    pub(super) fn get(&self, slot: &str) -> Option<Option<&PackedEntry>> {
+        match (self.reads.get(slot), self.latest(slot), self.index?) {
+            (Some(NamedRead::InDoubt), ..) | (None, None, _) => None,
+            (Some(NamedRead::At(_, Some(_))), None, _) => None,
+            (_, latest, _) => Some(latest),
+        }
+    }
+
+    /// Returns the newest copy that was seen, unless the entry was seen to be gone since.
+    pub(super) fn latest(&self, slot: &str) -> Option<&PackedEntry> {
+        match self.reads.get(slot) {
+            // At one index, a list can lack the entry only because its token could not read it.
+            Some(NamedRead::At(read_at, entry)) if *read_at >= self.index.unwrap_or(0) => entry.as_ref(),
+            _ => self.listed.get(slot),
+        }
+    }
+
+    pub(super) fn slots(&self) -> impl Iterator<Item = &str> {
+        let unlisted = self.reads.keys().filter(|slot| !self.listed.contains_key(*slot));
+        self.listed.keys().chain(unlisted).map(|slot| &**slot)
+    }
+
+    pub(super) fn add_read(&mut self, slot: &str, index: u64, entry: Option<PackedEntry>) {
+        let is_overtaken = matches!(self.reads.get(slot), Some(NamedRead::At(known, _)) if *known > index);
+        if !is_overtaken {
+            self.reads.insert(slot.into(), NamedRead::At(index, entry));
+        }
+    }
+
+    pub(super) fn put_in_doubt(&mut self, slot: &str) {
+        self.reads.insert(slot.into(), NamedRead::InDoubt);
+    }
+
+    pub(super) fn forget_absence(&mut self, slot: &str) {
+        if !self.listed.contains_key(slot) && matches!(self.reads.get(slot), Some(NamedRead::At(_, None))) {
+            self.reads.remove(slot);
+        }
+    }
+
+    /// Returns the slots that were read or written, whose changes no later list would show.
+    pub(super) fn distrust(&mut self) -> impl Iterator<Item = Box<str>> {
+        self.index = None;
+        self.reads.drain().map(|(slot, _)| slot)
+    }
+
+    /// Returns the slots that have changed.
+    pub(super) fn replace_list(&mut self, scope: &Tenancy, listing: Listing<PackedEntry>) -> Vec<Box<str>> {
+        let Listing { entries, index, is_filtered } = listing;
+        let mut changed = Vec::new();
+        let mut old = std::mem::replace(&mut self.listed, HashMap::with_capacity(entries.len()));
+        for entry in entries {
+            let Some((name, answered)) = entry.name_and_tenancy() else { continue };
+            let slot: Box<str> = slot(scope.namespace.as_ref().and(answered.namespace.as_deref()), &name).into();
+            if old.remove(&slot).as_ref() != Some(&entry) {
+                changed.push(slot.clone());
+            }
+            self.listed.insert(slot, entry);
+        }
+        changed.extend(old.into_keys());
+        self.reads.retain(|slot, read| match read {
+            NamedRead::At(read_at, entry) if *read_at <= index => {
+                let is_listed = self.listed.contains_key(slot);
+                // An entry that was read and is not listed was made and removed between two lists.
+                if entry.is_some() && !is_listed {
+                    changed.push(slot.clone());
+                }
+                entry.is_none() && !is_listed
+            }
+            _ => true,
+        });
+        self.reads.shrink_to(self.reads.len() * 2);
+        (self.index, self.is_filtered) = (Some(index), is_filtered);
+        changed
+    }
+}
