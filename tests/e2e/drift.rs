@@ -57,7 +57,10 @@ async fn a_blocking_query_outlasts_the_ordinary_timeout_and_is_retried_when_its_
     let world = World::with_consul().await;
     let (writer, queries) = (writer(&world).await, || world.to_consul.count("wait=60s"));
     let listed = world.consul.get("config/ingress-gateway/web").await["ModifyIndex"].take();
-    until("all three queries", async || world.to_consul.count(&format!("index={listed}&")) == 3).await;
+    // From 1.12, a write ends only the query for its own kind.
+    let ended = if world.consul_is_older([1, 12, 0]) { 3 } else { 1 };
+    until("all three queries", async || queries() >= 3 && world.to_consul.count(&format!("index={listed}&")) >= ended)
+        .await;
     let (before, heard) = (queries(), world.bus.listen().await);
     // Consul holds this one for longer than the 15 s that other calls get, while it holds the writer's.
     let began = std::time::Instant::now();

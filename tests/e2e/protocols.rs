@@ -18,7 +18,19 @@ fn theirs(name: &str, protocol: &str) -> Value {
 }
 
 async fn start(has_acls: bool) -> (World, Service) {
-    let world = if has_acls { World::with_acls().await } else { World::with_consul().await };
+    start_with(has_acls, false).await
+}
+
+async fn start_with(has_acls: bool, is_killed_often: bool) -> (World, Service) {
+    let mut world = World::new().await;
+    if is_killed_often {
+        world.allow_many_kills();
+    }
+    if has_acls {
+        world.start_with_acls().await
+    } else {
+        world.start_consul().await
+    }
     let mut writer = world.service("ingress", &["ingress", "--datacenter", "dc1", "--writes-per-second", "0"]);
     if has_acls {
         world.token("writer", RULES).await;
@@ -68,7 +80,7 @@ async fn defaults_come_first_and_go_last_and_a_service_leaves_only_when_it_must(
 }
 
 async fn converges_when_killed_at_each_step(has_acls: bool, changes: impl Iterator<Item = (&str, &str)>) {
-    let (world, mut writer) = start(has_acls).await;
+    let (world, mut writer) = start_with(has_acls, true).await;
     for (from, to) in changes {
         for failpoint in 1.. {
             world.bus.apply_until(EDGE, &spec(from), "ready").await;

@@ -103,10 +103,12 @@ fn store_headers_as_text(service: &mut Value) {
     }
 }
 
-/// Refuses a set of entries in which a listener and one of its services differ in protocol.
-fn check_protocols(entries: &BTreeMap<Id, Value>) -> Result<(), String> {
-    let gateways = entries.values().filter(|entry| entry["Kind"] == "ingress-gateway");
-    for listener in gateways.flat_map(|gateway| items(&gateway["Listeners"])) {
+/// Refuses a set of entries in which a listener and one of its services differ in protocol. Consul lets a service
+/// leave tcp under a gateway other than the one that is `written`.
+fn check_protocols(entries: &BTreeMap<Id, Value>, written: &Id) -> Result<(), String> {
+    let gateways = entries.iter().filter(|(id, _)| id[0] == "ingress-gateway");
+    let listeners = gateways.flat_map(|(id, gateway)| items(&gateway["Listeners"]).map(move |listener| (id, listener)));
+    for (_, listener) in listeners.filter(|(id, listener)| *id == written || listener["Protocol"] != "tcp") {
         for service in items(&listener["Services"]).filter(|service| service["Name"] != "*") {
             let global = json!({"Partition": service["Partition"], "Namespace": "default", "Name": "global"});
             let own = entries.get(&id("service-defaults", service)).and_then(|entry| entry["Protocol"].as_str());
@@ -201,9 +203,9 @@ impl State {
             entry["CreateIndex"] = old["CreateIndex"].as_u64().unwrap_or(index).into();
             entry["ModifyIndex"] = index.into();
             entry["Hash"] = (u64::MAX - index).into();
-            entries.insert(id, entry);
+            entries.insert(id.clone(), entry);
         }
-        if let Err(words) = check_protocols(&entries).and_then(|()| check_intentions(&entries)) {
+        if let Err(words) = check_protocols(&entries, &id).and_then(|()| check_intentions(&entries)) {
             return (500, words);
         }
         (self.entries, self.index) = (entries, index);

@@ -22,6 +22,8 @@ pub(crate) struct History {
     pub(crate) needed_defaults: BTreeSet<EntryId>,
     /// Consul has refused an entry of this resource to another that was about to write it in a staged change.
     pub(crate) is_suspect: bool,
+    /// This many writes were refused that the graph had allowed.
+    pub(crate) surprises: u8,
     /// The last write came back different, in this way.
     pub(crate) echo: Option<Echo>,
     /// Since this time, Consul's conditions have been bad for no reason that can be seen.

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::address::DEFAULT_TENANCY;
 use crate::fields::Fields;
 use crate::marks::compared_meta;
-use crate::shape::{UnknownZeros, normalize};
+use crate::shape::{Form, normalize};
 
 /// One field that differs. A side that lacks the field is null.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -28,27 +28,27 @@ pub fn differences(stored: Option<&ConfigEntry>, wanted: &ConfigEntry) -> Vec<Di
     // An entry that names no namespace or partition is written where the stored one was read.
     let stored_in = stored.map(|entry| Tenancy::of(&entry.fields)).unwrap_or_default();
     let implied = stored_in.or(&Tenancy::new(Some(DEFAULT_TENANCY), Some(DEFAULT_TENANCY)));
-    let stored = |zeros| stored.map_or(Value::Null, |entry| compared(entry, &implied, zeros));
-    let (significant, wanted) = (stored(UnknownZeros::Drop), compared(wanted, &implied, UnknownZeros::Keep));
+    let stored = |form| stored.map_or(Value::Null, |entry| compared(entry, &implied, form));
+    let (significant, wanted) = (stored(Form::Sorted), compared(wanted, &implied, Form::SortedWithUnknownZeros));
     let mut all = Vec::new();
     if significant != wanted {
-        add_differences("", [&stored(UnknownZeros::Keep), &significant], &wanted, &mut all);
+        add_differences("", [&stored(Form::SortedWithUnknownZeros), &significant], &wanted, &mut all);
     }
     all
 }
 
 /// Gives the fields that say something, in Consul's spelling.
 pub fn essentials(entry: &ConfigEntry) -> Fields {
-    normalize(&entry.kind, &entry.fields, &Tenancy::default(), UnknownZeros::Drop)
+    normalize(&entry.kind, &entry.fields, &Tenancy::default(), Form::Readable)
 }
 
 /// Gives a digest of all that is compared.
 pub fn fingerprint(entry: &ConfigEntry) -> u64 {
-    digest(compared(entry, &Tenancy::default(), UnknownZeros::Keep).to_string().as_bytes())
+    digest(compared(entry, &Tenancy::default(), Form::SortedWithUnknownZeros).to_string().as_bytes())
 }
 
-fn compared(entry: &ConfigEntry, implied: &Tenancy, zeros: UnknownZeros) -> Value {
-    let mut fields = normalize(&entry.kind, &entry.fields, implied, zeros);
+fn compared(entry: &ConfigEntry, implied: &Tenancy, form: Form) -> Value {
+    let mut fields = normalize(&entry.kind, &entry.fields, implied, form);
     fields.insert("Name".into(), json!(entry.name));
     let meta = compared_meta(entry);
     fields.extend((!meta.is_empty()).then(|| ("Meta".into(), json!(meta))));

@@ -20,14 +20,12 @@ pub fn proxy_defaults_address(service: &Address, implied: &ImpliedTenancy) -> Ad
     Address { kind: PROXY_DEFAULTS.into(), tenancy, name: GLOBAL.into() }
 }
 
-/// Reads a field that names a protocol. Consul takes an empty name as none.
-pub fn protocol_name(field: Option<&Value>) -> Option<&str> {
-    field?.as_str().filter(|name| !name.is_empty())
-}
-
-/// A service's protocol comes from its own defaults, or else from the proxy-defaults, or else is tcp.
+/// A service's protocol comes from its own defaults if it has any, even ones that name none. Otherwise it comes from the
+/// proxy-defaults. With no name in that place, it is tcp.
 pub fn service_protocol(service_defaults: Option<&ConfigEntry>, proxy_defaults: Option<&ConfigEntry>) -> String {
-    let own = service_defaults.and_then(|entry| entry.fields.get("Protocol"));
-    let shared = proxy_defaults.and_then(|entry| field(entry.fields.get("Config")?.as_object()?, "protocol"));
-    protocol_name(own).or(protocol_name(shared)).unwrap_or("tcp").to_lowercase()
+    let named = match service_defaults {
+        Some(own) => own.fields.get("Protocol"),
+        None => proxy_defaults.and_then(|entry| field(entry.fields.get("Config")?.as_object()?, "protocol")),
+    };
+    named.and_then(Value::as_str).filter(|name| !name.is_empty()).unwrap_or("tcp").to_lowercase()
 }

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use pillion_http::Response;
-use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::kinds::entry::EntryKind;
+use pillion_schemas::kinds::{Tenancy, field};
 use pillion_schemas::text::quote;
 use pillion_schemas::{Fault, Reason};
 use reqwest::{Method, StatusCode};
@@ -166,6 +166,11 @@ impl ConfigEntry {
         }
     }
 
+    fn shared_protocol(&self) -> Option<&Value> {
+        let config = self.fields.get("Config").filter(|_| EntryKind::of(&self.kind) == EntryKind::ProxyDefaults)?;
+        field(config.as_object()?, "protocol")
+    }
+
     fn body(&self) -> Value {
         let mut body = json!(self);
         if let Some(fields) = body.as_object_mut().filter(|_| self.kind == mesh()) {
@@ -253,12 +258,31 @@ impl Consul {
 
     /// Writes the entry if the stored one is still at its `modify_index`. Returns whether it was.
     pub async fn write_config_entry(&self, primary: &str, entry: &ConfigEntry) -> Result<bool, Fault> {
+        let written = self.put_config(primary, entry, &entry.body()).await;
+        // Consul 1.16.4, and its contemporaries in 1.15 and 1.17, check proxy-defaults as if they said tcp, unless the
+        // protocol is also in a field that is meant for Consul alone. Versions that lack the field refuse it.
+        match (&written, entry.shared_protocol()) {
+            (Err(fault), Some(protocol)) if fault.message().contains(r#""tcp""#) => {
+                let mut body = entry.body();
+                body["Protocol"] = protocol.clone();
+                let again = self.put_config(primary, entry, &body).await;
+                if again.as_ref().is_err_and(|fault| fault.message().contains("invalid config key")) {
+                    written
+                } else {
+                    again
+                }
+            }
+            _ => written,
+        }
+    }
+
+    async fn put_config(&self, primary: &str, entry: &ConfigEntry, body: &Value) -> Result<bool, Fault> {
         let request = Request::new(Method::PUT, &["config"])
             .scoped()
             .needs(entry.permission_to_write())
             .query("dc", primary)
             .query("cas", entry.modify_index);
-        let response = self.within(&entry.tenancy).send_allowing(request.json(&entry.body())?, refuses_tenancy).await?;
+        let response = self.within(&entry.tenancy).send_allowing(request.json(body)?, refuses_tenancy).await?;
         if refuses_tenancy(&response) {
             return Err(Fault::stalled(Reason::Unsupported, format!("Consul answered 400: {}", response.text())).with_hint(
                 "Only Consul Enterprise takes a `Namespace` or a `Partition`: remove them, and unset `CONSUL_NAMESPACE` and `CONSUL_PARTITION`",

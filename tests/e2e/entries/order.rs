@@ -9,6 +9,13 @@ use serde_json::{Value, json};
 
 use super::*;
 
+async fn world_for_kills() -> World {
+    let mut world = World::new().await;
+    world.allow_many_kills();
+    world.start_consul().await;
+    world
+}
+
 /// Sends the messages that turn one set into another, in a random order.
 async fn send_changes(world: &World, rng: &mut Rng, old: &EntrySet, new: &EntrySet, sent: &mut BTreeMap<String, u64>) {
     let gone = old
@@ -24,14 +31,15 @@ async fn send_changes(world: &World, rng: &mut Rng, old: &EntrySet, new: &EntryS
     }
 }
 
-async fn are_all_settled(world: &World, sent: &BTreeMap<String, u64>) -> Result<(), Value> {
+async fn are_all_settled(world: &World, sent: &BTreeMap<String, u64>) -> Result<(), Vec<String>> {
+    let mut unsettled = Vec::new();
     for (key, generation) in sent {
         let status = world.bus.status(key).await.unwrap_or_default();
         if status["generation"] != *generation || !(status["state"] == "ready" || status["state"] == "deleted") {
-            return Err(status);
+            unsettled.push(format!("{key}: {}", status["message"]));
         }
     }
-    Ok(())
+    if unsettled.is_empty() { Ok(()) } else { Err(unsettled) }
 }
 
 /// `reference` is another Consul, which is given each set by hand. `judges_routes` says that Consul writes conditions.
@@ -60,7 +68,8 @@ async fn any_set_becomes_any_other(
             writer.kill();
         }
         send_changes(world, &mut rng, &old, &new, &mut sent).await;
-        loop {
+        for round in 0.. {
+            assert!(round < 100, "{:?}", are_all_settled(world, &sent).await);
             writer.kill();
             if knows_all_messages {
                 assert_eq!(entry_sets::leaks(&old, &stored(consul).await, &new), [""; 0]);
@@ -96,7 +105,7 @@ async fn any_set_becomes_any_other(
 
 #[tokio::test]
 async fn any_set_becomes_any_other_in_any_order_and_with_kills() {
-    let (world, reference) = futures::join!(World::with_consul(), World::with_consul());
+    let (world, reference) = futures::join!(world_for_kills(), World::with_consul());
     let is_new = !world.consul_is_older([1, 16, 0]);
     any_set_becomes_any_other(&world, writer(&world), &world.consul, &reference.consul, is_new, is_new).await;
 }
@@ -143,6 +152,16 @@ async fn an_ingress_takes_part_in_a_change_of_protocol_with_no_manage_protocols_
 }
 
 #[tokio::test]
+async fn the_proxy_defaults_can_change_under_a_router() {
+    let (world, _writer) = start().await;
+    let global = |config: Value| json!({"Kind": "proxy-defaults", "Name": "global", "Config": config});
+    for config in [json!({"protocol": "http"}), json!({"protocol": "http", "a": 1}), json!({"protocol": "grpc"})] {
+        cli(&world, "apply -f - --wait", json!([global(config.clone()), router("api", "admin")])).await.exits(0);
+        assert_eq!(world.consul.get("config/proxy-defaults/global").await["Config"], config);
+    }
+}
+
+#[tokio::test]
 async fn what_waits_names_what_it_waits_for() {
     let (world, _writer) = start().await;
     let heard = world.bus.listen().await;
@@ -172,7 +191,8 @@ async fn what_waits_names_what_it_waits_for() {
 
 #[tokio::test]
 async fn a_staged_change_is_stored_first_and_survives_a_kill_at_each_step() {
-    let (world, mut writer) = start().await;
+    let world = world_for_kills().await;
+    let mut writer = writer(&world).up().await;
     cli(&world, "apply -f - --wait", under_a_router_and_a_gateway("http")).await.exits(0);
     let mut was_caught_aside = false;
     for (failpoint, protocol) in (1..).zip(["grpc", "http"].into_iter().cycle()) {

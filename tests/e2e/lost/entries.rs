@@ -193,7 +193,9 @@ mod a_blocked_change {
 
     /// A gateway that the writer cannot read has `cache` behind http.
     async fn blocked(keys: &[&str], services: &[&str]) -> (World, Service) {
-        let world = World::with_acls().await;
+        let mut world = World::new().await;
+        world.allow_many_kills();
+        world.start_with_acls().await;
         world.token("writer", &format!(r#"{RULES} service "hidden" {{ policy = "deny" }}"#)).await;
         let writer = writer(&world).with("CONSUL_HTTP_TOKEN_FILE", world.path("secrets/writer").display()).up().await;
         for key in keys {

@@ -131,6 +131,7 @@ pub async fn repeats<S: Subject>() {
 /// time. With `abandon`, the resource is deleted while that service is down.
 pub async fn kills<S: Subject>(abandon: bool) {
     let mut world = World::new().await;
+    world.allow_many_kills();
     let mut subject = S::start(&mut world).await;
     for victim in 0..subject.services().len() {
         for failpoint in 1.. {

@@ -76,9 +76,19 @@ impl World {
 
     pub async fn with_consul() -> Self {
         let mut world = Self::new().await;
-        world.agent.start().await.unwrap();
-        world.until_consul_answers("agent/connect/ca/leaf/warm-up").await;
+        world.start_consul().await;
         world
+    }
+
+    pub async fn start_consul(&mut self) {
+        self.agent.start().await.unwrap();
+        self.until_consul_answers("agent/connect/ca/leaf/warm-up").await;
+    }
+
+    /// Has the agent, from its next start, take any number of connections. The blocking queries of a service that was
+    /// killed count until they time out, and some tests kill it a hundred times in that time.
+    pub fn allow_many_kills(&mut self) {
+        self.agent.config["limits"]["http_max_conns_per_client"] = 0.into();
     }
 
     /// A leader is elected a moment before its CA and its ACLs are set up.

@@ -243,7 +243,10 @@ impl Names {
     }
 
     fn intentions(&self, top: &Value) -> Intentions {
-        let sources = || items(top.get("Sources"));
+        // Consul sorts them in its own way.
+        let mut sorted = Vec::from_iter(items(top.get("Sources")));
+        sorted.sort_by_cached_key(|source| self.source(source));
+        let sources = || sorted.iter().copied();
         let rule = |source: &Value| match source.get("Permissions") {
             Some(permissions) => Rule::Http(digest_of(permissions)),
             None if source["Action"] == "allow" => Rule::Allow,

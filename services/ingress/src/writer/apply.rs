@@ -6,7 +6,7 @@ use pillion_consul::ConfigEntry;
 use pillion_consul_config::fields::{items, text};
 use pillion_consul_config::marks::{Echo, MessageMark, secret_fields};
 use pillion_consul_config::secrets;
-use pillion_consul_config::{Address, EntryId, fingerprint, is_same};
+use pillion_consul_config::{Address, EntryId, Freshness, fingerprint, is_same};
 use pillion_runtime::{Goal, Want};
 use pillion_schemas::{Fault, Key, Reason, Stamp};
 use secrecy::ExposeSecret;
@@ -22,6 +22,8 @@ use crate::plan::{Operation, Seen, Step};
 const RESERVATION: Duration = Duration::from_secs(1);
 /// Messages that never stop coming hold a change back for this long.
 const LONGEST_SETTLING: Duration = Duration::from_secs(5);
+
+const MOST_SURPRISES: u8 = 2;
 
 /// Marks an entry as being written, until it is dropped.
 struct Busy<'a>(&'a Writer, EntryId);
@@ -55,7 +57,7 @@ impl Writer {
                 self.with_history(key, |history| history.has_settled = true);
                 Ok(())
             }
-            Step::Run { operation, writes } => Box::pin(self.run(seen, operation, writes)).await,
+            Step::Run { operation, writes } => Box::pin(self.run_or_look_again(seen, operation, writes)).await,
             Step::Try(operation, cause) => {
                 let writes = u32::from(!seen.pacing.is_reserved);
                 Box::pin(self.run(seen, operation, writes)).await.map_err(|fault| match is_refusal(&fault) {
@@ -82,6 +84,18 @@ impl Writer {
             Fault::passing(Reason::Rewound, "its record is older than what Consul has, and a new message is waiting")
                 .with_hint("The new message is acted on next")
         })
+    }
+
+    /// Consul may refuse a write because of one that was made just before it, which the graph has yet to show.
+    async fn run_or_look_again(&self, seen: &mut Seen, operation: Operation, writes: u32) -> Result<(), Fault> {
+        let is_ordered = matches!(operation, Operation::Write(_) | Operation::SetProtocol(_) | Operation::Delete(_));
+        match self.run(seen, operation, writes).await {
+            Err(fault) if is_ordered && is_refusal(&fault) && seen.history.surprises < MOST_SURPRISES => {
+                self.with_history(&seen.goal.key, |history| history.surprises += 1);
+                self.read_surroundings(seen, Freshness::Current).await
+            }
+            ran => ran,
+        }
     }
 
     async fn run(&self, seen: &mut Seen, operation: Operation, writes: u32) -> Result<(), Fault> {

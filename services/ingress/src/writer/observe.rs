@@ -72,7 +72,7 @@ impl Writer {
             self.cache.evict(&old);
         }
         let is_empty = self.with_history(&goal.key, |history| {
-            history.has_prompted = false;
+            (history.has_prompted, history.surprises) = (false, 0);
             history.is_empty()
         });
         if is_empty || goal.wanted().is_none() {

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
+use std::pin::pin;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
@@ -11,6 +12,7 @@ use pillion_consul::{Listing, PackedEntry, is_enterprise_only, is_unknown_kind};
 use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::{Fault, Severity};
 use tokio::sync::{Notify, watch};
+use tokio::time::{Instant, sleep_until, timeout_at};
 
 use super::Cache;
 use crate::address::{Address, list_scope};
@@ -130,69 +132,141 @@ impl Cache {
         query: Arc<Query>,
         notify: &impl Fn(CacheEvent),
     ) -> Infallible {
-        let (kind, scope) = (list.0.as_str(), &list.1);
-        let (mut index, mut failures) = (0, 0_u32);
-        // This also keeps the slots that were read or written before a failure, whose changes no list would show.
-        let mut changed = Vec::new();
-        // A query blocks only right after an answer. If indexes began again in a pause, it would wait for one far ahead.
-        let mut may_block = false;
-        let nothing = |index| Listing::<PackedEntry> { entries: Vec::new(), index, is_filtered: false };
+        let (kind, scope, query) = (list.0.as_str(), &list.1, &*query);
+        let mut follower =
+            Follower { cache: self, kind, scope, query, notify, index: 0, failures: 0, changed: Vec::new() };
         loop {
-            let (began, blocks) = (Instant::now(), std::mem::take(&mut may_block));
-            let listed = tokio::select! {
-                listed = self.list_packed(kind, scope, if blocks { index } else { 0 }) => listed,
-                () = query.wanted.notified(), if blocks => continue,
-            };
-            let is_unsupported =
-                listed.as_ref().is_err_and(|fault| is_unknown_kind(fault) || is_enterprise_only(fault));
-            let mut least_pause = Duration::ZERO;
-            let outcome = match if is_unsupported { Ok(nothing(index)) } else { listed } {
-                Ok(listing) => {
-                    // After a restore, or a dev agent's restart, indexes begin again.
-                    let is_invalidated = listing.index < index || failures > 1;
-                    if is_invalidated {
-                        changed.extend(self.with_table(kind, scope, |table| table.distrust().collect::<Vec<_>>()));
-                    }
-                    least_pause = PAUSE_FOR_EACH_ENTRY * listing.entries.len() as u32;
-                    may_block =
-                        !is_unsupported && listing.index.max(1) == index && (!blocks || began.elapsed() >= PAUSE);
-                    (index, failures) = (listing.index.max(1), 0);
-                    changed.extend(self.with_table(kind, scope, |table| table.replace_list(scope, listing)));
-                    if is_invalidated {
-                        notify(CacheEvent::Invalidated);
-                    }
-                    Ok(())
-                }
-                Err(fault) => {
-                    tracing::debug!(%fault, "the query for {kind} has failed");
-                    failures = failures.saturating_add(1);
-                    changed.extend(self.with_table(kind, scope, |table| {
-                        // Entries that can no longer be listed must not be planned with for ever.
-                        let is_lasting = fault.severity != Severity::Passing;
-                        let mut slots = if is_lasting { table.replace_list(scope, nothing(0)) } else { Vec::new() };
-                        slots.extend(table.distrust());
-                        slots
-                    }));
-                    // One failure may be a dropped connection. The next query does not block, so it tells at once.
-                    if failures == 2 {
-                        notify(CacheEvent::Invalidated);
-                    }
-                    Err(fault)
-                }
-            };
-            if outcome.as_ref().err().is_none_or(|fault| fault.severity != Severity::Passing) {
-                for slot in std::mem::take(&mut changed) {
-                    let mut address = Address::parse(kind, &slot);
-                    address.tenancy.partition.clone_from(&scope.partition);
-                    notify(CacheEvent::Changed(&address));
+            // A query blocks only right after an answer. If indexes began again in a pause, it would wait for one far ahead.
+            let mut answer = follower.list_now().await;
+            while answer.may_block {
+                answer = follower.wait_for_a_change().await;
+            }
+            sleep_until(answer.began + answer.least_pause).await;
+            let _ = timeout_at(answer.began + answer.pause, query.wanted.notified()).await;
+        }
+    }
+}
+
+struct Follower<'a, N> {
+    cache: &'a Cache,
+    kind: &'a str,
+    scope: &'a Tenancy,
+    query: &'a Query,
+    notify: &'a N,
+    index: u64,
+    failures: u32,
+    /// This also keeps the slots that were read or written before a failure, whose changes no list would show.
+    changed: Vec<Box<str>>,
+}
+
+/// How to go on after a query.
+struct Answer {
+    began: Instant,
+    may_block: bool,
+    /// The pause can be cut short for someone who waits, but not below `least_pause`.
+    pause: Duration,
+    least_pause: Duration,
+}
+
+fn nothing(index: u64) -> Listing<PackedEntry> {
+    Listing { entries: Vec::new(), index, is_filtered: false }
+}
+
+impl<N: Fn(CacheEvent)> Follower<'_, N> {
+    async fn list_now(&mut self) -> Answer {
+        let began = Instant::now();
+        self.take(self.cache.list_packed(self.kind, self.scope, 0).await, began)
+    }
+
+    /// Whoever wants a new list meanwhile gets one beside the blocking query. Dropping that would not end it in Consul,
+    /// where it would go on counting against the limit on connections.
+    async fn wait_for_a_change(&mut self) -> Answer {
+        let (began, after) = (Instant::now(), self.index);
+        let mut blocking = pin!(self.cache.list_packed(self.kind, self.scope, after));
+        let listed = loop {
+            tokio::select! {
+                biased;
+                listed = &mut blocking => break listed,
+                () = self.query.wanted.notified() => {
+                    let answer = self.list_now().await;
+                    sleep_until(answer.began + answer.least_pause).await;
                 }
             }
-            query.outcome.send_replace(Some((began, outcome)));
-            if !may_block {
-                let pause = if is_unsupported { UNSUPPORTED_PAUSE } else { PAUSE * failures.clamp(1, 10) };
-                tokio::time::sleep(least_pause.saturating_sub(began.elapsed())).await;
-                let _ = tokio::time::timeout(pause.saturating_sub(began.elapsed()), query.wanted.notified()).await;
+        };
+        if listed.as_ref().is_ok_and(|listing| self.index != after && listing.index < self.index) {
+            return Answer { began, may_block: false, pause: PAUSE, least_pause: Duration::ZERO };
+        }
+        let answer = self.take(listed, began);
+        Answer { may_block: answer.may_block && began.elapsed() >= PAUSE, ..answer }
+    }
+
+    fn take(&mut self, listed: Result<Listing<PackedEntry>, Fault>, began: Instant) -> Answer {
+        let mut answer = Answer { began, may_block: false, pause: PAUSE, least_pause: Duration::ZERO };
+        let outcome = match listed {
+            Ok(listing) => {
+                answer.least_pause = PAUSE_FOR_EACH_ENTRY * listing.entries.len() as u32;
+                answer.may_block = !self.take_list(listing);
+                Ok(())
             }
+            Err(fault) if is_unknown_kind(&fault) || is_enterprise_only(&fault) => {
+                answer.pause = UNSUPPORTED_PAUSE;
+                self.take_list(nothing(self.index));
+                Ok(())
+            }
+            Err(fault) => {
+                self.take_failure(&fault);
+                answer.pause = PAUSE * self.failures.min(10);
+                Err(fault)
+            }
+        };
+        self.query.outcome.send_replace(Some((began, outcome)));
+        answer
+    }
+
+    /// Returns whether anything has changed.
+    fn take_list(&mut self, listing: Listing<PackedEntry>) -> bool {
+        // After a restore, or a dev agent's restart, indexes begin again.
+        let is_invalidated = listing.index < self.index || self.failures > 1;
+        (self.index, self.failures) = (listing.index.max(1), 0);
+        self.cache.with_table(self.kind, self.scope, |table| {
+            if is_invalidated {
+                self.changed.extend(table.distrust());
+            }
+            self.changed.extend(table.replace_list(self.scope, listing));
+        });
+        if is_invalidated {
+            (self.notify)(CacheEvent::Invalidated);
+        }
+        let has_changed = !self.changed.is_empty();
+        self.report_changes();
+        has_changed
+    }
+
+    fn take_failure(&mut self, fault: &Fault) {
+        tracing::debug!(%fault, "the query for {} has failed", self.kind);
+        self.failures = self.failures.saturating_add(1);
+        // Entries that can no longer be listed must not be planned with for ever.
+        let is_lasting = fault.severity != Severity::Passing;
+        self.cache.with_table(self.kind, self.scope, |table| {
+            if is_lasting {
+                self.changed.extend(table.replace_list(self.scope, nothing(0)));
+            }
+            self.changed.extend(table.distrust());
+        });
+        if is_lasting {
+            self.report_changes();
+        }
+        // One failure may be a dropped connection. The next query does not block, so it tells at once.
+        if self.failures == 2 {
+            (self.notify)(CacheEvent::Invalidated);
+        }
+    }
+
+    fn report_changes(&mut self) {
+        for slot in std::mem::take(&mut self.changed) {
+            let mut address = Address::parse(self.kind, &slot);
+            address.tenancy.partition.clone_from(&self.scope.partition);
+            (self.notify)(CacheEvent::Changed(&address));
         }
     }
 }

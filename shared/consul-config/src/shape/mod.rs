@@ -9,7 +9,7 @@ mod respell;
 
 use pillion_schemas::kinds::entry::EntryKind;
 
-pub(crate) use normalize::{UnknownZeros, normalize};
+pub(crate) use normalize::{Form, normalize};
 pub use respell::respell;
 pub(crate) use respell::respell_path;
 

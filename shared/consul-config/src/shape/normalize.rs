@@ -8,22 +8,25 @@ use serde_json::Value;
 use super::{Members, Shape, respell};
 use crate::fields::Fields;
 
-/// Whether a zero matters in a field that has no shape here cannot be known.
+/// Whether a zero matters in a field that has no shape here cannot be known, so there is a form with such zeros.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum UnknownZeros {
-    Keep,
-    Drop,
+pub(crate) enum Form {
+    /// Lists keep their order.
+    Readable,
+    /// Lists whose order means nothing are sorted.
+    Sorted,
+    SortedWithUnknownZeros,
 }
 
 /// Leaves out the entry's namespace and partition where they are `implied`, and any other's where they are the entry's.
-pub(crate) fn normalize(kind: &str, fields: &Fields, implied: &Tenancy, zeros: UnknownZeros) -> Fields {
+pub(crate) fn normalize(kind: &str, fields: &Fields, implied: &Tenancy, form: Form) -> Fields {
     let own = Tenancy::of(fields).or(implied);
-    Normalizer { own: &own, zeros }.block(Members::of_entry(kind), respell(kind, fields.clone()), implied)
+    Normalizer { own: &own, form }.block(Members::of_entry(kind), respell(kind, fields.clone()), implied)
 }
 
 struct Normalizer<'a> {
     own: &'a Tenancy,
-    zeros: UnknownZeros,
+    form: Form,
 }
 
 impl Normalizer<'_> {
@@ -68,7 +71,9 @@ impl Normalizer<'_> {
             (List(item), Value::Array(items)) => items.into_iter().map(|one| self.stored(item, one)).collect(),
             (Unordered(item), Value::Array(items)) => {
                 let mut items = Vec::from_iter(items.into_iter().map(|one| self.stored(item, one)));
-                items.sort_by_cached_key(|one| (one["Name"].to_string(), one.to_string()));
+                if self.form != Form::Readable {
+                    items.sort_by_cached_key(|one| (one["Name"].to_string(), one.to_string()));
+                }
                 items.into()
             }
             (Map(item), Value::Object(pairs)) => {
@@ -96,7 +101,9 @@ impl Normalizer<'_> {
                     Fields::from_iter(pairs.into_iter().filter_map(|(key, one)| Some((key, self.unknown(one)?))));
                 (!kept.is_empty()).then(|| kept.into())
             }
-            scalar => (self.zeros == UnknownZeros::Keep || !is_zero(&scalar)).then(|| whole_if_possible(scalar)),
+            scalar => {
+                (self.form == Form::SortedWithUnknownZeros || !is_zero(&scalar)).then(|| whole_if_possible(scalar))
+            }
         }
     }
 }
