@@ -143,18 +143,20 @@ pub(super) fn other_ways_to_save(text: &str) -> Vec<Vec<u8>> {
         "Services",
     ];
     let recased = |change: fn(&str) -> String| {
+        // The keys in a proxy's `Config` and in an extension's `Arguments` are the user's own.
+        let own_keys = ["Config", "config", "Arguments"].iter().filter_map(|key| text.find(key)).min();
+        let (text, rest) = text.split_at(own_keys.unwrap_or(text.len()));
         let line = |line: &str| {
             let start = line.len() - line.trim_start_matches([' ', '\t', '"']).len();
             let word = line[start..].split(|c: char| !c.is_alphanumeric() && c != '_').next().unwrap();
-            // Some of these words are also keys in a proxy's `Config`, whose case is the user's own.
-            let is_consuls = keys.iter().any(|key| *key == word || (key.to_lowercase() == word && start < 2));
+            let is_consuls = keys.iter().any(|key| key.eq_ignore_ascii_case(word));
             if is_consuls {
                 format!("{}{}{}", &line[..start], change(word), &line[start + word.len()..])
             } else {
                 line.into()
             }
         };
-        String::from_iter(text.split_inclusive('\n').map(line)).into_bytes()
+        (String::from_iter(text.split_inclusive('\n').map(line)) + rest).into_bytes()
     };
     let crlf = text.replace("\r\n", "\n").replace('\n', "\r\n");
     let utf16 = format!("\u{feff}{crlf}").encode_utf16().flat_map(u16::to_le_bytes).collect();

@@ -11,6 +11,26 @@ use super::*;
 /// These are in the manual's list of what pillion refuses and Consul does not.
 const OWN_REFUSALS: [&str; 2] = ["a private key must not cross the bus", "appears twice"];
 
+/// Inside a list in an extension's `Arguments`, Consul's reader of HCL makes each block a list of one. Its extensions
+/// take that as the block.
+fn unlisted(value: Value) -> Value {
+    fn inside_arguments(value: Value) -> Value {
+        match value {
+            Value::Array(mut only) if only.len() == 1 && only[0].is_object() => inside_arguments(only.remove(0)),
+            other => each_part(other, |_, part| inside_arguments(part)),
+        }
+    }
+    each_part(value, |key, part| if key == "Arguments" { inside_arguments(part) } else { unlisted(part) })
+}
+
+fn each_part(value: Value, change: fn(&str, Value) -> Value) -> Value {
+    match value {
+        Value::Array(items) => items.into_iter().map(|item| change("", item)).collect(),
+        Value::Object(fields) => fields.into_iter().map(|(key, part)| (key.clone(), change(&key, part))).collect(),
+        other => other,
+    }
+}
+
 /// Tells whether Consul took the file.
 async fn theirs(world: &World, file: &str) -> Result<(), String> {
     let mut command = world.consul_command("config write");
@@ -27,8 +47,10 @@ async fn ours(world: &World, file: &str) -> Result<String, String> {
     }
     let sent = &sent.json()[0];
     let key = ["kind", "scope", "name"].map(|part| sent[part].as_str().unwrap()).join(".");
+    // Any other fault may rest on an entry that was deleted a moment ago.
+    let is_consuls = |status: &Value| status["reason"] == "NotAccepted" || status["message"].to_string().contains("; ");
     let has_answer = |status: &Value| {
-        status["generation"] == sent["generation"] && (status["state"] == "ready" || !status["reason"].is_null())
+        status["generation"] == sent["generation"] && (status["state"] != "reconciling" || is_consuls(status))
     };
     let status = world.bus.status_where(&key, has_answer).await;
     let orphaned = world.bus.send(&key, &json!({"deleted": true, "orphan": true})).await;
@@ -68,7 +90,10 @@ async fn public_files_give_what_consuls_own_command_gives() {
             }
             match (ours(&world, file).await, theirs(&reference, file).await) {
                 (Err(_), Err(_)) => continue,
-                (Ok(_), Ok(())) if stored(&world.consul).await == stored(&reference.consul).await => {
+                (Ok(_), Ok(()))
+                    if unlisted(json!(stored(&world.consul).await))
+                        == unlisted(json!(stored(&reference.consul).await)) =>
+                {
                     outcome = "the same"
                 }
                 (Err(why), Ok(())) if OWN_REFUSALS.iter().any(|words| why.contains(words)) => {

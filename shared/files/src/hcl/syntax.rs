@@ -183,7 +183,8 @@ impl<'a> Parser<'a> {
         char::from_u32(code)
     }
 
-    /// Parses what follows `<<`. With a dash, the lines lose the closing word's indentation.
+    /// Parses what follows `<<`. With a dash, the lines lose the closing word's indentation. With none, Consul keeps
+    /// that indentation at the end of the text.
     fn heredoc(&mut self) -> Result<String, Error> {
         let opened = self.line;
         let indented = self.eat("-");
@@ -195,9 +196,10 @@ impl<'a> Parser<'a> {
         while self.eat("\n") {
             let line = self.take_while(|c| c != '\n').trim_end_matches('\r');
             if line.trim() == end {
-                let margin = if indented { &line[..line.len() - line.trim_start().len()] } else { "" };
+                let indentation = &line[..line.len() - line.trim_start().len()];
+                let (margin, tail) = if indented { (indentation, "") } else { ("", indentation) };
                 let margin = if lines.iter().all(|line: &&str| line.starts_with(margin)) { margin } else { "" };
-                return Ok(lines.iter().flat_map(|line| [&line[margin.len()..], "\n"]).collect());
+                return Ok(lines.iter().flat_map(|line| [&line[margin.len()..], "\n"]).chain([tail]).collect());
             }
             lines.push(line);
         }
