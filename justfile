@@ -25,6 +25,11 @@ test-newest-nats:
 test-consul PROGRAM:
     PILLION_CONSUL={{ quote(PROGRAM) }} cargo test --workspace --test e2e
 
+# Go from one seeded set of config entries to another, with kills, on that Consul and on the planner's model
+entry-sets PROGRAM COUNT="100":
+    PILLION_TEST_SEEDS={{ COUNT }}0 cargo test --workspace --lib order::
+    PILLION_TEST_SEEDS={{ COUNT }} PILLION_CONSUL={{ quote(PROGRAM) }} cargo test --workspace --test e2e entries::order::any_set
+
 # Run 1,000 seeded claims and releases under faults; it needs root
 csi-storm CYCLES="1000" SEED="1":
     PILLION_STORM_CYCLES={{ CYCLES }} PILLION_STORM_SEED={{ SEED }} cargo test --workspace --test e2e storm:: -- --nocapture

@@ -39,7 +39,9 @@ x-ingress: &ingress
   image: pillion-ingress:${PILLION_TAG:-latest}
   command: [--datacenter, dc1]
   environment: *environment
-  volumes: ["${PILLION_STACK}/credentials/ingress:/run/credentials:ro"]
+  volumes:
+    - ${PILLION_STACK}/credentials/ingress:/run/credentials:ro
+    - ${PILLION_STACK}/secrets:/run/secrets:ro
   mem_limit: ${INGRESS_MEMORY:-80m}
   cpus: ${INGRESS_CPUS:-0.25}
 

@@ -76,6 +76,19 @@ async fn cost(entries: &[Value]) -> Cost {
     Cost { seconds, cpu_seconds, consuls_cpu_seconds, peak_mib: peak_mib(&writer) }
 }
 
+/// The time that Consul itself takes for the bare writes, in the right order.
+async fn floor(entries: &[Value]) -> f64 {
+    pillion_tls::install_provider();
+    let (world, client) =
+        (World::with_consul().await, reqwest::Client::builder().tls_certs_only([]).no_proxy().build().unwrap());
+    let (url, began) = (format!("http://{}/v1/config", world.consul.address), Instant::now());
+    for entry in entries {
+        let request = client.put(&url).bearer_auth(&world.consul.token).body(entry.to_string());
+        request.send().await.unwrap().error_for_status().unwrap();
+    }
+    began.elapsed().as_secs_f64()
+}
+
 async fn idle_requests(entries: &[Value]) -> f64 {
     let world = World::with_consul().await;
     let flags = ["--writes-per-second", "0", "--http-addr", &world.to_consul.address];
@@ -109,6 +122,8 @@ pub(crate) async fn run(report: &mut Report) {
     growth("the writer's CPU time", "s", |cost| cost.cpu_seconds, Some(12.0));
     growth("Consul's CPU time", "s", |cost| cost.consuls_cpu_seconds, None);
     growth("the writer's peak memory", "MiB", |cost| cost.peak_mib, Some(12.0));
+    let (least, most) = (floor(&some).await, floor(&many).await);
+    report.figure(&format!("1,000 to 10,000: bare writes, {least:.2} to {most:.2} s"), most / least, "x", None);
     let text = json!(many).to_string().len() as f64 / many.len() as f64;
     let each = (large.peak_mib - small.peak_mib) * 1024.0 / (many.len() - some.len()) as f64 - text / 1024.0;
     report.figure("peak memory for each further entry, beyond its text", each, "KiB", Some(4.0));

@@ -1,10 +1,12 @@
 //! A fake HTTP server, for faults and for servers that cannot be had.
 
+use std::pin::pin;
 use std::sync::Arc;
 
+use futures::StreamExt;
 use parking_lot::Mutex;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpStream};
 use tokio_util::task::AbortOnDropHandle;
 
 pub struct FakeHttp {
@@ -12,6 +14,15 @@ pub struct FakeHttp {
     pub address: String,
     requests: Arc<Mutex<Vec<String>>>,
     _server: AbortOnDropHandle<()>,
+}
+
+/// The request is empty if the client gave up between connecting and asking.
+async fn read_request(socket: TcpStream) -> (BufReader<TcpStream>, String) {
+    let (mut socket, mut request) = (BufReader::new(socket), String::new());
+    while socket.read_line(&mut request).await.unwrap_or(0) > 2 {}
+    let length = request.lines().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
+    let _ = (&mut socket).take(length.unwrap_or(0)).read_to_string(&mut request).await;
+    (socket, request)
 }
 
 impl FakeHttp {
@@ -22,15 +33,13 @@ impl FakeHttp {
         let (address, log) = (listener.local_addr().unwrap().to_string(), requests.clone());
         let own = address.clone();
         let server = tokio::spawn(async move {
-            while let Ok((socket, _)) = listener.accept().await {
-                let (mut socket, mut request) = (BufReader::new(socket), String::new());
-                while socket.read_line(&mut request).await.unwrap_or(0) > 2 {}
+            // A client may open a connection and leave it idle, which must not hold up its others.
+            let accept = async |listener: TcpListener| Some((listener.accept().await.ok()?.0, listener));
+            let mut arrivals = pin!(futures::stream::unfold(listener, accept).map(read_request).buffer_unordered(1024));
+            while let Some((mut socket, request)) = arrivals.next().await {
                 if request.is_empty() {
-                    // A client that gave up between connecting and asking.
                     continue;
                 }
-                let length = request.lines().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
-                let _ = (&mut socket).take(length.unwrap_or(0)).read_to_string(&mut request).await;
                 let (status, headers, body) = answer(&request, &own);
                 log.lock().push(request);
                 let headers: String = headers.lines().map(|line| format!("{line}\r\n")).collect();

@@ -16,12 +16,16 @@ pub(super) type Rest = Map<String, Value>;
 
 /// Gives one spelling for all that Consul takes as the same key, such as `LocalBindPort` and `local_bind_port`.
 pub fn fold_key(key: &str) -> String {
-    key.chars().filter(|c| *c != '_').map(|c| c.to_ascii_lowercase()).collect()
+    folded_letters(key).collect()
+}
+
+fn folded_letters(key: &str) -> impl Iterator<Item = char> {
+    key.chars().filter(|c| *c != '_').map(|c| c.to_ascii_lowercase())
 }
 
 /// Finds the field whose key [folds](fold_key) to `folded`.
 pub fn field<'a>(fields: &'a Rest, folded: &str) -> Option<&'a Value> {
-    fields.iter().find(|(key, _)| fold_key(key) == folded).map(|(_, value)| value)
+    fields.iter().find(|(key, _)| folded_letters(key).eq(folded.chars())).map(|(_, value)| value)
 }
 
 /// Gives one spelling to all the names that Consul takes as the same entry's.

@@ -201,6 +201,7 @@ impl Listener {
             let checked = check_spelling(&route.rest, &["Name", "Hosts"]).and_then(|()| {
                 check_visible(&route.name)?;
                 Tenancy::check(&route.rest)?;
+                super::envoy_rules::check(&route.rest)?;
                 Invalid::unless(!is_tcp || !route.is_wildcard(), || {
                     "a tcp listener cannot take the service `*`".into()
                 })?;

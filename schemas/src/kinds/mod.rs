@@ -3,6 +3,7 @@
 pub mod claim;
 mod consul_shape;
 pub mod entry;
+mod envoy_rules;
 pub mod image;
 pub mod ingress;
 pub mod node;

@@ -6,7 +6,7 @@ use pillion_consul_config::fields::{Fields, set_tenancy};
 use pillion_consul_config::marks::mark_secrets;
 use pillion_consul_config::{Address, EntryId, ImpliedTenancy, respell};
 use pillion_schemas::kinds::Tenancy;
-use pillion_schemas::kinds::entry::{Entry, EntryResult, EntrySpec, kind_of, name_of};
+use pillion_schemas::kinds::entry::{Entry, EntryKind, EntryResult, EntrySpec, kind_of, name_of};
 use pillion_schemas::kinds::ingress::{ENTRY_KIND, Ingress, IngressResult, IngressSpec, Protocol};
 use pillion_schemas::{Change, Desired, Invalid, Key, Kind};
 use serde::de::DeserializeOwned;
@@ -123,4 +123,9 @@ fn config_entry(Address { kind, tenancy, name }: Address, fields: Fields) -> Con
     // Before 1.11, Consul ignores a partition in the query. In the entry, it is refused.
     set_tenancy(&mut fields, &tenancy);
     ConfigEntry { kind, name, meta, tenancy, fields, ..ConfigEntry::default() }
+}
+
+/// Lists the kinds that a resource can declare.
+pub(crate) fn writable_kinds() -> impl Iterator<Item = &'static str> {
+    EntryKind::KNOWN.iter().filter(|kind| **kind != EntryKind::BoundApiGateway).map(|kind| kind.name())
 }

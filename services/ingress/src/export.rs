@@ -5,11 +5,13 @@ use std::collections::BTreeSet;
 use pillion_consul::{ConfigEntry, Consul, is_unknown_kind};
 use pillion_consul_config::secrets;
 use pillion_consul_config::{essentials, marks, qualified, without_default};
-use pillion_schemas::kinds::entry::{Entry, EntryKind};
+use pillion_schemas::kinds::entry::Entry;
 use pillion_schemas::kinds::ingress::{ENTRY_KIND, Ingress};
 use pillion_schemas::kinds::{Tenancy, is_reserved_meta_key};
 use pillion_schemas::{Fault, Kind, Name, Segment};
 use serde_json::{Map, Value, json};
+
+use crate::declaration::writable_kinds;
 
 /// Gives the kind and the name of the resource for an entry. The name is `NAME` for an ingress gateway and `KIND.NAME`
 /// for any other, or the nearest one that a resource can have.
@@ -39,8 +41,8 @@ pub struct Found {
 /// Lists the entries of every kind that pillion knows and that a resource can declare.
 pub async fn find_all(consul: &Consul, primary: &Segment) -> Result<Found, Fault> {
     let mut found = Found { entries: Vec::new(), is_filtered: false };
-    for kind in EntryKind::KNOWN.iter().filter(|kind| **kind != EntryKind::BoundApiGateway) {
-        match consul.config_entries(primary.as_str(), kind.name()).await {
+    for kind in writable_kinds() {
+        match consul.config_entries(primary.as_str(), kind).await {
             Err(fault) if is_unknown_kind(&fault) => {}
             listed => {
                 let listing = listed?;

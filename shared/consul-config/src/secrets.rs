@@ -72,9 +72,10 @@ fn paths(entry: &ConfigEntry) -> Vec<String> {
 /// Tells whether a message, which may have been cut short, has some part of the secret.
 pub fn is_quoted_in(message: &str, secret: &str) -> bool {
     const TELLING_LENGTH: usize = 8;
-    // Consul's own words about a key may have those of its PEM header.
-    let [message, secret] =
-        [message, secret].map(|text| text.to_lowercase().replace("private key", "").replace("certificate", ""));
+    let [message, secret] = [message, secret].map(|text| {
+        // Consul's own words about a key may have those of its PEM header, and it escapes what it quotes.
+        text.to_lowercase().replace("private key", "").replace("certificate", "").replace('\\', "")
+    });
     let length = secret.len().clamp(1, TELLING_LENGTH);
     let parts = HashSet::<&[u8]>::from_iter(secret.as_bytes().windows(length));
     message.as_bytes().windows(length).any(|part| parts.contains(part))
@@ -108,6 +109,7 @@ mod tests {
     fn a_secret_is_found_in_a_message_that_was_cut_short() {
         assert!(is_quoted_in("cannot parse \"0f0e0d0c-0b...", "0f0e0d0c-0b0a-4908"));
         assert!(is_quoted_in("invalid mode \"pin\"", "pin"));
+        assert!(is_quoted_in(r#"invalid duration "hunter2\"SEC\\RET""#, r#"hunter2"SEC\RET"#));
         assert!(!is_quoted_in("private key does not match public key", "-----BEGIN PRIVATE KEY-----\nMIIE"));
     }
 }

@@ -6,7 +6,7 @@ use pillion_schemas::kinds::{self, field, fold_key};
 use pillion_schemas::text::nearest;
 use serde_json::Value;
 
-const RESOURCE_KEYS: [&str; 4] = ["scope", "spec", "deleted", "configentries"];
+const RESOURCE_KEYS: [&str; 5] = ["scope", "spec", "deleted", "configentries", "configentry"];
 /// Beside a name, one of these shows an entry whose `Kind` is missing or misspelt.
 const ENTRY_KEYS: [&str; 13] = [
     "protocol",
@@ -88,6 +88,7 @@ mod tests {
             (json!({"kind": "ingres", "name": "edge"}), false),
             (json!({"Kind": "service_defaults", "Name": "web"}), false),
             (json!({"Knd": "service-defaults", "Name": "web", "Protocol": "http"}), false),
+            (json!({"config_entry": {"bootstrap": []}}), false),
             (json!("kin"), false),
         ] {
             assert_eq!(is_foreign_item(&item, false), is_foreign, "{item}");

@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 use std::fmt::Display;
 
-use pillion_schemas::{Change, Fault, Invalid, Key, Kind, Warning};
+use pillion_schemas::{Change, Fault, Invalid, Key, Kind, Severity, Warning};
+use tokio::sync::Semaphore;
 
 use crate::Waker;
 
@@ -22,6 +23,10 @@ pub trait Reconciler: Send + Sync + 'static {
 
     /// One pass may apply this many plans before the world counts as not converging.
     const ROUNDS: usize = 4;
+    /// Beyond this many, a slow pass holds back new ones. Set it only if all passes wait for one and the same server.
+    const MOST_SLOW_PASSES: usize = Semaphore::MAX_PERMITS;
+    /// How grave it is that another resource holds an identity which this one wants.
+    const CONFLICT: Severity = Severity::Stalled;
 
     /// Names the outside objects that a spec stands for, such as a service's id.
     ///

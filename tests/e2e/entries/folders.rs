@@ -21,7 +21,7 @@ kind: Service
 metadata: {name: api}
 spec: {ports: [{port: 80}]}
 ---
-apiVersion: consul.hashicorp.com/v1alpha1
+apiVersion: consul.hashicorp.io/v1alpha1
 kind: ServiceSplitter
 metadata: {name: api, namespace: shop}
 spec:

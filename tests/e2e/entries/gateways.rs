@@ -77,6 +77,33 @@ async fn two_routes_on_a_tcp_listener_and_a_missing_certificate_are_not_ready_an
     }
 }
 
+/// Consul takes the two together, calls the route bound, and from then on sends the gateway nothing.
+#[tokio::test]
+async fn a_service_that_shares_a_rule_gets_no_splitter_in_either_order() {
+    let (world, _writer) = start().await;
+    if lacks_api_gateways(&world) {
+        return;
+    }
+    let splitter =
+        json!({"Kind": "service-splitter", "Name": "b", "Splits": [{"Weight": 50, "Service": "a"}, {"Weight": 50}]});
+    let (shared, alone) = (http_route("web", &["a", "b"]), http_route("web", &["b"]));
+    for entry in
+        [defaults("a", "http"), defaults("b", "http"), front(json!([listener("web", 80, "http")])), shared.clone()]
+    {
+        apply_until(&world, &entry, "ready").await;
+    }
+    assert_has(&apply_until(&world, &splitter, "EntryBlocked").await["message"], "a rule of its own");
+    assert_eq!(world.consul.get("config/service-splitter").await, json!([]));
+    apply_until(&world, &alone, "ready").await;
+    until_state(&world, &splitter, "ready").await;
+    assert_has(&apply_until(&world, &shared, "EntryBlocked").await["message"], "a rule of its own");
+
+    world.bus.delete_and_wait(&key(&splitter)).await;
+    until_state(&world, &shared, "ready").await;
+    world.consul.put("config", &splitter).await;
+    assert_has(&until_state(&world, &shared, "NotAccepted").await["message"], "`b` is split both");
+}
+
 /// The test does what Consul's controller would.
 #[tokio::test]
 async fn on_the_fake_a_route_is_ready_only_with_conditions_that_fit_this_version() {
@@ -128,6 +155,7 @@ async fn migrate_prints_what_does_the_same_and_lists_all_that_does_not() {
     cli(&world, "validate -f -", &printed).await.exits(0);
 
     consul.api.put("config", &json!({"Kind": "service-router", "Name": "api"})).await;
+    consul.api.put("config", &json!({"Kind": "service-resolver", "Name": "api", "RequestTimeout": "2m0s"})).await;
     let api = json!({"Name": "api", "MaxConnections": 9, "ResponseHeaders": {"Remove": ["x"]}, "Newer": true});
     let listeners = json!([{"Port": 80, "Protocol": "http", "Services": [api, {"Name": "*"}]}, {"Port": 81, "Protocol": "grpc", "Services": [{"Name": "rpc"}]}]);
     let run = migrate(
@@ -137,6 +165,7 @@ async fn migrate_prints_what_does_the_same_and_lists_all_that_does_not() {
     .exits(1);
     for gap in [
         "service-router of `api`",
+        "`RequestTimeout` in the service-resolver of `api`",
         "`Defaults`",
         "`MaxConnections` of `api`",
         "`ResponseHeaders`",

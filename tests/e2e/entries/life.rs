@@ -57,6 +57,18 @@ async fn an_entry_and_an_ingress_cannot_fight_and_one_inherits_from_the_other_wi
 }
 
 #[tokio::test]
+async fn resources_that_swap_their_entries_never_stall_and_no_entry_is_ever_absent() {
+    let (world, _writer) = start().await;
+    let resource = |(name, service)| json!({"kind": "entry", "scope": "dc1", "name": name, "spec": {"entry": defaults(service, "http")}});
+    for services in [["p", "q", "x"], ["q", "p", "x"], ["x", "r", "q"]] {
+        let all = Value::from_iter(["one", "two", "three"].into_iter().zip(services).map(resource));
+        cli(&world, "apply -f - --wait", all).await.exits(0);
+    }
+    assert_eq!(world.to_consul.count("DELETE /v1/"), 1);
+    assert_eq!(world.consul.get("config/service-defaults").await.as_array().unwrap().len(), 3);
+}
+
+#[tokio::test]
 async fn an_entry_outranks_manage_protocols_and_they_hand_the_defaults_to_each_other() {
     let (world, writer) = start().await;
     let managing = |protocol| json!({"manage_protocols": true, "entry": {"listeners": [{"port": 80, "protocol": protocol, "services": [{"name": "api"}]}]}});

@@ -1,5 +1,6 @@
 //! Config entries of every kind, as `entry` resources and as the files that people keep.
 
+mod envoy;
 mod folders;
 mod gateways;
 mod ingress_files;

@@ -11,7 +11,7 @@ use serde_json::Value;
 pub use known::EntryKind;
 
 use super::consul_shape::{Rest, check_entry_meta, check_visible, field, fold_key};
-use super::{ConsulName, Kind, Tenancy, is_default};
+use super::{ConsulName, Kind, Tenancy, envoy_rules, is_default};
 use crate::text::quote;
 use crate::{Invalid, Key, Reason, SecretName, Segment, Warning, decode};
 
@@ -34,8 +34,11 @@ impl Kind for Entry {
 
     fn warnings(spec: &EntrySpec) -> Vec<Warning> {
         let kind = kind_of(&spec.entry.clone().into());
+        if EntryKind::of(&kind) != EntryKind::Other {
+            return Vec::new();
+        }
         let is_slip = |known: &&EntryKind| (1..=2).contains(&strsim::damerau_levenshtein(known.name(), &kind));
-        let meant = EntryKind::KNOWN.iter().find(is_slip).filter(|_| EntryKind::of(&kind) == EntryKind::Other);
+        let meant = EntryKind::KNOWN.iter().find(is_slip);
         let doubt =
             |meant: &EntryKind| format!("the kind {} is unknown; did you mean `{}`?", quote(&kind), meant.name());
         Vec::from_iter(meant.map(|meant| Warning::new(Reason::Unsupported, doubt(meant))))
@@ -137,6 +140,10 @@ fn check_entry(fields: &Rest) -> Result<(), Invalid> {
         let text = |value: Value| value.as_str().map_or_else(|| value.to_string(), Into::into);
         let meta: Rest = decode::typed(meta).map_err(|e| e.within("Meta"))?;
         check_entry_meta(&meta.into_iter().map(|(key, value)| (key, text(value))).collect())?;
+    }
+    use EntryKind::{HttpRoute, IngressGateway, Intentions, Router, Splitter};
+    if matches!(kind, Router | Splitter | Intentions | IngressGateway | HttpRoute) {
+        envoy_rules::check(fields)?;
     }
     let is_key = |key: &str| kind == EntryKind::InlineCertificate && fold_key(key) == "privatekey";
     match fields.iter().find(|(key, value)| (is_key(key) && !value.is_null()) || holds_private_key(&value.to_string()))

@@ -24,14 +24,15 @@ pub(super) fn entries_in(object: &Fields) -> Option<Vec<Placed<Fields>>> {
             .flat_map(|(at, list)| list.into_iter().map(move |(path, entry)| (format!("items[{at}].{path}"), entry)));
         return Some(Vec::from_iter(all)).filter(|all| !all.is_empty());
     }
-    if !text("apiversion").starts_with(GROUP) {
+    // A slip in the rest of the group's name must not make an entry pass for another program's object.
+    if !text("apiversion").starts_with("consul") {
         return None;
     }
     let kinds = || EntryKind::KNOWN.iter().map(|kind| kind.name()).chain([RATE_LIMIT]);
     let given = text("kind");
     let placed = match kinds().find(|kind| kind.replace('-', "") == given) {
         Some(kind) => ("spec".into(), entry(kind, object)),
-        None if is_something_else(&given) => return None,
+        None if is_something_else(&given) || !text("apiversion").starts_with(GROUP) => return None,
         None => {
             let meant = nearest(&given, kinds()).map(|kind| format!("; is it a {kind}?")).unwrap_or_default();
             ("kind".into(), Err(Invalid::new(format!("no config entry has this kind{meant}"))))

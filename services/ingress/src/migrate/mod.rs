@@ -39,7 +39,7 @@ pub async fn plan(consul: &Consul, primary: &Segment, name: &str) -> Result<Opti
     let facts = Facts::of(&EntryId::of(gateway), gateway);
     for service in std::collections::BTreeSet::from_iter(facts.links()).into_iter().filter(|id| !id.is_wildcard()) {
         let address = service.address();
-        for kind in [SERVICE_DEFAULTS, EntryKind::Router.name()] {
+        for kind in [SERVICE_DEFAULTS, EntryKind::Router.name(), EntryKind::Resolver.name()] {
             behind.extend(consul.within(&address.tenancy).config_entry(primary.as_str(), kind, &address.name).await?.0);
         }
     }

@@ -16,20 +16,16 @@ use crate::export::{self, resource_for};
 
 const TENANCY: [&str; 2] = ["Namespace", "Partition"];
 
-/// `behind` has the service-defaults and the routers of the gateway's services.
+/// `behind` has the service-defaults, the routers and the resolvers of the gateway's services.
 pub(super) fn translate(datacenter: &Segment, gateway: &ConfigEntry, behind: Vec<ConfigEntry>) -> Migration {
     let mut rest = essentials(gateway);
     let tenancy = take_all(&mut rest, &TENANCY);
     let mut translator = Translator { datacenter, name: &gateway.name, tenancy, migration: Migration::default() };
-    let (defaults, routers): (Vec<_>, _) = behind.into_iter().partition(|entry| entry.kind == SERVICE_DEFAULTS);
+    let (defaults, routing): (Vec<_>, _) = behind.into_iter().partition(|entry| entry.kind == SERVICE_DEFAULTS);
     // Defaults that `manage_protocols` made would be nobody's once the ingress is gone.
     let is_managed = |entry: &ConfigEntry| entry.meta(marks::OWNER).is_some() && marks::resource(entry).is_none();
     translator.migration.resources = export::resources(datacenter, defaults.into_iter().filter(is_managed).collect());
-    for router in routers {
-        let service = quote(&router.name);
-        translator
-            .gap(format!("an API gateway does not follow the service-router of {service}; add its routes as rules"));
-    }
+    translator.migration.gaps.extend(routing.iter().filter_map(routing_gap));
 
     let shared_tls = block(rest.remove("TLS"));
     let listeners = Vec::from_iter(items(rest.remove("Listeners").as_ref()).cloned());
@@ -48,6 +44,18 @@ pub(super) fn translate(datacenter: &Segment, gateway: &ConfigEntry, behind: Vec
         translator.add(EntryKind::ApiGateway, &gateway.name, json!({"Listeners": listeners, "Meta": meta}));
     }
     translator.migration
+}
+
+fn routing_gap(entry: &ConfigEntry) -> Option<String> {
+    let service = quote(&entry.name);
+    match EntryKind::of(&entry.kind) {
+        EntryKind::Router => {
+            Some(format!("an API gateway does not follow the service-router of {service}; add its routes as rules"))
+        }
+        _ => essentials(entry).contains_key("RequestTimeout").then(|| {
+            format!("an API gateway ignores the `RequestTimeout` in the service-resolver of {service}, and waits 15 s; from Consul 1.17, give its rule a `TimeoutFilter`")
+        }),
+    }
 }
 
 fn block(value: Option<Value>) -> Fields {

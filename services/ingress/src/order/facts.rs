@@ -97,6 +97,8 @@ pub(crate) struct Listener {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Route {
     pub(crate) services: Vec<EntryId>,
+    /// These are the services that share a rule with another.
+    pub(crate) weighted: Vec<EntryId>,
     /// Each parent is a gateway and the name of a listener, which is empty for all that fit.
     pub(crate) parents: Vec<(EntryId, String)>,
     pub(crate) hostnames: Vec<String>,
@@ -285,8 +287,10 @@ impl Names {
     fn route(&self, top: &Value) -> Route {
         let services = items(top.get("Rules")).chain([top]).flat_map(|block| items(block.get("Services")));
         let parent = |one: &Value| (self.reference(one, EntryKind::ApiGateway), text(one, "SectionName").into());
+        let shared = items(top.get("Rules")).filter(|rule| items(rule.get("Services")).count() > 1);
         Route {
             services: services.map(|service| self.service(service)).collect(),
+            weighted: shared.flat_map(|rule| items(rule.get("Services"))).map(|one| self.service(one)).collect(),
             parents: items(top.get("Parents")).map(parent).collect(),
             hostnames: items(top.get("Hostnames")).filter_map(Value::as_str).map(Into::into).collect(),
         }

@@ -21,5 +21,6 @@ mod view;
 pub(crate) use facts::Facts;
 pub(crate) use graph::{Graph, Progress, Wish};
 pub(crate) use next::{Decision, Verdict, Wait, next};
+pub(crate) use problem::{Cause, Problem};
 pub(crate) use stage::{Move, Obstacle, Texts, stage};
 pub(crate) use view::View;

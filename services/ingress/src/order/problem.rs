@@ -38,6 +38,8 @@ pub(crate) enum Cause {
     /// The subject leads to this service, whose discovery chain has a problem of its own.
     BrokenChain(EntryId),
     Missing(EntryId),
+    /// This service shares a route's rule and has a splitter too. Consul then makes no configuration for the whole gateway.
+    SplitTwice(EntryId),
     /// An ingress gateway and a terminating one have the same name.
     Clash(EntryId),
     PermissiveForbidden,
@@ -54,6 +56,8 @@ pub(super) enum Force {
     Refused,
     /// Consul takes the change, and then something that worked stops.
     Breaks,
+    /// The same, even for a new entry: what stops is beside it.
+    BreaksOthers,
     /// The change is only better made later.
     Premature,
 }
@@ -62,6 +66,7 @@ impl Problem {
     pub(super) fn force(&self) -> Force {
         match &self.cause {
             Cause::Opens(_) => Force::Refused,
+            Cause::SplitTwice(_) => Force::BreaksOthers,
             Cause::Missing(id) if matches!(id.kind, EntryKind::ApiGateway | EntryKind::SamenessGroup) => {
                 Force::Premature
             }
@@ -84,7 +89,7 @@ impl Problem {
             Cause::Protocol { service, .. }
             | Cause::HttpPermissions { service, .. }
             | Cause::Subset { service, .. } => Some(service),
-            Cause::ExternalSni(service) | Cause::BrokenChain(service) => Some(service),
+            Cause::ExternalSni(service) | Cause::BrokenChain(service) | Cause::SplitTwice(service) => Some(service),
             Cause::Exported(service) | Cause::Opens(service) => Some(service),
             Cause::Loop | Cause::Missing(_) | Cause::Clash(_) | Cause::PermissiveForbidden => None,
         }
@@ -95,33 +100,40 @@ impl Problem {
         let is_protocol = matches!(self.cause, Cause::Protocol { .. } | Cause::HttpPermissions { .. });
         Fault::awaited(if is_protocol { Reason::ProtocolMismatch } else { Reason::EntryBlocked }, self.to_string())
     }
+
+    /// `is` tells whether the problem is there now, or would come with a change.
+    pub(crate) fn describe(&self, is: &str) -> String {
+        let (subject, service) = (&self.subject, self.service().map(EntryId::quoted).unwrap_or_default());
+        match &self.cause {
+            Cause::Protocol { has, needs, .. } if subject.kind == EntryKind::IngressGateway => {
+                format!("{service} {is} {has}, and the gateway {} has it behind {needs}", subject.quoted())
+            }
+            Cause::Protocol { has, needs, .. } => format!("{service} {is} {has}, and {subject} needs {needs}"),
+            Cause::HttpPermissions { has, source, .. } => {
+                format!("{service} {is} {has}, and the intention from {} to it has HTTP permissions", source.quoted())
+            }
+            Cause::Subset { subset, .. } => {
+                format!("{subject} needs the subset {} in the service-resolver {service}", quote(subset))
+            }
+            Cause::Loop => format!("{subject} would send requests round in a circle"),
+            Cause::ExternalSni(_) => format!("{service} would have an `ExternalSNI`, which {subject} cannot go with"),
+            Cause::BrokenChain(_) => format!("{subject} leads to {service}, whose routing would not work"),
+            Cause::Missing(needed) => format!("{subject} needs {needed}"),
+            Cause::SplitTwice(_) => format!(
+                "{service} {is} split both by its service-splitter and by a rule of {subject}, which stops the whole gateway; give it a rule of its own"
+            ),
+            Cause::Clash(other) => format!("{subject} cannot have the same name as {other}"),
+            Cause::PermissiveForbidden => {
+                format!("{subject} needs `AllowEnablingPermissiveMutualTLS` in the mesh entry")
+            }
+            Cause::Exported(_) => format!("{service} is exported to a peer, so its requests cannot be sent there"),
+            Cause::Opens(_) => format!("requests would get through to {service} that are denied before and after"),
+        }
+    }
 }
 
 impl fmt::Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (subject, service) = (&self.subject, self.service().map(EntryId::quoted).unwrap_or_default());
-        match &self.cause {
-            Cause::Protocol { has, needs, .. } if subject.kind == EntryKind::IngressGateway => {
-                write!(f, "{service} would be {has}, and the gateway {} has it behind {needs}", subject.quoted())
-            }
-            Cause::Protocol { has, needs, .. } => write!(f, "{service} would be {has}, and {subject} needs {needs}"),
-            Cause::HttpPermissions { has, source, .. } => {
-                let source = source.quoted();
-                write!(f, "{service} would be {has}, and the intention from {source} to it has HTTP permissions")
-            }
-            Cause::Subset { subset, .. } => {
-                write!(f, "{subject} needs the subset {} in the service-resolver {service}", quote(subset))
-            }
-            Cause::Loop => write!(f, "{subject} would send requests round in a circle"),
-            Cause::ExternalSni(_) => write!(f, "{service} would have an `ExternalSNI`, which {subject} cannot go with"),
-            Cause::BrokenChain(_) => write!(f, "{subject} leads to {service}, whose routing would not work"),
-            Cause::Missing(needed) => write!(f, "{subject} needs {needed}"),
-            Cause::Clash(other) => write!(f, "{subject} cannot have the same name as {other}"),
-            Cause::PermissiveForbidden => {
-                write!(f, "{subject} needs `AllowEnablingPermissiveMutualTLS` in the mesh entry")
-            }
-            Cause::Exported(_) => write!(f, "{service} is exported to a peer, so its requests cannot be sent there"),
-            Cause::Opens(_) => write!(f, "requests would get through to {service} that are denied before and after"),
-        }
+        f.write_str(&self.describe("would be"))
     }
 }

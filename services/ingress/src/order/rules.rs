@@ -47,6 +47,7 @@ fn obstacles(before: View, after: View, id: &EntryId, subjects: &BTreeSet<EntryI
         let counts = |problem: &Problem| match problem.force() {
             Force::Refused => true,
             _ if has(before, problem) => false,
+            Force::BreaksOthers => true,
             Force::Breaks if is_sound(before, subject) => true,
             Force::Breaks | Force::Premature => !has(View::target(before.graph), problem),
         };
@@ -178,6 +179,9 @@ impl Checker<'_> {
         };
         let fits = |protocol: &str| protocol == needs || (needs != TCP && protocol != TCP && has_listener(protocol));
         route.services.iter().for_each(|service| self.leads_to(service, needs, |chain| fits(&chain.protocol)));
+        for service in &route.weighted {
+            self.check(|reader| reader.get(&service.of_kind(Splitter)).map(|_| Cause::SplitTwice(service.clone())));
+        }
     }
 }
 

@@ -11,7 +11,7 @@ use pillion_schemas::text::quote;
 use serde_json::Value;
 
 use crate::order::facts::{Listener, Route, TCP};
-use crate::order::{Facts, Graph, View, rules};
+use crate::order::{Cause, Facts, Graph, Problem, View, rules};
 
 #[derive(Debug, Default, PartialEq)]
 pub(crate) enum Judgement {
@@ -65,7 +65,9 @@ pub(super) fn grounds(graph: &Graph, id: &EntryId) -> Vec<EntryId> {
     let facts = graph.current(id);
     let named = facts.iter().flat_map(|facts| facts.links()).chain([id]);
     let bound = named.clone().filter(|one| one.kind == EntryKind::ApiGateway).map(bound_of);
-    named.cloned().chain(bound).chain([id.global(EntryKind::ProxyDefaults)]).collect()
+    let splitters =
+        named.clone().filter(|one| one.kind == EntryKind::ServiceDefaults).map(|one| one.of_kind(EntryKind::Splitter));
+    named.cloned().chain(bound).chain(splitters).chain([id.global(EntryKind::ProxyDefaults)]).collect()
 }
 
 fn bound_of(gateway: &EntryId) -> EntryId {
@@ -74,10 +76,14 @@ fn bound_of(gateway: &EntryId) -> EntryId {
 
 fn broken_rule(graph: &Graph, id: &EntryId) -> Option<String> {
     // Versions of Consul differ in whether defaults that name no protocol inherit one.
-    let is_uncertain = |service| Facts::defaults(graph.current(service)).is_some_and(|own| own.protocol.is_none());
+    let is_uncertain =
+        |service: &EntryId| Facts::defaults(graph.current(service)).is_some_and(|own| own.protocol.is_none());
     let problems = rules::problems(View::current(graph), id, false);
-    let problem = problems.iter().find(|problem| !problem.service().is_some_and(is_uncertain))?;
-    Some(problem.to_string().replace(" would be ", " is "))
+    let is_certain = |problem: &&Problem| {
+        matches!(problem.cause, Cause::SplitTwice(_)) || !problem.service().is_some_and(is_uncertain)
+    };
+    let problem = problems.iter().find(is_certain)?;
+    Some(problem.describe("is"))
 }
 
 fn gateway_flaw(graph: &Graph, id: &EntryId, listeners: &[Listener]) -> Option<String> {

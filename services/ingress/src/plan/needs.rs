@@ -49,10 +49,6 @@ impl Needs {
         let (operations, is_ordered) = self.next();
         operations.iter().filter(|_| is_ordered).map(|operation| seen.id_of_operation(operation)).collect()
     }
-
-    pub(crate) fn sets_a_protocol(&self) -> bool {
-        self.writes.iter().any(|operation| matches!(operation, Operation::SetProtocol(_)))
-    }
 }
 
 impl Seen {

@@ -16,7 +16,7 @@ pub(crate) struct Surroundings {
     /// This resource declares the same entry, and came first.
     pub(super) rival: Option<Arc<Key>>,
     /// These managed services need their protocols written.
-    pub(super) lacking: Vec<EntryId>,
+    pub(crate) lacking: Vec<EntryId>,
     pub(crate) disagreement: Option<Disagreement>,
     /// Nothing has a use for the defaults of these services any more.
     pub(super) unneeded: Vec<EntryId>,

@@ -7,7 +7,7 @@ use pillion_consul_config::fields::{items, text};
 use pillion_consul_config::marks::{Echo, MessageMark, secret_fields};
 use pillion_consul_config::secrets;
 use pillion_consul_config::{Address, EntryId, Freshness, fingerprint, is_same};
-use pillion_runtime::{Goal, Want};
+use pillion_runtime::Goal;
 use pillion_schemas::{Fault, Key, Reason, Stamp};
 use secrecy::ExposeSecret;
 use tokio::time::{Instant, sleep, sleep_until};
@@ -46,8 +46,6 @@ impl Writer {
             Step::ReportRewind(shown) => Err(self.report_rewind(key, shown)),
             Step::RecordOwnership(owned) => self.store.set_owned(key, owned).await,
             Step::Wait { writes } => {
-                // Thousands may wait at once, and the next round reads afresh.
-                (seen.goal.want, seen.current, seen.defaults) = (Want::Gone(None), None, Default::default());
                 sleep(self.limit.reserve(writes, Instant::now())).await;
                 self.with_history(key, |history| history.reserved_until = Some(Instant::now() + RESERVATION));
                 Ok(())

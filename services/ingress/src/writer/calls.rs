@@ -6,6 +6,7 @@ use std::convert::Infallible;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use pillion_bus::Bus;
+use pillion_consul::ConfigEntry;
 use pillion_consul_config::Freshness;
 use pillion_runtime::{Goal, Want};
 use pillion_schemas::{Change, Fault, Key, Reason};
@@ -80,11 +81,11 @@ impl Writer {
             imagined.extend(goal.wanted().cloned().map(|wanted| (goal.key, wanted)));
         }
         // An entry that its resource gives up in the same apply is handed over, and is no conflict.
-        let giver = seen.current.as_ref().and_then(|current| self.marked_key(current).zip(Some(seen.id_of(current))));
-        let gives_up = |(key, id): (Key, _)| {
-            wishes.iter().any(|(other, theirs)| *other == key && theirs.contains(&(Clone::clone(&id), Wish::Deletion)))
+        let is_given_up = |entry: &ConfigEntry| {
+            let (holder, deletion) = (self.marked_key(entry), (seen.id_of(entry), Wish::Deletion));
+            wishes.iter().any(|(key, theirs)| holder.as_ref() == Some(key) && theirs.contains(&deletion))
         };
-        if giver.is_some_and(gives_up)
+        if seen.current.as_ref().is_some_and(is_given_up)
             && let Want::Present(wanted) = &mut seen.goal.want
         {
             (wanted.adopt, seen.is_declared_twice) = (true, false);

@@ -13,7 +13,7 @@ use super::read::Source;
 use crate::declaration::Declaration;
 use crate::identity::Identity;
 use crate::plan::conditions::Judgement;
-use crate::plan::{self, Needs, Pacing, Seen, Turn};
+use crate::plan::{self, Pacing, Seen, Turn};
 
 /// Messages that are sent together come closer than this.
 pub(super) const QUIET_TIME: Duration = Duration::from_millis(250);
@@ -30,19 +30,21 @@ impl Writer {
         // The cache may show that nothing is to be done, but every step and every fault rests on a fresh read.
         let rests_on_others = matches!(seen.turn, Turn::Stage(_))
             || seen.spare_defaults().next().is_some()
-            || Needs::of(&seen).is_ok_and(|needs| needs.sets_a_protocol() && !is_waiting(&seen))
+            || (!seen.surroundings.lacking.is_empty() && !is_waiting(&seen))
             || seen.surroundings.disagreement.as_ref().is_some_and(|disagreement| disagreement.resource.is_none());
         if rests_on_others {
             self.read_surroundings(&mut seen, Freshness::Current).await?;
         }
-        if rests_on_others || (source == Source::Cache && !is_converged(&seen) && !is_waiting(&seen)) {
+        let mut is_done = is_converged(&seen);
+        if rests_on_others || (source == Source::Cache && !is_done && !is_waiting(&seen)) {
             let is_partial = seen.is_partial;
             seen = self.read(seen.goal, Source::Consul).await?;
             seen.is_partial = is_partial;
             // Nothing is awaited from here on, so no other pass can come between the turn and the first step.
             self.take_turn(&mut seen, began);
+            is_done = is_converged(&seen);
         }
-        if is_converged(&seen) {
+        if is_done {
             scan.unrecorded.lock().remove(&seen.goal.key);
             self.evict(&seen.goal);
         }

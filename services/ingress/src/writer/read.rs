@@ -17,7 +17,7 @@ use pillion_schemas::{Fault, Key, Kind};
 use secrecy::ExposeSecret;
 
 use super::{BASIC_KINDS, Writer};
-use crate::declaration::Declaration;
+use crate::declaration::{Declaration, writable_kinds};
 use crate::identity::Identity;
 use crate::plan::Seen;
 
@@ -43,11 +43,6 @@ fn by_id(entries: Vec<ConfigEntry>) -> BTreeMap<EntryId, ConfigEntry> {
 /// A Consul that has no such kind, namespace or partition has no such entry.
 pub(super) fn empty_if_unsupported<T: Default>(read: Result<T, Fault>) -> Result<T, Fault> {
     empty_if_enterprise_only(read).or_else(|fault| if is_unknown_kind(&fault) { Ok(T::default()) } else { Err(fault) })
-}
-
-/// Lists the kinds that a resource may have written.
-pub(super) fn writable_kinds() -> impl Iterator<Item = &'static str> {
-    EntryKind::KNOWN.iter().filter(|kind| **kind != EntryKind::BoundApiGateway).map(|kind| kind.name())
 }
 
 /// Makes the reads all at once, and keeps the entries that exist.

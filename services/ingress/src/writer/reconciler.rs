@@ -27,7 +27,7 @@ impl<K: Declaring> EntryReconciler<K> {
     }
 }
 
-// What was seen and the futures are boxed, so that the thousands of passes that may wait for the rate limit are small.
+// What was seen and the futures are boxed, so that a pass that waits for the rate limit is small.
 impl<K: Declaring> Reconciler for EntryReconciler<K> {
     type Kind = K;
     type Seen = Box<Seen>;
@@ -36,6 +36,10 @@ impl<K: Declaring> Reconciler for EntryReconciler<K> {
     /// A change of protocol under a new name, its clean-up and some lost races take nine rounds. Each of those may
     /// follow a wait for the rate limit, and four more store state.
     const ROUNDS: usize = 2 * 9 + 4;
+    /// More would only queue for Consul or for the rate limit, each with its entry in memory.
+    const MOST_SLOW_PASSES: usize = 128;
+    /// The message that frees the entry may be on its way, as when files are applied together.
+    const CONFLICT: Severity = Severity::Awaited;
 
     fn identities(&self, key: &Key, spec: &K::Spec) -> BTreeSet<String> {
         Identity::all(key, &K::declaration(key, spec, &self.0.cache.implied_tenancy()))

@@ -21,7 +21,8 @@ use pillion_schemas::{Fault, Key, Kind, Reason, Severity, Stamp};
 use tokio::sync::{Notify, watch};
 
 use super::Writer;
-use super::read::{empty_if_unsupported, writable_kinds};
+use super::read::empty_if_unsupported;
+use crate::declaration::writable_kinds;
 use crate::identity::Identity;
 use crate::order::Facts;
 use crate::plan::protocols::is_only_our_protocol;

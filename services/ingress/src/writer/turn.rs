@@ -3,13 +3,14 @@
 use std::collections::BTreeSet;
 
 use pillion_consul_config::EntryId;
+use pillion_runtime::Want;
 use pillion_schemas::{Fault, Key, Reason, digest};
 use tokio::time::Instant;
 
 use super::Writer;
 use super::texts::Sources;
 use crate::change::{self, Change, Position};
-use crate::order::{self, Decision, Graph, Obstacle, Progress, Verdict, Wait};
+use crate::order::{self, Decision, Graph, Obstacle, Progress, Verdict, Wait, Wish};
 use crate::plan::{Needs, Seen, Surroundings, Turn, lost_message};
 
 fn busy(id: &EntryId) -> Fault {
@@ -20,8 +21,9 @@ impl Writer {
     pub(super) fn take_turn(&self, seen: &mut Seen, began: Instant) {
         let key = seen.goal.key.clone();
         seen.history = self.with_history(&key, |history| history.clone());
+        let wishes = self.wishes(seen);
         self.with_graph(|graph| {
-            graph.declare(&key, seen.wishes());
+            graph.declare(&key, wishes);
             seen.surroundings = Surroundings::of(graph, seen);
             // The other side of a disagreement may not know of it yet.
             let peer = seen.surroundings.disagreement.as_ref().and_then(|disagreement| disagreement.resource.as_ref());
@@ -33,6 +35,19 @@ impl Writer {
             graph.set_awaited(&key, Vec::from_iter(awaited));
         });
         self.take_pace(seen, began);
+    }
+
+    /// A resource that gives up an old entry while it waits for its new one still wants that, and may inherit it.
+    fn wishes(&self, seen: &Seen) -> Vec<(EntryId, Wish)> {
+        let (key, mut wishes) = (&seen.goal.key, seen.wishes());
+        if seen.goal.wanted().is_none()
+            && let Some(Want::Present(next)) = self.records.of(key).intent(key, &seen.implied)
+        {
+            let mut more = next.wishes(&seen.implied);
+            more.retain(|(id, _)| wishes.iter().all(|(other, _)| other != id));
+            wishes.extend(more);
+        }
+        wishes
     }
 
     fn decide(&self, graph: &mut Graph, seen: &Seen, awaited: &mut BTreeSet<EntryId>) -> Turn {

@@ -123,6 +123,8 @@ fn to_json(node: &Node, dialect: Dialect) -> Result<Value, syntax::Error> {
                 first.extend(more);
                 first.into()
             }
+            // Nothing is lost by a line that is repeated.
+            (Some(first), new) if first == new && matches!(node.shape, Shape::Scalar(_)) => new,
             _ => return Err((node.line, format!("the key {} appears twice", quote(key)))),
         };
         map.insert(key.clone(), joined);
@@ -145,7 +147,7 @@ mod tests {
     fn what_consul_takes_is_read() {
         let text = r#"
             # one
-            service { // two
+            service { name = "web" // two
               name = "web", "port" = 0x50 /* three */
               connect { sidecar_service { proxy { upstreams { destination_name = "db" }
                 config = { a = "${HOST_IP}:${x("y")}\t\u00e9", services { n = -1.5 }, b = <<-EOT

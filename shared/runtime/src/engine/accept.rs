@@ -62,7 +62,11 @@ impl<R: Reconciler> Engine<R> {
         }
         resources.inbox.settle(id, record.latest());
         let goal = Goal { key, want, stale: &record.held - &wanted };
-        Ok(Some(Accepted { record, goal, conflict: taken.err() }))
+        let conflict = taken.err().map(|mut fault| {
+            fault.severity = R::CONFLICT;
+            fault
+        });
+        Ok(Some(Accepted { record, goal, conflict }))
     }
 
     pub(super) fn implicit_record(&self, key: &Key, message: MessageId) -> Option<Record<SpecOf<R>>> {

@@ -20,6 +20,7 @@ use std::sync::Arc;
 
 use futures::future::BoxFuture;
 use pillion_schemas::Kind;
+use tokio::sync::Semaphore;
 
 use intake::Received;
 pub(crate) use intake::WatchEvent;
@@ -33,6 +34,7 @@ pub(crate) struct Engine<R: Reconciler> {
     pub(crate) resources: Arc<Resources<R::Kind>>,
     pub(crate) runtime: Runtime,
     pub(crate) leadership: Leadership,
+    pub(crate) slow_permits: Arc<Semaphore>,
 }
 
 impl<R: Reconciler> Engine<R> {

@@ -20,7 +20,7 @@ use crate::reconciler::SpecOf;
 use crate::store::StoreError;
 use crate::{Reconciler, Waker};
 
-/// A pass that takes longer than this says `reconciling`, and gives up its permit.
+/// A pass that takes longer than this says `reconciling`, and trades its permit for a slow one.
 const SLOW: Duration = Duration::from_millis(500);
 /// A record that could not be written is tried again after a backoff.
 const RETRY: Requeue = Requeue::Backoff(State::Reconciling);
@@ -64,7 +64,7 @@ impl<R: Reconciler> Engine<R> {
             match tokio::time::timeout(SLOW, &mut acting).await {
                 Ok(acted) => acted,
                 Err(_) => {
-                    drop(permit);
+                    let _permit = self.slow_permits.clone().try_acquire_owned().unwrap_or(permit);
                     let (acted, ()) = futures::join!(acting, self.report_working(id, &accepted.record));
                     acted
                 }

@@ -16,7 +16,7 @@ use pillion_schemas::kinds::node::Node;
 use pillion_schemas::{Kind, Segment};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::sync::{Notify, watch};
+use tokio::sync::{Notify, Semaphore, watch};
 
 use crate::engine::{AnyEngine, Engine, WatchEvent};
 use crate::leadership::{Leadership, Term};
@@ -123,6 +123,7 @@ impl Manager {
     pub fn reconcile<R: Reconciler>(&mut self, resources: Arc<Resources<R::Kind>>, reconciler: R) {
         let (filter, consumer) = (resources.filter.clone(), names::desired(R::Kind::NAME, &self.scope));
         let engine = Arc::new(Engine {
+            slow_permits: Semaphore::new(R::MOST_SLOW_PASSES).into(),
             reconciler,
             resources,
             runtime: self.runtime.clone(),
