@@ -45,7 +45,7 @@ pub(crate) enum Obstacle {
     Wait(Wait),
     /// This entry would have to be set aside, and no resource declares it.
     Foreign(EntryId),
-    NoWay(Problem),
+    NoWay(Box<Problem>),
 }
 
 impl Obstacle {
@@ -242,7 +242,7 @@ impl Planner<'_> {
                 }
             }
             if self.moves.len() == moves_before {
-                return Err(Obstacle::NoWay(first));
+                return Err(Obstacle::NoWay(first.into()));
             }
         }
         self.make(step);

@@ -106,7 +106,7 @@ impl Mesh {
             Verdict::Go { .. } => Ok(vec![Move::Finish(id)]),
             Verdict::Deadlock(members) => stage(&self.graph, Some(&key), members, self),
             Verdict::Wait(wait) => Err(Obstacle::Wait(wait)),
-            Verdict::Invalid { problem, .. } => Err(Obstacle::NoWay(problem)),
+            Verdict::Invalid { problem, .. } => Err(Obstacle::NoWay(problem.into())),
             Verdict::Busy(_) => unreachable!(),
         };
         if let Err(Obstacle::Wait(wait)) = &moves {

@@ -24,6 +24,9 @@ use crate::preview::{Preview, Request, Sent, address};
 
 const MOST_AT_ONCE: usize = 16;
 
+/// The goal that a message would set, and the spec that it would replace.
+type Replacement = (Goal<Declaration>, Option<Declaration>);
+
 impl Writer {
     pub(super) async fn serve_calls(&self, bus: &Bus) -> Infallible {
         let Ok(mut calls) = bus.listen(&address(self.cache.primary.as_str())).await else {
@@ -49,8 +52,8 @@ impl Writer {
         }
     }
 
-    /// Gives the goal that the message would set, and the spec that it would replace. An orphan has no goal.
-    fn goal_of(&self, sent: &Sent) -> Result<Option<(Goal<Declaration>, Option<Declaration>)>, Fault> {
+    /// An orphan has no goal.
+    fn goal_of(&self, sent: &Sent) -> Result<Option<Replacement>, Fault> {
         let implied = self.cache.implied_tenancy();
         let (key, change) =
             decode(sent, &implied).map_err(|invalid| Fault::stalled(Reason::InvalidMessage, invalid.to_string()))?;
