@@ -21,6 +21,9 @@ use crate::address::{Address, list_scope};
 const PAUSE: Duration = Duration::from_millis(200);
 /// A long list gets a longer pause, or the cost of writing many entries would grow with the square of their number.
 const PAUSE_FOR_EACH_ENTRY: Duration = Duration::from_micros(300);
+/// More changes than this in one list show that many entries are being written. The next list then comes later still.
+const BULK_CHANGES: usize = 20;
+const BULK_PAUSE_FACTOR: u32 = 5;
 /// A kind or a scope that Consul does not have is asked for this rarely.
 const UNSUPPORTED_PAUSE: Duration = Duration::from_secs(60);
 
@@ -205,7 +208,11 @@ impl<N: Fn(CacheEvent)> Follower<'_, N> {
         let outcome = match listed {
             Ok(listing) => {
                 answer.least_pause = PAUSE_FOR_EACH_ENTRY * listing.entries.len() as u32;
-                answer.may_block = !self.take_list(listing);
+                let changes = self.take_list(listing);
+                answer.may_block = changes == 0;
+                if changes > BULK_CHANGES {
+                    answer.pause = PAUSE.max(answer.least_pause * BULK_PAUSE_FACTOR);
+                }
                 Ok(())
             }
             Err(fault) if is_unknown_kind(&fault) || is_enterprise_only(&fault) => {
@@ -223,8 +230,8 @@ impl<N: Fn(CacheEvent)> Follower<'_, N> {
         answer
     }
 
-    /// Returns whether anything has changed.
-    fn take_list(&mut self, listing: Listing<PackedEntry>) -> bool {
+    /// Returns how many entries have changed.
+    fn take_list(&mut self, listing: Listing<PackedEntry>) -> usize {
         // After a restore, or a dev agent's restart, indexes begin again.
         let is_invalidated = listing.index < self.index || self.failures > 1;
         (self.index, self.failures) = (listing.index.max(1), 0);
@@ -237,9 +244,9 @@ impl<N: Fn(CacheEvent)> Follower<'_, N> {
         if is_invalidated {
             (self.notify)(CacheEvent::Invalidated);
         }
-        let has_changed = !self.changed.is_empty();
+        let changes = self.changed.len();
         self.report_changes();
-        has_changed
+        changes
     }
 
     fn take_failure(&mut self, fault: &Fault) {

@@ -84,9 +84,10 @@ impl Table {
         for entry in entries {
             let Some((name, answered)) = entry.name_and_tenancy() else { continue };
             let slot: Box<str> = slot(scope.namespace.as_ref().and(answered.namespace.as_deref()), &name).into();
-            if old.remove(&slot).as_ref() != Some(&entry) {
-                changed.push(slot.clone());
-            }
+            // Keeping the old copy lets the whole new list be freed in one piece.
+            let unchanged = old.remove_entry(&slot).filter(|(_, known)| *known == entry);
+            changed.extend(unchanged.is_none().then(|| slot.clone()));
+            let (slot, entry) = unchanged.unwrap_or((slot, entry));
             self.listed.insert(slot, entry);
         }
         changed.extend(old.into_keys());
