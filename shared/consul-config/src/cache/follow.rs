@@ -23,7 +23,7 @@ const PAUSE: Duration = Duration::from_millis(200);
 const PAUSE_FOR_EACH_ENTRY: Duration = Duration::from_micros(300);
 /// More changes than this in one list show that many entries are being written. The next list then comes later still.
 const BULK_CHANGES: usize = 20;
-const BULK_PAUSE_FACTOR: u32 = 5;
+const BULK_PAUSE_FACTOR: u32 = 2;
 /// A kind or a scope that Consul does not have is asked for this rarely.
 const UNSUPPORTED_PAUSE: Duration = Duration::from_secs(60);
 
