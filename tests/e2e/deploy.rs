@@ -71,14 +71,20 @@ async fn every_metric_in_the_rules_and_the_dashboard_is_served() {
     let mut world = World::new().await;
     let csi = Csi::start(&mut world).await;
     world.bus.apply_until(Csi::KEY, &Csi::spec(Form::First), "ready").await;
-    // One that nothing serves, and one with a warning.
+    // One that nothing serves, and one that gets a warning from being fought over.
     world.bus.apply("image.nowhere.envoy", &json!({})).await;
     world.agent.start().await.unwrap();
-    let listener = json!({"port": 8443, "protocol": "http", "services": [{"name": "web", "hosts": ["web.test"]}]});
-    world.bus.apply("ingress.dc1.edge", &json!({"entry": {"listeners": [listener]}, "manage_protocols": true})).await;
+    let defaults = |protocol| json!({"Kind": "service-defaults", "Name": "web", "Protocol": protocol});
     let mut others = Vec::new();
     for name in ["ingress", "node", "monitor"] {
         others.push(world.service(name, &[name]).up().await);
+    }
+    world.bus.apply_until("entry.dc1.web", &json!({"entry": defaults("http")}), "ready").await;
+    let is_repaired = async || world.consul.get("config/service-defaults/web").await["Protocol"] == "http";
+    while world.bus.status("entry.dc1.web").await.unwrap()["warnings"][0]["reason"] != "Contested" {
+        world.consul.put("config", &defaults("tcp")).await;
+        pillion_tests::until("the repair", is_repaired).await;
+        world.bus.status_where("entry.dc1.web", |status| status["state"] == "ready").await;
     }
     others.push(world.service("nomad", &["nomad", "--nomad-addr", "127.0.0.1:1"]));
     others.last_mut().unwrap().start();
