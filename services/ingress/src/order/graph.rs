@@ -186,7 +186,7 @@ impl Graph {
         // An entry that is as declared shares its facts with the declaration.
         let facts = if self.target(id) == facts { self.target(id) } else { facts };
         self.change(id, |node| (node.current, node.modify_index) = (facts, modify_index));
-        Vec::from_iter(self.wishes(id).iter().map(|(key, _)| key.clone())).iter().for_each(|key| self.recheck(key));
+        self.recheck_resources_of(id);
         if is_news {
             self.announce(id);
         }
@@ -276,6 +276,10 @@ impl Graph {
             concerned.extend(wishes.filter(|(_, wish)| matches!(wish, Wish::Protocol(_))).map(|(key, _)| key.clone()));
         }
         concerned.iter().for_each(|key| self.recheck(key));
+    }
+
+    pub(crate) fn recheck_resources_of(&mut self, id: &EntryId) {
+        Vec::from_iter(self.wishes(id).iter().map(|(key, _)| key.clone())).iter().for_each(|key| self.recheck(key));
     }
 
     pub(crate) fn recheck(&mut self, key: &Arc<Key>) {

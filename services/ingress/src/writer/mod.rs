@@ -97,7 +97,7 @@ impl Writer {
         }
         async move {
             let notify = |event: CacheEvent| match event {
-                CacheEvent::Changed(address) => self.update_graph(address),
+                CacheEvent::Changed(address) => self.take_change(address),
                 CacheEvent::Invalidated => self.records.wake_all(),
             };
             tokio::select! {
@@ -134,6 +134,16 @@ impl Writer {
     /// A resource that is left alone must not hold up others. Its entry still does.
     fn withdraw(&self, key: &Key) {
         self.with_graph(|graph| graph.declare(key, Vec::new()));
+    }
+
+    fn take_change(&self, address: &Address) {
+        self.update_graph(address);
+        // Another address may have shown the graph this change first, while a pass still read the old entry at this one.
+        let id = self.cache.implied_tenancy().id(address);
+        let has_several_addresses = !id.address().tenancy.is_unset();
+        if has_several_addresses {
+            self.with_graph(|graph| graph.recheck_resources_of(&id));
+        }
     }
 
     /// Gives the graph what the cache now has at this address.
