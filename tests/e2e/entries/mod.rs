@@ -93,7 +93,14 @@ async fn stored(consul: &ConsulApi) -> EntrySet {
 
 /// Writes or deletes each entry, again and again until Consul has taken them all.
 async fn by_hand(consul: &ConsulApi, method: reqwest::Method, entries: &EntrySet) {
-    let mut left = Vec::from_iter(entries.values());
+    // Once a tcp service is exported, Consul lets nothing redirect it, so that entry is written last.
+    let is_last = |entry: &&Value| method == reqwest::Method::PUT && entry["Kind"] == "exported-services";
+    let (last, first) = entries.values().partition(is_last);
+    until_taken(consul, &method, first).await;
+    until_taken(consul, &method, last).await;
+}
+
+async fn until_taken(consul: &ConsulApi, method: &reqwest::Method, mut left: Vec<&Value>) {
     while !left.is_empty() {
         let (before, mut words) = (left.len(), String::new());
         for entry in std::mem::take(&mut left) {
