@@ -3,15 +3,13 @@
 use pillion_tests::{FakeEnterprise, FakeHttp, Service, World, assert_has, until};
 use serde_json::{Value, json};
 
+use crate::entries::writer;
+
 const EDGE: &str = "ingress.dc1.edge";
 const OTHER: &str = "ingress.dc1.other";
 const GATEWAY: &str = "ingress-gateway";
 const DEFAULTS: &str = "service-defaults";
 const NONE: [&str; 0] = [];
-
-fn writer(world: &World) -> Service {
-    world.service("ingress", &["ingress", "--datacenter", "dc1", "--writes-per-second", "0"])
-}
 
 async fn start(variables: &[(&str, &str)]) -> (World, FakeEnterprise, Service) {
     let (world, consul) = (World::new().await, FakeEnterprise::start().await);

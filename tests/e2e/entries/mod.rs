@@ -13,11 +13,11 @@ use pillion_tests::entry_sets::{EntrySet, key_of};
 use pillion_tests::{ConsulApi, Run, Service, World, http, skipped};
 use serde_json::{Value, json};
 
-fn writer(world: &World) -> Service {
+pub(crate) fn writer(world: &World) -> Service {
     world.service("ingress", &["ingress", "--datacenter", "dc1", "--writes-per-second", "0"])
 }
 
-async fn start() -> (World, Service) {
+pub(crate) async fn start() -> (World, Service) {
     let world = World::with_consul().await;
     let writer = writer(&world).up().await;
     (world, writer)

@@ -5,20 +5,12 @@ use std::path::PathBuf;
 use pillion_tests::{ConsulApi, FakeEnterprise, Service, World, assert_has, eventually, skipped, until};
 use serde_json::{Value, json};
 
+use crate::entries::{start, writer};
+
 const EDGE: &str = "ingress.dc1.edge";
 const OTHER: &str = "ingress.dc1.other";
 const RULES: &str = r#"operator = "write" service_prefix "" { policy = "write" }"#;
 const NONE: [&str; 0] = [];
-
-fn writer(world: &World) -> Service {
-    world.service("ingress", &["ingress", "--datacenter", "dc1", "--writes-per-second", "0"])
-}
-
-async fn start() -> (World, Service) {
-    let world = World::with_consul().await;
-    let writer = writer(&world).up().await;
-    (world, writer)
-}
 
 async fn restart(world: &World, writer: &mut Service) {
     writer.kill();
