@@ -184,8 +184,18 @@ impl Service {
         self.passes(6).await;
     }
 
+    /// The same for the kind of `key` alone, since another kind's passes do not show that one of this kind has ended.
+    pub async fn more_passes_over(&self, key: &str) {
+        let (kind, _) = key.split_once('.').unwrap();
+        self.until_counted(&format!("pillion_pass_duration_seconds_count{{kind=\"{kind}\""), 6).await;
+    }
+
     pub async fn passes(&self, count: u8) {
-        let passes = async || self.metric("pillion_pass_duration_seconds_count").await;
+        self.until_counted("pillion_pass_duration_seconds_count", count).await;
+    }
+
+    async fn until_counted(&self, series: &str, count: u8) {
+        let passes = async || self.metric(series).await;
         let before = passes().await;
         until("more passes", async || passes().await >= before + f64::from(count)).await;
     }

@@ -78,9 +78,9 @@ async fn reach<S: Subject>(world: &World, subject: &S, form: Option<Form>) -> Va
 
 /// Passes go on, and write nothing: not to the world, and not to the bus.
 async fn stays<S: Subject>(world: &World, subject: &mut S, form: Form) {
-    subject.services()[0].more_passes().await;
+    subject.services()[0].more_passes_over(S::KEY).await;
     let before = (subject.changes(world), world.bus.write_marks().await);
-    subject.services()[0].more_passes().await;
+    subject.services()[0].more_passes_over(S::KEY).await;
     assert_eq!((subject.changes(world), world.bus.write_marks().await), before);
     subject.check(world, Some(form)).await.unwrap();
 }

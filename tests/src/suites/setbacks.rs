@@ -13,7 +13,7 @@ const STREAMS: [&str; 3] = ["PILLION_DESIRED", "KV_pillion_state", "KV_pillion_s
 /// The world is still as `form` left it, and the status asks for a new message.
 async fn is_kept<S: Subject>(world: &World, subject: &mut S, form: Option<Form>) -> Value {
     world.bus.status_where(S::KEY, |status| status["reason"] == "Rewound").await;
-    subject.services()[0].more_passes().await;
+    subject.services()[0].more_passes_over(S::KEY).await;
     subject.check(world, form).await.unwrap();
     let status = world.bus.status(S::KEY).await.unwrap();
     assert_eq!([&status["state"], &status["reason"]], ["stalled", "Rewound"]);
@@ -118,7 +118,7 @@ pub async fn damaged_records<S: Subject>() {
                     .ok_or(logs)
             })
             .await;
-            subject.services()[0].more_passes().await;
+            subject.services()[0].more_passes_over(S::KEY).await;
             world.bus.reaches(S::KEY, generation, "ready").await;
             subject.check(&world, Some(First)).await.unwrap();
             reach(&world, &subject, None).await;
