@@ -124,7 +124,7 @@ stack *ARGUMENTS:
     @cargo build --quiet -p pillion-stack
     @$([[ $EUID == 0 ]] || echo sudo --preserve-env --set-home) env "PATH=$PATH" {{ target }}/debug/pillion-stack "$@"
 
-# Run the benchmarks, or some of: latency, scale, idle, churn, images, bootstrap, reasons, run, relays, init, csi, ingress, entries, fleet, failover, limits, nomad, workloads
+# Run the benchmarks, or some of: latency, scale, idle, churn, images, bootstrap, reasons, run, relays, init, csi, claims, ingress, entries, fleet, failover, limits, nomad, workloads
 bench *NAMES: build
     cargo build --profile bench-driver -p pillion-tests --bins
     PILLION_BENCH_PROGRAMS={{ target }}/{{ triple }}/dist {{ target }}/bench-driver/pillion-bench {{ NAMES }}

@@ -161,8 +161,24 @@ reasons! {
             => "Correct what the message names: a route's parent, listener or hostnames, a service's protocol, or a gateway's certificate",
     }
     Volumes {
-        VolumeUnknown: "The claim names a volume that is not declared, or is being deleted"
-            => "Apply the `volume` resource, with the plugin's id as its scope",
+        VolumeUnknown: "The claim names a volume that is not declared, has not been made yet, or is being deleted"
+            => "Apply the `volume` resource, with the plugin's id as its scope, or see that resource's status",
+        VolumeMissing: "The plugin says that it has no volume with this id"
+            => "Correct `external_id`. If pillion made the volume and something else has deleted it, delete the resource and apply it again",
+        VolumeUnchecked: "A warning: the plugin cannot say whether the volume exists"
+            => "Claim it to find out",
+        VolumeAbnormal: "A warning: the plugin reports that the volume is in a bad condition; the message carries its words"
+            => "See the plugin's log, and the storage's own tools",
+        ExpansionPending: "The volume can finish growing only on a node. It is a warning if the storage has grown, and only the file system is left"
+            => "Claim the volume",
+        PluginUnable: "The plugin does not offer what the spec needs, such as expansion, an access mode or a mount group"
+            => "Change the spec as the message says, or switch the feature on in the plugin",
+        OutsideTopology: "The claim's node is not in a zone, or other place, from which the volume can be reached"
+            => "Claim the volume on a node that has the labels in the message",
+        NodeFull: "The node has as many of the plugin's volumes as the plugin allows"
+            => "Release another claim on that node, or use another node",
+        NotReadOnly: "The claim is read-only, and the plugin has published it writable. It is a warning, unless another node may write meanwhile"
+            => "Make sure that nothing writes there, or use a plugin that keeps to read-only",
         VolumeInUse: "Other claims hold the volume"
             => "Release or delete the claims that the message names",
         PluginUnreachable: "The CSI plugin's socket does not answer. Nothing is unmounted or detached meanwhile"
@@ -176,14 +192,14 @@ reasons! {
         StillMounted: "The plugin was asked to unmount the volume, and the mount table still shows it. Nothing is detached meanwhile"
             => "Stop what uses the mount (`fuser -vm PATH`), or unmount it by hand",
         MountNotShared: "The plugin says that it has mounted the volume, and the node does not see the mount"
-            => "Give the plugin the node's `--root` at the same path, with shared mount propagation (`:rshared`, or `Bidirectional`)",
+            => "Give the plugin the node's `--root` with shared mount propagation (`:rshared`, or `Bidirectional`). If it sees that at another path, set `--plugin-path`",
         PathNotAllowed: "The paths in `existing` are not ones that the node may release"
             => "Correct the paths, or add their directory to the node's `--existing-root`",
         UnexplainedMount: "A warning: a node has a mount under its `--root` that no claim explains. It is left alone"
             => "Unmount it by hand, or release it with a claim's `existing`",
         UnexplainedAttachment: "A warning: the plugin says that the volume is attached to a node where no claim holds it. It is left alone"
             => "Release it with a claim's `existing`, or detach it with the storage's own tools",
-        DetachAssumed: "A warning: the plugin never confirmed the detach, and `assume_detached` let the claim go"
+        DetachAssumed: "A warning: the plugin never confirmed a step of the release, and `assume_detached` let the claim go"
             => "Check in the storage's own tools that the volume is detached, then delete the claim",
     }
     Workloads {

@@ -3,6 +3,7 @@
 mod bare;
 mod bootstrap;
 mod cgroup;
+mod claims;
 mod csi;
 mod entries;
 mod failover;
@@ -47,6 +48,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("relays", |report| Box::pin(relay::many_in_the_service(report))),
     ("init", |report| Box::pin(init::run(report))),
     ("csi", |report| Box::pin(csi::run(report))),
+    ("claims", |report| Box::pin(claims::run(report))),
     ("ingress", |report| Box::pin(ingress::run(report))),
     ("entries", |report| Box::pin(entries::run(report))),
     ("fleet", |report| Box::pin(fleet::run(report))),

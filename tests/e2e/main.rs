@@ -39,6 +39,7 @@ mod repair;
 mod replicas;
 mod resolver;
 mod runtime;
+mod storage;
 mod storm;
 mod terminal;
 mod upgrade;

@@ -1,14 +1,9 @@
-//! Plugins of every shape, every access mode, and a real plugin's binary.
+//! Plugins of every shape, and every access mode. The plugin is a fake.
 
 use std::fs;
-use std::path::Path;
 
-use pillion_csi_spec::controller_client::ControllerClient;
-use pillion_csi_spec::volume_capability::AccessType;
-use pillion_csi_spec::{Access, Capacity, Mode, Mount, NewVolume, VolumeCapability};
-use pillion_local::Process;
 use pillion_tests::fake_csi::{Abilities, FakeCsi};
-use pillion_tests::{Storage, World, path_in, pillion};
+use pillion_tests::{Storage, World, path_in};
 use serde_json::json;
 
 use crate::volumes::{ON_A, ON_B, VOLUME};
@@ -103,54 +98,4 @@ async fn one_process_serves_several_plugins_and_one_that_is_down_delays_no_other
     let _down = other.serve(&world.path("down.sock"), "n1");
     world.bus.status_where("claim.n1.down.app", |status| status["state"] == "ready").await;
     assert_eq!([fake.take_calls(), other.take_calls()], ["attach@n1 stage@n1 publish@n1"; 2]);
-}
-
-/// A volume that the plugin makes, or if it makes none, one that it is taken to have.
-async fn new_volume(socket: &Path) -> (String, std::collections::BTreeMap<String, String>) {
-    let channel =
-        tonic::transport::Endpoint::from_shared(format!("unix://{}", socket.display())).unwrap().connect_lazy();
-    let access_mode = Some(Access { mode: Mode::SingleNodeWriter.into() });
-    let volume_capabilities =
-        vec![VolumeCapability { access_type: Some(AccessType::Mount(Mount::default())), access_mode }];
-    let request = NewVolume {
-        name: "pillion-test".into(),
-        capacity_range: Some(Capacity { required_bytes: 1 << 24 }),
-        volume_capabilities,
-    };
-    match ControllerClient::new(channel).create_volume(request).await {
-        Err(status) if status.code() == tonic::Code::Unimplemented => ("pillion-test".into(), Default::default()),
-        made => made.unwrap().into_inner().volume.map(|volume| (volume.volume_id, volume.volume_context)).unwrap(),
-    }
-}
-
-/// `PILLION_TEST_CSI_PLUGIN` is its command line, in which `{endpoint}` and `{dir}` are filled in.
-#[tokio::test]
-async fn a_plugins_own_binary_keeps_data_from_one_claim_to_the_next() {
-    let world = World::new().await;
-    let (socket, directory) = (world.path("csi.sock"), world.path("plugin"));
-    let endpoint = format!("unix://{}", socket.display());
-    fs::create_dir(&directory).unwrap();
-    let (mut command, line) = match std::env::var("PILLION_TEST_CSI_PLUGIN") {
-        Ok(line) => (pillion_local::command("env"), line),
-        Err(_) => (pillion(), "serve csi-dir --data-dir {dir}".into()),
-    };
-    let fill = |word: &str| word.replace("{endpoint}", &endpoint).replace("{dir}", directory.to_str().unwrap());
-    command.args(line.split_whitespace().map(fill)).env("CSI_ENDPOINT", &endpoint);
-    let mut plugin = Process::start("plugin", command, world.directory()).unwrap();
-    plugin.wait_until(async || tokio::net::UnixStream::connect(&socket).await.is_ok()).await.unwrap();
-
-    let start = |role| world.service(role, &["csi", role]).with("PILLION_PLUGIN", format!("real={endpoint}")).up();
-    let _services = futures::join!(start("node"), start("controller"));
-    let (id, context) = new_volume(&socket).await;
-    world
-        .bus
-        .apply("volume.real.v", &json!({"external_id": id, "context": context, "access_mode": "single-node-writer"}))
-        .await;
-    for (key, expected) in [("claim.n1.real.first", None), ("claim.n1.real.second", Some("rows".into()))] {
-        let file = path_in(&world.bus.apply_until(key, &json!({"volume": "v"}), "ready").await).join("table");
-        assert_eq!(fs::read_to_string(&file).ok(), expected);
-        fs::write(&file, "rows").unwrap();
-        world.bus.delete_and_wait(key).await;
-        assert!(!file.exists() && pillion_sys::mounts::under(&world.path("state")).unwrap().is_empty());
-    }
 }

@@ -46,7 +46,7 @@ async fn node_is_off_stalls_while_the_node_answers_and_lapses_when_it_starts_aga
     s.world.bus.status_where(ON_A, |status| status["message"].to_string().contains("node agent answers")).await;
 
     // The new boot is stuck in its unpublish when it too goes silent. Nobody has said that this one is off.
-    s.plugin.set_fate(|call| (call.name == "unpublish").then_some(Twist::Answer(Code::Internal)));
+    s.plugin.set_fate(|call| (call.name == "unpublish").then_some(Twist::Answer(Code::Unavailable)));
     s.boot("a", "a").await;
     s.world.bus.reaches(ON_A, generation, "PluginError").await;
     drop(agent);

@@ -96,8 +96,13 @@ impl Service {
     }
 
     pub fn with(mut self, variable: &str, value: impl ToString) -> Self {
-        self.variables.insert(variable.into(), value.to_string());
+        self.set(variable, value);
         self
+    }
+
+    /// For the next start.
+    pub fn set(&mut self, variable: &str, value: impl ToString) {
+        self.variables.insert(variable.into(), value.to_string());
     }
 
     pub fn command(&self) -> Command {

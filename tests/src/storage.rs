@@ -44,11 +44,9 @@ impl Storage {
             world.write(&format!("{name}.boot"), "0");
             let inside = |file: &str| world.path(&format!("{name}.{file}")).display().to_string();
             let service = world
-                .service(
-                    name,
-                    &["csi", "node", "--node", name, "--root", &inside("root"), "--state-dir", &inside("state")],
-                )
+                .service(name, &["csi", "node", "--node", name, "--state-dir", &inside("state")])
                 .with("NATS_URL", &to_nats.address)
+                .with("PILLION_ROOT", inside("root"))
                 .with("PILLION_PLUGIN", format!("disk=unix://{}", inside("sock")))
                 .with("PILLION_EXISTING_ROOT", world.path("foreign").display())
                 .with("PILLION_BOOT_ID_FILE", inside("boot"));

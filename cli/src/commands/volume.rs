@@ -17,7 +17,8 @@ pub(crate) enum Volume {
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   pillion volume detach disk shop-db pi4
-  pillion volume detach disk shop-db pi4 --node-is-off")]
+  pillion volume detach disk shop-db pi4 --node-is-off
+  pillion volume detach disk shop-db pi4 --assume-detached")]
 pub(crate) struct Detach {
     #[command(flatten)]
     detachment: Detachment,
@@ -45,8 +46,9 @@ impl Detach {
             let risk = format!("it may go on writing beside the next node, which corrupts `{volume}`");
             self.confirm.ask(&format!("If `{node}` is still running, {risk}."), node.as_str())?;
         } else if self.detachment.assume_detached {
+            let risk = "It may stay attached there, and a call that is still under way may yet mount it";
             let warning =
-                format!("`{volume}` will be taken for detached from `{node}`, though the plugin says otherwise.");
+                format!("`{volume}` will be taken for detached from `{node}`, whatever the plugin says. {risk}.");
             self.confirm.ask(&warning, node.as_str())?;
         }
         let applied = self.detachment.apply(&client, &claims, &releases, self.timeout).await;

@@ -59,7 +59,7 @@ pub struct ClaimSpec {
     /// With `want: released`: declares that the node is powered off, so the volume can be detached without it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub node_is_off: bool,
-    /// With `want: released`: take the plugin's NOT_FOUND to a detach for a success, as for a machine that was deleted.
+    /// With `want: released`: go on with the release whatever the plugin answers, once the node has nothing of the claim mounted.
     #[serde(default, skip_serializing_if = "is_default")]
     pub assume_detached: bool,
     /// With `want: released`: the `target_path`, and any `staging_path`, of a mount that another program made. It is released once.

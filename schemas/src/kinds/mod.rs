@@ -10,6 +10,7 @@ pub mod node;
 mod platform;
 pub mod proxy;
 mod reference;
+mod size;
 mod tenancy;
 pub mod volume;
 pub mod workload;
@@ -20,6 +21,7 @@ use serde_json::Value;
 pub use consul_shape::{ConsulName, field, fold_key, fold_name, is_reserved_meta_key, is_zero, parse_bool};
 pub use platform::Platform;
 pub use reference::{Digest, Reference};
+pub use size::Size;
 pub use tenancy::{Tenancy, TenancyName};
 
 use crate::desired::Envelope;

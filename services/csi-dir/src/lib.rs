@@ -1,10 +1,11 @@
 //! `pillion-csi-dir`: a CSI plugin whose volumes are directories, for trying pillion and testing it.
 //!
 //! One process is controller and node, and several that share `--data-dir` act as several nodes. `grpc` takes the
-//! calls, and `volumes` does the work.
+//! calls, `volumes` does the controller's work, and `mounting` the node's.
 #![doc(hidden)]
 
 mod grpc;
+mod mounting;
 mod volumes;
 
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
@@ -27,9 +28,12 @@ pub struct Args {
     /// The socket to listen on
     #[arg(long, env = "CSI_ENDPOINT", value_name = "unix:///PATH", value_parser = pillion_csi_spec::socket_path)]
     endpoint: PathBuf,
-    /// Volumes are the directories in DIR/volumes. One that is missing is made at its first use
+    /// Volumes are the directories in DIR/volumes. One that is missing is made at its first use, unless --strict is given
     #[arg(long, env = "PILLION_DATA_DIR", value_name = "DIR")]
     data_dir: PathBuf,
+    /// Answer NOT_FOUND for a volume that nobody has made, and for a node that has never used DIR, as CSI demands
+    #[arg(long, env = "PILLION_STRICT", value_parser = clap::builder::BoolishValueParser::new())]
+    strict: bool,
     /// This node's id
     #[arg(long, env = "PILLION_NODE_ID", value_name = "ID", default_value = "local")]
     node_id: String,
@@ -45,7 +49,8 @@ pub struct Args {
 
 pub fn run(args: Args) -> ExitCode {
     pillion_sys::run_until_signal(&args.log, async |stop| {
-        let volumes = volumes::Volumes::open(&args.data_dir, args.links);
+        let volumes = volumes::Volumes::open(&args.data_dir, args.links, args.strict)
+            .and_then(|volumes| volumes.register(&args.node_id));
         let volumes = volumes.with_context(|| format!("cannot use {} (--data-dir)", args.data_dir.display()))?;
         tracing::info!("publishing volumes as {}", if volumes.mounts { "bind mounts" } else { "links" });
         let plugin = grpc::Plugin { volumes: Arc::new(volumes), node_id: args.node_id };

@@ -17,9 +17,10 @@ use std::process::ExitCode;
 
 use pillion_bus::NatsArgs;
 use pillion_runtime::{NodeArgs, ServiceArgs};
+use pillion_schemas::Segment;
 use pillion_sys::UsageError;
 
-use plugin::{Plugin, PluginArg};
+use plugin::{Plugin, PluginArg, Timeouts};
 
 const CONTROLLER: &str = "csi";
 const NODE: &str = "csi-node";
@@ -37,6 +38,9 @@ enum Role {
     Controller {
         #[command(flatten)]
         plugins: Plugins,
+        /// What the plugin's names for new volumes start with. No other installation that shares the storage may use it [default: chosen at random, once]
+        #[arg(long, env = "PILLION_VOLUME_PREFIX", value_name = "WORD")]
+        volume_prefix: Option<Segment>,
         #[command(flatten)]
         service: ServiceArgs,
     },
@@ -59,6 +63,8 @@ struct Plugins {
     /// A plugin's id and socket. Repeat it, or separate several with commas
     #[arg(long, env = "PILLION_PLUGIN", value_name = "ID=unix:///PATH", required = true, value_delimiter = ',')]
     plugin: Vec<PluginArg>,
+    #[command(flatten)]
+    timeouts: Timeouts,
 }
 
 impl Plugins {
@@ -67,17 +73,17 @@ impl Plugins {
         if let Some(twice) = self.plugin.iter().find(|plugin| !ids.insert(&plugin.id)) {
             return Err(UsageError(format!("--plugin names `{}` twice", twice.id)).into());
         }
-        self.plugin.iter().map(Plugin::new).collect()
+        self.plugin.iter().map(|plugin| Plugin::new(plugin, self.timeouts)).collect()
     }
 }
 
 pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
     match args.role {
-        Role::Controller { plugins, service } => {
+        Role::Controller { plugins, volume_prefix, service } => {
             pillion_runtime::run(CONTROLLER, None, nats, &service, async |runtime| {
                 let collector = controller::WarningCollector::default();
                 runtime.export(collector.clone());
-                let serve = |plugin| controller::serve(runtime, plugin, collector.clone());
+                let serve = |plugin| controller::serve(runtime, plugin, volume_prefix.clone(), collector.clone());
                 let controllers = plugins.connect()?.into_iter().map(serve);
                 futures::future::try_join_all(controllers).await.map(drop)
             })

@@ -1,5 +1,5 @@
 fn main() -> std::process::ExitCode {
-    let about = "Publishes and unpublishes CSI volumes, retrying until done";
+    let about = "Makes, grows, mounts and releases CSI volumes";
     let (nats, args) = pillion_runtime::parse_program("pillion-csi", about);
     pillion_csi::run(&nats, args)
 }

@@ -1,19 +1,21 @@
 //! Makes calls on one plugin's socket, and classifies how each ended.
 
+use std::collections::HashMap;
 use std::error::Error;
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use pillion_csi_spec::controller_client::ControllerClient;
 use pillion_csi_spec::identity_client::IdentityClient;
 use pillion_csi_spec::node_client::NodeClient;
 use pillion_csi_spec::volume_capability::AccessType;
 use pillion_csi_spec::{Access, Mode, Mount, Nothing, VolumeCapability};
-use pillion_schemas::kinds::volume::{AccessMode, AttachmentMode};
+use pillion_schemas::kinds::volume::{AccessMode, AttachmentMode, SecretUse};
 use pillion_schemas::{Fault, Reason, Segment};
-use pillion_sys::Secrets;
+use pillion_sys::{Secrets, files};
 use secrecy::ExposeSecret;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
@@ -22,9 +24,7 @@ use tonic::{Code, Request, Response, Status};
 
 use crate::machine::{Context, Effect, VolumeSettings};
 
-/// A call that changes a volume gets this long. Attaching a cloud disk can take most of it.
-const WORK_TIMEOUT: Duration = Duration::from_secs(120);
-const QUERY_TIMEOUT: Duration = Duration::from_secs(3);
+pub(crate) const NODE_EXPAND: &str = "NodeExpandVolume";
 /// A plugin that is away is probed this often.
 const PROBE_PERIOD: Duration = Duration::from_millis(200);
 
@@ -37,6 +37,9 @@ pub(crate) type Outcome<T = ()> = Result<T, Failure>;
 pub(crate) struct Failure {
     pub(crate) effect: Effect,
     pub(crate) fault: Fault,
+    /// The plugin's own code is known only on the machine that made the call.
+    #[serde(skip)]
+    pub(crate) code: Option<Code>,
 }
 
 /// A fault while a call is being prepared means that the call was not sent.
@@ -46,9 +49,15 @@ impl From<Fault> for Failure {
     }
 }
 
+impl Failure {
+    pub(crate) fn is_unimplemented(&self) -> bool {
+        self.code == Some(Code::Unimplemented)
+    }
+}
+
 impl Effect {
     pub(crate) fn of(self, fault: Fault) -> Failure {
-        Failure { effect: self, fault }
+        Failure { effect: self, fault, code: None }
     }
 }
 
@@ -68,8 +77,27 @@ impl FromStr for PluginArg {
     }
 }
 
+#[derive(Clone, Copy, clap::Args)]
+pub(crate) struct Timeouts {
+    /// How long a plugin may take over a call that changes a volume, such as an attach
+    #[arg(long, env = "PILLION_CALL_TIMEOUT", value_name = "DURATION", default_value = "2m", value_parser = pillion_sys::period)]
+    pub(crate) call_timeout: Duration,
+    /// How long a plugin may take over a call that changes nothing, such as a probe or a page of its list
+    #[arg(long, env = "PILLION_QUERY_TIMEOUT", value_name = "DURATION", default_value = "30s", value_parser = pillion_sys::period)]
+    pub(crate) query_timeout: Duration,
+}
+
+/// CSI forbids repeating a call after some answers, such as UNIMPLEMENTED. They stand until the plugin has restarted.
+#[derive(Default)]
+struct Refusals {
+    socket: files::Stamp,
+    by_call: HashMap<(&'static str, String), Failure>,
+}
+
 #[derive(Clone)]
 pub(crate) struct Plugin {
+    pub(crate) timeouts: Timeouts,
+    refusals: Arc<Mutex<Refusals>>,
     pub(crate) id: Segment,
     socket: PathBuf,
     channel: Channel,
@@ -78,9 +106,17 @@ pub(crate) struct Plugin {
 
 impl Plugin {
     /// The channel connects at the first call, and again whenever it has to.
-    pub(crate) fn new(arg: &PluginArg) -> anyhow::Result<Self> {
+    pub(crate) fn new(arg: &PluginArg, timeouts: Timeouts) -> anyhow::Result<Self> {
         let channel = Endpoint::from_shared(format!("unix://{}", arg.socket.display()))?.connect_lazy();
-        Ok(Self { id: arg.id.clone(), socket: arg.socket.clone(), channel, missed: Arc::default() })
+        let (missed, refusals) = Default::default();
+        Ok(Self { id: arg.id.clone(), socket: arg.socket.clone(), channel, missed, timeouts, refusals })
+    }
+
+    /// Makes a request that tells the plugin its deadline. One whose failure will be overruled gets no longer than a query.
+    pub(crate) fn timed<T>(&self, message: T, is_forced: bool) -> Request<T> {
+        let (mut request, Timeouts { call_timeout, query_timeout }) = (Request::new(message), self.timeouts);
+        request.set_timeout(if is_forced { call_timeout.min(query_timeout) } else { call_timeout });
+        request
     }
 
     pub(crate) fn identity(&self) -> IdentityClient<Channel> {
@@ -95,12 +131,63 @@ impl Plugin {
         NodeClient::new(self.channel.clone())
     }
 
-    /// Waits for a call that changes nothing.
-    pub(crate) async fn ask<T>(&self, name: &str, call: impl Future<Output = GrpcResult<T>>) -> Result<T, Fault> {
-        let Ok(answer) = tokio::time::timeout(QUERY_TIMEOUT, call).await else {
-            return Err(self.absent(&format!("did not answer {name}")));
+    /// Makes a call, unless the plugin has given its last word on it for this `subject`, such as a hold.
+    pub(crate) async fn send<T>(
+        &self,
+        name: &'static str,
+        subject: impl ToString,
+        secrets: &Context,
+        call: impl Future<Output = GrpcResult<T>>,
+    ) -> Outcome<T> {
+        let key = (name, subject.to_string());
+        if let Some(failure) = self.refusal_of(&key) {
+            return Err(failure);
+        }
+        let answer = call.await;
+        let is_final = match answer.as_ref().map_err(Status::code) {
+            Err(Code::Unimplemented) => true,
+            // The file system cannot grow while it is mounted.
+            Err(Code::FailedPrecondition) => name == NODE_EXPAND,
+            _ => false,
         };
-        self.classify(name, &Context::new(), answer).map_err(|failure| failure.fault)
+        self.classify(name, secrets, answer).inspect_err(|failure| {
+            if is_final {
+                let mut refusals = self.refusals.lock();
+                refusals.socket = files::stamp(&self.socket);
+                refusals.by_call.insert(key, failure.clone());
+            }
+        })
+    }
+
+    fn refusal_of(&self, key: &(&'static str, String)) -> Option<Failure> {
+        let mut refusals = self.refusals.lock();
+        if !refusals.by_call.is_empty() && refusals.socket != files::stamp(&self.socket) {
+            refusals.by_call.clear();
+        }
+        refusals.by_call.get(key).cloned()
+    }
+
+    /// Waits for a call that changes nothing.
+    pub(crate) async fn ask<T>(
+        &self,
+        name: &'static str,
+        call: impl Future<Output = GrpcResult<T>>,
+    ) -> Result<T, Fault> {
+        self.ask_with(name, &Context::new(), call).await.map_err(|failure| failure.fault)
+    }
+
+    pub(crate) async fn ask_with<T>(
+        &self,
+        name: &'static str,
+        secrets: &Context,
+        call: impl Future<Output = GrpcResult<T>>,
+    ) -> Outcome<T> {
+        let limit = self.timeouts.query_timeout;
+        tokio::time::timeout(limit, self.send(name, "", secrets, call)).await.unwrap_or_else(|_| {
+            let message = format!("the plugin `{}` did not answer {name} within {limit:?}", self.id);
+            let hint = "See the plugin's log. If it is only slow, raise `--query-timeout`";
+            Err(Effect::Unknown.of(Fault::passing(Reason::PluginError, message).with_hint(hint)))
+        })
     }
 
     pub(crate) async fn probe(&self) -> Result<(), Fault> {
@@ -112,6 +199,7 @@ impl Plugin {
 
     fn absent(&self, problem: &str) -> Fault {
         self.missed.notify_one();
+        self.refusals.lock().by_call.clear();
         Fault::passing(Reason::PluginUnreachable, format!("the plugin `{}` {problem}", self.id))
     }
 
@@ -128,7 +216,7 @@ impl Plugin {
         }
     }
 
-    pub(crate) fn classify<T>(&self, name: &str, secrets: &Context, answer: GrpcResult<T>) -> Outcome<T> {
+    fn classify<T>(&self, name: &str, secrets: &Context, answer: GrpcResult<T>) -> Outcome<T> {
         let status = match answer {
             Ok(response) => return Ok(response.into_inner()),
             Err(status) => status,
@@ -140,16 +228,17 @@ impl Plugin {
                 return Err(Effect::NotSent.of(self.absent(&format!("at {} cannot be reached", self.socket.display()))));
             }
             // A broken call alone is no absence, or a plugin that breaks one each time would be "back" each time.
-            let message = format!("the plugin `{}` at {} gave no answer", self.id, self.socket.display());
+            let message = format!("the plugin `{}` at {} gave no answer to {name}", self.id, self.socket.display());
             return Err(Effect::Unknown.of(Fault::passing(Reason::PluginUnreachable, message)));
         }
         let words = redact(status.message(), secrets.values());
-        Err(answered(status.code(), format!("{name}: {:?}: {words}", status.code())))
+        let failure = answered(status.code(), format!("{name}: {:?}: {words}", status.code()));
+        Err(Failure { code: Some(status.code()), ..failure })
     }
 }
 
 /// The longest secret goes first, or a user name that starts a password would leave the rest of it.
-fn redact<'a>(words: &str, secrets: impl IntoIterator<Item = &'a String>) -> String {
+pub(crate) fn redact<'a>(words: &str, secrets: impl IntoIterator<Item = &'a String>) -> String {
     let mut secrets = Vec::from_iter(secrets.into_iter().filter(|secret| !secret.is_empty()));
     secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
     secrets.into_iter().fold(words.to_owned(), |words, secret| words.replace(secret, "<secret>"))
@@ -158,7 +247,12 @@ fn redact<'a>(words: &str, secrets: impl IntoIterator<Item = &'a String>) -> Str
 fn answered(code: Code, message: String) -> Failure {
     let (effect, fault): (_, fn(Reason, String) -> Fault) = match code {
         Code::NotFound => (Effect::NotFound, Fault::stalled),
-        Code::InvalidArgument | Code::Unimplemented => (Effect::Refused, Fault::stalled),
+        Code::InvalidArgument | Code::OutOfRange => (Effect::Refused, Fault::stalled),
+        Code::Unimplemented => {
+            let hint =
+                "Start the plugin with that call switched on. It is made again only once the plugin has restarted";
+            return Effect::Refused.of(Fault::stalled(Reason::PluginUnable, message).with_hint(hint));
+        }
         Code::PermissionDenied | Code::Unauthenticated => (Effect::Refused, Fault::stalled),
         Code::FailedPrecondition | Code::ResourceExhausted => (Effect::Refused, Fault::awaited),
         Code::AlreadyExists => (Effect::Partial, Fault::stalled),
@@ -169,13 +263,6 @@ fn answered(code: Code, message: String) -> Failure {
         _ => (Effect::Partial, Fault::passing),
     };
     effect.of(fault(Reason::PluginError, message))
-}
-
-/// Makes a request that tells the plugin its deadline.
-pub(crate) fn timed<T>(message: T) -> Request<T> {
-    let mut request = Request::new(message);
-    request.set_timeout(WORK_TIMEOUT);
-    request
 }
 
 impl VolumeSettings {
@@ -194,14 +281,15 @@ impl VolumeSettings {
             AttachmentMode::FileSystem => AccessType::Mount(Mount {
                 fs_type: self.fs_type.clone().unwrap_or_default(),
                 mount_flags: self.mount_flags.clone(),
+                volume_mount_group: self.mount_group.map(|id| id.to_string()).unwrap_or_default(),
             }),
         };
         Some(VolumeCapability { access_type: Some(access_type), access_mode: Some(Access { mode: mode.into() }) })
     }
 
     /// Secrets are read on the machine that makes the call, so that they never cross the bus.
-    pub(crate) async fn secrets(&self, secrets: &Secrets) -> Result<Context, Fault> {
-        let Some(name) = &self.secret else { return Ok(Context::new()) };
+    pub(crate) async fn secrets(&self, call: SecretUse, secrets: &Secrets) -> Result<Context, Fault> {
+        let Some(name) = self.secrets.get(&call).or(self.secret.as_ref()) else { return Ok(Context::new()) };
         serde_json::from_str(secrets.read(name).await?.expose_secret()).map_err(|_| {
             Fault::stalled(Reason::SecretMissing, format!("the secret `{name}` is not a JSON object of strings"))
                 .with_hint(r#"Write the file as {"key": "value"}"#)

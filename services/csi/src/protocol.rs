@@ -4,8 +4,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use pillion_schemas::Segment;
+use pillion_schemas::kinds::Size;
 use pillion_schemas::kinds::claim::Existing;
+use pillion_schemas::{Fault, Segment};
 use serde::{Deserialize, Serialize};
 
 use crate::machine::{FencedRequest, MachineId, VolumeReport};
@@ -36,18 +37,29 @@ pub(crate) enum Request {
     Describe { volume_id: String, claim: String, needs_id: bool, existing: Option<Existing> },
     /// The node answers with a [`Reply`].
     Act(Box<FencedRequest>),
-    /// The node answers with `Result<Survey, Fault>`, for the volumes after this one.
-    Survey { after: String },
+    /// The node answers with a [`Reply`], once it has grown the volume at the claim's target.
+    Expand { request: Box<FencedRequest>, claim: String, size: Size },
+    /// The node answers with `Result<Survey, Fault>`, for the volumes after this one. It keeps a copy of the prefix of
+    /// the installation's volumes.
+    Survey {
+        after: String,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        prefix: Option<String>,
+    },
     /// The node answers with a [`MachineId`].
     Identify,
 }
+
+/// A call that counts as done may still have something wrong: a failure that was overruled, or a target that should be
+/// read-only and is not.
+pub(crate) type Remark = Option<Fault>;
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Reply {
     /// The request is to be sent again.
     Working,
-    Ended(Outcome),
+    Ended(Outcome<Remark>),
     /// The request was meant for another boot, and nothing was done.
     #[serde(rename = "not_for_me")]
     OtherBoot(MachineId),
@@ -72,6 +84,12 @@ pub(crate) struct Survey {
     /// The node's connection to NATS has been up for this long.
     #[serde(default)]
     pub(crate) connected_for: Duration,
+    /// The plugin says these words of the volumes that are in a bad condition. Each goes by its short hash.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) abnormal: BTreeMap<String, String>,
+    /// The node was last told of this prefix.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) prefix: Option<String>,
 }
 
 #[cfg(test)]
@@ -104,6 +122,7 @@ mod tests {
         round_trip::<NodeRecord>(json!({"fence": 4, "tenancy": tenancy, "mounted": ["/s"]}));
         round_trip::<Request>(json!({"act": {"fence": 4, "tenancy": tenancy, "task": task}}));
         round_trip::<Reply>(json!({"not_for_me": machine}));
+        round_trip::<Reply>(json!({"ended": {"Ok": null}}));
         round_trip::<Survey>(
             json!({"machine": machine, "session": 1, "next": null, "strays": [], "departed": {"h": 1},
             "reports": [{"fence": 4, "tenancy": tenancy, "lost": []}], "last_fence": 4, "connected_for": Duration::ZERO}),

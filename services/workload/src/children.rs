@@ -9,7 +9,7 @@ use pillion_client::{Client, Fleet, Outcome, StoredResource, StoredStatus, body_
 use pillion_runtime::Resources;
 use pillion_schemas::kinds::node::{AGENT, Node};
 use pillion_schemas::kinds::workload::{PART_OF, Workload};
-use pillion_schemas::{Change, Desired, Fault, Key, Kind, Name, Reason, Segment, Status, kinds};
+use pillion_schemas::{Change, Desired, Fault, Key, Kind, Name, Reason, Segment, State, Status, kinds};
 use serde_json::{Map, Value};
 use tokio::sync::{Mutex, Notify};
 
@@ -172,6 +172,14 @@ impl ChildSnapshot {
                     .current()
                     .is_some_and(|stored| stored.status.is_rewound() || stored.revision < child.revision)
         };
+        // A tombstone would take back the override with which someone is freeing a claim that is stuck.
+        let is_overridden = self.spec().is_some_and(|spec| spec["assume_detached"] == true);
+        if child.spec.is_none()
+            && is_overridden
+            && self.0.current_status().is_none_or(|it| it.state == State::Reconciling)
+        {
+            return pending();
+        }
         let Some((_, sent_at)) = child.sent.filter(is_current) else { return ChildState::Send(self.generation()) };
         let is_overdue = sent_at.left_of(ANSWER_TIMEOUT, Time::now()).is_none();
         let Some(StoredStatus { revision, status, .. }) = self.0.current() else {

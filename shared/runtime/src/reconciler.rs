@@ -52,6 +52,11 @@ pub trait Reconciler: Send + Sync + 'static {
     /// Tells how a pass has ended, even one that was stopped before it could observe.
     fn on_outcome(&self, _key: &Key, _fault: Option<&Fault>) {}
 
+    /// Gives the result for the status of a pass that has failed. With none, the status keeps the result that it had.
+    fn result_so_far(&self, _goal: &Goal<SpecOf<Self>>) -> Option<ResultOf<Self>> {
+        None
+    }
+
     /// Runs in place of a pass when the resource is orphaned. A fault keeps it on record.
     fn orphan(&self, _goal: &Goal<SpecOf<Self>>) -> impl Future<Output = Result<(), Fault>> + Send {
         async { Ok(()) }

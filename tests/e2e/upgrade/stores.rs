@@ -46,9 +46,9 @@ impl Fixture {
         write_json("nomad.json", installation.nomad.meta().await["Dynamic"].take());
 
         let (root, token) = (&installation.root, &installation.world.consul.token);
-        let table =
-            Vec::from_iter(mounts::table().unwrap().into_iter().filter(|mount| mount.point.starts_with(root)).skip(1));
-        let describe = |mount: &mounts::Mount| {
+        let table = mounts::table().unwrap();
+        let table = Vec::from_iter(table.iter().filter(|mount| mount.point.starts_with(root)).skip(1));
+        let describe = |mount: &&mounts::Mount| {
             let is_read_only = rustix::fs::access(&mount.point, rustix::fs::Access::WRITE_OK).is_err();
             let source = root.join(mount.source.1.strip_prefix("/").unwrap());
             json!({"source": source, "point": mount.point, "read_only": is_read_only})

@@ -143,3 +143,27 @@ async fn after_a_kill_at_any_step_a_deletion_leaves_nothing() {
         }
     }
 }
+
+#[tokio::test]
+async fn a_deletion_that_is_stuck_on_a_detach_is_freed_by_the_command_in_the_workloads_hint() {
+    if is_lacking() {
+        return;
+    }
+    const KEY: &str = "workload.n1.shop";
+    let world = World::with_consul().await;
+    let (site, plugin) = (Site::new(&world, "n1").await, CsiNode::start(&world, "n1").await);
+    let _services = futures::join!(site.start(&world), with_a_volume(&world, &plugin));
+    let volumes = json!({"data": {"plugin": "dir", "volume": "db"}});
+    let spec = json!({"volumes": volumes, "tasks": [writer("app", "exec", "exec sleep 1h")]});
+    world.bus.apply_until(KEY, &spec, "ready").await;
+    let command = ["volume", "detach", "dir", "db", "n1", "--assume-detached", "--yes"];
+    assert_has(world.cli(&command, "").await.exits(1).err, "whose tasks may be writing");
+
+    // The plugin cannot remove a directory in the place of its mark.
+    let mark = world.path("data/attached/db/n1");
+    std::fs::remove_file(&mark).and_then(|()| std::fs::create_dir(&mark)).unwrap();
+    let deleting = world.bus.delete(KEY).await;
+    assert_has(&world.bus.reaches(KEY, deleting, "PluginError").await["hint"], &command[..6].join(" "));
+    world.cli(&command, "").await.exits(0);
+    world.bus.reaches(KEY, deleting, "deleted").await;
+}

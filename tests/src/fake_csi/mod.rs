@@ -15,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::{Code, Status};
 
 pub use grpc::Socket;
-pub use state::{Call, State};
+pub use state::{Call, MadeVolume, State};
 
 #[derive(Clone, Copy)]
 pub struct Abilities {
@@ -28,8 +28,26 @@ pub struct Abilities {
     pub propagates: bool,
     /// It stages at `<staging path>/<volume id>`, as Ceph's plugin does.
     pub stages_below: bool,
-    /// How long each call takes.
+    /// How long each call that changes something takes.
     pub delay: Duration,
+    /// How long each other call takes.
+    pub query_delay: Duration,
+    pub growth: Growth,
+    /// It knows the two newer single-node modes, attaches read-only and takes mount groups.
+    pub has_options: bool,
+    pub keeps_read_only: bool,
+    /// Each node is a zone of its own, with the label `zone`.
+    pub has_zones: bool,
+    pub max_volumes: i64,
+}
+
+/// When it grows a volume. The nodes always have a part in it.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Growth {
+    Never,
+    Online,
+    Offline,
+    OnNodes,
 }
 
 impl Default for Abilities {
@@ -42,6 +60,12 @@ impl Default for Abilities {
             propagates: true,
             stages_below: false,
             delay: Duration::ZERO,
+            query_delay: Duration::ZERO,
+            growth: Growth::Online,
+            has_options: true,
+            keeps_read_only: true,
+            has_zones: false,
+            max_volumes: 0,
         }
     }
 }

@@ -10,7 +10,7 @@ use pillion_sys::mounts;
 use rustix::mount::{MountFlags, UnmountFlags, mount_bind, mount_remount, unmount};
 use tonic::Status;
 
-use super::Abilities;
+use super::{Abilities, Growth};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Call {
@@ -22,6 +22,17 @@ pub struct Call {
     pub read_only: bool,
     pub capability: Option<VolumeCapability>,
     pub publish_context: BTreeMap<String, String>,
+    pub secrets: BTreeMap<String, String>,
+    pub size: i64,
+    pub zone: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct MadeVolume {
+    pub size: i64,
+    /// What the file system has been grown to.
+    pub usable: i64,
+    pub zone: Option<String>,
 }
 
 pub struct State {
@@ -31,6 +42,16 @@ pub struct State {
     pub attached: BTreeSet<(String, String)>,
     /// By path, the call that staged or published it.
     pub mounted: BTreeMap<String, Call>,
+    /// By id, which is the name that it was asked for under. Any other volume is taken to exist too.
+    pub made: BTreeMap<String, MadeVolume>,
+    /// But for these.
+    pub missing: BTreeSet<String>,
+    /// What the controller and the nodes say of the volumes in a bad condition.
+    pub abnormal: BTreeMap<String, String>,
+    /// It sees this directory as `/local/csi`, and nothing else.
+    pub jail: Option<PathBuf>,
+    /// Clear it for a plugin that is upgraded to one which neither attaches nor stages.
+    pub is_announcing: bool,
     running: Vec<Call>,
     data: PathBuf,
     abilities: Abilities,
@@ -39,7 +60,32 @@ pub struct State {
 impl State {
     pub(super) fn new(data: &Path, abilities: Abilities) -> Self {
         let (calls, violations, attached, mounted, running) = Default::default();
-        Self { calls, violations, attached, mounted, running, data: data.into(), abilities }
+        let (made, missing, abnormal, jail) = Default::default();
+        let (data, is_announcing) = (data.into(), true);
+        Self {
+            calls,
+            violations,
+            attached,
+            mounted,
+            made,
+            missing,
+            abnormal,
+            jail,
+            is_announcing,
+            running,
+            data,
+            abilities,
+        }
+    }
+
+    /// Where a path in a request really leads.
+    pub(super) fn resolve(&self, path: String) -> String {
+        let Some(jail) = &self.jail else { return path };
+        let real = match path.strip_prefix("/local/csi/") {
+            Some(inside) => jail.join(inside),
+            None => self.data.join("elsewhere").join(path.trim_start_matches('/')),
+        };
+        real.display().to_string()
     }
 
     /// Whether nothing is attached, mounted or under way.
@@ -87,6 +133,25 @@ impl State {
         match call.name {
             "attach" => drop(self.attached.insert(place)),
             "detach" => drop(self.attached.remove(&place)),
+            "create" => {
+                let new = MadeVolume { size: call.size, usable: call.size, zone: call.zone.clone() };
+                if self.made.entry(call.volume.clone()).or_insert(new).size < call.size {
+                    return Err(Status::already_exists("it is smaller"));
+                }
+            }
+            "expand" | "node-expand" => {
+                let made = self.made.get_mut(&call.volume).ok_or_else(|| Status::not_found("it was never made"))?;
+                if call.name == "expand" || self.abilities.growth == Growth::OnNodes {
+                    made.size = made.size.max(call.size);
+                }
+                if call.name == "node-expand" {
+                    made.usable = made.size;
+                }
+            }
+            "delete" => {
+                self.made.remove(&call.volume);
+                let _ = fs::remove_dir_all(self.data.join(&call.volume));
+            }
             "stage" | "publish" => {
                 self.mount(call).map_err(|error| Status::internal(error.to_string()))?;
                 self.mounted.insert(call.path.clone(), call.clone());
@@ -117,6 +182,10 @@ impl State {
             matches!(mode, Some(Mode::MultiNodeMultiWriter | Mode::MultiNodeReaderOnly | Mode::MultiNodeSingleWriter));
         let is_elsewhere = || self.attached.iter().any(|(volume, node)| *volume == call.volume && *node != call.node);
         match call.name {
+            "expand" if self.abilities.growth != Growth::Offline => None,
+            "expand" | "delete" => (is_elsewhere() || others().next().is_some()).then_some("it is in use"),
+            "create" => None,
+            "node-expand" if !self.mounted.contains_key(&call.path) => Some("it is not published"),
             _ if call.node.is_empty() => Some("the node id is empty"),
             "attach" if !spans_nodes && is_elsewhere() => Some("it is attached elsewhere"),
             "stage" | "publish" if !is_attached => Some("it is not attached"),
@@ -129,7 +198,7 @@ impl State {
     }
 
     fn is_mount_point(&self, path: &Path) -> bool {
-        self.abilities.mounts && mounts::under(path).unwrap().iter().any(|point| point == path)
+        self.abilities.mounts && mounts::is_point(path).unwrap()
     }
 
     fn point(&self, call: &Call) -> PathBuf {
@@ -173,7 +242,7 @@ impl State {
         }
         if self.abilities.mounts && self.abilities.propagates {
             mount_bind(&source, path)?;
-            if call.read_only {
+            if call.read_only && self.abilities.keeps_read_only {
                 mount_remount(path, MountFlags::BIND | MountFlags::RDONLY, "")?;
             }
         }

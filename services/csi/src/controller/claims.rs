@@ -20,6 +20,8 @@ pub(super) struct Seen {
     locked: LockedVolume,
     intent: Intent,
     declared: Option<VolumeSettings>,
+    /// The volume's spec has `create`, so it is only a matter of time until there is one to claim.
+    is_on_order: bool,
     receipt: Option<Receipt>,
     /// The controller has to do this before the state machine can go on.
     prerequisite: Option<Action>,
@@ -47,6 +49,10 @@ impl Seen {
     fn next(&self) -> Result<Next, Fault> {
         let LockedVolume { claim, name, record, .. } = &self.locked;
         plan(claim, &self.intent, self.declared.as_ref(), record.as_ref()).map_err(|fault| match fault.reason {
+            Reason::VolumeUnknown if self.is_on_order => {
+                Fault::passing(fault.reason, format!("the volume `{name}` has not been made yet"))
+                    .with_hint("If this lasts, see the status of the `volume` resource")
+            }
             Reason::VolumeUnknown => Fault::awaited(fault.reason, format!("there is no volume `{name}` to claim")),
             _ => fault,
         })
@@ -135,13 +141,17 @@ impl Reconciler for Claims {
         Ok(match seen.next()? {
             Next::Step(step) => Plan::Do(vec![Action::Advance(step)]),
             Next::Released if goal.wanted().is_some() => {
-                let assumed = seen.receipt.iter().flat_map(|receipt| &receipt.assumed_detached).map(|id| {
-                    Warning::new(Reason::DetachAssumed, format!("the plugin never confirmed a detach from `{id}`"))
-                });
-                Plan::Ready(ClaimResult { path: None, step: ClaimStep::Released }, assumed.collect())
+                let warnings = seen.receipt.as_ref().map(Receipt::warnings).unwrap_or_default();
+                Plan::Ready(ClaimResult { path: None, step: ClaimStep::Released }, warnings)
             }
             _ if seen.receipt.is_some() => Plan::Do(vec![Action::SaveReceipt(None)]),
-            Next::Published(path) => Plan::Ready(ClaimResult { path: Some(path), step: ClaimStep::Published }, vec![]),
+            Next::Published(path) => {
+                let hold = seen.locked.record.as_ref().and_then(|record| record.of(&goal.key));
+                let writable = hold.filter(|(_, hold)| hold.is_writable).map(|_| {
+                    Warning::new(Reason::NotReadOnly, "the plugin has published the volume, but not read-only")
+                });
+                Plan::Ready(ClaimResult { path: Some(path), step: ClaimStep::Published }, Vec::from_iter(writable))
+            }
             Next::Released => Plan::Gone,
         })
     }
@@ -182,7 +192,7 @@ impl Claims {
         let (mut is_swept, mut is_granted) = (false, false);
         loop {
             let (name, next) = (seen.locked.name.clone(), seen.next());
-            let is_new = matches!(next, Ok(Next::Step(Step::TakeHold { .. })));
+            let is_new = matches!(next, Ok(Next::Step(Step::TakeHold(_))));
             match next {
                 Ok(Next::Released) if self.may_be_called_released(goal) => return Ok(seen),
                 Ok(Next::Step(_) | Next::Released) if !is_swept && controller.nodes.is_due(node, is_new) => {
@@ -198,8 +208,7 @@ impl Claims {
                     return controller.nodes.check_reported(node).map(|()| seen);
                 }
                 Ok(Next::Released) => {
-                    let volume_id = seen.declared.as_ref().map(|volume| volume.id.as_str());
-                    return Ok(Seen { prerequisite: self.check_off(node, volume_id).await?, ..seen });
+                    return Ok(Seen { prerequisite: self.check_off(&seen).await?, ..seen });
                 }
                 Ok(Next::Step(step)) if !is_granted => {
                     let Some((volume, read_only)) = step.grant(claim, seen.locked.record.as_ref()) else {
@@ -207,7 +216,7 @@ impl Claims {
                     };
                     drop(seen);
                     let wait_for = |other: &str| controller.on_node.add(other, waker);
-                    controller.check_grant(claim, (&name, &volume), read_only, wait_for).await?;
+                    controller.check_grant(node, (&name, &volume), read_only, wait_for).await?;
                     is_granted = true;
                 }
                 _ => return Ok(seen),
@@ -217,8 +226,9 @@ impl Claims {
     }
 
     /// Checks that the node of a claim with no hold is silent, and returns what is left to do about it.
-    async fn check_off(&self, node: &str, volume_id: Option<&str>) -> Result<Option<Action>, Fault> {
-        let controller = &self.0;
+    async fn check_off(&self, Seen { locked, declared, .. }: &Seen) -> Result<Option<Action>, Fault> {
+        let (controller, node) = (&self.0, locked.claim.scope.as_str());
+        let volume_id = declared.as_ref().map(|volume| volume.id.as_str());
         controller.confirm_off(node, None).await?;
         if controller.is_confirmed_off(node, volume_id) && !controller.metadata.get()?.awaited.contains(node) {
             // Another claim may wait for this one's declaration.
@@ -226,7 +236,14 @@ impl Claims {
             return Ok(None);
         }
         let Some(volume_id) = volume_id else { return Ok(Some(Action::PassOver(None))) };
-        Ok(Some(Action::PassOver(controller.id_to_detach_from(node, volume_id).await?)))
+        let node_id = match controller.id_to_detach_from(node, volume_id).await {
+            // The detach that follows is then passed over, and that goes on record.
+            Err(_) if locked.assume_detached => {
+                controller.metadata.get()?.roster.get(node).filter(|id| !id.is_empty()).cloned()
+            }
+            found => found.map_err(|fault| controller.with_way_out(locked, fault))?,
+        };
+        Ok(Some(Action::PassOver(node_id)))
     }
 
     /// A claim with no hold needs its node's report first, unless it was released before. A `node_is_off` that has yet
@@ -249,7 +266,7 @@ impl Claims {
         // what its program has mounted there since.
         let (receipt, prerequisite) = if controller.receipts.is_damaged(&receipt_name(claim)) {
             let existing = existing.clone().filter(|_| controller.claims.is_ready(claim));
-            (None, Some(Action::SaveReceipt(Some(Receipt { existing, assumed_detached: None }))))
+            (None, Some(Action::SaveReceipt(Some(Receipt { existing, ..Receipt::default() }))))
         } else {
             (controller.receipts.settled(&receipt_name(claim)).await?, None)
         };
@@ -277,7 +294,9 @@ impl Claims {
         // The newest spec counts, since it may be waiting for the very deletion that it is meant to get going.
         let assume_detached = controller.claims.newest(claim)?.is_some_and(|(_, spec)| spec.assume_detached);
         let locked = LockedVolume { claim: claim.clone(), name: name.into(), record, assume_detached, _lock };
-        Ok(Seen { locked, intent, declared, receipt, prerequisite })
+        let is_on_order = declared.is_none()
+            && controller.volumes.live(&controller.volume_key(name)?)?.is_some_and(|live| live.spec.create.is_some());
+        Ok(Seen { locked, intent, declared, is_on_order, receipt, prerequisite })
     }
 }
 
@@ -303,13 +322,13 @@ mod tests {
         let want = if is_deleted { Want::Gone(Some(spec)) } else { Want::Present(spec) };
         let _lock = Locks::default().lock("v").now_or_never().unwrap();
         let locked = LockedVolume { claim: key.clone(), name: "v".into(), record: None, assume_detached: false, _lock };
-        let seen = Seen { locked, intent: Intent::RELEASE, declared: None, receipt, prerequisite };
+        let seen = Seen { locked, intent: Intent::RELEASE, declared: None, is_on_order: false, receipt, prerequisite };
         Claims::plan(&Goal { key, want, stale: Default::default() }, &Some(seen)).unwrap()
     }
 
     #[test]
     fn a_receipt_lasts_as_long_as_its_released_claim() {
-        let receipt = Some(Receipt { existing: None, assumed_detached: Some("i-1".into()) });
+        let receipt = Some(Receipt { assumed_detached: Some("i-1".into()), ..Receipt::default() });
         let Plan::Ready(_, warnings) = planned(false, receipt.clone(), None) else { panic!("it is not ready") };
         assert_eq!(warnings[0].message, "the plugin never confirmed a detach from `i-1`");
         assert_eq!(planned(true, receipt, None), Plan::Do(vec![Action::SaveReceipt(None)]));

@@ -1,4 +1,4 @@
-//! Makes the controller's calls: to the plugin's controller over gRPC, and to nodes over NATS.
+//! Makes the controller's calls to nodes, over NATS.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -6,22 +6,24 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use pillion_bus::Error;
-use pillion_csi_spec::{Attach, CONTROLLER_SERVICE, Capabilities, Detach, Nothing};
 use pillion_runtime::Runtime;
 use pillion_schemas::kinds::node::Node;
 use pillion_schemas::{Fault, Kind, Reason};
 use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
 
-use crate::machine::{Attachment, Context, Direction, Effect, FencedRequest, MachineId, VolumeSettings};
-use crate::plugin::{Failure, Outcome, Plugin, timed};
-use crate::protocol::{Reply, Request, Survey, node_address};
+use crate::machine::{Effect, FencedRequest, MachineId};
+use crate::plugin::{Failure, Outcome, Plugin};
+use crate::protocol::{HEARTBEAT, Remark, Reply, Request, Survey, node_address};
 
 /// A node says something well within this, however long its plugin takes.
 const NODE_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// An attach gives the context for the node's calls, and a detach gives none.
-pub(super) type Attached = Outcome<Option<Context>>;
+pub(super) enum Executed {
+    Done(Remark),
+    /// The request was for another boot than this machine's.
+    OtherBoot(MachineId),
+}
 
 pub(super) struct Client {
     pub(super) plugin: Plugin,
@@ -42,50 +44,16 @@ impl Client {
         Self { plugin, runtime, returns: Mutex::default() }
     }
 
-    /// Returns the capabilities of the plugin's controller, or none if it has no controller.
-    pub(super) async fn capabilities(&self) -> Result<Capabilities, Fault> {
-        let plugin = &self.plugin;
-        plugin.probe().await?;
-        let services =
-            plugin.ask("GetPluginCapabilities", plugin.identity().get_plugin_capabilities(Nothing {})).await?;
-        if !services.has(CONTROLLER_SERVICE) {
-            return Ok(Capabilities::default());
-        }
-        plugin.ask("ControllerGetCapabilities", plugin.controller().controller_get_capabilities(Nothing {})).await
-    }
-
-    pub(super) async fn attach(&self, to: Direction, volume: &VolumeSettings, attachment: &Attachment) -> Attached {
-        let nameless = || Fault::stalled(Reason::StateUnavailable, "the hold has no node id");
-        let node_id = attachment.machine.node_id.as_ref().map(String::from).ok_or_else(nameless)?;
-        let (secrets, mut controller) = (volume.secrets(&self.runtime.secrets).await?, self.plugin.controller());
-        if to == Direction::Down {
-            let request = Detach { volume_id: volume.id.clone(), node_id, secrets: secrets.clone() };
-            let answer = controller.controller_unpublish_volume(timed(request)).await;
-            return self.plugin.classify("ControllerUnpublishVolume", &secrets, answer).map(|_| None);
-        }
-        let request = Attach {
-            volume_id: volume.id.clone(),
-            node_id,
-            volume_capability: volume.capability(),
-            readonly: attachment.attach_read_only,
-            secrets: secrets.clone(),
-            volume_context: volume.context.clone(),
-        };
-        let answer = controller.controller_publish_volume(timed(request)).await;
-        self.plugin.classify("ControllerPublishVolume", &secrets, answer).map(|attached| Some(attached.publish_context))
-    }
-
-    /// Sends a request until it has ended. Returns the machine instead, if the request is for another boot.
-    pub(super) async fn execute(&self, node: &str, request: FencedRequest) -> Outcome<Option<MachineId>> {
-        let request = Request::Act(request.into());
+    /// Sends a request until it has ended.
+    pub(super) async fn execute(&self, node: &str, request: Request) -> Outcome<Executed> {
         let rebooted = || Fault::passing(Reason::NodeUnreachable, format!("`{node}` has started again"));
         let mut has_begun = false;
         // The node's own deadline for the plugin ends this loop.
         loop {
             match self.ask(node, &request).await {
                 Ok(Reply::Working) => has_begun = true,
-                Ok(Reply::Ended(Ok(()))) => return Ok(None),
-                Ok(Reply::OtherBoot(machine)) if !has_begun => return Ok(Some(machine)),
+                Ok(Reply::Ended(Ok(remark))) => return Ok(Executed::Done(remark)),
+                Ok(Reply::OtherBoot(machine)) if !has_begun => return Ok(Executed::OtherBoot(machine)),
                 Ok(Reply::OtherBoot(_)) => return Err(Effect::Unknown.of(rebooted())),
                 Ok(Reply::Ended(Err(failure))) | Err(failure) => {
                     // Only the plugin can vouch for a call that has begun.
@@ -102,10 +70,10 @@ impl Client {
     }
 
     /// Returns all pages of the node's survey as one.
-    pub(super) async fn survey(&self, node: &str) -> Result<Survey, Fault> {
-        let mut whole: Survey = self.query(node, &Request::Survey { after: String::new() }).await?;
+    pub(super) async fn survey(&self, node: &str, prefix: Option<String>) -> Result<Survey, Fault> {
+        let mut whole: Survey = self.query(node, &Request::Survey { after: String::new(), prefix }).await?;
         while let Some(after) = whole.next.take() {
-            let page: Survey = self.query(node, &Request::Survey { after }).await?;
+            let page: Survey = self.query(node, &Request::Survey { after, prefix: None }).await?;
             whole.reports.extend(page.reports);
             whole.next = page.next;
         }
@@ -115,7 +83,7 @@ impl Client {
     /// Silence counts only if the question got out.
     pub(super) async fn presence(&self, node: &str) -> Result<Presence, Fault> {
         let unasked = |error| self.unreachable(node, error).fault;
-        match self.call(node, &Request::Identify).await {
+        match self.call(node, &Request::Identify, NODE_TIMEOUT).await {
             Err(Error::NoResponders | Error::Timeout) => {}
             answer => return answer.map(Presence::Service).map_err(unasked),
         }
@@ -123,7 +91,23 @@ impl Client {
         Ok(if has_agent { Presence::AgentOnly } else { Presence::Silent })
     }
 
-    pub(super) async fn query<T: DeserializeOwned>(&self, node: &str, request: &Request) -> Result<T, Fault> {
+    /// Asks what the node has to ask its plugin, which may be slow. Meanwhile the node must keep showing that it is alive.
+    pub(super) async fn query_plugin<T: DeserializeOwned>(&self, node: &str, request: &Request) -> Result<T, Fault> {
+        let limit = self.plugin.timeouts.query_timeout + NODE_TIMEOUT;
+        let silence = async {
+            loop {
+                tokio::time::sleep(HEARTBEAT).await;
+                self.call::<MachineId>(node, &Request::Identify, NODE_TIMEOUT).await?;
+            }
+        };
+        let answer = tokio::select! {
+            answer = self.call::<Result<T, Fault>>(node, request, limit) => answer,
+            silence = silence => silence,
+        };
+        answer.map_err(|error| self.unreachable(node, error).fault)?
+    }
+
+    async fn query<T: DeserializeOwned>(&self, node: &str, request: &Request) -> Result<T, Fault> {
         self.ask::<Result<T, Fault>>(node, request).await.map_err(|failure| failure.fault)?
     }
 
@@ -132,10 +116,10 @@ impl Client {
     }
 
     async fn ask<T: DeserializeOwned>(&self, node: &str, request: &Request) -> Outcome<T> {
-        self.call(node, request).await.map_err(|error| self.unreachable(node, error))
+        self.call(node, request, NODE_TIMEOUT).await.map_err(|error| self.unreachable(node, error))
     }
 
-    async fn call<T: DeserializeOwned>(&self, node: &str, request: &Request) -> Result<T, Error> {
+    async fn call<T: DeserializeOwned>(&self, node: &str, request: &Request, limit: Duration) -> Result<T, Error> {
         let returned = self.returns.lock().entry(node.into()).or_default().clone();
         let address = node_address(&self.plugin.id, node);
         // The wait is for a node that got the call just as it came back.
@@ -145,7 +129,7 @@ impl Client {
         };
         tokio::select! {
             biased;
-            answer = self.runtime.bus.call(&address, request, NODE_TIMEOUT) => answer,
+            answer = self.runtime.bus.call(&address, request, limit) => answer,
             () = lost => Err(Error::Other("it has only just come back".into())),
         }
     }

@@ -5,9 +5,11 @@
 
 use std::collections::{BTreeSet, HashMap};
 
+use futures::future::join_all;
 use parking_lot::Mutex;
-use pillion_csi_spec::{LIST_VOLUMES_PUBLISHED_NODES, PUBLISH_UNPUBLISH_VOLUME};
+use pillion_csi_spec::controller_can::{LIST_VOLUMES_PUBLISHED_NODES, PUBLISH_UNPUBLISH_VOLUME};
 use pillion_schemas::kinds::claim::{ClaimSpec, ClaimStep, Want};
+use pillion_schemas::kinds::volume::AccessMode;
 use pillion_schemas::{Fault, Key, Reason};
 use tokio::sync::watch;
 
@@ -89,10 +91,20 @@ impl Controller {
         claims.iter().filter(|claim| claim.scope.as_str() != node && !is_confirmed_off(claim)).find(excludes).cloned()
     }
 
+    /// Fails if any node may have the volume, although no hold says so.
+    pub(super) async fn check_unused(
+        &self,
+        (name, volume): (&str, &VolumeSettings),
+        wait_for: impl Fn(&str),
+    ) -> Result<(), Fault> {
+        let for_itself = VolumeSettings { access: AccessMode::SingleNodeWriter, ..volume.clone() };
+        self.check_grant("", (name, &for_itself), false, wait_for).await
+    }
+
     /// Fails if another node may have the volume, although no hold says so. `wait_for` is told which node that is.
     pub(super) async fn check_grant(
         &self,
-        claim: &Key,
+        node: &str,
         (name, volume): (&str, &VolumeSettings),
         read_only: bool,
         wait_for: impl Fn(&str),
@@ -108,18 +120,32 @@ impl Controller {
                 format!("Start the CSI service on `{node}`. If that machine is off for certain, run `{command}`");
             Err(Fault::awaited(Reason::NodeUnreachable, format!("{why}, and it has not answered")).with_hint(hint))
         };
-        let (node, metadata) = (claim.scope.as_str(), self.metadata.get()?);
+        let metadata = self.metadata.get()?;
         if let Some(Key { scope, name: rival, .. }) = self.unreported_rival(node, name, volume, read_only) {
             return silent(scope.as_str(), format!("`{scope}` may have the volume for its claim `{rival}`"));
         }
         if let Some(other) = metadata.awaited.iter().find(|other| !self.nodes.has_reported(other)) {
             return silent(other, format!("NATS has gone back in time, so `{other}` may have the volume"));
         }
+        // Where a release was overruled, or a mount was left, the node's last report is not recent enough.
+        let mut doubted = BTreeSet::from_iter(metadata.doubts.about(&volume.id).map(|doubt| doubt.node.clone()));
+        doubted.extend(self.nodes.leftover_of(&volume.id, node));
+        join_all(doubted.iter().filter(|other| *other != node).map(|other| self.sweep_again(other))).await;
+        if let Some(other) = self.nodes.leftover_of(&volume.id, node) {
+            let message = format!("`{other}` was taken for off, and still has the volume mounted");
+            let command = format!("pillion volume detach {} {name} {other} --node-is-off", self.plugin);
+            let hint = format!("Stop what uses the volume there. Or power that machine off, and run `{command}`");
+            return Err(Fault::awaited(Reason::VolumeInUse, message).with_hint(hint));
+        }
         if let Some((other, path)) = self.nodes.stray_of(&volume.id, node) {
             let message = format!("the volume is mounted at {path} on `{other}`, where no claim explains it");
             return Err(Fault::awaited(Reason::VolumeInUse, message).with_hint(UNMOUNT_BY_HAND));
         }
-        let Some(id) = self.attached_to_unreported(&volume.id).await?.into_iter().next() else { return Ok(()) };
+        let is_in_force =
+            |id: &String| metadata.doubts.about(&volume.id).all(|doubt| doubt.node_id.as_ref() != Some(id));
+        let Some(id) = self.attached_to_unreported(&volume.id).await?.into_iter().find(is_in_force) else {
+            return Ok(());
+        };
         let other = metadata.roster.iter().find(|(_, known)| **known == id).map_or("NODE", |(name, _)| name);
         silent(other, format!("the plugin says that the volume is attached to `{id}`"))
     }
@@ -139,7 +165,10 @@ impl Controller {
         }
         let listed = match self.unexplained_attachments().await {
             // A plugin whose list fails cannot tell, like one that has none.
-            Err(fault) if fault.reason == Reason::PluginError => BTreeSet::new(),
+            Err(fault) if matches!(fault.reason, Reason::PluginError | Reason::PluginUnable) => {
+                tracing::warn!(%fault, "going on without the plugin's list of attachments");
+                BTreeSet::new()
+            }
             listed => listed?,
         };
         *self.grants.attached.lock() = Some(listed);
@@ -151,7 +180,7 @@ impl Controller {
         if self.is_confirmed_off(node, Some(volume_id)) {
             return Ok(None);
         }
-        let (can, known) = (self.client.capabilities().await?, self.metadata.get()?.roster.get(node).cloned());
+        let (can, known) = (self.client.announced().await?.controller, self.metadata.get()?.roster.get(node).cloned());
         if !can.has(LIST_VOLUMES_PUBLISHED_NODES) {
             return Ok(known.filter(|id| !id.is_empty() && can.has(PUBLISH_UNPUBLISH_VOLUME)));
         }
@@ -163,6 +192,7 @@ impl Controller {
     pub(super) async fn stop_waiting_for(&self, node: &str, volume_id: Option<&str>) -> Result<(), Fault> {
         self.metadata.change(|metadata| _ = metadata.awaited.remove(node)).await?;
         self.grants.state.lock().confirmed_off.entry(node.into()).or_default().extend(volume_id.map(Into::into));
+        self.nodes.forget_mounts(node);
         self.on_node.wake(node);
         Ok(())
     }

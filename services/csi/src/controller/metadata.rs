@@ -10,6 +10,8 @@ use pillion_schemas::{Fault, Reason};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Mutex, Notify};
 
+use crate::machine::{Doubts, is_default};
+
 const NAME: &str = "controller";
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -29,6 +31,11 @@ pub(super) struct Metadata {
     /// These nodes have not answered since a rewind was noticed, so they may hold anything.
     #[serde(default)]
     pub(super) awaited: BTreeSet<String>,
+    /// The plugin's names for new volumes start with this, unless a flag gives another. Each node keeps a copy.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) volume_prefix: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(super) doubts: Doubts,
 }
 
 pub(super) struct MetadataStore {

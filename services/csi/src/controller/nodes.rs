@@ -1,6 +1,6 @@
 //! Tracks which nodes have been swept, and have reported, since the records were last loaded.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -24,6 +24,8 @@ struct LastReport {
     /// The plugin's id for the node is empty if it has given none.
     id: String,
     strays: Vec<String>,
+    /// The node has the volumes with these ids mounted, although the controller has given that up.
+    leftovers: BTreeSet<String>,
 }
 
 struct Fleet {
@@ -111,7 +113,33 @@ impl NodeTracker {
         fleet.connected_since = fleet.connected_since.min(at.checked_sub(survey.connected_for).unwrap_or(at));
         let id = survey.machine.node_id.as_ref().map(String::from);
         let id = id.or_else(|| fleet.reported.get(node).map(|reported| reported.id.clone())).unwrap_or_default();
-        fleet.reported.insert(node.into(), LastReport { at, id, strays: survey.strays.clone() });
+        let mut leftovers = fleet.reported.remove(node).map(|reported| reported.leftovers).unwrap_or_default();
+        leftovers.retain(|id| survey.reports.iter().any(|report| report.view.volume.id == *id));
+        fleet.reported.insert(node.into(), LastReport { at, id, strays: survey.strays.clone(), leftovers });
+    }
+
+    pub(super) fn note_leftover(&self, node: &str, volume_id: &str, is_mounted: bool) {
+        let mut fleet = self.fleet.lock();
+        let Some(LastReport { leftovers, .. }) = fleet.reported.get_mut(node) else { return };
+        if is_mounted {
+            leftovers.insert(volume_id.into())
+        } else {
+            leftovers.remove(volume_id)
+        };
+    }
+
+    /// Finds a node other than `besides` that has yet to clear away a mount of the volume.
+    pub(super) fn leftover_of(&self, volume_id: &str, besides: &str) -> Option<String> {
+        let fleet = self.fleet.lock();
+        let mut others = fleet.reported.iter().filter(|(node, _)| *node != besides);
+        others.find(|(_, report)| report.leftovers.contains(volume_id)).map(|(node, _)| node.clone())
+    }
+
+    /// Call this for a node that is off, and so has nothing mounted.
+    pub(super) fn forget_mounts(&self, node: &str) {
+        if let Some(report) = self.fleet.lock().reported.get_mut(node) {
+            (report.strays, report.leftovers) = Default::default();
+        }
     }
 
     pub(super) fn has_reported(&self, node: &str) -> bool {

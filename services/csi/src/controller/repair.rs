@@ -14,7 +14,7 @@ use crate::machine::{
     AttachmentView, Comparison, Corrections, FencedRequest, FirstReport, Superseded, VolumeRecord, VolumeReport,
 };
 use crate::paths::{belongs_to_volume, short_hash};
-use crate::protocol::Survey;
+use crate::protocol::{Request, Survey};
 
 /// One volume may hold up a node's sweep, and so its other volumes, for this long.
 const MAX_WAIT: Duration = Duration::from_secs(3);
@@ -38,7 +38,12 @@ impl Controller {
     pub(super) async fn repair_node(&self, node: &str) -> Result<u64, Fault> {
         // The records come first, so that one which changes while the node answers is seen to have.
         let on_record = self.store.on_node(node);
-        let (since, survey) = (self.metadata.since().await?, self.client.survey(node).await?);
+        let (since, survey) = (self.metadata.since().await?, self.client.survey(node, self.prefix()?).await?);
+        if survey.prefix.is_some() && self.prefix()?.is_none() {
+            self.metadata
+                .change(|metadata| metadata.volume_prefix = metadata.volume_prefix.take().or(survey.prefix.clone()))
+                .await?;
+        }
         let known = since..=self.nodes.known_up_to().max(since);
         let surveyed = |name: String, report| {
             let revision = on_record.get(&name).copied();
@@ -71,6 +76,10 @@ impl Controller {
             let message = format!("no claim explains the mount at {path} on `{node}`");
             let volume = path.rsplit('/').next().unwrap_or_default().into();
             warnings.push(VolumeWarning { volume, warning: Warning::new(Reason::UnexplainedMount, message) });
+        }
+        for (volume, words) in &survey.abnormal {
+            let warning = Warning::new(Reason::VolumeAbnormal, format!("on `{node}`: {words}"));
+            warnings.push(VolumeWarning { volume: volume.clone(), warning });
         }
         self.post_warnings(node, warnings);
         Ok(survey.session)
@@ -111,7 +120,7 @@ impl Controller {
         let (name, id) = (view.name.as_str(), &view.volume.id);
         let spare = format!("lost-{}", short_hash(id));
         let record = |name| self.store.get(name).ok().flatten();
-        let is_taken = record(name).is_some_and(|record| record.volume.id != *id);
+        let is_taken = record(name).is_some_and(|record| record.volume.id != *id && !record.nodes.is_empty());
         let is_there = record(&spare).is_some_and(|record| record.nodes.contains_key(node));
         if is_taken || is_there { spare } else { name.into() }
     }
@@ -143,6 +152,14 @@ impl Controller {
         let Ok(stored) = self.store.get(name) else { return Ok(None) };
         // There is nearly always nothing to correct, and then a slow call on this volume is no reason to wait.
         let corrections = self.compare(surveyed, stored.as_ref(), is_first);
+        if let Some(report) = surveyed.report {
+            // Another claim that is left on the node keeps the volume there by itself.
+            let has_left = corrections
+                .cleanup
+                .as_ref()
+                .is_some_and(|view| view.attachment.claims.is_empty() || view.attachment.written_off);
+            self.nodes.note_leftover(node, &report.view.volume.id, has_left && report.is_mounted);
+        }
         if let Some(mut record) = stored.clone().filter(|_| is_first && !corrections.adopted) {
             // The record can have outlasted a rewind that the claim's message and status have not.
             self.mark_older_messages(node, name, &mut record)?;
@@ -209,7 +226,10 @@ impl Controller {
         let (volume, attachment) = (short_hash(&view.volume.id), view.attachment.id.to_string());
         let fence = self.fence(name)?;
         self.save(name, &record).await?;
-        let Err(failure) = self.client.execute(node, FencedRequest { fence, view, operation: None }).await else {
+        let volume_id = view.volume.id.clone();
+        let request = Request::Act(FencedRequest { fence, view, operation: None }.into());
+        let Err(failure) = self.client.execute(node, request).await else {
+            self.nodes.note_leftover(node, &volume_id, false);
             return self.written_off.put(&attachment, None).await.map(|()| None);
         };
         let message = format!("`{node}` cannot clear away an old mount: {}", failure.fault.message());

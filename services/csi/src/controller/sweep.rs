@@ -63,6 +63,7 @@ impl Controller {
         let resync = async {
             loop {
                 tokio::time::sleep(period).await;
+                self.displacers.lock().clear();
                 sweep_all().await;
             }
         };
@@ -80,10 +81,18 @@ impl Controller {
         let plugin = async {
             loop {
                 tokio::time::sleep(period).await;
-                let _ = self.report_attachments().await.inspect_err(|fault| tracing::debug!(%fault, "cannot sweep"));
+                if let Err(fault) = self.report_on_storage().await {
+                    tracing::warn!(%fault, "cannot check the volumes' attachments and conditions");
+                }
             }
         };
         futures::join!(self.greet_nodes(), self.serve_requests(), nodes, releases, plugin).0
+    }
+
+    /// Sweeps a node whether it is due or not. A node that does not answer keeps its last report.
+    pub(super) async fn sweep_again(&self, node: &str) {
+        self.nodes.mark_due(node);
+        let _ = self.sweep_queue.wait_for(node).await;
     }
 
     /// A NATS that has just come back may have been restored, and a node that holds a volume may still be connecting.

@@ -61,9 +61,8 @@ impl Collector for WarningCollector {
         let help = "Mounts and attachments that no claim explains";
         let mut family = encoder.encode_descriptor("csi_unexplained", help, None, MetricType::Gauge)?;
         for (plugin, by_source) in self.0.lock().iter() {
-            let is_attachment = |found: &&VolumeWarning| found.warning.reason == Reason::UnexplainedAttachment.into();
-            let (attachments, mounts): (Vec<_>, Vec<_>) = by_source.values().flatten().partition(is_attachment);
-            for (what, count) in [("attachment", attachments.len()), ("mount", mounts.len())] {
+            for (what, reason) in [("attachment", Reason::UnexplainedAttachment), ("mount", Reason::UnexplainedMount)] {
+                let count = by_source.values().flatten().filter(|found| found.warning.reason == reason.into()).count();
                 family.encode_family(&[("plugin", plugin.as_str()), ("what", what)])?.encode_gauge(&(count as i64))?;
             }
         }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{AttachmentView, FirstReport, MachineId, Superseded, VolumeRecord};
+use super::{AttachmentView, FirstReport, MachineId, Superseded, VolumeRecord, is_default};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct VolumeReport {
@@ -12,6 +12,9 @@ pub(crate) struct VolumeReport {
     pub(crate) view: AttachmentView,
     /// These paths should be mounted, and are not.
     pub(crate) lost: Vec<String>,
+    /// One of the view's paths has a mount, a link or a device.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) is_mounted: bool,
 }
 
 pub(crate) struct Comparison<'a> {
@@ -106,7 +109,7 @@ impl Comparison<'_> {
             }
             return false;
         };
-        let mut merged = record.clone().unwrap_or_else(|| VolumeRecord::new(view.volume.clone()));
+        let mut merged = VolumeRecord::for_hold(record.as_ref(), &view.volume);
         let knew_more = merged.merge_report(self.node, &view.attachment, first);
         let unsettled = attachment.map(|attachment| attachment.attach).filter(|attach| attach.is_unsettled());
         if let Some(attachment) = merged.nodes.get_mut(self.node).filter(|_| knew_more) {
@@ -117,7 +120,7 @@ impl Comparison<'_> {
             // The node answers, so whatever says that it is off speaks of another time.
             attachment.claims.iter_mut().for_each(|(name, hold)| hold.lapsed = (self.declared_off)(name).or(Some(0)));
         }
-        if knew_more || (is_its_own && record.is_some()) {
+        if knew_more || (is_its_own && record.as_ref().is_some_and(|record| !record.nodes.is_empty())) {
             *record = Some(merged);
         }
         knew_more

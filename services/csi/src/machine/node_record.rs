@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use pillion_schemas::Name;
 use serde::{Deserialize, Serialize};
 
-use super::{Attachment, Call, Layer, Progress, VolumeSettings};
+use super::{Attachment, Call, Layer, Progress, VolumeSettings, is_default};
 
 /// A node gets this copy of its attachment, with the volume that it belongs to, in each request.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -24,6 +24,9 @@ pub(crate) struct Operation {
     pub(crate) call: Call,
     /// The call's layer stood here before the call.
     pub(crate) before: Progress,
+    /// The claim says `assume_detached`, so the node goes on without the plugin's OK if it has to.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) is_forced: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -102,8 +105,8 @@ impl AttachmentView {
 impl NodeRecord {
     /// Picks the records that hold nothing, but for the newest `keep`, and one fence to stand for them all. That fence
     /// also refuses another volume's first request if it is older, and the controller then sends a new one.
-    pub(crate) fn compact(mut records: Vec<(String, Self)>, keep: usize) -> Option<(u64, Vec<String>)> {
-        records.retain(|(_, record)| record.view.is_none());
+    pub(crate) fn compact(records: impl Iterator<Item = (String, Self)>, keep: usize) -> Option<(u64, Vec<String>)> {
+        let mut records = Vec::from_iter(records.filter(|(_, record)| record.view.is_none()));
         records.sort_by_key(|(_, record)| record.fence);
         records.truncate(records.len().saturating_sub(keep));
         Some((records.last()?.1.fence, records.into_iter().map(|(name, _)| name).collect()))
@@ -139,7 +142,7 @@ mod tests {
     #[test]
     fn compaction_takes_the_oldest_and_keeps_their_highest_fence() {
         let records = || {
-            Vec::from([7, 3, 9, 5].map(|fence| (format!("s{fence}"), NodeRecord { fence, ..NodeRecord::default() })))
+            [7, 3, 9, 5].into_iter().map(|fence| (format!("s{fence}"), NodeRecord { fence, ..NodeRecord::default() }))
         };
         assert_eq!(NodeRecord::compact(records(), 2), Some((5, vec!["s3".into(), "s5".into()])));
         assert_eq!(NodeRecord::compact(records(), 4), None);

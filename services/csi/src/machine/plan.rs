@@ -23,9 +23,9 @@ impl Intent {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Step {
     /// The controller asks the node where the claim would go, then records the hold.
-    TakeHold { volume: VolumeSettings, read_only: bool, existing: Option<Existing> },
+    TakeHold(Box<NewHold>),
     /// The controller records the volume's corrected settings.
-    Refresh(VolumeSettings),
+    Refresh(Box<VolumeSettings>),
     /// The controller checkpoints, calls and records the outcome. A call against the `goal` settles an earlier one.
     Call { call: Call, goal: Direction },
     /// If the node is silent, the controller takes the operator's word for the node's part of the release.
@@ -34,13 +34,22 @@ pub(crate) enum Step {
     ReleaseHold,
 }
 
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct NewHold {
+    pub(crate) volume: VolumeSettings,
+    pub(crate) read_only: bool,
+    pub(crate) existing: Option<Existing>,
+    /// These holds, by node and claim, make way. The plugin has refused them, perhaps because of their nodes.
+    pub(crate) displaces: Vec<(String, String)>,
+}
+
 impl Step {
     /// Returns the volume, and whether the claim is read-only, if the step brings it to a node that is not using it.
     pub(crate) fn grant(&self, claim: &Key, record: Option<&VolumeRecord>) -> Option<(VolumeSettings, bool)> {
         let attachment = record.and_then(|record| record.nodes.get(claim.scope.as_str()));
         match self {
             _ if attachment.is_some_and(|attachment| !attachment.is_idle) => None,
-            Self::TakeHold { volume, read_only, existing: None } => Some((volume.clone(), *read_only)),
+            Self::TakeHold(hold) if hold.existing.is_none() => Some((hold.volume.clone(), hold.read_only)),
             Self::Call { call, .. } if call.direction == Direction::Up => {
                 Some((record?.volume.clone(), record?.of(claim)?.1.read_only))
             }
@@ -52,7 +61,7 @@ impl Step {
 impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
-            Self::TakeHold { .. } => "take a hold",
+            Self::TakeHold(_) => "take a hold",
             Self::Refresh(_) => "take the volume's new settings",
             Self::Call { call, .. } => return call.fmt(f),
             Self::WriteOff => "pass over the node, which was declared off",
@@ -94,6 +103,10 @@ pub(crate) fn plan(
                     .with_hint("The controller's records were lost while a holder was away. Stop all users but one, and release their claims"));
             }
             let Some(step) = first_call(attachment.layers(hold), Direction::Up) else {
+                if hold.is_writable && record.volume.access == AccessMode::MultiNodeSingleWriter {
+                    let message = "the plugin has published the volume writable, and only one node may write to it";
+                    return Err(Fault::stalled(Reason::NotReadOnly, message));
+                }
                 return Ok(Next::Published(hold.target_path.clone()));
             };
             in_use(rivals(claim, hold.read_only, record)).map_or(Ok(step), Err)?
@@ -127,8 +140,8 @@ fn refresh(record: &VolumeRecord, declared: &VolumeSettings) -> Option<Step> {
     let unmounted = record.nodes.values().all(|attachment| at_rest(attachment.stage))
         && record.all().all(|(_, _, hold)| at_rest(hold.publish));
     let mut next = if unmounted { declared } else { &record.volume }.clone();
-    next.secret.clone_from(&declared.secret);
-    (declared.is_same_volume(&record.volume) && next != record.volume).then_some(Step::Refresh(next))
+    (next.secret, next.secrets) = (declared.secret.clone(), declared.secrets.clone());
+    (declared.is_same_volume(&record.volume) && next != record.volume).then_some(Step::Refresh(next.into()))
 }
 
 /// Returns the holds that the access mode forbids beside this one, however little they are known to have done.
@@ -139,6 +152,11 @@ fn rivals<'a>(claim: &'a Key, read_only: bool, record: &'a VolumeRecord) -> impl
             AccessMode::SingleNodeWriter | AccessMode::SingleNodeReaderOnly | AccessMode::SingleNodeSingleWriter => {
                 elsewhere || *name != claim.name.as_str()
             }
+            // An attachment keeps the mode that it was made with, whichever claims are left on it.
+            AccessMode::MultiNodeSingleWriter if !read_only => match &record.nodes[*node] {
+                attachment if elsewhere => !hold.read_only || attachment.attach_writable,
+                attachment => attachment.attach_read_only,
+            },
             _ => elsewhere && record.volume.excludes([read_only, hold.read_only]),
         }
     })
@@ -158,16 +176,26 @@ fn take(
         Some(existing) => attachment.foreign.is_some() && attachment.staging_path == existing.staging_path,
         None => attachment.foreign.is_none(),
     };
-    let obstacle = record.and_then(|record| match record.nodes.get(claim.scope.as_str()) {
+    let mut hold = NewHold { volume: volume.clone(), read_only, existing: existing.cloned(), displaces: Vec::new() };
+    let Some(record) = record else { return Ok(Step::TakeHold(hold.into())) };
+    if let Some(why) = record.busy_with() {
+        return Err(Fault::passing(Reason::VolumeInUse, why).with_hint("See the status of the `volume` resource"));
+    }
+    let obstacle = match record.nodes.get(claim.scope.as_str()) {
         _ if !record.volume.is_same_volume(volume) => in_use(record.all()),
         Some(attachment) if !shares(attachment) => {
             in_use(record.all().filter(|(node, ..)| *node == claim.scope.as_str()))
         }
         // Releasing adds no writer, and may be just what a claim elsewhere waits for.
         _ if existing.is_some() => None,
-        _ => in_use(rivals(claim, read_only, record)),
-    });
-    obstacle.map_or_else(|| Ok(Step::TakeHold { volume: volume.clone(), read_only, existing: existing.cloned() }), Err)
+        _ => {
+            let (refused, others): (Vec<_>, Vec<_>) =
+                rivals(claim, read_only, record).partition(|(node, _, hold)| record.nodes[*node].is_refused(hold));
+            hold.displaces = refused.iter().map(|(node, name, _)| (node.to_string(), name.to_string())).collect();
+            in_use(others.into_iter())
+        }
+    };
+    obstacle.map_or(Ok(Step::TakeHold(hold.into())), Err)
 }
 
 /// Returns the fault of waiting for these holds, if there are any.
@@ -201,8 +229,8 @@ mod tests {
             let (claim, mut calls): (Key, _) = (format!("claim.{claim}").parse().unwrap(), Vec::new());
             loop {
                 match plan(&claim, &intent, Some(&self.0.volume), Some(&self.0)) {
-                    Ok(Next::Step(Step::TakeHold { read_only, .. })) => {
-                        self.0.take(&claim, placement(&claim, 0), &options(0, read_only))
+                    Ok(Next::Step(Step::TakeHold(hold))) => {
+                        self.0.take(&claim, placement(&claim, 0), &options(0, hold.read_only))
                     }
                     Ok(Next::Step(Step::Call { call, goal })) => {
                         calls.push(call.to_string());

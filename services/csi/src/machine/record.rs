@@ -5,11 +5,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use pillion_schemas::kinds::volume::{Holder, HolderStep, VolumeResult};
+use pillion_schemas::kinds::volume::{Holder, HolderStep, OnDelete, Override, VolumeResult};
 use pillion_schemas::{Key, Stamp};
 use serde::{Deserialize, Serialize};
 
-use super::{Call, Context, Direction, Effect, Layer, NodeId, Operation, Progress, VolumeSettings};
+use super::{
+    Call, Context, Direction, Effect, Layer, NodeId, NodeOffer, Operation, Progress, Provision, VolumeSettings,
+    is_default,
+};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct VolumeRecord {
@@ -17,6 +20,11 @@ pub(crate) struct VolumeRecord {
     /// This count makes each checkpoint a write, which proves that no other controller has moved on.
     pub(crate) calls: u64,
     pub(crate) nodes: BTreeMap<String, Attachment>,
+    /// There is a provision only if pillion has asked the plugin to make the volume.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) provision: Option<Provision>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) overrides: Vec<Override>,
 }
 
 /// These ids tell which machine, and which boot of it, answers under a node's name.
@@ -46,6 +54,9 @@ pub(crate) struct Attachment {
     pub(crate) machine: MachineId,
     pub(crate) attaches: bool,
     pub(crate) attach_read_only: bool,
+    /// The plugin can attach read-only, and was asked not to. So this node counts as a writer until it is detached.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) attach_writable: bool,
     pub(crate) attach: Progress,
     pub(crate) publish_context: Context,
     /// There is a staging path only if the plugin stages volumes.
@@ -85,6 +96,9 @@ pub(crate) struct Hold {
     /// The hold was taken for this message of the claim. The node keeps it too, so an older one cannot undo the hold.
     #[serde(default, rename = "asked")]
     pub(crate) claim_stamp: Stamp,
+    /// The hold is read-only, and the node found that its target can be written all the same.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) is_writable: bool,
 }
 
 /// A hold is listed with its node and its claim's name.
@@ -107,6 +121,9 @@ pub(crate) struct Placement {
     pub(crate) target_path: String,
     /// For another program's mount, these are its other mounts of the same volume.
     pub(crate) foreign: Option<BTreeSet<String>>,
+    /// A node of the first release makes no offer.
+    #[serde(default)]
+    pub(crate) offer: Option<NodeOffer>,
 }
 
 /// The controller adds these to a node's [`Placement`] to make a hold.
@@ -114,7 +131,7 @@ pub(crate) struct HoldOptions {
     pub(crate) id: u64,
     pub(crate) read_only: bool,
     pub(crate) attaches: bool,
-    pub(crate) attach_read_only: bool,
+    pub(crate) can_attach_read_only: bool,
     pub(crate) claim_stamp: Stamp,
     pub(crate) volume_stamp: Stamp,
 }
@@ -126,6 +143,11 @@ impl Attachment {
         // For another program's mounts, the node also looks for that program's other mounts at this layer.
         let stage = (self.staging_path.is_some() || self.foreign.is_some()).then_some((Layer::Stage, self.stage));
         [attach, stage, Some((Layer::Publish, hold.publish))].into_iter().flatten()
+    }
+
+    /// Checks whether the hold's first call was turned down, so that there is nothing of it in the plugin.
+    pub(super) fn is_refused(&self, hold: &Hold) -> bool {
+        hold.waiting.is_some() && !hold.releasing && self.layers(hold).all(|(_, progress)| progress == Progress::Down)
     }
 
     fn progress(&mut self, claim: &str, layer: Layer) -> Option<&mut Progress> {
@@ -142,6 +164,14 @@ impl Attachment {
         let after = operation.before.after(operation.call.direction, failure);
         self.progress(&operation.claim, operation.call.layer).into_iter().for_each(|progress| *progress = after);
         after
+    }
+
+    /// A node remarks on a publish only to say that the target is not read-only.
+    pub(crate) fn record_remark(&mut self, operation: &Operation, has_remark: bool) {
+        let is_publish = operation.call == Call { layer: Layer::Publish, direction: Direction::Up };
+        if let Some(hold) = self.claims.get_mut(&operation.claim).filter(|_| is_publish) {
+            hold.is_writable = has_remark;
+        }
     }
 
     fn step(&self, hold: &Hold) -> HolderStep {
@@ -162,7 +192,27 @@ impl Attachment {
 
 impl VolumeRecord {
     pub(crate) fn new(volume: VolumeSettings) -> Self {
-        Self { volume, calls: 0, nodes: BTreeMap::new() }
+        Self { volume, calls: 0, nodes: BTreeMap::new(), provision: None, overrides: Vec::new() }
+    }
+
+    /// Returns the record to put a hold into. Only while there are holds does a record keep its own settings.
+    pub(crate) fn for_hold(stored: Option<&Self>, volume: &VolumeSettings) -> Self {
+        let mut record = stored.cloned().unwrap_or_else(|| Self::new(volume.clone()));
+        if record.nodes.is_empty() {
+            record.volume.clone_from(volume);
+        }
+        record
+    }
+
+    /// An empty record is not stored.
+    pub(crate) fn is_empty(&self) -> bool {
+        self.nodes.is_empty() && self.provision.is_none() && self.overrides.is_empty()
+    }
+
+    /// Checks whether the plugin has carried out a call for one of the holds, which proves that the volume exists.
+    pub(crate) fn has_anything_up(&self) -> bool {
+        let is_up = |(_, progress): (Layer, Progress)| progress == Progress::Up;
+        self.nodes.values().any(|on| on.claims.values().any(|hold| on.layers(hold).any(is_up)))
     }
 
     pub(crate) fn of(&self, claim: &Key) -> Option<(&Attachment, &Hold)> {
@@ -183,11 +233,13 @@ impl VolumeRecord {
         let Placement { machine, staging_path, target_path, foreign, .. } = placement;
         let (releasing, id) = (foreign.is_some(), options.id);
         let start = if releasing { Progress::Unsure } else { Progress::Down };
+        let attach_read_only = options.can_attach_read_only && self.volume.wants_read_only_attach(options.read_only);
         let attachment = self.nodes.entry(claim.scope.to_string()).or_insert(Attachment {
             id,
             machine,
             attaches: options.attaches,
-            attach_read_only: options.attach_read_only,
+            attach_read_only,
+            attach_writable: options.can_attach_read_only && !options.read_only,
             attach: start,
             publish_context: Context::new(),
             staging_path,
@@ -209,6 +261,7 @@ impl VolumeRecord {
             lapsed: None,
             waiting: None,
             claim_stamp: options.claim_stamp,
+            is_writable: false,
         };
         attachment.claims.insert(claim.name.to_string(), hold);
     }
@@ -216,7 +269,8 @@ impl VolumeRecord {
     /// Takes a hold that has only a detach left, for what the plugin lists on a node that is off.
     pub(crate) fn take_for_detach(&mut self, claim: &Key, node_id: Option<NodeId>, options: &HoldOptions) {
         let machine = MachineId { boot: String::new(), state_id: 0, node_id };
-        let placement = Placement { machine, session: 0, staging_path: None, target_path: "".into(), foreign: None };
+        let placement =
+            Placement { machine, session: 0, staging_path: None, target_path: "".into(), foreign: None, offer: None };
         self.take(claim, placement, options);
         self.write_off(claim);
         if let Some(attachment) = self.nodes.get_mut(claim.scope.as_str()) {
@@ -241,7 +295,7 @@ impl VolumeRecord {
         attachment.is_idle &= (call.layer, call.direction) != (Layer::Publish, Direction::Up);
         let progress = attachment.progress(claim.name.as_str(), call.layer)?;
         let before = std::mem::replace(progress, Progress::during(call.direction));
-        Some(Operation { claim: claim.name.to_string(), call, before })
+        Some(Operation { claim: claim.name.to_string(), call, before, is_forced: false })
     }
 
     /// Takes the operator's word that the node is off, in place of the node's own that the claim's mounts are gone.
@@ -262,6 +316,7 @@ impl VolumeRecord {
         attachment.claims.is_empty().then(|| self.nodes.remove(claim.scope.as_str())).flatten()
     }
 
+    /// Returns the part of the volume's result that the record knows.
     pub(crate) fn summary(&self) -> VolumeResult {
         let attached =
             self.nodes.iter().filter(|(_, attachment)| !attachment.attaches || attachment.attach != Progress::Down);
@@ -270,6 +325,10 @@ impl VolumeRecord {
             Holder { node: node.into(), claim: name.into(), step, waiting: hold.waiting.clone() }
         };
         VolumeResult {
+            external_id: self.made().map(|made| made.id.clone()).unwrap_or_default(),
+            capacity_bytes: self.made().map(|made| made.storage().0),
+            on_delete: OnDelete::Keep,
+            overrides: self.overrides.clone(),
             claims: self.all().map(|(node, name, _)| format!("{node}.{name}")).collect(),
             attached: attached.map(|(name, _)| name.clone()).collect(),
             holders: self.all().map(holder).collect(),

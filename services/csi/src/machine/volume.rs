@@ -3,8 +3,10 @@
 use std::collections::BTreeMap;
 
 use pillion_schemas::SecretName;
-use pillion_schemas::kinds::volume::{AccessMode, AttachmentMode, VolumeSpec};
+use pillion_schemas::kinds::volume::{AccessMode, AttachmentMode, SecretUse, Topology, VolumeSpec};
 use serde::{Deserialize, Serialize};
+
+use super::{Made, is_default};
 
 pub(crate) type Context = BTreeMap<String, String>;
 
@@ -19,16 +21,34 @@ pub(crate) struct VolumeSettings {
     pub(crate) mount_flags: Vec<String>,
     pub(crate) context: Context,
     pub(crate) secret: Option<SecretName>,
-}
-
-impl From<VolumeSpec> for VolumeSettings {
-    fn from(spec: VolumeSpec) -> Self {
-        let VolumeSpec { external_id: id, access_mode, attachment_mode, fs_type, mount_flags, context, secret } = spec;
-        Self { id, access: access_mode, attachment_mode, fs_type, mount_flags, context, secret }
-    }
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) secrets: BTreeMap<SecretUse, SecretName>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) mount_group: Option<u32>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) topology: Topology,
 }
 
 impl VolumeSettings {
+    /// The id is empty for a spec with `create` whose volume has not been made.
+    pub(crate) fn of(spec: &VolumeSpec, made: Option<&Made>) -> Self {
+        let made = made.filter(|_| spec.create.is_some());
+        let mut context = made.map(|made| made.context.clone()).unwrap_or_default();
+        context.extend(spec.context.clone());
+        Self {
+            id: made.map(|made| &made.id).or(spec.external_id.as_ref()).cloned().unwrap_or_default(),
+            access: spec.access_mode,
+            attachment_mode: spec.attachment_mode,
+            fs_type: spec.fs_type.clone(),
+            mount_flags: spec.mount_flags.clone(),
+            context,
+            secret: spec.secret.clone(),
+            secrets: spec.secrets.clone(),
+            mount_group: spec.mount_group,
+            topology: made.map_or(&spec.topology, |made| &made.topology).clone(),
+        }
+    }
+
     /// Checks that the two are one volume under one set of rules, which must not change while it is held.
     pub(crate) fn is_same_volume(&self, other: &Self) -> bool {
         (&self.id, self.access, self.attachment_mode) == (&other.id, other.access, other.attachment_mode)
@@ -41,6 +61,15 @@ impl VolumeSettings {
             AccessMode::MultiNodeSingleWriter => read_only == [false; 2],
             _ => true,
         }
+    }
+
+    /// Checks whether to attach read-only for a claim. A reader beside a single writer needs that, and so does a block
+    /// device, since a read-only mount of one still lets writes through.
+    pub(crate) fn wants_read_only_attach(&self, read_only: bool) -> bool {
+        let is_sole = matches!(self.access, AccessMode::SingleNodeWriter | AccessMode::SingleNodeSingleWriter);
+        let is_device = self.attachment_mode == AttachmentMode::BlockDevice;
+        self.is_read_only()
+            || (read_only && (self.access == AccessMode::MultiNodeSingleWriter || (is_sole && is_device)))
     }
 
     pub(crate) fn is_read_only(&self) -> bool {

@@ -1,12 +1,13 @@
 //! Executes one plugin's fenced requests: one at a time for each volume, on record first, and never a stale one.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::time::Instant;
 
 use parking_lot::Mutex;
 use pillion_runtime::Store;
+use pillion_schemas::kinds::Size;
 use pillion_schemas::{Fault, Reason};
 use pillion_sys::{Locks, failpoint};
 use tokio::sync::watch;
@@ -28,6 +29,10 @@ pub(super) struct NodeExecutor {
     pub(super) machine: MachineId,
     pub(super) session: AtomicU64,
     pub(super) connected_at: Mutex<Instant>,
+    /// The plugin last said these words of the volumes in a bad condition. Each goes by its short hash.
+    pub(super) abnormal: Mutex<BTreeMap<String, String>>,
+    /// The store has each plugin's prefix for new volumes, so that it outlasts a loss of NATS.
+    pub(super) prefixes: Arc<Store<String>>,
     /// All plugins share this store.
     records: Arc<Store<NodeRecord>>,
     /// These outcomes are not on disk. Losing one only repeats a call, so a release need not wait for the disk twice.
@@ -39,10 +44,27 @@ pub(super) struct NodeExecutor {
 }
 
 impl NodeExecutor {
-    pub(super) fn new(mounter: Mounter, machine: MachineId, records: Arc<Store<NodeRecord>>) -> Self {
-        let (unsaved, locks, latest, departures) = Default::default();
+    pub(super) fn new(
+        mounter: Mounter,
+        machine: MachineId,
+        records: Arc<Store<NodeRecord>>,
+        prefixes: Arc<Store<String>>,
+    ) -> Self {
+        let (abnormal, unsaved, locks, latest, departures) = Default::default();
         let (session, connected_at) = (u64::from(fastrand::u32(..)).into(), Instant::now().into());
-        Self { mounter, machine, session, connected_at, records, unsaved, locks, latest, departures }
+        Self {
+            mounter,
+            machine,
+            session,
+            connected_at,
+            abnormal,
+            prefixes,
+            records,
+            unsaved,
+            locks,
+            latest,
+            departures,
+        }
     }
 
     fn own_record(&self, name: &str) -> Result<Option<NodeRecord>, Fault> {
@@ -65,7 +87,7 @@ impl NodeExecutor {
     async fn compact_records(&self) -> Result<(), Fault> {
         let others_name = self.others_name();
         let _lock = self.locks.lock(&others_name).await;
-        let Some((fence, names)) = NodeRecord::compact(self.records(), KEPT_FENCES) else { return Ok(()) };
+        let Some((fence, names)) = NodeRecord::compact(self.records_after(""), KEPT_FENCES) else { return Ok(()) };
         let fence = fence.max(self.record(&others_name)?.fence);
         self.store(&others_name, &NodeRecord { fence, ..NodeRecord::default() }).await?;
         for name in names.iter().filter(|name| **name != others_name) {
@@ -80,13 +102,17 @@ impl NodeExecutor {
         Ok(())
     }
 
-    /// Returns this plugin's records, sorted by name.
-    pub(super) fn records(&self) -> Vec<(String, NodeRecord)> {
+    /// Returns this plugin's records whose names come after this one, in order. Each is decoded only when it is reached.
+    pub(super) fn records_after(&self, after: &str) -> impl Iterator<Item = (String, NodeRecord)> + use<'_> {
         let (mut names, prefix) = (self.records.names(), format!("{}.", self.mounter.plugin.id));
-        names.retain(|name| name.starts_with(&prefix));
+        names.retain(|name| name.starts_with(&prefix) && name.as_str() > after);
         names.sort();
         // A record that cannot be read holds up no other volume, and does not pass for one that has left.
-        names.into_iter().filter_map(|name| self.own_record(&name).ok()?.map(|record| (name, record))).collect()
+        names.into_iter().filter_map(|name| self.own_record(&name).ok()?.map(|record| (name, record)))
+    }
+
+    pub(super) fn is_at_work_on(&self, name: &str) -> bool {
+        self.locks.is_locked(name)
     }
 
     async fn store(&self, name: &str, record: &NodeRecord) -> Result<(), Fault> {
@@ -95,13 +121,19 @@ impl NodeExecutor {
         Ok(())
     }
 
-    pub(super) async fn handle(&self, request: &FencedRequest, call: pillion_bus::Call) {
+    /// With an `expansion`, the request's work is to grow the volume to that size, at that claim's target.
+    pub(super) async fn handle(
+        &self,
+        request: &FencedRequest,
+        expansion: Option<(&str, Size)>,
+        call: pillion_bus::Call,
+    ) {
         let name = format!("{}.{}", self.mounter.plugin.id, short_hash(&request.view.volume.id));
         let (mut pending, job) = self.join_or_start(&name, request.fence);
         let work = async {
             if let Some(job) = job {
                 let _lock = self.locks.lock(&name).await;
-                let reply = self.execute(&name, request).await;
+                let reply = self.execute(&name, request, expansion).await;
                 job.send_replace(reply.unwrap_or_else(|failure| Reply::Ended(Err(failure))));
             }
         };
@@ -134,41 +166,50 @@ impl NodeExecutor {
         (pending, Some(job))
     }
 
-    async fn execute(&self, name: &str, request: &FencedRequest) -> Outcome<Reply> {
+    async fn execute(&self, name: &str, request: &FencedRequest, expansion: Option<(&str, Size)>) -> Outcome<Reply> {
         let mut record = self.record(name)?;
         let refusal = |effect: Effect, why| Err(effect.of(Fault::passing(Reason::StateUnavailable, why)));
         match record.admit(request, &self.machine.boot) {
             Admission::Accept => {}
-            Admission::Obsolete => return Ok(Reply::Ended(Ok(()))),
+            Admission::Obsolete if expansion.is_none() => return Ok(Reply::Ended(Ok(None))),
+            Admission::Obsolete => return refusal(Effect::NotSent, "the node has no record of the volume"),
             Admission::OtherBoot => return Ok(Reply::OtherBoot(self.identify().await)),
             Admission::Stale => return refusal(Effect::NotSent, "the node has had a newer order for this volume"),
             Admission::Repeated => return refusal(Effect::Unknown, "the node's service was restarted during the call"),
         }
         let volume = request.view.volume.id.as_str();
         self.mounter.check_paths(&request.view)?;
+        let is_forced = request.operation.as_ref().is_some_and(|operation| operation.is_forced);
         for leftover in record.leftovers(request) {
             record.fence = request.fence;
             self.store(name, &record).await?;
             // However this ends, the request's own call has not been made.
-            self.mounter.remove_leftover(volume, &leftover).await.map_err(|failure| failure.fault)?;
+            self.mounter.remove_leftover(&request.view, &leftover, is_forced).await.map_err(|failure| failure.fault)?;
             tracing::info!(volume, path = leftover.path, "cleared away a mount that the controller has given up");
         }
         record.accept(request);
         self.store(name, &record).await?;
-        let Some(operation) = &request.operation else { return Ok(Reply::Ended(Ok(()))) };
+        if let Some((claim, size)) = expansion {
+            let outcome = self.mounter.expand(&request.view, claim, size).await;
+            tracing::info!(volume, ok = outcome.is_ok(), "expand");
+            failpoint("after a step");
+            return Ok(Reply::Ended(outcome.map(|()| None)));
+        }
+        let Some(operation) = &request.operation else { return Ok(Reply::Ended(Ok(None))) };
 
         let outcome = self.mounter.carry_out(&request.view, operation, &record.mounted).await;
         tracing::info!(volume, ok = outcome.is_ok(), "{}", operation.call);
         failpoint("after a step");
         if let Some(view) = &mut record.view {
             view.attachment.record_outcome(operation, outcome.as_ref().err().map(|failure| failure.effect));
+            view.attachment.record_remark(operation, outcome.as_ref().is_ok_and(|done| done.remark.is_some()));
         }
-        record.mounted.extend(outcome.clone().unwrap_or_default());
+        record.mounted.extend(outcome.iter().flat_map(|done| done.mounted.clone()));
         self.unsaved.lock().insert(name.into(), record.clone());
         // A published volume lasts, and a restarted service must still know what to look after.
         if (operation.call.layer, operation.call.direction, outcome.is_ok()) == (Layer::Publish, Direction::Up, true) {
             let _ = self.store(name, &record).await;
         }
-        Ok(Reply::Ended(outcome.map(drop)))
+        Ok(Reply::Ended(outcome.map(|done| done.remark)))
     }
 }

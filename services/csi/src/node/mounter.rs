@@ -1,36 +1,67 @@
-//! Makes the calls to a plugin's node service, and looks after the directories around them.
+//! Makes the calls that bring a volume up on a node, and proves what they did. `unmounter` has those that take it down.
 
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
 
-use pillion_csi_spec::{Publish, Stage, Undo};
+use parking_lot::Mutex;
+use pillion_csi_spec::{Capabilities, Capacity, NodeExpand, Nothing, Publish, Stage, node_can};
+use pillion_schemas::kinds::Size;
+use pillion_schemas::kinds::volume::SecretUse;
 use pillion_schemas::{Fault, Reason};
 use pillion_sys::{Secrets, files, mounts};
 
-use super::targets::{self, remove_if_empty};
-use crate::machine::{AttachmentView, Call, Context, Direction, Effect, Hold, Layer, Leftover, Operation, Progress};
-use crate::plugin::{Outcome, Plugin, timed};
+use super::targets;
+use super::views::{PluginPath, as_plugin_sees};
+use crate::machine::{AttachmentView, Direction, Effect, Hold, Layer, Operation, Progress};
+use crate::plugin::{NODE_EXPAND, Outcome, Plugin};
+use crate::protocol::Remark;
 
 pub(super) struct Mounter {
     pub(super) plugin: Plugin,
     /// The root is this plugin's directory in `--root`.
     pub(super) root: PathBuf,
     pub(super) existing_roots: Vec<PathBuf>,
+    pub(super) plugin_paths: Vec<PluginPath>,
     pub(super) secrets: Secrets,
+    /// The plugin said OK about these mounts of another program's and left them, so it may not know them by these paths.
+    pub(super) ignored: Mutex<BTreeSet<String>>,
+}
+
+#[derive(Default)]
+pub(super) struct Done {
+    /// These paths are now known to have a mount.
+    pub(super) mounted: Vec<String>,
+    pub(super) remark: Remark,
 }
 
 /// `path` only names the place in an error.
-pub(super) async fn mount_table(path: &Path) -> Result<Vec<mounts::Mount>, Fault> {
+pub(super) async fn mount_table(path: &Path) -> Result<Arc<[mounts::Mount]>, Fault> {
     files::attempt("look for mounts at", path, |_| mounts::table()).await
 }
 
-async fn mounts_under(path: &str) -> Result<Vec<PathBuf>, Fault> {
-    files::attempt("look for mounts at", Path::new(path), mounts::under).await
+pub(super) async fn has_mount(path: &str) -> Result<bool, Fault> {
+    files::attempt("look for mounts at", Path::new(path), mounts::any_under).await
 }
 
-fn still_mounted(point: &Path, why: &str) -> Fault {
+pub(super) async fn first_mount(path: &str) -> Result<Option<PathBuf>, Fault> {
+    let find = |path: &Path| Ok(if mounts::any_under(path)? { mounts::under(path)?.into_iter().next() } else { None });
+    files::attempt("look for mounts at", Path::new(path), find).await
+}
+
+/// Checks whether a target leads to the volume: by a mount, a link or a device.
+pub(super) async fn is_published(path: &str) -> Result<bool, Fault> {
+    let look = |path: &Path| Ok(mounts::any_under(path)? || targets::leads_elsewhere(path));
+    files::attempt("look at", Path::new(path), look).await
+}
+
+pub(super) fn still_mounted(point: &Path, why: &str) -> Fault {
     Fault::awaited(Reason::StillMounted, format!("{} is still mounted; {why}", point.display()))
+}
+
+fn malformed() -> Fault {
+    Fault::passing(Reason::StateUnavailable, "the order is malformed")
 }
 
 impl Mounter {
@@ -50,143 +81,142 @@ impl Mounter {
         Ok(())
     }
 
-    /// Returns the paths that now have a mount. Those in `mounted` have had one before.
+    pub(super) fn plugins_path(&self, path: &str) -> String {
+        as_plugin_sees(&self.plugin_paths, path)
+    }
+
+    /// The path is empty if the plugin does not stage volumes.
+    pub(super) fn plugins_staging_path(&self, view: &AttachmentView) -> String {
+        view.attachment.staging_path.as_ref().map(|path| self.plugins_path(path)).unwrap_or_default()
+    }
+
+    pub(super) async fn capabilities(&self) -> Result<Capabilities, Fault> {
+        self.plugin.ask("NodeGetCapabilities", self.plugin.node().node_get_capabilities(Nothing {})).await
+    }
+
+    /// A stage or an unstage is needless if the plugin, since the hold was taken, has stopped announcing them.
+    pub(super) async fn unless_staging_is_withdrawn(&self, outcome: Outcome) -> Outcome {
+        let is_withdrawn = |can: Capabilities| !can.has(node_can::STAGE_UNSTAGE_VOLUME);
+        match outcome {
+            Err(failure) if failure.is_unimplemented() && self.capabilities().await.is_ok_and(is_withdrawn) => Ok(()),
+            outcome => outcome,
+        }
+    }
+
+    /// The paths in `mounted` have had a mount before.
     pub(super) async fn carry_out(
         &self,
         view: &AttachmentView,
         operation: &Operation,
         mounted: &BTreeSet<String>,
-    ) -> Outcome<Vec<String>> {
-        let malformed = || Fault::passing(Reason::StateUnavailable, "the order is malformed");
-        let (attachment, Call { layer, direction }) = (&view.attachment, operation.call);
+    ) -> Outcome<Done> {
+        let (attachment, layer) = (&view.attachment, operation.call.layer);
         let hold = attachment.claims.get(&operation.claim).ok_or_else(malformed)?;
         let path = if layer == Layer::Publish { Some(&hold.target_path) } else { attachment.staging_path.as_ref() };
         let path = path.filter(|path| view.paths().any(|(_, checked, _)| checked == *path));
-        if direction == Direction::Down {
-            if let Some(known) = attachment.foreign.as_ref().filter(|_| layer == Layer::Stage) {
-                let table = mount_table(&self.root).await?;
-                let aliases = known | &self.aliases(&table, path.as_slice());
-                let is_alias = |point: &Path| aliases.iter().any(|alias| point == Path::new(alias));
-                if let Some(alias) = table.iter().find(|mount| is_alias(&mount.point)) {
-                    let why = "it is the same volume, so release or unmount it too";
-                    return Err(still_mounted(&alias.point, why).into());
-                }
-            }
-            let Some(path) = path else { return Ok(Vec::new()) };
-            return self.undo(&view.volume.id, layer, path).await.map(|()| Vec::new());
+        if operation.call.direction == Direction::Down {
+            return Ok(Done { remark: self.take_down(view, operation, path).await?, ..Done::default() });
         }
         let path = path.filter(|_| attachment.foreign.is_none()).ok_or_else(malformed)?;
-        let before = self.mounted_of(view).await?;
         // A plugin that finds a mount there says OK, whatever volume it is.
         if operation.before == Progress::Down
-            && before.contains(path)
-            && let Some(point) = mounts_under(path).await?.first()
+            && let Some(point) = first_mount(path).await?
         {
-            return Err(still_mounted(point, "no claim explains it, and it is in the way").into());
+            return Err(still_mounted(&point, "no claim explains it, and it is in the way").into());
         }
         if layer == Layer::Stage {
-            self.stage(view, path).await?;
-            return Ok(self.mounted_of(view).await.unwrap_or_default());
+            self.stage(view, path, operation.is_forced).await?;
+            let is_mounted = has_mount(path).await.unwrap_or_default();
+            return Ok(Done { mounted: Vec::from_iter(is_mounted.then(|| path.clone())), remark: None });
         }
         // Publishing from a staging path that has lost its mount would give an empty directory. Right after its first
         // stage, a path with no mount only shows a plugin that makes none.
-        if let Some(staging) = attachment.staging_path.as_ref().filter(|staging| !before.contains(staging))
+        if let Some(staging) = &attachment.staging_path
             && (mounted.contains(staging) || operation.before != Progress::Down || attachment.claims.len() > 1)
+            && !has_mount(staging).await?
         {
-            self.stage(view, staging).await?;
+            self.stage(view, staging, operation.is_forced).await?;
         }
-        self.publish(view, hold).await?;
-        let after = self.mounted_of(view).await.map_err(|fault| Effect::Partial.of(fault))?;
-        let leads_elsewhere = files::attempt("look at", Path::new(path), |path| Ok(targets::leads_elsewhere(path)));
-        if after.contains(path) || leads_elsewhere.await? {
-            return Ok(after);
-        }
-        let why = "the plugin's mounts do not propagate";
-        let message = format!("NodePublishVolume said OK, but {path} has no mount on the node; {why}");
-        Err(Effect::Partial.of(Fault::stalled(Reason::MountNotShared, message)))
+        self.publish(view, hold, operation.is_forced).await?;
+        self.prove_published(view, hold).await.map_err(|fault| Effect::Partial.of(fault))
     }
 
-    /// Returns those of the attachment's paths that have a mount at or below them.
-    async fn mounted_of(&self, view: &AttachmentView) -> Result<Vec<String>, Fault> {
-        let points = files::attempt("look for mounts at", &self.root, mounts::under).await?;
-        let paths = view.paths().filter(|(_, path, _)| points.iter().any(|point| point.starts_with(path)));
-        Ok(paths.map(|(_, path, _)| path.into()).collect())
+    async fn prove_published(&self, view: &AttachmentView, hold: &Hold) -> Result<Done, Fault> {
+        let (path, mut done) = (&hold.target_path, Done::default());
+        for path in view.attachment.staging_path.iter().chain([path]) {
+            done.mounted.extend(has_mount(path).await?.then(|| path.clone()));
+        }
+        if !done.mounted.contains(path) && !is_published(path).await? {
+            let why = "the plugin's mounts do not propagate, or it sees another path";
+            let message = format!("NodePublishVolume said OK, but {path} has no mount on the node; {why}");
+            return Err(Fault::stalled(Reason::MountNotShared, message));
+        }
+        if hold.read_only && files::attempt("look at", Path::new(path), targets::is_read_only).await != Ok(true) {
+            done.remark = Some(Fault::stalled(Reason::NotReadOnly, "the target is not read-only"));
+        }
+        Ok(done)
     }
 
-    async fn stage(&self, AttachmentView { volume, attachment, .. }: &AttachmentView, path: &str) -> Outcome {
-        let secrets = volume.secrets(&self.secrets).await?;
+    async fn stage(&self, view: &AttachmentView, path: &str, is_forced: bool) -> Outcome {
+        let (AttachmentView { volume, attachment, .. }, plugin) = (view, &self.plugin);
+        let secrets = volume.secrets(SecretUse::Stage, &self.secrets).await?;
         files::attempt("create", Path::new(path), |path| fs::create_dir_all(path)).await?;
         let request = Stage {
             volume_id: volume.id.clone(),
             publish_context: attachment.publish_context.clone(),
-            staging_target_path: path.into(),
+            staging_target_path: self.plugins_path(path),
             volume_capability: volume.capability(),
             secrets: secrets.clone(),
             volume_context: volume.context.clone(),
         };
-        let answer = self.plugin.node().node_stage_volume(timed(request)).await;
-        self.plugin.classify("NodeStageVolume", &secrets, answer).map(drop)
+        let mut node = plugin.node();
+        let call = node.node_stage_volume(plugin.timed(request, is_forced));
+        let outcome = plugin.send("NodeStageVolume", attachment.id, &secrets, call).await;
+        self.unless_staging_is_withdrawn(outcome.map(drop)).await
     }
 
-    async fn publish(&self, AttachmentView { volume, attachment, .. }: &AttachmentView, hold: &Hold) -> Outcome {
-        let (secrets, target) = (volume.secrets(&self.secrets).await?, Path::new(&hold.target_path));
+    async fn publish(&self, view: &AttachmentView, hold: &Hold, is_forced: bool) -> Outcome {
+        let (AttachmentView { volume, attachment, .. }, plugin) = (view, &self.plugin);
+        let (secrets, target) =
+            (volume.secrets(SecretUse::Publish, &self.secrets).await?, Path::new(&hold.target_path));
         // The target itself is the plugin's to make: it may be a directory or a device.
         files::attempt("create", target.parent().unwrap_or(target), |parent| fs::create_dir_all(parent)).await?;
         let request = Publish {
             volume_id: volume.id.clone(),
             publish_context: attachment.publish_context.clone(),
-            staging_target_path: attachment.staging_path.clone().unwrap_or_default(),
-            target_path: hold.target_path.clone(),
+            staging_target_path: self.plugins_staging_path(view),
+            target_path: self.plugins_path(&hold.target_path),
             volume_capability: volume.capability(),
             readonly: hold.read_only,
             secrets: secrets.clone(),
             volume_context: volume.context.clone(),
         };
-        let answer = self.plugin.node().node_publish_volume(timed(request)).await;
-        self.plugin.classify("NodePublishVolume", &secrets, answer).map(drop)
+        let mut node = plugin.node();
+        let call = node.node_publish_volume(plugin.timed(request, is_forced));
+        plugin.send("NodePublishVolume", hold.id, &secrets, call).await.map(drop)
     }
 
-    /// The volume may have been detached under the plugin, so with a clean mount table any answer will do.
-    pub(super) async fn remove_leftover(&self, volume_id: &str, Leftover { layer, path }: &Leftover) -> Outcome {
-        match self.undo(volume_id, *layer, path).await {
-            Err(failure) if failure.effect.is_an_answer() && failure.fault.reason == Reason::PluginError => {
-                Ok(files::attempt("remove", Path::new(path), remove_if_empty).await?)
-            }
-            ended => ended,
+    pub(super) async fn expand(&self, view: &AttachmentView, claim: &str, size: Size) -> Outcome {
+        let (AttachmentView { volume, attachment, .. }, plugin) = (view, &self.plugin);
+        let hold = attachment.claims.get(claim).filter(|hold| hold.publish == Progress::Up).ok_or_else(malformed)?;
+        if !self.capabilities().await?.has(node_can::EXPAND_VOLUME) {
+            return Err(Fault::stalled(Reason::PluginUnable, "the plugin cannot grow volumes on the node").into());
         }
-    }
-
-    /// The mount table has the last word: an OK does not prove an unmount, and some plugins answer
-    /// NOT_FOUND for ever after one.
-    async fn undo(&self, volume_id: &str, layer: Layer, path: &str) -> Outcome {
-        let (request, mut node) = (timed(Undo { volume_id: volume_id.into(), path: path.into() }), self.plugin.node());
-        let (call, answer) = if layer == Layer::Publish {
-            // Some plugins delete a target recursively, and would go through a mount inside it.
-            let points = mounts_under(path).await?;
-            if let Some(inner) = points.iter().find(|point| *point != Path::new(path)) {
-                return Err(still_mounted(inner, "it lies inside the target").into());
-            }
-            if points.is_empty() && Path::new(path).starts_with(&self.root) {
-                let rescued = self.root.join("rescued");
-                files::attempt("save the files in", Path::new(path), move |path| targets::rescue(path, &rescued))
-                    .await?;
-            }
-            ("NodeUnpublishVolume", node.node_unpublish_volume(request).await)
-        } else {
-            ("NodeUnstageVolume", node.node_unstage_volume(request).await)
+        // On a bare target, the plugin would find the node's own file system.
+        if !is_published(&hold.target_path).await? {
+            return Err(Fault::passing(Reason::ExpansionPending, "the claim's mount is gone for now").into());
+        }
+        let secrets = volume.secrets(SecretUse::NodeExpand, &self.secrets).await?;
+        let request = NodeExpand {
+            volume_id: volume.id.clone(),
+            volume_path: self.plugins_path(&hold.target_path),
+            capacity_range: Capacity::at_least(size.0),
+            staging_target_path: self.plugins_staging_path(view),
+            volume_capability: volume.capability(),
+            secrets: secrets.clone(),
         };
-        let failure = match self.plugin.classify(call, &Context::new(), answer) {
-            Err(failure) if !failure.effect.is_an_answer() => return Err(failure),
-            answer => answer.err(),
-        };
-        let partial = |fault| Effect::Partial.of(fault);
-        if let Some(point) = mounts_under(path).await.map_err(partial)?.first() {
-            let said = failure.map_or_else(|| format!("{call} said OK"), |failure| failure.fault.message().into());
-            return Err(partial(still_mounted(point, &said)));
-        }
-        match failure.filter(|failure| failure.effect != Effect::NotFound) {
-            Some(failure) => Err(failure),
-            None => files::attempt("remove", Path::new(path), remove_if_empty).await.map_err(partial),
-        }
+        let mut node = plugin.node();
+        let call = node.node_expand_volume(plugin.timed(request, false));
+        plugin.send(NODE_EXPAND, hold.id, &secrets, call).await.map(drop)
     }
 }

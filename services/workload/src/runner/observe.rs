@@ -71,7 +71,7 @@ impl Runner {
             consul: self.consul.endpoint(),
             has_directory,
             volume_root,
-            mount_points: mounts.into_iter().map(|mount| mount.point).collect(),
+            mount_points: mounts.iter().map(|mount| mount.point.clone()).collect(),
             children,
             grpc: None,
             instances: BTreeMap::new(),

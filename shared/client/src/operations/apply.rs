@@ -2,10 +2,11 @@
 
 use anyhow::{Context, bail};
 use pillion_bus::{Error, Stream};
-use pillion_schemas::State;
+use pillion_schemas::{Change, State};
 use pillion_sys::UsageError;
 
 use super::prune::Prune;
+use super::volume::refuse_unmeant_destruction;
 use crate::fleet::filters;
 use crate::liveness::PINGS;
 use crate::message::Precondition;
@@ -56,14 +57,16 @@ impl ApplyOptions {
                 }
             }
         }
-        if !self.prune {
-            return Ok(Comparison { fleet, refusal: None });
+        let mut refusal = None;
+        if self.prune {
+            client.note_lost_labels(&fleet);
+            let prune = Prune::new(messages, &fleet, &self.selector);
+            let liveness = client.ping(PINGS, prune.dependents()).await?;
+            refusal = prune.refusal(&liveness, self.max_prune);
+            messages.extend(prune.tombstones(&liveness));
         }
-        client.note_lost_labels(&fleet);
-        let prune = Prune::new(messages, &fleet, &self.selector);
-        let liveness = client.ping(PINGS, prune.dependents()).await?;
-        let refusal = prune.refusal(&liveness, self.max_prune);
-        messages.extend(prune.tombstones(&liveness));
+        let deletions = messages.iter().filter(|message| message.desired.change == Change::Delete);
+        deletions.filter_map(|message| fleet.get(&message.key)).try_for_each(refuse_unmeant_destruction)?;
         Ok(Comparison { fleet, refusal })
     }
 

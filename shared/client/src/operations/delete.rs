@@ -8,6 +8,7 @@ use pillion_schemas::kinds::workload::{PART_OF, Workload};
 use pillion_schemas::{Change, Key, Kind};
 
 use super::gc;
+use super::volume::refuse_unmeant_destruction;
 use crate::fleet::filters;
 use crate::liveness::Dependent;
 use crate::text::words;
@@ -48,7 +49,7 @@ impl Deletion {
             keys.retain(|key| *key != child);
         }
         match mode {
-            Mode::Delete => {}
+            Mode::Delete => keys.iter().filter_map(|key| fleet.get(key)).try_for_each(refuse_unmeant_destruction)?,
             Mode::Orphan => refuse_held(client, &keys).await?,
             Mode::Withdraw => refuse_served(client, &fleet, &keys).await?,
         }

@@ -6,8 +6,8 @@ use std::time::Duration;
 use anyhow::{bail, ensure};
 use pillion_schemas::kinds::claim::{Claim, ClaimSpec, Want};
 use pillion_schemas::kinds::volume::Volume;
-use pillion_schemas::{Change, Desired, Invalid, Key, Kind, Name, Segment, State};
-use serde_json::json;
+use pillion_schemas::{Change, Desired, Invalid, Key, Kind, Name, Segment, State, decode};
+use serde_json::{Value, json};
 
 use super::delete::children_in_use;
 use crate::message::Precondition;
@@ -25,6 +25,24 @@ pub(super) fn placeholder_claim(node: &Segment, plugin: &str) -> Result<Key, Inv
 
 fn is_leaving(stored: &StoredResource) -> bool {
     stored.change() == Some(Change::Delete) || stored.labels().contains_key(LEAVING)
+}
+
+/// The stream keeps one message for each resource, so a tombstone can replace a change to `on_delete: keep` that the
+/// controller has not taken up. It would then go by the spec before, and destroy the data.
+pub(super) fn refuse_unmeant_destruction(stored: &StoredResource) -> anyhow::Result<()> {
+    let destroys = stored.status().is_some_and(|status| {
+        status.kind == Volume::NAME
+            && status.state != State::Deleted
+            && status.result.get("on_delete") == Some(&json!("destroy"))
+    });
+    let says_keep = |tree: Value| tree["spec"].is_object() && tree["spec"]["on_delete"] != "destroy";
+    ensure!(
+        !destroys || !stored.message.as_ref().is_some_and(|message| decode::tree(&message.body).is_ok_and(says_keep)),
+        "{} still has `on_delete: destroy` in force, although its last message does not, so nothing was deleted; \
+         wait until that is `ready`, or keep the data with `pillion delete --orphan`",
+        words(&stored.key)
+    );
+    Ok(())
 }
 
 /// What a release puts into a claim. Each flag speaks of this moment, so an earlier one is not carried over.
@@ -85,7 +103,7 @@ pub struct Detachment {
     /// Declare that the machine is powered off, so that the volume is detached without it
     #[arg(long)]
     pub node_is_off: bool,
-    /// Take the plugin's NOT_FOUND to the detach for a success, as for a machine that was deleted
+    /// Go on whatever the plugin answers. A node that answers must still be rid of its mounts first
     #[arg(long)]
     pub assume_detached: bool,
 }
@@ -105,7 +123,9 @@ impl Detachment {
             ensure!(node_is_off, "no claim on `{node}` holds `{volume}` or asks for it; {hint}");
             keys.push(placeholder_claim(node, plugin.as_str())?);
         }
-        if !node_is_off && let Some((claim, workload)) = children_in_use(client, claims, &keys).await?.first() {
+        // A workload lets go of a claim only once its tasks have stopped.
+        let wanted = Vec::from_iter(keys.iter().filter(|key| !claims.get(key).is_some_and(is_leaving)).cloned());
+        if !node_is_off && let Some((claim, workload)) = children_in_use(client, claims, &wanted).await?.first() {
             let fix = "delete the workload, or drain its node";
             bail!("{} is a part of {}, whose tasks may be writing; {fix}", words(claim), words(workload));
         }

@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use pillion_schemas::{Fault, Key, Kind, Reason};
 use pillion_sys::failpoint;
-use serde_json::Value;
+use serde::Serialize;
+use serde_json::{Map, Value};
 
 use super::Engine;
 use super::accept::Accepted;
@@ -18,6 +19,13 @@ pub(super) struct Acted {
     pub(super) result: Result<Outcome, Fault>,
     /// These stale identities are now seen to be cleaned up.
     pub(super) cleaned: BTreeSet<String>,
+}
+
+pub(super) fn to_object(result: impl Serialize) -> Result<Map<String, Value>, StoreError> {
+    match serde_json::to_value(result) {
+        Ok(Value::Object(result)) => Ok(result),
+        _ => Err(StoreError::Format("a result is not a JSON object".into())),
+    }
 }
 
 impl<R: Reconciler> Engine<R> {
@@ -70,12 +78,7 @@ impl<R: Reconciler> Engine<R> {
             let steps = match R::plan(goal, &seen)? {
                 Plan::Do(steps) => steps,
                 Plan::Gone => return Ok(Outcome::Gone),
-                Plan::Ready(result, warnings) => {
-                    let Ok(Value::Object(result)) = serde_json::to_value(result) else {
-                        return Err(StoreError::Format("a result is not a JSON object".into()).into());
-                    };
-                    return Ok(Outcome::Ready(result, warnings));
-                }
+                Plan::Ready(result, warnings) => return Ok(Outcome::Ready(to_object(result)?, warnings)),
             };
             rounds += 1;
             for step in steps {

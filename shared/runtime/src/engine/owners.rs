@@ -52,6 +52,10 @@ impl Owners {
         Ok(())
     }
 
+    pub(super) fn of(&self, identity: &str) -> Option<Arc<str>> {
+        self.by_identity.lock().get(identity).cloned()
+    }
+
     pub(super) fn is_awaited(&self, identity: &str) -> bool {
         self.waiters.any(identity)
     }

@@ -11,7 +11,7 @@ use tracing::Instrument;
 
 use super::Engine;
 use super::accept::Accepted;
-use super::act::Acted;
+use super::act::{Acted, to_object};
 use super::publish::Published;
 use super::record::{MessageId, Record};
 use super::status::{Outcome, StatusInput};
@@ -49,7 +49,7 @@ impl<R: Reconciler> Engine<R> {
             Ok(None) => return self.report_without_record(id).await,
             Err(error) => {
                 let is_full = matches!(error, StoreError::Disk(_) | StoreError::Bus(pillion_bus::Error::Refused(_)));
-                let requeue = self.report_unaccepted(id, &Outcome::Failed(error.into(), failing_for)).await;
+                let requeue = self.report_unaccepted(id, &Outcome::Failed(error.into(), failing_for, None)).await;
                 if is_full {
                     drop(permit);
                     // The repair is boxed, since a pass hardly ever gets here and should not carry its state twice.
@@ -71,7 +71,10 @@ impl<R: Reconciler> Engine<R> {
             }
         };
         self.reconciler.on_outcome(&accepted.goal.key, result.as_ref().err());
-        let outcome = result.unwrap_or_else(|fault| Outcome::Failed(fault, failing_for));
+        let outcome = result.unwrap_or_else(|fault| {
+            let so_far = self.reconciler.result_so_far(&accepted.goal).and_then(|result| to_object(result).ok());
+            Outcome::Failed(fault, failing_for, so_far)
+        });
         if matches!(outcome, Outcome::Gone) {
             return self.finish_deletion(waker, accepted).await;
         }

@@ -83,6 +83,11 @@ impl<K: Kind> Resources<K> {
         self.summary(&key.to_string()).map(|record| record.stamp())
     }
 
+    /// Names the resource that holds this [identity](crate::Reconciler::identities).
+    pub fn owner_of(&self, identity: &str) -> Option<Key> {
+        self.owners.of(identity)?.parse().ok()
+    }
+
     /// Lists every resource that is on record.
     pub fn keys(&self) -> Vec<Key> {
         self.records.keys().iter().filter_map(|id| id.parse().ok()).collect()

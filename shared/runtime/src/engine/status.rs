@@ -17,7 +17,8 @@ pub(super) enum Outcome {
     Working,
     Ready(Map<String, Value>, Vec<Warning>),
     Gone,
-    Failed(Fault, Duration),
+    /// It has been failing for this long, and may have a result so far.
+    Failed(Fault, Duration, Option<Map<String, Value>>),
 }
 
 /// All that a status is made from, beside the one before it.
@@ -42,7 +43,7 @@ impl StatusInput<'_> {
         let earlier = previous.filter(|_| !follows_deleted);
         let labels = self.accepted.map(|(_, labels, _)| labels).or(earlier.map(|status| &status.labels));
         let result = match self.accepted {
-            Some((_, _, Outcome::Ready(result, _))) => Some(result),
+            Some((_, _, Outcome::Ready(result, _) | Outcome::Failed(_, _, Some(result)))) => Some(result),
             _ => earlier.filter(|_| !self.new_life).map(|status| &status.result),
         };
         let mut status = Status {
@@ -72,7 +73,7 @@ impl StatusInput<'_> {
                 Outcome::Working => {}
                 Outcome::Gone => status.state = State::Deleted,
                 Outcome::Ready(_, warnings) => (status.state, status.warnings) = (State::Ready, warnings.clone()),
-                Outcome::Failed(fault, failing_for) => {
+                Outcome::Failed(fault, failing_for, _) => {
                     let state =
                         state_of(fault, *failing_for, earlier.map(in_force).filter(|e| e.generation == generation));
                     explain(&mut status, state, fault.reason, fault.message(), fault.hint());
@@ -149,7 +150,7 @@ mod tests {
     }
 
     fn failed(fault: fn(Reason, &'static str) -> Fault, reason: Reason, seconds: u64) -> Outcome {
-        Outcome::Failed(fault(reason, "why"), Duration::from_secs(seconds))
+        Outcome::Failed(fault(reason, "why"), Duration::from_secs(seconds), None)
     }
 
     fn next(previous: Option<&Status>, outcome: Option<Outcome>, rejected: Option<u64>, second: u64) -> Status {

@@ -1,11 +1,13 @@
 //! Checks every interleaving of two claims on one volume, within a budget of faults, around the real planner, record
-//! and node logic. `PILLION_MODEL_FAULTS` raises the budget.
+//! and node logic. `PILLION_MODEL_FAULTS` raises the budget. `lifetime` is a second model, of a volume from its create to
+//! its destroy, on a plugin that may fail for ever.
 //!
 //! The model assumes four things. A plugin answers a repeated call only once the first has landed. An operator declares
 //! a node off only when it is. If that node returns, and a rewind then loses its return, it answers when it is asked.
 //! A controller's own call leaves with its checkpoint, and has ended by the time that NATS and the controller have been
 //! restored. `docs/limits.md` states what follows if they do not hold.
 
+mod lifetime;
 mod moves;
 mod runs;
 mod world;
@@ -20,7 +22,7 @@ use world::{Violation, World};
 
 pub(super) fn volume(access_mode: &str) -> VolumeSettings {
     let spec = serde_json::json!({"external_id": "v", "access_mode": access_mode});
-    serde_json::from_value::<VolumeSpec>(spec).unwrap().into()
+    VolumeSettings::of(&serde_json::from_value::<VolumeSpec>(spec).unwrap(), None)
 }
 
 fn machine(node: &str, boot: u8) -> MachineId {
@@ -29,7 +31,7 @@ fn machine(node: &str, boot: u8) -> MachineId {
 
 pub(super) fn placement(claim: &Key, boot: u8) -> Placement {
     let (machine, target_path) = (machine(claim.scope.as_str(), boot), claim.name.to_string());
-    Placement { machine, session: 0, staging_path: Some("s".into()), target_path, foreign: None }
+    Placement { machine, session: 0, staging_path: Some("s".into()), target_path, foreign: None, offer: None }
 }
 
 pub(super) fn options(id: u64, read_only: bool) -> HoldOptions {
@@ -37,7 +39,7 @@ pub(super) fn options(id: u64, read_only: bool) -> HoldOptions {
         id,
         read_only,
         attaches: true,
-        attach_read_only: false,
+        can_attach_read_only: false,
         claim_stamp: Stamp::default(),
         volume_stamp: Stamp::default(),
     }

@@ -215,10 +215,10 @@ impl Scenario {
             return None;
         }
         match step {
-            Step::TakeHold { read_only, .. } if is_in_touch => {
+            Step::TakeHold(hold) if is_in_touch => {
                 world.claims[claim].holds_taken += 1;
                 let id = 2 * world.claims[claim].holds_taken + claim as u64;
-                record.take(key, placement(key, boot), &options(id, read_only))
+                record.take(key, placement(key, boot), &options(id, hold.read_only))
             }
             // Even a node that is up may seem silent.
             Step::WriteOff => {
@@ -281,8 +281,12 @@ impl Scenario {
 
     fn sweep(&self, world: &mut World, node: usize) -> Option<()> {
         let Node { node_record, boot, .. } = &world.nodes[node];
-        let report =
-            node_record.view.clone().map(|view| VolumeReport { fence: node_record.fence, view, lost: Vec::new() });
+        let report = node_record.view.clone().map(|view| VolumeReport {
+            fence: node_record.fence,
+            view,
+            lost: Vec::new(),
+            is_mounted: false,
+        });
         let declared_off = |name: &str| match world.claims[usize::from(name.ends_with('1'))].intent {
             Intent::Release { off, .. } => off,
             Intent::Publish { .. } => None,

@@ -1,0 +1,68 @@
+//! A size in bytes, written with its unit.
+
+use std::fmt;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::Invalid;
+
+/// A size with its unit, such as `16MiB` or `10GB`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
+#[serde(try_from = "Value", into = "String")]
+#[schemars(with = "String")]
+pub struct Size(pub i64);
+
+impl TryFrom<Value> for Size {
+    type Error = Invalid;
+
+    /// A bare number is refused, since whoever writes `10` hardly means bytes.
+    fn try_from(value: Value) -> Result<Self, Invalid> {
+        let text = value.as_str().map(str::trim).filter(|text| text.ends_with(char::is_alphabetic));
+        let bytes = text.and_then(|text| i64::try_from(parse_size::parse_size(text).ok()?).ok());
+        let size = bytes.filter(|bytes| *bytes > 0).map(Self);
+        size.ok_or_else(|| Invalid::new("expected a size above 0 with its unit, such as 16MiB or 10GB"))
+    }
+}
+
+impl fmt::Display for Size {
+    /// Uses the largest unit that loses nothing.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let units = [
+            (1 << 40, "TiB"),
+            (1_000_000_000_000, "TB"),
+            (1 << 30, "GiB"),
+            (1_000_000_000, "GB"),
+            (1 << 20, "MiB"),
+            (1_000_000, "MB"),
+            (1 << 10, "KiB"),
+        ];
+        let (factor, unit) = units.into_iter().find(|(factor, _)| self.0 % factor == 0).unwrap_or((1, "B"));
+        write!(f, "{}{unit}", self.0 / factor)
+    }
+}
+
+impl From<Size> for String {
+    fn from(size: Size) -> Self {
+        size.to_string()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_size_needs_its_unit_and_has_one_spelling() {
+        let read = |value: Value| Size::try_from(value).ok().map(String::from);
+        for (given, spelt) in [("16Mi", "16MiB"), ("10 gb", "10GB"), ("1.5GiB", "1536MiB"), ("1001B", "1001B")] {
+            assert_eq!(read(json!(given)).as_deref(), Some(spelt));
+        }
+        for refused in [json!(10), json!("10"), json!("0GB"), json!("-1GB"), json!("9EiB"), json!("ten")] {
+            assert_eq!(read(refused), None);
+        }
+    }
+}
