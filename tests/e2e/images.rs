@@ -58,6 +58,24 @@ async fn a_mislabelled_image_gives_way_to_a_newer_patch_or_else_the_next_version
 }
 
 #[tokio::test]
+async fn a_patch_is_found_through_a_cache_that_lists_only_what_it_holds() {
+    let (world, origin, [broken, _]) = with_the_broken_release().await;
+    let patch = origin.release(ENVOY, "1.23.1", "arm64").await;
+    // This cache lists its own tags when it cannot get the origin's list. Other caches always do.
+    origin.proxy.set(Fault::LoseReplyTo("/tags/list"));
+    let cache = origin.cache(&world).await;
+    let _resolver = cache.resolver(&world).up().await;
+    world.bus.apply_until("image.pc.envoy", &on("linux/amd64"), "ready").await;
+    assert_eq!(cache.tags(ENVOY).await, json!(["v1.23.0"]));
+
+    let result = world.bus.apply_until(KEY, &on("linux/arm64"), "ready").await["result"].take();
+    let [patch, broken] = [patch, broken].map(|name| name.replace(origin.host(), cache.host()));
+    assert_eq!(json!([result["image"], result["verified"]]), json!([patch, true]));
+    let skipped = Vec::from_iter(result["skipped"].as_array().unwrap().iter().map(|skipped| &skipped["image"]));
+    assert_eq!(skipped, [broken.split('@').next().unwrap()]);
+}
+
+#[tokio::test]
 async fn with_no_image_for_the_node_it_stalls_listing_what_was_tried() {
     let world = World::new().await;
     let registry = Registry::start(&world).await;

@@ -30,8 +30,18 @@ impl Registry {
     }
 
     /// All of a world's registries share their store, so one with a login can serve what was pushed to one without.
-    pub async fn start_with(world: &World, mut config: Value) -> Self {
-        let (port, store) = (Port::reserve().unwrap(), world.path("registry"));
+    pub async fn start_with(world: &World, config: Value) -> Self {
+        Self::start_in(world, world.path("registry"), config).await
+    }
+
+    /// Starts a pull-through cache of this registry. The cache has a store of its own, which is empty at first.
+    pub async fn cache(&self, world: &World) -> Self {
+        let config = json!({"proxy": {"remoteurl": format!("http://{}", self.host())}});
+        Self::start_in(world, world.path("registry-cache"), config).await
+    }
+
+    async fn start_in(world: &World, store: PathBuf, mut config: Value) -> Self {
+        let port = Port::reserve().unwrap();
         (config["version"], config["log"]) = ("0.1".into(), json!({"level": "error", "accesslog": {"disabled": true}}));
         (config["storage"], config["http"]["addr"]) =
             (json!({"filesystem": {"rootdirectory": store}}), port.address().to_string().into());
@@ -60,6 +70,12 @@ impl Registry {
         let resolver =
             world.service("resolver", &["resolver"]).with("PILLION_MIRROR", format!("docker.io={}", self.host()));
         resolver.with("PILLION_PLAIN_HTTP", self.host()).with("PILLION_RECHECK", "100ms")
+    }
+
+    /// Returns the tags that the registry lists for the repository.
+    pub async fn tags(&self, repository: &str) -> Value {
+        let listed = Self::send(self.http.get(format!("http://{}/v2/{repository}/tags/list", self.direct()))).await;
+        serde_json::from_slice::<Value>(&listed.bytes().await.unwrap()).unwrap()["tags"].take()
     }
 
     /// How often the blob has been asked for, through the proxy.

@@ -92,11 +92,14 @@ mod tests {
     use super::*;
     use crate::search::{Responses, Stop, search};
 
-    /// Each tag is `good`, `bad` or `down`, or `was-good` or `was-bad` before the registry went down. Others are missing.
+    /// Each tag is `good`, `bad` or `down`, or `was-good` or `was-bad` before the registry went down. Others are missing,
+    /// unless `*` is `bad`.
     #[derive(Default)]
     struct Case {
         tags: &'static [(&'static str, &'static str)],
         is_unlisted: bool,
+        /// The registry serves these tags, but leaves them out of its list.
+        uncached: &'static [&'static str],
         verify: Verify,
         previous: Option<ImageResult>,
     }
@@ -122,10 +125,12 @@ mod tests {
                     Err(Stop::Fault(fault)) => return Err(fault),
                     Err(Stop::NeedsTags(_)) if self.is_unlisted => responses.tags = Some(Err(down())),
                     Err(Stop::NeedsTags(_)) => {
-                        responses.tags = Some(Ok(Arc::new(self.tags.iter().map(|(tag, _)| tag.to_string()).collect())))
+                        let listed = self.tags.iter().filter(|(tag, _)| !self.uncached.contains(tag));
+                        responses.tags = Some(Ok(Arc::new(listed.map(|(tag, _)| tag.to_string()).collect())))
                     }
                     Err(Stop::NeedsImage(image, _)) => {
                         let response = match self.tags.iter().find(|(tag, _)| *tag == image.version()) {
+                            None if self.tags.contains(&("*", "bad")) => (Ok(finding("bad")), None),
                             None => (Err(Error::Missing), None),
                             Some((_, "down")) => (Err(down()), None),
                             Some((_, state)) if state.starts_with("was-") => (Err(down()), Some(finding(state))),
@@ -163,6 +168,22 @@ mod tests {
         assert_eq!(with(tags).summary(), "1.23.2");
         assert_eq!(Case { is_unlisted: true, ..with(tags) }.summary(), "1.23.2");
         assert_eq!(with(&[("v1.23.0", "bad"), ("v1.22.2", "good")]).summary(), "1.22.2");
+    }
+
+    #[test]
+    fn a_patch_that_the_list_leaves_out_is_found() {
+        let summary = |tags, uncached| Case { uncached, ..with(tags) }.summary();
+        assert_eq!(summary(&[("v1.23.0", "bad"), ("v1.23.1", "good"), ("v1.22.2", "good")], &["v1.23.1"]), "1.23.1");
+        assert_eq!(summary(&[("v1.23.1", "good"), ("v1.23.9", "good")], &["v1.23.1"]), "1.23.1");
+        assert_eq!(summary(&[("v1.23.9", "bad"), ("v1.23.10", "good")], &["v1.23.10"]), "1.23.10");
+        assert_eq!(summary(&[("v1.23.3", "bad"), ("v1.23.5", "good")], &["v1.23.3", "v1.23.5"]), "1.23.5");
+        let unreadable = &[("v1.23.0", "bad"), ("v1.23.1", "down"), ("v1.22.2", "good")];
+        assert_eq!(summary(unreadable, &["v1.23.1"]), "1.22.2; the choice may change: down");
+    }
+
+    #[test]
+    fn guessing_ends_even_if_every_name_is_a_broken_image() {
+        assert_eq!(with(&[("*", "bad"), ("v1.22.2", "good")]).summary(), "1.22.2");
     }
 
     #[test]

@@ -13,8 +13,11 @@ use crate::query::Query;
 
 /// This many newer patches of one version are tried from the registry's list of tags.
 const MAX_LISTED_PATCHES: usize = 8;
-/// Where the registry gives no list, this many are guessed.
+/// This many patches are guessed after the supported version, and after each broken patch. A list of tags does not
+/// replace guessing, since a pull-through cache may list only the tags that it holds.
 const GUESSED_PATCHES: u64 = 3;
+/// Guessing ends after this many broken patches, since a registry may answer every name with the same image.
+const MAX_BROKEN_PATCHES: usize = 8;
 
 pub(crate) type Tags = Result<Arc<BTreeSet<String>>, Error>;
 
@@ -66,8 +69,13 @@ pub(crate) fn search(query: &Query, registries: &RegistryArgs, responses: &Respo
     // An image that names its own version is the only candidate.
     let supported = if query.versions.is_empty() { vec![None] } else { query.versions.iter().map(Some).collect() };
     for supported in supported {
-        let (mut candidates, mut are_guesses) = (vec![supported.cloned()], false);
-        while let Some(version) = candidates.pop() {
+        // The nearest patch comes first, since it is closest to what Consul was tested with, and a later release then
+        // does not change the answer.
+        let mut candidates = BTreeSet::from([supported.cloned()]);
+        let (mut listed, mut broken_patches) = (Vec::new(), 0);
+        while let Some(version) = candidates.pop_first() {
+            let is_supported = version.as_ref() == supported;
+            let is_guess = !is_supported && version.as_ref().is_some_and(|version| !listed.contains(version));
             let image = image_of(version.as_ref())?;
             if !tried.insert(image.clone()) {
                 continue;
@@ -88,21 +96,25 @@ pub(crate) fn search(query: &Query, registries: &RegistryArgs, responses: &Respo
                     return Ok(Search { best, outage: search.outage.or(stale), ..search });
                 }
                 Ok(Finding { verdict: Verdict::Bad(why), .. }) => search.skip(&image, Reason::WrongArchitecture, why),
-                Err(Error::Missing) if are_guesses => {}
+                Err(Error::Missing) if is_guess => {}
                 Err(Error::Missing) => search.skip(&image, Reason::ImageNotFound, "the registry does not have it"),
-                Err(Error::Unknown(unknown)) if are_guesses => search.outage = Some(unknown.cause.clone()),
+                Err(Error::Unknown(unknown)) if is_guess => search.outage = Some(unknown.cause.clone()),
                 // Unknown is not bad, so the candidate keeps its place and no older version takes it.
                 Err(Error::Unknown(unknown)) => {
                     let best = Some(Candidate { image, version, is_verified: false });
                     return Ok(Search { best, outage: Some(unknown.cause.clone()), ..search });
                 }
             }
-            if let Some(version) = version.filter(|version| Some(version) == supported) {
-                let listed = listed_patches(&version, &image, responses)?;
-                are_guesses = listed.is_none();
-                let guesses = || (1..=GUESSED_PATCHES).map(|step| version.patches_later(step)).collect();
-                candidates.extend(listed.unwrap_or_else(guesses).into_iter().rev().map(Some));
+            let Some(version) = version else { continue };
+            if is_supported {
+                listed = listed_patches(&version, &image, responses)?;
+                candidates.extend(listed.iter().cloned().map(Some));
+            } else if finding.is_ok() && broken_patches < MAX_BROKEN_PATCHES {
+                broken_patches += 1;
+            } else {
+                continue;
             }
+            candidates.extend((1..=GUESSED_PATCHES).map(|step| Some(version.patches_later(step))));
         }
     }
     let missing = search.skipped_images();
@@ -135,17 +147,16 @@ fn tags<'a>(image: &Reference, responses: &'a Responses) -> Result<&'a Tags, Sto
     responses.tags.as_ref().ok_or_else(|| Stop::NeedsTags(Reference { tag: None, digest: None, ..image.clone() }))
 }
 
-/// Returns the newer patches that the registry lists, if it can list them. The nearest comes first, since it is closest
-/// to what Consul was tested with, and a later release then does not change the answer.
-fn listed_patches(version: &Version, image: &Reference, responses: &Responses) -> Result<Option<Vec<Version>>, Stop> {
+/// Returns the nearest of the newer patches that the registry lists, or none if it cannot list them.
+fn listed_patches(version: &Version, image: &Reference, responses: &Responses) -> Result<Vec<Version>, Stop> {
     let text = version.to_string();
     // With the version in the path, each patch is a repository of its own.
     let tag = image.tag.as_ref().filter(|_| !image.path.contains(&text));
-    let Some((prefix, suffix)) = tag.and_then(|tag| tag.split_once(&text)) else { return Ok(None) };
-    let Ok(tags) = tags(image, responses)? else { return Ok(None) };
+    let Some((prefix, suffix)) = tag.and_then(|tag| tag.split_once(&text)) else { return Ok(Vec::new()) };
+    let Ok(tags) = tags(image, responses)? else { return Ok(Vec::new()) };
     let patches = tags.iter().filter_map(|tag| {
         let text = tag.strip_prefix(prefix)?.strip_suffix(suffix)?;
         text.parse().ok().filter(|other: &Version| other.is_later_patch_of(version) && other.to_string() == text)
     });
-    Ok(Some(BTreeSet::from_iter(patches).into_iter().take(MAX_LISTED_PATCHES).collect()))
+    Ok(BTreeSet::from_iter(patches).into_iter().take(MAX_LISTED_PATCHES).collect())
 }
