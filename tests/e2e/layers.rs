@@ -1,5 +1,7 @@
 //! Finding Envoy in images of every shape, and getting into private registries, through `pillion image check`.
 
+mod registries;
+
 use std::process::Command;
 
 use pillion_tests::images::{Image, Layer, elf, gzip};
@@ -282,6 +284,8 @@ async fn the_platform_is_chosen_from_an_index_as_an_engine_would() {
 
 /// `ops` with the password `open:sesame`.
 const LOGIN: &str = "b3BzOm9wZW46c2VzYW1l";
+/// This `htpasswd` file lets that login in.
+const USERS: &str = "ops:$2b$04$oK8KuoHdNnqid8NLmPgHg.Z8spNT3hIHOiRN6zDpQGG6n6zt5JVPW\n";
 
 fn docker_config(world: &World, config: &Value) {
     std::fs::write(world.path("config.json"), config.to_string()).unwrap();
@@ -292,7 +296,7 @@ async fn a_registry_with_a_private_ca_and_a_password() {
     let world = World::new().await;
     Registry::start(&world).await.push_image("proxy/team/e:1", &image([good()])).await;
     Authority::new(&world.path("ca.pem")).issue(&world.path("leaf"), "127.0.0.1", 2100);
-    std::fs::write(world.path("users"), "ops:$2b$04$oK8KuoHdNnqid8NLmPgHg.Z8spNT3hIHOiRN6zDpQGG6n6zt5JVPW\n").unwrap();
+    std::fs::write(world.path("users"), USERS).unwrap();
     let tls = json!({"certificate": world.path("leaf.pem"), "key": world.path("leaf.key")});
     let private = Registry::start_with(
         &world,

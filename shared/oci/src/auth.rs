@@ -1,6 +1,5 @@
 //! Finds credentials as Docker keeps them, and reads a registry's challenge. No error here quotes either's contents.
 
-use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
@@ -13,6 +12,7 @@ use secrecy::SecretString;
 use serde::Deserialize;
 use tokio::io::AsyncWriteExt;
 
+use crate::docker_config::DockerConfig;
 use crate::verdict::Error;
 
 const HELPER_TIMEOUT: Duration = Duration::from_secs(20);
@@ -27,71 +27,41 @@ pub enum Credentials {
 }
 
 impl Credentials {
-    fn basic(user: &str, password: &str) -> Self {
-        Self::Basic(format!("Basic {}", BASE64_STANDARD.encode(format!("{user}:{password}"))).into())
+    /// The pair is `USER:PASSWORD`.
+    pub(crate) fn basic(pair: impl AsRef<[u8]>) -> Self {
+        Self::Basic(format!("Basic {}", BASE64_STANDARD.encode(pair)).into())
     }
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct DockerConfig {
-    auths: BTreeMap<String, AuthEntry>,
-    cred_helpers: BTreeMap<String, String>,
-    creds_store: String,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct AuthEntry {
-    auth: String,
-    username: String,
-    password: String,
-    identitytoken: String,
-}
-
-/// Credentials are read at each login, so that rotating them needs no restart.
-pub async fn credentials(directory: Option<&Path>, image: &Reference) -> Result<Option<Credentials>, Error> {
-    let host = image.host.as_str();
-    let in_home = || std::env::var_os("HOME").map(|home| PathBuf::from(home).join(".docker"));
-    let Some(path) = directory.map(Into::into).or_else(in_home).map(|directory| directory.join("config.json")) else {
-        return Ok(None);
-    };
+/// Credentials are read at each login, so that rotating them needs no restart. `location` is Docker's `config.json`,
+/// under any name, or the directory that holds it.
+pub async fn credentials(location: Option<&Path>, image: &Reference) -> Result<Option<Credentials>, Error> {
+    let location = location.filter(|path| !path.as_os_str().is_empty());
+    let Some(path) = config_path(location).await else { return Ok(None) };
     let unusable = |why: String| Error::unknown(format!("cannot use {}: {why}", path.display()));
     let file = path.clone();
     let text = match files::blocking(move || text::read(file)).await {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => return Ok(None),
         // A service often inherits a HOME that is not its own, and Docker Hub wants a login even from the anonymous.
-        Err(error) if error.kind() == ErrorKind::PermissionDenied && directory.is_none() => return Ok(None),
+        Err(error) if error.kind() == ErrorKind::PermissionDenied && location.is_none() => return Ok(None),
         read => read.map_err(|error| unusable(error.to_string()))?,
     };
-    let config: DockerConfig = serde_json::from_str(&text)
-        .map_err(|error| unusable(format!("it is not Docker's JSON (line {})", error.line())))?;
-
-    // The key with the longest path wins. Podman's keys may include a part of the path; Docker's older ones are URLs.
-    let fit = |key: &str| {
-        let (is_url, bare) = key.split_once("://").map_or((false, key), |(_, rest)| (true, rest));
-        let (named, path) = bare.split_once('/').unwrap_or((bare, ""));
-        let path = if is_url { "" } else { path.trim_end_matches('/') };
-        let inside = path.is_empty() || format!("{}/", image.path).starts_with(&format!("{path}/"));
-        (inside && Reference::parse_host(named).is_ok_and(|named| named == host)).then_some(path.len())
-    };
-    let own_helper = config.cred_helpers.iter().find(|(key, _)| fit(key).is_some());
-    let helper = own_helper.map_or(&config.creds_store, |(_, helper)| helper);
-    if !helper.is_empty()
-        && let Some(found) = ask_helper(helper, if host == Reference::DOCKER_HUB { HUB_KEY } else { host }).await?
+    let config = DockerConfig::parse(&text).map_err(unusable)?;
+    let server = if image.host == Reference::DOCKER_HUB { HUB_KEY } else { &image.host };
+    if let Some(helper) = config.helper(image)
+        && let Some(found) = ask_helper(helper, server).await?
     {
         return Ok(Some(found));
     }
-    let usable = |stored| match stored {
-        AuthEntry { identitytoken, .. } if !identitytoken.is_empty() => {
-            Some(Credentials::Identity(identitytoken.into()))
-        }
-        AuthEntry { auth, .. } if !auth.is_empty() => Some(Credentials::Basic(format!("Basic {}", auth.trim()).into())),
-        AuthEntry { username, .. } if username.is_empty() => None,
-        AuthEntry { username, password, .. } => Some(Credentials::basic(&username, &password)),
+    config.stored(image).map_err(unusable)
+}
+
+async fn config_path(location: Option<&Path>) -> Option<PathBuf> {
+    let Some(location) = location else {
+        return Some(PathBuf::from(std::env::var_os("HOME")?).join(".docker/config.json"));
     };
-    let fitting = config.auths.into_iter().filter_map(|(key, stored)| fit(&key).zip(usable(stored)));
-    Ok(fitting.max_by_key(|(fit, _)| *fit).map(|(_, credentials)| credentials))
+    let is_directory = tokio::fs::metadata(location).await.is_ok_and(|found| found.is_dir());
+    Some(if is_directory { location.join("config.json") } else { location.into() })
 }
 
 async fn ask_helper(name: &str, server: &str) -> Result<Option<Credentials>, Error> {
@@ -120,7 +90,7 @@ async fn ask_helper(name: &str, server: &str) -> Result<Option<Credentials>, Err
             Ok(Some(Credentials::Identity(secret.into())))
         }
         Ok(HelperOutput { secret, .. }) if secret.is_empty() => Ok(None),
-        Ok(HelperOutput { username, secret }) => Ok(Some(Credentials::basic(&username, &secret))),
+        Ok(HelperOutput { username, secret }) => Ok(Some(Credentials::basic(format!("{username}:{secret}")))),
         Err(_) if String::from_utf8_lossy(&output.stdout).contains("credentials not found") => Ok(None),
         Err(_) => Err(failed(format!("gave no credentials ({})", output.status))),
     }

@@ -8,6 +8,7 @@
 
 mod auth;
 mod cache;
+mod docker_config;
 mod inspect;
 mod layer;
 mod manifest;

@@ -16,8 +16,8 @@ pub struct RegistryArgs {
     /// CAs to trust beside the system's
     #[arg(long, env = "PILLION_REGISTRY_CA", value_name = "FILE")]
     pub(crate) registry_ca: Option<PathBuf>,
-    /// The directory of Docker's config.json, for credentials [default: ~/.docker]
-    #[arg(long, env = "DOCKER_CONFIG", value_name = "DIR")]
+    /// Docker's config.json, or its directory, for credentials [default: ~/.docker]
+    #[arg(long, env = "DOCKER_CONFIG", value_name = "PATH", value_parser = pillion_sys::optional_path)]
     pub(crate) docker_config: Option<PathBuf>,
 }
 
