@@ -1,4 +1,4 @@
-//! Finds credentials as Docker keeps them, and reads a registry's challenge. No error here quotes either's contents.
+//! Finds credentials as Docker keeps them, in its file or with a helper. No error here quotes what either holds.
 
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
@@ -93,51 +93,5 @@ async fn ask_helper(name: &str, server: &str) -> Result<Option<Credentials>, Err
         Ok(HelperOutput { username, secret }) => Ok(Some(Credentials::basic(format!("{username}:{secret}")))),
         Err(_) if String::from_utf8_lossy(&output.stdout).contains("credentials not found") => Ok(None),
         Err(_) => Err(failed(format!("gave no credentials ({})", output.status))),
-    }
-}
-
-#[derive(Debug, PartialEq)]
-pub enum Challenge {
-    Basic,
-    Bearer { realm: String, service: Option<String> },
-}
-
-impl Challenge {
-    /// Returns the first challenge in a `WWW-Authenticate` value that pillion can answer.
-    pub fn parse(header: &str) -> Option<Self> {
-        http_auth::ChallengeParser::new(header).flatten().find_map(|challenge| {
-            let parameter = |wanted: &str| {
-                let (_, value) = challenge.params.iter().find(|(name, _)| name.eq_ignore_ascii_case(wanted))?;
-                Some(value.to_unescaped())
-            };
-            match challenge.scheme.to_lowercase().as_str() {
-                "basic" => Some(Self::Basic),
-                "bearer" => Some(Self::Bearer { realm: parameter("realm")?, service: parameter("service") }),
-                _ => None,
-            }
-        })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_challenges_values_may_hold_commas_and_equals_signs() {
-        let parsed =
-            Challenge::parse(r#"bearer scope="repository:e:pull,push", Realm="https://a.test/t?x=1",service=hub"#);
-        assert_eq!(
-            parsed,
-            Some(Challenge::Bearer { realm: "https://a.test/t?x=1".into(), service: Some("hub".into()) })
-        );
-        assert_eq!([Challenge::parse("Basic"), Challenge::parse("Bearer realm=\"x")], [Some(Challenge::Basic), None]);
-    }
-
-    #[test]
-    fn a_scheme_that_pillion_does_not_speak_is_passed_over() {
-        let parsed = Challenge::parse(r#"Negotiate, Bearer realm="https://a.test/t",service="""#);
-        assert_eq!(parsed, Some(Challenge::Bearer { realm: "https://a.test/t".into(), service: Some("".into()) }));
-        assert_eq!(Challenge::parse(r#"BASIC realm="Sonatype Nexus", charset="UTF-8""#), Some(Challenge::Basic));
     }
 }

@@ -8,6 +8,7 @@
 
 mod auth;
 mod cache;
+mod challenge;
 mod docker_config;
 mod inspect;
 mod layer;
@@ -25,7 +26,7 @@ pub use verdict::{Error, Finding, Unknown, Verdict};
 
 /// These parsers are public only for `fuzz/`.
 pub mod fuzzing {
-    pub use crate::auth::Challenge;
+    pub use crate::challenge::Challenge;
     pub use crate::layer::{Listing, MAX_WEIGHT, list};
     pub use crate::manifest::{Configuration, Descriptor, ImagePlatform, Manifest, RunConfig, describe_platforms};
     pub use crate::programs::{Judge, judge_entry_point, judge_envoy};

@@ -16,8 +16,9 @@ use rustls::pki_types::pem::PemObject;
 use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
 
-use crate::auth::{Challenge, Credentials, credentials};
+use crate::auth::{Credentials, credentials};
 use crate::cache::DigestCache;
+use crate::challenge::Challenge;
 use crate::manifest::ACCEPTED;
 use crate::settings::RegistryArgs;
 use crate::verdict::{Error, Unknown};
@@ -162,8 +163,8 @@ impl Registry {
                 status if status.is_success() => return Ok(response),
                 // A token may grant nothing, so a second 401 is the answer.
                 StatusCode::UNAUTHORIZED if is_registry && !logged_in => {
-                    let mut challenges = response.headers().get_all(header::WWW_AUTHENTICATE).iter();
-                    let challenge = challenges.find_map(|value| Challenge::parse(value.to_str().ok()?));
+                    let offers = response.headers().get_all(header::WWW_AUTHENTICATE).iter();
+                    let challenge = Challenge::best(offers.filter_map(|value| Challenge::parse(value.to_str().ok()?)));
                     let login = self.log_in(image, &base, challenge).await?;
                     self.logins.lock().insert(repository.clone(), login);
                     logged_in = true;

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use pillion_tests::{Registry, World, assert_has};
+use pillion_tests::{FakeHttp, Registry, World, assert_has};
 use serde_json::json;
 
 use super::{LOGIN, check_command, good, image, verdict};
@@ -19,6 +19,30 @@ async fn public() -> (World, Registry) {
 async fn private(world: &World) -> Registry {
     world.write("users", super::USERS);
     Registry::start_with(world, json!({"auth": {"htpasswd": {"realm": "r", "path": world.path("users")}}})).await
+}
+
+type Answer = (u16, String, String);
+
+/// Starts a fake front door, which sends a request on to the real registry unless `answer` has an answer for it.
+async fn fake_front(behind: &Registry, answer: impl Fn(&str, &str) -> Option<Answer> + Send + 'static) -> FakeHttp {
+    let behind = behind.host().to_owned();
+    FakeHttp::start(move |request, own| {
+        let location = format!("location: http://{behind}{}", request.split(' ').nth(1).unwrap());
+        answer(request, own).unwrap_or((307, location, String::new()))
+    })
+    .await
+}
+
+/// Starts a fake that gives anyone a token and wants it back, as Docker Hub does. `before` precedes its challenge.
+async fn fake_hub(behind: &Registry, before: &'static str) -> FakeHttp {
+    fake_front(behind, move |request, own| {
+        if request.starts_with("GET /token") {
+            return Some((200, String::new(), json!({"token": "anyone"}).to_string()));
+        }
+        let challenge = format!(r#"www-authenticate: {before}Bearer realm="http://{own}/token""#);
+        (!request.contains("Bearer anyone")).then_some((401, challenge, String::new()))
+    })
+    .await
 }
 
 /// Checks `e:1`, with only the world's own credential helpers.
@@ -53,4 +77,13 @@ async fn a_config_may_be_empty_or_wrapped_or_named_outright() {
 
     world.write("config.json", "{\n\"auths\"");
     assert_has(verdict(check_at(&world, private.host())).await, "config.json: it is not JSON (line 2)");
+}
+
+#[tokio::test]
+async fn bearer_is_chosen_among_other_schemes() {
+    let (world, registry) = public().await;
+    for before in ["Negotiate, ", "Negotiate YII=, ", "Basic realm=\"r\", ", "Basic realm=\"r\"\nwww-authenticate: "] {
+        let hub = fake_hub(&registry, before).await;
+        assert_eq!(verdict(check_at(&world, &hub.address)).await, "good ", "{before}");
+    }
 }
