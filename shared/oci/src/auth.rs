@@ -33,27 +33,46 @@ impl Credentials {
     }
 }
 
+#[derive(Default)]
+pub(crate) struct Lookup {
+    pub(crate) credentials: Option<Credentials>,
+    /// A helper's failure does not stop a pull, as with Docker, but it explains a later refusal.
+    pub(crate) helper_failure: Option<String>,
+}
+
 /// Credentials are read at each login, so that rotating them needs no restart. `location` is Docker's `config.json`,
-/// under any name, or the directory that holds it.
+/// under any name, or the directory that holds it. A helper that fails is logged and passed over.
 pub async fn credentials(location: Option<&Path>, image: &Reference) -> Result<Option<Credentials>, Error> {
+    Ok(look_up(location, image).await?.credentials)
+}
+
+pub(crate) async fn look_up(location: Option<&Path>, image: &Reference) -> Result<Lookup, Error> {
     let location = location.filter(|path| !path.as_os_str().is_empty());
-    let Some(path) = config_path(location).await else { return Ok(None) };
+    let Some(path) = config_path(location).await else { return Ok(Lookup::default()) };
     let unusable = |why: String| Error::unknown(format!("cannot use {}: {why}", path.display()));
     let file = path.clone();
     let text = match files::blocking(move || text::read(file)).await {
-        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => return Ok(None),
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
+            return Ok(Lookup::default());
+        }
         // A service often inherits a HOME that is not its own, and Docker Hub wants a login even from the anonymous.
-        Err(error) if error.kind() == ErrorKind::PermissionDenied && location.is_none() => return Ok(None),
+        Err(error) if error.kind() == ErrorKind::PermissionDenied && location.is_none() => return Ok(Lookup::default()),
         read => read.map_err(|error| unusable(error.to_string()))?,
     };
     let config = DockerConfig::parse(&text).map_err(unusable)?;
     let server = if image.host == Reference::DOCKER_HUB { HUB_KEY } else { &image.host };
-    if let Some(helper) = config.helper(image)
-        && let Some(found) = ask_helper(helper, server).await?
-    {
-        return Ok(Some(found));
+    let mut helper_failure = None;
+    if let Some(helper) = config.helper(image) {
+        match ask_helper(helper, server).await {
+            Ok(None) => {}
+            Ok(credentials) => return Ok(Lookup { credentials, helper_failure: None }),
+            Err(failure) => {
+                tracing::warn!(registry = image.host, "{failure}; going on without it");
+                helper_failure = Some(failure);
+            }
+        }
     }
-    config.stored(image).map_err(unusable)
+    Ok(Lookup { credentials: config.stored(image).map_err(unusable)?, helper_failure })
 }
 
 async fn config_path(location: Option<&Path>) -> Option<PathBuf> {
@@ -64,7 +83,7 @@ async fn config_path(location: Option<&Path>) -> Option<PathBuf> {
     Some(if is_directory { location.join("config.json") } else { location.into() })
 }
 
-async fn ask_helper(name: &str, server: &str) -> Result<Option<Credentials>, Error> {
+async fn ask_helper(name: &str, server: &str) -> Result<Option<Credentials>, String> {
     #[derive(Deserialize)]
     #[serde(rename_all = "PascalCase")]
     struct HelperOutput {
@@ -72,7 +91,7 @@ async fn ask_helper(name: &str, server: &str) -> Result<Option<Credentials>, Err
         secret: String,
     }
     let program = format!("docker-credential-{}", name.replace('/', "_"));
-    let failed = |why: String| Error::unknown(format!("the credential helper {program} {why}"));
+    let failed = |why: String| format!("the credential helper {program} {why}");
     let run = async {
         let mut command = tokio::process::Command::new(&program);
         command.arg("get").stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());

@@ -16,7 +16,7 @@ use rustls::pki_types::pem::PemObject;
 use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
 
-use crate::auth::{Credentials, credentials};
+use crate::auth::{Credentials, Lookup, look_up};
 use crate::cache::DigestCache;
 use crate::challenge::Challenge;
 use crate::manifest::ACCEPTED;
@@ -43,6 +43,13 @@ pub(crate) struct Registry {
     paused: Mutex<HashMap<String, Instant>>,
     /// Manifests and configurations are cached, since a retry would repeat a GET that counts against the quota.
     documents: DigestCache<Vec<u8>>,
+}
+
+/// One request logs in once at most. This is what it has learnt on the way that bears on a refusal.
+#[derive(Default)]
+struct Attempt {
+    logged_in: bool,
+    helper_failure: Option<String>,
 }
 
 fn header(response: &Response, name: impl header::AsHeaderName) -> Option<&str> {
@@ -146,7 +153,7 @@ impl Registry {
         if pause.is_some() {
             return Err(rate_limited(host, pause));
         }
-        let (repository, mut logged_in) = ((image.host.clone(), image.path.clone()), false);
+        let (repository, mut attempt) = ((image.host.clone(), image.path.clone()), Attempt::default());
         for _ in 0..=MAX_REDIRECTS + 2 {
             let mut request = self.builder(method.clone(), &url, &base)?.header(header::ACCEPT, ACCEPTED);
             // Blobs often come from a CDN, which must never see the login.
@@ -162,24 +169,24 @@ impl Registry {
             match response.status() {
                 status if status.is_success() => return Ok(response),
                 // A token may grant nothing, so a second 401 is the answer.
-                StatusCode::UNAUTHORIZED if is_registry && !logged_in => {
+                StatusCode::UNAUTHORIZED if is_registry && !attempt.logged_in => {
                     let offers = response.headers().get_all(header::WWW_AUTHENTICATE).iter();
                     let challenge = Challenge::best(offers.filter_map(|value| Challenge::parse(value.to_str().ok()?)));
-                    let login = self.log_in(image, &base, challenge).await?;
+                    let login = self.log_in(image, &base, challenge, &mut attempt).await?;
                     self.logins.lock().insert(repository.clone(), login);
-                    logged_in = true;
+                    attempt.logged_in = true;
                 }
                 // Some registries answer a stale token with these. Without the token, the next try gets a challenge.
                 StatusCode::BAD_REQUEST | StatusCode::FORBIDDEN
-                    if is_registry && !logged_in && self.logins.lock().remove(&repository).is_some() => {}
+                    if is_registry && !attempt.logged_in && self.logins.lock().remove(&repository).is_some() => {}
                 StatusCode::NOT_FOUND => return Err(Error::Missing),
-                _ => return Err(self.refusal(image, &response)),
+                _ => return Err(self.refusal(image, &response, &attempt)),
             }
         }
         Err(Error::unknown(format!("{host} redirects too often")))
     }
 
-    fn refusal(&self, image: &Reference, response: &Response) -> Error {
+    fn refusal(&self, image: &Reference, response: &Response, attempt: &Attempt) -> Error {
         let Reference { host, path, .. } = image;
         match response.status() {
             StatusCode::TOO_MANY_REQUESTS => {
@@ -190,24 +197,31 @@ impl Registry {
                 }
                 rate_limited(host, pause)
             }
-            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => denied(host, path),
+            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => denied(host, path, attempt),
             status => Error::unknown(format!("{host} answered {status}")),
         }
     }
 
     /// Returns a value for `Authorization`.
-    async fn log_in(&self, image: &Reference, base: &Url, challenge: Option<Challenge>) -> Result<SecretString, Error> {
+    async fn log_in(
+        &self,
+        image: &Reference,
+        base: &Url,
+        challenge: Option<Challenge>,
+        attempt: &mut Attempt,
+    ) -> Result<SecretString, Error> {
         #[derive(Default, Deserialize)]
         struct TokenResponse {
             token: Option<String>,
             access_token: Option<String>,
         }
         let Reference { host, path, .. } = image;
-        let credentials = credentials(self.args.docker_config.as_deref(), image).await?;
+        let Lookup { credentials, helper_failure } = look_up(self.args.docker_config.as_deref(), image).await?;
+        attempt.helper_failure = helper_failure;
         let (realm, service) = match (challenge, &credentials) {
             (Some(Challenge::Basic), Some(Credentials::Basic(login))) => return Ok(login.clone()),
             (Some(Challenge::Bearer { realm, service }), _) => (realm, service),
-            _ => return Err(denied(host, path)),
+            _ => return Err(denied(host, path, attempt)),
         };
         let realm = Url::parse(&realm).map_err(|_| Error::unknown(format!("{host} names no usable token service")))?;
         let mut url = realm.clone();
@@ -239,7 +253,7 @@ impl Registry {
             }
         };
         if !response.status().is_success() {
-            return Err(self.refusal(image, &response));
+            return Err(self.refusal(image, &response, attempt));
         }
         let granted: TokenResponse = serde_json::from_slice(&read_body(host, response).await?).unwrap_or_default();
         match [granted.token, granted.access_token].into_iter().flatten().find(|token| !token.is_empty()) {
@@ -300,8 +314,9 @@ fn redirect(from: &Url, response: &Response) -> Option<Url> {
     from.join(header(response, header::LOCATION).filter(|_| response.status().is_redirection())?).ok()
 }
 
-fn denied(host: &str, path: &str) -> Error {
-    let hint = "check the name, and the credentials in Docker's config.json";
+fn denied(host: &str, path: &str, attempt: &Attempt) -> Error {
+    let hint =
+        attempt.helper_failure.as_deref().unwrap_or("check the name, and the credentials in Docker's config.json");
     Error::unknown(format!("{host} refuses access to {path}; {hint}"))
 }
 

@@ -87,3 +87,24 @@ async fn bearer_is_chosen_among_other_schemes() {
         assert_eq!(verdict(check_at(&world, &hub.address)).await, "good ", "{before}");
     }
 }
+
+#[tokio::test]
+async fn a_helper_that_fails_matters_only_if_the_image_needs_a_login() {
+    let (world, registry) = public().await;
+    let (hub, private) = (fake_hub(&registry, "").await, private(&world).await);
+    pillion_tests::fake_program(&world.path("docker-credential-fake"), "echo 'locked: open:sesame'; exit 3").await;
+    for (helper, failure) in [("desktop", "cannot be run"), ("fake", "gave no credentials (exit status: 3)")] {
+        world.write("config.json", json!({"credsStore": helper}).to_string());
+        assert_eq!(verdict(check_at(&world, &hub.address)).await, "good ");
+        let said = verdict(check_at(&world, private.host())).await;
+        assert_has(&said, "refuses access to e");
+        assert_has(&said, &format!("the credential helper docker-credential-{helper} {failure}"));
+        assert!(said.starts_with("unknown") && !said.contains("sesame"), "{said}");
+
+        world.write(
+            "config.json",
+            json!({"credsStore": helper, "auths": {private.host(): {"auth": LOGIN}}}).to_string(),
+        );
+        assert_eq!(verdict(check_at(&world, private.host())).await, "good ");
+    }
+}
