@@ -261,18 +261,29 @@ async fn many_nodes_share_each_download_and_a_moved_tag_is_noticed() {
     assert_eq!(downloads(Image::standard("linux/amd64", "amd64", "1.23.0")), [0, 1, 1]);
 }
 
-#[tokio::test]
-async fn a_registry_that_says_when_to_come_back_is_left_alone_until_then() {
+async fn is_left_alone(status: u16, headers: &'static str, words: &str) {
     let world = World::new().await;
-    let limited = FakeHttp::start(|_, _| (429, "retry-after: 3000".into(), String::new())).await;
+    let limited = FakeHttp::start(move |_, _| (status, headers.into(), String::new())).await;
     let resolver = world.service("resolver", &["resolver", "--plain-http", &limited.address]).up().await;
     for tag in ["a", "b"] {
         let spec =
             json!({"platform": "linux/amd64", "versions": ["1.0.0"], "image": format!("{}/e:{tag}", limited.address)});
-        assert_has(&world.bus.apply_until(KEY, &spec, "ready").await["warnings"][0]["message"], "is limiting requests");
+        assert_has(&world.bus.apply_until(KEY, &spec, "ready").await["warnings"][0]["message"], words);
     }
     resolver.more_passes().await;
     assert_eq!(limited.requests().len(), 1);
+}
+
+#[tokio::test]
+async fn a_registry_that_says_when_to_come_back_is_left_alone_until_then() {
+    is_left_alone(429, "retry-after: 3000", "is limiting requests").await;
+}
+
+#[tokio::test]
+async fn the_time_to_come_back_may_be_a_date_and_may_come_with_a_503() {
+    let dated = "date: Sun, 06 Nov 1994 08:00:00 GMT\nretry-after: Sun, 06 Nov 1994 08:50:00 GMT";
+    is_left_alone(429, dated, "is limiting requests").await;
+    is_left_alone(503, dated, "answered 503").await;
 }
 
 #[tokio::test]

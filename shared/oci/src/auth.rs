@@ -8,7 +8,7 @@ use std::time::Duration;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use pillion_schemas::kinds::Reference;
 use pillion_sys::{files, text};
-use secrecy::SecretString;
+use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
 use tokio::io::AsyncWriteExt;
 
@@ -30,6 +30,21 @@ impl Credentials {
     /// The pair is `USER:PASSWORD`.
     pub(crate) fn basic(pair: impl AsRef<[u8]>) -> Self {
         Self::Basic(format!("Basic {}", BASE64_STANDARD.encode(pair)).into())
+    }
+
+    /// Returns the forms in which a server could repeat the credentials.
+    pub(crate) fn secrets(&self) -> Vec<SecretString> {
+        match self {
+            Self::Identity(token) => vec![token.clone()],
+            Self::Basic(login) => {
+                let encoded = login.expose_secret().trim_start_matches("Basic ");
+                let pair = BASE64_STANDARD.decode(encoded).unwrap_or_default();
+                let pair = String::from_utf8_lossy(&pair);
+                let (user, password) = pair.split_once(':').unwrap_or_default();
+                // Some registries take a token as the user's name, with no password.
+                vec![encoded.into(), if password.is_empty() { user } else { password }.into()]
+            }
+        }
     }
 }
 

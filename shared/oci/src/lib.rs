@@ -14,6 +14,7 @@ mod inspect;
 mod layer;
 mod manifest;
 mod programs;
+mod refusal;
 mod registry;
 mod rootfs;
 mod settings;

@@ -1,11 +1,11 @@
 //! Speaks a registry's HTTP API: logs in, follows redirects, and tells "missing" from "unknown".
 //!
-//! The `oci-client` crate will not do. It hides `Retry-After` and the status of a 429, turns a free HEAD into a counted
-//! GET on any error, keeps the first credentials for good, and puts no limit on a manifest's size.
+//! The `oci-client` crate will not do. It hides `Retry-After` and the status of a 429, follows a free HEAD with a GET
+//! even after a 404 or a 429, keeps the first credentials for good, and puts no limit on a manifest's size.
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::Mutex;
 use pillion_schemas::kinds::{Digest, Reference};
@@ -20,17 +20,18 @@ use crate::auth::{Credentials, Lookup, look_up};
 use crate::cache::DigestCache;
 use crate::challenge::Challenge;
 use crate::manifest::ACCEPTED;
+use crate::refusal;
 use crate::settings::RegistryArgs;
 use crate::verdict::{Error, Unknown};
 
 const MAX_DOCUMENT: usize = 4 << 20;
+const MAX_REFUSAL: usize = 64 << 10;
 const DOCUMENT_CACHE: usize = 512 << 10;
 const MAX_REDIRECTS: usize = 5;
 const MAX_TAG_PAGES: usize = 100;
 const MAX_TAGS: usize = 20_000;
 /// This deadline applies to a response's head, and again to a document's whole body.
 const TIMEOUT: Duration = Duration::from_secs(15);
-const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
 
 #[derive(Default)]
 pub(crate) struct Registry {
@@ -39,8 +40,8 @@ pub(crate) struct Registry {
     clients: Mutex<[Option<Client>; 2]>,
     /// Each repository's last login is used until a 401 says that it has expired.
     logins: Mutex<HashMap<(String, String), SecretString>>,
-    /// These hosts have said when to come back. Their quota is shared with the nodes' real pulls.
-    paused: Mutex<HashMap<String, Instant>>,
+    /// These hosts have said when to come back, and why. Their quota is shared with the nodes' real pulls.
+    paused: Mutex<HashMap<String, (Instant, String)>>,
     /// Manifests and configurations are cached, since a retry would repeat a GET that counts against the quota.
     documents: DigestCache<Vec<u8>>,
 }
@@ -50,6 +51,8 @@ pub(crate) struct Registry {
 struct Attempt {
     logged_in: bool,
     helper_failure: Option<String>,
+    /// These were sent, so a refusal might repeat them.
+    secrets: Vec<SecretString>,
 }
 
 fn header(response: &Response, name: impl header::AsHeaderName) -> Option<&str> {
@@ -58,10 +61,6 @@ fn header(response: &Response, name: impl header::AsHeaderName) -> Option<&str> 
 
 fn digest_of(bytes: &[u8]) -> Result<Digest, Error> {
     format!("sha256:{}", pillion_sys::sha256(bytes)).parse().map_err(|_| Error::unknown("a digest cannot be made"))
-}
-
-fn rate_limited(host: &str, retry_after: Option<Duration>) -> Error {
-    Error::Unknown(Unknown { cause: format!("{host} is limiting requests"), retry_after, costly: false })
 }
 
 /// Reports only the root cause, since the others repeat the URL, whose query may be a signature.
@@ -85,12 +84,21 @@ impl Registry {
 
     /// Asks what the image's tag points at now. A HEAD does not count against Docker Hub's quota.
     pub(crate) async fn digest(&self, image: &Reference) -> Result<Digest, Error> {
-        let path = format!("manifests/{}", image.version());
-        let head = self.request(Method::HEAD, image, self.url(image, &path)?).await?;
-        match image.digest.clone().or_else(|| header(&head, "docker-content-digest")?.parse().ok()) {
-            Some(digest) => Ok(digest),
-            None => digest_of(&read_body(&image.host, self.get(image, &path).await?).await?),
+        let url = self.url(image, &format!("manifests/{}", image.version()))?;
+        let mut attempt = Attempt::default();
+        let head = self.exchange(Method::HEAD, image, url.clone(), &mut attempt).await?;
+        if !refusal::is_worth_a_get(head.status(), head.headers()) {
+            let head = self.accept(image, head, &attempt).await?;
+            if let Some(digest) = image.digest.clone().or_else(|| header(&head, "docker-content-digest")?.parse().ok())
+            {
+                return Ok(digest);
+            }
         }
+        let response = self.exchange(Method::GET, image, url, &mut attempt).await?;
+        let bytes = read_document(&image.host, self.accept(image, response, &attempt).await?).await?;
+        let digest = digest_of(&bytes)?;
+        self.documents.insert(&digest, bytes.len(), bytes);
+        Ok(image.digest.clone().unwrap_or(digest))
     }
 
     /// Fetches a manifest or a configuration (`area` is `manifests` or `blobs`), and checks it against its digest.
@@ -107,7 +115,7 @@ impl Registry {
         if let Some(bytes) = self.documents.get(digest) {
             return parse(&bytes);
         }
-        let bytes = read_body(&image.host, self.get(image, &format!("{area}/{digest}")).await?).await?;
+        let bytes = read_document(&image.host, self.get(image, &format!("{area}/{digest}")).await?).await?;
         if digest_of(&bytes)? != *digest {
             return Err(Error::costly(format!("what {} sent for {digest} has another digest", image.host)));
         }
@@ -115,7 +123,7 @@ impl Registry {
     }
 
     pub(crate) async fn get(&self, image: &Reference, path: &str) -> Result<Response, Error> {
-        self.request(Method::GET, image, self.url(image, path)?).await
+        self.get_url(image, self.url(image, path)?).await
     }
 
     pub(crate) async fn tags(&self, image: &Reference) -> Result<Vec<String>, Error> {
@@ -126,10 +134,10 @@ impl Registry {
         let (mut all, mut next) = (Vec::new(), Some(self.url(image, "tags/list")?));
         for _ in 0..MAX_TAG_PAGES {
             let Some(url) = next.take() else { break };
-            let response = self.request(Method::GET, image, url.clone()).await?;
+            let response = self.get_url(image, url.clone()).await?;
             next = header(&response, header::LINK)
                 .and_then(|link| url.join(link.split_once('<')?.1.split_once('>')?.0).ok());
-            let body = read_body(&image.host, response).await?;
+            let body = read_document(&image.host, response).await?;
             let Ok(Page { tags }) = serde_json::from_slice(&body) else {
                 return Err(Error::unknown(format!("{} lists no tags", image.host)));
             };
@@ -147,69 +155,90 @@ impl Registry {
             .map_err(|error| Error::unknown(format!("{host}: {error}")))
     }
 
-    async fn request(&self, method: Method, image: &Reference, mut url: Url) -> Result<Response, Error> {
+    async fn get_url(&self, image: &Reference, url: Url) -> Result<Response, Error> {
+        let mut attempt = Attempt::default();
+        let response = self.exchange(Method::GET, image, url, &mut attempt).await?;
+        self.accept(image, response, &attempt).await
+    }
+
+    /// Logs in and follows redirects as needed, and returns the last response, whatever its status.
+    async fn exchange(
+        &self,
+        method: Method,
+        image: &Reference,
+        mut url: Url,
+        attempt: &mut Attempt,
+    ) -> Result<Response, Error> {
         let (host, base) = (image.host.as_str(), self.url(image, "")?);
-        let pause = self.paused.lock().get(host).and_then(|until| until.checked_duration_since(Instant::now()));
-        if pause.is_some() {
-            return Err(rate_limited(host, pause));
+        if let Some((until, cause)) = self.paused.lock().get(host)
+            && let Some(rest) = until.checked_duration_since(Instant::now())
+        {
+            return Err(Error::Unknown(Unknown { cause: cause.clone(), retry_after: Some(rest), costly: false }));
         }
-        let (repository, mut attempt) = ((image.host.clone(), image.path.clone()), Attempt::default());
+        let repository = (image.host.clone(), image.path.clone());
         for _ in 0..=MAX_REDIRECTS + 2 {
             let mut request = self.builder(method.clone(), &url, &base)?.header(header::ACCEPT, ACCEPTED);
             // Blobs often come from a CDN, which must never see the login.
             let is_registry = url.origin() == base.origin();
             if let Some(login) = self.logins.lock().get(&repository).filter(|_| is_registry) {
                 request = request.header(header::AUTHORIZATION, sensitive(login)?);
+                attempt.secrets.extend(secrets_in(login));
             }
             let response = self.send(host, request).await?;
             if let Some(next) = redirect(&url, &response) {
+                // The query may be a signature.
+                attempt.secrets.extend(next.query().map(SecretString::from));
                 url = next;
                 continue;
             }
             match response.status() {
-                status if status.is_success() => return Ok(response),
                 // A token may grant nothing, so a second 401 is the answer.
                 StatusCode::UNAUTHORIZED if is_registry && !attempt.logged_in => {
                     let offers = response.headers().get_all(header::WWW_AUTHENTICATE).iter();
                     let challenge = Challenge::best(offers.filter_map(|value| Challenge::parse(value.to_str().ok()?)));
-                    let login = self.log_in(image, &base, challenge, &mut attempt).await?;
-                    self.logins.lock().insert(repository.clone(), login);
+                    let Some(challenge) = challenge else { return Ok(response) };
                     attempt.logged_in = true;
+                    let Some(login) = self.log_in(image, &base, challenge, attempt).await? else { return Ok(response) };
+                    self.logins.lock().insert(repository.clone(), login);
                 }
                 // Some registries answer a stale token with these. Without the token, the next try gets a challenge.
                 StatusCode::BAD_REQUEST | StatusCode::FORBIDDEN
                     if is_registry && !attempt.logged_in && self.logins.lock().remove(&repository).is_some() => {}
-                StatusCode::NOT_FOUND => return Err(Error::Missing),
-                _ => return Err(self.refusal(image, &response, &attempt)),
+                _ => return Ok(response),
             }
         }
         Err(Error::unknown(format!("{host} redirects too often")))
     }
 
-    fn refusal(&self, image: &Reference, response: &Response, attempt: &Attempt) -> Error {
-        let Reference { host, path, .. } = image;
+    async fn accept(&self, image: &Reference, response: Response, attempt: &Attempt) -> Result<Response, Error> {
         match response.status() {
-            StatusCode::TOO_MANY_REQUESTS => {
-                let seconds = header(response, header::RETRY_AFTER).and_then(|seconds| seconds.parse().ok());
-                let pause = seconds.map(|seconds| Duration::from_secs(seconds).min(LONGEST_PAUSE));
-                if let Some(pause) = pause {
-                    self.paused.lock().insert(host.clone(), Instant::now() + pause);
-                }
-                rate_limited(host, pause)
-            }
-            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => denied(host, path, attempt),
-            status => Error::unknown(format!("{host} answered {status}")),
+            status if status.is_success() => Ok(response),
+            StatusCode::NOT_FOUND => Err(Error::Missing),
+            _ => Err(self.refused(image, response, attempt).await),
         }
     }
 
-    /// Returns a value for `Authorization`.
+    /// Describes a refusal, and starts the pause that it asks for.
+    async fn refused(&self, image: &Reference, response: Response, attempt: &Attempt) -> Error {
+        let status = response.status();
+        let retry_after = refusal::pause(status, response.headers(), SystemTime::now());
+        let body = read_body(&image.host, response, MAX_REFUSAL).await.ok().flatten().unwrap_or_default();
+        let explanation = refusal::explanation(&body, &attempt.secrets);
+        let cause = refusal::describe(image, status, explanation, attempt.helper_failure.as_deref());
+        if let Some(pause) = retry_after {
+            self.paused.lock().insert(image.host.clone(), (Instant::now() + pause, cause.clone()));
+        }
+        Error::Unknown(Unknown { cause, retry_after, costly: false })
+    }
+
+    /// Returns a value for `Authorization`, or nothing if the challenge needs a password and there is none.
     async fn log_in(
         &self,
         image: &Reference,
         base: &Url,
-        challenge: Option<Challenge>,
+        challenge: Challenge,
         attempt: &mut Attempt,
-    ) -> Result<SecretString, Error> {
+    ) -> Result<Option<SecretString>, Error> {
         #[derive(Default, Deserialize)]
         struct TokenResponse {
             token: Option<String>,
@@ -218,10 +247,11 @@ impl Registry {
         let Reference { host, path, .. } = image;
         let Lookup { credentials, helper_failure } = look_up(self.args.docker_config.as_deref(), image).await?;
         attempt.helper_failure = helper_failure;
+        attempt.secrets.extend(credentials.iter().flat_map(Credentials::secrets));
         let (realm, service) = match (challenge, &credentials) {
-            (Some(Challenge::Basic), Some(Credentials::Basic(login))) => return Ok(login.clone()),
-            (Some(Challenge::Bearer { realm, service }), _) => (realm, service),
-            _ => return Err(denied(host, path, attempt)),
+            (Challenge::Basic, Some(Credentials::Basic(login))) => return Ok(Some(login.clone())),
+            (Challenge::Basic, _) => return Ok(None),
+            (Challenge::Bearer { realm, service }, _) => (realm, service),
         };
         let realm = Url::parse(&realm).map_err(|_| Error::unknown(format!("{host} names no usable token service")))?;
         let mut url = realm.clone();
@@ -253,11 +283,11 @@ impl Registry {
             }
         };
         if !response.status().is_success() {
-            return Err(self.refusal(image, &response, attempt));
+            return Err(self.refused(image, response, attempt).await);
         }
-        let granted: TokenResponse = serde_json::from_slice(&read_body(host, response).await?).unwrap_or_default();
+        let granted: TokenResponse = serde_json::from_slice(&read_document(host, response).await?).unwrap_or_default();
         match [granted.token, granted.access_token].into_iter().flatten().find(|token| !token.is_empty()) {
-            Some(token) => Ok(format!("Bearer {token}").into()),
+            Some(token) => Ok(Some(format!("Bearer {token}").into())),
             None => Err(Error::unknown(format!("the token service of {host} gave no token"))),
         }
     }
@@ -314,10 +344,12 @@ fn redirect(from: &Url, response: &Response) -> Option<Url> {
     from.join(header(response, header::LOCATION).filter(|_| response.status().is_redirection())?).ok()
 }
 
-fn denied(host: &str, path: &str, attempt: &Attempt) -> Error {
-    let hint =
-        attempt.helper_failure.as_deref().unwrap_or("check the name, and the credentials in Docker's config.json");
-    Error::unknown(format!("{host} refuses access to {path}; {hint}"))
+/// Returns the forms in which a server could repeat a value of `Authorization`.
+fn secrets_in(login: &SecretString) -> Vec<SecretString> {
+    match login.expose_secret().strip_prefix("Bearer ") {
+        Some(token) => vec![token.into()],
+        None => Credentials::Basic(login.clone()).secrets(),
+    }
 }
 
 fn sensitive(login: &SecretString) -> Result<HeaderValue, Error> {
@@ -327,16 +359,22 @@ fn sensitive(login: &SecretString) -> Result<HeaderValue, Error> {
     Ok(value)
 }
 
-async fn read_body(host: &str, mut response: Response) -> Result<Vec<u8>, Error> {
+async fn read_document(host: &str, response: Response) -> Result<Vec<u8>, Error> {
+    let body = read_body(host, response, MAX_DOCUMENT).await?;
+    body.ok_or_else(|| Error::costly(format!("{host} sent a document of over 4 MiB")))
+}
+
+/// Returns nothing if the body is over the limit.
+async fn read_body(host: &str, mut response: Response, limit: usize) -> Result<Option<Vec<u8>>, Error> {
     let read = async {
         let mut bytes = Vec::new();
         while let Some(chunk) = response.chunk().await.map_err(|error| transport(host, &error))? {
             bytes.extend(chunk);
-            if bytes.len() > MAX_DOCUMENT {
-                return Err(Error::costly(format!("{host} sent a document of over 4 MiB")));
+            if bytes.len() > limit {
+                return Ok(None);
             }
         }
-        Ok(bytes)
+        Ok(Some(bytes))
     };
     with_deadline(host, read).await?
 }

@@ -108,3 +108,56 @@ async fn a_helper_that_fails_matters_only_if_the_image_needs_a_login() {
         assert_eq!(verdict(check_at(&world, private.host())).await, "good ");
     }
 }
+
+#[tokio::test]
+async fn a_registry_that_refuses_head_is_asked_with_one_get() {
+    let (world, registry) = public().await;
+    for status in [405, 400, 403, 501] {
+        let refuse =
+            move |request: &str, _: &str| request.starts_with("HEAD").then(|| (status, String::new(), String::new()));
+        let front = fake_front(&registry, refuse).await;
+        assert_eq!(verdict(check_at(&world, &front.address)).await, "good ", "{status}");
+        assert_eq!(front.requests().iter().filter(|request| request.starts_with("GET /v2/e/manifests/")).count(), 1);
+    }
+}
+
+#[tokio::test]
+async fn a_refusal_is_shown_in_the_registrys_words() {
+    let (world, registry) = public().await;
+    let private = private(&world).await;
+    assert_has(verdict(check_at(&world, private.host())).await, "the registry says: authentication required; check");
+
+    let long = json!({"errors": [{"code": "DENIED", "message": format!("blocked by\npolicy {}", "!".repeat(5000))}]});
+    for (status, place, body, words) in [
+        (403, "/manifests/", long.to_string(), "refuses access to e; the registry says: blocked by policy !!!"),
+        (503, "/manifests/", "down for repairs".into(), "Service Unavailable; the registry says: down for repairs"),
+        (429, "/blobs/", json!({"message": "quota spent"}).to_string(), "requests; the registry says: quota spent"),
+    ] {
+        let refuse =
+            move |request: &str, _: &str| request.contains(place).then(|| (status, String::new(), body.clone()));
+        let front = fake_front(&registry, refuse).await;
+        let said = verdict(check_at(&world, &front.address)).await;
+        assert_has(&said, words);
+        assert!(said.starts_with("unknown") && said.matches('!').count() < 160, "{said}");
+    }
+}
+
+#[tokio::test]
+async fn a_refusal_that_repeats_a_secret_is_shown_without_it() {
+    let world = World::new().await;
+    // The token service, the registry or the place that it redirects to refuses, and repeats all that is known by then.
+    let known = [LOGIN, "open:sesame", "golden-ticket", "sig=wax-seal"];
+    for (refuser, count) in [("/token", 2), ("/v2/", 3), ("/signed", 4)] {
+        let fake = FakeHttp::start(move |request, own| match request.split(' ').nth(1).unwrap() {
+            path if path.starts_with("/v2/") && !request.contains("Bearer golden-ticket") => {
+                (401, format!(r#"www-authenticate: Bearer realm="http://{own}/token""#), String::new())
+            }
+            path if path.starts_with(refuser) => (403, String::new(), format!("bad {} here", known[..count].join(" "))),
+            path if path.starts_with("/token") => (200, String::new(), json!({"token": "golden-ticket"}).to_string()),
+            _ => (307, "location: /signed?sig=wax-seal".into(), String::new()),
+        })
+        .await;
+        world.write("config.json", json!({"auths": {&fake.address: {"auth": LOGIN}}}).to_string());
+        assert_has(verdict(check_at(&world, &fake.address)).await, &format!("says: bad {}here;", "*** ".repeat(count)));
+    }
+}
