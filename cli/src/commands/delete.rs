@@ -1,5 +1,6 @@
 //! `pillion delete`.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 
 use pillion_bus::NatsArgs;
@@ -9,7 +10,7 @@ use pillion_client::text::{count, words};
 use pillion_sys::UsageError;
 
 use crate::args::{Confirm, FileOptions, Sending};
-use crate::output::print;
+use crate::output::{messages, print};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -56,15 +57,18 @@ impl Delete {
         let client = super::connect(nats).await?;
         let mut deletion = Deletion::plan(&client, &declared, &self.selection, mode).await?;
         let is_dry_run = self.sending.dry_run.is_on;
+        let mut tombstones = deletion.tombstones(&client).await?;
         if !is_named && !deletion.keys.is_empty() && !is_dry_run {
-            let list: String = deletion.keys.iter().map(|key| format!("\n  {}", words(key))).collect();
+            let fates: HashMap<_, _> = tombstones.iter().map(|one| (&one.key, messages::data_fate(one))).collect();
+            let line = |key| format!("\n  {}{}", words(key), fates.get(key).map_or("", String::as_str));
+            let list: String = deletion.keys.iter().map(line).collect();
             self.confirm
                 .ask(&format!("This would {verb} {}:{list}\n", count(deletion.keys.len(), "resource")), verb)?;
         }
         if self.withdraw && !is_dry_run {
             deletion.remove_messages(&client, |key| print(format_args!("{} withdrawn", words(key)))).await?;
+            tombstones = deletion.tombstones(&client).await?;
         }
-        let tombstones = deletion.tombstones();
         if self.withdraw && tombstones.is_empty() { Ok(()) } else { self.sending.publish(&client, &tombstones).await }
     }
 }

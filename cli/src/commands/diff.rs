@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use futures::StreamExt;
 use pillion_bus::{Bus, Error, NatsArgs};
 use pillion_client::operations::apply::{ApplyOptions, Comparison};
+use pillion_client::operations::destruction::DataFate;
 use pillion_client::text::words;
 use pillion_client::{Fleet, Message, StoredResource, body_of};
 use pillion_consul_config::Difference;
@@ -16,6 +17,7 @@ use serde_json::{Value, json};
 
 use crate::args::Files;
 use crate::output::colour::{self, STDOUT};
+use crate::output::messages::with_data_fate;
 use crate::output::{Findings, Format, Output, fault_json, fields, note, print, print_json};
 
 /// A failure exits with this code, since 1 says that there are changes.
@@ -37,6 +39,7 @@ pub(crate) struct Diff {
 struct ResourceDiff<'a> {
     key: &'a Key,
     action: &'static str,
+    data: Option<&'a DataFate>,
     /// NATS has lost the resource's newest message, so `fields` may not be what changes.
     is_rewound: bool,
     fields: Vec<Difference>,
@@ -59,11 +62,12 @@ impl<'a> ResourceDiff<'a> {
             false => fields::differences(&before.unwrap_or_default(), &body_of(&message.desired)),
         };
         let is_rewound = fleet.get(&message.key).is_some_and(StoredResource::is_rewound);
-        Self { key: &message.key, action, is_rewound, fields, consul }
+        Self { key: &message.key, action, data: message.data.as_ref(), is_rewound, fields, consul }
     }
 
     fn text(&self) -> String {
         let mut lines = vec![format!("{}: {}", words(self.key), self.action)];
+        lines.extend(self.data.map(|fate| format!("  {fate}")));
         if self.is_rewound {
             lines.push("  Rewound: NATS has lost its newest message, so it is sent again whatever is stored".into());
         }
@@ -82,7 +86,8 @@ impl<'a> ResourceDiff<'a> {
 
     fn json(&self) -> Value {
         let stall = self.consul.obstacle.as_ref().map(fault_json);
-        json!({"kind": self.key.kind, "scope": self.key.scope, "name": self.key.name, "action": self.action, "rewound": self.is_rewound, "fields": self.fields, "consul": self.consul.writes, "stall": stall})
+        let object = json!({"kind": self.key.kind, "scope": self.key.scope, "name": self.key.name, "action": self.action, "rewound": self.is_rewound, "fields": self.fields, "consul": self.consul.writes, "stall": stall});
+        with_data_fate(object, self.data)
     }
 }
 

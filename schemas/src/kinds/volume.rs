@@ -183,7 +183,7 @@ pub struct VolumeResult {
     /// For a volume that pillion made, the size that the plugin has given it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub capacity_bytes: Option<i64>,
-    /// It is `destroy` if deleting the resource now would delete the data.
+    /// It is `destroy` if deleting the resource deletes the data. Once the resource is `deleted`, it says whether that was done.
     #[serde(default, skip_serializing_if = "is_default")]
     pub on_delete: OnDelete,
     /// The claims that hold the volume, as `<node>.<name>`.

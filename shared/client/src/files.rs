@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 
 use pillion_files::{File, Found};
 use pillion_schemas::kinds::Checked;
-use pillion_schemas::{Invalid, Key, decode, kinds};
+use pillion_schemas::kinds::volume::Volume;
+use pillion_schemas::{Invalid, Key, Kind, decode, kinds};
 use pillion_sys::UsageError;
 use serde::Deserialize;
 use serde_json::Value;
@@ -83,7 +84,10 @@ impl Loader<'_> {
                 Err(UsageError(format!("no resources were found in {places}; {why}")))
             }
             0 => {
-                messages.sort_by_cached_key(|message| rank(&message.key));
+                // A volume that takes over another's data has to be known before that one's tombstone is.
+                let ends_a_volume =
+                    |message: &Message| message.key.kind.as_str() == Volume::NAME && message.is_tombstone();
+                messages.sort_by_cached_key(|message| (rank(&message.key), ends_a_volume(message)));
                 Ok(messages)
             }
             1 => Err(UsageError(problems.concat())),
@@ -186,6 +190,6 @@ impl Loader<'_> {
         for warning in warnings {
             (self.warn)(format!("{}: warning: {}: {}", words(&key), warning.reason, warning.message));
         }
-        Ok(Message { key, body, desired, precondition: Precondition::None })
+        Ok(Message { key, body, desired, data: None, precondition: Precondition::None })
     }
 }

@@ -7,6 +7,7 @@ use pillion_schemas::{Change, Desired, Key};
 use serde_json::{Value, json};
 
 use crate::client::Client;
+use crate::operations::destruction::DataFate;
 use crate::stored::{StoredMessage, StoredResource, WITHDRAWN};
 use crate::text::words;
 
@@ -28,6 +29,8 @@ pub struct Message {
     pub key: Key,
     pub body: String,
     pub desired: Desired<Value>,
+    /// Only the tombstone of a volume with `on_delete: destroy` has this.
+    pub data: Option<DataFate>,
     pub(crate) precondition: Precondition,
 }
 
@@ -35,7 +38,7 @@ impl Message {
     /// Makes a message that replaces `stored`, and nothing that was published after it.
     pub(crate) fn replacing(stored: Option<&StoredResource>, key: Key, desired: Desired<Value>) -> Self {
         let precondition = Precondition::Generation(stored.map_or(0, StoredResource::generation));
-        Self { key, body: body_of(&desired).to_string(), desired, precondition }
+        Self { key, body: body_of(&desired).to_string(), desired, data: None, precondition }
     }
 
     /// A tombstone keeps the labels, so that selectors find it even if no service ever answers.

@@ -57,6 +57,11 @@ pub trait Reconciler: Send + Sync + 'static {
         None
     }
 
+    /// Gives the result and the warnings for the `deleted` status. With none, the status keeps the result that it had.
+    fn final_result(&self, _goal: &Goal<SpecOf<Self>>) -> Option<(ResultOf<Self>, Vec<Warning>)> {
+        None
+    }
+
     /// Runs in place of a pass when the resource is orphaned. A fault keeps it on record.
     fn orphan(&self, _goal: &Goal<SpecOf<Self>>) -> impl Future<Output = Result<(), Fault>> + Send {
         async { Ok(()) }

@@ -1,5 +1,6 @@
 //! Volumes from their create to their destroy, on plugins that announce and fail as real ones do.
 
+mod destruction;
 mod lifecycle;
 mod offers;
 mod real;

@@ -10,6 +10,7 @@ mod grants;
 mod holds;
 mod listing;
 mod metadata;
+mod namesakes;
 mod nodes;
 mod provisioning;
 mod repair;
@@ -58,6 +59,7 @@ struct Controller {
     last_request: AtomicU64,
     nodes: nodes::NodeTracker,
     grants: grants::GrantGuard,
+    namesakes: namesakes::Namesakes,
     sweep_queue: sweep::SweepQueue,
     /// The sweep signals here that a node's report has put a release on record that may have no claim to finish it.
     releases_found: Notify,
@@ -115,6 +117,7 @@ pub(crate) async fn serve(
         last_request: AtomicU64::default(),
         nodes: nodes::NodeTracker::default(),
         grants: grants::GrantGuard::default(),
+        namesakes: namesakes::Namesakes::default(),
         sweep_queue: sweep::SweepQueue::new(),
         releases_found: Notify::new(),
         warnings: collector,

@@ -52,6 +52,7 @@ impl Controller {
         self.metadata.reload();
         self.store.reindex();
         self.nodes.reset(self.last_fence().unwrap_or_default().max(self.last_request.load(Ordering::Relaxed)));
+        self.namesakes.reset();
         self.grants.reset();
         self.clear_warnings();
         let sweep_all = async || {

@@ -17,6 +17,8 @@ pub(super) struct Volumes {
     controller: Arc<Controller>,
     /// Claims are woken once for each generation that they can claim. Waking them at every pass would defeat their backoff.
     announced: Mutex<HashMap<String, u64>>,
+    /// Each of these was deleted with `on_delete: destroy` and its data was left, for the reason in the warning.
+    spared: Mutex<HashMap<String, Warning>>,
 }
 
 pub(super) struct Seen {
@@ -66,7 +68,7 @@ fn check_change(current: &VolumeSpec, next: &VolumeSpec, record: &VolumeRecord) 
 
 impl Volumes {
     pub(super) fn new(controller: Arc<Controller>) -> Self {
-        Self { controller, announced: Mutex::default() }
+        Self { controller, announced: Mutex::default(), spared: Mutex::default() }
     }
 
     fn announce(&self, key: &Key) -> Result<(), Fault> {
@@ -84,25 +86,40 @@ impl Volumes {
     }
 
     /// A goal can say that the resource is gone while a newer message says otherwise, and then nothing is destroyed.
-    fn wish(&self, goal: &Goal<VolumeSpec>, record: Option<&VolumeRecord>) -> Wish {
-        let (volumes, order) = (&self.controller.volumes, goal.last_spec().and_then(Order::of));
+    fn wish(&self, goal: &Goal<VolumeSpec>, record: Option<&VolumeRecord>) -> Result<Wish, Fault> {
+        let (name, order) = (goal.key.name.as_str(), goal.last_spec().and_then(Order::of));
         if goal.wanted().is_some() {
-            return order.map_or(Wish::Use, Wish::Make);
+            self.spared.lock().remove(name);
+            return Ok(order.map_or(Wish::Use, Wish::Make));
         }
         let destroys = goal.last_spec().is_some_and(|spec| spec.on_delete == OnDelete::Destroy);
-        // Another resource may have declared the volume by its id while this one had let go of it.
-        let owner = record.and_then(|record| volumes.owner_of(&record.made()?.id));
         // A repeated create finds a volume whose provision was lost with a damaged record.
         let is_lost = record.is_some_and(|record| record.provision.is_none() && !record.nodes.is_empty())
-            || self.controller.store.is_damaged(goal.key.name.as_str());
-        match (volumes.intent(&goal.key), order) {
+            || self.controller.store.is_damaged(name);
+        Ok(match (self.controller.volumes.intent(&goal.key), order) {
             (Some(Want::Present(_)), _) => Wish::TakeBack,
             (Some(Want::Gone(_)), Some(order)) if destroys && is_lost => Wish::Make(order),
-            (Some(Want::Gone(_)), Some(order)) if destroys && owner.is_none_or(|owner| owner == goal.key) => {
-                Wish::Destroy(order)
-            }
+            (Some(Want::Gone(_)), Some(order)) if destroys && !self.spares(&goal.key, record)? => Wish::Destroy(order),
             _ => Wish::Keep,
-        }
+        })
+    }
+
+    /// Returns why the volume must not be destroyed, if another resource names it.
+    fn objection(&self, key: &Key, made: &Made) -> Result<Option<String>, Fault> {
+        let other = self.controller.namesake(key, &made.id)?;
+        Ok(other.map(|other| format!("volume {} {} names {} too", other.scope, other.name, quote(&made.id))))
+    }
+
+    /// Checks whether the data is to be left after all, and notes why for the last status.
+    fn spares(&self, key: &Key, record: Option<&VolumeRecord>) -> Result<bool, Fault> {
+        let Some(made) = record.and_then(VolumeRecord::made) else { return Ok(false) };
+        let Some(why) = self.objection(key, made)? else {
+            self.spared.lock().remove(key.name.as_str());
+            return Ok(false);
+        };
+        let warning = Warning::new(Reason::Conflict, format!("the data was left and not destroyed, since {why}"));
+        self.spared.lock().insert(key.name.to_string(), warning);
+        Ok(true)
     }
 
     async fn read(&self, goal: &Goal<VolumeSpec>, lock: Option<LockGuard>) -> Result<Seen, Fault> {
@@ -111,7 +128,7 @@ impl Volumes {
         let newest = if goal.wanted().is_some() { None } else { controller.volumes.newest(&goal.key)? };
         let spec =
             newest.map(|(_, spec)| spec).filter(|spec| spec.create.is_some()).or_else(|| goal.last_spec().cloned());
-        let (wish, mut growth) = (self.wish(goal, record.as_ref()), Growth::Never);
+        let (wish, mut growth) = (self.wish(goal, record.as_ref())?, Growth::Never);
         if let (Wish::Make(order), Some(made)) = (&wish, record.as_ref().and_then(VolumeRecord::made))
             && order.create.capacity > made.capacity
         {
@@ -184,8 +201,18 @@ impl Reconciler for Volumes {
     const ROUNDS: usize = 64;
 
     fn identities(&self, key: &Key, spec: &VolumeSpec) -> BTreeSet<String> {
-        let made = || Some(self.controller.store.get(key.name.as_str()).ok()??.made()?.id.clone());
-        spec.external_id.clone().or_else(made).into_iter().collect()
+        self.controller.id_in(key, spec).into_iter().collect()
+    }
+
+    fn on_message(&self, key: &Key) {
+        self.controller.note_names(key);
+    }
+
+    /// A create can give an id that is another resource's.
+    fn on_outcome(&self, key: &Key, fault: Option<&Fault>) {
+        if fault.is_some_and(|fault| fault.reason == Reason::Conflict) {
+            self.controller.note_names(key);
+        }
     }
 
     fn admit(&self, key: &Key, current: &VolumeSpec, next: &Change<VolumeSpec>) -> Result<(), Invalid> {
@@ -204,6 +231,19 @@ impl Reconciler for Volumes {
 
     fn result_so_far(&self, goal: &Goal<VolumeSpec>) -> Option<VolumeResult> {
         Some(result(goal.last_spec()?, self.controller.store.get(goal.key.name.as_str()).ok()?.as_ref()))
+    }
+
+    /// The record is gone by now, so only the last status still has the volume's id and size.
+    fn final_result(&self, goal: &Goal<VolumeSpec>) -> Option<(VolumeResult, Vec<Warning>)> {
+        let volumes = &self.controller.volumes;
+        let VolumeResult { external_id, capacity_bytes, overrides, .. } = volumes.last_result(&goal.key)?;
+        let spared = self.spared.lock().get(goal.key.name.as_str()).cloned();
+        let on_delete = match volumes.intent(&goal.key) {
+            Some(Want::Gone(Some(spec))) if spared.is_none() => spec.on_delete,
+            _ => OnDelete::Keep,
+        };
+        let result = VolumeResult { external_id, capacity_bytes, on_delete, overrides, ..VolumeResult::default() };
+        Some((result, Vec::from_iter(spared)))
     }
 
     /// A claim may have been taking its hold while the message was admitted.
@@ -263,7 +303,14 @@ impl Reconciler for Volumes {
 
     async fn apply(&self, seen: &mut Seen, step: VolumeStep) -> Result<(), Fault> {
         let (controller, name) = (&self.controller, &seen.name);
-        let is_ending = controller.volumes.live(&controller.volume_key(name)?)?.is_none();
+        let key = controller.volume_key(name)?;
+        // A destroy that has begun is repeated whatever its own resource wants by now, but never at another's cost.
+        if let Some(made) = seen.made().filter(|_| step == VolumeStep::Destroy)
+            && let Some(why) = self.objection(&key, made)?
+        {
+            return Err(Fault::awaited(Reason::Conflict, format!("the destroy does not go on, since {why}")));
+        }
+        let is_ending = controller.volumes.live(&key)?.is_none();
         let done = match (&seen.spec, seen.record.take()) {
             (Some(spec), record) => Box::pin(controller.provide(name, spec, record.as_ref(), step)).await,
             (None, Some(record)) => controller.forget(name, record).await,

@@ -2,11 +2,11 @@
 
 use anyhow::{Context, bail};
 use pillion_bus::{Error, Stream};
-use pillion_schemas::{Change, State};
+use pillion_schemas::State;
 use pillion_sys::UsageError;
 
+use super::destruction::foresee;
 use super::prune::Prune;
-use super::volume::refuse_unmeant_destruction;
 use crate::fleet::filters;
 use crate::liveness::PINGS;
 use crate::message::Precondition;
@@ -65,8 +65,7 @@ impl ApplyOptions {
             refusal = prune.refusal(&liveness, self.max_prune);
             messages.extend(prune.tombstones(&liveness));
         }
-        let deletions = messages.iter().filter(|message| message.desired.change == Change::Delete);
-        deletions.filter_map(|message| fleet.get(&message.key)).try_for_each(refuse_unmeant_destruction)?;
+        foresee(client, messages, &fleet).await?;
         Ok(Comparison { fleet, refusal })
     }
 

@@ -7,8 +7,8 @@ use pillion_schemas::kinds::volume::Volume;
 use pillion_schemas::kinds::workload::{PART_OF, Workload};
 use pillion_schemas::{Change, Key, Kind};
 
+use super::destruction::{foresee, has_destroy_in_force};
 use super::gc;
-use super::volume::refuse_unmeant_destruction;
 use crate::fleet::filters;
 use crate::liveness::Dependent;
 use crate::text::words;
@@ -49,7 +49,7 @@ impl Deletion {
             keys.retain(|key| *key != child);
         }
         match mode {
-            Mode::Delete => keys.iter().filter_map(|key| fleet.get(key)).try_for_each(refuse_unmeant_destruction)?,
+            Mode::Delete => {}
             Mode::Orphan => refuse_held(client, &keys).await?,
             Mode::Withdraw => refuse_served(client, &fleet, &keys).await?,
         }
@@ -75,16 +75,19 @@ impl Deletion {
         Ok(())
     }
 
-    pub fn tombstones(self) -> Vec<Message> {
-        let keys = self.keys.into_iter();
+    pub async fn tombstones(&self, client: &Client) -> anyhow::Result<Vec<Message>> {
+        let keys = self.keys.iter().cloned();
         if self.mode == Mode::Withdraw {
             // A withdrawal orphans, so that it undoes nothing if a service starts after all.
             let withdrawal = |key| Some(Message::withdrawal(self.fleet.get(&key)?, key, Change::Orphan));
-            return keys.filter_map(withdrawal).collect();
+            return Ok(keys.filter_map(withdrawal).collect());
         }
         let change = if self.mode == Mode::Orphan { Change::Orphan } else { Change::Delete };
         // The order is reversed, so that claims go before their volumes.
-        keys.rev().map(|key| Message::tombstone(self.fleet.get(&key), key, change.clone())).collect()
+        let mut tombstones =
+            Vec::from_iter(keys.rev().map(|key| Message::tombstone(self.fleet.get(&key), key, change.clone())));
+        foresee(client, &mut tombstones, &self.fleet).await?;
+        Ok(tombstones)
     }
 }
 
@@ -146,7 +149,14 @@ async fn refuse_held(client: &Client, keys: &[Key]) -> anyhow::Result<()> {
         for holder in holders(volume) {
             let claim = format!("{}.{}.{}", Claim::NAME, holder.node, holder.claim);
             if names.contains(&claim) || names.contains(&volume.key()) {
-                let fix = "release or delete the claim first";
+                let is_doomed =
+                    has_destroy_in_force(volume) && client.get(&volume.key()).await?.change() == Some(Change::Delete);
+                let fix = match is_doomed {
+                    true => {
+                        "the volume's data is destroyed as soon as the claim is gone, so apply the volume again first, and only then release the claim"
+                    }
+                    false => "release or delete the claim first",
+                };
                 bail!("{} still holds {}, so nothing was orphaned; {fix}", words(claim), words(volume.key()));
             }
         }

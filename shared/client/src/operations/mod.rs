@@ -2,6 +2,7 @@
 
 pub mod apply;
 pub mod delete;
+pub mod destruction;
 pub mod export;
 pub mod gc;
 pub mod node;

@@ -6,8 +6,8 @@ use std::time::Duration;
 use anyhow::{bail, ensure};
 use pillion_schemas::kinds::claim::{Claim, ClaimSpec, Want};
 use pillion_schemas::kinds::volume::Volume;
-use pillion_schemas::{Change, Desired, Invalid, Key, Kind, Name, Segment, State, decode};
-use serde_json::{Value, json};
+use pillion_schemas::{Change, Desired, Invalid, Key, Kind, Name, Segment, State};
+use serde_json::json;
 
 use super::delete::children_in_use;
 use crate::message::Precondition;
@@ -25,24 +25,6 @@ pub(super) fn placeholder_claim(node: &Segment, plugin: &str) -> Result<Key, Inv
 
 fn is_leaving(stored: &StoredResource) -> bool {
     stored.change() == Some(Change::Delete) || stored.labels().contains_key(LEAVING)
-}
-
-/// The stream keeps one message for each resource, so a tombstone can replace a change to `on_delete: keep` that the
-/// controller has not taken up. It would then go by the spec before, and destroy the data.
-pub(super) fn refuse_unmeant_destruction(stored: &StoredResource) -> anyhow::Result<()> {
-    let destroys = stored.status().is_some_and(|status| {
-        status.kind == Volume::NAME
-            && status.state != State::Deleted
-            && status.result.get("on_delete") == Some(&json!("destroy"))
-    });
-    let says_keep = |tree: Value| tree["spec"].is_object() && tree["spec"]["on_delete"] != "destroy";
-    ensure!(
-        !destroys || !stored.message.as_ref().is_some_and(|message| decode::tree(&message.body).is_ok_and(says_keep)),
-        "{} still has `on_delete: destroy` in force, although its last message does not, so nothing was deleted; \
-         wait until that is `ready`, or keep the data with `pillion delete --orphan`",
-        words(&stored.key)
-    );
-    Ok(())
 }
 
 /// What a release puts into a claim. Each flag speaks of this moment, so an earlier one is not carried over.

@@ -40,13 +40,20 @@ impl<R: Reconciler> Engine<R> {
             return Acted { result: Err(conflict.clone()), cleaned: self.release_contested(goal, waker).await };
         }
         let result = match record.lifecycle {
-            Lifecycle::Orphaned => self.reconciler.orphan(goal).await.map(|()| Outcome::Gone),
+            Lifecycle::Orphaned => self.reconciler.orphan(goal).await.map(|()| self.gone(goal)),
             // Only the record is left. Looking at the world again could take back a `deleted`.
-            Lifecycle::Deleted if self.resources.is_reported_deleted(&waker.id, record.in_force()) => Ok(Outcome::Gone),
+            Lifecycle::Deleted if self.resources.is_reported_deleted(&waker.id, record.in_force()) => {
+                Ok(self.gone(goal))
+            }
             Lifecycle::Deleted | Lifecycle::Live => self.converge(goal, waker).await,
         };
         let cleaned = if matches!(result, Ok(Outcome::Ready(..))) { goal.stale.clone() } else { BTreeSet::new() };
         Acted { result, cleaned }
+    }
+
+    fn gone(&self, goal: &Goal<SpecOf<R>>) -> Outcome {
+        let last = self.reconciler.final_result(goal);
+        Outcome::Gone(last.and_then(|(result, warnings)| Some((to_object(result).ok()?, warnings))))
     }
 
     /// A change that cannot be stored is not acted on, but that is no reason to leave drift alone.
@@ -77,7 +84,7 @@ impl<R: Reconciler> Engine<R> {
             let mut seen = self.reconciler.observe(goal, waker).await?;
             let steps = match R::plan(goal, &seen)? {
                 Plan::Do(steps) => steps,
-                Plan::Gone => return Ok(Outcome::Gone),
+                Plan::Gone => return Ok(self.gone(goal)),
                 Plan::Ready(result, warnings) => return Ok(Outcome::Ready(to_object(result)?, warnings)),
             };
             rounds += 1;

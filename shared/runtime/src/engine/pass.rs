@@ -75,8 +75,8 @@ impl<R: Reconciler> Engine<R> {
             let so_far = self.reconciler.result_so_far(&accepted.goal).and_then(|result| to_object(result).ok());
             Outcome::Failed(fault, failing_for, so_far)
         });
-        if matches!(outcome, Outcome::Gone) {
-            return self.finish_deletion(waker, accepted).await;
+        if matches!(outcome, Outcome::Gone(_)) {
+            return self.finish_deletion(waker, accepted, &outcome).await;
         }
 
         let mut record = accepted.record;
@@ -108,14 +108,19 @@ impl<R: Reconciler> Engine<R> {
         self.publish(id, StatusInput { id, accepted, rejected: None, new_life: false }).await.requeue
     }
 
-    async fn finish_deletion(&self, waker: &Waker, Accepted { record, goal, .. }: Accepted<SpecOf<R>>) -> Requeue {
+    async fn finish_deletion(
+        &self,
+        waker: &Waker,
+        Accepted { record, goal, .. }: Accepted<SpecOf<R>>,
+        gone: &Outcome,
+    ) -> Requeue {
         let (resources, id) = (&self.resources, &waker.id);
         if let Some(successor) = record.clone().successor() {
             self.publish(id, record.status_input(id, &Outcome::Working)).await;
             return self.start_over(waker, &record.held, &successor).await;
         }
         // The record goes last, so that a crash cannot leave a deletion unreported.
-        let Published { requeue, is_stored } = self.publish(id, record.status_input(id, &Outcome::Gone)).await;
+        let Published { requeue, is_stored } = self.publish(id, record.status_input(id, gone)).await;
         if !is_stored {
             return requeue;
         }

@@ -67,6 +67,11 @@ impl<K: Kind> Resources<K> {
         }
     }
 
+    /// Says whether every stored message has been read. Until then, a resource that is unknown may well be wanted.
+    pub fn is_caught_up(&self) -> bool {
+        self.watch.lock().is_caught_up
+    }
+
     /// Lists the resources that have a message which is not yet on record.
     pub fn waiting_keys(&self) -> Vec<Key> {
         self.inbox.keys().iter().filter_map(|id| id.parse().ok()).collect()

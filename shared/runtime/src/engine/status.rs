@@ -16,7 +16,8 @@ const AWAITED_STALLS_AFTER: Duration = Duration::from_secs(5);
 pub(super) enum Outcome {
     Working,
     Ready(Map<String, Value>, Vec<Warning>),
-    Gone,
+    /// It may have a last result, with warnings.
+    Gone(Option<(Map<String, Value>, Vec<Warning>)>),
     /// It has been failing for this long, and may have a result so far.
     Failed(Fault, Duration, Option<Map<String, Value>>),
 }
@@ -39,11 +40,15 @@ impl StatusInput<'_> {
             status.enforced.as_ref().map_or(status.state, |enforced| enforced.state) == State::Deleted
         };
         let follows_deleted =
-            previous.is_some_and(deleted) && !matches!(self.accepted, None | Some((_, _, Outcome::Gone)));
+            previous.is_some_and(deleted) && !matches!(self.accepted, None | Some((_, _, Outcome::Gone(_))));
         let earlier = previous.filter(|_| !follows_deleted);
         let labels = self.accepted.map(|(_, labels, _)| labels).or(earlier.map(|status| &status.labels));
         let result = match self.accepted {
-            Some((_, _, Outcome::Ready(result, _) | Outcome::Failed(_, _, Some(result)))) => Some(result),
+            Some((
+                _,
+                _,
+                Outcome::Ready(result, _) | Outcome::Gone(Some((result, _))) | Outcome::Failed(_, _, Some(result)),
+            )) => Some(result),
             _ => earlier.filter(|_| !self.new_life).map(|status| &status.result),
         };
         let mut status = Status {
@@ -71,7 +76,10 @@ impl StatusInput<'_> {
             message.write_to(&mut status);
             match outcome {
                 Outcome::Working => {}
-                Outcome::Gone => status.state = State::Deleted,
+                Outcome::Gone(last) => {
+                    status.state = State::Deleted;
+                    status.warnings.extend(last.iter().flat_map(|(_, warnings)| warnings.clone()));
+                }
                 Outcome::Ready(_, warnings) => (status.state, status.warnings) = (State::Ready, warnings.clone()),
                 Outcome::Failed(fault, failing_for, _) => {
                     let state =
@@ -201,14 +209,14 @@ mod tests {
             (5, State::Stalled, Some(Reason::TokenDenied.into()))
         );
 
-        let rejected = next(Some(&next(None, Some(Outcome::Gone), None, 1)), None, Some(9), 2);
+        let rejected = next(Some(&next(None, Some(Outcome::Gone(None)), None, 1)), None, Some(9), 2);
         assert_eq!(rejected.enforced.as_ref().map(|e| (e.generation, e.state)), Some((5, State::Deleted)));
         assert_eq!(next(Some(&rejected), None, Some(9), 3), rejected);
     }
 
     #[test]
     fn a_name_that_is_used_again_inherits_nothing() {
-        let deleted = next(Some(&next(None, Some(ready()), None, 1)), Some(Outcome::Gone), None, 2);
+        let deleted = next(Some(&next(None, Some(ready()), None, 1)), Some(Outcome::Gone(None)), None, 2);
         let again = next(Some(&deleted), Some(Outcome::Working), None, 3);
         assert_eq!((again.result.len(), again.since), (0, at(3)));
     }
