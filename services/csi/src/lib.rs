@@ -11,6 +11,7 @@ mod paths;
 pub mod permissions;
 mod plugin;
 mod protocol;
+mod secrets;
 
 use std::collections::BTreeSet;
 use std::process::ExitCode;
@@ -68,12 +69,12 @@ struct Plugins {
 }
 
 impl Plugins {
-    fn connect(&self) -> anyhow::Result<Vec<Plugin>> {
+    fn connect(&self, secrets: &pillion_sys::Secrets) -> anyhow::Result<Vec<Plugin>> {
         let mut ids = BTreeSet::new();
         if let Some(twice) = self.plugin.iter().find(|plugin| !ids.insert(&plugin.id)) {
             return Err(UsageError(format!("--plugin names `{}` twice", twice.id)).into());
         }
-        self.plugin.iter().map(|plugin| Plugin::new(plugin, self.timeouts)).collect()
+        self.plugin.iter().map(|plugin| Plugin::new(plugin, self.timeouts, secrets.clone())).collect()
     }
 }
 
@@ -84,13 +85,13 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
                 let collector = controller::WarningCollector::default();
                 runtime.export(collector.clone());
                 let serve = |plugin| controller::serve(runtime, plugin, volume_prefix.clone(), collector.clone());
-                let controllers = plugins.connect()?.into_iter().map(serve);
+                let controllers = plugins.connect(&runtime.secrets)?.into_iter().map(serve);
                 futures::future::try_join_all(controllers).await.map(drop)
             })
         }
         Role::Node { plugins, paths, node, service } => {
             pillion_runtime::run(NODE, Some(&node), nats, &service, async |runtime| {
-                node::serve(runtime, &node, paths, plugins.connect()?).await
+                node::serve(runtime, &node, paths, plugins.connect(&runtime.secrets)?).await
             })
         }
     }

@@ -13,16 +13,16 @@ use pillion_csi_spec::identity_client::IdentityClient;
 use pillion_csi_spec::node_client::NodeClient;
 use pillion_csi_spec::volume_capability::AccessType;
 use pillion_csi_spec::{Access, Mode, Mount, Nothing, VolumeCapability};
-use pillion_schemas::kinds::volume::{AccessMode, AttachmentMode, SecretUse};
+use pillion_schemas::kinds::volume::{AccessMode, AttachmentMode};
 use pillion_schemas::{Fault, Reason, Segment};
 use pillion_sys::{Secrets, files};
-use secrecy::ExposeSecret;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Request, Response, Status};
 
-use crate::machine::{Context, Effect, VolumeSettings};
+use crate::machine::{Effect, VolumeSettings};
+use crate::secrets::PluginSecrets;
 
 pub(crate) const NODE_EXPAND: &str = "NodeExpandVolume";
 /// A plugin that is away is probed this often.
@@ -97,6 +97,7 @@ struct Refusals {
 #[derive(Clone)]
 pub(crate) struct Plugin {
     pub(crate) timeouts: Timeouts,
+    pub(crate) secrets: Arc<PluginSecrets>,
     refusals: Arc<Mutex<Refusals>>,
     pub(crate) id: Segment,
     socket: PathBuf,
@@ -106,10 +107,11 @@ pub(crate) struct Plugin {
 
 impl Plugin {
     /// The channel connects at the first call, and again whenever it has to.
-    pub(crate) fn new(arg: &PluginArg, timeouts: Timeouts) -> anyhow::Result<Self> {
+    pub(crate) fn new(arg: &PluginArg, timeouts: Timeouts, secrets: Secrets) -> anyhow::Result<Self> {
         let channel = Endpoint::from_shared(format!("unix://{}", arg.socket.display()))?.connect_lazy();
         let (missed, refusals) = Default::default();
-        Ok(Self { id: arg.id.clone(), socket: arg.socket.clone(), channel, missed, timeouts, refusals })
+        let secrets = PluginSecrets::new(secrets).into();
+        Ok(Self { id: arg.id.clone(), socket: arg.socket.clone(), channel, missed, timeouts, secrets, refusals })
     }
 
     /// Makes a request that tells the plugin its deadline. One whose failure will be overruled gets no longer than a query.
@@ -136,7 +138,6 @@ impl Plugin {
         &self,
         name: &'static str,
         subject: impl ToString,
-        secrets: &Context,
         call: impl Future<Output = GrpcResult<T>>,
     ) -> Outcome<T> {
         let key = (name, subject.to_string());
@@ -150,7 +151,7 @@ impl Plugin {
             Err(Code::FailedPrecondition) => name == NODE_EXPAND,
             _ => false,
         };
-        self.classify(name, secrets, answer).inspect_err(|failure| {
+        self.classify(name, answer).inspect_err(|failure| {
             if is_final {
                 let mut refusals = self.refusals.lock();
                 refusals.socket = files::stamp(&self.socket);
@@ -173,17 +174,13 @@ impl Plugin {
         name: &'static str,
         call: impl Future<Output = GrpcResult<T>>,
     ) -> Result<T, Fault> {
-        self.ask_with(name, &Context::new(), call).await.map_err(|failure| failure.fault)
+        self.query(name, call).await.map_err(|failure| failure.fault)
     }
 
-    pub(crate) async fn ask_with<T>(
-        &self,
-        name: &'static str,
-        secrets: &Context,
-        call: impl Future<Output = GrpcResult<T>>,
-    ) -> Outcome<T> {
+    /// Like [`Self::ask`], for a caller that tells failures apart.
+    pub(crate) async fn query<T>(&self, name: &'static str, call: impl Future<Output = GrpcResult<T>>) -> Outcome<T> {
         let limit = self.timeouts.query_timeout;
-        tokio::time::timeout(limit, self.send(name, "", secrets, call)).await.unwrap_or_else(|_| {
+        tokio::time::timeout(limit, self.send(name, "", call)).await.unwrap_or_else(|_| {
             let message = format!("the plugin `{}` did not answer {name} within {limit:?}", self.id);
             let hint = "See the plugin's log. If it is only slow, raise `--query-timeout`";
             Err(Effect::Unknown.of(Fault::passing(Reason::PluginError, message).with_hint(hint)))
@@ -216,7 +213,7 @@ impl Plugin {
         }
     }
 
-    fn classify<T>(&self, name: &str, secrets: &Context, answer: GrpcResult<T>) -> Outcome<T> {
+    fn classify<T>(&self, name: &str, answer: GrpcResult<T>) -> Outcome<T> {
         let status = match answer {
             Ok(response) => return Ok(response.into_inner()),
             Err(status) => status,
@@ -231,17 +228,10 @@ impl Plugin {
             let message = format!("the plugin `{}` at {} gave no answer to {name}", self.id, self.socket.display());
             return Err(Effect::Unknown.of(Fault::passing(Reason::PluginUnreachable, message)));
         }
-        let words = redact(status.message(), secrets.values());
+        let words = self.secrets.hide(status.message());
         let failure = answered(status.code(), format!("{name}: {:?}: {words}", status.code()));
         Err(Failure { code: Some(status.code()), ..failure })
     }
-}
-
-/// The longest secret goes first, or a user name that starts a password would leave the rest of it.
-pub(crate) fn redact<'a>(words: &str, secrets: impl IntoIterator<Item = &'a String>) -> String {
-    let mut secrets = Vec::from_iter(secrets.into_iter().filter(|secret| !secret.is_empty()));
-    secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
-    secrets.into_iter().fold(words.to_owned(), |words, secret| words.replace(secret, "<secret>"))
 }
 
 fn answered(code: Code, message: String) -> Failure {
@@ -285,25 +275,5 @@ impl VolumeSettings {
             }),
         };
         Some(VolumeCapability { access_type: Some(access_type), access_mode: Some(Access { mode: mode.into() }) })
-    }
-
-    /// Secrets are read on the machine that makes the call, so that they never cross the bus.
-    pub(crate) async fn secrets(&self, call: SecretUse, secrets: &Secrets) -> Result<Context, Fault> {
-        let Some(name) = self.secrets.get(&call).or(self.secret.as_ref()) else { return Ok(Context::new()) };
-        serde_json::from_str(secrets.read(name).await?.expose_secret()).map_err(|_| {
-            Fault::stalled(Reason::SecretMissing, format!("the secret `{name}` is not a JSON object of strings"))
-                .with_hint(r#"Write the file as {"key": "value"}"#)
-        })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_secret_that_holds_another_is_hidden_whole() {
-        let secrets = ["admin", "", "admin-Xy9"].map(String::from);
-        assert_eq!(redact("admin:admin-Xy9 is refused", &secrets), "<secret>:<secret> is refused");
     }
 }

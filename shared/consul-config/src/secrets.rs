@@ -1,6 +1,6 @@
 //! Putting secrets into an entry's fields, and keeping them out of whatever leaves the process.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 
 use pillion_consul::ConfigEntry;
 use pillion_schemas::SecretName;
@@ -71,14 +71,10 @@ fn paths(entry: &ConfigEntry) -> Vec<String> {
 
 /// Tells whether a message, which may have been cut short, has some part of the secret.
 pub fn is_quoted_in(message: &str, secret: &str) -> bool {
-    const TELLING_LENGTH: usize = 8;
-    let [message, secret] = [message, secret].map(|text| {
-        // Consul's own words about a key may have those of its PEM header, and it escapes what it quotes.
-        text.to_lowercase().replace("private key", "").replace("certificate", "").replace('\\', "")
-    });
-    let length = secret.len().clamp(1, TELLING_LENGTH);
-    let parts = HashSet::<&[u8]>::from_iter(secret.as_bytes().windows(length));
-    message.as_bytes().windows(length).any(|part| parts.contains(part))
+    // Consul's own words about a key may have those of its PEM header.
+    let [message, secret] =
+        [message, secret].map(|text| text.to_lowercase().replace("private key", "").replace("certificate", ""));
+    pillion_sys::redact::quotes(&message, &secret)
 }
 
 #[cfg(test)]

@@ -11,6 +11,7 @@ mod locks;
 pub mod mounts;
 pub mod network;
 mod process;
+pub mod redact;
 mod secrets;
 pub mod sockets;
 pub mod text;

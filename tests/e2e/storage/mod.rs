@@ -4,6 +4,7 @@ mod destruction;
 mod lifecycle;
 mod offers;
 mod real;
+mod secrets;
 mod ways_out;
 
 use pillion_tests::fake_csi::Abilities;

@@ -150,7 +150,7 @@ impl FakeCsi {
             plugin.state().end(&call, !matches!(twist, Some(Twist::Answer(_))))?;
             match twist {
                 Some(Twist::Answer(code) | Twist::ActThenAnswer(code)) if code != Code::Ok => {
-                    Err(Status::new(code, "as scripted"))
+                    Err(Status::new(code, plugin.state().error.clone()))
                 }
                 _ => Ok(()),
             }

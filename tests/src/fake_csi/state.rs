@@ -48,6 +48,8 @@ pub struct State {
     pub missing: BTreeSet<String>,
     /// What the controller and the nodes say of the volumes in a bad condition.
     pub abnormal: BTreeMap<String, String>,
+    /// What it says with an error that a twist calls for.
+    pub error: String,
     /// It sees this directory as `/local/csi`, and nothing else.
     pub jail: Option<PathBuf>,
     /// Clear it for a plugin that is upgraded to one which neither attaches nor stages.
@@ -70,6 +72,7 @@ impl State {
             made,
             missing,
             abnormal,
+            error: "as scripted".into(),
             jail,
             is_announcing,
             running,

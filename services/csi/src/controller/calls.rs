@@ -8,7 +8,7 @@ use pillion_schemas::{Fault, Reason};
 
 use super::client::Client;
 use crate::machine::{Attachment, Context, Direction, Effect, Growth, Made, Provision, VolumeSettings};
-use crate::plugin::{Outcome, redact};
+use crate::plugin::Outcome;
 
 /// A plugin announces these capabilities as a whole, and for its controller.
 pub(super) struct Announced {
@@ -64,22 +64,22 @@ impl Client {
         let nameless = || Fault::stalled(Reason::StateUnavailable, "the hold has no node id");
         let node_id = attachment.machine.node_id.as_ref().map(String::from).ok_or_else(nameless)?;
         let (plugin, mut controller) = (&self.plugin, self.plugin.controller());
-        let secrets = volume.secrets(SecretUse::Attach, &self.runtime.secrets).await?;
+        let secrets = self.plugin.secrets.for_call(volume, SecretUse::Attach).await?;
         let outcome = if to == Direction::Down {
-            let request = csi::Detach { volume_id: volume.id.clone(), node_id, secrets: secrets.clone() };
+            let request = csi::Detach { volume_id: volume.id.clone(), node_id, secrets };
             let call = controller.controller_unpublish_volume(plugin.timed(request, is_forced));
-            plugin.send("ControllerUnpublishVolume", attachment.id, &secrets, call).await.map(|_| None)
+            plugin.send("ControllerUnpublishVolume", attachment.id, call).await.map(|_| None)
         } else {
             let request = csi::Attach {
                 volume_id: volume.id.clone(),
                 node_id,
                 volume_capability: volume.capability(),
                 readonly: attachment.attach_read_only,
-                secrets: secrets.clone(),
+                secrets,
                 volume_context: volume.context.clone(),
             };
             let call = controller.controller_publish_volume(plugin.timed(request, is_forced));
-            let attached = plugin.send("ControllerPublishVolume", attachment.id, &secrets, call).await;
+            let attached = plugin.send("ControllerPublishVolume", attachment.id, call).await;
             attached.map(|attached| Some(attached.publish_context))
         };
         // The call is needless if the plugin, since the hold was taken, has stopped announcing it.
@@ -96,7 +96,7 @@ impl Client {
         volume: &VolumeSettings,
     ) -> Outcome<Made> {
         let (plugin, mut controller, asked) = (&self.plugin, self.plugin.controller(), order.create.capacity);
-        let secrets = volume.secrets(SecretUse::Create, &self.runtime.secrets).await?;
+        let secrets = self.plugin.secrets.for_call(volume, SecretUse::Create).await?;
         let places = Vec::from_iter(order.create.topology.0.iter().cloned().map(|segments| csi::Topology { segments }));
         let placing = csi::Placing { requisite: places.clone(), preferred: places };
         let as_ordered = VolumeSettings { attachment_mode: order.attachment_mode, ..volume.clone() };
@@ -105,11 +105,11 @@ impl Client {
             capacity_range: Capacity::at_least(asked.0),
             volume_capabilities: Vec::from_iter(as_ordered.capability()),
             parameters: order.create.parameters.clone(),
-            secrets: secrets.clone(),
+            secrets,
             accessibility_requirements: Some(placing).filter(|placing| !placing.requisite.is_empty()),
         };
         let call = controller.create_volume(plugin.timed(request, false));
-        let made = plugin.send("CreateVolume", name, &secrets, call).await?.volume.unwrap_or_default();
+        let made = plugin.send("CreateVolume", name, call).await?.volume.unwrap_or_default();
         if made.volume_id.is_empty() {
             return Err(Effect::Partial.of(Fault::stalled(Reason::PluginError, "CreateVolume said OK, but gave no id")));
         }
@@ -129,15 +129,15 @@ impl Client {
     /// Returns the new size, and whether the nodes have to grow the volume too.
     pub(super) async fn expand(&self, volume: &VolumeSettings, size: Size) -> Outcome<(Size, bool)> {
         let (plugin, mut controller) = (&self.plugin, self.plugin.controller());
-        let secrets = volume.secrets(SecretUse::Expand, &self.runtime.secrets).await?;
+        let secrets = self.plugin.secrets.for_call(volume, SecretUse::Expand).await?;
         let request = csi::Expand {
             volume_id: volume.id.clone(),
             capacity_range: Capacity::at_least(size.0),
-            secrets: secrets.clone(),
+            secrets,
             volume_capability: volume.capability(),
         };
         let call = controller.controller_expand_volume(plugin.timed(request, false));
-        let expanded = plugin.send("ControllerExpandVolume", &volume.id, &secrets, call).await?;
+        let expanded = plugin.send("ControllerExpandVolume", &volume.id, call).await?;
         let given = size_given(expanded.capacity_bytes, size);
         if given < size {
             let message = format!("ControllerExpandVolume said OK, but gave {given} for {size}");
@@ -148,26 +148,23 @@ impl Client {
 
     pub(super) async fn destroy(&self, volume: &VolumeSettings) -> Outcome {
         let (plugin, mut controller) = (&self.plugin, self.plugin.controller());
-        let secrets = volume.secrets(SecretUse::Create, &self.runtime.secrets).await?;
-        let request = csi::Destroy { volume_id: volume.id.clone(), secrets: secrets.clone() };
-        plugin
-            .send("DeleteVolume", &volume.id, &secrets, controller.delete_volume(plugin.timed(request, false)))
-            .await
-            .map(drop)
+        let secrets = self.plugin.secrets.for_call(volume, SecretUse::Create).await?;
+        let request = csi::Destroy { volume_id: volume.id.clone(), secrets };
+        plugin.send("DeleteVolume", &volume.id, controller.delete_volume(plugin.timed(request, false))).await.map(drop)
     }
 
     pub(super) async fn validate(&self, volume: &VolumeSettings) -> Outcome<csi::Validation> {
-        let secrets = volume.secrets(SecretUse::Create, &self.runtime.secrets).await?;
+        let secrets = self.plugin.secrets.for_call(volume, SecretUse::Create).await?;
         let request = csi::Validate {
             volume_id: volume.id.clone(),
             volume_context: volume.context.clone(),
             volume_capabilities: Vec::from_iter(volume.capability()),
-            secrets: secrets.clone(),
+            secrets,
         };
         let mut controller = self.plugin.controller();
         let call = controller.validate_volume_capabilities(request);
-        let answer = self.plugin.ask_with("ValidateVolumeCapabilities", &secrets, call).await?;
-        Ok(csi::Validation { message: redact(&answer.message, secrets.values()), ..answer })
+        let answer = self.plugin.query("ValidateVolumeCapabilities", call).await?;
+        Ok(csi::Validation { message: self.plugin.secrets.hide(&answer.message), ..answer })
     }
 
     pub(super) async fn look_up(&self, volume_id: &str) -> Result<csi::Entry, Fault> {

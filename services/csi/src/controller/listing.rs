@@ -19,17 +19,21 @@ pub(super) type ListedAttachment = (String, String);
 impl Controller {
     pub(super) async fn report_on_storage(&self) -> Result<(), Fault> {
         let declared = self.volumes.keys().into_iter().filter_map(|key| self.declared(key.name.as_str()).ok()?);
-        let declared: BTreeSet<_> = declared.map(|volume| volume.id).collect();
-        if declared.is_empty() {
+        let mut ids = BTreeSet::new();
+        for volume in declared {
+            self.client.plugin.secrets.recall(&volume).await;
+            ids.insert(volume.id);
+        }
+        if ids.is_empty() {
             self.post_warnings("", Vec::new());
             return Ok(());
         }
         let listed = self.unexplained_attachments().await?;
-        let found = listed.iter().filter(|(volume, _)| declared.contains(volume)).map(|(volume, node)| {
+        let found = listed.iter().filter(|(volume, _)| ids.contains(volume)).map(|(volume, node)| {
             let message = format!("`{volume}` is attached to `{node}`, where no claim holds it");
             VolumeWarning { volume: short_hash(volume), warning: Warning::new(Reason::UnexplainedAttachment, message) }
         });
-        self.post_warnings("", found.chain(self.conditions(&declared).await?).collect());
+        self.post_warnings("", found.chain(self.conditions(&ids).await?).collect());
         Ok(())
     }
 
@@ -37,7 +41,7 @@ impl Controller {
         let (can, mut found) = (self.client.announced().await?.controller, Vec::new());
         let mut note = |id: &str, status: VolumeStatus| {
             if let Some(condition) = status.volume_condition.filter(|it| it.abnormal && declared.contains(id)) {
-                let warning = Warning::new(Reason::VolumeAbnormal, condition.message);
+                let warning = Warning::new(Reason::VolumeAbnormal, self.client.plugin.secrets.hide(&condition.message));
                 found.push(VolumeWarning { volume: short_hash(id), warning });
             }
         };

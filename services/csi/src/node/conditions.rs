@@ -46,12 +46,16 @@ impl NodeExecutor {
         let (mounter, plugin) = (&self.mounter, &self.mounter.plugin);
         let published = view.paths().find(|(layer, _, progress)| (*layer, *progress) == (Layer::Publish, Progress::Up));
         let Some((_, target, _)) = published else { return Ok(None) };
+        plugin.secrets.recall(&view.volume).await;
         let request = Inspect {
             volume_id: view.volume.id.clone(),
             volume_path: mounter.plugins_path(target),
             staging_target_path: mounter.plugins_staging_path(view),
         };
         let stats = plugin.ask("NodeGetVolumeStats", plugin.node().node_get_volume_stats(request)).await?;
-        Ok(stats.volume_condition.filter(|condition| condition.abnormal).map(|condition| condition.message))
+        Ok(stats
+            .volume_condition
+            .filter(|condition| condition.abnormal)
+            .map(|condition| plugin.secrets.hide(&condition.message)))
     }
 }

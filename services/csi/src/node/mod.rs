@@ -84,8 +84,8 @@ pub(crate) async fn serve(runtime: &Runtime, args: &NodeArgs, mut paths: PathArg
     let executors = plugins.into_iter().map(|plugin| {
         let root = root.join(plugin.id.as_str());
         let plugin_paths = paths.plugin_path.iter().filter(|mapping| mapping.plugin == plugin.id).cloned().collect();
-        let (existing_roots, secrets) = (existing_roots.clone(), runtime.secrets.clone());
-        let mounter = Mounter { plugin, root, existing_roots, plugin_paths, secrets, ignored: Default::default() };
+        let existing_roots = existing_roots.clone();
+        let mounter = Mounter { plugin, root, existing_roots, plugin_paths, ignored: Default::default() };
         let executor = NodeExecutor::new(mounter, machine.clone(), records.clone(), prefixes.clone());
         serve_plugin(Arc::new(executor), runtime, &name)
     });

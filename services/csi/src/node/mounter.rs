@@ -10,7 +10,7 @@ use pillion_csi_spec::{Capabilities, Capacity, NodeExpand, Nothing, Publish, Sta
 use pillion_schemas::kinds::Size;
 use pillion_schemas::kinds::volume::SecretUse;
 use pillion_schemas::{Fault, Reason};
-use pillion_sys::{Secrets, files, mounts};
+use pillion_sys::{files, mounts};
 
 use super::targets;
 use super::views::{PluginPath, as_plugin_sees};
@@ -24,7 +24,6 @@ pub(super) struct Mounter {
     pub(super) root: PathBuf,
     pub(super) existing_roots: Vec<PathBuf>,
     pub(super) plugin_paths: Vec<PluginPath>,
-    pub(super) secrets: Secrets,
     /// The plugin said OK about these mounts of another program's and left them, so it may not know them by these paths.
     pub(super) ignored: Mutex<BTreeSet<String>>,
 }
@@ -159,26 +158,26 @@ impl Mounter {
 
     async fn stage(&self, view: &AttachmentView, path: &str, is_forced: bool) -> Outcome {
         let (AttachmentView { volume, attachment, .. }, plugin) = (view, &self.plugin);
-        let secrets = volume.secrets(SecretUse::Stage, &self.secrets).await?;
+        let secrets = self.plugin.secrets.for_call(volume, SecretUse::Stage).await?;
         files::attempt("create", Path::new(path), |path| fs::create_dir_all(path)).await?;
         let request = Stage {
             volume_id: volume.id.clone(),
             publish_context: attachment.publish_context.clone(),
             staging_target_path: self.plugins_path(path),
             volume_capability: volume.capability(),
-            secrets: secrets.clone(),
+            secrets,
             volume_context: volume.context.clone(),
         };
         let mut node = plugin.node();
         let call = node.node_stage_volume(plugin.timed(request, is_forced));
-        let outcome = plugin.send("NodeStageVolume", attachment.id, &secrets, call).await;
+        let outcome = plugin.send("NodeStageVolume", attachment.id, call).await;
         self.unless_staging_is_withdrawn(outcome.map(drop)).await
     }
 
     async fn publish(&self, view: &AttachmentView, hold: &Hold, is_forced: bool) -> Outcome {
         let (AttachmentView { volume, attachment, .. }, plugin) = (view, &self.plugin);
         let (secrets, target) =
-            (volume.secrets(SecretUse::Publish, &self.secrets).await?, Path::new(&hold.target_path));
+            (self.plugin.secrets.for_call(volume, SecretUse::Publish).await?, Path::new(&hold.target_path));
         // The target itself is the plugin's to make: it may be a directory or a device.
         files::attempt("create", target.parent().unwrap_or(target), |parent| fs::create_dir_all(parent)).await?;
         let request = Publish {
@@ -188,12 +187,12 @@ impl Mounter {
             target_path: self.plugins_path(&hold.target_path),
             volume_capability: volume.capability(),
             readonly: hold.read_only,
-            secrets: secrets.clone(),
+            secrets,
             volume_context: volume.context.clone(),
         };
         let mut node = plugin.node();
         let call = node.node_publish_volume(plugin.timed(request, is_forced));
-        plugin.send("NodePublishVolume", hold.id, &secrets, call).await.map(drop)
+        plugin.send("NodePublishVolume", hold.id, call).await.map(drop)
     }
 
     pub(super) async fn expand(&self, view: &AttachmentView, claim: &str, size: Size) -> Outcome {
@@ -206,17 +205,17 @@ impl Mounter {
         if !is_published(&hold.target_path).await? {
             return Err(Fault::passing(Reason::ExpansionPending, "the claim's mount is gone for now").into());
         }
-        let secrets = volume.secrets(SecretUse::NodeExpand, &self.secrets).await?;
+        let secrets = self.plugin.secrets.for_call(volume, SecretUse::NodeExpand).await?;
         let request = NodeExpand {
             volume_id: volume.id.clone(),
             volume_path: self.plugins_path(&hold.target_path),
             capacity_range: Capacity::at_least(size.0),
             staging_target_path: self.plugins_staging_path(view),
             volume_capability: volume.capability(),
-            secrets: secrets.clone(),
+            secrets,
         };
         let mut node = plugin.node();
         let call = node.node_expand_volume(plugin.timed(request, false));
-        plugin.send(NODE_EXPAND, hold.id, &secrets, call).await.map(drop)
+        plugin.send(NODE_EXPAND, hold.id, call).await.map(drop)
     }
 }

@@ -9,7 +9,7 @@ use pillion_sys::{files, mounts};
 
 use super::mounter::{Mounter, first_mount, is_published, mount_table, still_mounted};
 use super::targets;
-use crate::machine::{AttachmentView, Context, Effect, Layer, Leftover, Operation, Progress, Unmount, Verdict};
+use crate::machine::{AttachmentView, Effect, Layer, Leftover, Operation, Progress, Unmount, Verdict};
 use crate::plugin::{Failure, Outcome};
 use crate::protocol::Remark;
 
@@ -60,11 +60,12 @@ impl Mounter {
 
     /// Returns the plugin's failure, if any. The error is for what keeps the plugin from being called.
     async fn undo(&self, view: &AttachmentView, layer: Layer, path: &str, is_forced: bool) -> Outcome<Option<Failure>> {
-        let (plugin, mut node, none) = (&self.plugin, self.plugin.node(), Context::new());
+        let (plugin, mut node) = (&self.plugin, self.plugin.node());
+        plugin.secrets.recall(&view.volume).await;
         let request =
             plugin.timed(Undo { volume_id: view.volume.id.clone(), path: self.plugins_path(path) }, is_forced);
         if layer == Layer::Stage {
-            let outcome = plugin.send(call_name(layer), path, &none, node.node_unstage_volume(request)).await;
+            let outcome = plugin.send(call_name(layer), path, node.node_unstage_volume(request)).await;
             return Ok(self.unless_staging_is_withdrawn(outcome.map(drop)).await.err());
         }
         // Some plugins delete a target recursively, and would go through a mount inside it.
@@ -76,7 +77,7 @@ impl Mounter {
             let rescued = self.root.join("rescued");
             files::attempt("save the files in", Path::new(path), move |path| targets::rescue(path, &rescued)).await?;
         }
-        Ok(plugin.send(call_name(layer), path, &none, node.node_unpublish_volume(request)).await.err())
+        Ok(plugin.send(call_name(layer), path, node.node_unpublish_volume(request)).await.err())
     }
 
     /// A plugin says OK about a path that it does not know. If it has done so once, then an unmount by hand would pass
