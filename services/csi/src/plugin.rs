@@ -13,6 +13,7 @@ use pillion_csi_spec::identity_client::IdentityClient;
 use pillion_csi_spec::node_client::NodeClient;
 use pillion_csi_spec::volume_capability::AccessType;
 use pillion_csi_spec::{Access, Mode, Mount, Nothing, VolumeCapability};
+use pillion_schemas::kinds::Size;
 use pillion_schemas::kinds::volume::{AccessMode, AttachmentMode};
 use pillion_schemas::{Fault, Reason, Segment};
 use pillion_sys::{Secrets, files};
@@ -232,6 +233,21 @@ impl Plugin {
         let failure = answered(status.code(), format!("{name}: {:?}: {words}", status.code()));
         Err(Failure { code: Some(status.code()), ..failure })
     }
+}
+
+/// A plugin gives 0 if it does not know the size.
+pub(crate) fn size_given(bytes: i64, asked: Size) -> Size {
+    if bytes > 0 { Size(bytes) } else { asked }
+}
+
+/// Fails if an expansion's OK comes with less than was asked for.
+pub(crate) fn size_reached(name: &str, bytes: i64, asked: Size) -> Outcome<Size> {
+    let given = size_given(bytes, asked);
+    if given < asked {
+        let message = format!("{name} said OK, but gave {given} for {asked}");
+        return Err(Effect::Partial.of(Fault::stalled(Reason::PluginError, message)));
+    }
+    Ok(given)
 }
 
 fn answered(code: Code, message: String) -> Failure {

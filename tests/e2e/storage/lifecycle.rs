@@ -176,6 +176,48 @@ async fn a_node_that_cannot_grow_the_file_system_keeps_the_volume_from_ready_and
 }
 
 #[tokio::test]
+async fn an_expansion_that_was_left_unfinished_goes_on_when_the_kept_volume_is_found_again() {
+    for (twist, state) in [(None, "ready"), (Some(Twist::ActThenAnswer(Code::Internal)), "PluginError")] {
+        let Some(mut s) = storage(Abilities::default()).await else { return };
+        s.world.bus.apply_until(VOLUME, &made("16MiB", "keep"), "ready").await;
+        s.plugin.set_fate(move |_| twist.clone());
+        s.world.bus.apply_until(VOLUME, &made("32MiB", "keep"), state).await;
+        s.world.bus.delete_and_wait(VOLUME).await;
+        s.plugin.set_fate(|_| None);
+        s.controller.stop().await;
+        s.controller.start();
+        let found = s.world.bus.apply_until(VOLUME, &made("32MiB", "keep"), "ready").await;
+        assert_eq!((sizes(&s), &found["warnings"][0]["reason"]), (vec![[32, 16]], &json!("ExpansionPending")));
+        s.publish(ON_A, "v").await;
+        assert_eq!(sizes(&s), [[32, 32]]);
+    }
+}
+
+#[tokio::test]
+async fn a_node_that_says_ok_with_the_old_size_has_not_grown_the_volume() {
+    let Some(s) = storage(Abilities::default()).await else { return };
+    let bus = &s.world.bus;
+    bus.apply_until(VOLUME, &made("16MiB", "keep"), "ready").await;
+    s.publish(ON_A, "v").await;
+    s.plugin.set_fate(|call| (call.name == "node-expand").then_some(Twist::Answer(Code::Ok)));
+    let stalled = bus.apply_until(VOLUME, &made("32MiB", "keep"), "PluginError").await;
+    assert_has(&stalled["message"], "NodeExpandVolume said OK, but gave 16MiB for 32MiB");
+}
+
+#[tokio::test]
+async fn a_volume_that_is_found_in_another_zone_is_not_ready_until_the_spec_says_that_zone() {
+    let Some(s) = storage(Abilities { has_zones: true, ..Abilities::default() }).await else { return };
+    let in_zone =
+        |zone| json!({"create": {"capacity": "1GB", "topology": {"zone": zone}}, "access_mode": "single-node-writer"});
+    let bus = &s.world.bus;
+    let id = id_in(&bus.apply_until(VOLUME, &in_zone("a"), "ready").await);
+    bus.delete_and_wait(VOLUME).await;
+    let stalled = bus.apply_until(VOLUME, &in_zone("b"), "OutsideTopology").await;
+    assert_has(&stalled["message"], "at zone=a, and not at zone=b");
+    assert_eq!(id_in(&bus.apply_until(VOLUME, &in_zone("a"), "ready").await), id);
+}
+
+#[tokio::test]
 async fn applying_a_deleted_volume_again_takes_back_its_destruction() {
     let Some(s) = storage(Abilities::default()).await else { return };
     let bus = &s.world.bus;

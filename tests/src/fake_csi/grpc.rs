@@ -8,8 +8,8 @@ use pillion_csi_spec::identity_server::{Identity, IdentityServer};
 use pillion_csi_spec::node_server::{Node, NodeServer};
 use pillion_csi_spec::{
     Attach, Attached, Capabilities, Condition, Confirmed, Destroy, Detach, Entry, Expand, Expanded, Inspect, Listing,
-    NewVolume, NodeExpand, NodeInfo, Nothing, Page, PluginInfo, Publish, Readiness, Stage, Stats, Topology, Undo,
-    Validate, Validation, VolumeInfo, VolumeStatus, controller_can, expands, node_can, plugin_can,
+    NewVolume, NodeExpand, NodeExpanded, NodeInfo, Nothing, Page, PluginInfo, Publish, Readiness, Stage, Stats,
+    Topology, Undo, Validate, Validation, VolumeInfo, VolumeStatus, controller_can, expands, node_can, plugin_can,
 };
 use tokio_stream::wrappers::UnixListenerStream;
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -256,10 +256,12 @@ impl Node for Endpoint {
         self.on_node(Call { name: "unpublish", volume, path, ..Call::default() }).await
     }
 
-    async fn node_expand_volume(&self, request: Request<NodeExpand>) -> Reply<Nothing> {
+    async fn node_expand_volume(&self, request: Request<NodeExpand>) -> Reply<NodeExpanded> {
         let NodeExpand { volume_id: volume, volume_path: path, capacity_range, secrets, .. } = request.into_inner();
         let size = capacity_range.unwrap().required_bytes;
-        self.on_node(Call { name: "node-expand", volume, path, size, secrets, ..Call::default() }).await
+        self.on_node(Call { name: "node-expand", volume: volume.clone(), path, size, secrets, ..Call::default() })
+            .await?;
+        Ok(NodeExpanded { capacity_bytes: self.plugin.state().made.get(&volume).map_or(0, |made| made.usable) }.into())
     }
 
     async fn node_get_volume_stats(&self, request: Request<Inspect>) -> Reply<Stats> {

@@ -7,8 +7,8 @@ use pillion_schemas::kinds::volume::{SecretUse, Topology};
 use pillion_schemas::{Fault, Reason};
 
 use super::client::Client;
-use crate::machine::{Attachment, Context, Direction, Effect, Growth, Made, Provision, VolumeSettings};
-use crate::plugin::Outcome;
+use crate::machine::{Attachment, Context, Direction, Effect, Growth, Made, Provision, VolumeSettings, check_place};
+use crate::plugin::{Outcome, size_given, size_reached};
 
 /// A plugin announces these capabilities as a whole, and for its controller.
 pub(super) struct Announced {
@@ -31,11 +31,6 @@ impl Announced {
 
 fn topology(places: Vec<csi::Topology>) -> Topology {
     Topology(places.into_iter().map(|place| place.segments).filter(|segments| !segments.is_empty()).collect())
-}
-
-/// A plugin gives 0 if it does not know the size.
-fn size_given(bytes: i64, asked: Size) -> Size {
-    if bytes > 0 { Size(bytes) } else { asked }
 }
 
 impl Client {
@@ -116,6 +111,7 @@ impl Client {
         // A volume that is smaller than was asked for is grown next.
         let capacity = size_given(made.capacity_bytes, asked);
         let topology = topology(made.accessible_topology);
+        check_place(&order.create.topology, &topology).map_err(|fault| Effect::Partial.of(fault))?;
         Ok(Made {
             id: made.volume_id,
             context: made.volume_context,
@@ -123,6 +119,7 @@ impl Client {
             asked: asked.min(capacity),
             capacity,
             expansion: None,
+            is_uneven: false,
         })
     }
 
@@ -138,11 +135,7 @@ impl Client {
         };
         let call = controller.controller_expand_volume(plugin.timed(request, false));
         let expanded = plugin.send("ControllerExpandVolume", &volume.id, call).await?;
-        let given = size_given(expanded.capacity_bytes, size);
-        if given < size {
-            let message = format!("ControllerExpandVolume said OK, but gave {given} for {size}");
-            return Err(Effect::Partial.of(Fault::stalled(Reason::PluginError, message)));
-        }
+        let given = size_reached("ControllerExpandVolume", expanded.capacity_bytes, size)?;
         Ok((given, expanded.node_expansion_required))
     }
 

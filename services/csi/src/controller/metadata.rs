@@ -10,7 +10,7 @@ use pillion_schemas::{Fault, Reason};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Mutex, Notify};
 
-use crate::machine::{Doubts, is_default};
+use crate::machine::{Doubts, UnfinishedGrowth, is_default};
 
 const NAME: &str = "controller";
 
@@ -36,6 +36,9 @@ pub(super) struct Metadata {
     pub(super) volume_prefix: Option<String>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub(super) doubts: Doubts,
+    /// Each of these volume ids was kept in the middle of an expansion, and has had no resource with `create` since.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(super) unfinished: BTreeMap<String, UnfinishedGrowth>,
 }
 
 pub(super) struct MetadataStore {

@@ -67,6 +67,9 @@ impl Controller {
             let id = provision.made.as_ref().map(|made| &made.id);
             tracing::warn!(name = provision.name, id, "leaving a volume that pillion has asked the plugin to make");
         }
+        if let Some((id, growth)) = record.made().and_then(|made| Some((made.id.clone(), made.unfinished_growth()?))) {
+            self.metadata.change(|metadata| drop(metadata.unfinished.insert(id, growth))).await?;
+        }
         record.forget();
         self.save(name, &record).await
     }
@@ -105,12 +108,21 @@ impl Controller {
         let outcome = self.client.create(&provision, volume).await;
         failpoint("after a call");
         record.provision = provision.after_create(before, effect_of(&outcome));
+        let metadata = self.metadata.get()?;
+        let unfinished = record.made().and_then(|made| metadata.unfinished.get_key_value(&made.id));
+        if let Some((made, (_, growth))) = record.made_mut().zip(unfinished) {
+            made.resume(growth.clone());
+        }
         self.save(name, &record).await?;
+        if let Some((id, _)) = unfinished {
+            self.metadata.change(|metadata| drop(metadata.unfinished.remove(id))).await?;
+        }
         outcome.map(drop).map_err(|failure| failure.fault)
     }
 
     async fn expand(&self, name: &str, mut record: VolumeRecord, volume: &VolumeSettings, size: Size) -> Done {
         record.calls += 1;
+        record.made_mut().ok_or_else(not_made)?.is_uneven = true;
         self.save(name, &record).await?;
         let outcome = self.client.expand(volume, size).await;
         failpoint("after a call");

@@ -138,8 +138,7 @@ fn plan_node_growth(
         return Ok(Some(step));
     }
     if !expansion.done.is_empty() {
-        let (asked, capacity) = (expansion.asked, expansion.size());
-        return Ok(Some(VolumeStep::Note(Made { asked, capacity, expansion: None, ..made.clone() })));
+        return Ok(Some(VolumeStep::Note(made.grown(expansion.asked, expansion.size()))));
     }
     match expansion.storage {
         Some(_) => Ok(None),

@@ -19,13 +19,13 @@ mod volume;
 mod way_out;
 
 pub(crate) use compare::{Comparison, Corrections, VolumeReport};
-pub(crate) use fit::{NodeOffer, check_mode};
+pub(crate) use fit::{NodeOffer, check_mode, check_place};
 pub(crate) use lifecycle::{Growth, VolumeStep, Wish, plan_volume};
 pub(crate) use merge::{FirstReport, Superseded};
 pub(crate) use node_record::{Admission, AttachmentView, FencedRequest, Leftover, NodeRecord, Operation};
 pub(crate) use plan::{Intent, NewHold, Next, Step, in_use, plan};
 pub(crate) use progress::{Call, Direction, Effect, Layer, Progress};
-pub(crate) use provision::{Made, Order, Provision};
+pub(crate) use provision::{Made, Order, Provision, UnfinishedGrowth};
 pub(crate) use record::{Attachment, Hold, HoldOptions, MachineId, NamedHold, Placement, VolumeRecord};
 pub(crate) use volume::{Context, NodeId, VolumeSettings};
 pub(crate) use way_out::{Doubt, Doubts, Unmount, Verdict, overrule};

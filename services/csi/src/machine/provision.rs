@@ -6,7 +6,7 @@ use pillion_schemas::kinds::Size;
 use pillion_schemas::kinds::volume::{AttachmentMode, Create, Topology, VolumeSpec};
 use serde::{Deserialize, Serialize};
 
-use super::{Context, Direction, Effect, Progress};
+use super::{Context, Direction, Effect, Progress, is_default};
 
 /// An order is what a create asks for.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -48,6 +48,18 @@ pub(crate) struct Made {
     /// The plugin may have given it more.
     pub(crate) capacity: Size,
     pub(crate) expansion: Option<Expansion>,
+    /// The plugin has been asked to grow the storage, and the file system is not known to have followed.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) is_uneven: bool,
+}
+
+/// A kept volume's expansion stood here when its resource went. A create that finds the volume again gives the size of
+/// the storage, and nothing in CSI tells that the file system is smaller.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct UnfinishedGrowth {
+    asked: Size,
+    capacity: Size,
+    on_nodes: Option<NodeExpansion>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -94,6 +106,26 @@ impl Made {
         }
     }
 
+    pub(crate) fn unfinished_growth(&self) -> Option<UnfinishedGrowth> {
+        let (asked, capacity) = (self.asked, self.capacity);
+        self.is_uneven.then(|| UnfinishedGrowth { asked, capacity, on_nodes: self.on_nodes().cloned() })
+    }
+
+    /// Takes up an expansion where it was left, for a volume that a create has just found.
+    pub(crate) fn resume(&mut self, UnfinishedGrowth { asked, capacity, on_nodes }: UnfinishedGrowth) {
+        // The plugin may have done nothing, or it may be a new volume with the old id.
+        if capacity < self.capacity {
+            let on_nodes = on_nodes.filter(|it| it.size() <= self.capacity);
+            self.expansion = on_nodes.map(|it| Expansion::on_nodes(it.asked, it.storage));
+            (self.asked, self.capacity, self.is_uneven) = (asked, capacity, true);
+        }
+    }
+
+    /// Returns the volume as it is once all of it has grown.
+    pub(super) fn grown(&self, asked: Size, capacity: Size) -> Self {
+        Self { asked, capacity, expansion: None, is_uneven: false, ..self.clone() }
+    }
+
     pub(crate) fn storage(&self) -> Size {
         self.on_nodes().and_then(|expansion| expansion.storage).unwrap_or(self.capacity)
     }
@@ -110,7 +142,7 @@ impl Made {
     /// Records how the controller's expansion ended: with a size and whether nodes have a part too, or with a failure.
     pub(crate) fn after_expand(&mut self, asked: Size, outcome: Result<(Size, bool), Effect>) {
         match outcome {
-            Ok((capacity, false)) => (self.asked, self.capacity, self.expansion) = (asked, capacity, None),
+            Ok((capacity, false)) => *self = self.grown(asked, capacity),
             Ok((storage, true)) => self.expansion = Some(Expansion::on_nodes(asked, Some(storage))),
             // The call may be under way, so the volume stays offline.
             Err(Effect::Unknown) => {}

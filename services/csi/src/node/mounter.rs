@@ -15,7 +15,7 @@ use pillion_sys::{files, mounts};
 use super::targets;
 use super::views::{PluginPath, as_plugin_sees};
 use crate::machine::{AttachmentView, Direction, Effect, Hold, Layer, Operation, Progress};
-use crate::plugin::{NODE_EXPAND, Outcome, Plugin};
+use crate::plugin::{NODE_EXPAND, Outcome, Plugin, size_reached};
 use crate::protocol::Remark;
 
 pub(super) struct Mounter {
@@ -216,6 +216,7 @@ impl Mounter {
         };
         let mut node = plugin.node();
         let call = node.node_expand_volume(plugin.timed(request, false));
-        plugin.send(NODE_EXPAND, hold.id, call).await.map(drop)
+        let expanded = plugin.send(NODE_EXPAND, hold.id, call).await?;
+        size_reached(NODE_EXPAND, expanded.capacity_bytes, size).map(drop)
     }
 }

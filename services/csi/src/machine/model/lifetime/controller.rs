@@ -145,6 +145,7 @@ impl Lifetime {
             asked: size,
             capacity,
             expansion: None,
+            is_uneven: false,
         };
         record.provision = record.provision.take()?.after_create(before, failure.map_or(Ok(made), Err));
         Some(())
