@@ -21,9 +21,27 @@ impl TryFrom<Value> for Size {
     fn try_from(value: Value) -> Result<Self, Invalid> {
         let text = value.as_str().map(str::trim).filter(|text| text.ends_with(char::is_alphabetic));
         let bytes = text.and_then(|text| i64::try_from(parse_size::parse_size(text).ok()?).ok());
+        text.filter(|_| bytes.is_some()).map_or(Ok(()), check_unambiguous)?;
         let size = bytes.filter(|bytes| *bytes > 0).map(Self);
         size.ok_or_else(|| Invalid::new("expected a size above 0 with its unit, such as 16MiB or 10GB"))
     }
+}
+
+/// Refuses what other programs, or people in other countries, read as another size.
+fn check_unambiguous(text: &str) -> Result<(), Invalid> {
+    let number = text.trim_end_matches(char::is_alphabetic);
+    let (unit, number) = (text[number.len()..].to_uppercase(), number.trim_end());
+    Invalid::unless(unit.len() > 1 || unit == "B", || {
+        format!(
+            "the unit of {text} is ambiguous; write {number}{unit}B for powers of 1000, or {number}{unit}iB for powers of 1024"
+        )
+    })?;
+    let is_grouped = |(whole, rest): (&str, &str)| (1..=3).contains(&whole.len()) && whole != "0" && rest.len() == 3;
+    Invalid::unless(!number.split_once('.').is_some_and(is_grouped), || {
+        format!(
+            "the point in {text} is ambiguous, since it may separate thousands; write a whole number, with a smaller unit if need be"
+        )
+    })
 }
 
 impl fmt::Display for Size {
@@ -54,6 +72,14 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn a_size_that_can_be_read_in_two_ways_is_refused() {
+        let problem = |text: &str| Size::try_from(json!(text)).unwrap_err().to_string();
+        assert!(problem("50m").contains("write 50MB for powers of 1000, or 50MiB"));
+        assert!(problem("2 G").contains("ambiguous") && problem("1.000MB").contains("may separate thousands"));
+        assert_eq!(Size::try_from(json!("0.125GiB")).ok(), Some(Size(128 << 20)));
+    }
 
     #[test]
     fn a_size_needs_its_unit_and_has_one_spelling() {

@@ -141,7 +141,17 @@ impl Plugin {
         subject: impl ToString,
         call: impl Future<Output = GrpcResult<T>>,
     ) -> Outcome<T> {
-        let key = (name, subject.to_string());
+        self.call((name, subject.to_string()), "--call-timeout", call).await
+    }
+
+    /// `flag` sets the time that the call may take.
+    async fn call<T>(
+        &self,
+        key: (&'static str, String),
+        flag: &str,
+        call: impl Future<Output = GrpcResult<T>>,
+    ) -> Outcome<T> {
+        let name = key.0;
         if let Some(failure) = self.refusal_of(&key) {
             return Err(failure);
         }
@@ -152,7 +162,7 @@ impl Plugin {
             Err(Code::FailedPrecondition) => name == NODE_EXPAND,
             _ => false,
         };
-        self.classify(name, answer).inspect_err(|failure| {
+        self.classify(name, flag, answer).inspect_err(|failure| {
             if is_final {
                 let mut refusals = self.refusals.lock();
                 refusals.socket = files::stamp(&self.socket);
@@ -180,11 +190,10 @@ impl Plugin {
 
     /// Like [`Self::ask`], for a caller that tells failures apart.
     pub(crate) async fn query<T>(&self, name: &'static str, call: impl Future<Output = GrpcResult<T>>) -> Outcome<T> {
-        let limit = self.timeouts.query_timeout;
-        tokio::time::timeout(limit, self.send(name, "", call)).await.unwrap_or_else(|_| {
+        let (limit, flag) = (self.timeouts.query_timeout, "--query-timeout");
+        tokio::time::timeout(limit, self.call((name, String::new()), flag, call)).await.unwrap_or_else(|_| {
             let message = format!("the plugin `{}` did not answer {name} within {limit:?}", self.id);
-            let hint = "See the plugin's log. If it is only slow, raise `--query-timeout`";
-            Err(Effect::Unknown.of(Fault::passing(Reason::PluginError, message).with_hint(hint)))
+            Err(Effect::Unknown.of(Fault::passing(Reason::PluginError, message).with_hint(if_slow(flag))))
         })
     }
 
@@ -214,7 +223,7 @@ impl Plugin {
         }
     }
 
-    fn classify<T>(&self, name: &str, answer: GrpcResult<T>) -> Outcome<T> {
+    fn classify<T>(&self, name: &str, flag: &str, answer: GrpcResult<T>) -> Outcome<T> {
         let status = match answer {
             Ok(response) => return Ok(response.into_inner()),
             Err(status) => status,
@@ -227,12 +236,20 @@ impl Plugin {
             }
             // A broken call alone is no absence, or a plugin that breaks one each time would be "back" each time.
             let message = format!("the plugin `{}` at {} gave no answer to {name}", self.id, self.socket.display());
-            return Err(Effect::Unknown.of(Fault::passing(Reason::PluginUnreachable, message)));
+            return Err(Effect::Unknown.of(Fault::passing(Reason::PluginUnreachable, message).with_hint(if_slow(flag))));
         }
         let words = self.secrets.hide(status.message());
-        let failure = answered(status.code(), format!("{name}: {:?}: {words}", status.code()));
+        let mut failure = answered(status.code(), format!("{name}: {:?}: {words}", status.code()));
+        // The plugin knows the deadline too, and may be the first to see it pass.
+        if matches!(status.code(), Code::DeadlineExceeded | Code::Cancelled) {
+            failure.fault = failure.fault.with_hint(if_slow(flag));
+        }
         Err(Failure { code: Some(status.code()), ..failure })
     }
+}
+
+fn if_slow(flag: &str) -> String {
+    format!("See the plugin's log. If it is only slow, raise `{flag}`")
 }
 
 /// A plugin gives 0 if it does not know the size.

@@ -232,6 +232,46 @@ async fn applying_a_deleted_volume_again_takes_back_its_destruction() {
 }
 
 #[tokio::test]
+async fn a_smaller_capacity_takes_back_a_destruction_and_is_said_not_to_shrink_the_volume() {
+    let Some(s) = storage(Abilities::default()).await else { return };
+    let bus = &s.world.bus;
+    bus.apply_until(VOLUME, &made("32MiB", "destroy"), "ready").await;
+    s.publish(ON_A, "v").await;
+    bus.reaches(VOLUME, bus.delete(VOLUME).await, "VolumeInUse").await;
+    let status = bus.apply_until(VOLUME, &made("16MiB", "destroy"), "ready").await;
+    assert_has(&status["warnings"][0]["message"], "cannot shrink to 16MiB, so it stays at 32MiB");
+}
+
+#[tokio::test]
+async fn a_kept_volume_that_is_asked_for_at_a_larger_size_has_a_hint_that_works() {
+    let Some(s) = storage(Abilities::default()).await else { return };
+    let bus = &s.world.bus;
+    bus.apply_until(VOLUME, &made("16MiB", "keep"), "ready").await;
+    bus.delete_and_wait(VOLUME).await;
+    assert_has(&bus.apply_until(VOLUME, &made("32MiB", "keep"), "PluginError").await["hint"], "its old size");
+    bus.apply_until(VOLUME, &made("16MiB", "keep"), "ready").await;
+    bus.apply_until(VOLUME, &made("32MiB", "keep"), "ready").await;
+    assert_eq!(sizes(&s), [[32, 16]]);
+}
+
+#[tokio::test]
+async fn a_create_that_hangs_names_the_timeout() {
+    let Some(mut s) = Storage::with(Abilities::default(), &[], "200ms").await else { return };
+    s.controller.stop().await;
+    s.controller.set("PILLION_CALL_TIMEOUT", "200ms");
+    s.controller.start();
+    // Each repeat hangs as well, where a plugin that is still at work would answer ABORTED.
+    let plugin = s.plugin.clone();
+    s.plugin.set_fate(move |_| {
+        plugin.state().forget_running();
+        Some(Twist::Slow(Gate::new()))
+    });
+    s.world.bus.apply(VOLUME, &made("16MiB", "keep")).await;
+    let status = s.world.bus.status_where(VOLUME, |status| status["hint"].is_string()).await;
+    assert_has(&status["hint"], "raise `--call-timeout`");
+}
+
+#[tokio::test]
 async fn the_command_does_not_let_a_tombstone_overtake_a_change_to_keep() {
     let Some(mut s) = storage(Abilities::default()).await else { return };
     s.world.bus.apply_until(VOLUME, &made("16MiB", "destroy"), "ready").await;

@@ -5,7 +5,7 @@ use std::fs;
 use pillion_sys::mounts;
 use pillion_tests::fake_csi::{Abilities, Call, Gate, Twist};
 use pillion_tests::{Fault, Storage, assert_has, until};
-use serde_json::json;
+use serde_json::{Value, json};
 use tonic::Code;
 
 use super::{claim, cli, hinted, storage};
@@ -123,6 +123,23 @@ async fn a_stage_that_never_ends_says_so_and_a_mount_that_lands_after_the_overri
     assert_has(&bus.reaches(ON_B, waiting, "VolumeInUse").await["message"], "on `a`, where no claim explains it");
     s.plugin.state().power_off("a");
     bus.reaches(ON_B, waiting, "ready").await;
+}
+
+#[tokio::test]
+async fn a_publish_that_lands_after_the_override_is_a_warning_on_its_volume() {
+    let Some(s) = storage(Abilities { stages: false, ..Abilities::default() }).await else { return };
+    s.declare("v", "single-node-writer").await;
+    let (bus, gate) = (&s.world.bus, Gate::new());
+    s.plugin.script("publish", [Twist::Late(gate.clone())]);
+    bus.apply_until(ON_A, &claim(), "PluginError").await;
+    bus.reaches(ON_A, bus.delete(ON_A).await, "PluginError").await;
+    follow_the_hint(&s).await;
+    gate.cancel();
+    let late_mount = |status: &Value| {
+        status["warnings"].as_array().unwrap().iter().find(|warning| warning["reason"] == "UnexplainedMount").cloned()
+    };
+    let status = bus.status_where(VOLUME, |status| late_mount(status).is_some()).await;
+    assert_has(&late_mount(&status).unwrap()["message"], "/claims/");
 }
 
 #[tokio::test]

@@ -104,6 +104,11 @@ impl State {
         }
     }
 
+    /// It takes the next call as if none were under way.
+    pub fn forget_running(&mut self) {
+        self.running.clear();
+    }
+
     /// Whether the call may start, which it may not beside another on its volume and node.
     pub(super) fn begin(&mut self, call: &Call) -> bool {
         self.calls.push(call.clone());

@@ -5,10 +5,11 @@ use pillion_csi_spec::{Capabilities, Capacity, Nothing, controller_can, expands,
 use pillion_schemas::kinds::Size;
 use pillion_schemas::kinds::volume::{SecretUse, Topology};
 use pillion_schemas::{Fault, Reason};
+use tonic::Code;
 
 use super::client::Client;
 use crate::machine::{Attachment, Context, Direction, Effect, Growth, Made, Provision, VolumeSettings, check_place};
-use crate::plugin::{Outcome, size_given, size_reached};
+use crate::plugin::{Failure, Outcome, size_given, size_reached};
 
 /// A plugin announces these capabilities as a whole, and for its controller.
 pub(super) struct Announced {
@@ -31,6 +32,14 @@ impl Announced {
 
 fn topology(places: Vec<csi::Topology>) -> Topology {
     Topology(places.into_iter().map(|place| place.segments).filter(|segments| !segments.is_empty()).collect())
+}
+
+fn advise_on_kept_volume(failure: Failure) -> Failure {
+    if failure.code != Some(Code::AlreadyExists) {
+        return failure;
+    }
+    let hint = "If the volume was kept, apply it with its old size and settings, and then grow it. For a new one, use another name";
+    Failure { fault: failure.fault.with_hint(hint), ..failure }
 }
 
 impl Client {
@@ -104,7 +113,8 @@ impl Client {
             accessibility_requirements: Some(placing).filter(|placing| !placing.requisite.is_empty()),
         };
         let call = controller.create_volume(plugin.timed(request, false));
-        let made = plugin.send("CreateVolume", name, call).await?.volume.unwrap_or_default();
+        let made =
+            plugin.send("CreateVolume", name, call).await.map_err(advise_on_kept_volume)?.volume.unwrap_or_default();
         if made.volume_id.is_empty() {
             return Err(Effect::Partial.of(Fault::stalled(Reason::PluginError, "CreateVolume said OK, but gave no id")));
         }

@@ -74,7 +74,7 @@ impl Controller {
         }
         for path in &survey.strays {
             let message = format!("no claim explains the mount at {path} on `{node}`");
-            let volume = path.rsplit('/').next().unwrap_or_default().into();
+            let volume = path.clone();
             warnings.push(VolumeWarning { volume, warning: Warning::new(Reason::UnexplainedMount, message) });
         }
         for (volume, words) in &survey.abnormal {

@@ -179,6 +179,13 @@ impl Volumes {
                 "the file system grows when a claim next mounts it to write",
             ));
         }
+        // A spec that takes back a deletion is never rejected, since that would leave the destroy in force.
+        if let Some((create, made)) =
+            spec.create.as_ref().zip(seen.made()).filter(|(create, made)| create.capacity < made.asked)
+        {
+            let message = format!("a volume cannot shrink to {}, so it stays at {}", create.capacity, made.capacity);
+            warnings.push(Warning::new(Reason::Unsupported, message));
+        }
         // A hold that is under way is about to show whether the volume exists.
         let is_new = !controller.volumes.is_ready(key);
         let is_in_doubt = |record: &VolumeRecord| {

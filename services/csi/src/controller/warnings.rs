@@ -11,11 +11,11 @@ use prometheus_client::encoding::DescriptorEncoder;
 use prometheus_client::metrics::MetricType;
 
 use super::Controller;
-use crate::paths::short_hash;
+use crate::paths::{belongs_to_volume, short_hash};
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct VolumeWarning {
-    /// This is the [hash](short_hash) of the volume's id, or any other text if the volume is not known.
+    /// This is the [hash](short_hash) of the volume's id, or the path of a mount, which may tell the volume.
     pub(super) volume: String,
     pub(super) warning: Warning,
 }
@@ -52,7 +52,9 @@ impl Controller {
     pub(super) fn warnings_about(&self, volume_id: &str) -> Vec<Warning> {
         let (plugins, hash) = (self.warnings.0.lock(), LazyCell::new(|| short_hash(volume_id)));
         let all = plugins.get(&self.plugin).into_iter().flat_map(BySource::values).flatten();
-        all.filter(|found| found.volume == *hash).map(|found| found.warning.clone()).collect()
+        let is_about =
+            |place: &String| if place.starts_with('/') { belongs_to_volume(volume_id, place) } else { *place == *hash };
+        all.filter(|found| is_about(&found.volume)).map(|found| found.warning.clone()).collect()
     }
 }
 
