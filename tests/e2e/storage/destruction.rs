@@ -122,6 +122,25 @@ async fn the_command_does_not_let_a_tombstone_overtake_an_orphaning() {
 }
 
 #[tokio::test]
+async fn a_tombstone_does_not_undo_a_change_to_keep_that_is_still_taking_back_a_deletion() {
+    let Some(mut s) = storage(Abilities::default()).await else { return };
+    make_doomed(&s).await;
+    s.publish(ON_A, "v").await;
+    s.world.bus.reaches(VOLUME, s.world.bus.delete(VOLUME).await, "VolumeInUse").await;
+    // A controller that starts soon after NATS waits for a silent node, and so does the take-back.
+    s.controller.stop().await;
+    s.power_off("b");
+    let keeping = s.world.bus.apply(VOLUME, &made("16MiB", "keep")).await;
+    s.controller.start();
+    let bus = &s.world.bus;
+    bus.status_where(VOLUME, |status| status["generation"] == keeping).await;
+    bus.delete(VOLUME).await;
+    bus.delete_and_wait(ON_A).await;
+    bus.status_where(VOLUME, |status| status["state"] == "deleted" || status["enforced"]["state"] == "ready").await;
+    assert_eq!(s.plugin.count("delete"), 0);
+}
+
+#[tokio::test]
 async fn a_pending_destroy_is_not_hurried_by_a_hint_and_its_last_status_lists_no_holder() {
     let Some(s) = storage(Abilities::default()).await else { return };
     let bus = &s.world.bus;

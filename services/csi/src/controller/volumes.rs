@@ -92,7 +92,8 @@ impl Volumes {
             self.spared.lock().remove(name);
             return Ok(order.map_or(Wish::Use, Wish::Make));
         }
-        let destroys = goal.last_spec().is_some_and(|spec| spec.on_delete == OnDelete::Destroy);
+        let destroys = goal.last_spec().is_some_and(|spec| spec.on_delete == OnDelete::Destroy)
+            && !self.has_accepted_keep(&goal.key);
         // A repeated create finds a volume whose provision was lost with a damaged record.
         let is_lost = record.is_some_and(|record| record.provision.is_none() && !record.nodes.is_empty())
             || self.controller.store.is_damaged(name);
@@ -102,6 +103,11 @@ impl Volumes {
             (Some(Want::Gone(_)), Some(order)) if destroys && !self.spares(&goal.key, record)? => Wish::Destroy(order),
             _ => Wish::Keep,
         })
+    }
+
+    /// The last accepted spec is not yet the one in force while it is taking back a deletion.
+    fn has_accepted_keep(&self, key: &Key) -> bool {
+        matches!(self.controller.volumes.newest(key), Ok(Some((_, spec))) if spec.on_delete == OnDelete::Keep)
     }
 
     /// Returns why the volume must not be destroyed, if another resource names it.
@@ -231,6 +237,12 @@ impl Reconciler for Volumes {
             }
             Change::Apply(spec) => return check_change(current, spec, &record),
             Change::Orphan => "it cannot be orphaned",
+            // The tombstone would drop the waiting spec, and go by the one before.
+            Change::Delete if current.on_delete == OnDelete::Destroy && self.has_accepted_keep(key) => {
+                return Err(Invalid::new(
+                    "the change to `on_delete: keep` was not in force yet; apply it, and then delete it again",
+                ));
+            }
             Change::Delete => return Ok(()),
         };
         in_use(record.all()).map_or(Ok(()), |held| Err(Invalid::new(format!("{refused} while {}", held.message()))))
