@@ -26,7 +26,7 @@ fn holds(Constraint { left, operator, right }: &Constraint, node: &Node) -> Opti
         "is_not_set" => Some(left_value.is_none()),
         "distinct_hosts" | "distinct_property" => Some(true),
         // Nomad adds these constraints by itself, and any node that runs proxies is taken to meet them.
-        _ if ["consul.", "vault.", "plugins.cni.", "os.signals"]
+        _ if ["consul.", "nomad.", "vault.", "plugins.cni.", "os.signals"]
             .iter()
             .any(|name| left.starts_with(&format!("${{attr.{name}"))) =>
         {

@@ -189,7 +189,7 @@ reasons! {
             => "Start `pillion-csi node` on that node. If the machine is off for certain, run `pillion volume detach PLUGIN VOLUME NODE --node-is-off`",
         NodeIsUp: "The claim says that its node is off, but the node answers"
             => "Remove `node_is_off`; the node can release the volume itself",
-        StillMounted: "The plugin was asked to unmount the volume, and the mount table still shows it. Nothing is detached meanwhile"
+        StillMounted: "The plugin was asked to unmount the volume, and the mount table still shows it. Nothing is detached meanwhile. From `audit`: Nomad has let go of a volume that its node has not unmounted"
             => "Stop what uses the mount (`fuser -vm PATH`), or unmount it by hand",
         MountNotShared: "The plugin says that it has mounted the volume, and the node does not see the mount"
             => "Give the plugin the node's `--root` with shared mount propagation (`:rshared`, or `Bidirectional`). If it sees that at another path, set `--plugin-path`",
@@ -229,6 +229,24 @@ reasons! {
             => "See the log of Nomad's agent",
         EnvoyUnsupported: "From `audit`: a job or a node names an Envoy that the node's Consul does not support"
             => "Name a version that the message lists, or use `${NOMAD_envoy_version}` in the image's name",
+        EnvoyOutdated: "From `audit`: a job or a node names an Envoy that works now, and that an upgrade of Consul is about to drop"
+            => "Move to a newer Envoy before you upgrade Consul",
+        JobNotPlaced: "From `audit`: a mesh job has fewer allocations than it asks for; the message carries the scheduler's words"
+            => "See `nomad job status`, and correct the job or give it a node that fits",
+        AllocationFailed: "From `audit`: an allocation of a mesh job has failed, keeps restarting or does not start; the message carries Nomad's words"
+            => "See `nomad alloc status` and `nomad alloc logs`",
+        StillStarting: "From `audit`: an allocation is younger than `--grace` and not yet up, so nothing can be said of it"
+            => "Run the audit again in a moment",
+        ServiceMissing: "From `audit`: an allocation runs, and Consul's catalog lacks its service or its sidecar"
+            => "The Nomad client's log says why, under `consul.sync`. If it is silent, see the log of that node's Consul agent",
+        ServiceUnhealthy: "From `audit`: one of the checks of a running allocation's service is critical, so it gets no requests"
+            => "Mend what the check's output names, or correct the check",
+        UpstreamDown: "From `audit`: a running sidecar has an upstream with no healthy instance in the mesh"
+            => "Start that service with a sidecar, or correct `destination_name`",
+        UpstreamDenied: "From `audit`: Consul's intentions deny a running sidecar one of its upstreams"
+            => "Allow it with an intention, or remove the upstream",
+        RegistrationLeftOver: "From `audit`: Consul still has services of an allocation that has ended or is gone, and may send them requests"
+            => "Run `pillion audit --fix`. The Nomad client's log says why it did not remove them, under `consul.sync`",
         BootstrapFailed: "From `audit`: Nomad could not make a proxy's bootstrap, for a cause that has no code of its own"
             => "Run `pillion doctor` on that node, with the Consul settings of Nomad's client",
         EntryUndeclared: "From `audit`: neither a job nor pillion declares this ingress entry. Nomad never deletes one"
@@ -236,7 +254,7 @@ reasons! {
         EntryDiffers: "From `audit`: the ingress entry is missing, or is not what its job declares. Nomad writes it only on a submit"
             => "Submit the job again, or change the job to match the entry",
         ClaimStuck: "From `audit`: an allocation has ended, and still holds its volume in Nomad"
-            => "Bring back the volume's plugin and node, then run `nomad system gc`",
+            => "Mend the volume's plugin; Nomad keeps trying. Make sure that the node has unmounted the volume before anything detaches it",
     }
 }
 

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use pillion_local::{Port, Process};
 use pillion_tests::images::Image;
-use pillion_tests::{NomadAgent, Registry, World, until};
+use pillion_tests::{NomadAgent, NomadVersion, Registry, World, until};
 use serde_json::{Value, json};
 
 use crate::usage::{anonymous_mib, cpu_seconds, resident_mib};
@@ -56,7 +56,7 @@ impl Stack {
     async fn start() -> Self {
         let world = World::with_consul().await;
         let registry = Registry::start(&world).await;
-        let mut nomad = NomadAgent::new(&world, "nomad").await;
+        let mut nomad = NomadAgent::new(NomadVersion::Old, &world, "nomad").await;
         let template = |name| format!("{}/{name}:v${{NOMAD_envoy_version}}", registry.host());
         nomad.config["client"]["meta"] =
             json!({PIN: template("envoy-0"), "connect.gateway_image": template("envoy-0")});

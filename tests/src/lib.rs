@@ -43,7 +43,7 @@ pub use fake_http::FakeHttp;
 pub use fake_tls::FakeTlsPort;
 pub use jwt::JwtIssuer;
 pub use mesh::{Application, Mesh, RequestError, Traffic, request, until_answered, until_refused};
-pub use nomad::NomadAgent;
+pub use nomad::{NomadAgent, NomadVersion};
 pub use proxy::{Fault, FaultProxy};
 pub use registry::Registry;
 pub use service::{Run, Service, fake_program, pillion, pillion_at, run};
@@ -60,7 +60,7 @@ pub async fn eventually<T, E: Debug>(what: &str, look: impl AsyncFnMut() -> Resu
     eventually_within(PATIENCE, what, look).await
 }
 
-async fn eventually_within<T, E: Debug>(
+pub async fn eventually_within<T, E: Debug>(
     patience: Duration,
     what: &str,
     mut look: impl AsyncFnMut() -> Result<T, E>,

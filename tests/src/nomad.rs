@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use pillion_local::provision::NOMAD;
+use pillion_local::provision::{CNI_PLUGINS, Dependency, NOMAD, NOMAD_NEWEST};
 use pillion_local::{Port, Process, Signal, command};
 use reqwest::Method;
 use serde_json::{Value, json};
@@ -14,7 +14,44 @@ use crate::{FaultProxy, World, eventually, eventually_within, program, skip_unle
 
 const MANAGEMENT: &str = "1f1e1d1c-1b1a-4918-8716-151413121110";
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum NomadVersion {
+    /// 1.6, which makes its sidecars' Consul tokens itself.
+    Old,
+    /// 1.11, whose services log in to Consul with their workload identities.
+    New,
+}
+
+impl NomadVersion {
+    pub fn program(self) -> &'static Dependency {
+        if self == Self::Old { &NOMAD } else { &NOMAD_NEWEST }
+    }
+}
+
+/// Declares each function, which takes a [`NomadVersion`], as a test on both.
+#[macro_export]
+macro_rules! on_both_nomads {
+    ($($name:ident),* $(,)?) => {$(
+        mod $name {
+            #[tokio::test]
+            async fn on_1_6() {
+                if !$crate::NomadAgent::is_lacking() {
+                    super::$name($crate::NomadVersion::Old).await;
+                }
+            }
+
+            #[tokio::test]
+            async fn on_1_11() {
+                if !$crate::NomadAgent::is_lacking() {
+                    super::$name($crate::NomadVersion::New).await;
+                }
+            }
+        }
+    )*};
+}
+
 pub struct NomadAgent {
+    pub version: NomadVersion,
     /// For the next start.
     pub config: Value,
     /// The address that it advertises, so that every request of pillion's passes here.
@@ -34,19 +71,19 @@ impl NomadAgent {
     pub fn is_lacking() -> bool {
         let has_docker = Command::new("docker").arg("info").output().is_ok_and(|output| output.status.success());
         skip_unless(
-            rustix::process::geteuid().is_root() && has_docker && NOMAD.find().is_ok(),
+            rustix::process::geteuid().is_root() && has_docker && NOMAD.find().is_ok() && NOMAD_NEWEST.find().is_ok(),
             "root, Docker, and Nomad or micromamba",
         )
     }
 
     /// A server that is also a client, not yet started.
-    pub async fn new(world: &World, name: &str) -> Self {
+    pub async fn new(version: NomadVersion, world: &World, name: &str) -> Self {
         let ports = [(); 3].map(|()| Port::reserve().unwrap());
         let (proxy, [http, rpc, serf]) =
             (FaultProxy::tcp(ports[0].address()).await, ports.each_ref().map(|port| port.number));
         // Collecting would remove the containers and images of other tests.
         let docker = json!({"gc": [{"image": false, "dangling_containers": [{"enabled": false}]}], "infra_image": "127.0.0.1:1/none"});
-        let config = json!({
+        let mut config = json!({
             "name": name, "data_dir": world.path(name), "bind_addr": "127.0.0.1", "log_level": "info", "disable_update_check": true,
             "advertise": {"http": proxy.address, "rpc": "127.0.0.1", "serf": "127.0.0.1"},
             "ports": {"http": http, "rpc": rpc, "serf": serf},
@@ -65,13 +102,17 @@ impl NomadAgent {
                 "auto_advertise": false, "server_auto_join": false, "client_auto_join": false,
             },
         });
+        if version == NomadVersion::New && !world.consul.token.is_empty() {
+            let identity = json!({"aud": ["consul.io"], "ttl": "1h"});
+            (config["consul"]["service_identity"], config["consul"]["task_identity"]) = (identity.clone(), identity);
+        }
         let (consul, directory) = (world.agent.program.clone(), world.directory().into());
-        Self { config, proxy, id: String::new(), consul, directory, process: None, ports }
+        Self { version, config, proxy, id: String::new(), consul, directory, process: None, ports }
     }
 
     /// Another client of this server, not yet started. It keeps its state, and must be given no task.
     pub async fn client(&self, world: &World, name: &str) -> Self {
-        let mut client = Self::new(world, name).await;
+        let mut client = Self::new(self.version, world, name).await;
         client.config["server"] = json!({"enabled": false});
         client.config["client"]["servers"] = json!([self.ports[1].address()]);
         client
@@ -92,6 +133,26 @@ impl NomadAgent {
         self.config["plugin"]["docker"]["config"]["infra_image"] = image.into();
     }
 
+    /// Lets it run groups in a bridge network of its own.
+    pub fn allow_bridges(&mut self) {
+        let (number, client) = (self.ports[0].number, &mut self.config["client"]);
+        let [high, low] = number.to_be_bytes();
+        client["cni_path"] = program(&CNI_PLUGINS).to_str().into();
+        client["bridge_network_name"] = format!("pn{number}").into();
+        client["bridge_network_subnet"] = format!("10.{}.{low}.0/24", high + 120).into();
+    }
+
+    /// Has Consul give each service a token for its workload identity, if this Nomad uses those. Returns the binding rule's id.
+    pub async fn be_trusted_by(&self, world: &World) -> Option<String> {
+        self.config["consul"].get("service_identity")?;
+        let keys = format!("http://{}/.well-known/jwks.json", self.address());
+        let config = json!({"JWKSURL": keys, "JWTSupportedAlgs": ["RS256"], "BoundAudiences": ["consul.io"], "ClaimMappings": {"nomad_service": "nomad_service"}});
+        world.consul.put("acl/auth-method", &json!({"Name": "nomad-workloads", "Type": "jwt", "Config": config})).await;
+        let rule =
+            json!({"AuthMethod": "nomad-workloads", "BindType": "service", "BindName": "${value.nomad_service}"});
+        world.consul.put("acl/binding-rule", &rule).await["ID"].as_str().map(Into::into)
+    }
+
     pub fn address(&self) -> SocketAddr {
         self.ports[0].address()
     }
@@ -105,7 +166,7 @@ impl NomadAgent {
         if std::fs::create_dir(&bin).is_ok() {
             std::os::unix::fs::symlink(&self.consul, bin.join("consul")).unwrap();
         }
-        let mut agent = command(program(&NOMAD));
+        let mut agent = command(program(self.version.program()));
         // Only a dev agent ends its tasks when it stops.
         let is_dev = self.config["server"]["enabled"] == true
             && self.config["client"]["enabled"] == true

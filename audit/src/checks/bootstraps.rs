@@ -2,27 +2,26 @@
 
 use std::collections::BTreeMap;
 
+use pillion_consul::is_older;
 use pillion_nomad_api::{Allocation, Job};
 use pillion_schemas::{Fault, Reason};
 
-use super::{shell_word, short_id};
-use crate::inventory::{Inventory, read_each};
+use crate::inventory::{Inventory, Region, read_each};
 use crate::report::AuditReport;
 use crate::report::Check::Bootstraps;
+use crate::words::{shell_word, short_id, without_secrets};
 
 const LOG: &str = "alloc/logs/envoy_bootstrap.stderr.0";
 
 pub(crate) async fn check(inventory: &Inventory, report: &mut AuditReport) {
     for region in &inventory.regions {
-        let mut failures = failures(&region.allocations);
-        failures.retain(|(failed, _)| is_wanted(failed, &region.jobs));
+        let failures = wanted_failures(region);
         let logs = read_each(&failures, |(failed, _)| region.nomad.start_of_file(failed, LOG)).await;
         for ((failed, event), log) in failures.iter().zip(logs) {
-            let Allocation { namespace, name, node_name, .. } = failed;
-            let id = short_id(&failed.id);
-            let subject = region.subject("allocation", format_args!("{id} of {namespace}/{name} on {node_name}"));
+            let (namespace, id, subject) = (&failed.namespace, short_id(&failed.id), region.allocation_subject(failed));
+            let version = region.nodes.get(&failed.node_id).map_or("", |node| node.nomad_version());
             let fault = match report.or_unchecked(&[Bootstraps], &subject, log) {
-                Some(log) => diagnose(event, log.as_deref().unwrap_or_default()),
+                Some(log) => diagnose(event, log.as_deref().unwrap_or_default(), version),
                 None => {
                     let hint =
                         format!("Run `nomad alloc fs -namespace {} {} {LOG}`", shell_word(namespace), shell_word(&id));
@@ -35,17 +34,21 @@ pub(crate) async fn check(inventory: &Inventory, report: &mut AuditReport) {
     }
 }
 
+pub(super) fn wanted_failures(region: &Region) -> Vec<(&Allocation, &str)> {
+    let jobs = BTreeMap::from_iter(region.jobs.iter().map(|job| ((&job.namespace, &job.id), job)));
+    let mut failures = failures(region.allocations());
+    failures
+        .retain(|(failed, _)| jobs.get(&(&failed.namespace, &failed.job_id)).is_none_or(|job| is_wanted(failed, job)));
+    failures
+}
+
 /// Tells whether the job still has a place for the allocation. Nomad wants a failed one to run even after that has gone.
-fn is_wanted(failed: &Allocation, jobs: &[Job]) -> bool {
-    let Some(job) = jobs.iter().find(|job| (&job.namespace, &job.id) == (&failed.namespace, &failed.job_id)) else {
-        return true;
-    };
-    let index = failed.name.rsplit('[').next().and_then(|end| end.trim_end_matches(']').parse().ok()).unwrap_or(0);
-    !job.stop && job.task_groups.iter().any(|group| group.name == failed.task_group && index < group.count)
+fn is_wanted(failed: &Allocation, job: &Job) -> bool {
+    !job.stop && job.task_groups.iter().any(|group| group.name == failed.task_group && failed.index() < group.count)
 }
 
 /// Returns each proxy's last allocation whose bootstrap failed, with that event, unless the proxy has started since.
-fn failures(allocations: &[Allocation]) -> Vec<(&Allocation, &str)> {
+fn failures<'a>(allocations: impl IntoIterator<Item = &'a Allocation>) -> Vec<(&'a Allocation, &'a str)> {
     let (mut oldest_first, mut places) = (Vec::from_iter(allocations), BTreeMap::new());
     oldest_first.sort_by_key(|allocation| allocation.create_index);
     for allocation in oldest_first {
@@ -136,30 +139,32 @@ const CAUSES: &[(&[&str], Reason, &str)] = &[
     ),
 ];
 
-fn diagnose(event: &str, log: &str) -> Fault {
+/// From 1.10, Nomad's servers make no Consul token. A proxy has only the one that its service logs in for.
+const LOGIN_HINTS: [(Reason, &str); 2] = [
+    (
+        Reason::TokenNotFound,
+        "Consul does not know the token that the service logged in for. Check the auth method's `MaxTokenTTL`, and that the node's Consul agent reaches its servers",
+    ),
+    (
+        Reason::TokenDenied,
+        "Set `consul.service_identity` on Nomad's servers and submit the job again. Consul's binding rule must then give the service its own name; `nomad setup consul` makes one",
+    ),
+];
+
+fn diagnose(event: &str, log: &str, nomad_version: &str) -> Fault {
     // Each try writes over the last from the start, so only the first error is surely the last try's.
     let lines = || log.lines().map(str::trim).filter(|line| !line.is_empty());
     let line = lines().find(|line| line.starts_with("==>")).or_else(|| lines().next());
-    let said =
-        without_ids(line.map_or(event.split("; see:").next().unwrap_or(event), |line| line.trim_start_matches("==>")));
+    let said = without_secrets(
+        line.map_or(event.split("; see:").next().unwrap_or(event), |line| line.trim_start_matches("==>")),
+    );
     match CAUSES.iter().find(|(signs, ..)| signs.iter().any(|sign| said.contains(sign))) {
-        Some((_, reason, hint)) => Fault::stalled(*reason, &said).with_hint(hint),
+        Some((_, reason, hint)) => {
+            let newer = LOGIN_HINTS.iter().find(|(of, _)| of == reason && !is_older(nomad_version, [1, 10, 0]));
+            Fault::stalled(*reason, &said).with_hint(newer.map_or(hint, |(_, hint)| hint))
+        }
         None => Fault::stalled(Reason::BootstrapFailed, &said),
     }
-}
-
-/// Hides every UUID, since a token looks like any other. Without the allocation's id, equal causes also read the same.
-fn without_ids(text: &str) -> String {
-    const SHAPE: &str = "xxxxxxxx-xxxx-xxxx-xxxx-xxxxxxxxxxxx";
-    let fits = |(byte, shape): (u8, u8)| if shape == b'-' { byte == b'-' } else { byte.is_ascii_hexdigit() };
-    let (mut rest, mut plain) = (text, String::new());
-    while let Some(first) = rest.chars().next() {
-        let is_id = rest.len() >= SHAPE.len() && rest.bytes().zip(SHAPE.bytes()).all(fits);
-        let (taken, after) = rest.split_at(if is_id { SHAPE.len() } else { first.len_utf8() });
-        plain += if is_id { "<id>" } else { taken };
-        rest = after;
-    }
-    plain
 }
 
 #[cfg(test)]
@@ -175,12 +180,20 @@ mod tests {
     fn the_first_error_names_the_cause_without_a_token_or_a_usage_text() {
         let log =
             "==> failed: 403 (ACL not found) é 0f0e0d0c-0b0a-4908-8706-050403020100\nrefused\n==> connection refused\n";
-        let fault = diagnose(EVENT, log);
+        let fault = diagnose(EVENT, log, "1.6.3");
         assert_eq!((fault.reason, fault.message()), (Reason::TokenNotFound, "failed: 403 (ACL not found) é <id>"));
-        let fault = diagnose(EVENT, "flag provided but not defined: -address\nUsage:\n  -token value\n");
+        let fault = diagnose(EVENT, "flag provided but not defined: -address\nUsage:\n  -token value\n", "1.6.3");
         assert_eq!((fault.reason, fault.message()), (Reason::Unsupported, "flag provided but not defined: -address"));
-        assert!(diagnose(EVENT, "").message().ends_with("exit status 1"));
-        assert!(diagnose("envoy_bootstrap: signal: killed", "").hint().contains("memory"));
+        assert!(diagnose(EVENT, "", "1.6.3").message().ends_with("exit status 1"));
+        assert!(diagnose("envoy_bootstrap: signal: killed", "", "1.6.3").hint().contains("memory"));
+    }
+
+    #[test]
+    fn a_hint_names_the_token_flow_that_the_node_has() {
+        for log in ["==> 403 (ACL not found)", "==> 403 (Permission denied)"] {
+            let names_the_old_flow = |version| diagnose(EVENT, log, version).hint().contains("`consul.token`");
+            assert_eq!(["1.6.3", "1.11.3"].map(names_the_old_flow), [true, false]);
+        }
     }
 
     #[test]
@@ -202,7 +215,7 @@ mod tests {
         let wanted = |name: &str, count: u8| {
             is_wanted(
                 &failed,
-                &[serde_json::from_value(json!({"TaskGroups": [{"Name": name, "Count": count}]})).unwrap()],
+                &serde_json::from_value(json!({"TaskGroups": [{"Name": name, "Count": count}]})).unwrap(),
             )
         };
         assert_eq!([wanted("main", 2), wanted("main", 1), wanted("renamed", 2)], [true, false, false]);

@@ -11,10 +11,12 @@ use pillion_schemas::kinds::ingress::ENTRY_KIND;
 use pillion_schemas::text::quote;
 use pillion_schemas::{Fault, Reason};
 
-use super::shell_word;
+use crate::catalog::hides_services;
 use crate::inventory::Inventory;
+use crate::repairs::Candidate;
 use crate::report::AuditReport;
 use crate::report::Check::Ingress;
+use crate::words::shell_word;
 
 /// A gateway holds all that is known under one name in one namespace. Consul takes names that differ in case for the same.
 #[derive(Default)]
@@ -61,12 +63,7 @@ async fn read(consul: &Consul, jobs_name_namespaces: bool) -> Result<ConsulEntri
     }
     let (gateways, defaults) = lists;
     let (global, _) = consul.within(&global_tenancy).config_entry(&primary, PROXY_DEFAULTS, GLOBAL).await?;
-    // A listing leaves out what the token may not read, and before 1.11 does not say so. Only a rule for all services allows any name.
-    let denied = match consul.config_entry(&primary, SERVICE_DEFAULTS, "any-service-at-all").await {
-        Ok(_) => false,
-        Err(fault) if fault.is_denial() => true,
-        Err(fault) => return Err(fault),
-    };
+    let denied = hides_services(consul, &primary).await?;
     let hidden = (denied || gateways.is_filtered || defaults.is_filtered).then(|| {
         let message = "Consul's token lacks service:read on some services, so their entries are hidden from it";
         let rule = pillion_consul::Permission::ReadServices.rule();
@@ -92,7 +89,12 @@ pub(crate) async fn check(inventory: &Inventory, consul: &Consul, report: &mut A
             (Some(fault), Some(unseen)) if fault.reason == Reason::EntryUndeclared => {
                 report.unchecked(&[Ingress], &subject, unseen)
             }
-            (Some(fault), _) => report.found(Ingress, &subject, &fault),
+            (Some(fault), _) => {
+                report.found(Ingress, &subject, &fault);
+                if fault.reason == Reason::EntryUndeclared {
+                    report.propose(Ingress, &subject, Candidate::Entry(entry.clone()));
+                }
+            }
             (None, _) => {}
         }
         let Some(ConsulEntries { defaults, global, .. }) = whole else { continue };

@@ -1,17 +1,19 @@
 //! The Envoy that each node, and each job that names its own, would get from Nomad.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
+use pillion_nomad::ROLES;
 use pillion_nomad::versions::Versions;
 use pillion_nomad_api::{Group, Job, Node, image_key, image_unset};
 use pillion_oci::RegistryArgs;
 use pillion_schemas::kinds::Platform;
-use pillion_schemas::kinds::image::{ImageResult, ImageSpec, Role, Template, Verify, Version};
-use pillion_schemas::text::one_line;
+use pillion_schemas::kinds::image::{ImageResult, ImageSpec, Template, Verify, Version};
+use pillion_schemas::text::{LINE_LIMIT, one_line};
 use pillion_schemas::{Fault, Invalid, Reason};
 
 use crate::inventory::{Inventory, Region, read_each};
 use crate::placement;
+use crate::repairs::Candidate;
 use crate::report::AuditReport;
 use crate::report::Check::EnvoyImages;
 
@@ -29,9 +31,25 @@ enum Origin {
 struct Case {
     template: Template,
     platform: Platform,
-    /// The list is empty if the versions are not known, which only a template without the variable allows.
-    supported: Vec<Version>,
+    support: Support,
     origin: Origin,
+}
+
+/// This is a version of Consul, and the Envoys that it lists. Both are empty if they are not known, and then only a
+/// template without the variable can be judged.
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Support {
+    consul: Option<Version>,
+    envoys: Vec<Version>,
+}
+
+/// Each case has its subjects, and for a node what `--fix` could do there.
+type Cases = BTreeMap<Case, Vec<(String, Option<Candidate>)>>;
+
+/// A node, and what is known of its Consul.
+struct Host<'a> {
+    node: &'a Node,
+    support: Support,
 }
 
 pub(crate) async fn check(
@@ -40,62 +58,102 @@ pub(crate) async fn check(
     registries: RegistryArgs,
     report: &mut AuditReport,
 ) {
-    let mut cases = BTreeMap::<Case, Vec<String>>::new();
-    for region in &inventory.regions {
-        let nodes = Vec::from_iter(region.nodes.iter().filter(|node| node.runs_proxies()));
-        note_what_is_left_out(region, &nodes, report);
-        for (node, supported) in nodes.iter().zip(read_each(&nodes, |node| versions.of(node)).await) {
-            let subject = region.subject("node", &node.name);
-            let supported = report.or_unchecked(&[EnvoyImages], &subject, supported).unwrap_or_default();
-            for (origin, subject, image) in images_on(region, node, report) {
-                match Case::new(node, &image, &supported, origin) {
-                    Ok(case) if case.template.has_variable() && supported.is_empty() => {}
-                    Ok(case) => cases.entry(case).or_default().push(subject),
-                    Err(fault) if fault.reason == Reason::Unsupported => {
-                        report.unchecked(&[EnvoyImages], &subject, &fault)
+    let mut cases = Cases::new();
+    for (index, region) in inventory.regions.iter().enumerate() {
+        let hosts = hosts(region, versions, report).await;
+        for host in &hosts {
+            let subject = region.subject("node", &host.node.name);
+            for role in ROLES {
+                let pin = Candidate::Pin { region: index, node_id: host.node.id.clone(), role };
+                match host.node.meta.get(image_key(role)) {
+                    Some(image) => add(&mut cases, Case::new(host, image, Origin::Node), &subject, Some(pin), report),
+                    None => {
+                        report.found(EnvoyImages, &subject, &image_unset(role));
+                        report.propose(EnvoyImages, &subject, pin);
                     }
-                    Err(fault) => report.found(EnvoyImages, &subject, &fault),
                 }
             }
         }
+        add_own_images(&mut cases, region, &hosts, report);
     }
     // The resolver gets one call, so that cases which share an image share its download.
     let specs = Vec::from_iter(cases.keys().flat_map(Case::specs));
     let answers = pillion_resolver::check(registries, &specs).await;
-    for ((case, subjects), [given, best]) in cases.iter().zip(answers.as_chunks().0) {
-        for subject in subjects {
-            case.unsupported().iter().for_each(|fault| report.found(EnvoyImages, subject, fault));
-            match given {
-                Ok(_) => {}
-                Err(fault) if fault.reason == Reason::RegistryUnreachable => {
-                    report.unchecked(&[EnvoyImages], subject, fault)
-                }
-                Err(fault) => report.found(EnvoyImages, subject, &case.broken(fault, best.as_ref().ok())),
+    for ((case, subjects), [given, best]) in cases.into_iter().zip(answers.as_chunks().0) {
+        let (outage, broken) = match given {
+            Err(fault) if fault.reason == Reason::RegistryUnreachable => (Some(fault), None),
+            given => (None, given.as_ref().err().map(|fault| case.broken(fault, best.as_ref().ok()))),
+        };
+        let faults = Vec::from_iter(case.unsupported().or_else(|| case.outdated(versions)).into_iter().chain(broken));
+        for (subject, candidate) in subjects {
+            outage.iter().for_each(|fault| report.unchecked(&[EnvoyImages], &subject, fault));
+            faults.iter().for_each(|fault| report.found(EnvoyImages, &subject, fault));
+            if let Some(candidate) = candidate.filter(|_| !faults.is_empty()) {
+                report.propose(EnvoyImages, &subject, candidate);
             }
         }
     }
 }
 
-/// A job's own image wins over the node's meta, which wins over Nomad's default.
-fn images_on(region: &Region, node: &Node, report: &mut AuditReport) -> Vec<(Origin, String, String)> {
-    let (subject, mut all) = (region.subject("node", &node.name), Vec::new());
-    for role in [Role::Sidecar, Role::Gateway] {
-        match node.meta.get(image_key(role)) {
-            Some(image) => all.push((Origin::Node, subject.clone(), image.clone())),
-            None => report.found(EnvoyImages, &subject, &image_unset(role)),
-        }
+/// Returns the nodes that run proxies, and notes the others.
+async fn hosts<'a>(region: &'a Region, versions: &Versions, report: &mut AuditReport) -> Vec<Host<'a>> {
+    let (nodes, others): (Vec<_>, Vec<_>) = region.live_nodes().partition(|node| node.runs_proxies());
+    report.without_proxies.extend(others.iter().map(|node| one_line(&region.subject("node", &node.name), LINE_LIMIT)));
+    if nodes.is_empty() && !others.is_empty() {
+        let message = "Nomad sees no node that has Linux, Docker or podman, and a Consul with gRPC";
+        let hint = "Check `consul.grpc` in `nomad node status -verbose NODE`";
+        let fault = Fault::stalled(Reason::GrpcDisabled, message).with_hint(hint);
+        report.unchecked(&[EnvoyImages], &region.subject("all", "nodes"), &fault);
     }
-    for (job, group, image) in own_images(region) {
-        if runs_on(region, job, group, node) == Some(true) {
-            all.push((Origin::Job, region.job_subject(job), image.into()));
-        }
-    }
-    all
+    let read = async |node: &Node| {
+        let version = versions.consul_version(node).await?;
+        Ok(Support { envoys: versions.list_for(node, &version).await?, consul: Some(version) })
+    };
+    let reads = read_each(nodes.iter().copied(), &read).await;
+    let host = |(node, read): (&'a Node, _)| Host {
+        node,
+        support: report.or_unchecked(&[EnvoyImages], &region.subject("node", &node.name), read).unwrap_or_default(),
+    };
+    nodes.into_iter().zip(reads).map(host).collect()
 }
 
-/// Returns the images that jobs name in place of the node's.
+fn add(cases: &mut Cases, case: Result<Case, Fault>, subject: &str, pin: Option<Candidate>, report: &mut AuditReport) {
+    match case {
+        Ok(case) if case.template.has_variable() && case.support.envoys.is_empty() => {}
+        Ok(case) => cases.entry(case).or_default().push((subject.into(), pin)),
+        Err(fault) if fault.reason == Reason::Unsupported => report.unchecked(&[EnvoyImages], subject, &fault),
+        Err(fault) => report.found(EnvoyImages, subject, &fault),
+    }
+}
+
+/// Adds the images that jobs name in place of the node's, for the nodes where each job could run.
+fn add_own_images(cases: &mut Cases, region: &Region, hosts: &[Host<'_>], report: &mut AuditReport) {
+    let mut alike = BTreeMap::<_, Vec<_>>::new();
+    hosts.iter().for_each(|host| alike.entry((host.node.platform().ok(), &host.support)).or_default().push(host));
+    for (job, group, image) in own_images(region) {
+        let placed = BTreeSet::from_iter(region.allocations_of(job, group).into_iter().map(|one| &one.node_id));
+        let verdict = |node: &Node| placement::may_run(job, group, node).or(placed.contains(&node.id).then_some(true));
+        // One node stands for those like it, unless the image's name depends on the node.
+        let enough = if has_other_variables(image) { usize::MAX } else { 1 };
+        let fitting = alike.values().map(|hosts| hosts.iter().filter(|host| verdict(host.node) == Some(true)));
+        let (fitting, subject) =
+            (Vec::from_iter(fitting.flat_map(|hosts| hosts.take(enough))), region.job_subject(job));
+        for host in &fitting {
+            add(cases, Case::new(host, image, Origin::Job), &subject, None, report);
+        }
+        if fitting.is_empty() && hosts.iter().any(|host| verdict(host.node).is_none()) {
+            let message = format!("it has no allocation, and its constraints do not show where {image} would run");
+            report.unchecked(
+                &[EnvoyImages],
+                &subject,
+                &Fault::stalled(Reason::Unsupported, message).with_hint(CHECK_IT),
+            );
+        }
+    }
+}
+
 fn own_images(region: &Region) -> impl Iterator<Item = (&Job, &Group, &str)> {
-    let of_nodes = [Role::Sidecar, Role::Gateway].map(|role| format!("${{meta.{}}}", image_key(role)));
+    let of_nodes = ROLES.map(|role| format!("${{meta.{}}}", image_key(role)));
     let jobs = region.jobs.iter().filter(|job| !job.stop);
     let groups = jobs.flat_map(|job| job.task_groups.iter().map(move |group| (job, group)));
     let tasks = groups.flat_map(|(job, group)| group.tasks.iter().map(move |task| (job, group, task)));
@@ -103,60 +161,34 @@ fn own_images(region: &Region) -> impl Iterator<Item = (&Job, &Group, &str)> {
     images.filter(move |(.., image)| of_nodes.iter().all(|of_node| of_node != image))
 }
 
-/// Returns `None` if neither the group's constraints nor its allocations tell.
-fn runs_on(region: &Region, job: &Job, group: &Group, node: &Node) -> Option<bool> {
-    let place = (&node.id, &job.namespace, &job.id, &group.name);
-    let was_placed =
-        || region.allocations.iter().any(|one| (&one.node_id, &one.namespace, &one.job_id, &one.task_group) == place);
-    placement::may_run(job, group, node).or_else(|| was_placed().then_some(true))
-}
-
-/// Notes the nodes that run no proxies, and the jobs whose image is judged on no node.
-fn note_what_is_left_out(region: &Region, nodes: &[&Node], report: &mut AuditReport) {
-    for node in region.nodes.iter().filter(|node| !node.runs_proxies()) {
-        report.without_proxies.insert(one_line(&region.subject("node", &node.name), 300));
-    }
-    if nodes.is_empty() && !region.nodes.is_empty() {
-        let message = "Nomad sees no node that has Linux, Docker or podman, and a Consul with gRPC";
-        let hint = "Check `consul.grpc` in `nomad node status -verbose NODE`";
-        let fault = Fault::stalled(Reason::GrpcDisabled, message).with_hint(hint);
-        report.unchecked(&[EnvoyImages], &region.subject("all", "nodes"), &fault);
-    }
-    for (job, group, image) in own_images(region) {
-        let verdicts = Vec::from_iter(nodes.iter().map(|node| runs_on(region, job, group, node)));
-        if verdicts.contains(&None) && !verdicts.contains(&Some(true)) {
-            let message = format!("it has no allocation, and its constraints do not show where {image} would run");
-            let fault = Fault::stalled(Reason::Unsupported, message).with_hint(CHECK_IT);
-            report.unchecked(&[EnvoyImages], &region.job_subject(job), &fault);
-        }
-    }
+fn has_other_variables(image: &str) -> bool {
+    image.replace("${NOMAD_envoy_version}", "").contains('$')
 }
 
 impl Case {
-    fn new(node: &Node, image: &str, supported: &[Version], origin: Origin) -> Result<Self, Fault> {
+    fn new(Host { node, support }: &Host<'_>, image: &str, origin: Origin) -> Result<Self, Fault> {
         // Nomad fills in the task's image, and then the result once more.
         let image = node.interpolate(&node.interpolate(image));
-        let has_other_variables = image.replace("${NOMAD_envoy_version}", "").contains('$');
         let fault = |invalid: Invalid| {
             let message = format!("the image's name: {invalid}");
-            match has_other_variables {
+            match has_other_variables(&image) {
                 true => Fault::stalled(Reason::Unsupported, message).with_hint(CHECK_IT),
                 false => Fault::stalled(Reason::ImageNotFound, message),
             }
         };
         let template = image.trim().parse().map_err(fault)?;
-        Ok(Self { template, platform: node.platform().map_err(fault)?, supported: supported.into(), origin })
+        Ok(Self { template, platform: node.platform().map_err(fault)?, support: support.clone(), origin })
     }
 
     /// Nomad takes the first version, and looks no further.
     fn given(&self) -> Template {
-        let filled = self.supported.first().and_then(|version| self.template.fill(version).parse().ok());
+        let filled = self.support.envoys.first().and_then(|version| self.template.fill(version).parse().ok());
         filled.unwrap_or_else(|| self.template.clone())
     }
 
     /// The two specs ask whether the given image runs, and which one would.
     fn specs(&self) -> [ImageSpec; 2] {
-        let versions = Some(self.supported.clone()).filter(|list| !list.is_empty());
+        let versions = Some(self.support.envoys.clone()).filter(|list| !list.is_empty());
         [self.given(), self.template.clone()].map(|image| ImageSpec {
             image: Some(image),
             platform: Some(self.platform.clone()),
@@ -173,12 +205,39 @@ impl Case {
         }
     }
 
+    /// Returns the Envoy that the image names outright.
+    fn version(&self) -> Option<Version> {
+        Version::in_tag(&self.template.as_str().parse().ok()?)
+    }
+
+    /// Each release line of Consul drops the oldest Envoy of the one before.
+    fn outdated(&self, versions: &Versions) -> Option<Fault> {
+        let (version, Support { consul, envoys }) = (self.version()?, &self.support);
+        let newer = versions.newer_than(consul.as_ref()?);
+        let dropping = newer.iter().find(|(_, list)| !list.iter().any(|listed| listed.same_minor(&version)));
+        let threat = match dropping {
+            Some((next, _)) => format!("which Consul {next} does not support"),
+            None if newer.is_empty() && envoys.len() > 1 && envoys.iter().min()?.same_minor(&version) => {
+                format!("the oldest that Consul {} supports, so its next release line will drop it", consul.as_ref()?)
+            }
+            None => return None,
+        };
+        let hint = format!(
+            "Before you upgrade Consul, put `${{NOMAD_envoy_version}}` in place of the version in {}, or let `pillion-nomad --pin` follow the upgrade",
+            self.place()
+        );
+        Some(
+            Fault::stalled(Reason::EnvoyOutdated, format!("{} is Envoy {version}, {threat}", self.template))
+                .with_hint(hint),
+        )
+    }
+
     fn unsupported(&self) -> Option<Fault> {
-        let version = Version::in_tag(&self.template.as_str().parse().ok()?)?;
-        if self.supported.is_empty() || self.supported.iter().any(|other| other.same_minor(&version)) {
+        let version = self.version()?;
+        if self.support.envoys.is_empty() || self.support.envoys.iter().any(|other| other.same_minor(&version)) {
             return None;
         }
-        let listed = Vec::from_iter(self.supported.iter().map(ToString::to_string)).join(", ");
+        let listed = Vec::from_iter(self.support.envoys.iter().map(ToString::to_string)).join(", ");
         let message = format!("{} is Envoy {version}, and Consul supports {listed}", self.template);
         let hint =
             format!("In {}, put `${{NOMAD_envoy_version}}` or one of those in place of the version", self.place());

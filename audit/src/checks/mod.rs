@@ -1,18 +1,20 @@
-//! One module for each [`crate::Check`].
+//! One module for each [`crate::Check`]. `allocations` and `scheduling` hold the judgements that `jobs` makes.
 
+mod allocations;
 pub(crate) mod bootstraps;
+pub(crate) mod credentials;
 pub(crate) mod entries;
 pub(crate) mod envoy;
+pub(crate) mod jobs;
 pub(crate) mod pause;
+pub(crate) mod registrations;
+mod scheduling;
+pub(crate) mod upstreams;
 pub(crate) mod volumes;
 
-/// Quotes a word of a command that a hint offers, so that it is safe to paste into a shell.
-fn shell_word(text: &str) -> String {
-    let is_plain = !text.is_empty() && text.bytes().all(|b| b.is_ascii_alphanumeric() || b"_-./:@".contains(&b));
-    if is_plain { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
-}
+use std::time::{Duration, SystemTime};
 
-/// Shortens an id as the `nomad` command does.
-fn short_id(id: &str) -> String {
-    id.chars().take(8).collect()
+/// A time that is still to come is from a clock ahead of this one, and counts as now.
+fn is_within(grace: Duration, time: SystemTime) -> bool {
+    time.elapsed().unwrap_or_default() < grace
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use pillion_consul::is_older;
-use pillion_nomad_api::{AgentSettings, Node, Nomad};
+use pillion_nomad_api::{AgentSettings, Node};
 use pillion_oci::{Error, Inspector, RegistryArgs, Verdict};
 use pillion_schemas::kinds::{Platform, Reference};
 use pillion_schemas::{Fault, Invalid, Reason};
@@ -16,18 +16,17 @@ const SETTING: &str = "`infra_image` in the client's `plugin \"docker\"` block";
 
 pub(crate) async fn check(
     inventory: &Inventory,
-    nomad: &Nomad,
     given: Option<&str>,
     registries: RegistryArgs,
     report: &mut AuditReport,
 ) {
     // The agent that the audit talks to may be reached through a tunnel, and so at no address that it advertises.
-    let near = if given.is_none() && report.nodes > 0 { nomad.agent_settings().await.ok() } else { None };
+    let near = &inventory.near;
     let mut cases = BTreeMap::<_, Vec<_>>::new();
     for region in &inventory.regions {
         let has_one =
             |node: &&Node| node.attribute("driver.docker").is_some() && node.attribute("kernel.name") == Some("linux");
-        let nodes = Vec::from_iter(region.nodes.iter().filter(has_one));
+        let nodes = Vec::from_iter(region.live_nodes().filter(has_one));
         let images = read_each(&nodes, |node| image_of(region, node, given, near.as_ref())).await;
         for (node, case) in nodes.iter().zip(images) {
             let subject = region.subject("node", &node.name);
@@ -75,7 +74,7 @@ async fn image_of(
         (Some(given), _) => Some(node.interpolate(given)),
         (None, Some(agent)) => agent.infra_image.clone(),
         (None, None) => ask(region, node).await.map_err(|fault| match fault.reason {
-            Reason::NomadDenied => fault,
+            Reason::NomadDenied => fault.clone().with_hint(format!("{}. Or give `--pause-image`", fault.hint())),
             _ => fault.with_hint(
                 "Only the node's own agent knows its pause image: run this where that answers, or give `--pause-image`",
             ),

@@ -80,7 +80,7 @@ pub(crate) struct Permissions {
     /// Let ingress write every kind of entry, for `entry` resources
     #[arg(long, env = "PILLION_ENTRIES", value_parser = pillion_sys::boolean)]
     entries: bool,
-    /// The oldest Consul that the policy is for. Before 1.11, ingress needs wider rules [default: a current one]
+    /// The oldest Consul that the policy is for. Before 1.11, ingress and --fix need wider rules [default: a current one]
     #[arg(long, env = "PILLION_CONSUL_VERSION", value_name = "VERSION", value_parser = version)]
     consul_version: Option<String>,
     /// What pillion-nomad's --cluster is
@@ -89,6 +89,9 @@ pub(crate) struct Permissions {
     /// Let pillion-nomad pin and undo
     #[arg(long, env = "PILLION_PIN", value_parser = pillion_sys::boolean)]
     pin: bool,
+    /// Let the audit repair
+    #[arg(long, env = "PILLION_FIX", value_parser = pillion_sys::boolean)]
+    fix: bool,
     /// What is printed
     #[arg(short = 'o', long = "output", value_name = "FORMAT", default_value = "text")]
     format: Format,
@@ -119,7 +122,7 @@ impl Permissions {
         let for_all_services = [Permission::WriteIntentions, Permission::WriteServices, Permission::ReadServices];
         let present = Vec::from_iter(for_all_services.iter().map(Permission::rule).filter(|rule| rules.contains(rule)));
         rules.retain(|rule| !present.iter().skip(1).any(|narrower| narrower == rule));
-        if self.roles.contains(&Role::Ingress) && self.consul_version.is_none() {
+        if rules.contains(&Permission::WriteMesh.rule()) && self.consul_version.is_none() {
             output::note("note: Consul has `mesh` rules from 1.11; for an older one, give --consul-version");
         }
         let policy = Vec::from_iter(rules).join("\n");
@@ -195,10 +198,16 @@ impl Permissions {
     fn of_nomad(&self) -> Vec<String> {
         use pillion_nomad_api::Permission::{ReadAgent, ReadNodes, WriteNodes};
         let [bridges, audits] = [Role::Nomad, Role::Audit].map(|role| self.roles.contains(&role));
-        let nodes = (bridges || audits).then_some(if bridges && self.pin { WriteNodes } else { ReadNodes });
+        let nodes = (bridges || audits).then_some(if (bridges && self.pin) || (audits && self.fix) {
+            WriteNodes
+        } else {
+            ReadNodes
+        });
         let mut rules = Vec::from_iter(nodes.map(|permission| permission.rule()));
         if audits {
-            let capabilities = json!(["list-jobs", "read-job", "read-fs", "csi-list-volume", "csi-read-volume"]);
+            let mut capabilities = vec!["list-jobs", "read-job", "read-fs", "csi-list-volume", "csi-read-volume"];
+            capabilities.extend(["submit-job", "csi-register-plugin"].into_iter().filter(|_| self.fix));
+            let capabilities = json!(capabilities);
             rules.extend([ReadAgent.rule(), format!(r#"namespace "*" {{ capabilities = {capabilities} }}"#)]);
         }
         rules
@@ -206,22 +215,21 @@ impl Permissions {
 
     fn of_consul(&self, role: Role) -> Vec<Permission> {
         use Permission::*;
+        let is_old = self.consul_version.as_deref().is_some_and(|version| is_older(version, [1, 11, 0]));
+        let for_gateways = if is_old { WriteOperator } else { WriteMesh };
         match role {
-            Role::Resolver | Role::Node | Role::Nomad => vec![ReadAgent],
+            Role::Resolver | Role::Node => vec![ReadAgent],
+            Role::Nomad => vec![ReadAgent, ReadNodes],
             // The runner's token reports the script checks of services that name no token.
             Role::Workload if self.service.is_empty() => vec![ReadAgent, WriteServices],
             Role::Workload => {
                 self.service.iter().map(|name| WriteService(name.to_string())).chain([ReadAgent]).collect()
             }
-            Role::Audit => vec![ReadAgent, ReadServices],
+            Role::Audit if self.fix => vec![ReadAgent, ReadNodes, Permission::read_acls(), WriteServices, for_gateways],
+            Role::Audit => vec![ReadAgent, ReadNodes, Permission::read_acls(), ReadServices],
             Role::Ingress => {
-                let is_old = self.consul_version.as_deref().is_some_and(|version| is_older(version, [1, 11, 0]));
                 let services = if self.manage_protocols { WriteServices } else { ReadServices };
-                vec![
-                    ReadAgent,
-                    if is_old { WriteOperator } else { WriteMesh },
-                    if self.entries { WriteIntentions } else { services },
-                ]
+                vec![ReadAgent, for_gateways, if self.entries { WriteIntentions } else { services }]
             }
             // The runner reads services to see who shares a port. With `--share-token`, Envoy finds its upstreams with it too.
             Role::Bootstrap if self.service.is_empty() => vec![ReadAgent, ReadNodes, WriteServices],

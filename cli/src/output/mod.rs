@@ -1,5 +1,6 @@
 //! Printing. Results go to standard output and everything else to standard error, both safe for a terminal.
 
+pub(crate) mod audit;
 pub(crate) mod colour;
 pub(crate) mod escape;
 pub(crate) mod fields;

@@ -10,7 +10,7 @@ use pillion_client::{Fleet, StoredResource};
 use pillion_nomad_api::{Node, NodeMeta, NodeStub, Nomad};
 use pillion_runtime::Runtime;
 use pillion_schemas::kinds::image::Role;
-use pillion_schemas::{Fault, Reason};
+use pillion_schemas::{Fault, Key, Reason};
 use pillion_sys::failpoint;
 use tokio::sync::Notify;
 
@@ -147,13 +147,16 @@ impl Bridge {
         let (key, absent) = (self.images.key(&seen.node, role), StoredResource::default());
         let stored = images.0.get(&key).unwrap_or(&absent);
         let may_pin = self.may_pin.as_ref().is_some_and(|filter| filter.matches(&seen.node));
+        if let Err(invalid) = key.parse::<Key>() {
+            return Ok(PinState::Failed(Fault::stalled(Reason::InvalidMessage, invalid.to_string())));
+        }
         let (mut is_current, mut has_written) = (false, false);
         loop {
             let image = match ImageMeta::read(&seen.meta, role) {
                 Ok(image) => image,
                 Err(fault) => return Ok(PinState::Failed(fault)),
             };
-            let resolved = match image_spec(&key, &seen.node, role, &image, &seen.supported) {
+            let resolved = match image_spec(&seen.node, role, &image, &seen.supported) {
                 Err(fault) => Resolution::Failed(fault),
                 Ok(spec) => match resolution(stored, &spec, image.pin.as_ref(), SystemTime::now()) {
                     Some(resolved) => resolved,

@@ -8,25 +8,26 @@
 mod bridge;
 mod filter;
 mod images;
-mod meta;
-mod plan;
+pub mod meta;
+pub mod plan;
 mod states;
 mod undo;
 pub mod versions;
 
 use std::process::ExitCode;
 use std::rc::Rc;
+use std::time::Duration;
 
 use pillion_bus::{Grants, NatsArgs};
 use pillion_consul::ConsulArgs;
-use pillion_nomad_api::{Nomad, NomadArgs};
+use pillion_nomad_api::{Node, Nomad, NomadArgs, image_key};
 use pillion_runtime::{Permissions, Selector, ServiceArgs};
 use pillion_schemas::Segment;
 use pillion_schemas::kinds::image::Role;
 use pillion_sys::UsageError;
 
 const NAME: &str = "nomad";
-const ROLES: [Role; 2] = [Role::Sidecar, Role::Gateway];
+pub const ROLES: [Role; 2] = [Role::Sidecar, Role::Gateway];
 /// This many nodes are dealt with at a time.
 const CONCURRENCY: usize = 16;
 
@@ -84,4 +85,16 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
 
 pub fn permissions(grants: &mut Grants, cluster: &Segment) {
     images::permissions(Permissions::cluster_manager(grants, NAME, cluster.as_str()).grants, cluster);
+}
+
+/// Waits until the servers' copy of a node's meta has this image, which takes some seconds. It gives up after a while,
+/// since the image may have been replaced meanwhile.
+pub async fn until_shown(nomad: &Nomad, node_id: &str, role: Role, image: &str) {
+    let is_behind = |node: Node| node.meta.get(image_key(role)).is_none_or(|shown| shown != image);
+    let wait = async {
+        while nomad.node(node_id).await.ok().flatten().is_some_and(is_behind) {
+            tokio::time::sleep(Duration::from_millis(250)).await;
+        }
+    };
+    let _ = tokio::time::timeout(Duration::from_secs(15), wait).await;
 }

@@ -35,25 +35,25 @@ pub(crate) struct Pin {
     pub(crate) answered_at: u64,
 }
 
-#[derive(Debug)]
-pub(crate) struct ImageMeta {
+#[derive(Debug, PartialEq)]
+pub struct ImageMeta {
     role: Role,
     /// New proxies get this image.
-    pub(crate) effective: String,
+    pub effective: String,
     /// They would get this one, had pillion never written.
-    pub(crate) own: String,
+    pub own: String,
     pub(crate) pin: Option<Pin>,
     replaced: Option<String>,
 }
 
-pub(crate) type MetaWrite = BTreeMap<String, String>;
+pub type MetaWrite = BTreeMap<String, String>;
 
-pub(crate) fn record_key(role: Role) -> String {
+pub fn record_key(role: Role) -> String {
     image_key(role).replace("connect.", "pillion.")
 }
 
 impl ImageMeta {
-    pub(crate) fn read(meta: &NodeMeta, role: Role) -> Result<Self, Fault> {
+    pub fn read(meta: &NodeMeta, role: Role) -> Result<Self, Fault> {
         let (key, record_key) = (image_key(role), record_key(role));
         let unreadable = || {
             let message = format!("the meta `{record_key}` is damaged, or from a newer pillion");
@@ -68,7 +68,7 @@ impl ImageMeta {
         };
         let (configured, dynamic) = (meta.configured.get(key), meta.dynamic.get(key));
         let unset = || image_unset(role);
-        let effective = dynamic.map_or(configured, Option::as_ref);
+        let effective = meta.effective(key);
         let (replaced, pin) = match (record, effective) {
             // Unsetting a pin by hand takes the configured value with it, which is never what was meant.
             (Some(PinRecord { replaced, .. }), None) => (replaced, None),

@@ -5,36 +5,29 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use pillion_client::{Outcome, StoredResource, StoredStatus};
 use pillion_nomad_api::{Node, image_key};
 use pillion_schemas::kinds::image::{Image, ImageResult, ImageSpec, Role, Template, Verify, Version};
-use pillion_schemas::{Fault, Key, Reason};
+use pillion_schemas::{Fault, Reason};
 
 use crate::meta::{ImageMeta, MetaWrite, Pin};
 
 /// This is longer than a standby resolver takes to get the lease.
 const RESOLVER_TIMEOUT: Duration = Duration::from_secs(30);
 
-pub(crate) type Supported = Result<Vec<Version>, Fault>;
+pub type Supported = Result<Vec<Version>, Fault>;
 
-pub(crate) fn image_spec(
-    key: &str,
-    node: &Node,
-    role: Role,
-    meta: &ImageMeta,
-    supported: &Supported,
-) -> Result<ImageSpec, Fault> {
+pub fn image_spec(node: &Node, role: Role, meta: &ImageMeta, supported: &Supported) -> Result<ImageSpec, Fault> {
     let image: Template = node.interpolate(meta.own.trim()).parse().map_err(|invalid| {
         Fault::stalled(Reason::Unsupported, format!("the meta `{}`: {invalid}", image_key(role)))
             .with_hint("Use only the node's own variables and `${NOMAD_envoy_version}` in it")
     })?;
     let platform = node.platform().map_err(|invalid| Fault::stalled(Reason::Unsupported, invalid.to_string()))?;
     let versions = Some(supported.clone()?);
-    key.parse::<Key>().map_err(|invalid| Fault::stalled(Reason::InvalidMessage, invalid.to_string()))?;
     Ok(ImageSpec { role, image: Some(image), platform: Some(platform), versions, verify: Verify::Require })
 }
 
-pub(crate) enum Resolution {
+pub enum Resolution {
     /// The resolver has not yet answered this very spec.
     Pending,
-    /// The number is the result's [time](Pin::answered_at).
+    /// The number is when NATS stored the result, or 0.
     Resolved(ImageResult, u64),
     Failed(Fault),
 }
@@ -70,7 +63,7 @@ pub(crate) fn resolution(
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum PinState {
+pub enum PinState {
     Pinned(String),
     /// This image would be pinned, if that were allowed.
     Unpinned(String),
@@ -81,7 +74,7 @@ pub(crate) enum PinState {
 }
 
 /// Returns the write that is called for, and the node's state without it.
-pub(crate) fn plan(meta: &ImageMeta, supported: &Supported, resolution: Resolution) -> (Option<MetaWrite>, PinState) {
+pub fn plan(meta: &ImageMeta, supported: &Supported, resolution: Resolution) -> (Option<MetaWrite>, PinState) {
     let is_fixed = !meta.own.contains("${NOMAD_envoy_version}");
     let fault = match resolution {
         Resolution::Pending => return (meta.restoring().filter(|_| is_fixed), PinState::Waiting),

@@ -12,7 +12,7 @@ use secrecy::{ExposeSecret, SecretString};
 use serde::{Deserialize, Deserializer};
 
 use crate::client::Request;
-use crate::permission::{Coverage, ScopedPermission};
+use crate::permission::{Coverage, Permission, ScopedPermission};
 use crate::{Consul, diagnosis};
 
 #[derive(Clone, Debug, Deserialize)]
@@ -23,10 +23,13 @@ pub struct TokenInfo {
     #[serde(rename = "ExpirationTime", default, deserialize_with = "time")]
     pub expires: Option<Timestamp>,
     #[serde(rename = "CreateTime", default, deserialize_with = "time")]
-    created: Option<Timestamp>,
+    pub created: Option<Timestamp>,
     /// That of a login's token ends in the login's meta, as JSON.
     #[serde(rename = "Description", default)]
     pub description: String,
+    /// This is empty unless the token came from a login.
+    #[serde(rename = "AuthMethod", default)]
+    pub auth_method: String,
 }
 
 /// Consul writes times in the server's own zone.
@@ -80,6 +83,12 @@ impl Consul {
             response if unknown(&response) => Err(diagnosis::denial("ACL not found", true, &[], self.tenancy())),
             response => self.parse(&response).map(Some),
         }
+    }
+
+    /// Lists the tokens that are valid in a datacenter, without their secrets. Returns `None` if ACLs are off.
+    pub async fn tokens(&self, datacenter: &str) -> Result<Option<Vec<TokenInfo>>, Fault> {
+        let request = Request::get(&["acl", "tokens"]).scoped().query("dc", datacenter).needs(Permission::read_acls());
+        self.parse_if_success(&self.send_allowing(request, acls_are_off).await?)
     }
 
     /// Returns those of `needs` that the token lacks, or `None` if ACLs are off.

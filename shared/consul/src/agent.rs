@@ -15,6 +15,7 @@ use crate::permission::Permission;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Agent {
+    pub node_name: String,
     pub version: String,
     pub datacenter: String,
     pub primary_datacenter: String,
@@ -63,6 +64,8 @@ struct AgentSelf {
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct Config {
+    #[serde(default)]
+    node_name: String,
     version: String,
     datacenter: String,
     primary_datacenter: Option<String>,
@@ -130,6 +133,7 @@ impl Agent {
         let primary =
             [config.primary_datacenter, debug.primary_datacenter].into_iter().flatten().find(|name| !name.is_empty());
         Self {
+            node_name: config.node_name,
             primary_datacenter: primary.unwrap_or_else(|| config.datacenter.clone()),
             version: config.version,
             datacenter: config.datacenter,

@@ -171,7 +171,7 @@ impl ConfigEntry {
         field(config.as_object()?, "protocol")
     }
 
-    fn body(&self) -> Value {
+    pub fn body(&self) -> Value {
         let mut body = json!(self);
         if let Some(fields) = body.as_object_mut().filter(|_| self.kind == mesh()) {
             fields.remove("Name");

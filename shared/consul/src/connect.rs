@@ -1,6 +1,8 @@
-//! Checks whether the cluster can serve a proxy at all.
+//! Checks whether the cluster can serve a proxy at all, and whom it lets that reach.
 
-use pillion_schemas::Fault;
+use pillion_schemas::{Fault, Reason};
+use pillion_tls::Certificate;
+use serde_json::Value;
 
 use crate::client::Request;
 use crate::permission::Permission;
@@ -16,6 +18,31 @@ impl Consul {
     /// With Connect off, registering and reading a proxy still succeed. This does not.
     pub async fn check_connect(&self) -> Result<(), Fault> {
         self.send(Request::get(&["agent", "connect", "ca", "roots"])).await.map(drop)
+    }
+
+    /// Returns the mesh's active root certificate, if Connect is on.
+    pub async fn root_certificate(&self) -> Result<Option<Certificate>, Fault> {
+        let roots: Value = match self.json(Request::get(&["connect", "ca", "roots"])).await {
+            Err(fault) if fault.reason == Reason::ConnectDisabled => return Ok(None),
+            roots => roots?,
+        };
+        let active = roots["Roots"].as_array().into_iter().flatten().find(|root| root["Active"] == true);
+        Ok(active.and_then(|root| Certificate::last_to_expire("the mesh's root CA", root["RootCert"].as_str()?)))
+    }
+
+    /// Checks whether the intentions let `source` make any request to `destination`.
+    pub async fn may_connect(&self, source: &str, destination: &str) -> Result<bool, Fault> {
+        let read = |path| Request::get(path).scoped().needs(Permission::ReadService(destination.into()));
+        let check = read(&["connect", "intentions", "check"]).query("source", source).query("destination", destination);
+        if self.json::<Value>(check).await?["Allowed"] == true {
+            return Ok(true);
+        }
+        // The check says no to an intention that allows only some requests.
+        let matches = read(&["connect", "intentions", "match"]).query("by", "destination").query("name", destination);
+        let matches: Value = self.json(matches).await?;
+        let is_for_source = |intention: &&Value| intention["SourceName"] == source || intention["SourceName"] == "*";
+        let first = matches[destination].as_array().into_iter().flatten().find(is_for_source);
+        Ok(first.is_some_and(|intention| intention["Permissions"].is_array()))
     }
 
     /// Has a certificate issued for `service`, or takes it from the agent's cache, and drops it.

@@ -8,6 +8,7 @@
 
 mod acl;
 mod agent;
+mod catalog;
 mod client;
 mod config;
 mod connect;
@@ -21,6 +22,7 @@ mod settings;
 
 pub use acl::TokenInfo;
 pub use agent::{Agent, AgentCache, is_older};
+pub use catalog::{CatalogCheck, CatalogInstance, Member};
 pub use client::{Consul, token_header};
 pub use config::{ConfigEntry, Listing, PackedEntry, is_unaddressable, is_unknown_kind};
 pub use diagnosis::{empty_if_enterprise_only, is_enterprise_only, no_leader, rate_limited};

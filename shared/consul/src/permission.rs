@@ -40,6 +40,11 @@ pub(crate) enum Coverage<'a> {
 }
 
 impl Permission {
+    /// It shows tokens, but not their secrets.
+    pub fn read_acls() -> Self {
+        Self::Other { resource: "acl".into(), access: "read".into(), name: None }
+    }
+
     /// Returns the kind of resource, the names that are covered, and the level of access.
     pub(crate) fn parts(&self) -> (&str, Coverage<'_>, &str) {
         match self {

@@ -18,7 +18,13 @@ pub(crate) fn not_nomad(at: &str) -> Fault {
 }
 
 pub(crate) fn is_denial(status: StatusCode, words: &str) -> bool {
-    let bad_token = ["acl token lookup failed", "failed to verify token", "ACL token not found", "ACL token expired"];
+    let bad_token = [
+        "acl token lookup failed",
+        "failed to verify token",
+        "failed to parse signed token",
+        "ACL token not found",
+        "ACL token expired",
+    ];
     matches!(status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN)
         || bad_token.iter().any(|sign| words.contains(sign))
 }

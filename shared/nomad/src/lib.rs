@@ -1,4 +1,4 @@
-//! A client for the parts of Nomad's HTTP API that pillion uses. Its one write is a node's dynamic meta.
+//! A client for the parts of Nomad's HTTP API that pillion uses. It writes a node's dynamic meta, and starts a stopped job.
 //!
 //! Start at [`Nomad`] in `client`; most other modules add the methods for one group of endpoints.
 //!
@@ -9,15 +9,18 @@
 mod allocations;
 mod client;
 mod diagnosis;
+mod evaluations;
 mod jobs;
 mod nodes;
 mod permission;
 mod settings;
+mod token;
 mod volumes;
 
-pub use allocations::{Allocation, TaskState};
+pub use allocations::{Allocation, Event, TaskState};
 pub use client::Nomad;
-pub use jobs::{Constraint, Group, Job, JobStub, Task};
+pub use evaluations::PlacementFailure;
+pub use jobs::{Constraint, Group, Job, JobStub, PluginRole, Service, Task, Upstream};
 pub use nodes::{AgentSettings, Node, NodeMeta, NodeStub, image_key, image_unset};
 pub use permission::Permission;
 pub use settings::NomadArgs;

@@ -1,6 +1,6 @@
 //! Reads client nodes and their variables, and reads and writes their meta.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use pillion_schemas::kinds::Platform;
 use pillion_schemas::kinds::image::Role;
@@ -56,6 +56,18 @@ pub struct Node {
     /// This is the servers' copy of the meta, which is some seconds behind the node.
     #[serde(deserialize_with = "or_default")]
     pub meta: BTreeMap<String, String>,
+    status: String,
+    /// Nomad keeps the last ten, oldest first.
+    #[serde(deserialize_with = "or_default")]
+    events: Vec<NodeEvent>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct NodeEvent {
+    message: String,
+    #[serde(deserialize_with = "or_default")]
+    details: BTreeMap<String, String>,
 }
 
 impl NodeStub {
@@ -65,6 +77,33 @@ impl NodeStub {
 }
 
 impl Node {
+    pub fn is_down(&self) -> bool {
+        self.status == "down"
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.status == "ready"
+    }
+
+    /// Returns whether the node last mounted a volume, or failed to unmount it. There is no answer once newer events
+    /// have pushed that one out.
+    pub fn has_mounted(&self, volume: &str) -> Option<bool> {
+        let of_volume = |event: &&NodeEvent| event.details.get("volume_id").is_some_and(|id| id == volume);
+        self.events.iter().rev().filter(of_volume).find_map(|event| {
+            let has_succeeded = event.details.get("success").is_some_and(|word| word == "true");
+            match event.message.as_str() {
+                "Mount volume" => has_succeeded.then_some(true),
+                "Unmount volume" => Some(!has_succeeded),
+                _ => None,
+            }
+        })
+    }
+
+    pub fn mounted_volumes(&self) -> BTreeSet<&str> {
+        let named = self.events.iter().filter_map(|event| event.details.get("volume_id"));
+        named.map(String::as_str).filter(|id| self.has_mounted(id) == Some(true)).collect()
+    }
+
     pub fn attribute(&self, name: &str) -> Option<&str> {
         self.attributes.get(name).map(String::as_str)
     }
@@ -72,8 +111,37 @@ impl Node {
     /// Tells whether the scheduler could put one of Nomad's own Envoys here.
     pub fn runs_proxies(&self) -> bool {
         self.attribute("kernel.name") == Some("linux")
-            && self.attribute("consul.grpc").and_then(|port| port.parse::<u16>().ok()).is_some_and(|port| port > 0)
+            && self.mesh_cluster().is_some()
             && (self.attribute("driver.docker").is_some() || self.attribute("driver.podman").is_some())
+    }
+
+    /// Returns what the attributes of a Consul with gRPC start with: `consul`, or else `consul.NAME` for a named cluster.
+    fn mesh_cluster(&self) -> Option<&str> {
+        let has_port = |port: &str| port.parse::<u16>().is_ok_and(|port| port > 0);
+        if self.attribute("consul.grpc").is_some_and(has_port) {
+            return Some("consul");
+        }
+        let ports = self.attributes.iter().filter(|(name, port)| name.starts_with("consul.") && has_port(port));
+        ports.map(|(name, _)| name).find_map(|name| name.strip_suffix(".grpc"))
+    }
+
+    /// Returns the name of the Consul cluster that the node's proxies use, unless that is the default one.
+    pub fn named_cluster(&self) -> Option<&str> {
+        self.mesh_cluster()?.strip_prefix("consul.")
+    }
+
+    /// Returns the version of the Consul that the node's proxies use, as Nomad last saw it.
+    pub fn consul_version(&self) -> &str {
+        self.attribute(&format!("{}.version", self.mesh_cluster().unwrap_or("consul"))).unwrap_or_default()
+    }
+
+    /// Returns the datacenter and the name of the node's agent in the default Consul cluster.
+    pub fn consul_node(&self) -> Option<(&str, &str)> {
+        self.attribute("consul.datacenter").zip(self.attribute("unique.consul.name"))
+    }
+
+    pub fn nomad_version(&self) -> &str {
+        self.attribute("nomad.version").unwrap_or_default()
     }
 
     pub fn platform(&self) -> Result<Platform, Invalid> {
@@ -117,11 +185,21 @@ pub struct NodeMeta {
     pub configured: BTreeMap<String, String>,
 }
 
+impl NodeMeta {
+    pub fn effective(&self, key: &str) -> Option<&String> {
+        self.dynamic.get(key).map_or(self.configured.get(key), Option::as_ref)
+    }
+}
+
 pub struct AgentSettings {
     /// Only an agent that is a client has a node id.
     pub node_id: Option<String>,
     /// This is the Docker driver's pause image, unless it is the default.
     pub infra_image: Option<String>,
+    /// The agent has a token of its own for the default Consul cluster.
+    pub has_consul_token: bool,
+    /// Services log in to Consul through this method, and tasks through the next. They are empty before 1.7.
+    pub auth_methods: [String; 2],
 }
 
 impl Nomad {
@@ -166,7 +244,12 @@ impl Nomad {
         let mut plugins = agent["config"]["Plugins"].as_array().into_iter().flatten();
         let docker = plugins.find(|plugin| plugin["Name"] == "docker");
         let image = docker.and_then(|docker| docker["Config"]["infra_image"].as_str());
+        let mut clusters = agent["config"]["Consuls"].as_array().into_iter().flatten();
+        let consul = clusters.find(|cluster| cluster["Name"] == "default").unwrap_or(&agent["config"]["Consul"]);
+        let text = |key| consul[key].as_str().unwrap_or_default().to_owned();
         Ok(AgentSettings {
+            has_consul_token: !text("Token").is_empty(),
+            auth_methods: ["ServiceIdentityAuthMethod", "TaskIdentityAuthMethod"].map(text),
             node_id: agent["stats"]["client"]["node_id"].as_str().map(Into::into),
             infra_image: image.map(Into::into),
         })

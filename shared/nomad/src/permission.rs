@@ -11,6 +11,8 @@ pub enum Permission {
     WriteNodes,
     /// This names a capability and then its namespace.
     In(&'static str, String),
+    /// This allows submitting a CSI plugin's job in the namespace, and so any other job too.
+    StartPlugins(String),
 }
 
 impl Permission {
@@ -24,6 +26,10 @@ impl Permission {
             Self::In(capability, namespace) => {
                 format!(r#"namespace {} {{ capabilities = ["{capability}"] }}"#, serde_json::json!(namespace))
             }
+            Self::StartPlugins(namespace) => {
+                let capabilities = r#"["submit-job", "csi-register-plugin"]"#;
+                format!("namespace {} {{ capabilities = {capabilities} }}", serde_json::json!(namespace))
+            }
         }
     }
 }
@@ -35,6 +41,9 @@ impl fmt::Display for Permission {
             Self::ReadNodes => f.write_str("node:read"),
             Self::WriteNodes => f.write_str("node:write"),
             Self::In(capability, namespace) => write!(f, "{capability} in the namespace {}", quote(namespace)),
+            Self::StartPlugins(namespace) => {
+                write!(f, "submit-job or csi-register-plugin in the namespace {}", quote(namespace))
+            }
         }
     }
 }

@@ -1,21 +1,19 @@
 //! What the audit says when it cannot see.
 
-use pillion_local::provision::NOMAD;
-use pillion_tests::{Authority, Fault, NomadAgent, Registry, World, assert_has, eventually, skip_unless};
+use pillion_tests::{Authority, Fault, NomadAgent, Registry, World, assert_has};
 use serde_json::json;
 
 use super::*;
 
-#[tokio::test]
-async fn what_could_not_be_checked_is_listed_with_the_permission_that_it_takes() {
-    if NomadAgent::is_lacking() {
+async fn what_could_not_be_checked_is_listed_with_the_permission_that_it_takes(version: NomadVersion) {
+    let world = World::with_acls().await;
+    if lacks_gateways(version, &world) {
         return;
     }
-    let world = World::with_acls().await;
     let registry = Registry::start(&world).await;
     let [first, _] = newest_envoys(&world).await;
     push_good(&registry, &format!("{ENVOY}:v{first}")).await;
-    let mut nomad = agent_with_images(&world, &registry, "pc").await;
+    let mut nomad = agent_with_images(version, &world, &registry, "pc").await;
     nomad.start().await;
     nomad.post("namespace/shop", &json!({"Name": "shop"})).await;
     let mut job = gateway("edge", "edge", 0, &listener(5432, "tcp", "db"), None);
@@ -47,7 +45,10 @@ async fn what_could_not_be_checked_is_listed_with_the_permission_that_it_takes()
     ] {
         assert_has(words_on(&unchecked, subject), words);
     }
-    assert_has(audit(&narrow, of_consul, "--allow-unchecked").await.exits(0).out, "unchecked  pause-images  all nodes");
+    assert_has(
+        audit(&narrow, of_consul, "--allow-unchecked").await.exits(0).out,
+        "unchecked  pause-images   all nodes",
+    );
     assert_eq!(
         outline(&gaps(&whole, of_consul, "-o json --namespace default").await),
         lines("ingress Unsupported entry edge")
@@ -73,20 +74,16 @@ async fn what_could_not_be_checked_is_listed_with_the_permission_that_it_takes()
     nomad.proxy.set(Fault::Cut);
     audit(&whole, of_consul, "--allow-unchecked").await.exits(1);
     let unchecked = outline(&gaps(&whole, of_consul, "-o json").await);
-    assert_eq!(unchecked.iter().filter(|line| line.ends_with("NomadUnreachable Nomad")).count(), 5, "{unchecked:?}");
+    assert_eq!(unchecked.iter().filter(|line| line.ends_with("NomadUnreachable Nomad")).count(), 9, "{unchecked:?}");
 }
 
-#[tokio::test]
-async fn nomads_own_variables_set_up_tls_and_each_mistake_is_named() {
-    if skip_unless(NOMAD.find().is_ok(), "Nomad, or micromamba") {
-        return;
-    }
+async fn nomads_own_variables_set_up_tls_and_each_mistake_is_named(version: NomadVersion) {
     let world = World::with_consul().await;
     let ca = Authority::new(&world.path("ca.pem"));
     Authority::new(&world.path("other.pem"));
     ca.issue(&world.path("server"), "server.global.nomad", 2100);
     ca.issue(&world.path("cli"), "cli.global.nomad", 2100);
-    let mut nomad = NomadAgent::new(&world, "server").await;
+    let mut nomad = NomadAgent::new(version, &world, "server").await;
     (nomad.config["client"]["enabled"], nomad.config["acl"]["enabled"]) = (false.into(), false.into());
     nomad.config["tls"] = json!({
         "http": true, "verify_https_client": true,
@@ -104,9 +101,11 @@ async fn nomads_own_variables_set_up_tls_and_each_mistake_is_named() {
         command.env("NOMAD_CLIENT_CERT", "cli.pem").env("NOMAD_CLIENT_KEY", "cli.key").envs(changes.iter().copied());
         run(command, b"").await
     };
-    eventually("a clean audit", async || Some(audit(&[]).await).filter(|run| run.code != Some(0)).map_or(Ok(()), Err))
-        .await;
+    until_clean(async || audit(&[]).await).await;
     audit(&[("NOMAD_CACERT", ""), ("NOMAD_SKIP_VERIFY", "1")]).await.exits(0);
+    ca.issue_expiring(&world.path("ending"), "cli.global.nomad");
+    let ending = audit(&[("NOMAD_CLIENT_CERT", "ending.pem"), ("NOMAD_CLIENT_KEY", "ending.key")]).await.exits(1);
+    assert_has(ending.out, "CertificateExpiring: ");
     let consul = format!("http://{}", world.consul.address);
     for (changes, cause, fix) in [
         (&[("NOMAD_CACERT", "other.pem")][..], "CertificateUntrusted: Nomad's certificate", "`NOMAD_CACERT`"),
@@ -123,3 +122,8 @@ async fn nomads_own_variables_set_up_tls_and_each_mistake_is_named() {
     let refused = audit(&[("NOMAD_ADDR", "https://me:hunter2@127.0.0.1:1")]).await.exits(2);
     assert!(refused.err.contains("NOMAD_HTTP_AUTH") && !refused.err.contains("hunter2"));
 }
+
+on_both_nomads!(
+    what_could_not_be_checked_is_listed_with_the_permission_that_it_takes,
+    nomads_own_variables_set_up_tls_and_each_mistake_is_named,
+);

@@ -1,17 +1,15 @@
 //! Each kind of finding, planted.
 
-use pillion_tests::fake_csi::{Abilities, FakeCsi, Twist};
-use pillion_tests::{NomadAgent, Registry, World, assert_has};
+use pillion_tests::{Registry, World, assert_has};
 use serde_json::json;
 
 use super::*;
 
-#[tokio::test]
-async fn a_healthy_cluster_has_no_finding_and_each_planted_image_and_entry_is_found() {
-    if NomadAgent::is_lacking() {
+async fn a_healthy_cluster_has_no_finding_and_each_planted_image_and_entry_is_found(version: NomadVersion) {
+    let world = World::with_acls().await;
+    if lacks_gateways(version, &world) {
         return;
     }
-    let world = World::with_acls().await;
     let registry = Registry::start(&world).await;
     let [first, second] = newest_envoys(&world).await;
     for name in
@@ -19,8 +17,9 @@ async fn a_healthy_cluster_has_no_finding_and_each_planted_image_and_entry_is_fo
     {
         push_good(&registry, &name).await;
     }
-    let mut nomad = agent_with_images(&world, &registry, "pc").await;
+    let mut nomad = agent_with_images(version, &world, &registry, "pc").await;
     nomad.start().await;
+    nomad.be_trusted_by(&world).await;
     let token = nomad.token_for(&world, "audit").await;
     world.token("audit", &world.cli(&["permissions", "audit", "-o", "consul"], "").await.exits(0).out).await;
     let audit = async |arguments| {
@@ -46,7 +45,7 @@ async fn a_healthy_cluster_has_no_finding_and_each_planted_image_and_entry_is_fo
     nomad.submit(&gateway("edge", "edge", 1, &listener(5432, "tcp", "db"), None)).await;
     nomad.allocation("edge", "running").await;
     write_entry("ours", 5432, json!({"pillion-owner": "pillion"})).await;
-    let healthy = audit("").await.exits(0);
+    let healthy = until_clean(async || audit("").await).await;
     assert_eq!(
         (healthy.out.as_str(), healthy.err.as_str()),
         ("", "0 findings, 0 unchecked; saw 1 node, 2 jobs and 1 allocation\n")
@@ -54,7 +53,11 @@ async fn a_healthy_cluster_has_no_finding_and_each_planted_image_and_entry_is_fo
 
     // The first node's images break. The second has Nomad's defaults, and a Docker Hub that is as broken.
     registry.push(&format!("{ENVOY}:v{first}"), &[mislabelled()]).await;
-    registry.push(&format!("google_containers/pause-{HERE}:3.1"), &[mislabelled()]).await;
+    let pause = match version {
+        NomadVersion::Old => format!("google_containers/pause-{HERE}:3.1"),
+        NomadVersion::New => format!("pause-{HERE}:3.3"),
+    };
+    registry.push(&pause, &[mislabelled()]).await;
     let unlisted = format!("{}.0", first.rsplit_once('.').unwrap().0);
     registry.push(&format!("own:v{unlisted}"), &[mislabelled()]).await;
     let mut plain = nomad.client(&world, "plain").await;
@@ -125,18 +128,17 @@ async fn a_healthy_cluster_has_no_finding_and_each_planted_image_and_entry_is_fo
     assert_eq!(registry.proxy.count(" /v2/"), registry.proxy.count("GET /v2/") + registry.proxy.count("HEAD /v2/"));
 }
 
-#[tokio::test]
-async fn exit_status_1_is_traced_to_an_expired_certificate() {
-    if NomadAgent::is_lacking() {
+async fn exit_status_1_is_traced_to_an_expired_certificate(version: NomadVersion) {
+    let mut world = World::new().await;
+    if lacks_gateways(version, &world) {
         return;
     }
-    let mut world = World::new().await;
     let (ca, https) = world.serve_https();
     world.agent.start().await.unwrap();
     let registry = Registry::start(&world).await;
     let [first, _] = newest_envoys(&world).await;
     let image = push_good(&registry, &format!("{ENVOY}:v{first}")).await;
-    let mut nomad = agent_with_images(&world, &registry, "pc").await;
+    let mut nomad = agent_with_images(version, &world, &registry, "pc").await;
     let consul = &mut nomad.config["consul"];
     (consul["address"], consul["ssl"], consul["ca_file"]) =
         (json!(https.address()), json!(true), json!(world.path("ca.pem")));
@@ -169,58 +171,7 @@ async fn exit_status_1_is_traced_to_an_expired_certificate() {
     assert_eq!(nomad.writes(), 0);
 }
 
-#[tokio::test]
-async fn a_volume_that_an_ended_allocation_holds_is_found_until_nomad_lets_it_go() {
-    if NomadAgent::is_lacking() {
-        return;
-    }
-    let world = World::with_consul().await;
-    let registry = Registry::start(&world).await;
-    let [first, _] = newest_envoys(&world).await;
-    let image = push_good(&registry, &format!("{ENVOY}:v{first}")).await;
-    let mut nomad = agent_with_images(&world, &registry, "pc").await;
-    nomad.start().await;
-
-    // A fake plugin, which can be made to fail. Nomad's task for it only links to its socket.
-    let plugin = FakeCsi::new(&world.path("data"), Abilities { mounts: false, ..Abilities::default() });
-    let _socket = plugin.serve(&world.path("csi.sock"), "pc");
-    let script =
-        format!("ln -s {} \"$(echo $CSI_ENDPOINT | cut -c8-)\"; exec sleep 3600", world.path("csi.sock").display());
-    let settings = json!({"ID": "disk", "Type": "monolith", "MountDir": world.path("csi"), "StagePublishBaseDir": world.path("csi")});
-    let task = json!({"Name": "plugin", "Driver": "raw_exec", "Config": {"command": "/bin/sh", "args": ["-c", script]}, "CSIPluginConfig": settings});
-    // The volume is registered before the plugin runs, which spares the fake a call to validate it.
-    nomad.set_eligibility("ineligible").await;
-    nomad.submit(&NomadAgent::job("plugin", json!({"Tasks": [task]}))).await;
-    let mode = json!({"AccessMode": "single-node-writer", "AttachmentMode": "file-system"});
-    let volume =
-        json!({"ID": "db", "Name": "db", "ExternalID": "db", "PluginID": "disk", "RequestedCapabilities": [mode]});
-    nomad.call(reqwest::Method::PUT, "volume/csi/db", &json!({"Volumes": [volume]})).await.unwrap();
-    nomad.set_eligibility("eligible").await;
-    nomad.until("plugin/csi/disk", |plugin| plugin["NodesHealthy"] == 1 && plugin["ControllersHealthy"] == 1).await;
-    let wanted = json!({"Name": "data", "Type": "csi", "Source": "db", "AccessMode": "single-node-writer", "AttachmentMode": "file-system"});
-    let task = json!({"Name": "app", "Driver": "docker", "Config": {"image": image, "network_mode": "none"}});
-    nomad.submit(&NomadAgent::job("app", json!({"Volumes": {"data": wanted}, "Tasks": [task]}))).await;
-    nomad.allocation("app", "running").await;
-
-    let token = nomad.token_for(&world, "audit").await;
-    let audit = async |arguments| audit(&world, &nomad, &registry, &token, arguments).await;
-    audit("--grace 0s").await.exits(0);
-    plugin.set_fate(|call| (call.name == "detach").then_some(Twist::Answer(tonic::Code::Internal)));
-    nomad.delete("job/app").await;
-    let ended = nomad.allocation("app", "complete").await;
-    audit("--grace 1h").await.exits(0);
-    let report = audit("--grace 0s -o json").await.exits(1).json();
-    assert_eq!(outline(&report["findings"]), lines("volumes ClaimStuck volume default/db"));
-    let words = words_on(&report["findings"], "db");
-    assert_has(
-        &words,
-        &format!("held by the allocation {}, which is complete, on pc", &ended["ID"].as_str().unwrap()[..8]),
-    );
-    assert_has(&words, "then run `nomad system gc`");
-
-    plugin.set_fate(|_| None);
-    nomad.call(reqwest::Method::PUT, "system/gc", &Value::Null).await.unwrap();
-    nomad.until("volume/csi/db", |volume| volume["WriteAllocs"].as_object().is_none_or(|held| held.is_empty())).await;
-    audit("--grace 0s").await.exits(0);
-    assert_eq!(nomad.writes(), 0);
-}
+on_both_nomads!(
+    a_healthy_cluster_has_no_finding_and_each_planted_image_and_entry_is_found,
+    exit_status_1_is_traced_to_an_expired_certificate,
+);

@@ -1,6 +1,6 @@
 //! `pillion-nomad`, with the least permissions on NATS and Nomad.
 
-use pillion_local::provision::{CNI_PLUGINS, CONSUL_OLD};
+use pillion_local::provision::CONSUL_OLD;
 use pillion_stack::docker::docker;
 use pillion_tests::{Fault, NomadAgent, Registry, Service, World, assert_has, program, until};
 use serde_json::json;
@@ -61,16 +61,10 @@ async fn sidecar_of(nomad: &NomadAgent, id: &str, own_image: Option<&str>, statu
         .filter(|image| !image.is_empty())
 }
 
-#[tokio::test]
-async fn a_connect_job_gets_the_good_image_after_a_pin_and_undo_restores_the_template() {
-    if NomadAgent::is_lacking() {
-        return;
-    }
+async fn a_connect_job_gets_the_good_image_after_a_pin_and_undo_restores_the_template(version: NomadVersion) {
     let (world, registry, _resolver, good) = world_with_a_resolver().await;
-    let mut nomad = agent_with_images(&world, &registry, "Pc.test").await;
-    let client = &mut nomad.config["client"];
-    (client["cni_path"], client["bridge_network_name"], client["bridge_network_subnet"]) =
-        (json!(program(&CNI_PLUGINS)), json!("pillion-nomad"), json!("172.26.200.0/24"));
+    let mut nomad = agent_with_images(version, &world, &registry, "Pc.test").await;
+    nomad.allow_bridges();
     nomad.start().await;
     let before = nomad.meta().await;
     assert_eq!(sidecar_of(&nomad, "before", None, "failed").await, None);
@@ -106,8 +100,14 @@ async fn a_connect_job_gets_the_good_image_after_a_pin_and_undo_restores_the_tem
     nomad
         .until(&format!("node/{}", nomad.id), |node| node["Meta"][SIDECAR] == good && node["Meta"][GATEWAY] == good)
         .await;
-    audit(&world, &nomad, &registry, &nomad.token_for(&world, "audit").await, "").await.exits(0);
+    nomad.delete("job/before").await;
+    let reader = nomad.token_for(&world, "audit").await;
+    until_clean(async || audit(&world, &nomad, &registry, &reader, "").await).await;
 
+    let too_soon = run(bridge(&world, &nomad, &token, "undo").command(), b"").await.exits(1);
+    assert_has(too_soon.err, "is running, and has pinned Pc.test again");
+    until_meta(&nomad, SIDECAR, &good).await;
+    until_meta(&nomad, GATEWAY, &good).await;
     stop(pinner).await;
     assert_has(
         run(bridge(&world, &nomad, &token, "undo --dry-run").command(), b"").await.exits(0).err,
@@ -121,13 +121,9 @@ async fn a_connect_job_gets_the_good_image_after_a_pin_and_undo_restores_the_tem
     assert_eq!((nomad.writes(), nomad.proxy.count(":null"), world.violations()), (writes, 0, vec![]));
 }
 
-#[tokio::test]
-async fn a_pin_outranks_an_older_answer_that_comes_back_with_nats() {
-    if NomadAgent::is_lacking() {
-        return;
-    }
+async fn a_pin_outranks_an_older_answer_that_comes_back_with_nats(version: NomadVersion) {
     let (mut world, registry, mut resolver, older) = world_with_a_resolver().await;
-    let mut nomad = agent_with_images(&world, &registry, "pc").await;
+    let mut nomad = agent_with_images(version, &world, &registry, "pc").await;
     nomad.start().await;
     let (template, token) = (nomad.meta().await["Meta"][SIDECAR].take(), nomad.token_for(&world, "nomad --pin").await);
     let mut pinner = bridge(&world, &nomad, &token, "--pin").up().await;
@@ -187,16 +183,13 @@ async fn stop(mut service: Service) {
     service.stop().await;
 }
 
-#[tokio::test]
-async fn pins_follow_each_nodes_own_consul_and_template_within_the_filter() {
-    if NomadAgent::is_lacking() {
-        return;
-    }
+async fn pins_follow_each_nodes_own_consul_and_template_within_the_filter(version: NomadVersion) {
     let (mut world, registry, _resolver, good) = world_with_a_resolver().await;
-    let mut nomad = NomadAgent::new(&world, "outside").await;
+    let mut nomad = NomadAgent::new(version, &world, "outside").await;
     nomad.start().await;
     // The canary has an older Consul of its own, a template for sidecars, and a fixed image for gateways.
     let mut consul = pillion_local::ConsulAgent::new(&program(&CONSUL_OLD), world.directory()).unwrap();
+    consul.config["node_name"] = "canary".into();
     consul.start().await.unwrap();
     let template = format!("{}/own-${{attr.cpu.arch}}:${{NOMAD_envoy_version}}", registry.host());
     let [first, second] = newest_envoys(&world).await;
@@ -211,17 +204,26 @@ async fn pins_follow_each_nodes_own_consul_and_template_within_the_filter() {
     let arguments = "--pin --only node.unique.name=canary";
     let mut blind = bridge(&world, &nomad, &nomad.token_for(&world, "nomad").await, arguments);
     blind.start();
-    let version = world.consul.get("agent/self").await["Config"]["Version"].take();
-    let unknown = format!("Consul `1.7.3` are not known: the agent that was asked is {}", version.as_str().unwrap());
+    let asked = world.consul.get("agent/self").await["Config"]["Version"].take();
+    let unknown = match version {
+        NomadVersion::Old => {
+            format!("Consul `1.7.3` are not known: the agent that was asked is {}", asked.as_str().unwrap())
+        }
+        NomadVersion::New => "reads its Consul's version only once".into(),
+    };
     until("the unknown versions", async || blind.log().contains(&unknown)).await;
     blind.stop().await;
     let mut weak = blind.with("PILLION_ENVOY_VERSIONS", "1.7.3=1.10.0");
+    if version == NomadVersion::New {
+        weak.set("PILLION_NODE_CONSUL_ADDR", "{meta.consul}");
+    }
     weak.start();
     until("the denial", async || weak.get("/readyz").await.is_some_and(|(_, body)| body.contains("lacks node:write")))
         .await;
     weak.stop().await;
     // From here on, its own agent is no help.
     world.to_consul.set(Fault::Cut);
+    nomad.set_meta(json!({"consul": world.agent.address()})).await;
     let token = nomad.token_for(&world, "nomad --pin").await;
     let pinner = weak.with("NOMAD_TOKEN", &token).with("PILLION_NODE_CONSUL_ADDR", "{meta.consul}").up().await;
     until_meta(&canary, SIDECAR, &older).await;
@@ -231,7 +233,10 @@ async fn pins_follow_each_nodes_own_consul_and_template_within_the_filter() {
     until_meta(&canary, SIDECAR, &newer).await;
     until_count(&pinner, "fixed", 1).await;
     until_count(&pinner, "unpinned", 2).await;
-    assert_eq!((&canary.meta().await["Meta"][GATEWAY], &nomad.meta().await["Dynamic"]), (&json!(fixed), &json!({})));
+    assert_eq!(
+        (&canary.meta().await["Meta"][GATEWAY], &nomad.meta().await["Dynamic"]),
+        (&json!(fixed), &json!({"consul": world.agent.address()}))
+    );
 
     // A pin outlasts a loss of NATS's data.
     world.empty_nats().await;
@@ -272,3 +277,9 @@ async fn pins_follow_each_nodes_own_consul_and_template_within_the_filter() {
     world.bus.status_where(&key(&canary), |status| status["state"] == "deleted").await;
     assert_eq!(world.bus.status(&key(&nomad)).await.unwrap()["state"], "ready");
 }
+
+on_both_nomads!(
+    a_connect_job_gets_the_good_image_after_a_pin_and_undo_restores_the_template,
+    a_pin_outranks_an_older_answer_that_comes_back_with_nats,
+    pins_follow_each_nodes_own_consul_and_template_within_the_filter,
+);

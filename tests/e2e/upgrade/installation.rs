@@ -7,7 +7,7 @@ use futures::future::join_all;
 use pillion_local::ConsulAgent;
 use pillion_local::provision::CONSUL;
 use pillion_tests::images::{Image, Layer, elf};
-use pillion_tests::{NomadAgent, Registry, Service, World, program, run, until};
+use pillion_tests::{NomadAgent, NomadVersion, Registry, Service, World, program, run, until};
 use serde_json::{Value, json};
 
 const NOMAD_NODE: &str = "11111111-2222-4333-8444-555555555555";
@@ -43,7 +43,7 @@ impl Installation {
         let registry = Registry::start(&world).await;
         let image = Image::of(&format!("linux/{HERE}"), [envoy_layer()]);
         registry.push(&format!("envoyproxy/envoy:v{}", world.envoy_versions().await[0]), &[image]).await;
-        let mut nomad = NomadAgent::new(&world, "n1").await;
+        let mut nomad = NomadAgent::new(NomadVersion::Old, &world, "n1").await;
         nomad.config["consul"]["grpc_address"] = format!("127.0.0.1:{}", world.agent.config["ports"]["grpc"]).into();
         nomad.config["server"]["raft_multiplier"] = 1.into();
         nomad.set_id(NOMAD_NODE);

@@ -49,6 +49,13 @@ pub const NOMAD: Dependency = Dependency {
     sources: &[Source::Conda { name: "nomad", specs: &["nomad=1.6.3"], path: "bin/nomad" }],
 };
 
+pub const NOMAD_NEWEST: Dependency = Dependency {
+    description: "Nomad 1.11.3",
+    variable: "PILLION_NOMAD_NEWEST",
+    on_path: None,
+    sources: &[Source::Conda { name: "nomad", specs: &["nomad=1.11.3"], path: "bin/nomad" }],
+};
+
 /// This is a directory for Nomad's `cni_path`.
 pub const CNI_PLUGINS: Dependency = Dependency {
     description: "a directory with the reference CNI plugins",
