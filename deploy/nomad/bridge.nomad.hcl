@@ -20,6 +20,11 @@ variable "consul_address" {
   default     = "127.0.0.1:8500"
 }
 
+variable "node_pool" {
+  description = "The pool of the clients to run on; `all` for any"
+  default     = "default"
+}
+
 variable "config_dir" {
   description = "On the host: credentials/nomad/"
   default     = "/etc/pillion"
@@ -58,6 +63,8 @@ variable "cpu" {
 }
 
 job "pillion-nomad" {
+  node_pool = var.node_pool
+
   dynamic "constraint" {
     for_each = compact([var.node_class])
 

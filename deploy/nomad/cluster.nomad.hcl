@@ -20,6 +20,11 @@ variable "consul_address" {
   default     = "127.0.0.1:8500"
 }
 
+variable "node_pool" {
+  description = "The pool of the clients to run on; `all` for any"
+  default     = "default"
+}
+
 variable "config_dir" {
   description = "On the host: credentials/<role>/, and the secrets/ that specs may name"
   default     = "/etc/pillion"
@@ -28,6 +33,23 @@ variable "config_dir" {
 variable "node_class" {
   description = "The class of the clients that hold these services' credentials; with none, any client"
   default     = ""
+}
+
+variable "mirrors" {
+  description = "Registries to read in place of others, as in docker.io=mirror.example/hub"
+  type        = list(string)
+  default     = []
+}
+
+variable "registry_logins" {
+  description = "On the host: a Docker config.json that the user 65532 can read"
+  default     = ""
+}
+
+variable "resolver_arguments" {
+  description = "More flags for the resolver, such as --plain-http"
+  type        = list(string)
+  default     = []
 }
 
 variable "consul_datacenter" {
@@ -63,6 +85,10 @@ variable "cpu" {
 }
 
 locals {
+  # Nomad's API and web interface do not allow `dirname` and `basename`.
+  socket_dir  = regex_replace(var.csi_socket, "/[^/]*$", "")
+  socket_name = regex_replace(var.csi_socket, "^.*/", "")
+
   environment = {
     NATS_URL               = var.nats_url
     NATS_CA                = "/run/credentials/ca.pem"
@@ -74,19 +100,30 @@ locals {
   }
 
   services = {
-    resolver = { count = 2, image = "pillion-resolver", args = [], volumes = [] }
-    ingress  = { count = 2, image = "pillion-ingress", args = ["--datacenter", var.consul_datacenter], volumes = [] }
-    monitor  = { count = 1, image = "pillion-monitor", args = [], volumes = [] }
+    resolver = {
+      count = 2
+      image = "pillion-resolver"
+      args = concat(
+        [for mirror in var.mirrors : "--mirror=${mirror}"],
+        [for file in compact([var.registry_logins]) : "--docker-config=/run/registry-logins.json"],
+        var.resolver_arguments,
+      )
+      volumes = [for file in compact([var.registry_logins]) : "${file}:/run/registry-logins.json:ro"]
+    }
+    ingress = { count = 2, image = "pillion-ingress", args = ["--datacenter", var.consul_datacenter], volumes = [] }
+    monitor = { count = 1, image = "pillion-monitor", args = [], volumes = [] }
     csi-controller = {
       count   = 2
       image   = "pillion-csi"
-      args    = ["controller", "--plugin", "${var.csi_plugin}=unix:///run/csi/${basename(var.csi_socket)}"]
-      volumes = ["${dirname(var.csi_socket)}:/run/csi:ro"]
+      args    = ["controller", "--plugin", "${var.csi_plugin}=unix:///run/csi/${local.socket_name}"]
+      volumes = ["${local.socket_dir}:/run/csi:ro"]
     }
   }
 }
 
 job "pillion" {
+  node_pool = var.node_pool
+
   # One at a time, so that a standby is there to take the lease.
   update {
     max_parallel = 1

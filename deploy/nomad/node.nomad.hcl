@@ -1,4 +1,4 @@
-# pillion's node services, on every client. Docker's driver needs `volumes { enabled = true }`.
+# pillion's node services, on every client of a pool. Docker's driver needs `volumes { enabled = true }`.
 
 variable "image_prefix" {
   description = "What stands before pillion-<service>, such as a registry and a slash"
@@ -18,6 +18,11 @@ variable "nats_url" {
 variable "consul_address" {
   description = "The agent on each node"
   default     = "127.0.0.1:8500"
+}
+
+variable "node_pool" {
+  description = "The pool of the clients to run on; `all` for any"
+  default     = "default"
 }
 
 variable "config_dir" {
@@ -63,6 +68,10 @@ variable "share_token" {
 }
 
 locals {
+  # Nomad's API and web interface do not allow `dirname` and `basename`.
+  socket_dir  = regex_replace(var.csi_socket, "/[^/]*$", "")
+  socket_name = regex_replace(var.csi_socket, "^.*/", "")
+
   environment = {
     NATS_URL               = var.nats_url
     NATS_CA                = "/run/credentials/ca.pem"
@@ -83,14 +92,15 @@ locals {
     csi-node = {
       user    = "0:0"
       image   = "pillion-csi"
-      args    = ["node", "--plugin", "${var.csi_plugin}=unix:///run/csi/${basename(var.csi_socket)}"]
-      volumes = [local.state, "${dirname(var.csi_socket)}:/run/csi:ro"]
+      args    = ["node", "--plugin", "${var.csi_plugin}=unix:///run/csi/${local.socket_name}"]
+      volumes = [local.state, "${local.socket_dir}:/run/csi:ro"]
     }
   }
 }
 
 job "pillion-node" {
-  type = "system"
+  node_pool = var.node_pool
+  type      = "system"
 
   dynamic "group" {
     for_each = { for role, service in local.services : role => service if role != "csi-node" || var.csi_plugin != "" }

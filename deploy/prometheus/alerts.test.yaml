@@ -53,3 +53,32 @@ tests:
             exp_annotations:
               summary: A Nomad node has no Envoy image that is known to run
               action: See pillion-nomad's log, or run pillion audit
+  - interval: 5m
+    input_series:
+      - {series: 'pillion_audit_last_run_timestamp_seconds{instance="before"}', values: 0x40}
+      - {series: 'pillion_audit_findings{instance="before", check="volumes"}', values: 1x40}
+      - {series: 'pillion_audit_last_run_timestamp_seconds{instance="now"}', values: 1+300x9 2701x40}
+      - {series: 'pillion_audit_findings{instance="now", check="volumes"}', values: 0x40}
+      - {series: 'pillion_audit_findings{instance="now", check="jobs"}', values: 2x40}
+      - {series: 'pillion_audit_unchecked{instance="now", check="jobs"}', values: 1x40}
+    alert_rule_test:
+      - {eval_time: 15m, alertname: PillionAuditFinding}
+      - eval_time: 25m
+        alertname: PillionAuditFinding
+        exp_alerts:
+          - exp_labels: {severity: ticket, check: jobs}
+            exp_annotations: {summary: "The audit's check jobs keeps finding something", action: pillion audit --fix --dry-run}
+      - {eval_time: 55m, alertname: PillionAuditUnchecked}
+      - eval_time: 65m
+        alertname: PillionAuditUnchecked
+        exp_alerts:
+          - exp_labels: {severity: ticket}
+            exp_annotations:
+              summary: The audit has not been able to check everything for an hour
+              action: See the log of the job pillion-audit's last run
+      - {eval_time: 160m, alertname: PillionAuditNotRunning}
+      - eval_time: 170m
+        alertname: PillionAuditNotRunning
+        exp_alerts:
+          - exp_labels: {severity: ticket}
+            exp_annotations: {summary: The audit has not ended for two hours, action: nomad job status pillion-audit}

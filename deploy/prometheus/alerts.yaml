@@ -47,3 +47,27 @@ groups:
         annotations:
           summary: A Nomad node has no Envoy image that is known to run
           action: See pillion-nomad's log, or run pillion audit
+
+      # The audit leaves its file on each client that it has run on, so only the newest counts.
+      - alert: PillionAuditFinding
+        expr: max by (check) (pillion_audit_findings and on (instance) topk(1, pillion_audit_last_run_timestamp_seconds)) > 0
+        for: 20m
+        labels: {severity: ticket}
+        annotations:
+          summary: "The audit's check {{ $labels.check }} keeps finding something"
+          action: pillion audit --fix --dry-run
+
+      - alert: PillionAuditUnchecked
+        expr: max(pillion_audit_unchecked and on (instance) topk(1, pillion_audit_last_run_timestamp_seconds)) > 0
+        for: 1h
+        labels: {severity: ticket}
+        annotations:
+          summary: The audit has not been able to check everything for an hour
+          action: See the log of the job pillion-audit's last run
+
+      - alert: PillionAuditNotRunning
+        expr: time() - max(pillion_audit_last_run_timestamp_seconds) > 7200
+        labels: {severity: ticket}
+        annotations:
+          summary: The audit has not ended for two hours
+          action: nomad job status pillion-audit

@@ -6,7 +6,9 @@ use pillion_local::provision::{ENVOY, NOMAD, PROMTOOL};
 use pillion_local::{Port, command};
 use pillion_stack::docker::{docker, import};
 use pillion_tests::subjects::{Csi, Form};
-use pillion_tests::{FakeAds, NomadAgent, Subject, World, assert_has, http, pillion, program, run, skip_unless, until};
+use pillion_tests::{
+    FakeAds, NomadAgent, NomadVersion, Subject, World, assert_has, http, pillion, program, run, skip_unless, until,
+};
 use serde_json::{Value, json};
 
 use crate::repository;
@@ -17,7 +19,7 @@ async fn nomad_validates_the_jobs() {
         return;
     }
     let world = World::new().await;
-    let mut server = NomadAgent::new(&world, "server").await;
+    let mut server = NomadAgent::new(NomadVersion::Old, &world, "server").await;
     (server.config["client"]["enabled"], server.config["acl"]["enabled"]) = (false.into(), false.into());
     let (url, agent) = (format!("http://{}", server.address()), server.launch());
     let leader = async || http(reqwest::Method::GET, &format!("{url}/v1/status/leader"), "", String::new()).await;
@@ -26,6 +28,7 @@ async fn nomad_validates_the_jobs() {
     for (job, sizes, [first, second]) in [
         ("cluster", [3, 4], ["csi_plugin=disk", "node_class=chosen"]),
         ("node", [2, 3], ["csi_plugin=disk", "node_name=chosen"]),
+        ("audit", [1, 1], ["node_pool=all", "registry_logins=/etc/chosen.json"]),
         ("bridge", [1, 1], ["pin=true", r#"only=["node.class=chosen"]"#]),
     ] {
         for (variables, groups) in [&[][..], &["-var", first, "-var", second]].into_iter().zip(sizes) {
@@ -92,6 +95,11 @@ async fn every_metric_in_the_rules_and_the_dashboard_is_served() {
     let words = text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
     let mut missing: BTreeSet<_> = words.filter(|word| word.starts_with("pillion_")).collect();
     assert!(missing.len() > 10);
+    let file = world.path("audit.prom");
+    world.cli(&["audit", "--nomad-addr", "127.0.0.1:1", "--metrics-file", file.to_str().unwrap()], "").await.exits(1);
+    let written = std::fs::read_to_string(file).unwrap();
+    assert_has(&written, "pillion_audit_unchecked{check=\"jobs\"} 1\n");
+    missing.retain(|name| !written.contains(&format!("\n{name}")));
     pillion_tests::eventually("every metric", async || {
         for service in csi.services.iter().chain(&others) {
             let (_, served) = service.get("/metrics").await.unwrap_or_default();
