@@ -33,6 +33,12 @@ impl Catalog {
         catalog
     }
 
+    /// Tells whether Nomad has registered a service of this name anywhere.
+    pub(crate) fn has_service(&self, name: &str) -> bool {
+        let mut instances = self.0.values().flatten().flat_map(|datacenter| datacenter.instances.values().flatten());
+        instances.any(|instance| instance.name().eq_ignore_ascii_case(name))
+    }
+
     /// Returns the datacenter that holds the node's services.
     pub(crate) fn of(&self, node: &Node) -> Result<&Datacenter, Fault> {
         let read = node.consul_node().and_then(|(datacenter, _)| self.0.get(datacenter));

@@ -188,7 +188,11 @@ impl Region {
                 .with_hint("Use the policy that `pillion permissions audit -o nomad` prints, or name one namespace with `--namespace`"),
             _ => fault,
         });
-        (visible, doubt)
+        let denial = self.nomad.denies_a_namespace().await.unwrap_or(false).then(|| {
+            Fault::stalled(Reason::NomadDenied, "a policy of Nomad's token denies a namespace, so its jobs are hidden")
+                .with_hint("Use a token without that rule, or name one namespace with `--namespace`")
+        });
+        (visible, doubt.or(denial))
     }
 
     async fn read_nodes(&mut self, report: &mut AuditReport) {

@@ -46,7 +46,8 @@ impl Audit {
     async fn survey(&self) -> (AuditReport, Inventory) {
         let mut report = AuditReport { skipped: self.skip.clone(), ..AuditReport::default() };
         let inventory = Inventory::read(&self.nomad, self.namespace.as_ref(), &mut report).await;
-        let needs_catalog = [Check::Jobs, Check::Upstreams, Check::Registrations].iter().any(|one| report.covers(*one));
+        let needs_catalog =
+            [Check::Jobs, Check::Upstreams, Check::Ingress, Check::Registrations].iter().any(|one| report.covers(*one));
         let catalog = if needs_catalog { Catalog::read(&self.consul, &inventory).await } else { Catalog::default() };
         if report.covers(Check::Jobs) {
             checks::jobs::check(self, &inventory, &catalog, &mut report).await;
@@ -65,7 +66,7 @@ impl Audit {
             checks::bootstraps::check(&inventory, &mut report).await;
         }
         if report.covers(Check::Ingress) {
-            checks::entries::check(&inventory, &self.consul, &mut report).await;
+            checks::entries::check(&inventory, &catalog, &self.consul, &mut report).await;
         }
         if report.covers(Check::Registrations) {
             checks::registrations::check(&inventory, &catalog, self.grace, &mut report).await;

@@ -246,7 +246,7 @@ reasons! {
         UpstreamDenied: "From `audit`: Consul's intentions deny a running sidecar one of its upstreams"
             => "Allow it with an intention, or remove the upstream",
         RegistrationLeftOver: "From `audit`: Consul still has services of an allocation that has ended or is gone, and may send them requests"
-            => "Run `pillion audit --fix`. The Nomad client's log says why it did not remove them, under `consul.sync`",
+            => "`pillion audit --fix` removes them, or says what to run. The Nomad client's log says why it left them, under `consul.sync`",
         BootstrapFailed: "From `audit`: Nomad could not make a proxy's bootstrap, for a cause that has no code of its own"
             => "Run `pillion doctor` on that node, with the Consul settings of Nomad's client",
         EntryUndeclared: "From `audit`: neither a job nor pillion declares this ingress entry. Nomad never deletes one"

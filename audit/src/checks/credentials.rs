@@ -15,14 +15,23 @@ use crate::Audit;
 use crate::inventory::{Inventory, Region};
 use crate::report::AuditReport;
 use crate::report::Check::Credentials;
-use crate::words::leading_id;
+use crate::words::{leading_id, shell_word};
 
 /// A token that lasts less is from a person's or a job's login, and is meant to run out.
 const LONG_LIVED: Duration = Duration::from_secs(10 * 3600);
 /// Nomad's and Consul's clocks may differ by this much.
 const CLOCK_SKEW: Duration = Duration::from_secs(60);
-const RESTART: &str =
-    "Replace the allocation with `nomad alloc stop ID`, since Nomad gets a token only when one starts";
+
+/// Nomad gets a token only when an allocation starts. It does not replace one of a system job by itself.
+fn how_to_replace(Allocation { namespace, job_id, job_type, .. }: &Allocation) -> String {
+    let flag = format!("-namespace {}", shell_word(namespace));
+    let then = if job_type.starts_with("sys") {
+        format!(", then `nomad job eval {flag} {}`", shell_word(job_id))
+    } else {
+        String::new()
+    };
+    format!("Replace the allocation: `nomad alloc stop {flag} ID`{then}")
+}
 
 pub(crate) async fn check(audit: &Audit, inventory: &Inventory, report: &mut AuditReport) {
     let now = Timestamp::from(SystemTime::now());
@@ -119,7 +128,8 @@ impl<'a> SidecarTokens<'a> {
                         && !self.made.contains_key(&(allocation.id.as_str(), task.name.as_str()))
                     {
                         let message = format!("the Consul token of its task {} is gone", quote(&task.name));
-                        let fault = Fault::stalled(Reason::TokenNotFound, message).with_hint(RESTART);
+                        let fault =
+                            Fault::stalled(Reason::TokenNotFound, message).with_hint(how_to_replace(allocation));
                         report.found(Credentials, &region.allocation_subject(allocation), &fault);
                     }
                 }
@@ -135,24 +145,23 @@ fn check_logins(service: &str, users: &[(&Region, &Allocation)], tokens: &[&Toke
     let starts =
         Vec::from_iter(users.iter().map(|(_, allocation)| Timestamp::from(allocation.created_at() - CLOCK_SKEW)));
     let held = assign(starts, tokens);
-    let fault = if held.len() < users.len() {
+    let (reason, message, advice) = if held.len() < users.len() {
         let (lacking, all) = (users.len() - held.len(), users.len());
         let message =
             format!("the Consul token of {lacking} of the {all} proxies of {} is gone or has expired", quote(service));
-        Fault::stalled(Reason::TokenNotFound, message)
-            .with_hint(format!("{RESTART}. Envoy's log shows which: it has `ACL not found`"))
+        (Reason::TokenNotFound, message, "Envoy's log shows which: it has `ACL not found`".into())
     } else {
         let ending = held.iter().filter(|token| token.warning(SystemTime::now().into()).is_some());
         let Some((end, method)) = ending.filter_map(|token| Some((token.expires?, &token.auth_method))).min() else {
             return;
         };
         let message = format!("a proxy of {} has a Consul token that expires on {end}", quote(service));
-        let hint = format!("Remove `MaxTokenTTL` from the auth method {}. {RESTART}", quote(method));
-        Fault::stalled(Reason::TokenExpiring, message).with_hint(hint)
+        (Reason::TokenExpiring, message, format!("Remove `MaxTokenTTL` from the auth method {}", quote(method)))
     };
-    users
-        .iter()
-        .for_each(|(region, allocation)| report.found(Credentials, &region.allocation_subject(allocation), &fault));
+    for (region, allocation) in users {
+        let fault = Fault::stalled(reason, &message).with_hint(format!("{advice}. {}", how_to_replace(allocation)));
+        report.found(Credentials, &region.allocation_subject(allocation), &fault);
+    }
 }
 
 /// Gives as many allocations as it can a token that was made after their start, and returns those tokens.

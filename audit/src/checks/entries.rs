@@ -11,7 +11,7 @@ use pillion_schemas::kinds::ingress::ENTRY_KIND;
 use pillion_schemas::text::quote;
 use pillion_schemas::{Fault, Reason};
 
-use crate::catalog::hides_services;
+use crate::catalog::{Catalog, hides_services};
 use crate::inventory::Inventory;
 use crate::repairs::Candidate;
 use crate::report::AuditReport;
@@ -73,7 +73,7 @@ async fn read(consul: &Consul, jobs_name_namespaces: bool) -> Result<ConsulEntri
     Ok(ConsulEntries { gateways: gateways.entries, defaults: defaults.entries, global, hidden, home })
 }
 
-pub(crate) async fn check(inventory: &Inventory, consul: &Consul, report: &mut AuditReport) {
+pub(crate) async fn check(inventory: &Inventory, catalog: &Catalog, consul: &Consul, report: &mut AuditReport) {
     let jobs = inventory.regions.iter().flat_map(|region| &region.jobs);
     let jobs_name_namespaces = jobs.flat_map(|job| job.ingress_entries()).any(|(_, namespace, _)| namespace.is_some());
     let stored = report.or_unchecked(&[Ingress], "all entries", read(consul, jobs_name_namespaces).await);
@@ -86,6 +86,8 @@ pub(crate) async fn check(inventory: &Inventory, consul: &Consul, report: &mut A
         let prefix = entry.tenancy.namespace.as_ref().map_or(String::new(), |namespace| format!("{namespace}/"));
         let subject = format!("entry {prefix}{}", entry.name);
         match (gateway.judge(whole.is_some()), &inventory.unseen_jobs) {
+            // An earlier version of its job still runs, as it does beside a canary.
+            (Some(fault), _) if fault.reason == Reason::EntryUndeclared && catalog.has_service(&entry.name) => {}
             (Some(fault), Some(unseen)) if fault.reason == Reason::EntryUndeclared => {
                 report.unchecked(&[Ingress], &subject, unseen)
             }
@@ -170,8 +172,12 @@ impl Gateway {
             (Some(stored), Some((job, declared))) => {
                 let shown =
                     |value: &serde_json::Value| if value.is_null() { "unset".into() } else { value.to_string() };
+                // A header may hold a secret, also where a whole listener or service differs.
                 let field =
-                    |Difference { path, before, after }| format!("{path} is {}, not {}", shown(&before), shown(&after));
+                    |Difference { path, before, after }| match format!("{path}{before}{after}").contains("Headers") {
+                        true => format!("{path} differs"),
+                        false => format!("{path} is {}, not {}", shown(&before), shown(&after)),
+                    };
                 // Neither `Meta` nor the case of the name is compared.
                 let declared = ConfigEntry { name: stored.name.clone(), meta: stored.meta.clone(), ..declared.clone() };
                 let fields = Vec::from_iter(differences(Some(stored), &declared).into_iter().map(field));

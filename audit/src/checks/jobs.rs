@@ -14,6 +14,7 @@ use crate::catalog::{Catalog, out_of_reach};
 use crate::inventory::{Inventory, Region, read_each};
 use crate::report::AuditReport;
 use crate::report::Check::{Bootstraps, Jobs};
+use crate::words::shell_word;
 
 pub(crate) async fn check(audit: &Audit, inventory: &Inventory, catalog: &Catalog, report: &mut AuditReport) {
     let auth_methods = inventory.near.as_ref().map(|agent| agent.auth_methods.clone()).unwrap_or_default();
@@ -52,7 +53,9 @@ pub(crate) async fn check(audit: &Audit, inventory: &Inventory, catalog: &Catalo
                     quote(&group.name),
                     group.count
                 );
-                Fault::stalled(Reason::JobNotPlaced, message)
+                let job = format!("-namespace {} {}", shell_word(&job.namespace), shell_word(&job.id));
+                let hint = format!("Run `nomad job eval {job}`. If it is still short, see `nomad job status {job}`");
+                Fault::stalled(Reason::JobNotPlaced, message).with_hint(hint)
             };
             match (failures.get(&group.name), shortfall) {
                 (Some(failure), _) => report.found(Jobs, &subject, &scheduling::explain(job, group, failure)),

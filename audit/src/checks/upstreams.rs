@@ -2,55 +2,72 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use pillion_consul::{Consul, Target};
-use pillion_nomad_api::Upstream;
+use pillion_consul::{CatalogInstance, Consul, Target};
 use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::text::quote;
 use pillion_schemas::{Fault, Reason};
+use serde::Deserialize;
 
 use crate::catalog::{Catalog, out_of_reach};
 use crate::inventory::{Inventory, read_each};
 use crate::report::AuditReport;
 use crate::report::Check::Upstreams;
-use crate::words::shell_word;
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct Upstream {
+    destination_name: String,
+    destination_namespace: String,
+    destination_partition: String,
+    destination_peer: String,
+    destination_type: String,
+    datacenter: String,
+}
 
 /// This is a service that sidecars send requests to.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Destination<'a> {
-    name: &'a str,
-    datacenter: &'a str,
+struct Destination {
+    name: String,
+    datacenter: String,
 }
 
 /// The key is the name of a calling service, and the value its jobs.
 type Callers<'a> = BTreeMap<&'a str, BTreeSet<String>>;
 
+/// Lists each calling service and its destinations as they are registered, where the job's variables are filled in.
+fn calls<'a>(sidecars: &'a [CatalogInstance], home: &str) -> impl Iterator<Item = (&'a str, Destination)> {
+    let of_sidecar = |sidecar: &'a CatalogInstance| {
+        let upstreams = Vec::<Upstream>::deserialize(&sidecar.service["Proxy"]["Upstreams"]).unwrap_or_default();
+        upstreams.into_iter().filter(is_plain).filter_map(|upstream| Some((sidecar.sidecar_of()?, upstream)))
+    };
+    sidecars.iter().flat_map(of_sidecar).map(move |(caller, Upstream { destination_name: name, datacenter, .. })| {
+        (caller, Destination { name, datacenter: if datacenter.is_empty() { home.into() } else { datacenter } })
+    })
+}
+
 pub(crate) async fn check(inventory: &Inventory, catalog: &Catalog, consul: &Consul, report: &mut AuditReport) {
     let mut destinations = BTreeMap::<_, Callers<'_>>::new();
     for region in &inventory.regions {
-        for (job, group) in region.mesh_groups() {
-            let running = region.allocations_of(job, group).into_iter().filter(|allocation| allocation.is_running());
-            let nodes = running.filter_map(|allocation| region.nodes.get(&allocation.node_id));
-            let places =
-                BTreeMap::from_iter(nodes.map(|node| (node.consul_node().map_or("", |(place, _)| place), node)));
-            let pairs =
-                group.services.iter().flat_map(|service| service.upstreams().iter().map(move |one| (service, one)));
-            for (service, upstream) in
-                pairs.filter(|(_, upstream)| is_plain(upstream) && group.consul_namespace().is_none())
+        for (job, group) in region.mesh_groups().filter(|(_, group)| group.consul_namespace().is_none()) {
+            let subject = region.job_subject(job);
+            let is_in_reach = group.services.iter().all(|service| service.is_in_default_cluster());
+            for allocation in region.allocations_of(job, group).into_iter().filter(|allocation| allocation.is_running())
             {
-                for (home, node) in &places {
-                    let subject = region.job_subject(job);
-                    // What the token cannot see would look as if it were down.
-                    let seen = if service.is_in_default_cluster() { catalog.of(node) } else { Err(out_of_reach()) };
-                    if report.or_unchecked(&[Upstreams], &subject, seen).is_some() {
-                        let datacenter = if upstream.datacenter.is_empty() { *home } else { &upstream.datacenter };
-                        let callers = destinations.entry(Destination { name: &upstream.destination_name, datacenter });
-                        callers.or_default().entry(&service.name).or_default().insert(subject);
-                    }
+                let Some(node) = region.nodes.get(&allocation.node_id) else { continue };
+                let seen = if is_in_reach { catalog.of(node) } else { Err(out_of_reach()) };
+                let datacenter = report.or_unchecked(&[Upstreams], &subject, seen);
+                let Some(instances) = datacenter.and_then(|datacenter| datacenter.instances.get(&allocation.id)) else {
+                    continue;
+                };
+                for (caller, destination) in calls(instances, node.consul_node().map_or("", |(home, _)| home)) {
+                    destinations.entry(destination).or_default().entry(caller).or_default().insert(subject.clone());
                 }
             }
         }
     }
-    let verdicts = read_each(&destinations, |(destination, callers)| judge(consul, destination, callers)).await;
+    let datacenters = consul.datacenters().await.unwrap_or_default();
+    let verdicts =
+        read_each(&destinations, |(destination, callers)| judge(consul, &datacenters, destination, callers)).await;
     for (callers, verdict) in destinations.values().zip(verdicts) {
         match verdict {
             Ok(faults) => {
@@ -65,20 +82,31 @@ pub(crate) async fn check(inventory: &Inventory, catalog: &Catalog, consul: &Con
     }
 }
 
-/// Prepared queries, peers, Enterprise's scopes and names that the node fills in are not followed.
+/// Prepared queries, peers and Enterprise's other scopes are not followed.
 fn is_plain(upstream: &Upstream) -> bool {
-    let scopes = [&upstream.destination_namespace, &upstream.destination_partition, &upstream.destination_peer];
+    let scopes = [&upstream.destination_namespace, &upstream.destination_partition];
     matches!(upstream.destination_type.as_str(), "" | "service")
-        && scopes.iter().all(|name| name.is_empty())
-        && ![&upstream.destination_name, &upstream.datacenter].iter().any(|name| name.contains("${"))
+        && scopes.iter().all(|name| matches!(name.as_str(), "" | "default"))
+        && upstream.destination_peer.is_empty()
 }
 
 /// Returns the callers that get no request through. One target that works is enough, since the others may be failovers.
 async fn judge<'a>(
     consul: &Consul,
-    Destination { name, datacenter }: &Destination<'_>,
+    datacenters: &[String],
+    Destination { name, datacenter }: &Destination,
     callers: &Callers<'a>,
 ) -> Result<Vec<(&'a str, Fault)>, Fault> {
+    if !datacenters.is_empty() && !datacenters.contains(datacenter) {
+        let message = format!(
+            "its upstream {} is in the datacenter {}, which Consul does not know",
+            quote(name),
+            quote(datacenter)
+        );
+        let fault = Fault::stalled(Reason::UpstreamDown, message)
+            .with_hint("Correct the upstream's `datacenter`, or join that one");
+        return Ok(callers.keys().map(|caller| (*caller, fault.clone())).collect());
+    }
     let chain = consul.discovery_chain(name, datacenter).await?;
     let mut alive = Vec::new();
     for target in chain.targets.values() {
@@ -93,17 +121,13 @@ async fn judge<'a>(
             faults.push((*caller, Fault::stalled(Reason::UpstreamDown, message)));
             continue;
         };
-        let mut is_allowed = caller.contains("${");
+        let mut is_allowed = false;
         for target in &alive {
             is_allowed = is_allowed || consul.may_connect(caller, target).await?;
         }
         if !is_allowed {
             let message = format!("the intentions deny {} its upstream {}", quote(caller), quote(first));
-            let hint = format!(
-                "Run `consul intention create -replace {} {}`, or remove the upstream",
-                shell_word(caller),
-                shell_word(first)
-            );
+            let hint = format!("Allow {} in the intentions of {}, or remove the upstream", quote(caller), quote(first));
             faults.push((*caller, Fault::stalled(Reason::UpstreamDenied, message).with_hint(hint)));
         }
     }
@@ -115,5 +139,5 @@ async fn is_alive(consul: &Consul, target: &Target) -> Result<bool, Fault> {
         return Ok(true);
     }
     let namespace = Some(target.namespace.as_str()).filter(|name| !matches!(*name, "" | "default"));
-    Ok(consul.within(&Tenancy::new(None, namespace)).instances(&target.service, &target.datacenter).await?.healthy > 0)
+    Ok(consul.within(&Tenancy::new(None, namespace)).instances_of(target).await?.healthy > 0)
 }

@@ -33,16 +33,23 @@ impl Consul {
     /// Checks whether the intentions let `source` make any request to `destination`.
     pub async fn may_connect(&self, source: &str, destination: &str) -> Result<bool, Fault> {
         let read = |path| Request::get(path).scoped().needs(Permission::ReadService(destination.into()));
-        let check = read(&["connect", "intentions", "check"]).query("source", source).query("destination", destination);
-        if self.json::<Value>(check).await?["Allowed"] == true {
+        let allows = async |source: &str, destination: &str| {
+            let check =
+                read(&["connect", "intentions", "check"]).query("source", source).query("destination", destination);
+            Ok::<_, Fault>(self.json::<Value>(check).await?["Allowed"] == true)
+        };
+        if allows(source, destination).await? {
             return Ok(true);
         }
-        // The check says no to an intention that allows only some requests.
+        // The check says no to any intention that has rules for requests.
         let matches = read(&["connect", "intentions", "match"]).query("by", "destination").query("name", destination);
         let matches: Value = self.json(matches).await?;
         let is_for_source = |intention: &&Value| intention["SourceName"] == source || intention["SourceName"] == "*";
         let first = matches[destination].as_array().into_iter().flatten().find(is_for_source);
-        Ok(first.is_some_and(|intention| intention["Permissions"].is_array()))
+        let Some(rules) = first.and_then(|intention| intention["Permissions"].as_array()) else { return Ok(false) };
+        // A request that no rule fits gets the default.
+        Ok(rules.iter().any(|rule| rule["Action"] == "allow")
+            || allows("any-service-at-all", "any-service-at-all").await?)
     }
 
     /// Has a certificate issued for `service`, or takes it from the agent's cache, and drops it.

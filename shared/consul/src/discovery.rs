@@ -31,6 +31,7 @@ pub struct DiscoveryChain {
 pub struct Target {
     pub service: String,
     pub service_subset: String,
+    subset: Subset,
     pub namespace: String,
     pub partition: String,
     pub datacenter: String,
@@ -40,6 +41,12 @@ pub struct Target {
     pub mesh_gateway: MeshGateway,
     /// Envoy's cluster for the target has this name.
     pub name: String,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct Subset {
+    filter: String,
 }
 
 /// These counts cover the proxies and native instances of a service that the token may see.
@@ -96,6 +103,14 @@ impl Consul {
     pub async fn instances(&self, service: &str, datacenter: &str) -> Result<Instances, Fault> {
         let path = ["health", "connect", service];
         let response = self.send(read(&path, datacenter).needs(Permission::ReadService(service.into()))).await?;
+        Ok(Instances::count(self.parse(&response)?, is_filtered(&response)))
+    }
+
+    /// Counts the instances that are in the target's subset.
+    pub async fn instances_of(&self, Target { service, datacenter, subset, .. }: &Target) -> Result<Instances, Fault> {
+        let path = ["health", "connect", service];
+        let request = read(&path, datacenter).needs(Permission::ReadService(service.into()));
+        let response = self.send(request.query("filter", &subset.filter)).await?;
         Ok(Instances::count(self.parse(&response)?, is_filtered(&response)))
     }
 

@@ -160,31 +160,7 @@ pub struct Service {
 #[serde(rename_all = "PascalCase")]
 struct Connect {
     gateway: Option<Gateway>,
-    sidecar_service: Option<Sidecar>,
-}
-
-#[derive(Debug, Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct Sidecar {
-    proxy: Option<Proxy>,
-}
-
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, rename_all = "PascalCase")]
-struct Proxy {
-    #[serde(deserialize_with = "or_default")]
-    upstreams: Vec<Upstream>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
-#[serde(default, rename_all = "PascalCase")]
-pub struct Upstream {
-    pub destination_name: String,
-    pub destination_namespace: String,
-    pub destination_partition: String,
-    pub destination_peer: String,
-    pub destination_type: String,
-    pub datacenter: String,
+    sidecar_service: Option<IgnoredAny>,
 }
 
 #[derive(Debug, Deserialize)]
@@ -209,11 +185,6 @@ impl Service {
     /// Such a service gets its Consul token by logging in with a workload identity.
     pub fn logs_in(&self) -> bool {
         self.identity.is_some()
-    }
-
-    pub fn upstreams(&self) -> &[Upstream] {
-        let proxy = self.connect.as_ref().and_then(|connect| connect.sidecar_service.as_ref()?.proxy.as_ref());
-        proxy.map_or(&[], |proxy| &proxy.upstreams)
     }
 }
 

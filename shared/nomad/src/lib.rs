@@ -20,7 +20,7 @@ mod volumes;
 pub use allocations::{Allocation, Event, TaskState};
 pub use client::Nomad;
 pub use evaluations::PlacementFailure;
-pub use jobs::{Constraint, Group, Job, JobStub, PluginRole, Service, Task, Upstream};
+pub use jobs::{Constraint, Group, Job, JobStub, PluginRole, Service, Task};
 pub use nodes::{AgentSettings, Node, NodeMeta, NodeStub, image_key, image_unset};
 pub use permission::Permission;
 pub use settings::NomadArgs;

@@ -175,3 +175,27 @@ on_both_nomads!(
     a_healthy_cluster_has_no_finding_and_each_planted_image_and_entry_is_found,
     exit_status_1_is_traced_to_an_expired_certificate,
 );
+
+#[tokio::test]
+async fn a_header_is_not_shown_and_a_gateway_that_still_runs_keeps_its_entry_on_a_fake_nomad() {
+    let world = World::with_consul().await;
+    for name in ["edge", "former"] {
+        let entry = json!({"Kind": "ingress-gateway", "Name": name, "Listeners": [listener(80, "tcp", "db")]});
+        world.consul.put("config", &entry).await;
+    }
+    let id = "_nomad-task-00000000-0000-4000-8000-000000000000-group-main-former-80";
+    let service = json!({"ID": id, "Service": "former", "Kind": "ingress-gateway"});
+    world
+        .consul
+        .put("catalog/register", &json!({"Node": "elsewhere", "Address": "127.0.0.1", "Service": service}))
+        .await;
+    let mut declared = listener(80, "tcp", "db");
+    declared["Services"][0]["RequestHeaders"] = json!({"Set": {"Authorization": "hunter2"}});
+    let mut job = gateway("edge", "edge", 0, &declared, None);
+    job["Namespace"] = "default".into();
+    let node = json!({"ID": "n", "Name": "n", "Status": "ready", "ModifyIndex": 1, "Attributes": {"consul.datacenter": "dc1", "unique.consul.name": "dev"}});
+    let answers = json!({"regions": ["global"], "namespaces": [{"Name": "default"}], "nodes": [node], "node/n": node, "jobs": [job], "job/edge": job});
+    let report = audit_a_fake(&world, answers, "--skip envoy-images").await;
+    assert_eq!(outline(&report["findings"]), lines("ingress EntryDiffers entry edge"));
+    assert!(!report.to_string().contains("hunter2"), "{report}");
+}

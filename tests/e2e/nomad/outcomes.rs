@@ -92,8 +92,9 @@ async fn a_job_that_is_broken_in_a_way_that_no_rule_knows_is_found(version: Noma
 async fn upstreams_tokens_pools_and_failed_updates_are_found_until_they_are_mended(version: NomadVersion) {
     let cluster = Cluster::start(version).await;
     let (nomad, consul) = (&cluster.nomad, &cluster.world.consul);
-    let upstreams = json!({"Upstreams": [{"DestinationName": "db", "LocalBindPort": 5432}]});
-    let mut web = job_with("web", &[("/Services/0/Connect/SidecarService/Proxy", upstreams)]);
+    let upstreams = json!({"Upstreams": [{"DestinationName": "${NOMAD_META_store}", "LocalBindPort": 5432}]});
+    let mut web =
+        job_with("web", &[("/Services/0/Connect/SidecarService/Proxy", upstreams), ("/Meta", json!({"store": "db"}))]);
     nomad.submit(&web).await;
     cluster.until_found(&[("job default/web", "its upstream `db` has no healthy instance")]).await;
 
@@ -108,6 +109,27 @@ async fn upstreams_tokens_pools_and_failed_updates_are_found_until_they_are_mend
         (cluster.audit("--fix --yes").await.exits(0).json()["repairs"].take(), cluster.writes()),
         (json!([]), 0)
     );
+
+    let subsets = json!({"v9": {"Filter": "Service.Meta.v == 9"}});
+    consul
+        .put("config", &json!({"Kind": "service-resolver", "Name": "db", "DefaultSubset": "v9", "Subsets": subsets}))
+        .await;
+    cluster.until_found(&[("job default/web", "its upstream `db` has no healthy instance")]).await;
+    consul.delete("config/service-resolver/db").await;
+    let astray = json!({"Upstreams": [{"DestinationName": "db", "Datacenter": "nowhere", "LocalBindPort": 5432}]});
+    nomad.submit(&job_with("astray", &[("/Services/0/Connect/SidecarService/Proxy", astray)])).await;
+    cluster.until_found(&[("job default/astray", "the datacenter `nowhere`, which Consul does not know")]).await;
+    nomad.delete("job/astray").await;
+    if !cluster.world.consul_is_older([1, 9, 0]) {
+        consul.put("config", &json!({"Kind": "service-defaults", "Name": "db", "Protocol": "http"})).await;
+        let set_rule = async |action: &str| {
+            let source = json!({"Name": "web", "Permissions": [{"Action": action, "HTTP": {"PathPrefix": "/"}}]});
+            consul.put("config", &json!({"Kind": "service-intentions", "Name": "db", "Sources": [source]})).await
+        };
+        set_rule("deny").await;
+        cluster.until_found(&[("job default/web", "the intentions deny")]).await;
+        set_rule("allow").await;
+    }
 
     let tokens = consul.get("acl/tokens").await;
     let is_of_db = |token: &&Value| {

@@ -81,6 +81,14 @@ async fn what_is_left_over_is_repaired_on_request_and_can_be_put_back(version: N
     let unsaved = repairs(&cluster.audit("--fix --yes --backup-dir a-file").await.exits(1).json());
     assert_eq!((unsaved.matches("so nothing was changed").count(), cluster.writes()), (4, 0));
 
+    // Either might belong to a job in the namespace that this token does not see.
+    let rules = cluster.world.cli(&["permissions", "audit", "--fix", "-o", "nomad"], "").await.exits(0).out;
+    let mut blinkered = cluster.command("--fix --yes --skip envoy-images");
+    blinkered.env("NOMAD_TOKEN", nomad.token(&format!("{rules}\nnamespace \"shop\" {{ policy = \"deny\" }}")).await);
+    let report = run(blinkered, b"").await.exits(1).json();
+    assert_eq!((&report["findings"], cluster.writes()), (&json!([]), 0));
+    assert_has(words_on(&report["unchecked"], "entry purged"), "denies a namespace");
+
     let report = cluster.audit("--fix --yes").await.exits(0).json();
     assert_eq!(repairs(&report).matches("done ").count(), 4, "{report}");
     assert_eq!((nomad.meta().await["Meta"][GATEWAY].take(), cluster.has_service("left").await), (json!(good), false));
