@@ -177,9 +177,14 @@ impl Service {
 
     /// The sum of the series whose lines start with `prefix`.
     pub async fn metric(&self, prefix: &str) -> f64 {
+        self.sum(prefix, "").await
+    }
+
+    /// A node's services put the node's labels first, so `label` may be anywhere.
+    async fn sum(&self, prefix: &str, label: &str) -> f64 {
         let (_, text) = self.get("/metrics").await.unwrap_or_default();
         text.lines()
-            .filter(|line| line.starts_with(prefix))
+            .filter(|line| line.starts_with(prefix) && line.contains(label))
             .filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok())
             .sum()
     }
@@ -192,15 +197,15 @@ impl Service {
     /// The same for the kind of `key` alone, since another kind's passes do not show that one of this kind has ended.
     pub async fn more_passes_over(&self, key: &str) {
         let (kind, _) = key.split_once('.').unwrap();
-        self.until_counted(&format!("pillion_pass_duration_seconds_count{{kind=\"{kind}\""), 6).await;
+        self.until_passes(&format!("kind=\"{kind}\""), 6).await;
     }
 
     pub async fn passes(&self, count: u8) {
-        self.until_counted("pillion_pass_duration_seconds_count", count).await;
+        self.until_passes("", count).await;
     }
 
-    async fn until_counted(&self, series: &str, count: u8) {
-        let passes = async || self.metric(series).await;
+    async fn until_passes(&self, label: &str, count: u8) {
+        let passes = async || self.sum("pillion_pass_duration_seconds_count", label).await;
         let before = passes().await;
         until("more passes", async || passes().await >= before + f64::from(count)).await;
     }
