@@ -3,7 +3,7 @@ set shell := ["bash", "-euo", "pipefail", "-c"]
 triple := `rustc --print host-tuple`
 target := absolute_path(env("CARGO_TARGET_DIR", "target"))
 arm64 := target / "aarch64-unknown-linux-gnu/dist"
-programs := "pillion pillion-resolver pillion-bootstrap pillion-ingress pillion-csi pillion-node pillion-nomad pillion-monitor pillion-workload pillion-csi-dir pillion-health"
+programs := "pillion pillion-resolver pillion-bootstrap pillion-ingress pillion-csi pillion-node pillion-nomad pillion-monitor pillion-rollout pillion-workload pillion-csi-dir pillion-health"
 
 # List the recipes
 default:
@@ -46,6 +46,10 @@ rotations COUNT="100":
 workload-kills:
     PILLION_KILL_STRIDE=1 cargo test --workspace --test e2e after_a_kill_at_any_step_a_deletion -- --nocapture
 
+# Kill the rollout service at every step of a change over 50 nodes, and of its revert
+rollout-kills:
+    PILLION_KILL_STRIDE=1 cargo test --workspace --test e2e rollouts::faults::a_kill
+
 # Run the tests that need the images, with a short round of faults, on debug builds; it needs root
 test-containers:
     tests/in-containers
@@ -81,6 +85,10 @@ ci:
 # Write the JSON Schemas, the AsyncAPI document and the generated manual pages
 generate:
     PILLION_REGENERATE=1 cargo test --workspace --test contract generated
+
+# Take the README's picture of the monitor's page; it needs Chromium
+picture:
+    cargo test --workspace --test e2e -- --ignored page::picture
 
 # Write the EC2 CPU table from AWS, with the usual AWS_* variables; --check only compares
 [positional-arguments]
@@ -124,7 +132,7 @@ stack *ARGUMENTS:
     @cargo build --quiet -p pillion-stack
     @$([[ $EUID == 0 ]] || echo sudo --preserve-env --set-home) env "PATH=$PATH" {{ target }}/debug/pillion-stack "$@"
 
-# Run the benchmarks, or some of: latency, scale, idle, churn, images, bootstrap, reasons, run, relays, init, csi, claims, ingress, entries, fleet, failover, limits, nomad, workloads
+# Run the benchmarks, or some of: latency, scale, idle, churn, images, bootstrap, reasons, run, relays, init, csi, claims, ingress, entries, fleet, rollout, failover, limits, nomad, workloads
 bench *NAMES: build
     cargo build --profile bench-driver -p pillion-tests --bins
     PILLION_BENCH_PROGRAMS={{ target }}/{{ triple }}/dist {{ target }}/bench-driver/pillion-bench {{ NAMES }}

@@ -59,6 +59,14 @@ x-csi-controller: &csi-controller
   mem_limit: ${CSI_CONTROLLER_MEMORY:-32m}
   cpus: ${CSI_CONTROLLER_CPUS:-0.25}
 
+x-rollout: &rollout
+  <<: *confined
+  image: pillion-rollout:${PILLION_TAG:-latest}
+  environment: *environment
+  volumes: ["${PILLION_STACK}/credentials/rollout:/run/credentials:ro"]
+  mem_limit: ${ROLLOUT_MEMORY:-64m}
+  cpus: ${ROLLOUT_CPUS:-0.25}
+
 services:
   nats-1:
     <<: *nats
@@ -95,6 +103,8 @@ services:
   ingress-2: *ingress
   csi-controller-1: *csi-controller
   csi-controller-2: *csi-controller
+  rollout-1: *rollout
+  rollout-2: *rollout
 
   monitor:
     <<: *confined

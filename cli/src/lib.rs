@@ -6,6 +6,7 @@
 
 mod args;
 mod commands;
+mod nats_users;
 mod output;
 
 use std::process::ExitCode;
@@ -36,6 +37,8 @@ struct Program {
 enum Command {
     /// Send the resources in files that have changed, as desired state
     Apply(apply::Apply),
+    /// Show the fleet on one screen, grouped by cause; exit 1 if something needs someone
+    Status(status::Status),
     /// Show statuses
     Get(get::Get),
     /// Show statuses, then each change
@@ -43,6 +46,10 @@ enum Command {
     Watch(get::Query),
     /// Delete resources, and clean up what they made
     Delete(delete::Delete),
+    /// Show a resource's earlier messages, newest first
+    History(history::History),
+    /// Send an earlier spec of a resource again
+    Rollback(rollback::Rollback),
     /// Show what apply would change; exit 1 if anything, and 3 if it cannot compare
     Diff(diff::Diff),
     /// Print resources as files that apply takes
@@ -75,6 +82,8 @@ enum Command {
     Setup(setup::Setup),
     /// Print the least NATS permissions and ACL policies for a role
     Permissions(permissions::Permissions),
+    /// Make the NATS credentials for a role, or for a new node
+    Credentials(credentials::Credentials),
     /// Run a service
     #[command(subcommand)]
     Serve(Service),
@@ -99,6 +108,8 @@ enum Service {
     Node(pillion_node::Args),
     /// Run task groups in the mesh
     Workload(pillion_workload::Args),
+    /// Keep one resource on many nodes, and change it a few nodes at a time
+    Rollout(pillion_rollout::Args),
     /// Pin verified Envoy images on the nodes of an unmodified Nomad
     Nomad(pillion_nomad::Args),
     /// Give Prometheus what is stuck or about to expire, in the whole fleet
@@ -122,6 +133,11 @@ pub fn main() -> ExitCode {
         Command::Serve(Service::Nomad(args)) => pillion_nomad::run(&nats, args),
         Command::Serve(Service::CsiDir(args)) => pillion_csi_dir::run(args),
         Command::Serve(Service::Monitor(args)) => pillion_monitor::run(&nats, &args),
+        Command::Serve(Service::Rollout(args)) => pillion_rollout::run(&nats, &args),
+        Command::Status(status) => finish(status.run(&nats)),
+        Command::History(history) => finish(history.run(&nats)),
+        Command::Rollback(rollback) => finish(rollback.run(&nats)),
+        Command::Credentials(credentials) => finish(async { credentials.run() }),
         Command::Services(services) => finish(services.run(&nats)),
         Command::Node(node) => finish(node.run(&nats)),
         Command::Gc(gc) => finish(gc.run(&nats)),

@@ -57,6 +57,12 @@ variable "consul_datacenter" {
   default     = "dc1"
 }
 
+variable "rollout" {
+  description = "Whether to run pillion-rollout, which needs credentials of its own"
+  type        = bool
+  default     = false
+}
+
 variable "csi_plugin" {
   description = "A CSI plugin's id; with none, the CSI service is left out"
   default     = ""
@@ -75,13 +81,13 @@ variable "csi_user" {
 variable "memory" {
   description = "In MiB"
   type        = map(number)
-  default     = { resolver = 64, ingress = 80, csi-controller = 32, monitor = 64 }
+  default     = { resolver = 64, ingress = 80, csi-controller = 32, rollout = 64, monitor = 64 }
 }
 
 variable "cpu" {
   description = "In MHz"
   type        = map(number)
-  default     = { resolver = 500, ingress = 250, csi-controller = 250, monitor = 250 }
+  default     = { resolver = 500, ingress = 250, csi-controller = 250, rollout = 250, monitor = 250 }
 }
 
 locals {
@@ -99,6 +105,8 @@ locals {
     PILLION_HTTP           = "$${NOMAD_ADDR_http}"
   }
 
+  left_out = compact([var.csi_plugin == "" ? "csi-controller" : "", var.rollout ? "" : "rollout"])
+
   services = {
     resolver = {
       count = 2
@@ -111,6 +119,7 @@ locals {
       volumes = [for file in compact([var.registry_logins]) : "${file}:/run/registry-logins.json:ro"]
     }
     ingress = { count = 2, image = "pillion-ingress", args = ["--datacenter", var.consul_datacenter], volumes = [] }
+    rollout = { count = 2, image = "pillion-rollout", args = [], volumes = [] }
     monitor = { count = 1, image = "pillion-monitor", args = [], volumes = [] }
     csi-controller = {
       count   = 2
@@ -144,7 +153,7 @@ job "pillion" {
   }
 
   dynamic "group" {
-    for_each = { for role, service in local.services : role => service if role != "csi-controller" || var.csi_plugin != "" }
+    for_each = { for role, service in local.services : role => service if !contains(local.left_out, role) }
     labels   = [group.key]
 
     content {

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use pillion_files::File;
-use pillion_schemas::kinds::{self, claim, entry, image, ingress, node, proxy, volume, workload};
+use pillion_schemas::kinds::{self, claim, entry, image, ingress, node, proxy, rollout, volume, workload};
 use pillion_schemas::{Change, Desired, Invalid, Key, Kind, decode};
 use serde_json::{Value, json};
 
@@ -28,6 +28,7 @@ pub(crate) fn message(body: &[u8]) {
     round_trips::<ingress::Ingress>(body);
     round_trips::<node::Node>(body);
     round_trips::<proxy::Proxy>(body);
+    round_trips::<rollout::Rollout>(body);
     round_trips::<volume::Volume>(body);
     round_trips::<workload::Workload>(body);
 }

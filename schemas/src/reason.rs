@@ -15,6 +15,7 @@ pub enum Area {
     Entries,
     Volumes,
     Workloads,
+    Rollouts,
     Nomad,
 }
 
@@ -219,6 +220,20 @@ reasons! {
             => "Declare the workload on another node and delete this one, or run `pillion node undrain`",
         NodeIneligible: "The node takes no new work, so the group is not started"
             => "Declare the workload on another node, or set `eligible: true` in the node's spec",
+    }
+    Rollouts {
+        RollingOut: "The rollout is changing nodes, or changing them back"
+            => "Wait, or follow its nodes with `pillion watch -l pillion-rollout=SCOPE.NAME`",
+        RolloutReverted: "The change failed on a node, so the nodes were sent the last template that had reached them all"
+            => "Correct the spec. Or mend the node, and try the same spec again with `pillion apply --force`",
+        RolloutHalted: "The change failed on a node and goes no further, because of `on_failure: halt` or for want of an earlier template"
+            => "Correct the spec or run `pillion rollback`. Or mend the node, and the rollout goes on by itself",
+        NodeFailed: "A template that works on other nodes fails on this one, or uses meta that the node lacks"
+            => "Mend the node, or take it out of the rollout by changing its meta",
+        NodeSilent: "The node's agent, or the service of its resource, does not answer. The rollout has gone on without it"
+            => "Start its services; `pillion services` lists those that run. If it is gone for good, run `pillion node forget`",
+        NoNodes: "No node's meta matches the rollout's `nodes`, or all that the change concerns are draining"
+            => "Compare `nodes` with the `meta` that `pillion get node -o json` shows, or undrain a node",
     }
     Nomad {
         NomadUnreachable: "Nomad's agent does not answer, or cannot reach its servers or the node"

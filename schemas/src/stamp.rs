@@ -1,8 +1,10 @@
 //! Telling one desired message from another.
 
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
+
+use crate::Timestamp;
 
 /// Names one message. A sequence alone does not: a stream that has gone back in time gives it out again.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -16,6 +18,10 @@ impl Stamp {
     pub fn new(generation: u64, stored_at: Option<SystemTime>) -> Self {
         let stored_at = stored_at.and_then(|at| at.duration_since(UNIX_EPOCH).ok()).unwrap_or_default();
         Self { generation, stored_at: stored_at.as_micros() as u64 }
+    }
+
+    pub fn time(self) -> Option<Timestamp> {
+        (self.stored_at > 0).then(|| (UNIX_EPOCH + Duration::from_micros(self.stored_at)).into())
     }
 
     pub fn is_same(self, other: Self) -> bool {

@@ -77,6 +77,16 @@ impl Status {
             && self.digest.as_deref().is_none_or(|hex| u64::from_str_radix(hex, 16) == Ok(digest(body)))
     }
 
+    /// Says how the last accepted message is doing, whether or not a rejection or a rewind stands in front of it.
+    pub fn in_force(&self) -> Enforced {
+        self.enforced.clone().unwrap_or_else(|| Enforced {
+            generation: self.generation,
+            state: self.state,
+            reason: self.reason.clone(),
+            message: self.message.clone(),
+        })
+    }
+
     /// Says whether NATS has lost the resource's newest message, so that it has to be sent again.
     pub fn is_rewound(&self) -> bool {
         self.reason == Some(Reason::Rewound.into())
@@ -124,6 +134,13 @@ pub struct Enforced {
     pub reason: Option<Code>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub message: Option<String>,
+}
+
+impl Enforced {
+    /// Gives the reason and the cause on one line, if there is a fault.
+    pub fn fault(&self) -> Option<String> {
+        Some(format!("{}: {}", self.reason.as_ref()?, self.message.as_ref()?))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -1,4 +1,4 @@
-//! Times `get` beside a program that only replays the same stream, and an `apply` with nothing to change.
+//! Times `get` beside a program that only replays the same stream, `status`, and an `apply` with nothing to change.
 
 use pillion_tests::{World, until};
 
@@ -28,6 +28,9 @@ pub(crate) async fn run(report: &mut Report) {
     let (ours, bare) = (0..TURNS).map(turn).unzip();
     let (ours, bare) = (median(ours), median(bare));
     report.figure(&format!("10,000 resources, get: {ours:.0} ms, bare {bare:.0} ms"), ours / bare, "x", Some(3.0));
+
+    let times = (0..TURNS).map(|_| timed(&world, "pillion", &["status"])).collect();
+    report.figure("10,000 resources, status", median(times), "ms", Some(1000.0));
 
     let sent = world.bus.stream("PILLION_DESIRED").await["state"]["last_seq"].take();
     for (format, file) in [("YAML", "fleet.yaml"), ("JSON", "fleet.json")] {

@@ -17,6 +17,7 @@ mod limits;
 mod nomad;
 mod relay;
 mod report;
+mod rollout;
 mod scale;
 mod steady;
 mod usage;
@@ -52,6 +53,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("ingress", |report| Box::pin(ingress::run(report))),
     ("entries", |report| Box::pin(entries::run(report))),
     ("fleet", |report| Box::pin(fleet::run(report))),
+    ("rollout", |report| Box::pin(rollout::run(report))),
     ("failover", |report| Box::pin(failover::run(report))),
     ("limits", |report| Box::pin(limits::run(report))),
     ("nomad", |report| Box::pin(nomad::run(report))),

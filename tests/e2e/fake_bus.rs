@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use clap::Parser;
 use futures::StreamExt;
 use pillion_bus::fake::FakeServer;
-use pillion_bus::{Bus, Consumer, Event, NatsArgs, Provider, Stream};
+use pillion_bus::{Bus, Consumer, Event, NatsArgs, Provider, Stream, Write};
 use pillion_tests::World;
 
 const TIMEOUT: Duration = Duration::from_secs(20);
@@ -27,7 +27,8 @@ async fn transcript(bus: Bus) -> Vec<String> {
         ("k.a.one", None, Some(first + 1)),
         ("k.a.one", Some("5"), Some(0)),
     ] {
-        lines.push(format!("{:?}", bus.put(stream, key, body.map(Into::into), expected).await.map(|at| at - first)));
+        let write = Write { body: body.map(Into::into), expected, author: None };
+        lines.push(format!("{:?}", bus.put(stream, key, write).await.map(|at| at - first)));
         lines.push(format!("{:?}", bus.read(stream, key).await.unwrap().map(|stored| stored.body)));
     }
     lines.push(format!("{:?}", announced.next().await));

@@ -3,6 +3,7 @@
 //! A service joins the shared fault suites by implementing [`Subject`] and naming it in
 //! [`fault_suites!`].
 
+mod browser;
 mod certificates;
 mod client;
 mod cluster;
@@ -15,6 +16,7 @@ mod fake_agent;
 pub mod fake_csi;
 mod fake_enterprise;
 mod fake_http;
+mod fake_nodes;
 mod fake_tls;
 pub mod images;
 mod jwt;
@@ -32,6 +34,7 @@ mod world;
 use std::fmt::Debug;
 use std::time::{Duration, Instant};
 
+pub use browser::Browser;
 pub use certificates::Authority;
 pub use client::{Client, Heard, Sent};
 pub use cluster::Cluster;
@@ -40,6 +43,7 @@ pub use fake_ads::FakeAds;
 pub use fake_agent::FakeAgent;
 pub use fake_enterprise::FakeEnterprise;
 pub use fake_http::FakeHttp;
+pub use fake_nodes::FakeNodes;
 pub use fake_tls::FakeTlsPort;
 pub use jwt::JwtIssuer;
 pub use mesh::{Application, Mesh, RequestError, Traffic, request, until_answered, until_refused};

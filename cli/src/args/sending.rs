@@ -15,6 +15,9 @@ pub(crate) struct Sending {
     /// How long to wait; implies --wait [default: 5m, or 10s for a scope that no service serves]
     #[arg(long, env = "PILLION_TIMEOUT", value_name = "DURATION", value_parser = pillion_sys::span)]
     timeout: Option<Duration>,
+    /// Who the history names as the sender [default: $USER]
+    #[arg(long, env = "PILLION_AUTHOR", value_name = "NAME")]
+    author: Option<String>,
     #[command(flatten)]
     pub(crate) dry_run: DryRun,
     #[command(flatten)]
@@ -31,6 +34,7 @@ impl Sending {
         if self.dry_run.is_on {
             return messages::print_dry_run(messages, self.output.format);
         }
+        let client = self.author.iter().fold(client.clone(), |client, author| client.signed(author));
         if self.wait_limit().is_none() {
             return messages::print_published(messages, &client.publish_all(messages).await?, self.output.format);
         }

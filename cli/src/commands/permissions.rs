@@ -2,44 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use pillion_bus::{Grants, Stream, USUAL_INBOX};
 use pillion_consul::{Permission, is_older};
-use pillion_schemas::Segment;
 use pillion_schemas::kinds::ConsulName;
 use pillion_sys::UsageError;
 use serde_json::json;
 
+use crate::args::{Role, Roles};
 use crate::output;
-
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Role {
-    /// pillion-resolver
-    Resolver,
-    /// pillion-ingress, for --datacenter
-    Ingress,
-    /// pillion-csi controller, for each --plugin
-    CsiController,
-    /// pillion-csi node, on --node, for each --plugin
-    CsiNode,
-    /// pillion-bootstrap, on --node
-    Bootstrap,
-    /// pillion-node, on --node
-    Node,
-    /// pillion-workload, on --node
-    Workload,
-    /// pillion-nomad, for --cluster
-    Nomad,
-    /// pillion audit, which needs no NATS
-    Audit,
-    /// pillion-monitor
-    Monitor,
-    /// Reads everything and changes nothing: get, watch, diff, export, services
-    Subscriber,
-    /// Also sends desired state: apply, delete, node drain, volume detach
-    Publisher,
-    /// Also makes streams and removes messages: setup, gc, node forget
-    Admin,
-}
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Format {
@@ -59,18 +28,8 @@ enum Format {
     after_help = "Examples:\n  pillion permissions publisher\n  pillion permissions node bootstrap csi-node --node pi4 --plugin disk -o nats"
 )]
 pub(crate) struct Permissions {
-    /// With several, one user can play them all
-    #[arg(value_name = "ROLE", required = true)]
-    roles: Vec<Role>,
-    /// The node's name
-    #[arg(long, env = "PILLION_NODE", value_name = "NAME")]
-    node: Option<Segment>,
-    /// The federation's primary datacenter
-    #[arg(long, env = "PILLION_DATACENTER", value_name = "NAME")]
-    datacenter: Option<Segment>,
-    /// A CSI plugin's id. It can be repeated
-    #[arg(long, value_name = "ID", value_delimiter = ',')]
-    plugin: Vec<Segment>,
+    #[command(flatten)]
+    user: Roles,
     /// Limit bootstrap and workload to this service and its sidecar. It can be repeated [default: any service]
     #[arg(long, value_name = "NAME")]
     service: Vec<ConsulName>,
@@ -83,9 +42,6 @@ pub(crate) struct Permissions {
     /// The oldest Consul that the policy is for. Before 1.11, ingress and --fix need wider rules [default: a current one]
     #[arg(long, env = "PILLION_CONSUL_VERSION", value_name = "VERSION", value_parser = version)]
     consul_version: Option<String>,
-    /// What pillion-nomad's --cluster is
-    #[arg(long, env = "PILLION_CLUSTER", value_name = "NAME", default_value = "main")]
-    cluster: Segment,
     /// Let pillion-nomad pin and undo
     #[arg(long, env = "PILLION_PIN", value_parser = pillion_sys::boolean)]
     pin: bool,
@@ -114,10 +70,9 @@ fn version(text: &str) -> Result<String, &'static str> {
 
 impl Permissions {
     pub(crate) fn run(self) -> anyhow::Result<()> {
-        let mut grants = Grants::default();
-        self.roles.iter().try_for_each(|role| self.of_nats(*role, &mut grants))?;
+        let grants = self.user.grants()?;
         let mut rules: BTreeSet<_> =
-            self.roles.iter().flat_map(|role| self.of_consul(*role)).map(|permission| permission.rule()).collect();
+            self.user.roles.iter().flat_map(|role| self.of_consul(*role)).map(|permission| permission.rule()).collect();
         // A policy may have only one rule for the prefix "", and each of these includes those after it.
         let for_all_services = [Permission::WriteIntentions, Permission::WriteServices, Permission::ReadServices];
         let present = Vec::from_iter(for_all_services.iter().map(Permission::rule).filter(|rule| rules.contains(rule)));
@@ -151,53 +106,9 @@ impl Permissions {
         })
     }
 
-    fn of_nats(&self, role: Role, grants: &mut Grants) -> Result<(), UsageError> {
-        let missing = |flag: &str| {
-            let name = clap::ValueEnum::to_possible_value(&role).unwrap_or_default();
-            UsageError(format!("the role {} needs {flag}", name.get_name()))
-        };
-        let node = || self.node.as_ref().ok_or_else(|| missing("--node"));
-        let plugins = || Some(&self.plugin).filter(|all| !all.is_empty()).ok_or_else(|| missing("--plugin"));
-        match role {
-            Role::Resolver => pillion_resolver::permissions(grants),
-            Role::Ingress => {
-                pillion_ingress::permissions(grants, self.datacenter.as_ref().ok_or_else(|| missing("--datacenter"))?)
-            }
-            Role::CsiController => {
-                plugins()?.iter().for_each(|plugin| pillion_csi::permissions::controller(grants, plugin))
-            }
-            Role::CsiNode => {
-                let node = node()?;
-                plugins()?.iter().for_each(|plugin| pillion_csi::permissions::node(grants, plugin, node));
-            }
-            Role::Bootstrap => pillion_bootstrap::permissions(grants, node()?),
-            Role::Node => pillion_node::permissions(grants, node()?),
-            Role::Workload => pillion_workload::permissions(grants, node()?),
-            Role::Nomad => pillion_nomad::permissions(grants, &self.cluster),
-            Role::Audit => {}
-            Role::Monitor => pillion_monitor::permissions(grants),
-            Role::Subscriber => {
-                pillion_client::grant_survey(grants, USUAL_INBOX);
-                grants.hear_statuses(">");
-                grants.read(Stream::Desired, ">");
-                grants.read(Stream::Status, ">");
-                grants.call(&pillion_ingress::preview::address("*"));
-            }
-            Role::Publisher => {
-                self.of_nats(Role::Subscriber, grants)?;
-                grants.write(Stream::Desired, ">");
-            }
-            Role::Admin => {
-                self.of_nats(Role::Publisher, grants)?;
-                Stream::ALL.into_iter().for_each(|stream| grants.administer(stream));
-            }
-        }
-        Ok(())
-    }
-
     fn of_nomad(&self) -> Vec<String> {
         use pillion_nomad_api::Permission::{ReadAgent, ReadNodes, WriteNodes};
-        let [bridges, audits] = [Role::Nomad, Role::Audit].map(|role| self.roles.contains(&role));
+        let [bridges, audits] = [Role::Nomad, Role::Audit].map(|role| self.user.roles.contains(&role));
         let nodes = (bridges || audits).then_some(if (bridges && self.pin) || (audits && self.fix) {
             WriteNodes
         } else {

@@ -19,10 +19,19 @@ impl Setup {
     pub(crate) async fn run(self, nats: &NatsArgs) -> anyhow::Result<()> {
         let bus = super::connect(nats).await?.bus;
         let mut lines = Vec::new();
-        for stream in Stream::ALL {
-            let changed = bus.set_up(stream, self.replicas.map(Into::into)).await;
-            let changed = changed.with_context(|| format!("cannot set up {}", stream.name()))?;
-            lines.push(format!("{} {}", stream.name(), if changed { "set up" } else { "unchanged" }));
+        for stream in Stream::REQUIRED.into_iter().chain([Stream::History]) {
+            match bus.set_up(stream, self.replicas.map(Into::into)).await {
+                Ok(changed) => {
+                    lines.push(format!("{} {}", stream.name(), if changed { "set up" } else { "unchanged" }))
+                }
+                Err(error) if stream == Stream::History => {
+                    output::note(format_args!(
+                        "warning: no history is kept, since {} cannot be set up: {error}",
+                        stream.name()
+                    ));
+                }
+                Err(error) => return Err(error).with_context(|| format!("cannot set up {}", stream.name())),
+            }
         }
         output::print(lines.join("\n"))
     }

@@ -5,6 +5,7 @@ pub(crate) mod colour;
 pub(crate) mod escape;
 pub(crate) mod fields;
 pub(crate) mod messages;
+pub(crate) mod overview;
 pub(crate) mod resources;
 pub(crate) mod status;
 

@@ -1,10 +1,10 @@
 //! Statuses, as a table or as lines.
 
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use anstyle::Style;
 use pillion_client::holders;
-use pillion_client::text::words;
+use pillion_client::text::{age, words};
 use pillion_schemas::kinds::volume::Holder;
 use pillion_schemas::text::one_line;
 use pillion_schemas::{State, Status, Timestamp, rules_beyond};
@@ -61,6 +61,10 @@ fn detail(status: &Status) -> String {
         (Some(reason), Some(message)) => format!("{reason}: {message}"),
         _ if status.state != State::Ready => String::new(),
         _ if status.result.get("status").is_some_and(|word| word == "draining") => "draining".into(),
+        _ if status.result.contains_key("updated") => {
+            let count = |field| status.result.get(field).unwrap_or_default();
+            format!("nodes ready: {} of {}", count("ready"), count("nodes"))
+        }
         _ if status.result.contains_key("tasks") => {
             let tasks = status.result["tasks"].as_object().into_iter().flatten();
             format!("tasks: {}", Vec::from_iter(tasks.map(|(name, _)| name.as_str())).join(", "))
@@ -77,13 +81,4 @@ fn detail(status: &Status) -> String {
         },
     };
     one_line(&text, 400)
-}
-
-fn age(age: Duration) -> String {
-    match age.as_secs() {
-        seconds @ ..120 => format!("{seconds}s"),
-        seconds @ ..7200 => format!("{}m", seconds / 60),
-        seconds @ ..172_800 => format!("{}h", seconds / 3600),
-        seconds => format!("{}d", seconds / 86_400),
-    }
 }

@@ -10,6 +10,7 @@ pub mod node;
 mod platform;
 pub mod proxy;
 mod reference;
+pub mod rollout;
 mod size;
 mod tenancy;
 pub mod volume;
@@ -81,6 +82,7 @@ pub const ALL: &[AnyKind] = &[
     any::<volume::Volume>(),
     any::<claim::Claim>(),
     any::<workload::Workload>(),
+    any::<rollout::Rollout>(),
 ];
 
 /// This is worked out when compiling, so that a program which needs only the names holds no other kind's code.

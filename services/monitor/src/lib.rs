@@ -1,6 +1,8 @@
 //! `pillion-monitor` gives Prometheus what `pillion get --stuck` sees, because a service that has stopped cannot
-//! report that itself. Start at [`run`]; `pillion-client` decides what is stuck.
+//! report that itself. Start at [`run`]; `pillion-client` decides what is stuck. `ui` shows the same on a page.
 #![doc(hidden)]
+
+mod ui;
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
@@ -21,9 +23,12 @@ use prometheus_client::metrics::gauge::ConstGauge;
 const RETRY: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
-#[command(after_help = "Example:
-  pillion-monitor --http 127.0.0.1:9100")]
+#[command(after_help = "Examples:
+  pillion-monitor --http 127.0.0.1:9100
+  pillion-monitor --ui 127.0.0.1:8080")]
 pub struct Args {
+    #[command(flatten)]
+    ui: ui::UiArgs,
     #[command(flatten)]
     service: ServiceArgs,
 }
@@ -35,6 +40,7 @@ pub fn run(nats: &NatsArgs, args: &Args) -> ExitCode {
                 tracing::warn!("{text}");
             }
         });
+        ui::start(&args.ui, client.clone()).await?;
         let latest = LatestGauges::default();
         runtime.export(latest.clone());
         let mut first_missed = HashMap::new();

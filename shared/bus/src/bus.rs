@@ -9,7 +9,7 @@ use futures::StreamExt;
 use crate::nats::Nats;
 use crate::stream::STATUS;
 use crate::transport::Transport;
-use crate::{Consumer, Error, Event, NatsArgs, Session, Stored, Stream};
+use crate::{Consumer, Error, Event, NatsArgs, Session, Stored, Stream, Write};
 
 /// Names where a service gets its replies and deliveries. Each has its own, so that permissions can keep others out.
 pub fn inbox(service: &str, node: Option<&str>) -> String {
@@ -61,9 +61,9 @@ impl Bus {
         self.state().borrow().problem()
     }
 
-    /// Stores `body`, on the terms of [`Transport::put`].
+    /// Stores `body`, on the terms of a [`Write`].
     pub async fn write(&self, stream: Stream, key: &str, body: Bytes, expected: Option<u64>) -> Result<u64, Error> {
-        self.put(stream, key, Some(body), expected).await
+        self.put(stream, key, Write { body: Some(body), expected, author: None }).await
     }
 
     /// Hands every key that matches `filter` to `take`. An error means that some may be missing.

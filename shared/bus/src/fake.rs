@@ -22,7 +22,7 @@ use crate::provider::PING;
 use crate::session::ConnectionState;
 use crate::stream::{LEASE, STATUS};
 use crate::{
-    Announcement, Bus, Consumer, Error, Event, Incarnation, Provider, Session, Stored, Stream, Transport, Watch,
+    Announcement, Bus, Consumer, Error, Event, Incarnation, Provider, Session, Stored, Stream, Transport, Watch, Write,
 };
 
 #[derive(Clone)]
@@ -166,7 +166,7 @@ impl Transport for FakeClient {
     }
 
     async fn ensure(&self, stream: Stream) -> Result<Incarnation, Error> {
-        for stream in Stream::ALL {
+        for stream in Stream::REQUIRED {
             self.server()?.create(stream);
         }
         self.incarnation(stream).await
@@ -180,7 +180,7 @@ impl Transport for FakeClient {
         Ok(self.server()?.log(stream)?.by_key.get(key).map(|stored| Stored { at: None, ..stored.clone() }))
     }
 
-    async fn put(&self, stream: Stream, key: &str, body: Option<Bytes>, expected: Option<u64>) -> Result<u64, Error> {
+    async fn put(&self, stream: Stream, key: &str, Write { body, expected, author }: Write<'_>) -> Result<u64, Error> {
         let mut server = self.server()?;
         let (now, log) = (server.now(), server.log(stream)?);
         let current = log.by_key.get(key).map_or(0, |stored| stored.revision);
@@ -188,7 +188,8 @@ impl Transport for FakeClient {
             return Err(Error::Conflict);
         }
         log.last_sequence += 1;
-        let stored = Stored { key: key.into(), revision: log.last_sequence, at: Some(now), body };
+        let author = author.map(Into::into);
+        let stored = Stored { key: key.into(), revision: log.last_sequence, at: Some(now), body, author };
         log.by_key.insert(key.into(), stored.clone());
         server.watchers.retain(|(watched, filter, sender)| {
             *watched != stream || !matches(filter, key) || sender.unbounded_send(stored.clone()).is_ok()

@@ -28,4 +28,4 @@ pub use provider::Provider;
 pub use rpc::{Call, Calls};
 pub use session::Session;
 pub use stream::{Incarnation, Stored, Stream};
-pub use transport::{Announcement, Consumer, Event, Transport, Watch};
+pub use transport::{Announcement, Consumer, Event, Transport, Watch, Write};

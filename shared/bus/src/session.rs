@@ -7,7 +7,7 @@ use async_nats::{Event, ServerError};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use crate::{Denial, Error};
+use crate::{Denial, Error, Stream};
 
 /// A denial is reported for longer than the longest pause between two tries, so that a denial which lasts never looks
 /// healed.
@@ -28,6 +28,11 @@ pub struct ConnectionState {
     denied_subscriptions: Vec<String>,
 }
 
+/// A service works without the right to keep history.
+fn is_of_history(subject: &str) -> bool {
+    subject.contains(Stream::History.prefix())
+}
+
 impl ConnectionState {
     pub(crate) fn note(&mut self, event: Event) {
         let complaint = match event {
@@ -41,7 +46,7 @@ impl ConnectionState {
                 "the connection is down".into()
             }
             Event::ServerError(ServerError::Other(text)) => match Denial::in_complaint(&text) {
-                Some(denial) if self.remember(&denial) => return tracing::warn!("{denial}"),
+                Some(denial) if self.remember(&denial) && !is_of_history(&text) => return tracing::warn!("{denial}"),
                 Some(_) => return,
                 None => text,
             },
@@ -86,7 +91,8 @@ impl ConnectionState {
         if !self.up {
             return Some(format!("not connected to NATS: {}", self.complaint.as_deref().unwrap_or("no answer yet")));
         }
-        let is_ours = |subject: &str| subject.starts_with("$KV.") || subject.starts_with("pillion.");
+        let is_ours =
+            |subject: &str| (subject.starts_with("$KV.") || subject.starts_with("pillion.")) && !is_of_history(subject);
         let recent =
             self.denied_publishes.iter().filter(|(subject, (_, at))| is_ours(subject) && at.elapsed() < RECENT);
         let latest = recent.max_by_key(|(_, (number, _))| number).map(|(subject, _)| Denial::Publish(subject.clone()));

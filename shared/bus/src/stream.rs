@@ -1,4 +1,4 @@
-//! The stream of desired messages and the three buckets, and what is read from them.
+//! The stream of desired messages and the four buckets, and what is read from them.
 
 use std::time::{Duration, SystemTime};
 
@@ -9,18 +9,23 @@ pub(crate) const LEASE: Duration = Duration::from_secs(15);
 /// Each status is announced on this prefix, followed by its key.
 pub(crate) const STATUS: &str = "pillion.status.";
 
-/// A bucket is a stream too, so all four are used through the same calls.
+/// The header in which a publisher may say who it is.
+pub(crate) const AUTHOR: &str = "Pillion-Author";
+
+/// A bucket is a stream too, so all are used through the same calls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stream {
     Desired,
     Status,
     State,
     Leases,
+    /// Unlike the others, this keeps several messages for each key, and a watch gives them all.
+    History,
 }
 
 impl Stream {
-    /// `Desired` is made last, so that no message is taken before its status has a place.
-    pub const ALL: [Self; 4] = [Self::Status, Self::State, Self::Leases, Self::Desired];
+    /// Nothing works without these. `Desired` is made last, so that no message is taken before its status has a place.
+    pub const REQUIRED: [Self; 4] = [Self::Status, Self::State, Self::Leases, Self::Desired];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -28,6 +33,7 @@ impl Stream {
             Self::Status => "KV_pillion_status",
             Self::State => "KV_pillion_state",
             Self::Leases => "KV_pillion_leases",
+            Self::History => "KV_pillion_history",
         }
     }
 
@@ -38,6 +44,7 @@ impl Stream {
             Self::Status => "$KV.pillion_status.",
             Self::State => "$KV.pillion_state.",
             Self::Leases => "$KV.pillion_leases.",
+            Self::History => "$KV.pillion_history.",
         }
     }
 
@@ -71,4 +78,6 @@ pub struct Stored {
     pub at: Option<SystemTime>,
     /// A bucket's delete marker has no body. A body borrows the connection's read buffer, so copy it to keep it.
     pub body: Option<Bytes>,
+    /// Who sent a desired message, by their own word.
+    pub author: Option<String>,
 }

@@ -25,10 +25,8 @@ pub trait Transport: Send + Sync {
 
     /// In a cluster a read can be stale, so only a conditional write may rest on it. A watch is never stale.
     async fn read(&self, stream: Stream, key: &str) -> Result<Option<Stored>, Error>;
-    /// Stores a body, or else a delete marker, and returns the new revision.
-    ///
-    /// The write fails with [`Error::Conflict`] unless the key is at `expected`, where 0 means that it has no message.
-    async fn put(&self, stream: Stream, key: &str, body: Option<Bytes>, expected: Option<u64>) -> Result<u64, Error>;
+    /// Returns the new revision.
+    async fn put(&self, stream: Stream, key: &str, write: Write<'_>) -> Result<u64, Error>;
     /// Removes one message without a marker, so no watch hears of it. Returns false if it was gone, or replaced.
     async fn remove(&self, stream: Stream, revision: u64) -> Result<bool, Error>;
     async fn watch(&self, stream: Stream, filter: &str, consumer: Consumer<'_>) -> Result<Watch, Error>;
@@ -43,6 +41,16 @@ pub trait Transport: Send + Sync {
     async fn announce(&self, provider: Provider) -> Result<Announcement, Error>;
     /// Gives what is queued a moment to reach the socket.
     async fn flush(&self);
+}
+
+#[derive(Default)]
+pub struct Write<'a> {
+    /// With no body, a delete marker is stored.
+    pub body: Option<Bytes>,
+    /// The write fails with [`Error::Conflict`] unless the key is at this revision, where 0 means that it has no message.
+    pub expected: Option<u64>,
+    /// This must be one line.
+    pub author: Option<&'a str>,
 }
 
 /// What a watch's consumer is called.

@@ -3,7 +3,8 @@
 use std::fmt::Display;
 
 use pillion_bus::Bus;
-use pillion_schemas::Status;
+use pillion_schemas::text::one_line;
+use pillion_schemas::{AUTHOR_LIMIT, Status};
 
 /// What a client tells its user while a call goes on.
 pub enum Notice<'a> {
@@ -20,18 +21,24 @@ pub enum Notice<'a> {
 pub struct Client {
     pub bus: Bus,
     pub(crate) consumer: Option<String>,
+    /// The messages that this client publishes are signed with this name.
+    pub(crate) author: Option<String>,
     pub(crate) notify: fn(Notice<'_>),
 }
 
 impl Client {
     pub fn new(bus: Bus, notify: fn(Notice<'_>)) -> Self {
-        Self { bus, consumer: None, notify }
+        Self { bus, consumer: None, author: None, notify }
     }
 
     /// Makes a client for a service, whose NATS permissions allow only a consumer of this name. A listing replaces
     /// that consumer, so only one may run at a time.
     pub fn with_consumer(bus: Bus, name: String) -> Self {
-        Self { bus, consumer: Some(name), notify: |_| {} }
+        Self { bus, consumer: Some(name), author: None, notify: |_| {} }
+    }
+
+    pub fn signed(self, author: &str) -> Self {
+        Self { author: Some(one_line(author, AUTHOR_LIMIT)).filter(|name| !name.is_empty()), ..self }
     }
 
     pub(crate) fn note(&self, text: impl Display) {

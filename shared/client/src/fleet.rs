@@ -1,7 +1,7 @@
 //! Reading resources from NATS.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use futures::StreamExt;
 use pillion_bus::{Consumer, Error, Stored, Stream};
@@ -9,7 +9,7 @@ use pillion_schemas::{Key, Status, kinds};
 
 use crate::client::Client;
 use crate::selection::{LabelSelector, Selection};
-use crate::stored::{StoredMessage, StoredResource, StoredStatus};
+use crate::stored::{StoredResource, StoredStatus};
 use crate::text::words;
 
 const RECONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -53,20 +53,19 @@ impl Fleet {
     }
 
     fn entry(&mut self, key: String) -> &mut StoredResource {
-        self.0.entry(key).or_insert_with_key(|key| StoredResource { key: key.clone(), ..StoredResource::default() })
+        self.0.entry(key).or_insert_with_key(|key| StoredResource::new(key.clone()))
     }
 
-    fn add_message(&mut self, StoredResource { key, message, published_at, .. }: StoredResource) {
-        let resource = self.entry(key);
-        resource.message = message;
-        resource.published_at = published_at;
+    fn add_message(&mut self, half: StoredResource) {
+        let resource = self.entry(half.key.clone());
+        *resource = StoredResource { stored_status: resource.stored_status.take(), ..half };
     }
 }
 
-/// The body is copied at once, since it would otherwise keep the connection's whole read buffer alive.
-fn message_in(Stored { key, revision, at, body }: Stored) -> StoredResource {
-    let message = Some(StoredMessage { generation: revision, body: body.as_deref().unwrap_or_default().into() });
-    StoredResource { key, message, published_at: Some(at.unwrap_or_else(SystemTime::now)), stored_status: None }
+fn message_in(mut stored: Stored) -> StoredResource {
+    let mut half = StoredResource::new(std::mem::take(&mut stored.key));
+    half.set_message(stored);
+    half
 }
 
 /// Sorting by rank puts each resource after those that it refers to.
@@ -140,15 +139,23 @@ impl Client {
         }
     }
 
+    /// Adds what a watch of the desired messages, or of the statuses, has given.
+    pub fn add(&self, fleet: &mut Fleet, stream: Stream, stored: Stored) {
+        match stream {
+            Stream::Status => _ = self.add_status(fleet, stored),
+            _ => fleet.add_message(message_in(stored)),
+        }
+    }
+
     pub(crate) fn add_status<'a>(&self, fleet: &'a mut Fleet, stored: Stored) -> Option<&'a Status> {
         let status = self.status_in(&stored)?;
         Some(&fleet.entry(stored.key).stored_status.insert(status).status)
     }
 
-    fn status_in(&self, Stored { key, revision, at, body }: &Stored) -> Option<Box<StoredStatus>> {
-        let unreadable = |error: &_| self.note(format_args!("{}: its status cannot be read: {error}", words(key)));
-        let status = serde_json::from_slice(body.as_ref()?).inspect_err(unreadable).ok()?;
-        Some(Box::new(StoredStatus { revision: *revision, at: at.unwrap_or_else(SystemTime::now), status }))
+    fn status_in(&self, stored: &Stored) -> Option<Box<StoredStatus>> {
+        let unreadable =
+            |error: &_| self.note(format_args!("{}: its status cannot be read: {error}", words(&stored.key)));
+        StoredStatus::read(stored).inspect_err(unreadable).ok()?
     }
 
     /// Names the resources that no selector finds, since NATS has lost their labels with their messages.

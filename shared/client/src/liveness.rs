@@ -46,7 +46,7 @@ pub(crate) struct MissingService {
 /// What the services that answered a ping serve: a kind, a scope or `*`, and the first segment of a name or nothing.
 /// The value says whether one of them is more than a standby.
 #[derive(Default)]
-pub(crate) struct Liveness(HashMap<[String; 3], bool>);
+pub struct Liveness(HashMap<[String; 3], bool>);
 
 impl Liveness {
     pub(crate) fn add(&mut self, provider: &Provider) {
@@ -73,6 +73,11 @@ impl Liveness {
     /// A message may be withdrawn only if no service has ever answered it, and none is there to finish its tombstone.
     pub(crate) fn has_never_served(&self, key: &Key, stored: &StoredResource) -> bool {
         stored.status().is_none() && self.is_active_for(key).is_none()
+    }
+
+    /// Says whether the service of this resource has answered, even as a standby.
+    pub fn has_heard(&self, key: &Key) -> bool {
+        self.is_active_for(key).is_some()
     }
 
     pub(crate) fn missing_for(&self, dependent: &Dependent) -> Option<MissingService> {
@@ -106,6 +111,13 @@ fn not_served(key: &Key) -> (String, String) {
 }
 
 impl Client {
+    /// Pings once, and takes every answer that comes in time.
+    pub async fn liveness(&self) -> Result<Liveness, Error> {
+        let mut liveness = Liveness::default();
+        self.bus.providers(PING_TIMEOUT, |_| false).await?.iter().for_each(|provider| liveness.add(provider));
+        Ok(liveness)
+    }
+
     /// Pings the services, `times` at most, until every one of `dependents` has those that it needs.
     pub(crate) async fn ping(
         &self,

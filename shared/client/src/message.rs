@@ -2,7 +2,7 @@
 
 use anyhow::bail;
 use futures::StreamExt;
-use pillion_bus::{Error, Stream};
+use pillion_bus::{Error, Stream, Write};
 use pillion_schemas::{Change, Desired, Key};
 use serde_json::{Value, json};
 
@@ -86,7 +86,13 @@ pub fn body_of(Desired { change, labels }: &Desired<Value>) -> Value {
 impl Client {
     /// Publishes one message if the last one still has the generation `expected`, and returns the new generation.
     pub async fn publish(&self, key: &str, desired: &Desired<Value>, expected: u64) -> Result<u64, Error> {
-        self.bus.write(Stream::Desired, key, body_of(desired).to_string().into(), Some(expected)).await
+        self.send(key, body_of(desired).to_string(), Some(expected)).await
+    }
+
+    /// Publishes a body as it is, on the terms of a [`Write`].
+    pub async fn send(&self, key: &str, body: String, expected: Option<u64>) -> Result<u64, Error> {
+        let write = Write { body: Some(body.into()), expected, author: self.author.as_deref() };
+        self.bus.put(Stream::Desired, key, write).await
     }
 
     /// Publishes the messages in order, and returns their generations.
@@ -97,7 +103,7 @@ impl Client {
                 Precondition::Generation(generation) => Some(*generation),
                 Precondition::None => None,
             };
-            self.bus.write(Stream::Desired, &message.key.to_string(), message.body.clone().into(), expected).await
+            self.send(&message.key.to_string(), message.body.clone(), expected).await
         };
         let Some((first, rest)) = messages.split_first() else { return Ok(Vec::new()) };
         // The stream is looked into only once it seems to be missing, so that `--force` needs no right but to publish.

@@ -10,7 +10,7 @@ pub struct Selection {
     /// A kind; `pillion explain` lists them
     #[arg(value_parser = kind)]
     pub kind: Option<Segment>,
-    /// A node, a datacenter or a plugin, depending on the kind
+    /// A node, a datacenter, a plugin or a group, depending on the kind
     pub scope: Option<Segment>,
     /// A resource's name
     name: Option<Name>,
@@ -18,7 +18,8 @@ pub struct Selection {
     pub labels: LabelSelector,
 }
 
-fn kind(text: &str) -> Result<Segment, Invalid> {
+/// Reads the name of a kind that exists.
+pub fn kind(text: &str) -> Result<Segment, Invalid> {
     kinds::find(text)?.name.parse()
 }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use pillion_bus::Stored;
 use pillion_schemas::kinds::node::Node;
 use pillion_schemas::kinds::volume::Holder;
 use pillion_schemas::{
@@ -11,7 +12,7 @@ use pillion_schemas::{
 use serde_json::Value;
 
 /// This label marks a tombstone that no service is expected to answer.
-pub(crate) const WITHDRAWN: &str = "pillion-withdrawn";
+pub const WITHDRAWN: &str = "pillion-withdrawn";
 
 /// A message as the stream holds it. A generation alone does not identify one, since a rewound NATS gives it out again.
 #[derive(Clone, Debug, PartialEq)]
@@ -26,23 +27,44 @@ impl StoredMessage {
     }
 }
 
+#[derive(Clone)]
 pub struct StoredStatus {
     pub revision: u64,
     pub at: SystemTime,
     pub status: Status,
 }
 
+impl StoredStatus {
+    /// Reads a value of the status bucket. A delete marker gives `None`.
+    pub fn read(Stored { revision, at, body, .. }: &Stored) -> serde_json::Result<Option<Box<Self>>> {
+        let status = body.as_deref().map(serde_json::from_slice).transpose()?;
+        Ok(status.map(|status| Box::new(Self { revision: *revision, at: at.unwrap_or_else(SystemTime::now), status })))
+    }
+}
+
 /// Either half can be missing: the status until a service has answered, and the message after NATS has lost its data.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct StoredResource {
     /// The key is text, because a message with an invalid name still gets a status.
     pub key: String,
     pub message: Option<StoredMessage>,
     pub published_at: Option<SystemTime>,
+    pub author: Option<String>,
     pub stored_status: Option<Box<StoredStatus>>,
 }
 
 impl StoredResource {
+    pub fn new(key: String) -> Self {
+        Self { key, ..Self::default() }
+    }
+
+    /// Takes in a message of the desired stream. The body is copied, since it would otherwise keep the connection's
+    /// whole read buffer alive.
+    pub fn set_message(&mut self, Stored { revision, at, body, author, .. }: Stored) {
+        self.message = Some(StoredMessage { generation: revision, body: body.as_deref().unwrap_or_default().into() });
+        (self.published_at, self.author) = (Some(at.unwrap_or_else(SystemTime::now)), author);
+    }
+
     pub fn status(&self) -> Option<&Status> {
         self.stored_status.as_ref().map(|stored| &stored.status)
     }
@@ -62,7 +84,7 @@ impl StoredResource {
         self.current().map(|stored| &stored.status)
     }
 
-    pub(crate) fn is_in(&self, state: State) -> bool {
+    pub fn is_in(&self, state: State) -> bool {
         self.current_status().is_some_and(|status| status.state == state)
     }
 
@@ -100,7 +122,7 @@ impl StoredResource {
         Some(self.desired()?.ok()?.change)
     }
 
-    pub(crate) fn is_tombstone(&self) -> bool {
+    pub fn is_tombstone(&self) -> bool {
         matches!(self.change(), Some(Change::Delete | Change::Orphan))
     }
 
@@ -118,7 +140,7 @@ impl StoredResource {
     }
 
     /// A bare tombstone, and a message that is invalid, lost or outdated, leave the labels as the status has them.
-    pub(crate) fn labels(&self) -> Labels {
+    pub fn labels(&self) -> Labels {
         let of_status = self.status().map(|status| status.labels.clone()).unwrap_or_default();
         match self.desired() {
             _ if self.is_rewound() && !of_status.is_empty() => of_status,
@@ -188,6 +210,7 @@ pub(crate) mod tests {
             key: "image.n1.web".into(),
             message: message.map(|(generation, body)| StoredMessage { generation, body: body.as_bytes().into() }),
             published_at: message.map(|(generation, _)| time(generation)),
+            author: None,
             stored_status: status.map(stored_status),
         }
     }

@@ -19,26 +19,37 @@ pub struct Stuck {
     pub is_undated: bool,
 }
 
-/// Grants what it takes to list the whole fleet and to ask who serves it.
+/// Grants what it takes to list the whole fleet and its history, and to ask who serves it.
 pub fn grant_survey(grants: &mut Grants, inbox: &str) {
     grants.take_replies(inbox);
     grants.watch(Stream::Desired, ">", Consumer::Throwaway);
     grants.watch(Stream::Status, ">", Consumer::Throwaway);
+    grants.watch(Stream::History, ">", Consumer::Throwaway);
     grants.discover();
 }
 
 impl Client {
     pub async fn stuck(&self, fleet: &Fleet) -> Result<Vec<Stuck>, Error> {
-        let liveness = self.ping(PINGS, fleet.resources().filter_map(dependent)).await?;
-        let now = SystemTime::now().into();
-        Ok(fleet.resources().filter_map(|stored| judge(stored, &liveness, now)).collect())
+        Ok(fleet.stuck(&self.liveness_of(fleet).await?))
+    }
+
+    /// Pings until all the services that `fleet` needs have answered, or a few seconds have passed.
+    pub fn liveness_of(&self, fleet: &Fleet) -> impl Future<Output = Result<Liveness, Error>> + use<'_> {
+        self.ping(PINGS, Vec::from_iter(fleet.resources().filter_map(dependent)).into_iter())
     }
 
     /// Returns each resource's [`effective_status`].
     pub async fn effective_statuses<'a>(&self, fleet: &'a Fleet) -> Result<Vec<Cow<'a, Status>>, Error> {
-        let liveness = self.ping(PINGS, fleet.resources().filter_map(dependent)).await?;
+        let liveness = self.liveness_of(fleet).await?;
         let now = SystemTime::now().into();
         Ok(fleet.resources().filter_map(|stored| effective_status(stored, &liveness, now)).collect())
+    }
+}
+
+impl Fleet {
+    pub fn stuck(&self, liveness: &Liveness) -> Vec<Stuck> {
+        let now = SystemTime::now().into();
+        self.resources().filter_map(|stored| judge(stored, liveness, now)).collect()
     }
 }
 

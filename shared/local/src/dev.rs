@@ -98,6 +98,7 @@ impl DevStack {
             ("csi-controller", &["csi", "controller", "--plugin", &plugin]),
             ("node", &["node"]),
             ("resolver", &["resolver"]),
+            ("rollout", &["rollout"]),
             ("bootstrap", &["bootstrap", "--output-dir", &inside("proxies")]),
             ("ingress", &["ingress", "--datacenter", DATACENTER]),
         ] {

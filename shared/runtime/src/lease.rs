@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use pillion_bus::{Bus, Calls, Error, Stored, Stream};
+use pillion_bus::{Bus, Calls, Error, Stored, Stream, Write};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
@@ -156,7 +156,12 @@ impl Lease {
             if !self.is_mine(&body) {
                 return;
             }
-            if self.bus.put(Stream::Leases, &self.key, None, Some(revision)).await.is_ok() {
+            if self
+                .bus
+                .put(Stream::Leases, &self.key, Write { expected: Some(revision), ..Write::default() })
+                .await
+                .is_ok()
+            {
                 return self.bus.nudge(&names::handover(&self.key)).await;
             }
         }

@@ -26,11 +26,11 @@ mod runtime;
 mod store;
 
 pub use args::{NodeArgs, ServiceArgs, parse_program};
-pub use engine::{Live, Resources};
+pub use engine::{Live, Resources, WatchEvent};
 pub use environment::{Clock, Environment, Random};
 pub use http::{Probes, serve_probes};
 pub use manager::{Manager, Selector};
-pub use permissions::{MONITOR, Permissions};
+pub use permissions::{MONITOR, Permissions, ROLLOUT};
 pub use queue::{Waiters, Waker};
 pub use reconciler::{Goal, Plan, Reconciler, Want};
 pub use run::run;

@@ -23,6 +23,11 @@ pub(crate) fn facts(service: &str, scope: &str) -> String {
     format!("{service}_{scope}_nodes")
 }
 
+/// Names the consumer through which a service follows other services' resources, on either stream.
+pub(crate) fn follower(service: &str, scope: &str) -> String {
+    format!("{service}_{scope}_follows")
+}
+
 pub(crate) fn lease(service: &str, scope: &str) -> String {
     format!("{service}.{scope}")
 }

@@ -1,13 +1,15 @@
 //! The NATS permissions that a manager takes. Each method goes with the one of that name on [`crate::Manager`].
 
 use pillion_bus::{Consumer, Grants, Stream, USUAL_INBOX, inbox};
-use pillion_schemas::Kind;
 use pillion_schemas::kinds::node::{AGENT, Node};
+use pillion_schemas::{HistoryKey, Kind};
 
 use crate::{Selector, names};
 
 /// The monitor pings all other services, as the command line does.
 pub const MONITOR: &str = "monitor";
+/// So does the rollout service.
+pub const ROLLOUT: &str = "rollout";
 
 pub struct Permissions<'a> {
     pub grants: &'a mut Grants,
@@ -45,6 +47,7 @@ impl<'a> Permissions<'a> {
         self.grants.announce(&format!("pillion-{}", self.service));
         self.grants.reply_to(USUAL_INBOX);
         self.grants.reply_to(&inbox(MONITOR, None));
+        self.grants.reply_to(&inbox(ROLLOUT, None));
         self
     }
 
@@ -53,6 +56,8 @@ impl<'a> Permissions<'a> {
         self.grants.inspect(Stream::Desired);
         self.grants.watch(Stream::Desired, &filter, Consumer::Named(&names::desired(K::NAME, self.scope)));
         self.table(Stream::Status, &filter);
+        self.grants.write(Stream::History, &HistoryKey::Any.of(&filter));
+        self.grants.read(Stream::History, &HistoryKey::Any.of(&filter));
         if !self.is_on_node {
             self.table(Stream::State, &[names::record_prefix(K::NAME), &filter].concat());
         }
@@ -61,6 +66,10 @@ impl<'a> Permissions<'a> {
     /// Only a cluster's manager needs this, since a node keeps its stores on disk.
     pub fn store(&mut self, name: &str) {
         self.table(Stream::State, &format!("{name}.{}.>", self.scope));
+    }
+
+    pub fn subscribe(&mut self, stream: Stream, filter: &str) {
+        self.grants.watch(stream, filter, Consumer::Named(&names::follower(self.service, self.scope)));
     }
 
     pub fn follow_nodes(&mut self, node: &str) {

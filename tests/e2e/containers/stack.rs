@@ -15,7 +15,9 @@ use crate::repository;
 #[tokio::test]
 #[ignore = "it needs Docker and the images: just test-containers"]
 async fn each_image_has_labels_a_health_check_and_no_more_rights_than_it_needs() {
-    for name in ["resolver", "bootstrap", "ingress", "csi", "node", "nomad", "monitor", "workload", "cli", "csi-dir"] {
+    for name in
+        ["resolver", "bootstrap", "ingress", "csi", "node", "nomad", "monitor", "rollout", "workload", "cli", "csi-dir"]
+    {
         let image = format!("pillion-{name}:{}", super::tag());
         let config = docker(&["image", "inspect", "--format", "{{json .Config}}", &image]).await.unwrap();
         let config: Value = serde_json::from_str(&config).unwrap();

@@ -14,9 +14,9 @@ use super::cluster::Cluster;
 use super::*;
 use crate::repository;
 
-const IMAGES: [&str; 8] = ["resolver", "ingress", "monitor", "csi", "node", "bootstrap", "nomad", "cli"];
-const ROLES: [&str; 9] =
-    ["resolver", "ingress", "monitor", "csi-controller", "node", "bootstrap", "csi-node", "nomad", "audit"];
+const IMAGES: [&str; 9] = ["resolver", "rollout", "ingress", "monitor", "csi", "node", "bootstrap", "nomad", "cli"];
+const ROLES: [&str; 10] =
+    ["resolver", "rollout", "ingress", "monitor", "csi-controller", "node", "bootstrap", "csi-node", "nomad", "audit"];
 
 /// Removes its images when it is dropped.
 struct Images {
@@ -149,7 +149,7 @@ async fn the_jobs_serve_pin_an_image_from_a_mirror_and_audit_on_a_schedule(versi
     submit("audit", json!({"arguments": plain, "pause_image": pause})).await;
     assert_has(audit_by_the_job("failed").await, "pillion_audit_findings{check=\"envoy-images\"} 1\n");
 
-    submit("cluster", json!({"memory": memory})).await;
+    submit("cluster", json!({"memory": memory, "rollout": true})).await;
     submit("node", json!({"memory": memory})).await;
     submit("bridge", json!({"memory": 256})).await;
     let pinned = format!("{}/{ENVOY}:v{second}@", registry.host());
@@ -158,10 +158,10 @@ async fn the_jobs_serve_pin_an_image_from_a_mirror_and_audit_on_a_schedule(versi
             node["Meta"].to_string().matches(&format!("image\":\"{pinned}")).count() == 2
         })
         .await;
-    eventually("twelve ready services", async || {
+    eventually("fourteen ready services", async || {
         let checks = world.consul.get("health/checks/pillion").await;
         let passing = checks.as_array().unwrap().iter().filter(|check| check["Status"] == "passing");
-        if passing.count() == 12 { Ok(()) } else { Err(nomad.get("job/pillion-node/allocations").await.to_string()) }
+        if passing.count() == 14 { Ok(()) } else { Err(nomad.get("job/pillion-node/allocations").await.to_string()) }
     })
     .await;
     let written = audit_by_the_job("complete").await;

@@ -103,6 +103,35 @@ async fn traces(installation: &Installation) -> BTreeMap<&'static str, Value> {
     ])
 }
 
+/// The specs that the release accepted are the first entries of a history that it did not have.
+async fn roll_back_each_kind(world: &World) {
+    let cli = async |line: String| world.cli(&Vec::from_iter(line.split(' ')), "").await;
+    assert_has(cli("rollback proxy n1 web".into()).await.exits(1).err, "pillion setup");
+    cli("setup".into()).await.exits(0);
+    for (name, change, outcome) in [
+        ("node n1 agent", json!({"meta": {"rack": "r8"}}), "ready"),
+        ("image n1 envoy", json!({"verify": "off"}), "ready"),
+        ("proxy n1 web", scene::proxy("web", 8090), "ready"),
+        ("ingress dc1 edge", scene::ingress(8090, "http", "api"), "ready"),
+        ("volume dir media", scene::volume("another", "single-node-writer"), "rejected"),
+        ("claim n1 dir.db", json!({"volmue": "db"}), "rejected"),
+        ("workload n1 shop", json!({"tasks": 1}), "rejected"),
+    ] {
+        let newest = async || cli(format!("history {name} -o json")).await.exits(0).json()[0].take();
+        let before = newest().await;
+        world.bus.apply_until(&name.replace(' ', "."), &change, outcome).await;
+        cli(format!("rollback {name} --wait")).await.exits(0);
+        let after = newest().await;
+        assert_eq!([&after["spec"], &after["labels"]], [&before["spec"], &json!({"team": "shop"})], "{name}");
+    }
+    // The release had rejected this one's last message, so only its record had the good spec.
+    eventually("the spec in force", async || {
+        let run = cli("rollback ingress dc1 inner --wait".into()).await;
+        if run.code == Some(0) { Ok(()) } else { Err(run) }
+    })
+    .await;
+}
+
 #[tokio::test]
 async fn what_each_release_stored_opens_whole_and_can_be_deleted() {
     let Some(fixture) = std::env::var_os(INSIDE).map(|path| Fixture(path.into())) else {
@@ -149,6 +178,8 @@ async fn what_each_release_stored_opens_whole_and_can_be_deleted() {
     // A mount's id can be given out again.
     let effects = || plugins.iter().map(|plugin| plugin.log().matches("changed=true").count()).sum::<usize>();
     assert_eq!(effects(), 0);
+
+    roll_back_each_kind(&installation.world).await;
 
     task.unlock().unwrap();
     cluster[3].stop().await;

@@ -50,7 +50,7 @@ impl Subject for Resolver {
     }
 }
 
-pub struct Bootstrap([Service; 1]);
+pub struct Bootstrap(pub(super) [Service; 1]);
 
 impl Subject for Bootstrap {
     const KEY: &'static str = "proxy.n1.app";

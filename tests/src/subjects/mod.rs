@@ -3,12 +3,14 @@
 mod consul;
 mod csi;
 mod node;
+mod rollout;
 
 use serde_json::Value;
 
 pub use consul::{Bootstrap, Entry, Ingress, Resolver};
 pub use csi::{Csi, CsiNode};
 pub use node::Node;
+pub use rollout::Rollout;
 
 use crate::{Service, World};
 

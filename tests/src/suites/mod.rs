@@ -32,7 +32,7 @@ macro_rules! fault_suites {
             each_damaged_record_is_named_and_heals = damaged_records();
             bad_messages_are_rejected_and_the_last_good_spec_stays = bad_messages();
             lost_and_late_replies_are_made_good = lost_replies();
-            the_printed_permissions_are_enough = least_permissions();
+            the_printed_permissions_are_enough_to_change_and_roll_back = least_permissions();
         }
     };
     (@each $subject:ty: $($name:ident = $suite:ident($($argument:expr)?);)*) => {$(
@@ -304,7 +304,9 @@ pub async fn least_permissions<S: Subject>() {
     }
     reach(&world, &subject, Some(Second)).await;
     kill_and_restart(&world, &mut subject).await;
-    let status = reach(&world, &subject, Some(First)).await;
+    // The way back to the first form is through the history, which takes permissions too.
+    let sent = world.cli_as("publisher", &format!("rollback {} -o json", S::KEY.replacen('.', " ", 2))).await.exits(0);
+    let status = arrive(&world, &subject, Some(First), sent.json()[0]["generation"].as_u64().unwrap()).await;
     world.cli_as("subscriber", "get --stuck 0s").await.exits(0);
     assert_eq!(world.violations(), [""; 0]);
 

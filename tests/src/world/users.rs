@@ -12,6 +12,7 @@ const USERS: &[(&str, &str)] = &[
     ("ingress", "ingress --datacenter dc1"),
     ("csi-controller", "csi-controller --plugin dir"),
     ("nomad", "nomad"),
+    ("rollout", "rollout"),
     ("monitor", "monitor"),
     ("node", "node --node n1"),
     ("bootstrap", "bootstrap --node n1"),

@@ -21,10 +21,11 @@ const DIRECTORIES: [&str; 5] = ["groups", "volumes", "proxies", "secrets", "cred
 const RETRY_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Each pair is a user's name, and the arguments of `pillion permissions` for it.
-pub const USERS: [(&str, &str); 11] = [
+pub const USERS: [(&str, &str); 12] = [
     ("resolver", "resolver"),
     ("ingress", "ingress --datacenter dc1 --entries --consul-version 1.8.7"),
     ("csi-controller", "csi-controller --plugin dir"),
+    ("rollout", "rollout"),
     ("monitor", "monitor"),
     ("node", "node --node dev"),
     ("bootstrap", "bootstrap --node dev"),

@@ -4,17 +4,18 @@ use async_nats::header::{NATS_EXPECTED_LAST_SUBJECT_SEQUENCE, NATS_SEQUENCE};
 use async_nats::jetstream::ErrorCode;
 use async_nats::jetstream::publish::PublishAck;
 use async_nats::{HeaderMap, Message, Request, StatusCode};
-use bytes::Bytes;
 
 use super::{Nats, TIMEOUT};
-use crate::{Error, Stored, Stream};
+use crate::stream::AUTHOR;
+use crate::{Error, Stored, Stream, Write};
 
 const OPERATION: &str = "KV-Operation";
 
 pub(super) fn stored(stream: Stream, key: &str, revision: u64, message: &Message) -> Stored {
-    let is_marker = message.headers.as_ref().is_some_and(|headers| headers.get(OPERATION).is_some());
+    let header = |name: &str| message.headers.as_ref()?.get(name);
+    let is_marker = header(OPERATION).is_some();
     let body = if is_marker && stream != Stream::Desired { None } else { Some(message.payload.clone()) };
-    Stored { key: key.into(), revision, at: None, body }
+    Stored { key: key.into(), revision, at: None, body, author: header(AUTHOR).map(ToString::to_string) }
 }
 
 pub(super) fn number_header(message: &Message, name: async_nats::HeaderName) -> Option<u64> {
@@ -42,8 +43,7 @@ impl Nats {
         &self,
         stream: Stream,
         key: &str,
-        body: Option<Bytes>,
-        expected: Option<u64>,
+        Write { body, expected, author }: Write<'_>,
     ) -> Result<u64, Error> {
         let mut headers = HeaderMap::new();
         if body.is_none() {
@@ -51,6 +51,9 @@ impl Nats {
         }
         if let Some(expected) = expected {
             headers.insert(NATS_EXPECTED_LAST_SUBJECT_SEQUENCE, expected.to_string());
+        }
+        if let Some(author) = author {
+            headers.insert(AUTHOR, author);
         }
         let request = Request::new().headers(headers).payload(body.unwrap_or_default());
         match self.jetstream::<PublishAck>(stream.subject(key), request).await {

@@ -22,7 +22,7 @@ use tokio::sync::watch::{Receiver, channel};
 
 use crate::session::ConnectionState;
 use crate::transport::Transport;
-use crate::{Announcement, Consumer, Error, Incarnation, NatsArgs, Provider, Session, Stored, Stream, Watch};
+use crate::{Announcement, Consumer, Error, Incarnation, NatsArgs, Provider, Session, Stored, Stream, Watch, Write};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 /// A subscription that was denied is asked for again after this long.
@@ -144,8 +144,8 @@ impl Transport for Nats {
         self.direct_get(stream, key).await
     }
 
-    async fn put(&self, stream: Stream, key: &str, body: Option<Bytes>, expected: Option<u64>) -> Result<u64, Error> {
-        self.publish_key(stream, key, body, expected).await
+    async fn put(&self, stream: Stream, key: &str, write: Write<'_>) -> Result<u64, Error> {
+        self.publish_key(stream, key, write).await
     }
 
     async fn remove(&self, stream: Stream, revision: u64) -> Result<bool, Error> {

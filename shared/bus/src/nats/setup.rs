@@ -48,6 +48,10 @@ impl Stream {
             }
             Self::State => common,
             Self::Leases => Config { max_age: LEASE, ..common },
+            // History is the one thing that may be lost, so a full bucket drops its oldest entries.
+            Self::History => {
+                Config { max_messages_per_subject: 10, max_bytes: 256 << 20, discard: DiscardPolicy::Old, ..common }
+            }
         }
     }
 
@@ -56,9 +60,9 @@ impl Stream {
         let id = config.first_sequence.unwrap_or_default();
         let needs = [
             (id > 0, "`first_seq`"),
-            (config.max_messages_per_subject == 1, "`max_msgs_per_subject: 1`"),
+            (self == Self::History || config.max_messages_per_subject == 1, "`max_msgs_per_subject: 1`"),
             (self != Self::Status || config.republish.is_some(), "`republish`"),
-            ((self == Self::Leases) != config.max_age.is_zero(), "the right `max_age`"),
+            (self == Self::History || (self == Self::Leases) != config.max_age.is_zero(), "the right `max_age`"),
         ];
         match needs.into_iter().find(|(present, _)| !present) {
             None => Ok(Incarnation {
@@ -177,11 +181,14 @@ impl Nats {
         self.check_version()?;
         match self.inspect(stream).await {
             Err(Error::NoStream) => {
-                for missing in Stream::ALL {
+                for missing in Stream::REQUIRED {
                     match self.create(missing, self.replicas_last_seen()).await {
                         Err(Error::Denied(_)) => return Err(Error::NotSetUp),
                         made => made?,
                     };
+                }
+                if let Err(error) = self.create(Stream::History, self.replicas_last_seen()).await {
+                    tracing::warn!("no history is kept until `pillion setup` succeeds: {error}");
                 }
                 self.inspect(stream).await
             }

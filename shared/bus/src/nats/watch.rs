@@ -77,7 +77,7 @@ impl Nats {
         // `push::Config` would not do: it serializes under names that newer servers refuse.
         let config = Config {
             filter_subject: stream.subject(filter),
-            deliver_policy: DeliverPolicy::LastPerSubject,
+            deliver_policy: if stream == Stream::History { DeliverPolicy::All } else { DeliverPolicy::LastPerSubject },
             ack_policy: AckPolicy::None,
             flow_control: true,
             idle_heartbeat: HEARTBEAT,

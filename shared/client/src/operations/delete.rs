@@ -1,14 +1,16 @@
 //! Which resources `delete` may delete, orphan or withdraw.
 
+use std::collections::HashSet;
+
 use anyhow::{bail, ensure};
 use pillion_bus::Error;
 use pillion_schemas::kinds::claim::Claim;
 use pillion_schemas::kinds::volume::Volume;
-use pillion_schemas::kinds::workload::{PART_OF, Workload};
 use pillion_schemas::{Change, Key, Kind};
 
 use super::destruction::{foresee, has_destroy_in_force};
 use super::gc;
+use super::owners::owned;
 use crate::fleet::filters;
 use crate::liveness::Dependent;
 use crate::text::words;
@@ -42,12 +44,14 @@ impl Deletion {
         if keys.is_empty() {
             keys = select(client, &fleet, selection, mode)?;
         }
-        for (child, workload) in children_in_use(client, &fleet, &keys).await? {
-            let problem = format!("{} is a part of {}, and goes with that", words(&child), words(&workload));
-            ensure!(selection.key().is_none(), "{problem}; delete the workload, or drain its node");
+        // An owner would make its part again, and to take a claim from a workload could give its volume a second writer.
+        let mut spared = HashSet::new();
+        for (part, problem) in owned(client, keys.iter().filter_map(|key| fleet.get(key))).await? {
+            ensure!(selection.key().is_none(), "{problem}");
             client.note(problem);
-            keys.retain(|key| *key != child);
+            spared.insert(&part.key);
         }
+        keys.retain(|key| !spared.contains(&key.to_string()));
         match mode {
             Mode::Delete => {}
             Mode::Orphan => refuse_held(client, &keys).await?,
@@ -109,16 +113,6 @@ fn select(client: &Client, fleet: &Fleet, selection: &Selection, mode: Mode) -> 
         _ => {}
     }
     Ok(selected.into_iter().map(|(key, _)| key).collect())
-}
-
-/// Returns those of `keys` that a workload still has, each with that workload. To take a claim from a workload could
-/// give its volume a second writer.
-pub(super) async fn children_in_use(client: &Client, fleet: &Fleet, keys: &[Key]) -> anyhow::Result<Vec<(Key, Key)>> {
-    let owner = |key: &Key| Key::new(Workload::NAME, key.scope.as_str(), fleet.get(key)?.labels().get(PART_OF)?).ok();
-    let mut children = Vec::from_iter(keys.iter().filter_map(|key| Some((key.clone(), owner(key)?))));
-    let owners = client.list_statuses(filters(children.iter().map(|(_, workload)| workload))).await?;
-    children.retain(|(_, workload)| owners.get(workload).is_some_and(|stored| !stored.is_gone()));
-    Ok(children)
 }
 
 /// Refuses a resource that shares no label with the one in the file. A name that NATS does not know passes, and gets

@@ -1,9 +1,9 @@
 //! Which stored messages `export` can give back as files.
 
-use pillion_schemas::kinds::workload::PART_OF;
 use pillion_schemas::{State, decode};
 use serde_json::Value;
 
+use super::owners::owner_of;
 use crate::text::words;
 use crate::{Client, Selection};
 
@@ -13,9 +13,8 @@ pub async fn export(client: &Client, selection: &Selection) -> anyhow::Result<(V
     fleet.ensure_has(selection)?;
     let (mut resources, mut missing) = (Vec::new(), 0);
     for (key, stored) in fleet.in_order() {
-        // A runner publishes its children again by itself. From a file, one could come back with no workload to end it.
-        let labels = stored.labels();
-        if stored.is_gone() || labels.contains_key(PART_OF) || !selection.labels.matches(&labels) {
+        // An owner publishes its parts again by itself. From a file, one could come back with no owner to end it.
+        if stored.is_gone() || owner_of(stored).is_some() || !selection.labels.matches(&stored.labels()) {
             continue;
         }
         let why = match (&stored.message, stored.desired()) {

@@ -6,5 +6,7 @@ pub mod destruction;
 pub mod export;
 pub mod gc;
 pub mod node;
+mod owners;
 mod prune;
+pub mod rollback;
 pub mod volume;

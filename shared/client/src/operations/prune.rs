@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use pillion_schemas::{Change, Key};
 
+use super::owners::owner_of;
 use crate::liveness::{Dependent, Liveness, MissingService};
 use crate::text::{count, words};
 use crate::{Fleet, LabelSelector, Message, StoredResource};
@@ -24,7 +25,9 @@ impl<'a> Prune<'a> {
     pub(super) fn new(messages: &[Message], fleet: &'a Fleet, selector: &LabelSelector) -> Self {
         let declared: HashSet<_> = messages.iter().map(|message| &message.key).collect();
         let mut labelled = fleet.in_order();
-        labelled.retain(|(_, stored)| !stored.is_gone() && selector.matches(&stored.labels()));
+        labelled.retain(|(_, stored)| {
+            !stored.is_gone() && selector.matches(&stored.labels()) && owner_of(stored).is_none()
+        });
         let selected = labelled.iter().filter(|(_, stored)| !is_being_deleted(stored)).count();
         let undeclared = labelled.into_iter().rev().filter(|(key, _)| !declared.contains(key)).collect();
         let is_new = |key: &Key| fleet.get(key).is_none_or(|stored| stored.status().is_none() || stored.is_gone());

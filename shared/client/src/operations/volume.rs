@@ -9,7 +9,7 @@ use pillion_schemas::kinds::volume::Volume;
 use pillion_schemas::{Change, Desired, Invalid, Key, Kind, Name, Segment, State};
 use serde_json::json;
 
-use super::delete::children_in_use;
+use super::owners::owned;
 use crate::message::Precondition;
 use crate::text::words;
 use crate::{Client, Fleet, Message, StoredResource, holders};
@@ -106,10 +106,9 @@ impl Detachment {
             keys.push(placeholder_claim(node, plugin.as_str())?);
         }
         // A workload lets go of a claim only once its tasks have stopped.
-        let wanted = Vec::from_iter(keys.iter().filter(|key| !claims.get(key).is_some_and(is_leaving)).cloned());
-        if !node_is_off && let Some((claim, workload)) = children_in_use(client, claims, &wanted).await?.first() {
-            let fix = "delete the workload, or drain its node";
-            bail!("{} is a part of {}, whose tasks may be writing; {fix}", words(claim), words(workload));
+        let wanted = keys.iter().filter_map(|key| claims.get(key)).filter(|claim| !is_leaving(claim));
+        if !node_is_off && let Some((_, problem)) = owned(client, wanted).await?.pop() {
+            bail!("the volume may be written to, since {problem}");
         }
         let release = Release { volume: Some(volume), node_is_off, assume_detached };
         keys.iter().map(|key| Ok(release.message(key, claims)?)).collect()

@@ -51,7 +51,7 @@ impl<R: Reconciler> Engine<R> {
         };
         let taken = resources.owners.take(waker, &mut record.held, &wanted);
         if stored.as_ref() != Some(&record)
-            && let Err(error) = resources.store(id, &BTreeSet::new(), Some(&record)).await
+            && let Err(error) = self.replace(id, stored.as_ref(), &record).await
         {
             let held_before = stored.map(|stored| stored.held).unwrap_or_default();
             resources.owners.release(id, record.held.difference(&held_before));
@@ -67,6 +67,17 @@ impl<R: Reconciler> Engine<R> {
             fault
         });
         Ok(Some(Accepted { record, goal, conflict }))
+    }
+
+    /// The history's copy is sent first. Its answer is waited for beside the record's, so it adds no round trip.
+    async fn replace(
+        &self,
+        id: &Arc<str>,
+        old: Option<&Record<SpecOf<R>>>,
+        new: &Record<SpecOf<R>>,
+    ) -> Result<(), StoreError> {
+        let none_to_free = BTreeSet::new();
+        futures::join!(self.keep_if_replaced(id, old, new), self.resources.store(id, &none_to_free, Some(new))).1
     }
 
     pub(super) fn implicit_record(&self, key: &Key, message: MessageId) -> Option<Record<SpecOf<R>>> {

@@ -52,12 +52,18 @@ impl<Spec: Clone> Inbox<Spec> {
         }
     }
 
-    pub(super) fn add(&self, id: &Arc<str>, sent: MessageId, message: Result<Desired<Spec>, String>) {
+    pub(super) fn add(
+        &self,
+        id: &Arc<str>,
+        sent: MessageId,
+        author: Option<String>,
+        message: Result<Desired<Spec>, String>,
+    ) {
         let mut all = self.0.lock();
         let pending = all.entry(id.clone()).or_default();
         match message {
-            Ok(desired) => (pending.valid, pending.rejected) = (Some((sent, desired)), None),
-            Err(problem) => pending.rejected = Some(Rejection::new(sent, problem)),
+            Ok(desired) => (pending.valid, pending.author, pending.rejected) = (Some((sent, desired)), author, None),
+            Err(problem) => pending.rejected = Some(Rejection::new(sent, problem).by(author)),
         }
     }
 

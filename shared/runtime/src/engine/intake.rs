@@ -4,15 +4,15 @@ use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 use pillion_bus::{Incarnation, Stored};
-use pillion_schemas::text::quote;
-use pillion_schemas::{Change, Desired, Fault, Key, Kind, Reason, Stamp, State, digest};
+use pillion_schemas::text::{one_line, quote};
+use pillion_schemas::{AUTHOR_LIMIT, Change, Desired, Fault, Key, Kind, Reason, Stamp, State, digest};
 
 use super::Resources;
 use super::freshness::{Freshness, KnownState, StatusHead, StreamExtent};
 use super::record::{MessageId, Origin};
 
 /// What a watch of the stream gives, in this order.
-pub(crate) enum WatchEvent {
+pub enum WatchEvent {
     /// The watch begins, and the stream was like this just before.
     Begun(Incarnation),
     Message(Stored),
@@ -88,7 +88,7 @@ impl<K: Kind> Resources<K> {
         None
     }
 
-    fn receive(&self, Stored { key, revision: generation, at, body }: Stored) -> Option<Received> {
+    fn receive(&self, Stored { key, revision: generation, at, body, author }: Stored) -> Option<Received> {
         if !can_have_status(&key) {
             tracing::warn!(subject = quote(&key), "ignoring a message whose name cannot be a status's key");
             return Some(Received { key: None, is_valid: false });
@@ -119,7 +119,8 @@ impl<K: Kind> Resources<K> {
             // A bad message must not bring the outdated spec back into force.
             self.note_freshness(&id, &Freshness::Outdated, sent);
         } else {
-            self.inbox.add(&id, sent, message.as_ref().cloned().map_err(ToString::to_string));
+            let author = author.map(|author| one_line(&author, AUTHOR_LIMIT));
+            self.inbox.add(&id, sent, author, message.as_ref().cloned().map_err(ToString::to_string));
             self.inbox.set_ends_rewind(&id, self.rewind(&id).map(|rewind| rewind.lost));
         }
         self.queue.wake_for_message(&id);

@@ -1,11 +1,12 @@
 //! Reconciling one kind: messages in, passes over the world, statuses out.
 //!
 //! A message goes through `intake` into the `inbox`. A `pass` then puts it on `record` in `accept`, lets the reconciler
-//! `act`, and has `publish` write the `status`.
+//! `act`, and has `publish` write the `status`. What either of them is about to replace goes to `history` first.
 
 mod accept;
 mod act;
 mod freshness;
+mod history;
 mod horizon;
 mod inbox;
 mod intake;
@@ -22,8 +23,9 @@ use futures::future::BoxFuture;
 use pillion_schemas::Kind;
 use tokio::sync::Semaphore;
 
+pub(crate) use history::History;
 use intake::Received;
-pub(crate) use intake::WatchEvent;
+pub use intake::WatchEvent;
 pub use resources::{Live, Resources};
 
 use crate::leadership::Leadership;
@@ -32,6 +34,7 @@ use crate::{Reconciler, Runtime};
 pub(crate) struct Engine<R: Reconciler> {
     pub(crate) reconciler: R,
     pub(crate) resources: Arc<Resources<R::Kind>>,
+    pub(crate) history: History,
     pub(crate) runtime: Runtime,
     pub(crate) leadership: Leadership,
     pub(crate) slow_permits: Arc<Semaphore>,

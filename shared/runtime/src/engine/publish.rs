@@ -94,6 +94,7 @@ impl<R: Reconciler> Engine<R> {
             {
                 status.result.clone_from(&previous.result);
             }
+            self.keep_what_ends(id, &input, previous.as_ref(), &status).await;
             let written = resources.write_status(id, &status).await;
             let retry = match &written {
                 Err(StoreError::Changed) if conflicts < 2 => {

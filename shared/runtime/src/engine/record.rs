@@ -51,6 +51,9 @@ pub(super) struct Record<Spec> {
     pub(super) spec: Option<Spec>,
     #[serde(default, skip_serializing_if = "Labels::is_empty")]
     pub(super) labels: Labels,
+    /// This is the author of the last accepted message.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) author: Option<String>,
     /// This resource may have made the outside objects with these identities.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub(super) held: BTreeSet<String>,
@@ -87,11 +90,17 @@ pub(super) struct Rejection {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     origin: Option<Origin>,
     pub(super) message: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) author: Option<String>,
 }
 
 impl Rejection {
     pub(super) fn new(MessageId { generation, origin }: MessageId, message: String) -> Self {
-        Self { generation, origin, message }
+        Self { generation, origin, message, author: None }
+    }
+
+    pub(super) fn by(self, author: Option<String>) -> Self {
+        Self { author, ..self }
     }
 
     pub(super) fn id(&self) -> MessageId {
@@ -103,6 +112,8 @@ impl Rejection {
 #[derive(Clone, Debug)]
 pub(super) struct Pending<Spec> {
     pub(super) valid: Option<(MessageId, Desired<Spec>)>,
+    /// This is the author of `valid`.
+    pub(super) author: Option<String>,
     /// A rejection is kept beside `valid`, so that a bad message cannot displace a good one that came just before it.
     pub(super) rejected: Option<Rejection>,
     /// A message that ends a rewind has to exceed this rank.
@@ -111,7 +122,7 @@ pub(super) struct Pending<Spec> {
 
 impl<Spec> Default for Pending<Spec> {
     fn default() -> Self {
-        Self { valid: None, rejected: None, ends_rewind: None }
+        Self { valid: None, author: None, rejected: None, ends_rewind: None }
     }
 }
 
@@ -124,7 +135,7 @@ impl<Spec> Pending<Spec> {
 impl<Spec> Record<Spec> {
     pub(super) fn new(MessageId { generation, origin }: MessageId, labels: Labels, spec: Option<Spec>) -> Self {
         let (lifecycle, held) = (Lifecycle::Live, BTreeSet::new());
-        Self { generation, origin, rank: None, lifecycle, spec, labels, held, next: None, rejected: None }
+        Self { generation, origin, rank: None, lifecycle, spec, labels, author: None, held, next: None, rejected: None }
     }
 
     pub(super) fn in_force(&self) -> MessageId {
@@ -135,6 +146,12 @@ impl<Spec> Record<Spec> {
     pub(super) fn accepted(&self) -> (MessageId, &Labels) {
         let waiting = |next: &Next<Spec>| MessageId { generation: next.generation, origin: next.origin };
         self.next.as_ref().map_or((self.in_force(), &self.labels), |next| (waiting(next), &next.labels))
+    }
+
+    /// Returns the spec of the last accepted message, unless that is a tombstone.
+    pub(super) fn accepted_spec(&self) -> Option<&Spec> {
+        let in_force = self.spec.as_ref().filter(|_| self.lifecycle == Lifecycle::Live);
+        self.next.as_ref().map(|next| &next.spec).or(in_force)
     }
 
     /// Stamps the last accepted message, with a generation that only rises while the record lasts.
@@ -158,7 +175,8 @@ impl<Spec> Record<Spec> {
     pub(super) fn successor(self) -> Option<Self> {
         let id = self.accepted().0;
         let next = self.next?;
-        Some(Self { rank: self.rank, rejected: self.rejected, ..Self::new(id, next.labels, Some(next.spec)) })
+        let Self { rank, author, rejected, .. } = self;
+        Some(Self { rank, author, rejected, ..Self::new(id, next.labels, Some(next.spec)) })
     }
 
     /// Completes what the first release stored of this message. Returns whether it was that.
@@ -200,8 +218,8 @@ impl<Spec> Record<Spec> {
 impl Summary {
     /// Keeps all but the specs, so that one which cannot be read can still be replaced or deleted.
     pub(super) fn without_spec<Spec>(self) -> Record<Spec> {
-        let Self { generation, origin, rank, lifecycle, labels, held, rejected, .. } = self;
-        Record { generation, origin, rank, lifecycle, spec: None, labels, held, next: None, rejected }
+        let Self { generation, origin, rank, lifecycle, labels, author, held, rejected, .. } = self;
+        Record { generation, origin, rank, lifecycle, spec: None, labels, author, held, next: None, rejected }
     }
 }
 
@@ -225,8 +243,11 @@ pub(super) fn accept<Spec>(
             // The stored spec had no checksum, so it is taken from the message once more.
             (true, _) if is_spec && record.rejected.is_none() => record.take(id, desired, 0),
             (true, _) => {}
-            (false, Ok(())) => record.take(id, desired, pending.ends_rewind.unwrap_or_default()),
-            (false, Err(invalid)) => record.rejected = Some(Rejection::new(id, invalid.to_string())),
+            (false, Ok(())) => {
+                record.take(id, desired, pending.ends_rewind.unwrap_or_default());
+                record.author = pending.author;
+            }
+            (false, Err(invalid)) => record.rejected = Some(Rejection::new(id, invalid.to_string()).by(pending.author)),
         }
     }
     let mut record = record?;

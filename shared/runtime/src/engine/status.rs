@@ -82,8 +82,11 @@ impl StatusInput<'_> {
                 }
                 Outcome::Ready(_, warnings) => (status.state, status.warnings) = (State::Ready, warnings.clone()),
                 Outcome::Failed(fault, failing_for, _) => {
-                    let state =
-                        state_of(fault, *failing_for, earlier.map(in_force).filter(|e| e.generation == generation));
+                    let state = state_of(
+                        fault,
+                        *failing_for,
+                        earlier.map(Status::in_force).filter(|e| e.generation == generation),
+                    );
                     explain(&mut status, state, fault.reason, fault.message(), fault.hint());
                     status.policy = fault.policy().map(Into::into);
                 }
@@ -91,15 +94,15 @@ impl StatusInput<'_> {
         }
         if let Some(rewind) = rewind {
             // The lost generation is not shown as this status's own, since the stream may give it to another message.
-            status.enforced = self.accepted.filter(|_| !rewind.is_on_hold).map(|_| in_force(&status));
+            status.enforced = self.accepted.filter(|_| !rewind.is_on_hold).map(|_| status.in_force());
             rewind.shown.write_to(&mut status);
             let fault = rewind.fault();
             explain(&mut status, State::Stalled, fault.reason, fault.message(), fault.hint());
         } else if let Some(rejection) = self.rejected {
             status.enforced = match self.accepted {
-                Some(_) => Some(in_force(&status)),
+                Some(_) => Some(status.in_force()),
                 // A finished tombstone has no record any more; only its status tells of it.
-                None => previous.filter(|status| deleted(status)).map(in_force),
+                None => previous.filter(|status| deleted(status)).map(Status::in_force),
             };
             rejection.id().write_to(&mut status);
             let reason = Reason::InvalidMessage;
@@ -112,16 +115,6 @@ impl StatusInput<'_> {
         }
         status
     }
-}
-
-/// Says how the last accepted message is doing, whether or not a rejection stands in front of it.
-fn in_force(status: &Status) -> Enforced {
-    status.enforced.clone().unwrap_or_else(|| Enforced {
-        generation: status.generation,
-        state: status.state,
-        reason: status.reason.clone(),
-        message: status.message.clone(),
-    })
 }
 
 fn state_of(fault: &Fault, failing_for: Duration, before: Option<Enforced>) -> State {

@@ -18,7 +18,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::{Notify, Semaphore, watch};
 
-use crate::engine::{AnyEngine, Engine, WatchEvent};
+use crate::engine::{AnyEngine, Engine, History, WatchEvent};
 use crate::leadership::{Leadership, Term};
 use crate::store::{Backend, Bucket, StateDir, Table};
 use crate::{NodeArgs, Reconciler, Resources, Runtime, Store, names};
@@ -126,6 +126,7 @@ impl Manager {
             slow_permits: Semaphore::new(R::MOST_SLOW_PASSES).into(),
             reconciler,
             resources,
+            history: History::new(self.runtime.bus.clone()),
             runtime: self.runtime.clone(),
             leadership: self.leadership.clone(),
         });
@@ -136,6 +137,12 @@ impl Manager {
             consumer,
             take: Box::new(move |event| engine.take(event)),
         });
+    }
+
+    /// Hands `take` the keys of `stream` that match `filter`: all before the first pass, then each change.
+    pub fn subscribe(&mut self, stream: Stream, filter: &str, take: impl Fn(WatchEvent) + 'static) {
+        let consumer = names::follower(self.runtime.name, &self.scope);
+        self.subscriptions.push(Subscription { stream, filter: filter.into(), consumer, take: Box::new(take) });
     }
 
     /// Runs `task` beside the passes: from when the records are loaded, until they can no longer be trusted.

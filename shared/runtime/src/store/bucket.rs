@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
 use parking_lot::Mutex;
-use pillion_bus::{Bus, Consumer, Error, Stored, Stream};
+use pillion_bus::{Bus, Consumer, Error, Stored, Stream, Write};
 use tokio::sync::{Notify, RwLock, RwLockReadGuard};
 
 use super::StoreError;
@@ -187,7 +187,8 @@ impl Bucket {
 
     async fn send(&self, rows: &Mutex<Rows>, key: &Arc<str>, value: Option<&[u8]>, expected: u64) -> Result<(), Error> {
         let (stored_key, bytes) = (self.stored_key(key), value.map(Bytes::copy_from_slice));
-        let revision = self.bus.put(self.stream, &stored_key, bytes, Some(expected)).await?;
+        let write = Write { body: bytes, expected: Some(expected), author: None };
+        let revision = self.bus.put(self.stream, &stored_key, write).await?;
         rows.lock().set(key, Row::stored(self.stream, revision, value));
         Ok(())
     }
