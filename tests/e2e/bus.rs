@@ -13,7 +13,7 @@ async fn setup_makes_streams_that_cannot_be_purged_and_can_be_run_again() {
     let world = World::new().await;
     assert_has(world.cli(&["get"], "").await.exits(1).err, "pillion setup");
     assert_has(world.cli(&["setup"], "").await.exits(0).out, "PILLION_DESIRED set up");
-    assert_eq!(world.cli(&["setup"], "").await.exits(0).out.matches("unchanged").count(), 4);
+    assert_eq!(world.cli(&["setup"], "").await.exits(0).out.matches("unchanged").count(), 5);
     assert_has(world.cli(&["setup", "--replicas", "3"], "").await.exits(2).err, "needs a NATS cluster");
     for name in STREAMS {
         let config = world.bus.stream(name).await["config"].take();

@@ -1,6 +1,8 @@
 //! `history` and `rollback`. The fault suites roll back each kind, and `upgrade` does so on what a release has stored.
 
-use pillion_tests::{Run, World, assert_has};
+use pillion_tests::subjects::{Csi, Form};
+use pillion_tests::suites::converged;
+use pillion_tests::{Run, Subject, World, assert_has};
 use serde_json::{Value, json};
 
 const KEY: &str = "image.n1.envoy";
@@ -118,4 +120,18 @@ async fn an_installation_works_as_before_without_the_permissions_and_gains_histo
     world.bus.apply_until(KEY, &image(3), "ready").await;
     world.cli_as("publisher", "rollback image n1 envoy --wait").await.exits(0);
     assert_eq!(version_in_force(&world).await, "2");
+}
+
+#[tokio::test]
+async fn a_rollback_never_says_again_that_a_node_is_off() {
+    let (world, _services, _) = converged::<Csi>().await;
+    let name = Vec::from_iter(Csi::KEY.splitn(3, '.'));
+    let held = Csi::spec(Form::First);
+    let released = json!({"volume": held["volume"], "want": "released", "node_is_off": true});
+    let generation = world.bus.apply_until(Csi::KEY, &released, "ready").await["generation"].to_string();
+    world.bus.apply_until(Csi::KEY, &held, "ready").await;
+
+    let rollback = async |flags: &[&str]| world.cli(&[&["rollback"], &name[..], flags].concat(), "").await.exits(1).err;
+    assert_has(rollback(&[]).await, "no other spec");
+    assert_has(rollback(&["--to", &generation]).await, "pillion volume detach");
 }

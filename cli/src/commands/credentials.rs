@@ -10,7 +10,7 @@ use crate::output::{note, print_json};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
-  pillion credentials node bootstrap --node pi5 --file pi5.nk --users /etc/nats/pillion-users.json
+  pillion credentials node bootstrap --node pi5 --file pi5.nk --users /etc/nats/users.json
   pillion credentials publisher --file ci.creds --signing-key account.nk")]
 pub(crate) struct Credentials {
     #[command(flatten)]

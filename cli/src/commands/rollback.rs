@@ -4,7 +4,6 @@ use pillion_bus::NatsArgs;
 use pillion_client::operations::rollback::rollback;
 
 use crate::args::{Resource, Sending};
-use crate::output::note;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -23,8 +22,7 @@ pub(crate) struct Rollback {
 impl Rollback {
     pub(crate) async fn run(self, nats: &NatsArgs) -> anyhow::Result<()> {
         let client = super::connect(nats).await?;
-        let (message, generation) = rollback(&client, &self.resource.key(), self.to).await?;
-        note(format_args!("going back to the spec of generation {generation}"));
+        let message = rollback(&client, &self.resource.key(), self.to).await?;
         self.sending.publish(&client, &[message]).await
     }
 }

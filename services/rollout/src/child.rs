@@ -1,5 +1,6 @@
 //! A node's resource, which a rollout has made or wants to make. No I/O.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use pillion_client::{Outcome, StoredResource, WITHDRAWN};
@@ -55,21 +56,36 @@ pub(crate) struct Child {
     pub(crate) owner: Option<Key>,
     pub(crate) stamp: Option<Stamp>,
     pub(crate) is_leaving: bool,
-    /// The deadline runs from the message, or from when the child was last ready.
-    waiting_since: Instant,
+    sent_at: Instant,
+    /// These are about the last message.
+    ready_since: Option<Instant>,
+    last_ready_spell: Option<Range<Instant>>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Timing {
+    pub(crate) deadline: Duration,
+    /// A child that has been ready for less than this is still pending.
+    pub(crate) min_ready: Duration,
 }
 
 impl Child {
     pub(crate) fn new(key: String) -> Self {
         let stored = StoredResource::new(key);
-        Self { stored, owner: None, stamp: None, is_leaving: false, waiting_since: Instant::now() }
+        let (owner, stamp, ready_since, last_ready_spell) = Default::default();
+        Self { stored, owner, stamp, is_leaving: false, sent_at: Instant::now(), ready_since, last_ready_spell }
     }
 
     pub(crate) fn update(&mut self, change: impl FnOnce(&mut StoredResource)) {
-        let (generation, was_ready) = (self.stored.generation(), self.stored.is_in(State::Ready));
+        let (generation, now) = (self.stored.generation(), Instant::now());
         change(&mut self.stored);
-        if was_ready || self.stored.generation() != generation {
-            self.waiting_since = Instant::now();
+        if self.stored.generation() != generation {
+            (self.sent_at, self.ready_since, self.last_ready_spell) = (now, None, None);
+        }
+        if self.stored.is_in(State::Ready) {
+            self.ready_since.get_or_insert(now);
+        } else if let Some(since) = self.ready_since.take() {
+            self.last_ready_spell = Some(since..now);
         }
         let labels = self.stored.labels();
         (self.owner, self.stamp) = (owner_in(&labels), stamp_in(&labels));
@@ -82,19 +98,22 @@ impl Child {
         before_spec().is_some_and(|start| start.ends_with(br#"},"spec":"#))
     }
 
-    pub(crate) fn health(&self, rollout: &Key, deadline: Duration) -> Health {
+    pub(crate) fn health(&self, rollout: &Key, Timing { deadline, min_ready }: Timing) -> Health {
         if self.owner.as_ref() != Some(rollout) {
             return Health::Taken;
         }
         if self.stored.message.is_none() || self.stored.is_rewound() {
             return Health::Lost;
         }
-        let is_overdue = self.waiting_since.elapsed() >= deadline;
+        // The deadline runs from when the child last counted as ready. A short spell, as in a crash loop, does not count.
+        let spell = self.last_ready_spell.as_ref().filter(|spell| spell.end - spell.start >= min_ready);
+        let is_overdue = spell.map_or(self.sent_at, |spell| spell.end).elapsed() >= deadline;
         let Some(status) = self.stored.current_status() else {
             return if is_overdue { Health::Unanswered } else { Health::Pending };
         };
         let late = || format!("not ready within {}", humantime::format_duration(deadline));
         match Outcome::of(status, Reason::NodeFailed) {
+            Outcome::Ready if self.ready_since.is_some_and(|since| since.elapsed() < min_ready) => Health::Pending,
             Outcome::Ready => Health::Ready,
             Outcome::Deleted => Health::Absent,
             Outcome::Failed(fault) if fault.severity == Severity::Stalled => Health::Failed(fault),
@@ -115,4 +134,37 @@ impl Child {
 fn stamp_in(labels: &Labels) -> Option<Stamp> {
     let (generation, stored_at) = labels.get(STAMP)?.split_once('@')?;
     Some(Stamp { generation: generation.parse().ok()?, stored_at: stored_at.parse().ok()? })
+}
+
+#[cfg(test)]
+mod tests {
+    use pillion_bus::Stored;
+    use pillion_client::StoredStatus;
+
+    use super::*;
+
+    fn stored(body: String) -> Stored {
+        Stored { key: String::new(), revision: 5, at: None, body: Some(body.into()), author: None }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_crash_loop_never_counts_as_ready_and_misses_its_deadline() {
+        let (rollout, mut child) = ("rollout.shop.a".parse().unwrap(), Child::new("image.n1.a".into()));
+        let timing = Timing { deadline: Duration::from_secs(30), min_ready: Duration::from_secs(10) };
+        child.update(|it| it.set_message(stored(Content::Spec("{}".into()).body(&rollout, Stamp::default()))));
+        let mut after = async |state: &str, seconds| {
+            let status = json!({
+                "format": 1, "kind": "image", "scope": "n1", "name": "a", "generation": 5, "state": state,
+                "since": "2026-01-01T00:00:00Z",
+            });
+            child.update(|it| it.stored_status = StoredStatus::read(&stored(status.to_string())).unwrap());
+            tokio::time::sleep(Duration::from_secs(seconds)).await;
+            child.health(&rollout, timing)
+        };
+        for _ in 0..3 {
+            assert_eq!([after("ready", 8).await, after("reconciling", 1).await], [Health::Pending, Health::Pending]);
+        }
+        assert!(matches!(after("reconciling", 3).await, Health::Failed(_)));
+        assert_eq!([after("ready", 10).await, after("reconciling", 29).await], [Health::Ready, Health::Pending]);
+    }
 }

@@ -11,7 +11,7 @@ use pillion_schemas::{Change, Fault, Invalid, Key, Reason};
 use tokio::time::{Instant, timeout_at};
 
 use crate::cache::{Cache, Known, NODES, topic};
-use crate::child::Health;
+use crate::child::{Health, Timing};
 use crate::plan::{self, Decision, Seen, Step};
 use crate::progress::{Progress, Version};
 use crate::sender::Sender;
@@ -21,6 +21,9 @@ use crate::survey::Placement;
 const PASS: Duration = Duration::from_secs(1);
 /// For this long after a snapshot, a rollout that was ready may quietly send again what NATS has lost.
 const RECOVERY: Duration = Duration::from_secs(10);
+
+/// The nodes that are left out are read this often.
+const REREAD: Duration = Duration::from_secs(4);
 
 /// What is remembered of a rollout from one round, or pass, to the next.
 #[derive(Default)]
@@ -41,6 +44,15 @@ pub(crate) struct RolloutReconciler {
 
 fn name_in_store(Key { scope, name, .. }: &Key) -> String {
     format!("{scope}.{name}")
+}
+
+fn timing(goal: &Goal<RolloutSpec>, progress: Option<&Progress>) -> Timing {
+    // In a revert, a node that is ready with the change waits for its batch, however short a time it has been so.
+    let on_trial = goal.wanted().filter(|_| progress.is_none_or(|progress| progress.failure.is_none()));
+    Timing {
+        deadline: goal.last_spec().map_or(Duration::from_secs(300), RolloutSpec::deadline),
+        min_ready: on_trial.map_or(Duration::ZERO, RolloutSpec::min_ready),
+    }
 }
 
 impl RolloutReconciler {
@@ -71,15 +83,16 @@ impl RolloutReconciler {
         };
         let new = goal.wanted().map(Version::from);
         let good = progress.as_ref().and_then(|progress| progress.good.as_ref()).filter(|_| new.is_some());
-        let deadline = goal.last_spec().map_or(Duration::from_secs(300), RolloutSpec::deadline);
-        let members = template.as_ref().map(|template| known.survey(key, template, [new.as_ref(), good], deadline));
+        let timing = timing(goal, progress.as_ref());
+        let members = template.as_ref().map(|template| known.survey(key, template, [new.as_ref(), good], timing));
         let stamp = self.rollouts.stamp(key).unwrap_or_default();
         Seen { key: key.clone(), stamp, template, progress, members: members.unwrap_or_default(), must_report: false }
     }
 
-    /// Lists the children of the nodes that may have been forgotten, once in each resync.
+    /// Lists the children of the nodes that may have been forgotten, unless they were read a moment ago.
     fn due_for_reading(&self, seen: &Seen) -> Vec<Key> {
-        let is_due = self.notes(&seen.key, |notes| notes.read_at.is_none_or(|at| at.elapsed() >= self.resync));
+        let is_due =
+            self.notes(&seen.key, |notes| notes.read_at.is_none_or(|at| at.elapsed() >= self.resync.min(REREAD)));
         let Some(template) = seen.template.as_ref().filter(|_| is_due) else { return Vec::new() };
         self.notes(&seen.key, |notes| notes.read_at = Some(Instant::now()));
         let doubtful = seen.members.iter().filter(|member| {
@@ -89,9 +102,9 @@ impl RolloutReconciler {
         doubtful.map(|member| template.key_on(&member.node)).collect()
     }
 
-    async fn until_answered(&self, rollout: &Key, mut children: Vec<Key>) {
+    async fn until_answered(&self, rollout: &Key, mut children: Vec<Key>, timing: Timing) {
         let is_pending = |known: &Known, key: &Key| {
-            known.child(key).is_some_and(|child| child.health(rollout, Duration::MAX) == Health::Pending)
+            known.child(key).is_some_and(|child| child.health(rollout, timing) == Health::Pending)
         };
         let have_all_answered = |known: &Known| {
             while children.pop_if(|key| !is_pending(known, key)).is_some() {}
@@ -188,7 +201,8 @@ impl Reconciler for RolloutReconciler {
         let in_flight = seen.in_flight(phase).filter_map(|member| Some(template.as_ref()?.key_on(&member.node)));
         let in_flight = Vec::from_iter(in_flight);
         if was_read || !in_flight.is_empty() {
-            let _ = timeout_at(ends_at, self.until_answered(key, in_flight)).await;
+            let timing = timing(goal, seen.progress.as_ref());
+            let _ = timeout_at(ends_at, self.until_answered(key, in_flight, timing)).await;
             seen = self.survey(goal, seen.progress);
         }
         seen.must_report = self.notes(key, |notes| {

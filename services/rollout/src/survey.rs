@@ -7,7 +7,7 @@ use pillion_schemas::kinds::rollout::{Renderer, Template};
 use pillion_schemas::{Key, Reason, Segment, Stamp};
 
 use crate::cache::{Known, NodeFacts};
-use crate::child::{Child, Health};
+use crate::child::{Child, Health, Timing};
 use crate::pings::agent_of;
 use crate::progress::Version;
 
@@ -35,6 +35,8 @@ pub(crate) struct Member {
     /// The child's last message has this generation, and was sent for the rollout's message with this stamp.
     pub(crate) generation: u64,
     pub(crate) stamp: Option<Stamp>,
+    /// This rollout has made the resource that has the child's name.
+    pub(crate) owner: Option<Key>,
     /// The child's last message is a tombstone.
     pub(crate) is_leaving: bool,
     /// A service has answered for the child at some time.
@@ -69,7 +71,7 @@ impl Known {
         rollout: &Key,
         template: &Template,
         [new, good]: [Option<&Version>; 2],
-        deadline: Duration,
+        timing: Timing,
     ) -> Vec<Member> {
         let children = self.children.get(&(template.kind.clone(), template.name.clone()));
         let nodes = BTreeSet::from_iter(self.nodes.keys().chain(children.into_iter().flat_map(|all| all.keys())));
@@ -78,7 +80,10 @@ impl Known {
             let (facts, child) = (self.nodes.get(node), children.and_then(|all| all.get(node)));
             let place = |placer: &Option<Placer<'_>>| placer.as_ref().map(|placer| placer.place(node, facts));
             let [new, good] = placers.each_ref().map(|placer| place(placer).unwrap_or(Placement::Unselected));
-            let health = child.map_or(Health::Absent, |child| child.health(rollout, deadline));
+            let is_on_trial = |child: &Child| new != good && matches!(&new, Placement::Spec(spec) if child.holds(spec));
+            let timing_of =
+                |child| if is_on_trial(child) { timing } else { Timing { min_ready: Duration::ZERO, ..timing } };
+            let health = child.map_or(Health::Absent, |child| child.health(rollout, timing_of(child)));
             let own = child.filter(|_| !matches!(health, Health::Absent | Health::Taken));
             let is_selected = |placement: &Placement| matches!(placement, Placement::Spec(_) | Placement::Unfit(_));
             if own.is_none() && !is_selected(&new) && !is_selected(&good) {
@@ -96,6 +101,7 @@ impl Known {
                 holds_good: holds(&good),
                 generation: child.map_or(0, |child| child.stored.generation()),
                 stamp: own.and_then(|child| child.stamp),
+                owner: child.and_then(|child| child.owner.clone()),
                 is_leaving: own.is_some_and(|child| child.is_leaving) && health != Health::Lost,
                 was_served: own.is_some_and(|child| child.stored.status().is_some()),
                 is_draining: says_draining || facts.is_some_and(|facts| facts.is_draining),

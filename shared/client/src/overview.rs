@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use pillion_schemas::kinds::node::Node;
-use pillion_schemas::kinds::rollout::Rollout;
+use pillion_schemas::kinds::rollout::{MADE_BY, Rollout};
 use pillion_schemas::{Code, Kind, Reason, State, Status, Timestamp};
 use serde::Serialize;
 
@@ -92,6 +92,8 @@ pub fn urgency(status: &Status, now: Timestamp) -> Urgency {
     let is_under_way = match status.state {
         // A rollout has its own deadline for each node.
         State::Reconciling => age < PASSING_LIMIT || has(Reason::RollingOut),
+        // A rollout leaves its child on a draining node, and starts it again when the drain ends.
+        _ if has(Reason::NodeDraining) => status.labels.contains_key(MADE_BY),
         _ => age < ANSWER_LIMIT && has(Reason::NotPickedUp),
     };
     if is_under_way { Urgency::UnderWay } else { Urgency::NeedsSomeone }

@@ -5,6 +5,7 @@ use std::time::SystemTime;
 
 use pillion_bus::Stored;
 use pillion_schemas::kinds::node::Node;
+use pillion_schemas::kinds::rollout::MADE_BY;
 use pillion_schemas::kinds::volume::Holder;
 use pillion_schemas::{
     Change, Code, Desired, Fault, Invalid, Key, Kind, Labels, Reason, Stamp, State, Status, decode, kinds,
@@ -145,8 +146,16 @@ impl StoredResource {
         match self.desired() {
             _ if self.is_rewound() && !of_status.is_empty() => of_status,
             Some(Ok(Desired { change, labels })) if matches!(change, Change::Apply(_)) || !labels.is_empty() => labels,
+            // No status has the labels of a resource whose every message was rejected.
+            Some(Err(_)) if of_status.is_empty() => self.labels_as_sent().unwrap_or_default(),
             _ => of_status,
         }
+    }
+
+    /// Gives the label of the rollout that has sent an invalid message, so that it can replace that message.
+    fn labels_as_sent(&self) -> Option<Labels> {
+        let tree = decode::tree(&self.message.as_ref()?.body).ok()?;
+        Some([(MADE_BY.into(), tree["labels"][MADE_BY].as_str()?.into())].into())
     }
 }
 

@@ -118,7 +118,7 @@ async fn streams_get_three_replicas_on_three_servers_unless_someone_chooses() {
     assert_eq!(replicas().await, [3; 4]);
 
     on(&cluster, &world, "setup --replicas 1", "").await;
-    assert_eq!(on(&cluster, &world, "setup", "").await.matches("unchanged").count(), 4);
+    assert_eq!(on(&cluster, &world, "setup", "").await.matches("unchanged").count(), 5);
     assert_eq!(replicas().await, [1; 4]);
 
     // As the first release made them.

@@ -105,6 +105,35 @@ async fn a_rollout_takes_nothing_over_and_nothing_else_removes_what_it_has_made(
 }
 
 #[tokio::test]
+async fn a_first_child_that_is_rejected_is_still_the_rollouts_own_and_a_second_rollout_names_the_first() {
+    let world = World::with_consul().await;
+    let _services = start(&world).await;
+    assert_eq!(counts(&world.bus.apply_until(KEY, &spec(0, "rack"), "RolloutHalted").await), [2, 1, 0, 1]);
+    world.bus.delete_and_wait(KEY).await;
+    cli(&world, "status").await.exits(0);
+    world.bus.apply_until(KEY, &spec(0, "rack"), "RolloutHalted").await;
+    world.bus.apply_until(KEY, &spec(0, "good"), "ready").await;
+
+    let second = world.bus.apply_until("rollout.other.envoy", &spec(1, "good"), "Conflict").await;
+    assert_has(&second["message"], "rollout shop envoy has the name on `a`, `b`");
+}
+
+#[tokio::test]
+async fn each_batch_stays_ready_for_min_ready_before_the_next() {
+    let world = World::with_consul().await;
+    let _services = start(&world).await;
+    let mut patient = spec(0, "good");
+    patient["min_ready"] = "1h".into();
+    let waiting = world.bus.apply_until(KEY, &patient, "RollingOut").await;
+    assert_eq!(
+        (counts(&waiting), &world.bus.status("image.a.envoy").await.unwrap()["state"]),
+        ([2, 1, 0, 0], &"ready".into())
+    );
+    patient["min_ready"] = "1s".into();
+    world.bus.apply_until(KEY, &patient, "ready").await;
+}
+
+#[tokio::test]
 async fn a_rollout_that_nothing_serves_on_its_nodes_says_so_and_can_be_deleted() {
     let world = World::with_consul().await;
     let _services = start(&world).await;

@@ -13,7 +13,7 @@ pub use batch::Batch;
 pub use template::{Renderer, Template};
 
 use super::node::check_meta;
-use super::workload::Span;
+use super::workload::{Span, Workload};
 use super::{Kind, is_default};
 use crate::{Invalid, Key, Labels};
 
@@ -62,6 +62,9 @@ pub struct RolloutSpec {
     /// How long a node may take to become ready. By default, `5m`.
     #[serde(default, skip_serializing_if = "is_default")]
     deadline: Option<Span>,
+    /// How long a node must stay ready with a change before it counts. By default `10s` for a workload, whose task may crash, and else `0s`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    min_ready: Option<Span>,
     /// What happens when a change fails on a node.
     #[serde(default, skip_serializing_if = "is_default")]
     pub on_failure: OnFailure,
@@ -70,6 +73,11 @@ pub struct RolloutSpec {
 impl RolloutSpec {
     pub fn deadline(&self) -> Duration {
         self.deadline.as_ref().map_or(Duration::from_secs(300), |span| span.0)
+    }
+
+    pub fn min_ready(&self) -> Duration {
+        let usual = Duration::from_secs(if self.template.kind.as_str() == Workload::NAME { 10 } else { 0 });
+        self.min_ready.as_ref().map_or(usual, |span| span.0)
     }
 }
 

@@ -48,9 +48,8 @@ impl Renderer {
 impl Template {
     pub fn renderer(&self) -> Renderer {
         let json = json!(self.spec).to_string();
-        // A variable ends within its string. Any `}` beyond that is the JSON's own.
-        let names = json.split("${").skip(1).filter_map(|rest| rest.split('"').next()?.split_once('}'));
-        let variables = names.map(|(name, _)| name).filter(|name| name.trim().starts_with("node.")).map(Into::into);
+        let names = after_each_opening(&json).filter_map(|text| Some(text.split_once('}')?.0));
+        let variables = names.filter(|name| *name == NAME || name.starts_with(META)).map(Into::into);
         Renderer { variables: variables.collect(), json }
     }
 
@@ -66,47 +65,72 @@ impl Template {
         })
         .map_err(|e| e.within("kind"))?;
 
-        let (renderer, mut meta) = (self.renderer(), selected.clone());
-        let mut unknown = Vec::new();
-        for variable in renderer.variables.iter().filter(|variable| *variable != NAME) {
-            let key = variable.strip_prefix(META).filter(|key| !key.is_empty()).ok_or_else(|| {
-                let problem = format!("unknown variable {}; use `${{{NAME}}}` or `${{{META}KEY}}`", quote(variable));
-                Invalid::new(problem).within("spec")
-            })?;
-            if !selected.contains_key(key) {
+        self.check_variables().map_err(|e| e.within("spec"))?;
+
+        let (mut meta, mut unknown) = (selected.clone(), Vec::new());
+        for key in self.renderer().variables.iter().filter_map(|variable| variable.strip_prefix(META)) {
+            if !meta.contains_key(key) {
                 // A number will do for most fields. Each is another, since two ports must differ.
                 meta.insert(key.into(), (64_000 + unknown.len()).to_string());
-                unknown.push(format!("${{{variable}}}"));
+                unknown.push(format!("${{{META}{key}}}"));
             }
         }
-        let key = self.key_on(&"node".parse()?);
-        let spec = renderer.render(key.scope.as_str(), &meta).map_err(Invalid::new)?;
-        let message = decode::tree(format!(r#"{{"spec":{spec}}}"#).as_bytes())?;
-        let Err(invalid) = (kind.validate)(&key, &message) else { return Ok(()) };
-        // The stand-in for a node's own value may be all that is wrong. Each node's service judges the real one.
-        let mut paths = Vec::new();
-        paths_with(&unknown, &json!(self.spec), "spec".into(), &mut paths);
-        let at_fault = fold_key(invalid.path());
-        let is_at_fault = |path: &String| {
-            fold_key(path).strip_prefix(&at_fault).is_some_and(|rest| rest.is_empty() || rest.starts_with('['))
-        };
-        let is_unknown_field = invalid.to_string().contains("unknown field");
-        if !is_unknown_field && paths.iter().any(is_at_fault) { Ok(()) } else { Err(invalid) }
+        // A field that refuses the stand-in is left to each node's service. The rest must still be checked, since an
+        // inline secret would otherwise be accepted.
+        let (key, mut checked) = (self.key_on(&"node".parse()?), self.clone());
+        loop {
+            let spec = checked.renderer().render(key.scope.as_str(), &meta).map_err(Invalid::new)?;
+            let message = decode::tree(format!(r#"{{"spec":{spec}}}"#).as_bytes())?;
+            let Err(invalid) = (kind.validate)(&key, &message) else { return Ok(()) };
+            let is_misspelt = invalid.to_string().contains("unknown field");
+            if is_misspelt || !remove_field(&mut checked.spec, "spec", &fold_key(invalid.path()), &unknown) {
+                return Err(invalid);
+            }
+        }
+    }
+
+    /// Refuses what looks like one of our variables and is none. It would stay in the spec as it is typed.
+    fn check_variables(&self) -> Result<(), Invalid> {
+        for text in after_each_opening(&json!(self.spec).to_string()) {
+            let (name, is_closed) = text.split_once('}').map_or((text, false), |(name, _)| (name, true));
+            let folded = name.trim().to_lowercase();
+            let is_known = name == NAME || name.strip_prefix(META).is_some_and(|key| !key.is_empty());
+            if (folded.starts_with("node.") || folded.starts_with("meta.")) && !(is_known && is_closed) {
+                let problem = format!("unknown variable {}; use `${{{NAME}}}` or `${{{META}KEY}}`", quote(name));
+                return Err(Invalid::new(problem));
+            }
+        }
+        Ok(())
     }
 }
 
-/// Finds the texts that hold any of `variables`.
-fn paths_with(variables: &[String], value: &Value, path: String, found: &mut Vec<String>) {
-    match value {
-        Value::String(text) if variables.iter().any(|variable| text.contains(variable)) => found.push(path),
-        Value::Array(items) => {
-            items.iter().enumerate().for_each(|(at, item)| paths_with(variables, item, format!("{path}[{at}]"), found))
-        }
-        Value::Object(fields) => {
-            fields.iter().for_each(|(name, field)| paths_with(variables, field, format!("{path}.{name}"), found))
-        }
-        _ => {}
+/// Gives the rest of the string after each `${`. Any `}` beyond that is the JSON's own.
+fn after_each_opening(json: &str) -> impl Iterator<Item = &str> {
+    json.split("${").skip(1).filter_map(|rest| rest.split('"').next())
+}
+
+/// Removes the field at the folded path `wanted`, if its text or one of its list has any of `variables`.
+fn remove_field(fields: &mut Map<String, Value>, path: &str, wanted: &str, variables: &[String]) -> bool {
+    let has_variable =
+        |value: &Value| value.as_str().is_some_and(|text| variables.iter().any(|one| text.contains(one)));
+    let is_it = |name: &str, value: &Value| {
+        let own = format!("{path}.{}", fold_key(name));
+        let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+        (wanted == own || wanted.starts_with(&(own + "["))) && items.iter().any(has_variable)
+    };
+    if let Some(name) = fields.iter().find(|(name, value)| is_it(name, value)).map(|(name, _)| name.clone()) {
+        return fields.remove(&name).is_some();
     }
+    fields.iter_mut().any(|(name, value)| {
+        let own = format!("{path}.{}", fold_key(name));
+        let within = |value: &mut Value, path: &str| {
+            value.as_object_mut().is_some_and(|inner| remove_field(inner, path, wanted, variables))
+        };
+        match value {
+            Value::Array(items) => items.iter_mut().enumerate().any(|(at, item)| within(item, &format!("{own}[{at}]"))),
+            _ => within(value, &own),
+        }
+    })
 }
 
 #[cfg(test)]
@@ -136,6 +160,15 @@ mod tests {
             ("image", json!({"platfrom": "${node.meta.platform}"}), "did you mean `platform`"),
             ("image", json!({"platform": "${node.nmae}"}), "unknown variable `node.nmae`"),
             ("image", json!({"platform": "${ node.name }"}), "unknown variable"),
+            ("image", json!({"image": "a/${meta.rack}"}), "unknown variable `meta.rack`"),
+            ("image", json!({"image": "a/${Node.Name}"}), "unknown variable"),
+            ("image", json!({"image": "a/${node.name"}), "unknown variable"),
+            ("proxy", json!({"admin_bind": "${node.meta.ip}", "servcies": []}), "did you mean `services`"),
+            (
+                "proxy",
+                json!({"admin_bind": "${node.meta.ip}:1", "services": [{"name": "a", "token": "x"}]}),
+                "must not cross",
+            ),
             ("node", json!({}), "a kind that goes on a node"),
             ("rollout", json!({}), "a kind that goes on a node"),
         ] {

@@ -25,7 +25,7 @@ fn because_of(reason: Reason, lead: &str, fix: &str, cause: &Fault) -> Fault {
         // The node's own hint is to correct its message, which is the rollout's to send.
         Reason::InvalidMessage => "Correct the template, or the node's meta that it uses".into(),
         Reason::NodeFailed => fix.into(),
-        _ => format!("{fix}. On the node: {}", cause.hint()),
+        _ => format!("{fix}. Its hint was: {}", cause.hint()),
     };
     Fault::stalled(reason, format!("{lead}: {cause}")).with_hint(hint).with_policy(cause.policy())
 }
@@ -118,11 +118,17 @@ impl Seen {
         }
         let child = |member: &Member| Some(words(self.template.as_ref()?.key_on(&member.node)));
         if let Some((first, nodes)) = those(&|member| member.health == Health::Taken) {
-            let fault =
-                Fault::stalled(Reason::Conflict, format!("a resource that it did not make has the name on {nodes}"));
-            return Some(
-                fault.with_hint(format!("Run `pillion delete {}`, or give the template another name", child(first)?)),
-            );
+            let (message, hint) = match &first.owner {
+                Some(other) => (
+                    format!("{} has the name", words(other)),
+                    "Give one template another name, or other `nodes`".into(),
+                ),
+                None => (
+                    "a resource that it did not make has the name".into(),
+                    format!("Run `pillion delete {}`, or give the template another name", child(first)?),
+                ),
+            };
+            return Some(Fault::stalled(Reason::Conflict, format!("{message} on {nodes}")).with_hint(hint));
         }
         if let Some((Member { new: Placement::Unfit(key), .. }, nodes)) =
             those(&|it| matches!(it.new, Placement::Unfit(_)))

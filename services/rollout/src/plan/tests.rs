@@ -78,6 +78,7 @@ impl Fleet {
             },
             generation: node.generation,
             stamp: None,
+            owner: None,
             is_leaving: false,
             was_served: true,
             is_draining: node.is_draining,

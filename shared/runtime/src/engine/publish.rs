@@ -72,10 +72,13 @@ impl<K: Kind> Resources<K> {
 }
 
 impl<R: Reconciler> Engine<R> {
-    /// Says that a new message is being worked on. A slow resync of an old one is no news.
+    /// Says that a new message is being worked on. A slow resync of an old one is no news, but a rewind is.
     pub(super) async fn report_working(&self, id: &Arc<str>, record: &Record<SpecOf<R>>) {
-        let answered = self.resources.rewind(id).map_or(record.latest(), |rewind| rewind.shown);
-        if self.resources.status(id).is_none_or(|status| !status.stamp().is_same(answered.stamp())) {
+        let rewind = self.resources.rewind(id);
+        let answered = rewind.map_or(record.latest(), |rewind| rewind.shown);
+        let is_told =
+            |status: Status| status.stamp().is_same(answered.stamp()) && (rewind.is_none() || status.is_rewound());
+        if !self.resources.status(id).is_some_and(is_told) {
             self.publish(id, record.status_input(id, &Outcome::Working)).await;
         }
     }
