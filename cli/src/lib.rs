@@ -87,7 +87,7 @@ enum Command {
     /// Run a service
     #[command(subcommand)]
     Serve(Service),
-    /// Run NATS, Consul, a CSI plugin and every service on this machine
+    /// Run NATS, Consul, a CSI plugin and the core services on this machine
     Dev(dev::Dev),
     /// Print a script that completes commands and flags in a shell
     Completions(completions::Completions),
@@ -137,7 +137,7 @@ pub fn main() -> ExitCode {
         Command::Status(status) => finish(status.run(&nats)),
         Command::History(history) => finish(history.run(&nats)),
         Command::Rollback(rollback) => finish(rollback.run(&nats)),
-        Command::Credentials(credentials) => finish(async { credentials.run() }),
+        Command::Credentials(credentials) => finish(async { credentials.run(&nats) }),
         Command::Services(services) => finish(services.run(&nats)),
         Command::Node(node) => finish(node.run(&nats)),
         Command::Gc(gc) => finish(gc.run(&nats)),
@@ -155,7 +155,7 @@ pub fn main() -> ExitCode {
         Command::Export(export) => finish(export.run(&nats)),
         Command::Migrate(migrate::Migrate::Ingress(ingress)) => finish(ingress.run(&nats)),
         Command::Setup(setup) => finish(setup.run(&nats)),
-        Command::Permissions(permissions) => finish(async { permissions.run() }),
+        Command::Permissions(permissions) => finish(async { permissions.run(&nats) }),
         Command::Completions(completions) => finish(async { completions.run(Program::command()) }),
         Command::Dev(dev) => finish(dev.run()),
     }

@@ -15,7 +15,7 @@ use serde_json::Value;
 use crate::repository;
 
 /// `pillion dev`, with its temporary files in `scratch`.
-fn dev(scratch: &Scratch) -> Command {
+pub(crate) fn dev(scratch: &Scratch) -> Command {
     let mut command = pillion();
     command
         .arg("dev")
@@ -27,7 +27,7 @@ fn dev(scratch: &Scratch) -> Command {
 }
 
 /// The processes and mounts that mention the directory.
-fn left_behind(scratch: &Scratch) -> Vec<String> {
+pub(crate) fn left_behind(scratch: &Scratch) -> Vec<String> {
     let directory = scratch.path().to_str().unwrap();
     let processes = fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| {
         let read = |name| fs::read(entry.path().join(name)).map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
@@ -199,10 +199,14 @@ async fn it_works_without_root() {
     let originals =
         [pillion().get_program().into(), program(&NATS), program(&CONSUL), repository("examples/quickstart")];
     copy_for_anyone(&scratch, originals.iter().zip(["pillion", "nats-server", "consul", "quickstart"]));
-    let mut command = Command::new(scratch.path().join("pillion"));
-    command.args(["dev", "quickstart", "--once"]).current_dir(scratch.path()).uid(65534).gid(65534);
-    command.env_clear().env("PATH", scratch.path()).env("TMPDIR", scratch.path());
-    assert_eq!(run(command, b"").await.exits(0).out.matches(" ready ").count(), 5);
+    let dev = async |flag: &str| {
+        let mut command = Command::new(scratch.path().join("pillion"));
+        command.args(["dev", "quickstart", flag]).current_dir(scratch.path()).uid(65534).gid(65534);
+        command.env_clear().env("PATH", scratch.path()).env("TMPDIR", scratch.path());
+        run(command, b"").await
+    };
+    assert_eq!(dev("--once").await.exits(0).out.matches(" ready ").count(), 5);
+    assert_has(dev("--driver=docker").await.exits(2).err, "--driver needs root");
     assert_eq!(left_behind(&scratch), [""; 0]);
 }
 

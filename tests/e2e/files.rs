@@ -1,5 +1,6 @@
 //! Resource files as people save them.
 
+use pillion_local::Scratch;
 use pillion_tests::{Run, World, assert_has, pillion, run};
 use serde_json::json;
 
@@ -121,6 +122,36 @@ async fn a_file_may_hold_thousands_of_resources() {
     let many: String =
         (0..3000).map(|index| format!("---\n{}", CLEAN.replace("dir.a", &format!("dir.a{index}")))).collect();
     assert_eq!(validate(many).await.exits(0).json().as_array().unwrap().len(), 3000);
+}
+
+#[tokio::test]
+async fn files_past_the_total_are_refused_within_two_gigabytes() {
+    let scratch = Scratch::new("pillion-").unwrap();
+    let validate = async |files: &[(&str, &str)], flag: Option<&str>| {
+        let directory = scratch.path().join(files[0].0).with_extension("");
+        std::fs::create_dir_all(&directory).unwrap();
+        files.iter().for_each(|(name, text)| std::fs::write(directory.join(name), text).unwrap());
+        let mut command = pillion_local::command("prlimit");
+        command.arg("--as=2000000000").arg(pillion().get_program());
+        command.args(["validate", "-f"]).arg(directory).args(flag);
+        run(command, b"").await
+    };
+    let resource = |name: &str| json!({"kind": "image", "scope": "a", "name": name, "spec": {}}).to_string();
+    let dense = resource("a").repeat((64 << 20) / resource("a").len());
+    let said = validate(&[("a.json", &dense), ("b.json", &dense), ("c.json", &dense)], None).await.exits(2).err;
+    assert_has(&said, "a.json: with this file, the input is over the limit of 64 MiB, or of 1.5 million fields");
+    assert!(!said.contains("b.json"), "{said}");
+
+    let [first, second] = ["a", "b"].map(|name| resource(name) + &" ".repeat(33 << 20));
+    let files = [("d.json", first.as_str()), ("e.json", &second)];
+    assert_has(validate(&files, None).await.exits(2).err, "e.json: with this file");
+    validate(&files, Some("--allow-large")).await.exits(0);
+
+    let data = format!("{{\"points\": [{}0]}}", "0,".repeat(2_000_000));
+    assert_has(
+        validate(&[("data.json", &data), ("z.json", &resource("a"))], None).await.exits(0).err,
+        "passed over 1 file",
+    );
 }
 
 #[tokio::test]

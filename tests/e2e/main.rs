@@ -1,5 +1,6 @@
 //! End-to-end tests, on real servers.
 
+mod accounts;
 mod architecture;
 mod arm64;
 mod bootstrap;
@@ -20,6 +21,7 @@ mod history;
 mod images;
 mod ingress;
 mod layers;
+mod leaf;
 mod logins;
 mod lost;
 mod manual;

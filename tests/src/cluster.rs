@@ -20,6 +20,11 @@ pub struct Cluster {
 
 impl Cluster {
     pub async fn start(directory: &Path) -> Self {
+        Self::start_with(directory, "").await
+    }
+
+    /// Each server also gets this configuration.
+    pub async fn start_with(directory: &Path, config: &str) -> Self {
         let ports = [(); 3].map(|()| Port::reserve().unwrap());
         let routes = ports.each_ref().map(|port| format!("nats://{}", port.address()));
         let server = |(index, route): (usize, &String)| {
@@ -28,6 +33,7 @@ impl Cluster {
             server.arguments = ["--name", &name, "--cluster_name", "c", "--cluster", route, "--routes", &routes]
                 .map(Into::into)
                 .into();
+            server.config = config.into();
             server
         };
         let mut cluster = Self { servers: routes.iter().enumerate().map(server).collect(), _routes: ports };

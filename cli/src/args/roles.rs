@@ -1,6 +1,6 @@
 //! The roles that one NATS user plays, and what they need of NATS.
 
-use pillion_bus::{Grants, Stream, USUAL_INBOX};
+use pillion_bus::{Grants, NatsArgs, Stream, USUAL_INBOX};
 use pillion_schemas::Segment;
 use pillion_sys::UsageError;
 
@@ -56,9 +56,10 @@ pub(crate) struct Roles {
 }
 
 impl Roles {
-    pub(crate) fn grants(&self) -> Result<Grants, UsageError> {
+    pub(crate) fn grants(&self, nats: &NatsArgs) -> Result<Grants, UsageError> {
         let mut grants = Grants::default();
         self.roles.iter().try_for_each(|role| self.of_nats(*role, &mut grants))?;
+        grants.extend_to(nats.domain());
         Ok(grants)
     }
 

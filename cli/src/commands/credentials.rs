@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use pillion_bus::NatsArgs;
 use pillion_sys::UsageError;
 
 use crate::args::Roles;
@@ -30,8 +31,8 @@ pub(crate) struct Credentials {
 }
 
 impl Credentials {
-    pub(crate) fn run(self) -> anyhow::Result<()> {
-        let grants = self.user.grants()?;
+    pub(crate) fn run(self, nats: &NatsArgs) -> anyhow::Result<()> {
+        let grants = self.user.grants(nats)?;
         // A user whose lists are empty may do anything.
         if grants.publish.is_empty() {
             return Err(UsageError("an audit needs no NATS user".into()).into());

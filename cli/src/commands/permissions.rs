@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use pillion_bus::NatsArgs;
 use pillion_consul::{Permission, is_older};
 use pillion_schemas::kinds::ConsulName;
 use pillion_sys::UsageError;
@@ -69,8 +70,8 @@ fn version(text: &str) -> Result<String, &'static str> {
 }
 
 impl Permissions {
-    pub(crate) fn run(self) -> anyhow::Result<()> {
-        let grants = self.user.grants()?;
+    pub(crate) fn run(self, nats: &NatsArgs) -> anyhow::Result<()> {
+        let grants = self.user.grants(nats)?;
         let mut rules: BTreeSet<_> =
             self.user.roles.iter().flat_map(|role| self.of_consul(*role)).map(|permission| permission.rule()).collect();
         // A policy may have only one rule for the prefix "", and each of these includes those after it.

@@ -1,7 +1,7 @@
 //! `pillion setup`.
 
 use anyhow::Context;
-use pillion_bus::{NatsArgs, Stream};
+use pillion_bus::{Bus, Error, NatsArgs, Stream};
 
 use crate::output;
 
@@ -18,6 +18,20 @@ pub(crate) struct Setup {
 impl Setup {
     pub(crate) async fn run(self, nats: &NatsArgs) -> anyhow::Result<()> {
         let bus = super::connect(nats).await?.bus;
+        let outcome = self.make_streams(&bus).await;
+        // The limits are most wanted when a stream was refused.
+        match bus.account().await {
+            Ok(account) => account.describe().into_iter().try_for_each(output::print)?,
+            Err(Error::Denied(denial)) => {
+                output::note(format_args!("note: the account's limits are unknown: {denial}"))
+            }
+            Err(error) if outcome.is_ok() => return Err(error).context("cannot read the account's limits"),
+            Err(_) => {}
+        }
+        outcome
+    }
+
+    async fn make_streams(&self, bus: &Bus) -> anyhow::Result<()> {
         let mut lines = Vec::new();
         for stream in Stream::REQUIRED.into_iter().chain([Stream::History]) {
             match bus.set_up(stream, self.replicas.map(Into::into)).await {

@@ -84,6 +84,7 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
             grpc: args.grpc,
             assignments: manager.cache("assigned")?,
             reservations: Default::default(),
+            inventories: Default::default(),
             round_caches: Default::default(),
             choosing_a_port: Default::default(),
             writes: Default::default(),

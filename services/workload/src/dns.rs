@@ -10,6 +10,21 @@ use resolv_conf::ScopedIp;
 
 use crate::settings::Settings;
 
+/// Unlike a spec's [`Dns`], this can have a server with a scope, as in `fe80::1%eth0`.
+#[derive(Default)]
+pub(crate) struct ResolvConf {
+    pub(crate) servers: Vec<ScopedIp>,
+    pub(crate) searches: Vec<String>,
+    pub(crate) options: Vec<String>,
+}
+
+impl From<&Dns> for ResolvConf {
+    fn from(Dns { servers, searches, options }: &Dns) -> Self {
+        let servers = servers.iter().copied().map(Into::into).collect();
+        Self { servers, searches: searches.clone(), options: options.clone() }
+    }
+}
+
 /// This holds the host's resolv.conf, and the one behind it if that names a stub.
 #[derive(Default, PartialEq)]
 pub(crate) struct HostDns {
@@ -26,16 +41,15 @@ impl HostDns {
     }
 
     /// Each list comes from the first of `chosen` that has it, or else from the host.
-    pub(crate) fn render(&self, chosen: &[&Dns], is_isolated: bool) -> String {
+    pub(crate) fn render(&self, chosen: &[ResolvConf], is_isolated: bool) -> String {
         let mut host = parse(&self.own);
         if is_isolated {
-            // The host's loopback cannot be reached from another network namespace.
-            if host.servers.iter().all(IpAddr::is_loopback) {
+            if host.servers.iter().all(is_for_the_host_alone) {
                 host.servers = parse(&self.upstream).servers;
             }
-            host.servers.retain(|server| !server.is_loopback());
+            host.servers.retain(|server| !is_for_the_host_alone(server));
         }
-        let first_with = |has: fn(&Dns) -> bool| chosen.iter().copied().find(|dns| has(dns)).unwrap_or(&host);
+        let first_with = |has: fn(&ResolvConf) -> bool| chosen.iter().find(|dns| has(dns)).unwrap_or(&host);
         let servers = &first_with(|dns| !dns.servers.is_empty()).servers;
         let searches = &first_with(|dns| !dns.searches.is_empty()).searches;
         let options = &first_with(|dns| !dns.options.is_empty()).options;
@@ -49,16 +63,30 @@ impl HostDns {
     }
 }
 
-fn parse(text: &str) -> Dns {
+/// Another network namespace has neither the host's loopback nor the link that a scope names.
+fn is_for_the_host_alone(server: &ScopedIp) -> bool {
+    matches!(server, ScopedIp::V6(_, Some(_))) || IpAddr::from(server).is_loopback()
+}
+
+/// The library's own parser refuses the scope of an interface such as `br-lan` or `eth0.7`.
+pub(crate) fn name_server(text: &str) -> Option<ScopedIp> {
+    match text.split_once('%') {
+        Some((address, scope)) if !scope.is_empty() && !scope.contains(char::is_whitespace) => {
+            Some(ScopedIp::V6(address.parse().ok()?, Some(scope.into())))
+        }
+        _ => text.parse().ok(),
+    }
+}
+
+fn parse(text: &str) -> ResolvConf {
     let (config, _bad_lines) = resolv_conf::Config::parse_with_errors(text.as_bytes());
-    // A server with a scope, as in fe80::1%eth0, names one of the host's interfaces.
-    let servers = config.nameservers.iter().filter(|server| !matches!(server, ScopedIp::V6(_, Some(_))));
-    // The library drops the options that it does not know, so they are passed on as they were written.
-    let options = text.lines().filter_map(|line| line.split(['#', ';']).next()?.trim().strip_prefix("options"));
-    Dns {
-        servers: servers.map(IpAddr::from).collect(),
+    // The library drops such scopes, and the options that it does not know, so those lines are taken as written.
+    let after =
+        |keyword| text.lines().filter_map(move |line| line.split(['#', ';']).next()?.trim().strip_prefix(keyword));
+    ResolvConf {
+        servers: after("nameserver").filter_map(|rest| name_server(rest.split_whitespace().next()?)).collect(),
         searches: config.get_last_search_or_domain().cloned().collect(),
-        options: options.flat_map(str::split_whitespace).map(Into::into).collect(),
+        options: after("options").flat_map(str::split_whitespace).map(Into::into).collect(),
     }
 }
 
@@ -87,9 +115,17 @@ mod tests {
         };
         let rest = "search corp.test\noptions edns0\n";
         assert_eq!(host.render(&[], false), format!("nameserver 127.0.0.53\n{rest}"));
-        assert_eq!(host.render(&[&Dns::default()], true), format!("nameserver 10.0.0.2\n{rest}"));
+        assert_eq!(host.render(&[ResolvConf::default()], true), format!("nameserver 10.0.0.2\n{rest}"));
         let (own, of_cni) = (parse("nameserver 10.0.0.9"), parse("nameserver 10.9.0.1\nsearch cni.test"));
-        assert_eq!(host.render(&[&own, &of_cni], true), "nameserver 10.0.0.9\nsearch cni.test\noptions edns0\n");
+        assert_eq!(host.render(&[own, of_cni], true), "nameserver 10.0.0.9\nsearch cni.test\noptions edns0\n");
+    }
+
+    #[test]
+    fn a_server_on_one_of_the_hosts_links_serves_only_the_hosts_network() {
+        let own = "nameserver fe80::1%eth0\nnameserver fe80::2%br-lan.7\n";
+        let host = HostDns { own: own.into(), upstream: "nameserver 10.0.0.2\n".into() };
+        assert_eq!(host.render(&[], false), own);
+        assert_eq!(host.render(&[], true), "nameserver 10.0.0.2\n");
     }
 
     #[test]

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use pillion_schemas::kinds::node::{NodeResult, NodeState};
-use pillion_schemas::kinds::workload::{Dns, Driver, Mapping, WorkloadSpec};
+use pillion_schemas::kinds::workload::{Driver, Mapping, WorkloadSpec};
 use pillion_schemas::{Fault, Stamp};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -60,7 +60,6 @@ pub(crate) struct NetworkRecord {
     pub(crate) result: Option<Value>,
     /// The address is set once all plugins have answered.
     pub(crate) address: Option<IpAddr>,
-    pub(crate) dns: Dns,
 }
 
 /// A child is an `image`, `proxy` or `claim` that the group publishes.

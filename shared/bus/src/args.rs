@@ -50,11 +50,21 @@ pub struct NatsArgs {
     /// CA that signed the server's certificate
     #[arg(long, env = "NATS_CA", value_name = "FILE", global = true)]
     tlsca: Option<PathBuf>,
+    /// Start TLS before the server's greeting, for a server with `handshake_first`
+    #[arg(long, env = "NATS_TLSFIRST", global = true, value_parser = pillion_sys::boolean)]
+    pub(crate) tlsfirst: bool,
+    /// The JetStream domain that has pillion's streams, for a client of a leaf node
+    #[arg(long, env = "NATS_JS_DOMAIN", value_name = "DOMAIN", global = true, value_parser = crate::domain::parse)]
+    js_domain: Option<String>,
 }
 
 impl NatsArgs {
     pub fn for_url(url: &str) -> Self {
         Self { url: url.into(), ..Self::default() }
+    }
+
+    pub fn domain(&self) -> Option<&str> {
+        self.js_domain.as_deref().filter(|domain| !domain.is_empty())
     }
 
     pub(crate) fn servers(&self) -> Result<Vec<ServerAddr>, Error> {
@@ -102,7 +112,7 @@ impl NatsArgs {
             read("--tlscert", cert).and(read("--tlskey", key))?;
             options = options.add_client_certificate(cert.clone(), key.clone()).require_tls(true);
         }
-        Ok(options)
+        Ok(if self.tlsfirst { options.tls_first() } else { options })
     }
 
     /// Gives the lenient connection the same `CONNECT` that [`Self::options`] has the library send.
@@ -177,6 +187,9 @@ mod tests {
     fn help_shows_no_variable_that_could_hold_a_secret() {
         let command = NatsArgs::augment_args(clap::Command::new("test"));
         let shown = command.get_arguments().filter(|flag| !flag.is_hide_env_values_set());
-        assert_eq!(Vec::from_iter(shown.filter_map(clap::Arg::get_long)), ["tlscert", "tlsca"]);
+        assert_eq!(
+            Vec::from_iter(shown.filter_map(clap::Arg::get_long)),
+            ["tlscert", "tlsca", "tlsfirst", "js-domain"]
+        );
     }
 }

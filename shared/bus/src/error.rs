@@ -20,7 +20,9 @@ pub enum Error {
         "pillion's streams do not exist, and NATS denied this user the right to make them; run `pillion setup` as an admin"
     )]
     NotSetUp,
-    #[error("nothing on NATS answers; run `pillion setup`, and check that JetStream is on")]
+    #[error(
+        "nothing on NATS answers; run `pillion setup`, and check that JetStream is on, or on a leaf node, that --js-domain names the hub's"
+    )]
     NoResponders,
     #[error("pillion's streams do not exist yet; run `pillion setup`")]
     NoStream,

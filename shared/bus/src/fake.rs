@@ -176,6 +176,10 @@ impl Transport for FakeClient {
         Ok(self.server()?.create(stream))
     }
 
+    async fn account(&self) -> Result<crate::Account, Error> {
+        Ok(Default::default())
+    }
+
     async fn read(&self, stream: Stream, key: &str) -> Result<Option<Stored>, Error> {
         Ok(self.server()?.log(stream)?.by_key.get(key).map(|stored| Stored { at: None, ..stored.clone() }))
     }

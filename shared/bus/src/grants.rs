@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use crate::account::{ACCOUNT_INFO, STREAM_LIST};
+use crate::domain::qualify;
 use crate::provider::PING;
 use crate::stream::STATUS;
 use crate::{Consumer, Stream, rpc};
@@ -76,10 +78,16 @@ impl Grants {
         self.publish.insert(PING.into());
     }
 
-    /// Allows `set_up` and `remove`. Removing cannot be limited to some subjects.
+    /// Allows `set_up`, `account` and `remove`. Removing cannot be limited to some subjects.
     pub fn administer(&mut self, stream: Stream) {
         let verbs = ["INFO", "CREATE", "UPDATE", "MSG.DELETE"];
         self.publish.extend(verbs.map(|verb| format!("$JS.API.STREAM.{verb}.{}", stream.name())));
         self.publish.insert(stream.staging_subject());
+        self.publish.extend([ACCOUNT_INFO, STREAM_LIST].map(String::from));
+    }
+
+    /// Allows all that is allowed so far through `domain` too. A leaf node checks that form, and the hub the usual one.
+    pub fn extend_to(&mut self, domain: Option<&str>) {
+        self.publish.extend(self.publish.clone().into_iter().map(|subject| qualify(domain, subject)));
     }
 }

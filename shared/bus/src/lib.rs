@@ -7,8 +7,10 @@
 //! next.
 #![doc(hidden)]
 
+mod account;
 mod args;
 mod bus;
+mod domain;
 mod error;
 #[cfg(feature = "fake")]
 pub mod fake;
@@ -20,6 +22,7 @@ mod session;
 mod stream;
 mod transport;
 
+pub use account::Account;
 pub use args::NatsArgs;
 pub use bus::{Bus, inbox};
 pub use error::{Denial, Error};

@@ -7,6 +7,7 @@ use async_nats::{Event, ServerError};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
+use crate::domain::unqualify;
 use crate::{Denial, Error, Stream};
 
 /// A denial is reported for longer than the longest pause between two tries, so that a denial which lasts never looks
@@ -91,8 +92,9 @@ impl ConnectionState {
         if !self.up {
             return Some(format!("not connected to NATS: {}", self.complaint.as_deref().unwrap_or("no answer yet")));
         }
-        let is_ours =
-            |subject: &str| (subject.starts_with("$KV.") || subject.starts_with("pillion.")) && !is_of_history(subject);
+        let is_ours = |subject: &str| {
+            (unqualify(subject).starts_with("$KV.") || subject.starts_with("pillion.")) && !is_of_history(subject)
+        };
         let recent =
             self.denied_publishes.iter().filter(|(subject, (_, at))| is_ours(subject) && at.elapsed() < RECENT);
         let latest = recent.max_by_key(|(_, (number, _))| number).map(|(subject, _)| Denial::Publish(subject.clone()));
@@ -100,9 +102,13 @@ impl ConnectionState {
     }
 
     fn denial_since(&self, number: u64, subject: &str) -> Option<Denial> {
+        if self.denials == 0 {
+            return None;
+        }
         let no_replies = self.denied_subscriptions.iter().find(|subject| subject.starts_with("_INBOX"));
-        let unsent = self.denied_publishes.get(subject).filter(|(its, _)| *its > number);
-        unsent.map(|_| Denial::Publish(subject.into())).or_else(|| no_replies.cloned().map(Denial::Subscribe))
+        let is_denied = |subject: &String| self.denied_publishes.get(subject).is_some_and(|(its, _)| *its > number);
+        let unsent = [subject.into(), unqualify(subject)].into_iter().find(is_denied);
+        unsent.map(Denial::Publish).or_else(|| no_replies.cloned().map(Denial::Subscribe))
     }
 }
 

@@ -11,7 +11,7 @@ use futures::stream::BoxStream;
 use tokio::sync::watch;
 
 use crate::session::ConnectionState;
-use crate::{Error, Incarnation, Provider, Stored, Stream};
+use crate::{Account, Error, Incarnation, Provider, Stored, Stream};
 
 #[async_trait]
 pub trait Transport: Send + Sync {
@@ -22,6 +22,8 @@ pub trait Transport: Send + Sync {
     async fn ensure(&self, stream: Stream) -> Result<Incarnation, Error>;
     /// Makes the stream, or changes its replica count. Returns whether it had to.
     async fn set_up(&self, stream: Stream, replicas: Option<usize>) -> Result<bool, Error>;
+    /// Reads the limits that new streams are fitted to.
+    async fn account(&self) -> Result<Account, Error>;
 
     /// In a cluster a read can be stale, so only a conditional write may rest on it. A watch is never stale.
     async fn read(&self, stream: Stream, key: &str) -> Result<Option<Stored>, Error>;

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use pillion_files::{File, Found};
+use pillion_files::{File, Found, Total};
 use pillion_schemas::kinds::Checked;
 use pillion_schemas::kinds::volume::Volume;
 use pillion_schemas::{Invalid, Key, Kind, decode, kinds};
@@ -24,6 +24,8 @@ pub struct Loader<'a> {
     pub excludes: &'a [String],
     /// When pruning, whatever is not read gets deleted, so a gap in a directory is an error.
     pub is_pruning: bool,
+    /// This lifts the limit on what the files may hold together.
+    pub allows_large: bool,
     /// This turns the config entries in an item into resources, and returns `None` for an item that has none.
     pub wrap_entries: &'a dyn Fn(&Value) -> Option<Vec<WrappedEntry>>,
     pub warn: fn(String),
@@ -38,6 +40,7 @@ struct Loaded {
     /// These files, and these items in files that were read, are something else.
     foreign_files: Vec<PathBuf>,
     foreign_items: usize,
+    total: Total,
 }
 
 impl Loaded {
@@ -61,11 +64,14 @@ impl Loaded {
 impl Loader<'_> {
     /// Returns a message for every resource in `paths`, or everything that is wrong with them.
     pub fn load(&self, paths: &[PathBuf]) -> Result<Vec<Message>, UsageError> {
-        let mut loaded = Loaded::default();
-        for path in paths {
+        let mut loaded = Loaded { total: Total::new(!self.allows_large), ..Loaded::default() };
+        'paths: for path in paths {
             for found in pillion_files::search(path, self.excludes) {
                 if let Err(problem) = self.add(found, path.is_dir(), &mut loaded) {
                     loaded.add_problem(|| problem);
+                }
+                if loaded.total.is_over() {
+                    break 'paths;
                 }
             }
         }
@@ -132,8 +138,12 @@ impl Loader<'_> {
 
     /// A file that was named by itself is meant to be read, so it is never taken for something else.
     fn add_file(&self, path: &Path, is_in_directory: bool, loaded: &mut Loaded) -> Result<(), String> {
-        let file = if is_in_directory { File::open_unless_foreign(path)? } else { Some(File::open(path)?) };
-        let Some(file) = file else { return self.pass_over(path, loaded) };
+        let total_before = loaded.total;
+        let file = match is_in_directory {
+            true => File::open_unless_foreign(path, &mut loaded.total)?,
+            false => Some(File::open_counted(path, &mut loaded.total)?),
+        };
+        let Some(file) = file else { return self.pass_over(path, total_before, loaded) };
         if file.items().next().is_none() {
             return self.check_gap(&file.path, "holds no resources");
         }
@@ -143,7 +153,7 @@ impl Loader<'_> {
             None => item.is_foreign(),
         });
         match (ours.is_empty(), is_in_directory) {
-            (true, true) => return self.pass_over(path, loaded),
+            (true, true) => return self.pass_over(path, total_before, loaded),
             (true, false) => ours = foreign,
             (false, _) => loaded.foreign_items += foreign.len(),
         }
@@ -165,7 +175,9 @@ impl Loader<'_> {
         Ok(())
     }
 
-    fn pass_over(&self, path: &Path, loaded: &mut Loaded) -> Result<(), String> {
+    /// Nothing is kept of such a file, so it does not count towards the total.
+    fn pass_over(&self, path: &Path, total_before: Total, loaded: &mut Loaded) -> Result<(), String> {
+        loaded.total = total_before;
         if self.is_pruning {
             let fix = "if it is something else, pass over it with --exclude";
             return Err(format!("{} holds no resources, so whatever it held would be pruned; {fix}", path.display()));

@@ -84,8 +84,17 @@ impl Consul {
 
     /// Lists the checks of these services, with their kinds and times. The agent goes through all its checks for them.
     pub async fn checks_of(&self, ids: impl IntoIterator<Item = &str>) -> Result<Vec<Check>, Fault> {
+        self.list_checks(Some(any_of("ServiceID", ids))).await
+    }
+
+    /// Lists the checks that the token may read, as [`Self::checks_of`] does.
+    pub async fn visible_checks(&self) -> Result<Vec<Check>, Fault> {
+        self.list_checks(None).await
+    }
+
+    async fn list_checks(&self, filter: Option<String>) -> Result<Vec<Check>, Fault> {
         let request = Request::get(&["agent", "checks"]).scoped().needs(Permission::ReadServices);
-        let all: BTreeMap<String, Check> = self.json(request.query("filter", any_of("ServiceID", ids))).await?;
+        let all: BTreeMap<String, Check> = self.json(request.optional_query("filter", filter)).await?;
         Ok(all.into_values().collect())
     }
 

@@ -2,6 +2,7 @@
 //!
 //! Start at [`File`]. `parse` chooses the format and reads JSON and YAML, `hcl` reads Consul's HCL, and `lines` finds
 //! the line of a field. `directory` finds the files below a directory, and `foreign` tells which are something else.
+//! `total` bounds what many files may hold together.
 #![doc(hidden)]
 
 mod directory;
@@ -9,6 +10,7 @@ mod foreign;
 mod hcl;
 mod lines;
 mod parse;
+mod total;
 
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
@@ -17,6 +19,7 @@ use pillion_schemas::Invalid;
 use serde_json::Value;
 
 pub use directory::{Found, search};
+pub use total::Total;
 
 const MAX_BYTES: u64 = 64 << 20;
 
@@ -39,14 +42,19 @@ pub struct Item<'a> {
 impl File {
     /// Reads a file, or standard input if the path is `-`. The error names the file.
     pub fn open(path: &Path) -> Result<Self, String> {
-        let (path, bytes) = Self::read(path)?;
-        Self::new(path, &bytes)
+        Self::open_counted(path, &mut Total::default())
     }
 
-    /// Does what [`Self::open`] does, but gives `None` for a file that cannot be parsed and is plainly something else.
-    pub fn open_unless_foreign(path: &Path) -> Result<Option<Self>, String> {
+    /// Does what [`Self::open`] does, and adds the file to `total`.
+    pub fn open_counted(path: &Path, total: &mut Total) -> Result<Self, String> {
         let (path, bytes) = Self::read(path)?;
-        match Self::new(path, &bytes) {
+        Self::parse(path, &bytes, total)
+    }
+
+    /// Does what [`Self::open_counted`] does, but gives `None` for a file that fails and is plainly something else.
+    pub fn open_unless_foreign(path: &Path, total: &mut Total) -> Result<Option<Self>, String> {
+        let (path, bytes) = Self::read(path)?;
+        match Self::parse(path, &bytes, total) {
             Err(_) if parse::text(&bytes).is_ok_and(|text| foreign::is_foreign_text(&text)) => Ok(None),
             parsed => parsed.map(Some),
         }
@@ -62,10 +70,14 @@ impl File {
 
     /// Parses `bytes`. The path only names them in messages, and tells their format if it has an extension.
     pub fn new(path: &Path, bytes: &[u8]) -> Result<Self, String> {
+        Self::parse(path, bytes, &mut Total::default())
+    }
+
+    fn parse(path: &Path, bytes: &[u8], total: &mut Total) -> Result<Self, String> {
         let named = |problem| format!("{}: {problem}", path.display());
         let text = parse::text(bytes).map_err(named)?;
         let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
-        let documents = parse::documents(&text, &extension).map_err(named)?;
+        let documents = total.add(&text, || parse::documents(&text, &extension)).map_err(named)?;
         Ok(Self { path: path.into(), text, documents })
     }
 

@@ -1,4 +1,4 @@
-//! The processes of `pillion dev`: NATS, Consul, and every service as a child of the running program.
+//! The processes of `pillion dev`: NATS, Consul, and the services, each as a child of the running program.
 
 use std::ffi::OsStr;
 use std::net::SocketAddr;
@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 
+use crate::dev_workloads::DevWorkloads;
 use crate::{ConsulAgent, NatsServer, Process, Scratch, XdsTranslator, command};
 
 /// These are the scopes that the stack serves. The datacenter is a dev agent's own.
@@ -18,6 +19,7 @@ pub const PLUGIN: &str = "dir";
 /// Fields are dropped in this order, so the directory goes last.
 pub struct DevStack {
     pub services: Vec<Process>,
+    workloads: Option<DevWorkloads>,
     /// A current Envoy cannot be configured by a Consul before 1.10 without it.
     translator: Option<XdsTranslator>,
     pub consul: ConsulAgent,
@@ -30,7 +32,7 @@ impl DevStack {
         let scratch = Scratch::new("pillion-dev-")?;
         let nats = NatsServer::new(nats_program, scratch.path())?;
         let consul = ConsulAgent::new(consul_program, scratch.path())?;
-        Ok(Self { services: Vec::new(), translator: None, consul, nats, scratch })
+        Ok(Self { services: Vec::new(), workloads: None, translator: None, consul, nats, scratch })
     }
 
     /// Makes `envoy` usable by name, beside `pillion` and `consul`, and lets Consul configure it.
@@ -41,7 +43,19 @@ impl DevStack {
         {
             std::os::unix::fs::symlink(std::path::absolute(program)?, self.programs().join(name))?;
         }
-        if self.consul.version()? < [1, 10, 0] {
+        self.add_translator().await
+    }
+
+    /// Adds the workload runner, with these drivers. NATS must not have been started yet.
+    pub async fn add_workloads(&mut self, drivers: &[String]) -> anyhow::Result<()> {
+        self.add_translator().await?;
+        let workloads = DevWorkloads::new(drivers, &mut self.nats, self.scratch.path(), self.translator.is_some())?;
+        self.workloads = Some(workloads);
+        Ok(())
+    }
+
+    async fn add_translator(&mut self) -> anyhow::Result<()> {
+        if self.translator.is_none() && self.consul.version()? < [1, 10, 0] {
             self.translator = Some(XdsTranslator::start(self.consul.grpc_address()).await?);
         }
         Ok(())
@@ -56,17 +70,26 @@ impl DevStack {
     }
 
     /// Lists the variables that lead a program to this stack.
-    fn variables(&self) -> [(&'static str, String); 3] {
+    fn variables(&self) -> Vec<(&'static str, String)> {
         let (http, grpc) = (self.consul.address().to_string(), self.grpc_address().to_string());
-        [("NATS_URL", self.nats.url()), ("CONSUL_HTTP_ADDR", http), ("CONSUL_GRPC_ADDR", grpc)]
+        let mut all = vec![("NATS_URL", self.nats.url()), ("CONSUL_HTTP_ADDR", http), ("CONSUL_GRPC_ADDR", grpc)];
+        if self.workloads.is_some() {
+            // `logs` finds a task by these.
+            let state = self.scratch.path().join("state").display().to_string();
+            all.extend([("PILLION_NODE", NODE.into()), ("PILLION_STATE_DIR", state)]);
+        }
+        all
     }
 
     /// Returns lines for a shell, after which it works with this stack.
     pub fn exports(&self) -> String {
-        let mut lines = Vec::from(self.variables().map(|(name, value)| format!("export {name}={value}")));
+        let quoted = |path: &str| format!("'{}'", path.replace('\'', r"'\''"));
+        let export = |(name, value): (&str, String)| {
+            format!("export {name}={}", if value.starts_with('/') { quoted(&value) } else { value })
+        };
+        let mut lines = Vec::from_iter(self.variables().into_iter().map(export));
         if self.programs().exists() {
-            let quoted = self.programs().display().to_string().replace('\'', r"'\''");
-            lines.push(format!("export PATH='{quoted}':\"$PATH\""));
+            lines.push(format!("export PATH={}:\"$PATH\"", quoted(&self.programs().to_string_lossy())));
         }
         lines.join("\n")
     }
@@ -104,6 +127,9 @@ impl DevStack {
         ] {
             services.push(self.service(name, arguments)?);
         }
+        if self.workloads.is_some() {
+            services.push(self.service("workload", &["workload", "--volume-root", &volumes])?);
+        }
         self.services = services;
         Ok(())
     }
@@ -116,6 +142,7 @@ impl DevStack {
         let is_needed = |(name, _): &(&str, String)| *name != "CONSUL_GRPC_ADDR" || self.translator.is_some();
         service.envs(self.variables().into_iter().filter(is_needed)).env("PILLION_NODE", NODE);
         service.env("PILLION_STATE_DIR", directory.join("state")).env("PILLION_SECRETS_DIR", directory.join("secrets"));
+        service.envs(self.workloads.iter().flat_map(|workloads| workloads.variables.clone()));
         Process::start(name, service, directory)
     }
 

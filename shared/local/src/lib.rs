@@ -4,6 +4,7 @@
 #![doc(hidden)]
 
 pub mod dev;
+pub mod dev_workloads;
 mod port;
 mod process;
 pub mod provision;

@@ -25,6 +25,10 @@ pub struct NatsServer {
     /// The next start adds these arguments and this configuration.
     pub arguments: Vec<String>,
     pub config: String,
+    /// Its JetStream has this domain, unless that is empty.
+    pub domain: String,
+    /// Its URL has this before the address, as in `USER:PASSWORD@`.
+    pub login: String,
     program: PathBuf,
     directory: PathBuf,
     client: Port,
@@ -39,6 +43,8 @@ impl NatsServer {
             process: None,
             arguments: Vec::new(),
             config: String::new(),
+            domain: String::new(),
+            login: String::new(),
             program: program.into(),
             directory: directory.into(),
             client,
@@ -51,7 +57,7 @@ impl NatsServer {
     }
 
     pub fn url(&self) -> String {
-        format!("nats://{}", self.address())
+        format!("nats://{}{}", self.login, self.address())
     }
 
     pub fn monitor_address(&self) -> SocketAddr {
@@ -66,7 +72,8 @@ impl NatsServer {
     pub fn write_config(&self) -> std::io::Result<PathBuf> {
         let file = self.store().with_extension("conf");
         let store = json!(self.store().to_string_lossy());
-        std::fs::write(&file, format!("jetstream {{ store_dir: {store} }}\n{}\n", self.config))?;
+        let domain = json!(self.domain);
+        std::fs::write(&file, format!("jetstream {{ store_dir: {store}, domain: {domain} }}\n{}\n", self.config))?;
         Ok(file)
     }
 

@@ -25,6 +25,9 @@ pub trait Reconciler: Send + Sync + 'static {
     const ROUNDS: usize = 4;
     /// Beyond this many, a slow pass holds back new ones. Set it only if all passes wait for one and the same server.
     const MOST_SLOW_PASSES: usize = Semaphore::MAX_PERMITS;
+    /// With more resources than this, each waits longer than `--resync`, so that this many have a resync in that time.
+    /// Set it only if a resync costs another server something, and drift is also noticed in a cheaper way.
+    const MOST_RESYNCS: usize = usize::MAX;
     /// How grave it is that another resource holds an identity which this one wants.
     const CONFLICT: Severity = Severity::Stalled;
 

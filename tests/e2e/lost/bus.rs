@@ -96,6 +96,28 @@ async fn the_way_past_a_malformed_header_has_tls_and_an_nkey() {
     assert_eq!(column(&cli(&world, line, "").await.exits(0), "spec"), json!([spec(0)]));
 }
 
+#[tokio::test]
+async fn a_server_that_wants_tls_first_is_reached_with_the_flag_even_past_a_malformed_header() {
+    let mut world = World::new().await;
+    cli(&world, "setup", "").await.exits(0);
+    publish(world.nats.address(), "image.n1.a", TRACED, &spec(0)).await;
+    Authority::new(&world.path("ca.pem")).issue(&world.path("server"), "127.0.0.1", 2100);
+    assert_has(cli(&world, "get --tlsca ca.pem --tlsfirst", "").await.exits(1).err, "leave out --tlsfirst");
+    let [cert, key] = ["server.pem", "server.key"].map(|file| json!(world.path(file)));
+    world.nats.config = format!("tls {{ cert_file: {cert}, key_file: {key}, handshake_first: true, timeout: 4 }}");
+    world.nats.domain = "hub".into();
+    world.nats.start().await.unwrap();
+
+    let with_the_flag = async {
+        let resolver = world.service("resolver", &["resolver"]).with("NATS_CA", world.path("ca.pem").display());
+        let _resolver = resolver.with("NATS_TLSFIRST", "true").up().await;
+        let line = "export -o json --tlsca ca.pem --tlsfirst --js-domain hub";
+        assert_eq!(column(&cli(&world, line, "").await.exits(0), "spec"), json!([spec(0)]));
+    };
+    let (without, ()) = futures::join!(cli(&world, "get --tlsca ca.pem", ""), with_the_flag);
+    assert_has(without.exits(1).err, "set --tlsfirst");
+}
+
 /// A cluster that has just formed may need a moment.
 async fn on(cluster: &Cluster, world: &World, line: &str, input: &str) -> String {
     eventually(line, async || {

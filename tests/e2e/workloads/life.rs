@@ -83,7 +83,17 @@ async fn a_driver_has_to_be_switched_on_and_an_exec_task_is_confined() {
         "echo $(id -u) $$ $(ls -d /etc/shadow {} 2>/dev/null) $(touch /usr/x /x /secrets/x 2>&1 | grep -c Read-only); exec sleep 1h",
         world.directory().display()
     );
-    world.bus.apply_until("workload.n1.confined", &json!({"tasks": [task("app", "exec", &script)]}), "ready").await;
+    // Java reads the limit from the first of these files on cgroup v2, and from the second on v1.
+    let sized = "cd /sys/fs/cgroup; echo $(cat memory.max memory/memory.limit_in_bytes 2>/dev/null) \
+                 $(ls -d pillion-* */pillion-* 2>/dev/null) $(grep -c ' cgroup2* rw,' /proc/mounts) \
+                 writable; exec sleep 1h";
+    let mut sized = task("sized", "exec", sized);
+    sized["resources"] = json!({"memory": 128});
+    world
+        .bus
+        .apply_until("workload.n1.confined", &json!({"tasks": [task("app", "exec", &script), sized]}), "ready")
+        .await;
+    site.until_it_says(&world, "confined", "sized", &format!("{} 0 writable", 128 << 20)).await;
     site.until_it_says(&world, "confined", "app", "65534 1 3").await;
     world.bus.delete_and_wait("workload.n1.confined").await;
 

@@ -2,8 +2,10 @@
 
 mod changes;
 mod checks;
+mod dev;
 pub(crate) mod images;
 mod life;
+mod logs;
 mod mesh;
 mod networks;
 pub(crate) mod site;

@@ -139,6 +139,40 @@ async fn docker_maps_only_the_listed_ports_and_a_cni_network_gives_its_own_addre
     assert_eq!(site.leftovers(&world, status["result"]["id"].as_str().unwrap()).await, [""; 0]);
 }
 
+#[tokio::test]
+async fn a_cni_file_of_an_old_version_or_none_works_and_a_name_server_keeps_its_scope() {
+    if is_lacking() {
+        return;
+    }
+    let world = World::with_consul().await;
+    let site = Site::new(&world, "n1").await;
+    world.write("resolv.conf", "nameserver fe80::1%eth0\n");
+    let _services = site.start(&world).await;
+    let tasks = json!([task("app", "exec", "cat /etc/resolv.conf; exec sleep 1h")]);
+    world.bus.apply_until("workload.n1.host", &json!({"tasks": tasks}), "ready").await;
+    site.until_it_says(&world, "host", "app", "nameserver fe80::1%eth0").await;
+    world.bus.delete_and_wait("workload.n1.host").await;
+
+    std::fs::create_dir(world.path("cni")).unwrap();
+    for (name, version) in [("old", Some("0.2.0")), ("bare", None)] {
+        let (subnet, addresses) = (format!("{}/27", site.address(64)), site.state.join("workload/addresses"));
+        let ipam =
+            json!({"type": "host-local", "dataDir": addresses, "subnet": subnet, "rangeStart": site.address(71)});
+        let mut file = json!({"name": name, "type": "ptp", "ipam": ipam, "dns": {"nameservers": ["fe80::2%eth0"]}});
+        if let Some(version) = version {
+            file["cniVersion"] = version.into();
+        }
+        world.write(&format!("cni/{name}.conf"), file.to_string());
+        let (key, spec) =
+            (format!("workload.n1.{name}"), json!({"network": {"mode": format!("cni/{name}")}, "tasks": tasks}));
+        let status = world.bus.apply_until(&key, &spec, "ready").await;
+        assert_eq!(status["result"]["address"], site.address(71));
+        site.until_it_says(&world, name, "app", "nameserver fe80::2%eth0").await;
+        world.bus.delete_and_wait(&key).await;
+        assert_eq!(site.leftovers(&world, status["result"]["id"].as_str().unwrap()).await, [""; 0]);
+    }
+}
+
 /// A fake name server, which gives every name the address 192.0.2.`last`.
 async fn name_server(address: String, last: u8) {
     let (socket, mut query) = (UdpSocket::bind((address, 53)).await.unwrap(), [0; 512]);

@@ -102,9 +102,13 @@ impl Site {
         self.state.join(format!("workload/groups/{workload}/tasks/{task}/local/{file}"))
     }
 
-    pub(crate) async fn logs(&self, world: &World, workload: &str, task: &str) -> Run {
+    pub(crate) fn logs_command(&self, world: &World, workload: &str, task: &str) -> Command {
         let command = world.service("logs", &["workload", "logs", workload, task]).with("PILLION_NODE", &self.node);
-        run(command.with("PILLION_STATE_DIR", self.state.display()).command(), b"").await
+        command.with("PILLION_STATE_DIR", self.state.display()).command()
+    }
+
+    pub(crate) async fn logs(&self, world: &World, workload: &str, task: &str) -> Run {
+        run(self.logs_command(world, workload, task), b"").await
     }
 
     /// Waits until the task's last line of output holds `words`.

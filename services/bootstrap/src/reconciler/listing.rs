@@ -1,8 +1,10 @@
 //! Reads what only the agent's lists show: each check's kind and times, and who else is on a proxy's port.
 //!
 //! The agent goes through all that it holds for each list, so proxies with nothing to repair take turns at them.
+//! After a start they share one [inventory](super::inventory).
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use pillion_consul::Consul;
 use pillion_runtime::Waker;
@@ -10,6 +12,7 @@ use pillion_schemas::Fault;
 use pillion_schemas::kinds::proxy::Registration;
 
 use super::ProxyReconciler;
+use super::inventory::Inventory;
 use super::plan::is_registered;
 use super::seen::Seen;
 use crate::ports::{HostListeners, PortUsage, ServiceAddress, sees_every_service};
@@ -27,8 +30,10 @@ impl ProxyReconciler {
     ) -> Result<(), Fault> {
         let is_registered = is_registered(seen);
         let may_list = !is_registered || self.poller.take_listing_turn(&seen.resource);
+        // A proxy that another program has just registered may be newer than any inventory, but it has no bootstrap yet.
+        let is_from_before = is_registered && (bootstrapped.is_none() || seen.file.is_some());
         if is_registered && may_list {
-            read_checks(consul, seen).await?;
+            self.read_checks(consul, is_from_before, seen).await?;
         }
 
         let mut desired = Vec::from_iter(seen.expected().map(|(id, proxy)| (seen.port_of(&id, proxy), id, proxy)));
@@ -37,7 +42,16 @@ impl ProxyReconciler {
         let mut ports = BTreeSet::from_iter(desired.iter().map(|(port, ..)| *port).chain(listeners.ports()));
         ports.extend(bootstrapped.and_then(|(_, proxy)| ServiceAddress::of_proxy(proxy, proxy.port)).map(|at| at.port));
         let own = self.tokens.own_if_other(consul).await;
-        let listed = if may_list && !ports.is_empty() { list(consul, own.as_ref(), ports).await? } else { Vec::new() };
+        let mut listed = Vec::new();
+        if may_list && !ports.is_empty() {
+            let inventory = self.inventory(consul, is_from_before, seen).await;
+            listed = match inventory.and_then(|all| all.services_on(&ports, &Vec::from_iter(seen.registered.values())))
+            {
+                Some(only_ours) => only_ours,
+                None => list(consul, own.as_ref(), ports).await?,
+            };
+        }
+        self.inventories.note_looked_at(&seen.resource);
 
         let mut usages = BTreeMap::new();
         for (port, identity, expected) in &desired {
@@ -66,19 +80,28 @@ impl ProxyReconciler {
         seen.ports = usages;
         Ok(())
     }
-}
 
-async fn read_checks(consul: &Consul, seen: &mut Seen) -> Result<(), Fault> {
-    for desired in seen.desired.iter().filter(|desired| desired.expected.iter().any(|one| !one.checks.is_empty())) {
-        let ids = Vec::from_iter(desired.expected.iter().map(|expected| expected.id.as_str()));
-        let checks = consul.within(&desired.tenancy).checks_of(ids).await?;
-        for (identity, _) in desired.by_identity() {
-            if let Some(found) = seen.registered.get_mut(&identity) {
-                found.checks = checks.iter().filter(|check| check.service_id == found.id).cloned().collect();
+    async fn inventory(&self, consul: &Consul, is_from_before: bool, seen: &Seen) -> Option<Arc<Inventory>> {
+        if is_from_before { self.inventories.get(&seen.resource, consul, &self.tokens).await } else { None }
+    }
+
+    async fn read_checks(&self, consul: &Consul, is_from_before: bool, seen: &mut Seen) -> Result<(), Fault> {
+        for desired in seen.desired.iter().filter(|desired| desired.expected.iter().any(|one| !one.checks.is_empty())) {
+            let consul = consul.within(&desired.tenancy);
+            let inventory = self.inventory(&consul, is_from_before, seen).await;
+            let found = desired.by_identity().filter_map(|(identity, _)| seen.registered.get(&identity));
+            let checks = match inventory.and_then(|all| all.checks_of(found)) {
+                Some(checks) => checks,
+                None => consul.checks_of(Vec::from_iter(desired.expected.iter().map(|one| one.id.as_str()))).await?,
+            };
+            for (identity, _) in desired.by_identity() {
+                if let Some(found) = seen.registered.get_mut(&identity) {
+                    found.checks = checks.iter().filter(|check| check.service_id == found.id).cloned().collect();
+                }
             }
         }
+        Ok(())
     }
-    Ok(())
 }
 
 async fn list(consul: &Consul, own: Option<&Consul>, ports: BTreeSet<i64>) -> Result<Vec<Registration>, Fault> {

@@ -5,6 +5,7 @@
 
 mod deregistration_guard;
 mod drift_poller;
+mod inventory;
 mod listing;
 mod observe;
 mod orphan;
@@ -28,6 +29,7 @@ use tokio::sync::{Mutex, RwLock};
 
 pub(crate) use deregistration_guard::DeregistrationGuard;
 pub(crate) use drift_poller::DriftPoller;
+use inventory::Inventories;
 use observe::RoundCache;
 use plan::{ServiceRef, Step};
 use relays::Relays;
@@ -53,6 +55,7 @@ pub(crate) struct ProxyReconciler {
     pub(crate) grpc: GrpcArgs,
     pub(crate) assignments: Store<Assignments>,
     pub(crate) reservations: PortReservations,
+    pub(crate) inventories: Inventories,
     pub(crate) round_caches: parking_lot::Mutex<HashMap<String, RoundCache>>,
     /// Consul 1.8 gives one port to all the sidecars that it registers at the same moment, so they take turns.
     pub(crate) choosing_a_port: Mutex<()>,
@@ -70,6 +73,8 @@ impl Reconciler for ProxyReconciler {
     type Step = Step;
 
     const ROUNDS: usize = 10;
+    /// A resync takes several requests to the agent. The [`DriftPoller`] notices most drift sooner in any case.
+    const MOST_RESYNCS: usize = 64;
 
     fn identities(&self, _: &Key, spec: &ProxySpec) -> BTreeSet<String> {
         let of_service = |service: &Service| {
@@ -184,6 +189,7 @@ impl ProxyReconciler {
     fn forget(&self, resource: &str) {
         self.poller.forget(resource);
         self.reservations.forget(resource);
+        self.inventories.forget(resource);
         self.round_caches.lock().remove(resource);
     }
 }

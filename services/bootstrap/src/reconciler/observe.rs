@@ -182,14 +182,18 @@ impl ProxyReconciler {
             };
             Ok::<_, Fault>(found?.map(|found| (identity.clone(), found)))
         }));
-        let (by_id, by_mark) = futures::join!(by_id, self.read_marked(goal, consul));
-        let by_id = by_id?;
-        Ok(by_mark?.into_iter().chain(by_id.into_iter().flatten()).collect())
+        let by_id = Registrations::from_iter(by_id.await?.into_iter().flatten());
+        Ok(self.read_marked(goal, consul, &by_id).await?.into_iter().chain(by_id).collect())
     }
 
     /// If the record was lost, only the marks in Consul tell what an earlier spec registered. The agent goes through
     /// all its services to find them, so it is asked once and not at each resync.
-    async fn read_marked(&self, goal: &Goal<ProxySpec>, consul: &Consul) -> Result<Vec<(String, Registration)>, Fault> {
+    async fn read_marked(
+        &self,
+        goal: &Goal<ProxySpec>,
+        consul: &Consul,
+        known: &Registrations,
+    ) -> Result<Vec<(String, Registration)>, Fault> {
         let (resource, spec) = (goal.key.name.as_str(), goal.last_spec());
         if self.poller.has_converged(resource) {
             return Ok(Vec::new());
@@ -202,6 +206,13 @@ impl ProxyReconciler {
         };
         let mut all = Vec::new();
         for tenancy in tenancies {
+            if goal.wanted().is_some()
+                && !known.is_empty()
+                && let Some(inventory) = self.inventories.get(resource, &consul.within(&tenancy), &self.tokens).await
+                && inventory.marked(resource).iter().all(|id| known.contains_key(&tenancy.qualify(id)))
+            {
+                continue;
+            }
             let list = |consul: Consul| async move { consul.services_marked(RESOURCE_MARK, resource).await };
             let listed = match goal.wanted() {
                 Some(_) => list(consul.within(&tenancy)).await,

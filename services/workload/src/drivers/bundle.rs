@@ -60,6 +60,8 @@ pub(super) fn write(bundle: &Path, group: &Group, launch: &Launch, more_paths: &
             _ => mounts.push(bind(&path.to_string_lossy(), &path.to_string_lossy(), true)),
         }
     }
+    // Runtimes such as Java's size themselves by the limits here. The task's cgroup namespace hides all but its own.
+    mounts.push(mount("cgroup", "cgroup", "/sys/fs/cgroup", &["ro", "nosuid", "nodev", "noexec"]));
     // A mount inside another has to come after it.
     let mut own = Vec::from_iter(&launch.mounts);
     own.sort_by_key(|mount| Path::new(&mount.target));
@@ -122,9 +124,9 @@ fn process(launch: &Launch) -> Result<oci::Process, OciSpecError> {
 }
 
 fn namespaces(group: &Group, launch: &Launch) -> Result<Vec<oci::LinuxNamespace>, OciSpecError> {
-    use LinuxNamespaceType::{Ipc, Mount, Network, Pid, Uts};
+    use LinuxNamespaceType::{Cgroup, Ipc, Mount, Network, Pid, Uts};
     let namespace = |kind| oci::LinuxNamespaceBuilder::default().typ(kind);
-    let mut all = Vec::from([Pid, Ipc, Uts, Mount].map(namespace));
+    let mut all = Vec::from([Pid, Ipc, Uts, Mount, Cgroup].map(namespace));
     if matches!(launch.network, Net::Group) {
         all.push(namespace(Network).path(group.namespace()));
     }
@@ -175,7 +177,7 @@ mod tests {
                 "capabilities": {"bounding": only, "effective": only, "permitted": only, "inheritable": only, "ambient": only},
             },
             "linux": {
-                "namespaces": [{"type": "pid"}, {"type": "ipc"}, {"type": "uts"}, {"type": "mount"}],
+                "namespaces": [{"type": "pid"}, {"type": "ipc"}, {"type": "uts"}, {"type": "mount"}, {"type": "cgroup"}],
                 "cgroupsPath": format!("/pillion-{}-app", crate::group::example().id),
                 "resources": {"memory": {"limit": 300 << 20}, "cpu": {"shares": 100}, "devices": [{"allow": false, "access": "rwm"}]},
                 "maskedPaths": ["/proc/acpi", "/proc/kcore", "/proc/keys", "/proc/sched_debug", "/proc/scsi", "/proc/timer_list"],

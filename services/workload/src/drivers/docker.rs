@@ -12,8 +12,7 @@ use bollard::models::{
     HostConfigLogConfig, Mount, MountType, PortBinding,
 };
 use bollard::query_parameters::{
-    CreateContainerOptions, CreateImageOptions, ListContainersOptions, LogsOptions, RemoveContainerOptions,
-    StopContainerOptions,
+    CreateContainerOptions, CreateImageOptions, ListContainersOptions, RemoveContainerOptions, StopContainerOptions,
 };
 use bollard::{API_DEFAULT_VERSION, Docker};
 use futures::{FutureExt, StreamExt, TryStreamExt};
@@ -59,7 +58,7 @@ impl DockerDriver {
         Self { settings, client: OnceCell::new(), import_lock: Mutex::new(()), preflight_lock: Mutex::new(()) }
     }
 
-    fn fault(&self, error: Error) -> Fault {
+    pub(super) fn fault(&self, error: Error) -> Fault {
         match error {
             Error::DockerResponseServerError { message, .. } | Error::DockerStreamError { error: message } => {
                 driver_error(format!("Docker answered: {message}"))
@@ -221,11 +220,6 @@ impl DockerDriver {
             kill_inside(pid, &container);
         }
         Ok(ScriptOutput { code, ..output })
-    }
-
-    pub(crate) async fn logs(&self, name: &str) -> Result<Vec<u8>, Fault> {
-        let options = LogsOptions { stdout: true, stderr: true, ..Default::default() };
-        self.call(|docker| docker.logs(name, Some(options)).map_ok(|line| line.as_ref().to_vec()).try_concat()).await
     }
 }
 

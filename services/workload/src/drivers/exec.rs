@@ -18,7 +18,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::net::unix::pipe;
 use tokio::process::Command;
 
-use super::shim::{self, EXIT, LOGS, PID};
+use super::shim::{self, EXIT, PID};
 use super::{Instance, Script, ScriptOutput, State, bundle, kill_inside};
 use crate::faults::driver_error;
 use crate::group::{Group, names_in};
@@ -37,7 +37,7 @@ pub(crate) struct ExecDriver {
     pub(super) root: PathBuf,
 }
 
-fn bundle_of(group: &Group, task: &str) -> PathBuf {
+pub(super) fn bundle_of(group: &Group, task: &str) -> PathBuf {
     group.task_directory(task).join("bundle")
 }
 
@@ -99,13 +99,6 @@ async fn process_end(pid_file: &Path) -> Option<()> {
     // A pidfd is no pipe, but it is only polled, and `AsyncFd` is unsafe.
     let process = pipe::Receiver::from_owned_fd_unchecked(pidfd_open(pid, PidfdFlags::empty()).ok()?).ok()?;
     process.readable().await.ok()
-}
-
-/// Returns `None` unless the task has run under this driver, and no other has started it since.
-pub(crate) fn logs(group: &Group, task: &str) -> io::Result<Option<Vec<u8>>> {
-    let bundle = bundle_of(group, task);
-    let read = |name: &&str| fs::read(bundle.join(name)).unwrap_or_default();
-    Ok(bundle.try_exists()?.then(|| LOGS.iter().rev().flat_map(read).collect()))
 }
 
 /// Removes a container's cgroups, of either version, and kills the processes in them.

@@ -3,6 +3,7 @@
 mod bundle;
 mod docker;
 mod exec;
+mod output;
 mod pause;
 mod preflight;
 mod shim;
@@ -17,7 +18,7 @@ use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use docker::DockerDriver;
-pub(crate) use exec::logs as exec_logs;
+pub(crate) use output::{DockerOutput, ExecOutput};
 pub(crate) use preflight::{Preflight, PreflightResults};
 pub use shim::run_as_shim;
 

@@ -2,17 +2,14 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::process::{Output, Stdio};
 use std::time::Duration;
 
-use ipnet::IpNet;
 use pillion_schemas::Fault;
-use pillion_schemas::kinds::workload::{Dns, Mode};
+use pillion_schemas::kinds::workload::Mode;
 use pillion_schemas::text::quote;
 use pillion_sys::{files, mounts};
-use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
@@ -150,7 +147,9 @@ impl Cni<'_> {
 fn input(plugin: &Value, network: &NetworkRecord) -> Value {
     let mut input = plugin.clone();
     input["name"] = network.configuration["name"].clone();
-    input["cniVersion"] = network.configuration["cniVersion"].clone();
+    // The specification's first version had no such field, so a file without one is of that version.
+    let version = network.configuration["cniVersion"].as_str().filter(|version| !version.is_empty());
+    input["cniVersion"] = version.unwrap_or("0.1.0").into();
     if let Some(result) = &network.result {
         input["prevResult"] = result.clone();
     }
@@ -165,69 +164,4 @@ fn input(plugin: &Value, network: &NetworkRecord) -> Value {
         input["runtimeConfig"]["portMappings"] = mappings.collect();
     }
     input
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct CniResult {
-    interfaces: Vec<Interface>,
-    ips: Vec<Address>,
-    dns: CniDns,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Interface {
-    name: String,
-    sandbox: String,
-}
-
-#[derive(Deserialize)]
-struct Address {
-    address: String,
-    interface: Option<usize>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct CniDns {
-    nameservers: Vec<String>,
-    search: Vec<String>,
-    options: Vec<String>,
-}
-
-/// The group's address is the first of the first interface, by name, that is inside the namespace, or else any.
-pub(crate) fn address_and_dns(result: Option<&Value>) -> Result<(IpAddr, Dns), Fault> {
-    let CniResult { interfaces, ips, dns } =
-        result.and_then(|result| CniResult::deserialize(result).ok()).unwrap_or_default();
-    let ranked = ips.iter().filter_map(|ip| {
-        let interface = ip.interface.and_then(|index| interfaces.get(index));
-        let name_inside = interface.filter(|found| !found.sandbox.is_empty()).map(|found| &found.name);
-        Some(((name_inside.is_none(), name_inside), ip.address.parse::<IpNet>().ok()?.addr()))
-    });
-    let best = ranked.filter(|(_, ip)| !ip.is_loopback()).min_by_key(|(rank, _)| *rank);
-    let (_, address) = best.ok_or_else(|| network_error("the CNI plugins gave the group no address"))?;
-    let servers = dns.nameservers.iter().filter_map(|server| server.parse().ok()).collect();
-    Ok((address, Dns { servers, searches: dns.search, options: dns.options }))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_address_is_that_of_the_first_interface_inside() {
-        let interfaces =
-            json!([{"name": "br0"}, {"name": "net1", "sandbox": "/ns"}, {"name": "eth0", "sandbox": "/ns"}]);
-        let address = |ips: &[(usize, &str)]| {
-            let ips = Value::from_iter(
-                ips.iter().map(|(interface, ip)| json!({"interface": interface, "address": format!("{ip}/24")})),
-            );
-            address_and_dns(Some(&json!({"interfaces": interfaces, "ips": ips})))
-                .map(|(address, _)| address.to_string())
-                .ok()
-        };
-        assert_eq!(address(&[(0, "10.0.0.1"), (1, "10.8.0.7"), (2, "10.9.0.7"), (2, "10.9.0.2")]).unwrap(), "10.9.0.7");
-        assert_eq!((address(&[(0, "10.0.0.1")]), address(&[])), (Some("10.0.0.1".into()), None));
-    }
 }

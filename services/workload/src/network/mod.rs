@@ -2,6 +2,7 @@
 
 pub(crate) mod cni;
 pub(crate) mod namespace;
+pub(crate) mod result;
 
 use pillion_schemas::kinds::workload::{Driver, Mapping, Mode, WorkloadSpec};
 

@@ -11,7 +11,7 @@ use serde_json::json;
 use super::Runner;
 use crate::drivers::PAUSE;
 use crate::faults::network_error;
-use crate::network::{NetworkRequest, cni, namespace};
+use crate::network::{NetworkRequest, cni, namespace, result};
 use crate::plan::Seen;
 use crate::record::NetworkRecord;
 
@@ -42,8 +42,8 @@ impl Runner {
         if mode == Mode::Bridge {
             cni.admit_mapped_ports().await?;
         }
-        let (address, dns) = cni::address_and_dns(network.result.as_ref())?;
-        self.save(seen, |record| record.network = Some(NetworkRecord { address: Some(address), dns, ..network })).await
+        let address = result::address(network.result.as_ref())?;
+        self.save(seen, |record| record.network = Some(NetworkRecord { address: Some(address), ..network })).await
     }
 
     pub(super) async fn disconnect(&self, seen: &mut Seen) -> Result<(), Fault> {

@@ -11,6 +11,7 @@ use pillion_sys::{files, mounts};
 
 use super::Runner;
 use crate::dns::HostDns;
+use crate::network::result;
 use crate::plan::Seen;
 use crate::record::{GroupRecord, Time};
 use crate::task::{FileChanges, FileSources, TaskSpec};
@@ -30,8 +31,9 @@ impl Runner {
                 seen.grpc = Some(self.grpc_address().await);
             }
             let host_dns = HostDns::read(&self.settings).await;
-            let cni_dns = seen.record.network.as_ref().map(|network| network.dns.clone()).unwrap_or_default();
-            let resolv_conf = |is_isolated| host_dns.render(&[&spec.network.dns, &cni_dns], is_isolated);
+            let cni_dns = result::dns(seen.record.network.as_ref().and_then(|network| network.result.as_ref()));
+            let chosen = [(&spec.network.dns).into(), cni_dns];
+            let resolv_conf = |is_isolated| host_dns.render(&chosen, is_isolated);
             let has_instance = |task: &str| seen.instances.contains_key(task);
             seen.files = self.file_sources(&seen).compare(&tasks, resolv_conf, has_instance).await?;
         }

@@ -66,7 +66,7 @@ impl Nats {
         let subject = format!("$JS.API.DIRECT.GET.{}.{}", stream.name(), stream.subject(key));
         let mut lenient = self.begin_read(stream, &subject).await?;
         let reply = match &mut lenient {
-            Some(lenient) => lenient.request(&subject, &self.client.new_inbox()).await,
+            Some(lenient) => lenient.request(&self.in_domain(subject.clone()), &self.client.new_inbox()).await,
             None => self.send_request(subject.clone(), Request::new(), TIMEOUT).await,
         };
         let reply = match reply {

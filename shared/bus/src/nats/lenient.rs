@@ -65,15 +65,25 @@ impl LenientConnection {
         let socket = TcpStream::connect((server.host(), server.port())).await?;
         socket.set_nodelay(true)?;
         let mut lenient = Self { socket: Box::new(socket), buffer: BytesMut::new(), met_malformed: false };
+        if args.tlsfirst {
+            lenient = lenient.with_tls(args, server, true).await?;
+        }
         let Frame::Info(info) = lenient.frame().await? else { return Err(io::Error::other("it is no NATS server")) };
-        if let Some(tls) = args.tls(info.tls_required).map_err(io::Error::other)? {
-            let name = server.host().to_owned().try_into().map_err(io::Error::other)?;
-            lenient.socket = Box::new(tls.connect(name, lenient.socket).await?);
+        if !args.tlsfirst {
+            lenient = lenient.with_tls(args, server, info.tls_required).await?;
         }
         let greeting = args.greeting(&info.nonce).map_err(io::Error::other)?;
         lenient.send(&format!("CONNECT {greeting}\r\nPING\r\n")).await?;
         while !matches!(lenient.frame().await?, Frame::Pong) {}
         Ok(lenient)
+    }
+
+    async fn with_tls(mut self, args: &NatsArgs, server: &ServerAddr, server_wants_it: bool) -> io::Result<Self> {
+        if let Some(tls) = args.tls(server_wants_it).map_err(io::Error::other)? {
+            let name = server.host().to_owned().try_into().map_err(io::Error::other)?;
+            self.socket = Box::new(tls.connect(name, self.socket).await?);
+        }
+        Ok(self)
     }
 
     pub(super) async fn subscribe(&mut self, inbox: &str) -> Result<(), Error> {

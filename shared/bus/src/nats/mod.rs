@@ -1,5 +1,6 @@
 //! The [`Transport`] that talks to a NATS server.
 
+mod account;
 mod frame;
 mod keys;
 mod lenient;
@@ -22,7 +23,9 @@ use tokio::sync::watch::{Receiver, channel};
 
 use crate::session::ConnectionState;
 use crate::transport::Transport;
-use crate::{Announcement, Consumer, Error, Incarnation, NatsArgs, Provider, Session, Stored, Stream, Watch, Write};
+use crate::{
+    Account, Announcement, Consumer, Error, Incarnation, NatsArgs, Provider, Session, Stored, Stream, Watch, Write,
+};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 /// A subscription that was denied is asked for again after this long.
@@ -87,7 +90,12 @@ impl Nats {
         Session::current(&self.state)
     }
 
+    fn in_domain(&self, subject: String) -> String {
+        crate::domain::qualify(self.args.domain(), subject)
+    }
+
     async fn send_request(&self, subject: String, request: Request, timeout: Duration) -> Result<Message, Error> {
+        let subject = self.in_domain(subject);
         let mut session = self.current_session()?;
         let sent = self.client.send_request(subject.clone(), request.timeout(Some(timeout)));
         tokio::select! {
@@ -138,6 +146,10 @@ impl Transport for Nats {
 
     async fn set_up(&self, stream: Stream, replicas: Option<usize>) -> Result<bool, Error> {
         self.create_or_update(stream, replicas).await
+    }
+
+    async fn account(&self) -> Result<Account, Error> {
+        self.read_account().await
     }
 
     async fn read(&self, stream: Stream, key: &str) -> Result<Option<Stored>, Error> {
@@ -199,6 +211,11 @@ fn fix_for(error: &ConnectError) -> &'static str {
     match error.kind() {
         ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => {
             "check --creds, --nkey, or --user and its password"
+        }
+        _ if words.contains("corrupt message") => "leave out --tlsfirst, unless the server has `handshake_first`",
+        // Such a server says nothing until the client has started TLS.
+        kind if kind == ConnectErrorKind::TimedOut || words.contains("expected info") => {
+            "check --nats (NATS_URL), and set --tlsfirst if the server has `handshake_first`"
         }
         kind if kind == ConnectErrorKind::Tls || words.contains("certificate") => {
             "check --tlsca and the server's name, and whether it wants --tlscert"

@@ -17,6 +17,7 @@ use crate::{Error, Incarnation, Stream};
 const REPLICAS: usize = 3;
 /// This metadata key marks a stream that has one replica because someone chose that.
 const CHOSEN: &str = "pillion_replicas";
+const NOT_CLUSTERED: ErrorCode = ErrorCode(10074);
 
 impl Stream {
     fn config(self) -> Config {
@@ -150,21 +151,34 @@ impl Nats {
         }
     }
 
-    /// A server with no JetStream of its own may lead to a cluster.
+    /// A server with no JetStream of its own, or with that of another domain, may lead to a cluster.
     fn is_one_server(&self) -> bool {
         let server = self.client.server_info();
-        server.jetstream && server.cluster.is_none()
+        let is_elsewhere = self.args.domain().is_some_and(|domain| server.domain.as_deref() != Some(domain));
+        server.jetstream && server.cluster.is_none() && !is_elsewhere
+    }
+
+    /// A lone server takes an update to more replicas, and then has a stream that only claims them. It does refuse to
+    /// create one, and a cluster refuses that only because the stream exists. Behind a leaf node, nothing else tells.
+    async fn is_clustered(&self, stream: Stream, existing: &Config) -> Result<bool, Error> {
+        if self.is_one_server() {
+            return Ok(false);
+        }
+        match self.stream_api("CREATE", stream, Some(&with_replicas(existing.clone(), REPLICAS))).await {
+            Err(error @ Error::Refused(_)) => Ok(!error.has_code(NOT_CLUSTERED)),
+            answer => answer.map(|_| true),
+        }
     }
 
     fn replicas_last_seen(&self) -> Option<usize> {
         Some(self.replicas.load(Ordering::Relaxed)).filter(|seen| *seen > 0)
     }
 
-    /// Sends `config` with the default count of replicas. Returns `None` if NATS has fewer servers.
+    /// Sends `config` with the default count of replicas. Returns `None` if NATS has fewer servers, or the account no
+    /// tier for so many.
     async fn try_replicated(&self, verb: &str, stream: Stream, config: &Config) -> Result<Option<StreamInfo>, Error> {
         const NO_PEERS: ErrorCode = ErrorCode(10005);
-        const NOT_CLUSTERED: ErrorCode = ErrorCode(10074);
-        if self.is_one_server() {
+        if self.is_one_server() || !self.known_account().await?.allows_replicas(REPLICAS) {
             return Ok(None);
         }
         match self.stream_api(verb, stream, Some(&with_replicas(config.clone(), REPLICAS))).await {
@@ -198,8 +212,9 @@ impl Nats {
 
     pub(super) async fn create_or_update(&self, stream: Stream, replicas: Option<usize>) -> Result<bool, Error> {
         self.check_version()?;
+        let no_cluster = || Error::Settings("more than one replica needs a NATS cluster".into());
         if replicas > Some(1) && self.is_one_server() {
-            return Err(Error::Settings("more than one replica needs a NATS cluster".into()));
+            return Err(no_cluster());
         }
         if self.create(stream, replicas.or(self.replicas_last_seen())).await? {
             return Ok(true);
@@ -207,6 +222,8 @@ impl Nats {
         self.inspect(stream).await?;
         let config = self.stream_api("INFO", stream, None).await?.config;
         match (replicas, settled_replicas(&config)) {
+            (None, None) if !self.is_clustered(stream, &config).await? => Ok(false),
+            (Some(2..), None | Some(1)) if !self.is_clustered(stream, &config).await? => Err(no_cluster()),
             (None, None) => Ok(self.try_replicated("UPDATE", stream, &config).await?.is_some()),
             (Some(wanted), settled) if settled != Some(wanted) => {
                 self.stream_api("UPDATE", stream, Some(&with_replicas(config, wanted))).await.map(|_| true)
@@ -224,12 +241,20 @@ impl Nats {
         }
         let wanted = stream.config();
         let closed = Config { subjects: vec![stream.staging_subject()], republish: None, ..wanted.clone() };
+        let account = self.known_account().await?;
+        let fit = |config| account.fit(config, stream.share());
         let made = match replicas {
-            Some(count) => self.stream_api("CREATE", stream, Some(&with_replicas(closed, count))).await,
-            None => match self.try_replicated("CREATE", stream, &closed).await.transpose() {
-                Some(made) => made,
-                None => self.stream_api("CREATE", stream, Some(&closed)).await,
-            },
+            Some(count) => self.stream_api("CREATE", stream, Some(&fit(with_replicas(closed, count))?)).await,
+            None => {
+                let replicated = match fit(with_replicas(closed.clone(), REPLICAS)) {
+                    Ok(config) => self.try_replicated("CREATE", stream, &config).await,
+                    Err(_) => Ok(None),
+                };
+                match replicated.transpose() {
+                    Some(made) => made,
+                    None => self.stream_api("CREATE", stream, Some(&fit(closed)?)).await,
+                }
+            }
         };
         let made = match made {
             Err(error) if error.has_code(ErrorCode::STREAM_NAME_EXIST) => self.stream_api("INFO", stream, None).await?,

@@ -108,7 +108,7 @@ impl Detachment {
         // A workload lets go of a claim only once its tasks have stopped.
         let wanted = keys.iter().filter_map(|key| claims.get(key)).filter(|claim| !is_leaving(claim));
         if !node_is_off && let Some((_, problem)) = owned(client, wanted).await?.pop() {
-            bail!("the volume may be written to, since {problem}");
+            bail!("the claim has an owner whose tasks may be writing: {problem}");
         }
         let release = Release { volume: Some(volume), node_is_off, assume_detached };
         keys.iter().map(|key| Ok(release.message(key, claims)?)).collect()

@@ -29,6 +29,7 @@ pub use intake::WatchEvent;
 pub use resources::{Live, Resources};
 
 use crate::leadership::Leadership;
+use crate::queue::Resync;
 use crate::{Reconciler, Runtime};
 
 pub(crate) struct Engine<R: Reconciler> {
@@ -85,10 +86,8 @@ impl<R: Reconciler> AnyEngine for Engine<R> {
                 resources.wake(&key);
             }
             let gauge = |state| self.runtime.metrics.resources(R::Kind::NAME, state);
-            resources
-                .queue
-                .drive(self.runtime.resync, self.runtime.random.fork(), gauge, |item| self.clone().pass(item))
-                .await;
+            let resync = Resync { period: self.runtime.resync, most: R::MOST_RESYNCS };
+            resources.queue.drive(resync, self.runtime.random.fork(), gauge, |item| self.clone().pass(item)).await;
         })
     }
 }

@@ -15,7 +15,7 @@ use tokio::task::JoinSet;
 use tokio::time::Instant;
 
 use schedule::{Lane, Schedule, Transition};
-pub(crate) use schedule::{Requeue, backoff};
+pub(crate) use schedule::{Requeue, Resync, backoff};
 pub use waiters::{Waiters, Waker};
 
 /// This many quick passes may run at once in each lane. A slow one gives up its permit.
@@ -63,7 +63,7 @@ impl WorkQueue {
     /// Runs until dropped, which cuts off the passes under way and empties the schedule.
     pub(crate) async fn drive<F>(
         &self,
-        resync: Duration,
+        resync: Resync,
         mut rng: Rng,
         gauge: impl Fn(State) -> Gauge,
         pass: impl Fn(WorkItem) -> F,

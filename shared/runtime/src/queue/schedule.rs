@@ -34,6 +34,13 @@ pub(crate) enum Requeue {
     Never,
 }
 
+/// How often resources with nothing to do get a pass: each once in `period`, but no more than `most` of them.
+#[derive(Clone, Copy)]
+pub(crate) struct Resync {
+    pub(crate) period: Duration,
+    pub(crate) most: usize,
+}
+
 /// A resource's state before and after a pass.
 #[derive(Default)]
 pub(super) struct Transition {
@@ -133,22 +140,23 @@ impl Schedule {
         &mut self,
         id: &Arc<str>,
         requeue: Requeue,
-        resync: Duration,
+        resync: Resync,
         now: Instant,
         rng: &mut Rng,
     ) -> Transition {
+        let periods = (self.slots.len() as f64 / resync.most as f64).max(1.0);
         let Some(slot) = self.slots.get_mut(id) else { return Transition::default() };
         let from = slot.state;
         let is_backoff_forced = std::mem::take(&mut slot.is_backoff_forced);
         let pause = match requeue {
             Requeue::Resync(state) if !is_backoff_forced => {
                 (slot.state, slot.failures, slot.failing_since) = (Some(state), 0, None);
-                Some(resync.mul_f64(0.75 + rng.f64() / 4.0))
+                Some(resync.period.mul_f64(periods * (0.75 + rng.f64() / 4.0)))
             }
             Requeue::Resync(state) | Requeue::Backoff(state) => {
                 (slot.state, slot.failures) = (Some(state), slot.failures.saturating_add(1));
                 slot.failing_since.get_or_insert(now);
-                Some(backoff(slot.failures, rng).min(resync))
+                Some(backoff(slot.failures, rng).min(resync.period))
             }
             Requeue::Never => {
                 slot.state = None;
@@ -201,7 +209,8 @@ impl Schedule {
 mod tests {
     use super::*;
 
-    const RESYNC: Duration = Duration::from_secs(60);
+    const PERIOD: Duration = Duration::from_secs(60);
+    const RESYNC: Resync = Resync { period: PERIOD, most: 10 };
 
     #[test]
     fn a_burst_during_a_pass_costs_one_more() {
@@ -217,7 +226,17 @@ mod tests {
             schedule.finish(&id, Requeue::Resync(State::Ready), RESYNC, now, &mut Rng::with_seed(1));
         }
         assert_eq!(passes, 2);
-        assert!((now + RESYNC * 3 / 4..=now + RESYNC).contains(&schedule.due(Lane::Timed, now).unwrap()));
+        assert!((now + PERIOD * 3 / 4..=now + PERIOD).contains(&schedule.due(Lane::Timed, now).unwrap()));
+    }
+
+    #[test]
+    fn more_resources_than_may_resync_in_one_period_take_turns() {
+        let (mut schedule, now, mut rng) = (Schedule::default(), Instant::now(), Rng::with_seed(1));
+        (0..100).for_each(|index| schedule.request(&index.to_string().into(), Lane::Woken, now));
+        while let Some((id, _)) = schedule.start(Lane::Woken, now) {
+            schedule.finish(&id, Requeue::Resync(State::Ready), RESYNC, now, &mut rng);
+        }
+        assert!(schedule.timers.keys().all(|(due, _)| (now + PERIOD * 7..=now + PERIOD * 10).contains(due)));
     }
 
     #[test]
