@@ -38,6 +38,6 @@ pub(crate) async fn run(report: &mut Report) {
     }));
     for ((program, ..), [stopped, killed]) in services.iter().zip(slowest.await) {
         report.figure(&format!("{program}: the slowest of 10 takeovers after SIGTERM"), stopped, "s", Some(1.0));
-        report.figure(&format!("{program}: the slowest of 4 takeovers after SIGKILL"), killed, "s", Some(20.0));
+        report.figure(&format!("{program}: the slowest of 4 takeovers after SIGKILL"), killed, "s", Some(5.0));
     }
 }

@@ -35,10 +35,10 @@ async fn streams_fit_the_account(nats: &Dependency) {
     )
     .await;
     make_stream(&world, "ORDERS", 50 << 20).await;
-    assert_has(cli(&world, "setup", "").await.exits(0).out, "PILLION_DESIRED may hold 12.5 MiB");
-    assert_eq!(cli(&world, "setup", "").await.exits(0).out.matches("unchanged").count(), 4);
-    // A fifth of what was free is left.
-    make_stream(&world, "MORE", 10 << 20).await;
+    let made = cli(&world, "setup", "").await.exits(0).out;
+    assert_has(&made, "PILLION_DESIRED may hold 12.5 MiB");
+    assert_has(&made, "KV_pillion_history may hold 10.0 MiB");
+    assert_eq!(cli(&world, "setup", "").await.exits(0).out.matches("unchanged").count(), 5);
 
     // A service that finds no streams fits them too.
     limit(&mut world, "max_bytes_required: true, max_consumers: 2000, disk_max_stream_bytes: 1MB").await;
@@ -105,5 +105,5 @@ async fn in_a_cluster_the_streams_take_the_tier_that_the_account_has() {
     .await;
     assert_has(&said, "tier R1 allows 10 streams, 100.0 MiB of storage, 20 consumers");
     assert_has(&said, "PILLION_DESIRED may hold 25.0 MiB");
-    assert_eq!(cli(&world, &format!("setup {login}"), "").await.exits(0).out.matches("unchanged").count(), 4);
+    assert_eq!(cli(&world, &format!("setup {login}"), "").await.exits(0).out.matches("unchanged").count(), 5);
 }

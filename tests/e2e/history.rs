@@ -124,11 +124,13 @@ async fn an_installation_works_as_before_without_the_permissions_and_gains_histo
 
 #[tokio::test]
 async fn a_rollback_never_says_again_that_a_node_is_off() {
-    let (world, _services, _) = converged::<Csi>().await;
+    let (world, mut csi, _) = converged::<Csi>().await;
     let name = Vec::from_iter(Csi::KEY.splitn(3, '.'));
     let held = Csi::spec(Form::First);
     let released = json!({"volume": held["volume"], "want": "released", "node_is_off": true});
+    csi.services()[1].kill();
     let generation = world.bus.apply_until(Csi::KEY, &released, "ready").await["generation"].to_string();
+    csi.services()[1].start();
     world.bus.apply_until(Csi::KEY, &held, "ready").await;
 
     let rollback = async |flags: &[&str]| world.cli(&[&["rollback"], &name[..], flags].concat(), "").await.exits(1).err;

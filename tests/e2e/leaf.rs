@@ -33,7 +33,7 @@ async fn roles_work_through_a_leaf(nats: &Dependency) {
     };
 
     as_user("admin", leaf.url(), "setup", "").await.exits(0);
-    assert_eq!(as_user("admin", leaf.url(), "setup", "").await.exits(0).out.matches("unchanged").count(), 4);
+    assert_eq!(as_user("admin", leaf.url(), "setup", "").await.exits(0).out.matches("unchanged").count(), 5);
     assert_has(as_user("admin", leaf.url(), "setup --replicas 3", "").await.exits(2).err, "needs a NATS cluster");
     assert_eq!(at_leaf.request("$JS.API.INFO", b"").await.unwrap()["streams"], 0);
     let resolver = world.service("resolver", &["resolver"]).with("NATS_URL", leaf.url()).with("NATS_JS_DOMAIN", "hub");

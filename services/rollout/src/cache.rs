@@ -1,6 +1,7 @@
 //! What the bus says of the nodes and of the rollouts' children. Other resources are not kept.
 
 use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use pillion_bus::Stored;
@@ -15,6 +16,8 @@ use tokio::time::Instant;
 use crate::child::Child;
 use crate::pings::Pings;
 
+/// For this long after a snapshot, services may still be writing back what NATS has lost.
+pub(crate) const RECOVERY: Duration = Duration::from_secs(10);
 /// Every rollout waits on this topic, for changes of the nodes.
 pub(crate) const NODES: &str = "nodes";
 
@@ -44,6 +47,10 @@ pub(crate) struct Known {
 }
 
 impl Known {
+    pub(crate) fn is_recovering(&self) -> bool {
+        self.confirmed_at.is_none_or(|at| at.elapsed() < RECOVERY)
+    }
+
     pub(crate) fn child(&self, key: &Key) -> Option<&Child> {
         self.children.get(&(key.kind.clone(), key.name.clone()))?.get(&key.scope)
     }

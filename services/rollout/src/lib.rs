@@ -16,9 +16,9 @@ mod survey;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use pillion_bus::{Grants, NatsArgs, Stream};
+use pillion_bus::{Consumer, Grants, NatsArgs, Stream};
 use pillion_client::Client;
-use pillion_runtime::{Permissions, ROLLOUT, Selector, ServiceArgs};
+use pillion_runtime::{Permissions, ROLLOUT, Runtime, Selector, ServiceArgs};
 use pillion_schemas::Kind;
 use pillion_schemas::kinds::node::Node;
 use pillion_schemas::kinds::rollout::Rollout;
@@ -40,23 +40,25 @@ pub struct Args {
 }
 
 pub fn run(nats: &NatsArgs, args: &Args) -> ExitCode {
-    pillion_runtime::run(ROLLOUT, None, nats, &args.service, async |runtime| {
-        let mut manager = runtime.cluster_manager(SCOPE);
-        let client = Client::new(runtime.bus.clone(), |_| {});
-        let (rollouts, cache) = (manager.resources::<Rollout>(&Selector::All)?, Arc::<Cache>::default());
-        let sender = Sender { client: client.clone(), cache: cache.clone() };
-        let reconciler = RolloutReconciler::new(rollouts.clone(), manager.cache(PROGRESS)?, sender, runtime.resync);
-        manager.reconcile(rollouts.clone(), reconciler);
+    pillion_runtime::run(ROLLOUT, None, nats, &args.service, serve)
+}
 
-        let (for_nodes, for_messages, for_statuses) = (cache.clone(), cache.clone(), cache.clone());
-        manager.follow_nodes("*", move |name, facts| for_nodes.take_node(name, facts));
-        // Messages come first, since the status of a child that was rejected at once has no label to know it by.
-        manager.subscribe(Stream::Desired, ">", move |event| for_messages.take_message(event));
-        manager.subscribe(Stream::Status, ">", move |event| for_statuses.take_status(event));
-        let resync = runtime.resync;
-        manager.background_task(move || pings::forever(client.clone(), cache.clone(), rollouts.clone(), resync));
-        manager.run().await
-    })
+pub async fn serve(runtime: &Runtime) -> anyhow::Result<()> {
+    let mut manager = runtime.cluster_manager(SCOPE);
+    let client = Client::new(runtime.bus.clone(), |_| {});
+    let (rollouts, cache) = (manager.resources::<Rollout>(&Selector::All)?, Arc::<Cache>::default());
+    let sender = Sender { client: client.clone(), cache: cache.clone() };
+    let reconciler = RolloutReconciler::new(rollouts.clone(), manager.cache(PROGRESS)?, sender, runtime.resync);
+    manager.reconcile(rollouts.clone(), reconciler);
+
+    let (for_nodes, for_messages, for_statuses) = (cache.clone(), cache.clone(), cache.clone());
+    manager.follow_nodes("*", move |name, facts| for_nodes.take_node(name, facts));
+    // Messages come first, since the status of a child that was rejected at once has no label to know it by.
+    manager.subscribe(Stream::Desired, ">", move |event| for_messages.take_message(event));
+    manager.subscribe(Stream::Status, ">", move |event| for_statuses.take_status(event));
+    let resync = runtime.resync;
+    manager.background_task(move || pings::forever(client.clone(), cache.clone(), rollouts.clone(), resync));
+    manager.run().await
 }
 
 pub fn permissions(grants: &mut Grants) {
@@ -73,5 +75,6 @@ pub fn permissions(grants: &mut Grants) {
         .iter()
         .filter(goes_on_a_node)
         .for_each(|kind| grants.write(Stream::Desired, &format!("{}.>", kind.name)));
+    grants.watch(Stream::Status, &format!("{}.>", Node::NAME), Consumer::Throwaway);
     grants.discover();
 }

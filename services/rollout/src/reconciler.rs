@@ -10,7 +10,7 @@ use pillion_schemas::kinds::rollout::{Rollout, RolloutResult, RolloutSpec};
 use pillion_schemas::{Change, Fault, Invalid, Key, Reason};
 use tokio::time::{Instant, timeout_at};
 
-use crate::cache::{Cache, Known, NODES, topic};
+use crate::cache::{Cache, Known, NODES, RECOVERY, topic};
 use crate::child::{Health, Timing};
 use crate::plan::{self, Decision, Seen, Step};
 use crate::progress::{Progress, Version};
@@ -19,8 +19,6 @@ use crate::survey::Placement;
 
 /// A pass goes on from batch to batch for this long. It then reports its progress, and the next pass starts at once.
 const PASS: Duration = Duration::from_secs(1);
-/// For this long after a snapshot, a rollout that was ready may quietly send again what NATS has lost.
-const RECOVERY: Duration = Duration::from_secs(10);
 
 /// The nodes that are left out are read this often.
 const REREAD: Duration = Duration::from_secs(4);
@@ -174,7 +172,7 @@ impl Reconciler for RolloutReconciler {
     async fn observe(&self, goal: &Goal<RolloutSpec>, waker: &Waker) -> Result<Seen, Fault> {
         let (key, name) = (&goal.key, name_in_store(&goal.key));
         let confirmed_at = self.until_confirmed().await;
-        let is_recovering = confirmed_at.elapsed() < RECOVERY;
+        let is_recovering = self.cache.known.lock().is_recovering();
         let damaged = self.progress.is_damaged(&name).then(Progress::default);
         let mut seen = self.survey(goal, self.progress.settled(&name).await?.or(damaged));
         let template = seen.template.clone();
@@ -186,11 +184,11 @@ impl Reconciler for RolloutReconciler {
             self.rollouts.world_shows(key, stamp)?;
         }
 
-        // After a loss of NATS, a node's status is missing until its agent has written it back.
         let doubtful = if is_recovering { Vec::new() } else { self.due_for_reading(&seen) };
         let was_read = !doubtful.is_empty();
         self.sender.read_all(doubtful).await?;
 
+        // A rollout that was ready stays so while it sends again what NATS has lost.
         let length = if is_recovering && self.rollouts.is_ready(key) { RECOVERY } else { PASS };
         let ends_at = self.notes(key, |notes| {
             // An end from before the snapshot is that of a pass which was cut off.
@@ -221,7 +219,7 @@ impl Reconciler for RolloutReconciler {
 
     async fn apply(&self, seen: &mut Seen, step: Step) -> Result<(), Fault> {
         match step {
-            Step::Save(_, progress) => self.progress.put(&name_in_store(&seen.key), progress.as_ref()).await,
+            Step::Save(_, progress) => self.progress.put(&name_in_store(&seen.key), progress.as_deref()).await,
             Step::Send(messages) => {
                 let replacements = messages.into_iter().filter_map(|message| {
                     let key = seen.template.as_ref()?.key_on(&message.node);

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt};
-use pillion_bus::{Error, Stored, Stream};
+use pillion_bus::{Consumer, Error, Stored, Stream};
 use pillion_client::Client;
 use pillion_client::text::words;
-use pillion_schemas::{Fault, Key, Reason};
+use pillion_schemas::{Fault, Key, Reason, Segment};
 use pillion_sys::failpoint;
 
 use crate::cache::Cache;
@@ -68,14 +68,28 @@ impl Sender {
         each.buffer_unordered(MAX_IN_FLIGHT).try_collect().await.map_err(bus_fault)
     }
 
+    async fn drop_if_forgotten(&self, node: &Segment) -> Result<(), Error> {
+        let heard_at = || self.cache.known.lock().nodes.get(node).map(|facts| facts.heard_at);
+        let (before, agent) = (heard_at(), agent_of(node).map(|agent| agent.to_string()).unwrap_or_default());
+        // After a loss of NATS, a node's status is missing until its agent has written it back.
+        let is_recovering = self.cache.known.lock().is_recovering();
+        if before.is_none() || is_recovering || self.client.bus.read(Stream::Status, &agent).await?.is_some() {
+            return Ok(());
+        }
+        // A read can be stale, and nothing would bring the node back. A listing cannot.
+        let mut is_there = false;
+        self.client.bus.replay(Stream::Status, &agent, Consumer::Throwaway, |_| is_there = true).await?;
+        if !is_there && heard_at() == before {
+            self.cache.take_node(node.as_str(), None);
+        }
+        Ok(())
+    }
+
     /// Brings a child and its node up to date in the cache, and returns the generation that NATS has for the child.
     async fn read(&self, key: &Key) -> Result<u64, Error> {
         let cached = self.cache.known.lock().child(key).map(|child| child.stored.generation());
-        let (id, agent) = (key.to_string(), agent_of(&key.scope).map(|agent| agent.to_string()).unwrap_or_default());
-        let (found, node) = futures::try_join!(self.client.get(&id), self.client.bus.read(Stream::Status, &agent))?;
-        if node.is_none() && self.cache.known.lock().nodes.contains_key(&key.scope) {
-            self.cache.take_node(key.scope.as_str(), None);
-        }
+        let id = key.to_string();
+        let (found, ()) = futures::try_join!(self.client.get(&id), self.drop_if_forgotten(&key.scope))?;
         let generation = found.generation();
         // A read may be stale, or have been overtaken by a watch, so it replaces nothing that is newer.
         let is_news = |known: u64| generation > known || (generation == 0 && known == cached.unwrap_or_default());

@@ -45,6 +45,11 @@ pub enum Denial {
 }
 
 impl Denial {
+    pub(crate) fn subject(&self) -> &str {
+        let (Self::Publish(subject) | Self::Subscribe(subject)) = self;
+        subject
+    }
+
     pub(crate) fn in_complaint(text: &str) -> Option<Self> {
         let (action, rest) = text.split_once("Permissions Violation for ")?.1.split_once('"')?;
         let subject = rest.split('"').next()?.into();

@@ -28,7 +28,7 @@ pub use bus::{Bus, inbox};
 pub use error::{Denial, Error};
 pub use grants::{Grants, USUAL_INBOX};
 pub use provider::Provider;
-pub use rpc::{Call, Calls};
+pub use rpc::{Call, Calls, PROBE};
 pub use session::Session;
 pub use stream::{Incarnation, Stored, Stream};
 pub use transport::{Announcement, Consumer, Event, Transport, Watch, Write};

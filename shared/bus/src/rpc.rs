@@ -12,6 +12,9 @@ use serde::de::DeserializeOwned;
 use crate::provider::PING;
 use crate::{Bus, Error, Provider};
 
+/// This is the last segment but one of the address on which a standby probes the holder of a lease.
+pub const PROBE: &str = "probe";
+
 pub(crate) fn subject(address: &str) -> String {
     format!("pillion.rpc.{address}")
 }

@@ -8,7 +8,7 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use crate::domain::unqualify;
-use crate::{Denial, Error, Stream};
+use crate::{Denial, Error, PROBE, Stream};
 
 /// A denial is reported for longer than the longest pause between two tries, so that a denial which lasts never looks
 /// healed.
@@ -29,9 +29,10 @@ pub struct ConnectionState {
     denied_subscriptions: Vec<String>,
 }
 
-/// A service works without the right to keep history.
-fn is_of_history(subject: &str) -> bool {
-    subject.contains(Stream::History.prefix())
+/// A service that is denied these subjects works on: it keeps no history, and takes a lease only when that expires.
+fn is_optional(subject: &str) -> bool {
+    let is_probe = subject.starts_with("pillion.rpc.") && subject.split('.').nth(4) == Some(PROBE);
+    is_probe || unqualify(subject).starts_with(Stream::History.prefix())
 }
 
 impl ConnectionState {
@@ -47,7 +48,9 @@ impl ConnectionState {
                 "the connection is down".into()
             }
             Event::ServerError(ServerError::Other(text)) => match Denial::in_complaint(&text) {
-                Some(denial) if self.remember(&denial) && !is_of_history(&text) => return tracing::warn!("{denial}"),
+                Some(denial) if self.remember(&denial) && !is_optional(denial.subject()) => {
+                    return tracing::warn!("{denial}");
+                }
                 Some(_) => return,
                 None => text,
             },
@@ -84,7 +87,8 @@ impl ConnectionState {
 
     /// Finds a denied subscription that a service cannot work without. It can work without discovery.
     pub(crate) fn denied_subscription(&self) -> Option<Denial> {
-        self.denied_subscriptions.iter().find(|subject| !subject.starts_with("$SRV.")).cloned().map(Denial::Subscribe)
+        let is_needed = |subject: &&String| !subject.starts_with("$SRV.") && !is_optional(subject);
+        self.denied_subscriptions.iter().find(is_needed).cloned().map(Denial::Subscribe)
     }
 
     /// Says what keeps a service from its work. Calls to JetStream's API are left to their callers to judge.
@@ -93,7 +97,7 @@ impl ConnectionState {
             return Some(format!("not connected to NATS: {}", self.complaint.as_deref().unwrap_or("no answer yet")));
         }
         let is_ours = |subject: &str| {
-            (unqualify(subject).starts_with("$KV.") || subject.starts_with("pillion.")) && !is_of_history(subject)
+            (unqualify(subject).starts_with("$KV.") || subject.starts_with("pillion.")) && !is_optional(subject)
         };
         let recent =
             self.denied_publishes.iter().filter(|(subject, (_, at))| is_ours(subject) && at.elapsed() < RECENT);

@@ -1,7 +1,8 @@
 //! What a service calls its consumers, lease and listeners. Permissions name these, so they must not change.
 
-use pillion_schemas::Kind;
+use pillion_bus::PROBE;
 use pillion_schemas::kinds::entry::Entry;
+use pillion_schemas::{Kind, digest};
 
 /// Names the consumer of a kind's desired messages.
 pub(crate) fn desired(kind: &str, scope: &str) -> String {
@@ -34,6 +35,15 @@ pub(crate) fn lease(service: &str, scope: &str) -> String {
 
 pub(crate) fn handover(lease: &str) -> String {
     format!("{lease}.handover")
+}
+
+/// An instance's name has the host's in it, which may hold anything.
+pub(crate) fn probe(lease: &str, instance: &str) -> String {
+    format!("{lease}.{PROBE}.{:016x}", digest(instance.as_bytes()))
+}
+
+pub(crate) fn any_probe(lease: &str) -> String {
+    format!("{lease}.{PROBE}.*")
 }
 
 pub(crate) fn presence(service: &str, node: &str) -> String {

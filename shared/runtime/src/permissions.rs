@@ -26,8 +26,10 @@ impl<'a> Permissions<'a> {
         grants.inspect(Stream::Leases);
         grants.read(Stream::Leases, &lease);
         grants.write(Stream::Leases, &lease);
-        grants.call(&names::handover(&lease));
-        grants.listen(&names::handover(&lease));
+        for address in [names::handover(&lease), names::any_probe(&lease)] {
+            grants.call(&address);
+            grants.listen(&address);
+        }
         Self { grants, service, scope, is_on_node: false }.provide()
     }
 

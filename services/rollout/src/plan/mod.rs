@@ -36,7 +36,7 @@ pub(crate) struct Seen {
 #[derive(Debug, PartialEq)]
 pub(crate) enum Step {
     /// The text says what the progress records.
-    Save(&'static str, Option<Progress>),
+    Save(&'static str, Option<Box<Progress>>),
     Send(Vec<Outgoing>),
 }
 
@@ -162,7 +162,7 @@ impl Seen {
 }
 
 fn save(what: &'static str, progress: Progress) -> Decision {
-    Ok(Plan::Do(vec![Step::Save(what, Some(progress))]))
+    Ok(Plan::Do(vec![Step::Save(what, Some(progress.into()))]))
 }
 
 fn send(messages: Vec<Outgoing>) -> Decision {

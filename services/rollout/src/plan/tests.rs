@@ -50,7 +50,7 @@ impl Fleet {
     }
 
     fn spec(version: usize, on_failure: &str) -> RolloutSpec {
-        let template = json!({"kind": "image", "name": "a", "spec": {"version": version}});
+        let template = json!({"kind": "proxy", "name": "a", "spec": {"version": version}});
         decode::typed(&json!({"nodes": {}, "template": template, "batch": 3, "on_failure": on_failure})).unwrap()
     }
 
@@ -97,7 +97,7 @@ impl Fleet {
     /// A kill lets only the first few of a step's messages out.
     fn take(&mut self, step: Step, most: usize) {
         let messages = match step {
-            Step::Save(_, progress) => return self.progress = progress,
+            Step::Save(_, progress) => return self.progress = progress.map(|progress| *progress),
             Step::Send(messages) => messages,
         };
         for Outgoing { node, content, replaces } in messages.into_iter().take(most) {

@@ -1,7 +1,9 @@
 //! Trying a new version: on one node, then in batches.
 
+use pillion_schemas::kinds::claim::Claim;
+use pillion_schemas::kinds::image::Image;
 use pillion_schemas::kinds::rollout::{OnFailure, RolloutSpec};
-use pillion_schemas::{Fault, Reason};
+use pillion_schemas::{Fault, Kind, Reason};
 
 use super::{Decision, Phase, Seen, report, save, send};
 use crate::child::Health;
@@ -64,7 +66,11 @@ fn failure<'a>(seen: &'a Seen, progress: &Progress, batch: usize) -> Option<(&'a
     if let Some((member, fault)) = tried.filter_map(|member| Some((member, member.fault()?))).next() {
         return Some((member, fault.clone()));
     }
-    // The change itself may be what silences a node, and must not go on to silence them all.
+    // The change itself may be what silences a node, and must not go on to silence them all. But the cluster's own
+    // services answer for images and claims, and their absence says nothing of a change.
+    if seen.template.as_ref().is_some_and(|template| [Image::NAME, Claim::NAME].contains(&template.kind.as_str())) {
+        return None;
+    }
     let was_sent = |member: &Member| has_change(member) || progress.passed_over.contains(&member.node);
     let silenced = Vec::from_iter(seen.members.iter().filter(|member| member.is_silent && was_sent(member)));
     let message = format!("{} nodes have fallen silent since they were sent the change", silenced.len());

@@ -96,7 +96,7 @@ impl<R: Reconciler> Engine<R> {
                 failpoint("before a step");
                 // Leadership is checked as late as it can be, since some outside systems can be neither fenced nor
                 // written conditionally.
-                if !self.leadership.is_leader() {
+                if !self.leadership.is_leader().await {
                     return Err(StoreError::NotLeader.into());
                 }
                 let name = step.to_string();

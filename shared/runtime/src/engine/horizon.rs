@@ -5,9 +5,10 @@
 
 use std::sync::Arc;
 
-use pillion_schemas::{Kind, Stamp};
+use pillion_schemas::{Change, Kind, Stamp};
 
 use super::Resources;
+use super::record::Lifecycle;
 use crate::store::{StoreError, decode, encode};
 
 /// The horizon lies among the records, where permissions already allow it, under a name that no resource can have.
@@ -41,7 +42,11 @@ impl<K: Kind> Resources<K> {
         }
         // The horizon covers all that has been read, so that a thousand deletions take few writes. But a new resource
         // that is still waiting for its record must not pass for a deleted one after a crash.
-        let waiting = self.inbox.oldest(|id| self.records.get(id).is_none());
+        // Nor must one that waits behind a tombstone, whose record is about to go.
+        let is_leaving = |id: &str| self.summary(id).is_some_and(|record| record.lifecycle != Lifecycle::Live);
+        let waiting = self.inbox.oldest(|id, change| {
+            self.records.get(id).is_none() || (matches!(change, Change::Apply(_)) && is_leaving(id))
+        });
         let before = |first: Stamp| Stamp { generation: first.generation - 1, ..first };
         let reached = waiting.map(before).or(self.watch.lock().read).unwrap_or_default();
         self.records.put(&self.horizon_key, Some(&encode(&reached)?)).await

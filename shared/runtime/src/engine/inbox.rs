@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use pillion_schemas::{Desired, Stamp};
+use pillion_schemas::{Change, Desired, Stamp};
 
 use super::record::{MessageId, Pending, Rejection};
 
@@ -25,15 +25,18 @@ impl<Spec: Clone> Inbox<Spec> {
         self.0.lock().get(id)?.latest()
     }
 
-    /// Finds the oldest valid message among the resources that `counts`.
-    pub(super) fn oldest(&self, counts: impl Fn(&str) -> bool) -> Option<Stamp> {
+    /// Finds the oldest valid message among those that `counts`.
+    pub(super) fn oldest(&self, counts: impl Fn(&str, &Change<Spec>) -> bool) -> Option<Stamp> {
         let all = self.0.lock();
-        let valid = all.iter().filter(|(id, _)| counts(id)).filter_map(|(_, pending)| pending.valid.as_ref());
+        let valid =
+            all.iter().filter_map(|(id, pending)| pending.valid.as_ref().filter(|(_, it)| counts(id, &it.change)));
         valid.map(|(message, _)| message.stamp()).min_by_key(|stamp| stamp.generation)
     }
 
     pub(super) fn keys(&self) -> Vec<Arc<str>> {
-        self.0.lock().keys().cloned().collect()
+        let mut keys = Vec::from_iter(self.0.lock().keys().cloned());
+        keys.sort_unstable();
+        keys
     }
 
     pub(super) fn clear(&self) {

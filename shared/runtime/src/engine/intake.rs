@@ -1,8 +1,10 @@
 //! Taking messages from the stream, and noticing when it has gone back in time.
 
+use std::cmp::Ordering;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashSet;
 use pillion_bus::{Incarnation, Stored};
 use pillion_schemas::text::{one_line, quote};
 use pillion_schemas::{AUTHOR_LIMIT, Change, Desired, Fault, Key, Kind, Reason, Stamp, State, digest};
@@ -60,7 +62,7 @@ pub(super) struct WatchState {
     pub(super) read: Option<Stamp>,
     /// No status is written before the snapshot is whole, since the stream may give its generation out again.
     pub(super) is_caught_up: bool,
-    pub(super) rewinds: HashMap<Arc<str>, Rewind>,
+    pub(super) rewinds: BTreeMap<Arc<str>, Rewind>,
 }
 
 impl WatchState {
@@ -132,7 +134,7 @@ impl<K: Kind> Resources<K> {
             let mut watch = self.watch.lock();
             (std::mem::take(&mut watch.unseen), watch.stream.first)
         };
-        for id in unseen {
+        for id in BTreeSet::from_iter(unseen) {
             // A damaged record has a status of its own.
             let freshness =
                 if self.is_damaged(&id) { Freshness::Known } else { self.known_state(&id).of_absence(first) };
@@ -230,7 +232,16 @@ impl<K: Kind> Resources<K> {
             deleted.map(MessageId::stamp),
         ];
         let is_outlived = self.watch.lock().stream.has_outlived(stamp);
-        if known.into_iter().flatten().any(|known| is_outlived || !known.precedes(stamp)) || self.is_damaged(&id) {
+        let is_rewound = self.rewind(&id).is_some() && self.inbox.ends_rewind(&id).is_none();
+        let covers = |known: Stamp| match known.stored_at.cmp(&stamp.stored_at) {
+            _ if is_outlived => true,
+            // A record that was made anew from its message has lost the rank that the mark may have, but not the time.
+            Ordering::Equal if known.stored_at > 0 => true,
+            // A spec that NATS has lost may be from a sequence that has since been given out again.
+            Ordering::Less if known.stored_at > 0 && (is_rewound || known.generation == stamp.generation) => false,
+            _ => !known.precedes(stamp),
+        };
+        if known.into_iter().flatten().any(covers) || self.is_damaged(&id) {
             return Ok(());
         }
         let last = waiting.or(record.map(|record| record.latest())).or(deleted);

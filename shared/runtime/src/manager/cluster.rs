@@ -18,20 +18,24 @@ impl Manager {
         let lease = Lease::new(self.runtime.bus.clone(), key, self.runtime.instance.clone(), self.leadership.clone());
         self.runtime.leases.lock().push(lease.clone());
         let mut handovers = lease.handovers().await?;
+        let listening = lease.listen_for_probes().await?;
         let announcing = self.announce().await?;
         tokio::select! {
+            biased;
             never = self.retry_per_connection(async || self.lead(&lease, &mut handovers).await) => match never {},
+            never = listening => match never {},
             Err(error) = announcing => Err(error.into()),
         }
     }
 
     /// Stands by until the lease is won, and then serves until it is lost.
     async fn lead(&self, lease: &Lease, handovers: &mut Calls) -> Result<Infallible, Error> {
+        lease.note_new_connection();
         let held = loop {
             match lease.acquire().await? {
                 Acquisition::Won(held) => break held,
                 Acquisition::Wait => {}
-                Acquisition::Taken { by_a_survivor } => self.yield_to_holder(lease, by_a_survivor).await?,
+                Acquisition::Taken { knows_better } => self.yield_to_holder(lease, knows_better).await?,
             }
             if self.runtime.health.set(&self.scope, None) {
                 tracing::info!(scope = self.scope, "standing by");
@@ -47,6 +51,7 @@ impl Manager {
             }
         };
         tokio::select! {
+            biased;
             lost = lease.renew(held) => lost,
             broken = serve => broken,
         }
@@ -54,8 +59,8 @@ impl Manager {
 
     /// What this replica remembers is about to go stale. But if NATS came back empty or older, and a
     /// replica that knows no better won the lease, it is also the only copy.
-    async fn yield_to_holder(&self, lease: &Lease, holder_is_a_survivor: bool) -> Result<(), Error> {
-        if !holder_is_a_survivor && self.outlived_a_bucket().await? {
+    async fn yield_to_holder(&self, lease: &Lease, holder_knows_better: bool) -> Result<(), Error> {
+        if !holder_knows_better && self.outlived_a_bucket().await? {
             self.load_tables().await?;
             lease.make_holder_reload().await?;
         }

@@ -194,6 +194,7 @@ impl Manager {
             return self.run_on_node(task).await;
         }
         tokio::select! {
+            biased;
             ended = self.run_in_cluster() => ended,
             ended = task => ended,
         }

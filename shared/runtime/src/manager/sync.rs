@@ -31,8 +31,9 @@ impl Manager {
             let mut session = self.runtime.bus.session().await;
             let began = Instant::now();
             let Err(error) = tokio::select! {
-                ended = attempt() => ended,
+                biased;
                 () = session.ended() => Err(Error::Disconnected),
+                ended = attempt() => ended,
             };
             self.is_synced.send_replace(false);
             self.subscriptions.iter().for_each(|subscription| (subscription.take)(WatchEvent::Broken));

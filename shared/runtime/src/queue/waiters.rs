@@ -1,6 +1,6 @@
 //! Waking a resource as soon as what it waits for has changed, ahead of its backoff.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -35,7 +35,7 @@ enum Waiting {
     Many(Box<ById>),
 }
 
-type ById = HashMap<Arc<str>, Arc<WorkQueue>>;
+type ById = BTreeMap<Arc<str>, Arc<WorkQueue>>;
 
 impl Waiters {
     /// Call this before looking at the thing, or a change in between is missed.

@@ -56,7 +56,7 @@ impl Bucket {
         value: Option<&[u8]>,
     ) -> Result<(), StoreError> {
         loop {
-            if !self.leadership.is_leader() {
+            if !self.leadership.is_leader().await {
                 return Err(StoreError::NotLeader);
             }
             rows.lock().begin_write(key);
@@ -84,16 +84,23 @@ impl Bucket {
             if found.revision < expected || found.is_damaged {
                 return Err(self.suspect());
             }
-            let was_evicted = known.is_none() && rows.lock().is_evicted(&found);
-            if was_evicted && found.value.is_none() {
+            let was_evicted = expected == 0 && rows.lock().is_evicted(&found);
+            if was_evicted && !found.is_finished() {
+                // This is from before the name was finished. To take it up could bring a deleted resource back.
+                return Err(self.suspect());
+            }
+            if was_evicted && found.value.is_none() && known.as_ref().is_none_or(|row| row.value.is_none()) {
                 // The name is used again, and the plan was right to take it for free.
                 rows.lock().set(key, found.clone());
                 known = Some(found);
                 continue;
             }
-            // A read that has not moved on is stale, and settles nothing. An evicted key that is not finished is a
-            // stale read too, or was missing from the listing; the next write tells which.
-            found.in_doubt = if was_evicted { !found.is_finished() } else { found.revision <= expected };
+            // Either an earlier write of ours has landed after all, or another replica is writing.
+            if !was_evicted {
+                self.leadership.doubt();
+            }
+            // A read that has not moved on is stale, and settles nothing.
+            found.in_doubt = found.revision <= expected;
             rows.lock().set(key, found);
             return Err(StoreError::Changed);
         }

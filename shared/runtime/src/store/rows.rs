@@ -3,6 +3,7 @@
 //! A deleted resource leaves a `deleted` status and a delete marker in NATS. Names that never come
 //! back would fill a service's memory with those, so they are evicted: dropped here, and left there.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -141,7 +142,8 @@ impl Rows {
             is_same_bucket && self.is_evicted(listed) && !listed.is_finished() && !self.by_key.contains_key(*key)
         });
         let changed = changed.map(|(key, row)| (key.clone(), row.to_write_over(listing.get(key))));
-        changed.chain(removed.map(|(key, listed)| (key.clone(), Row::default().to_write_over(Some(listed))))).collect()
+        let removed = removed.map(|(key, listed)| (key.clone(), Row::default().to_write_over(Some(listed))));
+        Vec::from_iter(BTreeMap::from_iter(changed.chain(removed)))
     }
 }
 
@@ -175,8 +177,7 @@ mod tests {
             Rows::new(records(&[("changed", 6, new), ("made", 7, new), ("gone", 5, None), ("same", 3, old)]));
         assert_eq!(rows.evict(|_| false) + rows.evict(|_| false), 1);
         let listing = records(&[("changed", 1, old), ("gone", 2, old), ("same", 3, old)]);
-        let mut lost = rows.lost_from(&listing, true);
-        lost.sort_by_key(|(key, _)| key.clone());
+        let lost = rows.lost_from(&listing, true);
         let owed = Vec::from_iter(lost.iter().map(|(key, row)| (&**key, row.revision, row.value.as_deref())));
         assert_eq!(owed, [("changed", 1, new), ("gone", 2, None), ("made", 0, new)]);
 

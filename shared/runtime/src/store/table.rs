@@ -75,7 +75,7 @@ impl Table {
         let rows = self.rows.lock();
         let present = rows.by_key.iter().filter(|(_, row)| row.value.is_some());
         let mut keys = Vec::from_iter(present.map(|(key, row)| (row.revision, key)));
-        keys.sort_unstable_by_key(|(revision, _)| *revision);
+        keys.sort_unstable();
         keys.into_iter().map(|(_, key)| key.clone()).collect()
     }
 

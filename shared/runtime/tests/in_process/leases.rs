@@ -24,7 +24,7 @@ fn only_the_leader_acts_and_a_stop_hands_over_at_once() {
 }
 
 #[test]
-fn a_standby_takes_over_from_a_killed_leader_when_the_lease_has_run_out() {
+fn a_standby_takes_over_from_a_killed_leader_within_five_seconds() {
     run(async |h| {
         let leader = h.start("a");
         h.settle("desk", "red").await;
@@ -34,7 +34,7 @@ fn a_standby_takes_over_from_a_killed_leader_when_the_lease_has_run_out() {
         let killed = Instant::now();
         drop(leader);
         h.settle("desk", "blue").await;
-        assert!((12..=16).contains(&killed.elapsed().as_secs()), "{:?}", killed.elapsed());
+        assert!((2..5).contains(&killed.elapsed().as_secs()), "{:?}", killed.elapsed());
     });
 }
 

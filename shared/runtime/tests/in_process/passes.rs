@@ -91,7 +91,7 @@ fn a_record_that_landed_with_no_answer_is_acted_on_once() {
     run(async |h| {
         let replica = h.start("a");
         h.settle("desk", "red").await;
-        replica.connection.lose_next_answer();
+        replica.connection.link().lost_answers = 1;
         h.settle("desk", "blue").await;
         sleep(HOUR).await;
         assert_eq!(h.world().steps, [("a", "red".into()), ("a", "blue".into())]);
