@@ -62,6 +62,11 @@ test-kubernetes CONSUL: (build "pillion" "pillion-bootstrap" "pillion-health")
 chaos FAULTS="528" SEED="1": (images "chaos")
     PILLION_TAG=chaos PILLION_CHAOS_FAULTS={{ FAULTS }} PILLION_CHAOS_SEED={{ SEED }} cargo test --workspace --test e2e -- --ignored --nocapture chaos::
 
+# Simulate a million faults; see --help
+[positional-arguments]
+simulate *FLAGS:
+    cargo run --profile bench-driver -p pillion-sim -- "$@"
+
 # Save what a release stores into tests/fixtures, by running its programs; it needs root
 fixtures COMMIT:
     old=$(tests/build-release {{ quote(COMMIT) }}); PILLION_OLD_PROGRAM=$old PILLION_RELEASE=$(git rev-parse --short=7 {{ quote(COMMIT + "^{commit}") }}) cargo test --workspace --test e2e -- --ignored upgrade::fixtures::make

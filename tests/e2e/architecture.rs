@@ -26,7 +26,7 @@ fn allowed_layers(layer: &str) -> &'static [&'static str] {
         "shared" | "services" | "tools" => &["schemas", "shared"],
         // The audit predicts what the services would do, with their own code.
         "audit" => &["schemas", "shared", "services"],
-        "cli" | "fuzz" => &["schemas", "shared", "services", "audit"],
+        "cli" | "fuzz" | "sim" => &["schemas", "shared", "services", "audit"],
         "tests" => &["schemas", "shared", "services", "audit", "cli", "tools"],
         _ => panic!("`{layer}` is a new layer: say here what it may depend on"),
     }

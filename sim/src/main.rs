@@ -1,0 +1,49 @@
+use std::process::ExitCode;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Instant;
+
+use clap::Parser;
+use pillion_sim::{FAULTS_IN_A_RUN, simulate};
+
+/// Runs seeded simulations on every core, and prints each that breaks an invariant
+#[derive(Parser)]
+struct Flags {
+    /// How many faults to make in all
+    #[arg(long, default_value_t = 1_000_000)]
+    faults: u64,
+    /// The first seed
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// How many lines of a failed run's trace to print
+    #[arg(long, default_value_t = 40)]
+    lines: usize,
+    /// Print the services' logs too; give `--faults 1` for a single run
+    #[arg(long)]
+    logs: bool,
+    #[command(flatten)]
+    log: pillion_sys::LogArgs,
+}
+
+fn main() -> ExitCode {
+    let (flags, began) = (Flags::parse(), Instant::now());
+    if flags.logs {
+        pillion_sys::start_logging(&flags.log);
+    }
+    let runs = flags.faults.div_ceil(FAULTS_IN_A_RUN);
+    let (next, failed) = (AtomicU64::new(0), AtomicU64::new(0));
+    let work = || {
+        for index in std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed)).take_while(|index| *index < runs) {
+            let run = simulate(flags.seed + index);
+            if run.violation.is_some() {
+                failed.fetch_add(1, Ordering::Relaxed);
+                println!("{}", run.report(flags.lines));
+            }
+        }
+    };
+    std::thread::scope(|threads| {
+        (0..std::thread::available_parallelism().map_or(1, usize::from)).for_each(|_| drop(threads.spawn(work)));
+    });
+    let failed = failed.into_inner();
+    println!("{} faults in {runs} runs and {:.0?}; {failed} runs failed", runs * FAULTS_IN_A_RUN, began.elapsed());
+    if failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
