@@ -225,7 +225,14 @@ impl Reconciler for RolloutReconciler {
                     let key = seen.template.as_ref()?.key_on(&message.node);
                     Some((key, message.content.body(&seen.key, seen.stamp), message.replaces))
                 });
-                self.sender.send_all(&seen.key, replacements.collect()).await
+                let replacements = Vec::from_iter(replacements);
+                let children = replacements.iter().map(|(key, ..)| key.clone()).collect();
+                self.sender.send_all(&seen.key, replacements).await?;
+                // To wait here spares the next round a survey that would only find the batch in flight.
+                let ends_at = self.notes(&seen.key, |notes| notes.pass_ends_at).unwrap_or_else(Instant::now);
+                let any_answer = Timing { deadline: Duration::MAX, min_ready: Duration::ZERO };
+                let _ = timeout_at(ends_at, self.until_answered(&seen.key, children, any_answer)).await;
+                Ok(())
             }
         }
     }

@@ -38,10 +38,9 @@ impl Renderer {
                 Some(key) => meta.get(key).ok_or(key)?,
                 None => node,
             };
-            let quoted = json!(value).to_string();
-            values.insert(variable.as_str(), quoted[1..quoted.len() - 1].to_owned());
+            values.insert(variable.as_str(), serde_json::to_string(value).unwrap_or_default());
         }
-        Ok(fill_in(&self.json, |variable| values.get(variable).map(String::as_str)))
+        Ok(fill_in(&self.json, |variable| values.get(variable)?.strip_prefix('"')?.strip_suffix('"')))
     }
 }
 
