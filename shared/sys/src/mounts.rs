@@ -9,6 +9,7 @@ use std::io::{self, Read, Seek};
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Instant;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{Mode, OFlags, ResolveFlags, open, openat2};
@@ -23,21 +24,29 @@ pub struct Mount {
     pub is_slave: bool,
 }
 
-/// The kernel marks the open file when the table changes.
-static LAST_READ: Mutex<Option<(File, Arc<[Mount]>)>> = Mutex::new(None);
+struct Reading {
+    /// The kernel marks the open file when the table changes.
+    file: File,
+    began: Instant,
+    table: Arc<[Mount]>,
+}
+
+static LAST_READ: Mutex<Option<Reading>> = Mutex::new(None);
 
 /// Lists all mounts, in the order in which they were mounted.
 pub fn table() -> io::Result<Arc<[Mount]>> {
+    let asked = Instant::now();
     let mut last_read = LAST_READ.lock().unwrap_or_else(PoisonError::into_inner);
     let mut file = match &*last_read {
-        Some((file, table)) if !has_changed(file)? => return Ok(table.clone()),
-        _ => last_read.take().map_or_else(|| File::open("/proc/self/mountinfo"), |(file, _)| Ok(file))?,
+        // While many volumes are released the table never rests, so all who have waited for the lock share a reading.
+        Some(last) if last.began > asked || !has_changed(&last.file)? => return Ok(last.table.clone()),
+        _ => last_read.take().map_or_else(|| File::open("/proc/self/mountinfo"), |last| Ok(last.file))?,
     };
-    let mut text = Vec::new();
+    let (mut text, began) = (Vec::new(), Instant::now());
     file.rewind()?;
     file.read_to_end(&mut text)?;
     let table: Arc<[Mount]> = parse(&text).collect();
-    *last_read = Some((file, table.clone()));
+    *last_read = Some(Reading { file, began, table: table.clone() });
     Ok(table)
 }
 
