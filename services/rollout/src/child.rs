@@ -56,6 +56,9 @@ pub(crate) struct Child {
     pub(crate) owner: Option<Key>,
     pub(crate) stamp: Option<Stamp>,
     pub(crate) is_leaving: bool,
+    /// These two are worked out once for each change, since both take the message's digest.
+    is_lost: bool,
+    is_answered: bool,
     sent_at: Instant,
     /// These are about the last message.
     ready_since: Option<Instant>,
@@ -72,8 +75,9 @@ pub(crate) struct Timing {
 impl Child {
     pub(crate) fn new(key: String) -> Self {
         let stored = StoredResource::new(key);
-        let (owner, stamp, ready_since, last_ready_spell) = Default::default();
-        Self { stored, owner, stamp, is_leaving: false, sent_at: Instant::now(), ready_since, last_ready_spell }
+        let (owner, stamp, is_leaving, is_answered, ready_since, last_ready_spell) = Default::default();
+        let sent_at = Instant::now();
+        Self { stored, owner, stamp, is_leaving, is_lost: true, is_answered, sent_at, ready_since, last_ready_spell }
     }
 
     pub(crate) fn update(&mut self, change: impl FnOnce(&mut StoredResource)) {
@@ -87,6 +91,8 @@ impl Child {
         } else if let Some(since) = self.ready_since.take() {
             self.last_ready_spell = Some(since..now);
         }
+        self.is_lost = self.stored.message.is_none() || self.stored.is_rewound();
+        self.is_answered = self.stored.current().is_some();
         let labels = self.stored.labels();
         (self.owner, self.stamp) = (owner_in(&labels), stamp_in(&labels));
         self.is_leaving = self.stored.is_tombstone();
@@ -102,13 +108,13 @@ impl Child {
         if self.owner.as_ref() != Some(rollout) {
             return Health::Taken;
         }
-        if self.stored.message.is_none() || self.stored.is_rewound() {
+        if self.is_lost {
             return Health::Lost;
         }
         // The deadline runs from when the child last counted as ready. A short spell, as in a crash loop, does not count.
         let spell = self.last_ready_spell.as_ref().filter(|spell| spell.end - spell.start >= min_ready);
         let is_overdue = spell.map_or(self.sent_at, |spell| spell.end).elapsed() >= deadline;
-        let Some(status) = self.stored.current_status() else {
+        let Some(status) = self.stored.status().filter(|_| self.is_answered) else {
             return if is_overdue { Health::Unanswered } else { Health::Pending };
         };
         let late = || format!("not ready within {}", humantime::format_duration(deadline));

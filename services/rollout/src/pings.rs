@@ -46,10 +46,13 @@ impl Pings {
         self.is_long_enough = self.answers.len() > 1 && self.answers.front().is_some_and(is_old);
     }
 
-    /// Says whether the resource's service is silent. A node that was `heard_at` a later time may have missed the pings.
+    pub(crate) fn can_tell(&self) -> bool {
+        self.is_long_enough && self.has_heard_an_agent
+    }
+
+    /// Says whether the resource's service has missed them all. A node that was `heard_at` a later time may be new.
     pub(crate) fn have_missed(&self, resource: &Key, heard_at: Instant) -> bool {
-        let can_tell = self.is_long_enough && self.has_heard_an_agent;
-        can_tell && self.answers.iter().all(|(sent_at, answers)| heard_at < *sent_at && !answers.has_heard(resource))
+        self.answers.iter().all(|(sent_at, answers)| heard_at < *sent_at && !answers.has_heard(resource))
     }
 }
 

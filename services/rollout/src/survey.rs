@@ -116,8 +116,8 @@ impl Known {
     }
 
     fn is_silent(&self, template: &Template, node: &Segment, facts: &NodeFacts) -> bool {
-        let mut needed = agent_of(node).into_iter().chain([template.key_on(node)]);
-        needed.any(|resource| self.pings.have_missed(&resource, facts.heard_at))
+        let needed = || agent_of(node).into_iter().chain([template.key_on(node)]);
+        self.pings.can_tell() && needed().any(|resource| self.pings.have_missed(&resource, facts.heard_at))
     }
 
     /// Finds the kind and name of a rollout's children, for one whose spec is not known.
