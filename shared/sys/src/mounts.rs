@@ -28,6 +28,8 @@ struct Reading {
     /// The kernel marks the open file when the table changes.
     file: File,
     began: Instant,
+    /// The buffer is used again, or the heap of each thread that has read would keep one.
+    text: Vec<u8>,
     table: Arc<[Mount]>,
 }
 
@@ -37,17 +39,20 @@ static LAST_READ: Mutex<Option<Reading>> = Mutex::new(None);
 pub fn table() -> io::Result<Arc<[Mount]>> {
     let asked = Instant::now();
     let mut last_read = LAST_READ.lock().unwrap_or_else(PoisonError::into_inner);
-    let mut file = match &*last_read {
+    let (mut file, mut text) = match last_read.take() {
         // While many volumes are released the table never rests, so all who have waited for the lock share a reading.
-        Some(last) if last.began > asked || !has_changed(&last.file)? => return Ok(last.table.clone()),
-        _ => last_read.take().map_or_else(|| File::open("/proc/self/mountinfo"), |last| Ok(last.file))?,
+        Some(last) if last.began > asked || !has_changed(&last.file)? => {
+            return Ok(last_read.insert(last).table.clone());
+        }
+        Some(Reading { file, text, .. }) => (file, text),
+        None => (File::open("/proc/self/mountinfo")?, Vec::new()),
     };
-    let (mut text, began) = (Vec::new(), Instant::now());
+    let began = Instant::now();
+    text.clear();
     file.rewind()?;
     file.read_to_end(&mut text)?;
-    let table: Arc<[Mount]> = parse(&text).collect();
-    *last_read = Some(Reading { file, began, table: table.clone() });
-    Ok(table)
+    let table = parse(&text).collect();
+    Ok(last_read.insert(Reading { file, began, text, table }).table.clone())
 }
 
 /// Asking clears the mark, so a change during the read that follows is seen the next time.

@@ -7,9 +7,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
 use pillion_sys::files;
+use tokio::sync::Semaphore;
+
+/// Each write takes a thread, and more than this only wait for each other at the directory's lock.
+const MOST_WRITES: usize = 8;
 
 pub(crate) struct StateDir {
     records: PathBuf,
+    writes: Semaphore,
     /// The kernel drops the lock with the process, however that ends.
     _lock: File,
 }
@@ -22,7 +27,7 @@ impl StateDir {
             .and_then(|()| File::create(path.join("lock")));
         let lock = opened.with_context(|| format!("cannot use {} (--state-dir)", path.display()))?;
         match lock.try_lock() {
-            Ok(()) => Ok(Self { records, _lock: lock }),
+            Ok(()) => Ok(Self { records, writes: Semaphore::new(MOST_WRITES), _lock: lock }),
             Err(TryLockError::WouldBlock) => {
                 bail!("{} is locked by another process; stop that one, or set another --state-dir", path.display())
             }
@@ -44,6 +49,7 @@ impl StateDir {
     }
 
     pub(super) async fn store(&self, key: &str, value: Option<&[u8]>) -> io::Result<()> {
+        let _turn = self.writes.acquire().await;
         let (path, value) = (self.records.join(key), value.map(<[u8]>::to_vec));
         files::blocking(move || match value {
             Some(value) => files::replace(&path, &value),
