@@ -35,9 +35,9 @@ impl Stamp {
         self.generation < other.generation && (other.stored_at == 0 || self.stored_at <= other.stored_at)
     }
 
-    /// Stands for whatever came after this message.
+    /// Stands for whatever came after this message. It has a later time too, since one time means one message.
     pub fn successor(self) -> Self {
-        Self { generation: self.generation + 1, ..self }
+        Self { generation: self.generation + 1, stored_at: if self.stored_at == 0 { 0 } else { self.stored_at + 1 } }
     }
 }
 

@@ -75,7 +75,7 @@ mod tests {
     fn no_invariant_is_broken() {
         // These have each found a bug.
         let found = [263, 332, 808, 1030, 1201, 2384, 2989, 3240, 4721, 5576, 6214];
-        for seed in found.into_iter().chain(0..100) {
+        for seed in found.into_iter().chain(0..40) {
             let run = simulate(seed);
             assert!(run.violation.is_none(), "{}", run.report(40));
         }

@@ -96,8 +96,9 @@ async fn a_spec_that_was_ready_counts_though_it_failed_later_and_a_rejected_secr
     search.args(["-r", "-l", SECRET]).arg(world.nats.store().join("jetstream/$G/streams/KV_pillion_history"));
     pillion_tests::run(search, b"").await.exits(1);
 
+    let sent = world.cli(&["rollback", "proxy", "n1", "web", "-o", "json"], "").await.exits(0).json();
     world.write("secrets/web", token["SecretID"].as_str().unwrap());
-    world.cli(&["rollback", "proxy", "n1", "web", "--wait"], "").await.exits(0);
+    world.bus.reaches(key, sent[0]["generation"].as_u64().unwrap(), "ready").await;
     assert_eq!(world.consul.get("agent/service/web").await["Port"], 1);
 }
 

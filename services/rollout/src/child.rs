@@ -132,8 +132,10 @@ impl Child {
     /// Gives the message without the rollout's marks, unless it has no spec that is known to be in force.
     pub(crate) fn orphaned(&self) -> Option<String> {
         let message = self.stored.message.as_ref().filter(|_| !self.stored.is_rewound())?;
-        let spec = pillion_schemas::decode::tree(&message.body).ok()?.get_mut("spec")?.take();
-        Some(json!({"spec": spec}).to_string())
+        let tree = pillion_schemas::decode::tree(&message.body).ok()?;
+        // The status of a rejected child keeps its old labels, so only the message shows that they have been removed.
+        tree["labels"].get(MADE_BY)?;
+        Some(json!({"spec": tree.get("spec")?}).to_string())
     }
 }
 

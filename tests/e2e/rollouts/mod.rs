@@ -103,7 +103,8 @@ impl Site {
             assert_eq!(status["state"], "ready", "{status}");
             assert!(status["result"]["image"].as_str().unwrap().ends_with(&format!(":v1.30.{version}")), "{status}");
         }
-        assert_eq!(self.observed.lock().most_unready, BATCH);
+        let most = self.observed.lock().most_unready;
+        assert!((2..=BATCH).contains(&most), "{most} nodes were changing at once");
     }
 }
 

@@ -10,14 +10,14 @@ async fn agent(world: &World, node: &str, meta: &str) -> Service {
     service.with("PILLION_STATE_DIR", world.path(node).display()).up().await
 }
 
+/// The rollout service comes last, so that it knows both nodes from its start.
 async fn start(world: &World) -> [Service; 4] {
+    let (a, b) = (agent(world, "a", "rack=r7").await, agent(world, "b", "rack=r7").await);
+    for key in ["node.a.agent", "node.b.agent"] {
+        world.bus.reaches(key, 0, "ready").await;
+    }
     let service = |name| world.service(name, &[name]).up();
-    [
-        service("resolver").await,
-        service("rollout").await,
-        agent(world, "a", "rack=r7").await,
-        agent(world, "b", "rack=r7").await,
-    ]
+    [a, b, service("resolver").await, service("rollout").await]
 }
 
 fn in_rack(rack: &str) -> Value {
@@ -116,6 +116,12 @@ async fn a_first_child_that_is_rejected_is_still_the_rollouts_own_and_a_second_r
 
     let second = world.bus.apply_until("rollout.other.envoy", &spec(1, "good"), "Conflict").await;
     assert_has(&second["message"], "rollout shop envoy has the name on `a`, `b`");
+
+    world.bus.delete_and_wait("rollout.other.envoy").await;
+    let mut halting = spec(0, "rack");
+    halting["on_failure"] = "halt".into();
+    world.bus.apply_until(KEY, &halting, "RolloutHalted").await;
+    cli(&world, "delete rollout shop envoy --orphan --wait").await.exits(0);
 }
 
 #[tokio::test]

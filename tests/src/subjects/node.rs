@@ -23,7 +23,7 @@ impl Subject for Node {
     }
 
     fn spec(form: Form) -> Value {
-        json!({"meta": {"form": format!("{form:?}")}, "drain": form == Form::Second})
+        json!({"meta": {"form": format!("{form:?}")}, "eligible": form == Form::First})
     }
 
     /// The agent's only effect is its report.
