@@ -102,8 +102,15 @@ async fn the_world_follows_the_specs_through_every_fault() {
         // Docker counts only the restarts that nobody asked for, and forgets them at one that somebody did.
         let (log, container) = (rig.log(service).await, rig.inspect(service).await);
         assert!(container["RestartCount"] == 0 && !log.contains("panicked"), "{service} ended by itself");
-        // Until `pillion setup` is through, each service tries to make every stream, also those that it never uses.
-        let making = ["STREAM.CREATE", "STREAM.INFO.KV_pillion_state", "STREAM.INFO.KV_pillion_leases"];
+        // Until `pillion setup` is through, each service tries to make every stream, also those that it never uses,
+        // and first asks for the account's limits.
+        let making = [
+            "$JS.API.INFO",
+            "STREAM.CREATE",
+            "INFO.KV_pillion_state",
+            "INFO.KV_pillion_leases",
+            "INFO.KV_pillion_history",
+        ];
         let denial =
             log.lines().find(|line| line.contains("Violation") && !making.iter().any(|call| line.contains(call)));
         assert_eq!(denial, None, "{service}");
