@@ -87,6 +87,11 @@ impl Status {
         })
     }
 
+    /// Gives the reason and the cause on one line, if there is a fault.
+    pub fn fault(&self) -> Option<String> {
+        fault_line(self.reason.as_ref(), self.message.as_deref())
+    }
+
     /// Says whether NATS has lost the resource's newest message, so that it has to be sent again.
     pub fn is_rewound(&self) -> bool {
         self.reason == Some(Reason::Rewound.into())
@@ -139,8 +144,12 @@ pub struct Enforced {
 impl Enforced {
     /// Gives the reason and the cause on one line, if there is a fault.
     pub fn fault(&self) -> Option<String> {
-        Some(format!("{}: {}", self.reason.as_ref()?, self.message.as_ref()?))
+        fault_line(self.reason.as_ref(), self.message.as_deref())
     }
+}
+
+fn fault_line(reason: Option<&Code>, message: Option<&str>) -> Option<String> {
+    Some(format!("{}: {}", reason?, message?))
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -57,8 +57,8 @@ fn describe_holder(Holder { node, claim, step, waiting }: &Holder) -> String {
 fn detail(status: &Status) -> String {
     const HEADLINES: [&str; 6] = ["platform", "image", "path", "step", "claims", "modify_index"];
     let holders = holders(status);
-    let text = match (&status.reason, &status.message) {
-        (Some(reason), Some(message)) => format!("{reason}: {message}"),
+    let text = match status.fault() {
+        Some(fault) => fault,
         _ if status.state != State::Ready => String::new(),
         _ if status.result.get("status").is_some_and(|word| word == "draining") => "draining".into(),
         _ if status.result.contains_key("updated") => {

@@ -19,10 +19,9 @@ use std::sync::Arc;
 use pillion_bus::{Consumer, Grants, NatsArgs, Stream};
 use pillion_client::Client;
 use pillion_runtime::{Permissions, ROLLOUT, Runtime, Selector, ServiceArgs};
-use pillion_schemas::Kind;
 use pillion_schemas::kinds::node::Node;
-use pillion_schemas::kinds::rollout::Rollout;
-use pillion_schemas::kinds::{self, AnyKind};
+use pillion_schemas::kinds::rollout::{Rollout, can_roll_out};
+use pillion_schemas::{Kind, kinds};
 
 use cache::Cache;
 use reconciler::RolloutReconciler;
@@ -70,10 +69,9 @@ pub fn permissions(grants: &mut Grants) {
         manager.subscribe(stream, ">");
         manager.grants.read(stream, ">");
     }
-    let goes_on_a_node = |kind: &&AnyKind| kind.scope == Node::SCOPE && kind.name != Node::NAME;
     kinds::ALL
         .iter()
-        .filter(goes_on_a_node)
+        .filter(|kind| can_roll_out(kind))
         .for_each(|kind| grants.write(Stream::Desired, &format!("{}.>", kind.name)));
     grants.watch(Stream::Status, &format!("{}.>", Node::NAME), Consumer::Throwaway);
     grants.discover();

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use pillion_runtime::{Goal, Reconciler, Resources, Store, Waker};
-use pillion_schemas::kinds::rollout::{Rollout, RolloutResult, RolloutSpec};
+use pillion_schemas::kinds::rollout::{DEFAULT_DEADLINE, Rollout, RolloutResult, RolloutSpec};
 use pillion_schemas::{Change, Fault, Invalid, Key, Reason};
 use tokio::time::{Instant, timeout_at};
 
@@ -48,7 +48,7 @@ fn timing(goal: &Goal<RolloutSpec>, progress: Option<&Progress>) -> Timing {
     // In a revert, a node that is ready with the change waits for its batch, however short a time it has been so.
     let on_trial = goal.wanted().filter(|_| progress.is_none_or(|progress| progress.failure.is_none()));
     Timing {
-        deadline: goal.last_spec().map_or(Duration::from_secs(300), RolloutSpec::deadline),
+        deadline: goal.last_spec().map_or(DEFAULT_DEADLINE, RolloutSpec::deadline),
         min_ready: on_trial.map_or(Duration::ZERO, RolloutSpec::min_ready),
     }
 }

@@ -39,8 +39,7 @@ fn current_entry(stored: &StoredResource) -> Option<HistoryEntry> {
         Ok(_) => status.map_or(State::Reconciling, |status| status.state),
         Err(_) => State::Rejected,
     };
-    let fault = |status: &Status| Some(format!("{}: {}", status.reason.as_ref()?, status.message.as_ref()?));
-    let message = desired.as_ref().err().map(ToString::to_string).or_else(|| status.and_then(fault));
+    let message = desired.as_ref().err().map(ToString::to_string).or_else(|| status.and_then(Status::fault));
     let (spec, labels) = match desired {
         Ok(Desired { change: Change::Apply(spec), labels }) if outcome != State::Rejected => (Some(spec), labels),
         _ => Default::default(),

@@ -12,13 +12,15 @@ use serde::{Deserialize, Serialize};
 pub use batch::Batch;
 pub use template::{Renderer, Template};
 
-use super::node::check_meta;
+use super::node::{Node, check_meta};
 use super::workload::{Span, Workload};
-use super::{Kind, is_default};
+use super::{AnyKind, Kind, is_default};
 use crate::{Invalid, Key, Labels};
 
 /// This label names the rollout that has made a resource, as `<scope>.<name>`.
 pub const MADE_BY: &str = "pillion-rollout";
+
+pub const DEFAULT_DEADLINE: Duration = Duration::from_secs(300);
 
 pub struct Rollout;
 
@@ -42,6 +44,11 @@ impl Kind for Rollout {
             .map_err(|e| e.within("deadline"))?;
         spec.template.check(&spec.nodes).map_err(|e| e.within("template"))
     }
+}
+
+/// Says whether a rollout may keep resources of this kind.
+pub fn can_roll_out(kind: &AnyKind) -> bool {
+    kind.scope == Node::SCOPE && kind.name != Node::NAME
 }
 
 /// Names the rollout that has made the resource with these labels.
@@ -72,7 +79,7 @@ pub struct RolloutSpec {
 
 impl RolloutSpec {
     pub fn deadline(&self) -> Duration {
-        self.deadline.as_ref().map_or(Duration::from_secs(300), |span| span.0)
+        self.deadline.as_ref().map_or(DEFAULT_DEADLINE, |span| span.0)
     }
 
     pub fn min_ready(&self) -> Duration {

@@ -6,10 +6,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use crate::kinds::node::Node;
+use super::can_roll_out;
 use crate::kinds::{self, fold_key};
 use crate::text::{fill_in, quote};
-use crate::{Invalid, Key, Kind, Name, Segment, decode};
+use crate::{Invalid, Key, Name, Segment, decode};
 
 const NAME: &str = "node.name";
 const META: &str = "node.meta.";
@@ -59,7 +59,7 @@ impl Template {
     /// Checks the spec as far as that can be done for a node of which only `selected` is known.
     pub(super) fn check(&self, selected: &BTreeMap<String, String>) -> Result<(), Invalid> {
         let kind = kinds::find(self.kind.as_str()).map_err(|e| e.within("kind"))?;
-        Invalid::unless(kind.scope == Node::SCOPE && kind.name != Node::NAME, || {
+        Invalid::unless(can_roll_out(kind), || {
             "it must be a kind that goes on a node: proxy, workload, image or claim".into()
         })
         .map_err(|e| e.within("kind"))?;
