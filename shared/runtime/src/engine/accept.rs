@@ -38,7 +38,8 @@ impl<R: Reconciler> Engine<R> {
             },
         };
         let admit = |current: &_, next: &_| self.reconciler.admit(&key, current, next);
-        let Some(mut record) = accept(start.or(implicit), pending, admit) else { return Ok(None) };
+        let floor = if start.is_none() { resources.horizon().rank } else { 0 };
+        let Some(mut record) = accept(start.or(implicit), pending, floor, admit) else { return Ok(None) };
 
         let want = match (record.lifecycle, record.spec.clone()) {
             (Lifecycle::Live, Some(spec)) => Want::Present(spec),
@@ -104,7 +105,7 @@ impl<K: Kind> Resources<K> {
     }
 
     pub(super) async fn remove(&self, id: &Arc<str>, record: &Record<K::Spec>) -> Result<(), StoreError> {
-        self.advance_horizon(record.in_force().stamp()).await?;
+        self.advance_horizon(record).await?;
         self.store(id, &record.held, None).await
     }
 }

@@ -6,10 +6,20 @@
 use std::sync::Arc;
 
 use pillion_schemas::{Change, Kind, Stamp};
+use serde::{Deserialize, Serialize};
 
 use super::Resources;
-use super::record::Lifecycle;
+use super::record::{Lifecycle, Record};
 use crate::store::{StoreError, decode, encode};
+
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Horizon {
+    #[serde(flatten)]
+    pub(super) read: Stamp,
+    /// No record that is gone had a higher rank. A new one begins above it, so that a name's rank rises across a deletion.
+    #[serde(default)]
+    pub(super) rank: u64,
+}
 
 /// The horizon lies among the records, where permissions already allow it, under a name that no resource can have.
 pub(super) fn key(filter: &str) -> Arc<str> {
@@ -17,26 +27,27 @@ pub(super) fn key(filter: &str) -> Arc<str> {
 }
 
 impl<K: Kind> Resources<K> {
-    pub(super) fn horizon(&self) -> Stamp {
+    pub(super) fn horizon(&self) -> Horizon {
         let stored = self.records.intact(&self.horizon_key).ok().flatten();
         stored.and_then(|bytes| decode(&bytes).ok()).unwrap_or_default()
     }
 
     /// Call this before the record of a finished tombstone is removed.
-    pub(super) async fn advance_horizon(&self, tombstone: Stamp) -> Result<(), StoreError> {
+    pub(super) async fn advance_horizon(&self, tombstone: &Record<K::Spec>) -> Result<(), StoreError> {
         let _alone = self.horizon_lock.lock().await;
-        let is_covered = tombstone.precedes(self.horizon().successor());
-        if is_covered { Ok(()) } else { self.move_horizon().await }
+        let (horizon, rank) = (self.horizon(), tombstone.rank.unwrap_or_default());
+        let is_covered = tombstone.in_force().stamp().precedes(horizon.read.successor()) && rank <= horizon.rank;
+        if is_covered { Ok(()) } else { self.move_horizon(rank.max(horizon.rank)).await }
     }
 
     /// Moves the horizon back to a stream that is behind it. Under a clock that has gone back too, new resources would
     /// pass for old.
     pub(super) async fn pull_horizon_back(&self) -> Result<(), StoreError> {
         let _alone = self.horizon_lock.lock().await;
-        self.move_horizon().await
+        self.move_horizon(self.horizon().rank).await
     }
 
-    async fn move_horizon(&self) -> Result<(), StoreError> {
+    async fn move_horizon(&self, rank: u64) -> Result<(), StoreError> {
         if !self.watch.lock().is_caught_up {
             return Err(StoreError::Unloaded);
         }
@@ -48,7 +59,7 @@ impl<K: Kind> Resources<K> {
             self.records.get(id).is_none() || (matches!(change, Change::Apply(_)) && is_leaving(id))
         });
         let before = |first: Stamp| Stamp { generation: first.generation - 1, ..first };
-        let reached = waiting.map(before).or(self.watch.lock().read).unwrap_or_default();
-        self.records.put(&self.horizon_key, Some(&encode(&reached)?)).await
+        let read = waiting.map(before).or(self.watch.lock().read).unwrap_or_default();
+        self.records.put(&self.horizon_key, Some(&encode(&Horizon { read, rank })?)).await
     }
 }

@@ -143,7 +143,7 @@ impl<K: Kind> Resources<K> {
         }
         let mut watch = self.watch.lock();
         watch.is_caught_up = true;
-        if self.horizon().generation > watch.issued() {
+        if self.horizon().read.generation > watch.issued() {
             self.queue.wake(&self.horizon_key);
         }
         if !watch.rewinds.is_empty() {
@@ -163,7 +163,7 @@ impl<K: Kind> Resources<K> {
         KnownState {
             latest: latest.map(MessageId::stamp),
             status: self.statuses.get(id).and_then(|json| serde_json::from_slice::<StatusHead>(&json).ok()),
-            horizon: if has_no_trace { self.horizon() } else { Stamp::default() },
+            horizon: if has_no_trace { self.horizon().read } else { Stamp::default() },
         }
     }
 

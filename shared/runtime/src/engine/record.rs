@@ -44,7 +44,7 @@ pub(super) struct Record<Spec> {
     /// The last accepted generation counts as this, if NATS went back and gave it a lower number than an earlier one
     /// had.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    rank: Option<u64>,
+    pub(super) rank: Option<u64>,
     #[serde(rename = "fate")]
     pub(super) lifecycle: Lifecycle,
     /// A tombstone keeps the last spec, which its clean-up may need.
@@ -223,10 +223,11 @@ impl Summary {
     }
 }
 
-/// Folds the pending messages into the record. Invalid messages alone make no record.
+/// Folds the pending messages into the record. Invalid messages alone make no record. A new record ranks above `floor`.
 pub(super) fn accept<Spec>(
     mut record: Option<Record<Spec>>,
     pending: Pending<Spec>,
+    floor: u64,
     admit: impl FnOnce(&Spec, &Change<Spec>) -> Result<(), Invalid>,
 ) -> Option<Record<Spec>> {
     // The write of an earlier pass may have landed unanswered.
@@ -244,7 +245,7 @@ pub(super) fn accept<Spec>(
             (true, _) if is_spec && record.rejected.is_none() => record.take(id, desired, 0),
             (true, _) => {}
             (false, Ok(())) => {
-                record.take(id, desired, pending.ends_rewind.unwrap_or_default());
+                record.take(id, desired, pending.ends_rewind.unwrap_or_default().max(floor));
                 record.author = pending.author;
             }
             (false, Err(invalid)) => record.rejected = Some(Rejection::new(id, invalid.to_string()).by(pending.author)),
@@ -285,7 +286,7 @@ mod tests {
 
     fn after(all: impl IntoIterator<Item = Pending<char>>) -> Option<Record<char>> {
         let admit = |_: &char, next: &Change<char>| Invalid::unless(*next != Change::Apply('!'), || "held".into());
-        all.into_iter().fold(None, |record, pending| accept(record, pending, admit))
+        all.into_iter().fold(None, |record, pending| accept(record, pending, 0, admit))
     }
 
     #[test]
@@ -324,7 +325,7 @@ mod tests {
     fn a_replayed_message_changes_nothing_even_if_it_would_now_be_admitted() {
         let record = after([valid(1, Change::Apply('a')), valid(2, Change::Apply('!'))]);
         assert_eq!(record.as_ref().unwrap().rejected, Some(Rejection::new(id(2), "held".into())));
-        assert_eq!(accept(record.clone(), valid(2, Change::Apply('!')), |_, _| Ok(())), record);
+        assert_eq!(accept(record.clone(), valid(2, Change::Apply('!')), 0, |_, _| Ok(())), record);
     }
 
     #[test]
