@@ -65,7 +65,7 @@ chaos FAULTS="528" SEED="1": (images "chaos")
 # Simulate a million faults; see --help
 [positional-arguments]
 simulate *FLAGS:
-    cargo run --profile bench-driver -p pillion-sim -- "$@"
+    cargo run --profile sim -p pillion-sim -- "$@"
 
 # Save what a release stores into tests/fixtures, by running its programs; it needs root
 fixtures COMMIT:

@@ -1,17 +1,20 @@
 //! What goes wrong. A fault lasts until another of its kind ends it, or until all are healed, so they pile up.
 
+use std::fs;
 use std::time::Duration;
 
 use fastrand::Rng;
 use pillion_bus::Stream;
 use pillion_bus::fake::{Backup, Link};
+use pillion_sys::simulated_disk;
 use tokio::time::{Instant, sleep};
 
 use crate::pause;
-use crate::site::Site;
+use crate::scenarios::Loss;
+use crate::site::{Running, Site};
 
 #[derive(Clone, Copy, Debug)]
-enum OfReplica {
+enum OfProcess {
     Kill,
     Restart,
     Pause,
@@ -24,25 +27,36 @@ enum OfReplica {
 }
 
 #[derive(Clone, Copy, Debug)]
-enum OfSite {
+enum OfNode {
+    FillStateDirectory,
+    DamageStateFile,
+    Reboot,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum OfNats {
     RestartNats,
     Rewind,
     LoseAllData,
     FillDisk,
     DamageRecord,
-    ShiftClock,
-    StopWorld,
+    ClockAhead,
+    ClockBack,
 }
 
 pub(crate) struct Faults {
     rng: Rng,
     /// These were taken since NATS last lost something. An older copy can hold messages that look newer than any since.
     copies: Vec<Backup>,
+    /// NATS's clock is this far behind the latest time that it has shown.
+    clock_is_back_by: Duration,
+    /// NATS has lost messages since the faults were last healed.
+    has_lost_messages: bool,
 }
 
 impl Faults {
     pub(crate) fn new(rng: Rng) -> Self {
-        Self { rng, copies: Vec::new() }
+        Self { rng, copies: Vec::new(), clock_is_back_by: Duration::ZERO, has_lost_messages: false }
     }
 
     fn pick<T: Clone>(&mut self, all: &[T]) -> T {
@@ -50,68 +64,134 @@ impl Faults {
     }
 
     pub(crate) async fn strike(&mut self, site: &mut Site) {
-        use {OfReplica::*, OfSite::*};
+        use {OfNats::*, OfNode::*, OfProcess::*};
         self.copies.push(site.server.backup());
-        if self.rng.u8(..3) == 0 {
-            let fault =
-                self.pick(&[RestartNats, Rewind, Rewind, LoseAllData, FillDisk, DamageRecord, ShiftClock, StopWorld]);
-            site.trace.note(format_args!("FAULT {fault:?}"));
-            return self.strike_site(site, fault).await;
+        let index = self.rng.usize(..site.running.len());
+        let (process, trace) = (site.scenario.processes()[index], site.stage.trace.clone());
+        match self.rng.u8(..10) {
+            0..3 => {
+                let all =
+                    [RestartNats, Rewind, Rewind, Rewind, LoseAllData, FillDisk, DamageRecord, ClockAhead, ClockBack];
+                let fault = match self.pick(&all) {
+                    // If both the sequence and the clock go back, nothing can put messages in order.
+                    Rewind | LoseAllData if !self.clock_is_back_by.is_zero() => RestartNats,
+                    ClockBack if self.has_lost_messages => ClockAhead,
+                    fault => fault,
+                };
+                trace.note(format_args!("FAULT {fault:?}"));
+                self.strike_nats(site, fault).await;
+            }
+            3 => site.scenario.strike(&mut self.rng),
+            4 | 5 if process.is_on_a_node() => {
+                let fault = self.pick(&[FillStateDirectory, DamageStateFile, Reboot]);
+                trace.note(format_args!("FAULT {fault:?} {process}"));
+                self.strike_node(site, index, fault);
+            }
+            _ => {
+                let all = [
+                    Kill,
+                    Restart,
+                    Restart,
+                    Pause,
+                    Disconnect,
+                    HalfOpen,
+                    Reconnect,
+                    LoseAnswers,
+                    DelayWrites,
+                    ReadStale,
+                ];
+                let fault = if site.running[index].is_some() { self.pick(&all) } else { Restart };
+                trace.note(format_args!("FAULT {fault:?} {process}"));
+                self.strike_process(site, index, fault);
+            }
         }
-        let all = [Kill, Restart, Restart, Pause, Disconnect, HalfOpen, Reconnect, LoseAnswers, DelayWrites, ReadStale];
-        let (fault, replica) = (self.pick(&all), self.rng.usize(..site.replicas.len()));
-        site.trace.note(format_args!("FAULT {fault:?} {}", Site::name_of(replica)));
-        self.strike_replica(site, replica, fault);
     }
 
-    fn strike_replica(&mut self, site: &mut Site, replica: usize, fault: OfReplica) {
-        let Some(connection) = site.replicas[replica].as_ref().map(|running| running.connection.clone()) else {
-            return site.start_replica(replica);
+    fn strike_process(&mut self, site: &mut Site, index: usize, fault: OfProcess) {
+        let Some(connection) = site.running[index].as_ref().map(|running| running.connection.clone()) else {
+            return site.start_process(index);
         };
         match fault {
-            OfReplica::Kill => site.replicas[replica] = None,
-            OfReplica::Restart => site.start_replica(replica),
-            OfReplica::Pause => connection.link().held_until = Some(Instant::now() + 2 * pause(&mut self.rng)),
-            OfReplica::Disconnect => connection.disconnect(),
-            OfReplica::HalfOpen => connection.link().is_half_open = true,
-            OfReplica::Reconnect => {
+            OfProcess::Kill => site.running[index] = None,
+            OfProcess::Restart => site.start_process(index),
+            OfProcess::Pause => connection.link().held_until = Some(Instant::now() + 2 * pause(&mut self.rng)),
+            OfProcess::Disconnect => connection.disconnect(),
+            OfProcess::HalfOpen => connection.link().is_half_open = true,
+            OfProcess::Reconnect => {
                 connection.link().is_half_open = false;
                 connection.reconnect();
             }
-            OfReplica::LoseAnswers => connection.link().lost_answers = self.rng.u32(1..6),
-            OfReplica::DelayWrites => connection.link().late_writes = self.rng.u32(1..4),
-            OfReplica::ReadStale => connection.link().stale = Some(self.pick(&self.copies.clone())),
+            OfProcess::LoseAnswers => connection.link().lost_answers = self.rng.u32(1..6),
+            OfProcess::DelayWrites => connection.link().late_writes = self.rng.u32(1..4),
+            OfProcess::ReadStale => connection.link().stale = Some(self.pick(&self.copies.clone())),
         }
     }
 
-    async fn strike_site(&mut self, site: &mut Site, fault: OfSite) {
+    fn strike_node(&mut self, site: &mut Site, index: usize, fault: OfNode) {
+        let process = site.scenario.processes()[index];
+        let directory = site.stage.state_directory(process);
         match fault {
-            OfSite::RestartNats => self.restart_nats(site, site.server.backup()).await,
-            OfSite::Rewind | OfSite::LoseAllData => {
+            OfNode::FillStateDirectory => simulated_disk::set_full(&directory, self.rng.u8(..4) > 0),
+            OfNode::DamageStateFile => {
+                let records = fs::read_dir(directory.join(process.service).join("records")).into_iter().flatten();
+                let mut records = Vec::from_iter(records.flatten().map(|record| record.path()));
+                records.sort();
+                let Some(path) = self.rng.choice(records) else { return };
+                let bytes = self.flip_a_bit(&fs::read(&path).expect("a record can be read"));
+                fs::write(&path, bytes).expect("a record can be written");
+                site.stage.trace.note(format_args!("{} is damaged", path.file_name().unwrap_or_default().display()));
+                site.scenario.note_loss(Loss::NodeRecord);
+                // A service reads its files only when it starts.
+                site.start_process(index);
+            }
+            OfNode::Reboot => {
+                let on_the_node = |index: &usize| site.scenario.processes()[*index].place == process.place;
+                let indexes = Vec::from_iter((0..site.running.len()).filter(on_the_node));
+                site.scenario.reboot(process.place);
+                indexes.into_iter().for_each(|index| site.start_process(index));
+            }
+        }
+    }
+
+    /// Where the bit is does not depend on the length, since a record may name the machine or a directory.
+    fn flip_a_bit(&mut self, bytes: &[u8]) -> Vec<u8> {
+        let mut bytes = bytes.to_vec();
+        let at = (self.rng.f64() * bytes.len() as f64) as usize;
+        bytes[at] ^= 1;
+        bytes
+    }
+
+    async fn strike_nats(&mut self, site: &mut Site, fault: OfNats) {
+        let up_to_an_hour = Duration::from_secs(self.rng.u64(1..3600));
+        match fault {
+            OfNats::RestartNats => self.restart_nats(site, site.server.backup()).await,
+            OfNats::Rewind | OfNats::LoseAllData => {
                 let copies = std::mem::take(&mut self.copies);
-                let data = if matches!(fault, OfSite::Rewind) { self.pick(&copies) } else { Backup::default() };
-                site.world.lock().note_loss();
+                let data = if matches!(fault, OfNats::Rewind) { self.pick(&copies) } else { Backup::default() };
+                self.has_lost_messages = true;
+                site.scenario.note_loss(Loss::Messages);
                 self.restart_nats(site, data).await;
             }
-            OfSite::FillDisk => site.server.set_full(self.rng.u8(..4) > 0),
-            OfSite::DamageRecord => {
+            OfNats::FillDisk => site.server.set_full(self.rng.u8(..4) > 0),
+            OfNats::DamageRecord => {
                 let records = site.server.contents(Stream::State);
                 let Some(record) = self.rng.choice(records) else { return };
                 let Some(body) = record.body.filter(|body| !body.is_empty()) else { return };
-                let mut bytes = body.to_vec();
-                bytes[self.rng.usize(..body.len())] ^= 1;
-                site.trace.note(format_args!("{} is damaged", record.key));
-                site.world.lock().note_loss();
-                site.server.damage(Stream::State, &record.key, bytes.into());
+                site.stage.trace.note(format_args!("{} is damaged", record.key));
+                site.scenario.note_loss(Loss::ClusterRecord);
+                site.server.damage(Stream::State, &record.key, self.flip_a_bit(&body).into());
             }
-            OfSite::ShiftClock => site.server.set_clock(site.server.now() + Duration::from_secs(self.rng.u64(..3600))),
-            OfSite::StopWorld => site.world.lock().is_down = self.rng.u8(..4) > 0,
+            OfNats::ClockAhead => site.server.set_clock(site.server.now() + up_to_an_hour),
+            OfNats::ClockBack => {
+                self.clock_is_back_by += up_to_an_hour;
+                site.server.set_clock(site.server.now() - up_to_an_hour);
+            }
         }
     }
 
-    /// Each replica comes back in its own time.
+    /// Each process comes back in its own time.
     async fn restart_nats(&mut self, site: &Site, data: Backup) {
-        let mut connections = Vec::from_iter(site.replicas.iter().flatten().map(|replica| &replica.connection));
+        let mut connections = Vec::from_iter(site.running.iter().flatten().map(|running| &running.connection));
         for connection in &connections {
             connection.link().stale = None;
             connection.disconnect();
@@ -125,20 +205,28 @@ impl Faults {
     }
 
     pub(crate) fn heal_all(&mut self, site: &mut Site) {
-        site.trace.note("all faults end");
+        site.stage.trace.note("all faults end");
         site.server.set_full(false);
-        site.world.lock().is_down = false;
-        for replica in 0..site.replicas.len() {
-            let Some(running) = &site.replicas[replica] else {
-                site.start_replica(replica);
-                continue;
-            };
-            let before = std::mem::take(&mut *running.connection.link());
-            *running.connection.link() =
-                Link { latency: before.latency, held_until: before.held_until, ..Link::default() };
-            if before.is_half_open || running.connection.bus().problem().is_some() {
-                running.connection.reconnect();
+        site.scenario.heal();
+        self.has_lost_messages = false;
+        if !self.clock_is_back_by.is_zero() {
+            site.server.set_clock(site.server.now() + std::mem::take(&mut self.clock_is_back_by));
+            self.copies.clear();
+        }
+        for (index, process) in site.scenario.processes().iter().enumerate() {
+            simulated_disk::set_full(&site.stage.state_directory(*process), false);
+            match &site.running[index] {
+                Some(running) if !running.has_exited() => heal_link(running),
+                _ => site.start_process(index),
             }
         }
+    }
+}
+
+fn heal_link(Running { connection, .. }: &Running) {
+    let before = std::mem::take(&mut *connection.link());
+    *connection.link() = Link { latency: before.latency, held_until: before.held_until, ..Link::default() };
+    if before.is_half_open || connection.bus().problem().is_some() {
+        connection.reconnect();
     }
 }

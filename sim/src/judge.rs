@@ -2,13 +2,12 @@
 
 use std::time::Duration;
 
-use pillion_bus::Stream;
-use pillion_schemas::{Reason, State, Status};
+use pillion_bus::{Stored, Stream};
+use pillion_schemas::Status;
 use tokio::time::{Instant, sleep};
 
-use crate::publisher::{Publisher, ROLLOUT, Sent};
-use crate::site::{NODES, RESYNC, Site};
-use crate::world::Version;
+use crate::publisher::{Message, Messages, Publisher};
+use crate::site::{RESYNC, Site};
 
 /// This outlasts a pause, a lease, a backoff and a resync.
 const PATIENCE: Duration = Duration::from_secs(180);
@@ -16,64 +15,54 @@ const PATIENCE: Duration = Duration::from_secs(180);
 const AFTERSHOCKS: Duration = Duration::from_secs(45);
 
 pub(crate) async fn judge(site: &Site, publisher: &mut Publisher) {
+    let (trace, ledger) = (&site.stage.trace, &site.stage.ledger);
     sleep(AFTERSHOCKS).await;
     // The manual asks for what NATS has lost to be sent again. A message that NATS has must take effect by itself.
-    let messages = site.server.contents(Stream::Desired);
-    for (key, sent) in publisher.sent.clone() {
-        let is_it = |stored: &pillion_bus::Stored| {
-            stored.key == key
-                && stored.revision == sent.generation
-                && stored.body.as_deref() == Some(sent.body.as_bytes())
-        };
-        if !messages.iter().any(is_it) {
-            publisher.send(&key, sent.version).await;
+    let stored = site.server.contents(Stream::Desired);
+    for (key, message) in publisher.last.clone() {
+        if !stored.iter().any(|stored| stored.key == key && is_same(stored, &message)) {
+            publisher.send(key, message).await;
         }
     }
 
     let began = Instant::now();
-    let problem = || publisher.sent.iter().find_map(|(key, sent)| check(site, key, sent).err());
+    let problem = || check(site, &publisher.last).err();
     while problem().is_some() && began.elapsed() < PATIENCE {
         sleep(Duration::from_secs(1)).await;
     }
-    site.trace.require(problem().is_none(), || problem().unwrap_or_default());
+    trace.require(problem().is_none(), || problem().unwrap_or_default());
 
     let writes = || {
         let last = |stream| site.server.contents(stream).iter().map(|stored| stored.revision).max();
-        (site.world.lock().writes, [Stream::Desired, Stream::Status, Stream::State].map(last))
+        (ledger.lock().changes, site.scenario.writes(), [Stream::Desired, Stream::Status, Stream::State].map(last))
     };
     sleep(RESYNC).await;
     let before = writes();
     sleep(RESYNC * 3 / 2).await;
-    site.trace.require(problem().is_none(), || format!("it did not stay: {}", problem().unwrap_or_default()));
-    site.trace.require(writes() == before, || "something is written though all has converged".into());
-    site.world.lock().has_lost_data = false;
+    trace.require(problem().is_none(), || format!("it did not stay: {}", problem().unwrap_or_default()));
+    trace.require(writes() == before, || format!("it went on writing, from {before:?} to {:?}", writes()));
+    ledger.lock().remember_again();
 }
 
-fn status_of(site: &Site, key: &str) -> Option<Status> {
-    let stored = site.server.contents(Stream::Status).into_iter().find(|stored| stored.key == key)?;
-    serde_json::from_slice(&stored.body?).ok()
+fn is_same(stored: &Stored, message: &Message) -> bool {
+    Some(stored.revision) == message.generation && stored.body.as_deref() == Some(message.body().as_bytes())
 }
 
-fn version_of(site: &Site, key: &str) -> Option<Version> {
-    site.world.lock().objects.get(&key.parse().ok()?).map(|object| object.version)
-}
-
-fn check(site: &Site, key: &str, sent: &Sent) -> Result<(), String> {
-    let status = status_of(site, key).filter(|status| status.answers(sent.generation, sent.body.as_bytes()));
-    let status = status.ok_or_else(|| format!("the last message of {key} has no status"))?;
-    let on_nodes = || NODES.map(|node| version_of(site, &format!("image.{node}.rolled")));
-    let has = |reason: Reason| status.reason == Some(reason.into());
-    let is_right = match sent.version {
-        None => status.state == State::Deleted && version_of(site, key).is_none(),
-        Some(version) if key != ROLLOUT => status.state == State::Ready && version_of(site, key) == Some(version),
-        Some(version) if !version.is_bad => status.state == State::Ready && on_nodes() == [Some(version); NODES.len()],
-        // A first version has no way back, and nor has one whose record NATS has lost.
-        Some(_) if has(Reason::RolloutHalted) => true,
-        Some(_) => {
-            let is_back = |version: &Option<Version>| *version == on_nodes()[0] && version.is_some_and(|it| !it.is_bad);
-            has(Reason::RolloutReverted) && on_nodes().iter().all(is_back)
+fn check(site: &Site, last: &Messages) -> Result<(), String> {
+    let statuses = site.server.contents(Stream::Status);
+    for (key, message) in last {
+        let body = statuses.iter().find(|stored| stored.key == *key).and_then(|stored| stored.body.as_ref());
+        let status = body.and_then(|body| serde_json::from_slice::<Status>(body).ok());
+        let status = status.filter(|status| status.answers(message.generation.unwrap_or(0), message.body().as_bytes()));
+        let status = status.ok_or_else(|| format!("the last message of {key} has no status"))?;
+        if !site.scenario.is_met(key, &status, last) {
+            return Err(format!(
+                "{key} is {} for {}: {}",
+                status.state,
+                message.serial,
+                status.fault().unwrap_or_default()
+            ));
         }
-    };
-    let reason = status.reason.as_ref().map(ToString::to_string).unwrap_or_default();
-    if is_right { Ok(()) } else { Err(format!("{key} is {} {reason} for {:?}", status.state, sent.version)) }
+    }
+    Ok(())
 }

@@ -6,9 +6,12 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+use crate::ScenarioName;
+
 #[derive(Default)]
 pub struct Run {
-    pub seed: u64,
+    /// These flags repeat the run.
+    flags: String,
     /// The lines end with the violation.
     pub lines: Vec<String>,
     pub violation: Option<String>,
@@ -18,7 +21,7 @@ impl Run {
     pub fn report(&self, lines: usize) -> String {
         let last = &self.lines[self.lines.len().saturating_sub(lines)..];
         let lines = String::from_iter(last.iter().map(|line| format!("\n  {line}")));
-        format!("seed {}: {}{lines}", self.seed, self.violation.as_deref().unwrap_or("no violation"))
+        format!("{}: {}{lines}", self.flags, self.violation.as_deref().unwrap_or("no violation"))
     }
 }
 
@@ -53,7 +56,8 @@ impl Trace {
         self.run.lock().violation.is_some()
     }
 
-    pub(crate) fn finish(&self, seed: u64) -> Run {
-        Run { seed, ..std::mem::take(&mut *self.run.lock()) }
+    pub(crate) fn finish(&self, scenario: ScenarioName, seed: u64) -> Run {
+        let flags = format!("--scenario {scenario:?} --seed {seed}").to_lowercase();
+        Run { flags, ..std::mem::take(&mut *self.run.lock()) }
     }
 }

@@ -23,11 +23,12 @@ const WITHOUT_NATS: [&str; 9] = [
 fn allowed_layers(layer: &str) -> &'static [&'static str] {
     match layer {
         "schemas" => &[],
-        "shared" | "services" | "tools" => &["schemas", "shared"],
+        "shared" | "services" | "tools" | "fakes" => &["schemas", "shared"],
         // The audit predicts what the services would do, with their own code.
         "audit" => &["schemas", "shared", "services"],
-        "cli" | "fuzz" | "sim" => &["schemas", "shared", "services", "audit"],
-        "tests" => &["schemas", "shared", "services", "audit", "cli", "tools"],
+        "cli" | "fuzz" => &["schemas", "shared", "services", "audit"],
+        "sim" => &["schemas", "shared", "services", "fakes"],
+        "tests" => &["schemas", "shared", "services", "audit", "cli", "tools", "fakes"],
         _ => panic!("`{layer}` is a new layer: say here what it may depend on"),
     }
 }

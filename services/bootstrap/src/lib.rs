@@ -18,8 +18,8 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use pillion_bus::{Grants, NatsArgs};
-use pillion_consul::{Consul, ConsulArgs, GrpcArgs, TenancyArgs};
-use pillion_runtime::{NodeArgs, Permissions, Selector, ServiceArgs};
+use pillion_consul::{Consul, ConsulArgs, GrpcArgs, InMemoryAgent, TenancyArgs};
+use pillion_runtime::{NodeArgs, Permissions, Runtime, Selector, ServiceArgs};
 use pillion_schemas::Segment;
 use pillion_schemas::kinds::proxy::Proxy;
 use pillion_sys::UsageError;
@@ -61,46 +61,50 @@ pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
     if let Some(command) = args.command {
         return command.run();
     }
-    pillion_runtime::run(NAME, Some(&args.node), nats, &args.service, async |runtime| {
-        let consul = Consul::new(&args.consul).map_err(UsageError)?;
-        let output_dir = match args.output_dir {
-            Some(given) => std::path::absolute(given)?,
-            None => args.node.directory_of(NAME)?.join("proxies"),
-        };
-        // Each relayed proxy takes three descriptors or more, and the usual soft limit is 1,024.
-        let most = getrlimit(Resource::Nofile).maximum;
-        let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
-        let node = args.node.name()?;
-        let mut manager = runtime.node_manager(&args.node)?;
-        let tokens = Tokens { own: consul, secrets: runtime.secrets.clone() };
-        let guard = Arc::new(DeregistrationGuard::new(manager.cache("removed")?, tokens.clone()));
-        let poller = Arc::<DriftPoller>::default();
-        let reconciler = ProxyReconciler {
-            tokens,
-            tenancy: args.tenancy.tenancy(),
-            shares_token: args.share_token,
-            output_dir,
-            owner: args.output.output_owner,
-            grpc: args.grpc,
-            assignments: manager.cache("assigned")?,
-            reservations: Default::default(),
-            inventories: Default::default(),
-            round_caches: Default::default(),
-            choosing_a_port: Default::default(),
-            writes: Default::default(),
-            relays: Default::default(),
-            poller: poller.clone(),
-            guard: guard.clone(),
-        };
-        let proxies = manager.resources::<Proxy>(&Selector::Scope(node.clone()))?;
-        manager.reconcile(proxies, reconciler);
-        // These two are not background tasks of the manager, since those wait for NATS.
-        tokio::select! {
-            ended = manager.run() => ended,
-            never = poller.run() => match never {},
-            never = guard.run(&node, &poller) => match never {},
-        }
-    })
+    pillion_runtime::run(NAME, Some(&args.node), nats, &args.service, async |runtime| serve(runtime, &args, None).await)
+}
+
+/// Serves until it is dropped. The simulation gives its model of Consul as `in_memory`.
+pub async fn serve(runtime: &Runtime, args: &Args, in_memory: Option<InMemoryAgent>) -> anyhow::Result<()> {
+    let consul = Consul::through(in_memory, &args.consul).map_err(UsageError)?;
+    let output_dir = match &args.output_dir {
+        Some(given) => std::path::absolute(given)?,
+        None => args.node.directory_of(NAME)?.join("proxies"),
+    };
+    // Each relayed proxy takes three descriptors or more, and the usual soft limit is 1,024.
+    let most = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+    let node = args.node.name()?;
+    let mut manager = runtime.node_manager(&args.node)?;
+    let tokens = Tokens { own: consul, secrets: runtime.secrets.clone() };
+    let guard = Arc::new(DeregistrationGuard::new(manager.cache("removed")?, tokens.clone()));
+    let poller = Arc::<DriftPoller>::default();
+    let reconciler = ProxyReconciler {
+        tokens,
+        tenancy: args.tenancy.tenancy(),
+        shares_token: args.share_token,
+        output_dir,
+        owner: args.output.output_owner,
+        grpc: args.grpc.clone(),
+        assignments: manager.cache("assigned")?,
+        reservations: Default::default(),
+        inventories: Default::default(),
+        round_caches: Default::default(),
+        choosing_a_port: Default::default(),
+        writes: Default::default(),
+        relays: Default::default(),
+        poller: poller.clone(),
+        guard: guard.clone(),
+    };
+    let proxies = manager.resources::<Proxy>(&Selector::Scope(node.clone()))?;
+    manager.reconcile(proxies, reconciler);
+    // These two are not background tasks of the manager, since those wait for NATS.
+    tokio::select! {
+        biased;
+        ended = manager.run() => ended,
+        never = poller.run() => match never {},
+        never = guard.run(&node, &poller) => match never {},
+    }
 }
 
 pub fn permissions(grants: &mut Grants, node: &Segment) {

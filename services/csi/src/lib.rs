@@ -17,9 +17,10 @@ use std::collections::BTreeSet;
 use std::process::ExitCode;
 
 use pillion_bus::NatsArgs;
-use pillion_runtime::{NodeArgs, ServiceArgs};
+use pillion_runtime::{NodeArgs, Runtime, ServiceArgs};
 use pillion_schemas::Segment;
 use pillion_sys::UsageError;
+use tonic::transport::Channel;
 
 use plugin::{Plugin, PluginArg, Timeouts};
 
@@ -69,30 +70,38 @@ struct Plugins {
 }
 
 impl Plugins {
-    fn connect(&self, secrets: &pillion_sys::Secrets) -> anyhow::Result<Vec<Plugin>> {
+    fn connect(&self, secrets: &pillion_sys::Secrets, in_memory: Option<Channel>) -> anyhow::Result<Vec<Plugin>> {
         let mut ids = BTreeSet::new();
         if let Some(twice) = self.plugin.iter().find(|plugin| !ids.insert(&plugin.id)) {
             return Err(UsageError(format!("--plugin names `{}` twice", twice.id)).into());
         }
-        self.plugin.iter().map(|plugin| Plugin::new(plugin, self.timeouts, secrets.clone())).collect()
+        self.plugin
+            .iter()
+            .map(|plugin| Plugin::new(plugin, self.timeouts, secrets.clone(), in_memory.clone()))
+            .collect()
     }
 }
 
 pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
-    match args.role {
-        Role::Controller { plugins, volume_prefix, service } => {
-            pillion_runtime::run(CONTROLLER, None, nats, &service, async |runtime| {
-                let collector = controller::WarningCollector::default();
-                runtime.export(collector.clone());
-                let serve = |plugin| controller::serve(runtime, plugin, volume_prefix.clone(), collector.clone());
-                let controllers = plugins.connect(&runtime.secrets)?.into_iter().map(serve);
-                futures::future::try_join_all(controllers).await.map(drop)
-            })
+    let (name, node, service) = match &args.role {
+        Role::Controller { service, .. } => (CONTROLLER, None, service),
+        Role::Node { node, service, .. } => (NODE, Some(node), service),
+    };
+    pillion_runtime::run(name, node, nats, service, async |runtime| serve(runtime, &args, None).await)
+}
+
+/// Serves until it is dropped. The simulation gives a channel to its fake plugin as `in_memory`.
+pub async fn serve(runtime: &Runtime, args: &Args, in_memory: Option<Channel>) -> anyhow::Result<()> {
+    match &args.role {
+        Role::Controller { plugins, volume_prefix, .. } => {
+            let collector = controller::WarningCollector::default();
+            runtime.export(collector.clone());
+            let serve = |plugin| controller::serve(runtime, plugin, volume_prefix.clone(), collector.clone());
+            let controllers = plugins.connect(&runtime.secrets, in_memory)?.into_iter().map(serve);
+            futures::future::try_join_all(controllers).await.map(drop)
         }
-        Role::Node { plugins, paths, node, service } => {
-            pillion_runtime::run(NODE, Some(&node), nats, &service, async |runtime| {
-                node::serve(runtime, &node, paths, plugins.connect(&runtime.secrets)?).await
-            })
+        Role::Node { plugins, paths, node, .. } => {
+            node::serve(runtime, node, paths.clone(), plugins.connect(&runtime.secrets, in_memory)?).await
         }
     }
 }

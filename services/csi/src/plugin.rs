@@ -108,8 +108,16 @@ pub(crate) struct Plugin {
 
 impl Plugin {
     /// The channel connects at the first call, and again whenever it has to.
-    pub(crate) fn new(arg: &PluginArg, timeouts: Timeouts, secrets: Secrets) -> anyhow::Result<Self> {
-        let channel = Endpoint::from_shared(format!("unix://{}", arg.socket.display()))?.connect_lazy();
+    pub(crate) fn new(
+        arg: &PluginArg,
+        timeouts: Timeouts,
+        secrets: Secrets,
+        in_memory: Option<Channel>,
+    ) -> anyhow::Result<Self> {
+        let channel = match in_memory {
+            Some(channel) => channel,
+            None => Endpoint::from_shared(format!("unix://{}", arg.socket.display()))?.connect_lazy(),
+        };
         let (missed, refusals) = Default::default();
         let secrets = PluginSecrets::new(secrets).into();
         Ok(Self { id: arg.id.clone(), socket: arg.socket.clone(), channel, missed, timeouts, secrets, refusals })

@@ -26,7 +26,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pillion_bus::{Grants, NatsArgs};
-use pillion_consul::{Consul, ConsulArgs, TenancyArgs};
+use pillion_consul::{Consul, ConsulArgs, InMemoryAgent, TenancyArgs};
 use pillion_consul_config::Cache;
 use pillion_runtime::{Permissions, Runtime, Selector, ServiceArgs};
 use pillion_schemas::Segment;
@@ -64,28 +64,31 @@ pub struct Args {
 }
 
 pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
-    pillion_runtime::run(NAME, None, nats, &args.service, async |runtime| {
-        let consul = Consul::new(&args.consul).map_err(UsageError)?;
-        let datacenter = match args.datacenter {
-            Some(given) => given,
-            None => primary_datacenter(runtime, &consul).await?,
-        };
-        let mut manager = runtime.cluster_manager(datacenter.as_str());
-        let scope = Selector::Scope(datacenter.clone());
-        let writer = Arc::new(Writer::new(
-            Records { entries: manager.resources(&scope)?, ingresses: manager.resources(&scope)? },
-            EntryStore(manager.cache(STORE)?),
-            Cache::new(consul.within(&args.tenancy.tenancy()), datacenter),
-            args.owner,
-            RateLimit::new(args.writes_per_second),
-            runtime.secrets.clone(),
-        ));
-        manager.reconcile(writer.records.entries.clone(), EntryReconciler::<Entry>::new(&writer));
-        manager.reconcile(writer.records.ingresses.clone(), EntryReconciler::<Ingress>::new(&writer));
-        let bus = runtime.bus.clone();
-        manager.background_task(move || writer.clone().lead(bus.clone()));
-        manager.run().await
-    })
+    pillion_runtime::run(NAME, None, nats, &args.service, async |runtime| serve(runtime, &args, None).await)
+}
+
+/// Serves until it is dropped. The simulation gives its model of Consul as `in_memory`.
+pub async fn serve(runtime: &Runtime, args: &Args, in_memory: Option<InMemoryAgent>) -> anyhow::Result<()> {
+    let consul = Consul::through(in_memory, &args.consul).map_err(UsageError)?;
+    let datacenter = match &args.datacenter {
+        Some(given) => given.clone(),
+        None => primary_datacenter(runtime, &consul).await?,
+    };
+    let mut manager = runtime.cluster_manager(datacenter.as_str());
+    let scope = Selector::Scope(datacenter.clone());
+    let writer = Arc::new(Writer::new(
+        Records { entries: manager.resources(&scope)?, ingresses: manager.resources(&scope)? },
+        EntryStore(manager.cache(STORE)?),
+        Cache::new(consul.within(&args.tenancy.tenancy()), datacenter),
+        args.owner.clone(),
+        RateLimit::new(args.writes_per_second),
+        runtime.secrets.clone(),
+    ));
+    manager.reconcile(writer.records.entries.clone(), EntryReconciler::<Entry>::new(&writer));
+    manager.reconcile(writer.records.ingresses.clone(), EntryReconciler::<Ingress>::new(&writer));
+    let bus = runtime.bus.clone();
+    manager.background_task(move || writer.clone().lead(bus.clone()));
+    manager.run().await
 }
 
 pub fn permissions(grants: &mut Grants, datacenter: &Segment) {

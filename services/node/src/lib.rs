@@ -1,6 +1,6 @@
 //! `pillion-node` serves the `node` kind, whose status tells the other services what this node is.
 //!
-//! It is the shortest service, though its resource is never deleted. Read [`run`], which hands it to the runtime, then
+//! It is the shortest service, though its resource is never deleted. Read [`serve`], which hands it to the runtime, then
 //! `agent`, which implements `Reconciler`, then `plan`. The other modules only read the host.
 #![doc(hidden)]
 
@@ -15,8 +15,8 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use pillion_bus::{Grants, NatsArgs};
-use pillion_consul::{Consul, ConsulArgs};
-use pillion_runtime::{NodeArgs, Permissions, Selector, ServiceArgs};
+use pillion_consul::{Consul, ConsulArgs, InMemoryAgent};
+use pillion_runtime::{NodeArgs, Permissions, Runtime, Selector, ServiceArgs};
 use pillion_schemas::kinds::node::{AGENT, Node, check_meta};
 use pillion_schemas::{Key, Kind, Segment};
 use pillion_sys::UsageError;
@@ -46,27 +46,32 @@ pub struct Args {
 
 pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
     pillion_runtime::run(Node::NAME, Some(&args.node), nats, &args.service, async |runtime| {
-        check_meta(&args.settings.meta()).map_err(|invalid| UsageError(format!("--meta: {invalid}")))?;
-        let host = Host::new(args.host_root);
-        host.memory().map_err(|error| UsageError(format!("{error}; is /proc mounted, and --host-root right?")))?;
-        runtime.export(host.clone());
-
-        let name = args.node.name()?;
-        let mut manager = runtime.node_manager(&args.node)?;
-        let agent = agent::Agent {
-            key: Key::new(Node::NAME, name.as_str(), AGENT)?,
-            settings: args.settings,
-            host,
-            ec2: ec2::Ec2::new(args.ec2)?,
-            consul: Consul::new(&args.consul).map_err(UsageError)?,
-            store: manager.cache("facts")?,
-            runtime: runtime.clone(),
-            facts_in_metrics: Default::default(),
-        };
-        let nodes = manager.resources::<Node>(&Selector::Scope(name))?;
-        manager.reconcile(nodes, agent);
-        manager.run().await
+        serve(runtime, &args, None).await
     })
+}
+
+/// Serves until it is dropped. The simulation gives its model of Consul as `in_memory`.
+pub async fn serve(runtime: &Runtime, args: &Args, in_memory: Option<InMemoryAgent>) -> anyhow::Result<()> {
+    check_meta(&args.settings.meta()).map_err(|invalid| UsageError(format!("--meta: {invalid}")))?;
+    let host = Host::new(args.host_root.clone());
+    host.memory().map_err(|error| UsageError(format!("{error}; is /proc mounted, and --host-root right?")))?;
+    runtime.export(host.clone());
+
+    let name = args.node.name()?;
+    let mut manager = runtime.node_manager(&args.node)?;
+    let agent = agent::Agent {
+        key: Key::new(Node::NAME, name.as_str(), AGENT)?,
+        settings: args.settings.clone(),
+        host,
+        ec2: ec2::Ec2::new(&args.ec2)?,
+        consul: Consul::through(in_memory, &args.consul).map_err(UsageError)?,
+        store: manager.cache("facts")?,
+        runtime: runtime.clone(),
+        facts_in_metrics: Default::default(),
+    };
+    let nodes = manager.resources::<Node>(&Selector::Scope(name))?;
+    manager.reconcile(nodes, agent);
+    manager.run().await
 }
 
 /// Adds what this service needs of NATS to `grants`.

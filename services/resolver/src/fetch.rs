@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use pillion_oci::{Error, Finding, Inspector, Verdict};
@@ -10,6 +10,7 @@ use pillion_schemas::Fault;
 use pillion_schemas::kinds::image::ImageResult;
 use pillion_schemas::kinds::{Platform, Reference};
 use pillion_sys::Locks;
+use tokio::time::Instant;
 
 use crate::plan::Seen;
 use crate::query::Query;

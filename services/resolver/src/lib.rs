@@ -17,9 +17,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pillion_bus::{Grants, NatsArgs};
-use pillion_consul::{AgentCache, Consul, ConsulArgs};
+use pillion_consul::{AgentCache, Consul, ConsulArgs, InMemoryAgent};
 use pillion_oci::{Inspector, RegistryArgs};
-use pillion_runtime::{Permissions, Selector, ServiceArgs};
+use pillion_runtime::{Permissions, Runtime, Selector, ServiceArgs};
 use pillion_schemas::Fault;
 use pillion_schemas::kinds::image::{Image, ImageResult, ImageSpec};
 use pillion_sys::UsageError;
@@ -49,17 +49,20 @@ pub struct Args {
 }
 
 pub fn run(nats: &NatsArgs, args: Args) -> ExitCode {
-    pillion_runtime::run(NAME, None, nats, &args.service, async |runtime| {
-        let agent = AgentCache::new(Consul::new(&args.consul).map_err(UsageError)?);
-        let mut manager = runtime.cluster_manager(SCOPE);
-        let verdicts = Arc::new(StoredVerdicts::new(manager.cache(VERDICTS)?));
-        let fetcher = Fetcher::new(Inspector::new(args.registries, verdicts.clone()), args.recheck);
-        manager.background_task(move || verdicts.clone().save_forever());
-        let (images, nodes) = (manager.resources::<Image>(&Selector::All)?, Arc::<nodes::NodeCache>::default());
-        manager.reconcile(images.clone(), Resolver { agent, nodes: nodes.clone(), images, fetcher });
-        manager.follow_nodes("*", move |name, facts| nodes.update(name, facts));
-        manager.run().await
-    })
+    pillion_runtime::run(NAME, None, nats, &args.service, async |runtime| serve(runtime, &args, None).await)
+}
+
+/// Serves until it is dropped. The simulation gives its model of Consul as `in_memory`.
+pub async fn serve(runtime: &Runtime, args: &Args, in_memory: Option<InMemoryAgent>) -> anyhow::Result<()> {
+    let agent = AgentCache::new(Consul::through(in_memory, &args.consul).map_err(UsageError)?);
+    let mut manager = runtime.cluster_manager(SCOPE);
+    let verdicts = Arc::new(StoredVerdicts::new(manager.cache(VERDICTS)?));
+    let fetcher = Fetcher::new(Inspector::new(args.registries.clone(), verdicts.clone()), args.recheck);
+    manager.background_task(move || verdicts.clone().save_forever());
+    let (images, nodes) = (manager.resources::<Image>(&Selector::All)?, Arc::<nodes::NodeCache>::default());
+    manager.reconcile(images.clone(), Resolver { agent, nodes: nodes.clone(), images, fetcher });
+    manager.follow_nodes("*", move |name, facts| nodes.update(name, facts));
+    manager.run().await
 }
 
 pub fn permissions(grants: &mut Grants) {

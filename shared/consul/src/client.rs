@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use pillion_http::in_memory::InMemoryAgent;
 use pillion_http::{Address, Client, Response, SendError, redacted, secret_header};
 use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::{Fault, Reason};
@@ -53,10 +54,17 @@ pub(crate) fn is_filtered(response: &Response) -> bool {
 impl Consul {
     /// The error is a mistake in the settings. No file is read and nothing is contacted yet.
     pub fn new(args: &ConsulArgs) -> Result<Self, String> {
+        Self::through(None, args)
+    }
+
+    /// With an agent in memory, the client sends nothing over the network.
+    pub fn through(in_memory: Option<InMemoryAgent>, args: &ConsulArgs) -> Result<Self, String> {
         let args = args.clone().without_empty_values();
         let scheme = if args.http_ssl == Some(true) { "https" } else { "http" };
         let address = Address::parse(Product::Consul, &args.http_addr, scheme)?;
-        let shared = Shared { http: Client::new(address, args.tls())?, args, negative_cache: NegativeCache::default() };
+        let mut http = Client::new(address, args.tls())?;
+        http.in_memory = in_memory;
+        let shared = Shared { http, args, negative_cache: NegativeCache::default() };
         Ok(Self { shared: Arc::new(shared), token: TokenSource::Settings, tenancy: Tenancy::default() })
     }
 

@@ -29,6 +29,7 @@ pub use diagnosis::{empty_if_enterprise_only, is_enterprise_only, no_leader, rat
 pub use discovery::{DiscoveryChain, Instances, Target};
 pub use grpc::{GrpcArgs, GrpcEndpoint};
 pub use permission::{Permission, ScopedPermission, denied};
+pub use pillion_http::in_memory::InMemoryAgent;
 pub use pillion_http::redacted;
 pub use pillion_tls::{Certificate, Identity};
 pub use services::{Health, RegisterError};

@@ -17,6 +17,7 @@ use secrecy::{ExposeSecret, SecretString};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
+use crate::in_memory::{Answer, InMemoryAgent};
 use crate::{Address, Request};
 
 /// A cluster with no leader holds a request before it says so: Consul for 7 s, and Nomad for 5 s.
@@ -29,6 +30,7 @@ const POOL_LIFETIME: Duration = Duration::from_secs(30);
 pub struct Client {
     pub address: Address,
     pub tls: Arc<Tls>,
+    pub in_memory: Option<InMemoryAgent>,
     product: Product,
     pool: Mutex<Option<(Instant, reqwest::Client)>>,
     permits: Semaphore,
@@ -73,7 +75,14 @@ impl Client {
     pub fn new(address: Address, settings: TlsSettings) -> Result<Self, String> {
         let product = settings.product;
         let tls = Tls::for_http(settings, &address.shown)?;
-        Ok(Self { address, tls, product, pool: Mutex::default(), permits: Semaphore::new(MAX_REQUESTS) })
+        Ok(Self {
+            address,
+            tls,
+            in_memory: None,
+            product,
+            pool: Mutex::default(),
+            permits: Semaphore::new(MAX_REQUESTS),
+        })
     }
 
     /// Reads the token from `file`, or from the product's variable if there is no file or it is empty.
@@ -96,6 +105,11 @@ impl Client {
     /// Returns the whole response, whatever its status.
     pub async fn send<P>(&self, request: Request<'_, P>, token: Option<HeaderValue>) -> Result<Response, SendError> {
         let blocks_for = request.blocks_for;
+        if let Some(agent) = &self.in_memory {
+            let answer = timeout(TIMEOUT + blocks_for, agent(request.into())).await.ok().flatten();
+            let Answer { status, index, body } = answer.ok_or_else(|| SendError::Unreachable("no answer".into()))?;
+            return Ok(Response { status, body, index, remote_ip: None, headers: HeaderMap::new() });
+        }
         let request = self.build(request, token)?;
         // Blocking queries are few, and must not wait behind a burst of the writes that they report.
         let permit = async { if blocks_for.is_zero() { self.permits.acquire().await.ok() } else { None } };

@@ -5,6 +5,7 @@
 
 mod address;
 mod client;
+pub mod in_memory;
 mod request;
 
 pub use address::Address;

@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 
 use pillion_schemas::{Fault, Reason};
 
+use crate::simulated_disk;
+
 /// Replaces `path` atomically with a file that only its owner can read.
 pub fn replace(path: &Path, contents: &[u8]) -> io::Result<()> {
     replace_with(path, |file| file.write_all(contents))
@@ -14,6 +16,7 @@ pub fn replace(path: &Path, contents: &[u8]) -> io::Result<()> {
 
 /// Replaces `path` with what `fill` writes. Nobody sees the file before `fill` is done with it.
 pub fn replace_with(path: &Path, fill: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<()> {
+    simulated_disk::check_room(path)?;
     let draft = draft_of(path);
     // Made anew, so that a link planted under the draft's name is never followed.
     ignore_missing(fs::remove_file(&draft))?;
@@ -38,7 +41,13 @@ pub fn ignore_missing(result: io::Result<()>) -> io::Result<()> {
 
 /// Runs file I/O off the executor's thread, where a slow disk would hold up every resource.
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send + 'static) -> io::Result<T> {
-    tokio::task::spawn_blocking(work).await?
+    if !simulated_disk::is_on() {
+        return tokio::task::spawn_blocking(work).await?;
+    }
+    tokio::time::sleep(simulated_disk::LATENCY).await;
+    let done = work();
+    tokio::time::sleep(simulated_disk::LATENCY).await;
+    done
 }
 
 /// Runs [`blocking`] work on one path, and turns its failure into a fault for a status.

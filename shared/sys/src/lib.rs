@@ -13,6 +13,7 @@ pub mod network;
 mod process;
 pub mod redact;
 mod secrets;
+pub mod simulated_disk;
 pub mod sockets;
 pub mod text;
 mod watcher;

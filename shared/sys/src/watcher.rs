@@ -16,6 +16,9 @@ pub struct FileWatcher(Option<Receiver>);
 
 impl Default for FileWatcher {
     fn default() -> Self {
+        if crate::simulated_disk::is_on() {
+            return Self(None);
+        }
         let made = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)
             .map_err(Into::into)
             .and_then(Receiver::from_owned_fd_unchecked);

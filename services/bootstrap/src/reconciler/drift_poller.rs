@@ -140,6 +140,7 @@ impl DriftPoller {
         let files = async {
             loop {
                 tokio::select! {
+                    biased;
                     _ = file_ticks.tick() => self.listings_this_tick.store(0, Ordering::Relaxed),
                     () = self.watcher.changed() => {}
                 }
@@ -154,6 +155,7 @@ impl DriftPoller {
             }
         };
         tokio::select! {
+            biased;
             never = files => never,
             never = services => never,
         }

@@ -101,6 +101,7 @@ impl Client {
             }
         };
         let answer = tokio::select! {
+            biased;
             answer = self.call::<Result<T, Fault>>(node, request, limit) => answer,
             silence = silence => silence,
         };

@@ -1,11 +1,12 @@
 //! Tracks which nodes have been swept, and have reported, since the records were last loaded.
 
 use std::collections::{BTreeSet, HashMap};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use pillion_schemas::{Fault, Key, Reason};
 use pillion_sys::Locks;
+use tokio::time::Instant;
 
 use crate::paths::{belongs_to_volume, is_target_of};
 use crate::protocol::Survey;

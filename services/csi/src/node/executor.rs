@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
-use std::time::Instant;
 
 use parking_lot::Mutex;
 use pillion_runtime::Store;
@@ -11,6 +10,7 @@ use pillion_schemas::kinds::Size;
 use pillion_schemas::{Fault, Reason};
 use pillion_sys::{Locks, failpoint};
 use tokio::sync::watch;
+use tokio::time::Instant;
 
 use super::mounter::Mounter;
 use crate::machine::{Admission, Direction, Effect, FencedRequest, Layer, MachineId, NodeRecord};

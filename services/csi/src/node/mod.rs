@@ -12,13 +12,13 @@ mod views;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Instant;
 
 use anyhow::{Context, Result};
 use pillion_runtime::{NodeArgs, Runtime, Selector};
 use pillion_schemas::Segment;
 use pillion_sys::UsageError;
 use tokio::task::JoinSet;
+use tokio::time::Instant;
 
 use crate::NODE;
 use crate::machine::{MachineId, NodeRecord};
@@ -28,7 +28,7 @@ use executor::NodeExecutor;
 use mounter::Mounter;
 use views::PluginPath;
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub(crate) struct PathArgs {
     /// Where volumes are staged and published; plugins must see it too [default: <state-dir>/csi-node/volumes]
     #[arg(long, env = "PILLION_ROOT", value_name = "DIR")]
@@ -115,6 +115,7 @@ async fn serve_plugin(executor: Arc<NodeExecutor>, runtime: &Runtime, node: &Seg
         let mut answers = JoinSet::new();
         loop {
             tokio::select! {
+                biased;
                 call = calls.next() => drop(answers.spawn(answer(executor.clone(), call))),
                 call = roll_calls.next() => call.reply(node).await,
                 Some(_) = answers.join_next() => {}

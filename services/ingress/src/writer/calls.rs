@@ -35,6 +35,7 @@ impl Writer {
         let mut answers = FuturesUnordered::new();
         loop {
             tokio::select! {
+                biased;
                 call = calls.next(), if answers.len() < MOST_AT_ONCE => answers.push(async move {
                     match call.request() {
                         Ok(Request::Preview { message, beside }) => {

@@ -101,6 +101,7 @@ impl Writer {
                 CacheEvent::Invalidated => self.records.wake_all(),
             };
             tokio::select! {
+                biased;
                 never = self.run_startup_scan(&bus, recorded) => never,
                 never = self.cache.follow(&BASIC_KINDS, notify) => never,
                 never = self.serve_calls(&bus) => never,

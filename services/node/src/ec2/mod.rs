@@ -53,9 +53,9 @@ pub(crate) struct Ec2 {
 }
 
 impl Ec2 {
-    pub(crate) fn new(args: Ec2Args) -> anyhow::Result<Self> {
+    pub(crate) fn new(args: &Ec2Args) -> anyhow::Result<Self> {
         let metadata = if args.ec2_metadata { Some(MetadataClient::new(&args.ec2_metadata_endpoint)?) } else { None };
-        let region = args.ec2_region.filter(|region| !region.is_empty());
+        let region = args.ec2_region.clone().filter(|region| !region.is_empty());
         Ok(Self { metadata, region, type_and_region: OnceCell::new() })
     }
 

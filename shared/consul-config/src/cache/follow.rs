@@ -123,6 +123,7 @@ impl Cache {
                 running.push(self.follow_list(list.clone(), query.clone(), &notify));
             }
             tokio::select! {
+                biased;
                 Some(never) = running.next() => return never,
                 () = self.query_added.notified() => {}
             }

@@ -29,6 +29,7 @@ impl Manager {
                 self.follow(watches).await
             });
             tokio::select! {
+                biased;
                 never = follow => match never {},
                 Err(error) = announcing => Err(error.into()),
                 rival = presence.defend() => Err(rival),
@@ -36,6 +37,7 @@ impl Manager {
             }
         };
         tokio::select! {
+            biased;
             never = repair => match never {},
             ended = on_the_bus => ended,
         }

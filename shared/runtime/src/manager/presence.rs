@@ -82,6 +82,7 @@ impl<'a> Presence<'a> {
             }
         };
         tokio::select! {
+            biased;
             rival = answer => taken(runtime, node, &rival),
             rival = ask => taken(runtime, node, &rival),
         }

@@ -1,97 +1,88 @@
-//! A model of an outside system such as Consul, and the reconciler that keeps `image` resources in it.
-//!
-//! Its objects are written conditionally, and carry the stamp of their message as a mark. Each spec has a serial number,
-//! which rises with every message, so the model can see a resource go back.
+//! The smallest reconciler that has a world: it keeps `image` resources as objects that are written conditionally, and
+//! that carry the stamp of their message as a mark.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use pillion_bus::fake::FakeClient;
-use pillion_runtime::{Goal, Plan, Reconciler, Resources, Waker};
+use pillion_runtime::{Goal, Plan, Reconciler, Resources, Runtime, Selector, Waker};
 use pillion_schemas::kinds::image::{Image, ImageResult, ImageSpec, Source};
 use pillion_schemas::{Fault, Key, Reason, Stamp};
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
-use crate::site::BATCH;
+use super::Stage;
+use super::rollouts::BATCH;
+use crate::ledger::Ledger;
 use crate::trace::Trace;
 
 const CALL: Duration = Duration::from_millis(3);
-/// The publisher sends resources of this scope itself. The others are a rollout's children.
-pub(crate) const DIRECT: &str = "direct";
+/// The publisher sends resources with this prefix itself. The others are a rollout's children.
+pub(super) const DIRECT: &str = "image.direct.";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Version {
-    pub(crate) serial: u64,
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Version {
+    pub(super) serial: u64,
     /// A bad version can be written, and then does not work.
-    pub(crate) is_bad: bool,
+    pub(super) is_bad: bool,
 }
 
 impl Version {
-    pub(crate) fn spec(self) -> Value {
+    pub(super) fn spec(self) -> Value {
         json!({"versions": [format!("1.{}.{}", u8::from(self.is_bad), self.serial)]})
     }
 
-    fn of(spec: &ImageSpec) -> Option<Self> {
-        let text = spec.versions.as_ref()?.first()?.to_string();
+    pub(super) fn in_text(text: &str) -> Option<Self> {
         Some(Self { serial: text.rsplit('.').next()?.parse().ok()?, is_bad: text.starts_with("1.1.") })
+    }
+
+    fn of(spec: &ImageSpec) -> Option<Self> {
+        Self::in_text(&spec.versions.as_ref()?.first()?.to_string())
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Object {
-    pub(crate) version: Version,
+struct Object {
+    version: Version,
     mark: Stamp,
     index: u64,
 }
 
-pub(crate) struct World {
+pub(super) struct World {
     trace: Trace,
-    pub(crate) objects: BTreeMap<Key, Object>,
-    /// Each serial that an object has ever had.
-    pub(crate) ever: BTreeSet<(Key, u64)>,
-    pub(crate) writes: u64,
-    /// The highest serial that each object has had since NATS last lost something.
-    highest: BTreeMap<Key, u64>,
-    pub(crate) is_down: bool,
-    /// Since the world was last judged, NATS has lost or damaged something.
-    pub(crate) has_lost_data: bool,
+    ledger: Arc<Mutex<Ledger>>,
+    objects: BTreeMap<String, Object>,
+    pub(super) writes: u64,
+    pub(super) is_down: bool,
 }
 
 impl World {
-    pub(crate) fn new(trace: Trace) -> Self {
-        let (objects, ever, highest) = Default::default();
-        Self { trace, objects, ever, writes: 0, highest, is_down: false, has_lost_data: false }
+    pub(super) fn new(Stage { trace, ledger, .. }: &Stage) -> Self {
+        Self { trace: trace.clone(), ledger: ledger.clone(), objects: BTreeMap::new(), writes: 0, is_down: false }
     }
 
-    /// A deleted object leaves no mark, so after a loss it may come back. One that is there must still never go back.
-    pub(crate) fn note_loss(&mut self) {
-        self.has_lost_data = true;
-        self.highest.retain(|key, _| self.objects.contains_key(key));
+    pub(super) fn version_of(&self, key: &str) -> Option<Version> {
+        self.objects.get(key).map(|object| object.version)
     }
 
     fn write(&mut self, key: &Key, seen: Option<Object>, next: Option<(Version, Stamp)>) -> Result<(), Fault> {
-        if self.objects.get(key) != seen.as_ref() {
+        let key = key.to_string();
+        if self.objects.get(&key) != seen.as_ref() {
             return Err(Fault::passing(Reason::NotConverging, "it has changed meanwhile"));
         }
         self.writes += 1;
-        let Some((version, mark)) = next else {
-            self.trace.note(format_args!("world: {key} is removed"));
-            self.objects.remove(key);
-            if self.has_lost_data {
-                self.highest.remove(key);
-            }
-            return Ok(());
+        match next {
+            Some((version, mark)) => self.objects.insert(key.clone(), Object { version, mark, index: self.writes }),
+            None => self.objects.remove(&key),
         };
-        self.trace.note(format_args!("world: {key} is {version:?}"));
-        self.objects.insert(key.clone(), Object { version, mark, index: self.writes });
-        self.ever.insert((key.clone(), version.serial));
-        if key.scope.as_str() == DIRECT {
-            let highest = self.highest.entry(key.clone()).or_default();
-            self.trace.require(version.serial >= *highest, || format!("{key} has gone back from {highest}"));
-            *highest = version.serial;
+        let version = self.version_of(&key);
+        // A rollout's children go back when it reverts.
+        if key.starts_with(DIRECT) {
+            self.ledger.lock().show(&key, version.map(|version| version.serial));
+        } else {
+            self.trace.note(format_args!("world: {key} is {version:?}"));
         }
         let broken = self.objects.values().filter(|object| object.version.is_bad).count();
         self.trace.require(broken <= BATCH, || format!("{broken} nodes have a bad version"));
@@ -99,20 +90,31 @@ impl World {
     }
 }
 
-pub(crate) struct Keeper {
-    pub(crate) world: Arc<Mutex<World>>,
-    pub(crate) images: Arc<Resources<Image>>,
-    /// A process that is frozen makes no calls to the world either.
-    pub(crate) connection: Arc<FakeClient>,
+pub(super) async fn serve(
+    runtime: &Runtime,
+    world: Arc<Mutex<World>>,
+    connection: Arc<FakeClient>,
+) -> anyhow::Result<()> {
+    let mut manager = runtime.cluster_manager("all");
+    let images = manager.resources::<Image>(&Selector::All)?;
+    manager.reconcile(images.clone(), Keeper { world, images, connection });
+    manager.run().await
 }
 
-pub(crate) struct Seen {
+struct Keeper {
+    world: Arc<Mutex<World>>,
+    images: Arc<Resources<Image>>,
+    /// A process that is frozen makes no calls to the world either.
+    connection: Arc<FakeClient>,
+}
+
+struct Seen {
     key: Key,
     object: Option<Object>,
     stamp: Stamp,
 }
 
-pub(crate) struct Write(Option<Version>);
+struct Write(Option<Version>);
 
 impl std::fmt::Display for Write {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -135,7 +137,7 @@ impl Reconciler for Keeper {
 
     async fn observe(&self, goal: &Goal<ImageSpec>, _: &Waker) -> Result<Seen, Fault> {
         self.travel().await?;
-        let object = self.world.lock().objects.get(&goal.key).copied();
+        let object = self.world.lock().objects.get(&goal.key.to_string()).copied();
         self.travel().await?;
         if let Some(object) = object {
             self.images.world_shows(&goal.key, object.mark)?;

@@ -13,6 +13,7 @@ use pillion_csi_spec::{
 };
 use tokio_stream::wrappers::UnixListenerStream;
 use tokio_util::sync::{CancellationToken, DropGuard};
+use tonic::transport::server::Router;
 use tonic::{Request, Response, Status};
 
 use super::{Abilities, Call, FakeCsi, Growth};
@@ -40,14 +41,19 @@ struct Endpoint {
 impl FakeCsi {
     /// Serves as the controller, and as the node with this id.
     pub fn serve(&self, path: &Path, node: &str) -> Socket {
-        let (endpoint, stop) = (Endpoint { plugin: self.clone(), node: node.into() }, CancellationToken::new());
         let incoming = UnixListenerStream::new(tokio::net::UnixListener::bind(path).unwrap());
-        let server = tonic::transport::Server::builder()
+        let stop = CancellationToken::new();
+        tokio::spawn(self.router(node).serve_with_incoming_shutdown(incoming, stop.clone().cancelled_owned()));
+        Socket { path: path.into(), _stop: stop.drop_guard() }
+    }
+
+    /// Gives what [`Self::serve`] serves, for connections of any kind.
+    pub fn router(&self, node: &str) -> Router {
+        let endpoint = Endpoint { plugin: self.clone(), node: node.into() };
+        tonic::transport::Server::builder()
             .add_service(IdentityServer::new(endpoint.clone()))
             .add_optional_service(self.0.abilities.has_controller.then(|| ControllerServer::new(endpoint.clone())))
-            .add_service(NodeServer::new(endpoint));
-        tokio::spawn(server.serve_with_incoming_shutdown(incoming, stop.clone().cancelled_owned()));
-        Socket { path: path.into(), _stop: stop.drop_guard() }
+            .add_service(NodeServer::new(endpoint))
     }
 }
 
