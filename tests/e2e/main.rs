@@ -15,6 +15,7 @@ mod diagnosis;
 mod drift;
 mod entries;
 mod fake_bus;
+mod fake_consul;
 mod files;
 mod gitops;
 mod history;

@@ -16,12 +16,12 @@ fn items(list: &Value) -> impl Iterator<Item = &Value> {
 /// Judges the entries after this one was written or deleted. Consul looks only at those that it may concern.
 pub(super) fn check(entries: &Entries, kind: &str, name: &str) -> Result<(), String> {
     if kind == GATEWAY {
-        return entries.find(kind, name).map_or(Ok(()), |gateway| check_gateway(entries, gateway));
+        return entries.find(kind, name).map_or(Ok(()), |gateway| check_gateway(entries, gateway, true));
     }
     check_chain(entries, name)?;
     let gateways = entries.all().filter(|entry| entry["Kind"] == GATEWAY);
     let mut concerned = gateways.filter(|gateway| routes(gateway).any(|(service, _)| service == name));
-    concerned.try_for_each(|gateway| check_gateway(entries, gateway))
+    concerned.try_for_each(|gateway| check_gateway(entries, gateway, false))
 }
 
 fn protocol<'a>(entries: &'a Entries, service: &str) -> &'a str {
@@ -36,10 +36,16 @@ fn routes(gateway: &Value) -> impl Iterator<Item = (&str, &str)> {
     })
 }
 
-fn check_gateway(entries: &Entries, gateway: &Value) -> Result<(), String> {
+fn is_routed(entries: &Entries, service: &str) -> bool {
+    ["service-router", "service-splitter"].iter().any(|kind| entries.find(kind, service).is_some())
+}
+
+/// A tcp listener that is already stored may stay when its service leaves tcp, unless that is routed or split.
+fn check_gateway(entries: &Entries, gateway: &Value, is_being_written: bool) -> Result<(), String> {
     for (service, listener) in routes(gateway) {
         let own = protocol(entries, service);
-        if own != listener {
+        let may_differ = !is_being_written && listener == "tcp" && !is_routed(entries, service);
+        if own != listener && !may_differ {
             return Err(format!(
                 "service {service:?} has protocol {own:?}, which does not match defined listener protocol {listener:?}"
             ));
@@ -49,15 +55,14 @@ fn check_gateway(entries: &Entries, gateway: &Value) -> Result<(), String> {
 }
 
 fn check_chain(entries: &Entries, service: &str) -> Result<(), String> {
-    let [router, splitter, resolver] =
-        ["service-router", "service-splitter", "service-resolver"].map(|kind| entries.find(kind, service));
+    let [splitter, resolver] = ["service-splitter", "service-resolver"].map(|kind| entries.find(kind, service));
     for split in splitter.iter().flat_map(|splitter| items(&splitter["Splits"])) {
         let subset = text(split, "ServiceSubset");
         if !subset.is_empty() && resolver.is_none_or(|resolver| resolver["Subsets"].get(subset).is_none()) {
             return Err(format!("service {service:?} does not have a subset named {subset:?}"));
         }
     }
-    if router.or(splitter).is_some() && protocol(entries, service) == "tcp" {
+    if is_routed(entries, service) && protocol(entries, service) == "tcp" {
         return Err(format!(
             "discovery chain {service:?} uses a protocol \"tcp\" that does not permit advanced routing or splitting behavior"
         ));

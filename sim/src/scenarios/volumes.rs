@@ -44,6 +44,10 @@ struct Watch {
     /// These resources have been `ready` since their last tombstone, so a user may be relying on them.
     in_use: BTreeSet<String>,
     calls: u64,
+    /// The last spec of the made volume asks for this size.
+    capacity: u64,
+    /// The controller's records have been lost or damaged in this run.
+    has_lost_records: bool,
 }
 
 pub(super) struct Volumes {
@@ -74,6 +78,8 @@ impl Watch {
         let taken = match call.name {
             "unpublish" => claim_key(&call.node, volume),
             "delete" => volume_key(volume),
+            // A stage leaves no mount here, so the node would take one that is left for gone.
+            "unstage" if matches!(twist, Some(Twist::Answer(_))) => return Some(Twist::ActThenAnswer(Code::Internal)),
             _ => return twist,
         };
         trace.require(!self.in_use.contains(&taken), || format!("{taken} is taken away with no tombstone"));
@@ -116,14 +122,21 @@ impl Volumes {
     fn is_held_rightly(&self, volume: &str, last: &Messages) -> bool {
         let wants = |node: &str| last.get(&claim_key(node, volume)).is_some_and(|message| message.spec.is_some());
         let (published, staged) = (self.nodes_with("publish", volume), self.nodes_with("stage", volume));
-        let state = self.plugin.state();
+        let (has_lost_records, state) = (self.watch.lock().has_lost_records, self.plugin.state());
         let attached = state.attached.iter().filter(|(id, _)| name_of(id) == volume).map(|(_, node)| node);
         let is_right = match &published[..] {
             [] => !NODES.into_iter().any(wants),
             [holder] => wants(holder),
             _ => false,
         };
-        is_right && staged == published && attached.eq(&published)
+        let attached = Vec::from_iter(attached.filter(|node| !has_lost_records || published.contains(node)).cloned());
+        is_right && staged == published && attached == published
+    }
+
+    /// An attach that no node had heard of is lost with the records. It stays, and mounts nothing.
+    fn is_from_a_lost_attach(&self, violation: &str) -> bool {
+        let is_only_attached = violation.ends_with("it is in use") && self.nodes_with("stage", MADE).is_empty();
+        self.watch.lock().has_lost_records && (violation.ends_with("attached elsewhere") || is_only_attached)
     }
 
     fn is_volume_met(&self, status: &Status, last: &Messages) -> bool {
@@ -170,6 +183,9 @@ impl Scenario for Volumes {
             _ => vec![(claim_key(node, volume), None)],
         };
         let mut watch = self.watch.lock();
+        if changes.iter().any(|(key, spec)| *key == volume_key(MADE) && spec.is_some()) {
+            watch.capacity = serial * MIB;
+        }
         for (key, _) in changes.iter().filter(|(_, spec)| spec.is_none()) {
             watch.in_use.remove(key);
             watch.deleted_at.insert(key.clone(), serial);
@@ -206,14 +222,23 @@ impl Scenario for Volumes {
     }
 
     fn heal(&self) {
-        self.watch.lock().twists.clear();
+        let mut watch = self.watch.lock();
+        watch.twists.clear();
+        // With no record, a larger capacity looks like a create that finds another volume. That needs an operator.
+        if watch.has_lost_records {
+            self.plugin.state().made.values_mut().for_each(|made| made.size = watch.capacity as i64);
+        }
     }
 
-    fn note_loss(&self, _: Loss) {}
+    fn note_loss(&self, loss: Loss) {
+        self.watch.lock().has_lost_records |= loss != Loss::NodeRecord;
+    }
 
     fn note_status(&self, status: &Status) {
-        let violation = self.plugin.state().violations.first().cloned();
-        self.stage.trace.require(violation.is_none(), || violation.unwrap_or_default());
+        let violations = std::mem::take(&mut self.plugin.state().violations);
+        for violation in violations {
+            self.stage.trace.require(self.is_from_a_lost_attach(&violation), || violation);
+        }
         let (mut watch, key) = (self.watch.lock(), status.key());
         if status.state == State::Ready && serial_of(status) > watch.deleted_at.get(&key).copied() {
             watch.in_use.insert(key);
