@@ -25,10 +25,14 @@ pub(crate) async fn judge(site: &Site, publisher: &mut Publisher) {
         }
     }
 
+    let stream = site.stage.bus.incarnation(Stream::Desired).await.map_or(0, |stream| stream.id);
     let began = Instant::now();
     let problem = || check(site, &publisher.last).err();
     while problem().is_some() && began.elapsed() < PATIENCE {
         sleep(Duration::from_secs(1)).await;
+        if began.elapsed() > RESYNC {
+            site.scenario.tidy_up(&publisher.last, stream);
+        }
     }
     trace.require(problem().is_none(), || problem().unwrap_or_default());
 

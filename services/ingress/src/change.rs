@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use pillion_consul::ConfigEntry;
-use pillion_consul_config::marks::{self, resource_mark};
+use pillion_consul_config::marks::{self, MessageMark, resource_mark};
 use pillion_consul_config::secrets;
 use pillion_consul_config::{Address, EntryId, is_same};
 use pillion_schemas::kinds::Tenancy;
@@ -72,6 +72,13 @@ impl ChangeStep {
         secrets::remove(&mut stored);
         marks::resource_of(&stored, owner) == Some(&self.resource)
             || [self.before(), self.after()].iter().flatten().any(|known| is_same(&stored, known))
+    }
+
+    /// Tells whether Consul's entry is from a later message than any of this step's. The stored position is then behind,
+    /// as when a former leader went on for a moment, and the step would put an older entry back.
+    pub(crate) fn is_overtaken_by(&self, stored: &ConfigEntry) -> bool {
+        let generation = |entry: &ConfigEntry| MessageMark::of(entry).map(|mark| mark.stamp.generation);
+        generation(stored) > [self.before(), self.after()].iter().flatten().filter_map(generation).max()
     }
 
     /// Explains a step that Consul has refused although nothing that can be read stands in its way.

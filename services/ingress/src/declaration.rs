@@ -48,12 +48,17 @@ impl Declaration {
 
 /// A kind of resource that declares an entry.
 pub(crate) trait Declaring: Kind<Result: DeserializeOwned> {
+    /// Other entries may rest on one of this kind, and so block its deletion.
+    const MAY_BE_NEEDED: bool;
+
     fn declaration(key: &Key, spec: &Self::Spec, implied: &ImpliedTenancy) -> Declaration;
     fn result(stored: &ConfigEntry) -> Self::Result;
     fn modify_index(result: Self::Result) -> u64;
 }
 
 impl Declaring for Ingress {
+    const MAY_BE_NEEDED: bool = false;
+
     fn declaration(key: &Key, spec: &IngressSpec, implied: &ImpliedTenancy) -> Declaration {
         let own = Tenancy::of(&spec.entry.rest);
         let routes = spec.entry.routes().filter(|_| spec.manage_protocols);
@@ -79,6 +84,8 @@ impl Declaring for Ingress {
 }
 
 impl Declaring for Entry {
+    const MAY_BE_NEEDED: bool = true;
+
     fn declaration(_: &Key, spec: &EntrySpec, implied: &ImpliedTenancy) -> Declaration {
         let fields = Fields::from(spec.entry.clone());
         let address = implied.address(&kind_of(&fields), Tenancy::of(&fields), &name_of(&fields).unwrap_or_default());

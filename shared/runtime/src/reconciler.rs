@@ -30,6 +30,9 @@ pub trait Reconciler: Send + Sync + 'static {
     const MOST_RESYNCS: usize = usize::MAX;
     /// How grave it is that another resource holds an identity which this one wants.
     const CONFLICT: Severity = Severity::Stalled;
+    /// A spec that follows an unfinished deletion waits for it. Without this it takes the deletion back, which is needed
+    /// where a deletion can be blocked by resources that rely on the new spec.
+    const FINISHES_DELETIONS: bool = true;
 
     /// Names the outside objects that a spec stands for, such as a service's id.
     ///

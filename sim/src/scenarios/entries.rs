@@ -29,6 +29,12 @@ impl Entries {
         });
         Self { stage, agent }
     }
+
+    fn delete_by_hand(&self, entry: &Value, why: &str) {
+        let [kind, name] = ["Kind", "Name"].map(|field| entry[field].as_str().unwrap_or_default());
+        self.stage.trace.note(format_args!("{why} {kind} {name}"));
+        self.agent.meddle("DELETE", &["config", kind, name]);
+    }
 }
 
 /// Defaults that the writer has made for a gateway have no serial.
@@ -89,11 +95,7 @@ impl Scenario for Entries {
 
     fn strike(&self, rng: &mut Rng) {
         match rng.choice(self.agent.consul.entries()).filter(|_| rng.u8(..3) == 0) {
-            Some(entry) => {
-                let [kind, name] = ["Kind", "Name"].map(|field| entry[field].as_str().unwrap_or_default());
-                self.stage.trace.note(format_args!("FAULT DeleteByHand {kind} {name}"));
-                self.agent.meddle("DELETE", &["config", kind, name]);
-            }
+            Some(entry) => self.delete_by_hand(&entry, "FAULT DeleteByHand"),
             None => self.stage.trace.note(format_args!("FAULT {}", self.agent.strike(rng))),
         }
     }
@@ -104,6 +106,17 @@ impl Scenario for Entries {
 
     fn note_loss(&self, _: Loss) {
         self.stage.ledger.lock().forget_absent();
+    }
+
+    /// An entry from before NATS lost all its data may be another installation's, so a tombstone leaves it.
+    fn tidy_up(&self, last: &Messages, stream: u64) {
+        for entry in self.agent.consul.entries() {
+            let is_deleted = key_and_serial(&entry).is_some_and(|(key, _)| last[&key].spec.is_none());
+            let mark = entry["Meta"]["pillion-message"].as_str().unwrap_or_default();
+            if is_deleted && !mark.starts_with(&format!("{stream}/")) {
+                self.delete_by_hand(&entry, "tidied:");
+            }
+        }
     }
 
     fn is_met(&self, key: &str, status: &Status, last: &Messages) -> bool {

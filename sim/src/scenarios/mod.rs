@@ -135,6 +135,9 @@ pub(crate) trait Scenario {
     /// Relaxes the invariants as far as the manual's limits say that this loss requires.
     fn note_loss(&self, loss: Loss);
 
+    /// Does by hand what the manual's limits leave to an operator. `stream` is the id of the stream of desired messages.
+    fn tidy_up(&self, _last: &Messages, _stream: u64) {}
+
     fn note_status(&self, _status: &Status) {}
     /// Judges the status of the last message of `key`, and the world, once all should have come to rest.
     fn is_met(&self, key: &str, status: &Status, last: &Messages) -> bool;

@@ -44,8 +44,6 @@ struct Watch {
     /// These resources have been `ready` since their last tombstone, so a user may be relying on them.
     in_use: BTreeSet<String>,
     calls: u64,
-    /// The last spec of the made volume asks for this size.
-    capacity: u64,
     /// The controller's records have been lost or damaged in this run.
     has_lost_records: bool,
 }
@@ -183,9 +181,6 @@ impl Scenario for Volumes {
             _ => vec![(claim_key(node, volume), None)],
         };
         let mut watch = self.watch.lock();
-        if changes.iter().any(|(key, spec)| *key == volume_key(MADE) && spec.is_some()) {
-            watch.capacity = serial * MIB;
-        }
         for (key, _) in changes.iter().filter(|(_, spec)| spec.is_none()) {
             watch.in_use.remove(key);
             watch.deleted_at.insert(key.clone(), serial);
@@ -222,12 +217,7 @@ impl Scenario for Volumes {
     }
 
     fn heal(&self) {
-        let mut watch = self.watch.lock();
-        watch.twists.clear();
-        // With no record, a larger capacity looks like a create that finds another volume. That needs an operator.
-        if watch.has_lost_records {
-            self.plugin.state().made.values_mut().for_each(|made| made.size = watch.capacity as i64);
-        }
+        self.watch.lock().twists.clear();
     }
 
     fn note_loss(&self, loss: Loss) {

@@ -94,12 +94,27 @@ impl Client {
         }
     }
 
-    pub(super) async fn create(
+    pub(super) async fn create(&self, provision: &Provision, volume: &VolumeSettings) -> Outcome<Made> {
+        let asked = provision.order.create.capacity;
+        match self.create_at_least(asked, provision, volume).await {
+            // The name may be this volume's own from when it was asked for smaller, by a create whose answer or record
+            // was lost. Any size will then do, since the volume is grown next.
+            Err(taken) if taken.code == Some(Code::AlreadyExists) => {
+                let found = self.create_at_least(Size(1), provision, volume).await;
+                let found = found.map_err(|failure| if failure.effect == Effect::Unknown { failure } else { taken })?;
+                Ok(Made { asked: asked.min(found.capacity), ..found })
+            }
+            outcome => outcome,
+        }
+    }
+
+    async fn create_at_least(
         &self,
+        asked: Size,
         Provision { name, order, .. }: &Provision,
         volume: &VolumeSettings,
     ) -> Outcome<Made> {
-        let (plugin, mut controller, asked) = (&self.plugin, self.plugin.controller(), order.create.capacity);
+        let (plugin, mut controller) = (&self.plugin, self.plugin.controller());
         let secrets = self.plugin.secrets.for_call(volume, SecretUse::Create).await?;
         let places = Vec::from_iter(order.create.topology.0.iter().cloned().map(|segments| csi::Topology { segments }));
         let placing = csi::Placing { requisite: places.clone(), preferred: places };

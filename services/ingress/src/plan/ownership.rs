@@ -70,7 +70,9 @@ impl Seen {
     pub(crate) fn newer_message(&self) -> Option<Stamp> {
         let MessageMark { stream, stamp } = self.marks.message;
         let marked = self.entries().filter(|entry| self.is_ours(entry)).filter_map(MessageMark::of);
-        marked.filter(|mark| mark.stream == stream).map(MessageMark::boundary).find(|shown| stamp.precedes(*shown))
+        // A stream that seems to begin after the record's message is an earlier one, which was made under a fast clock.
+        let is_comparable = |mark: &MessageMark| !(stream..mark.stream).contains(&stamp.generation);
+        marked.filter(is_comparable).map(MessageMark::boundary).find(|shown| stamp.precedes(*shown))
     }
 
     /// Lists the entries that the resource no longer wants. Only Consul's answer tells whether an old address is one.

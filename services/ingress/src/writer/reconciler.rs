@@ -40,6 +40,7 @@ impl<K: Declaring> Reconciler for EntryReconciler<K> {
     const MOST_SLOW_PASSES: usize = 128;
     /// The message that frees the entry may be on its way, as when files are applied together.
     const CONFLICT: Severity = Severity::Awaited;
+    const FINISHES_DELETIONS: bool = !K::MAY_BE_NEEDED;
 
     fn identities(&self, key: &Key, spec: &K::Spec) -> BTreeSet<String> {
         Identity::all(key, &K::declaration(key, spec, &self.0.cache.implied_tenancy()))

@@ -176,6 +176,7 @@ impl Writer {
             let is_done = match (&stored, &wanted) {
                 (None, None) => return Ok(()),
                 (Some(stored), Some(wanted)) if is_same(stored, wanted) => return Ok(()),
+                (Some(stored), _) if step.is_overtaken_by(stored) => return Ok(()),
                 (Some(stored), None) => self.cache.delete(stored).await.map(|()| false),
                 (_, Some(wanted)) => {
                     let modify_index = stored.as_ref().map_or(0, |stored| stored.modify_index);

@@ -40,6 +40,9 @@ impl<R: Reconciler> Engine<R> {
         let admit = |current: &_, next: &_| self.reconciler.admit(&key, current, next);
         let floor = if start.is_none() { resources.horizon().rank } else { 0 };
         let Some(mut record) = accept(start.or(implicit), pending, floor, admit) else { return Ok(None) };
+        if !R::FINISHES_DELETIONS {
+            record.take_deletion_back();
+        }
 
         let want = match (record.lifecycle, record.spec.clone()) {
             (Lifecycle::Live, Some(spec)) => Want::Present(spec),

@@ -179,6 +179,15 @@ impl<Spec> Record<Spec> {
         Some(Self { rank, author, rejected, ..Self::new(id, next.labels, Some(next.spec)) })
     }
 
+    /// Puts a spec that waits for a deletion in force at once. What the old one held is still the resource's.
+    pub(super) fn take_deletion_back(&mut self) {
+        if let Some(next) = self.next.take_if(|_| self.lifecycle == Lifecycle::Deleted) {
+            (self.generation, self.origin, self.spec, self.labels) =
+                (next.generation, next.origin, Some(next.spec), next.labels);
+            self.lifecycle = Lifecycle::Live;
+        }
+    }
+
     /// Completes what the first release stored of this message. Returns whether it was that.
     fn complete(&mut self, id: MessageId) -> bool {
         let is_it = self.latest() == MessageId { origin: None, ..id };
