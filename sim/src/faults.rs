@@ -76,6 +76,8 @@ impl Faults {
                     // If both the sequence and the clock go back, nothing can put messages in order.
                     Rewind | LoseAllData if !self.clock_is_back_by.is_zero() => RestartNats,
                     ClockBack if self.has_lost_messages => ClockAhead,
+                    // A jump ahead ends a lease early, and the two leaders would have only that clock to go by.
+                    ClockAhead if !self.clock_is_back_by.is_zero() => RestartNats,
                     fault => fault,
                 };
                 trace.note(format_args!("FAULT {fault:?}"));
@@ -204,21 +206,30 @@ impl Faults {
         }
     }
 
-    pub(crate) fn heal_all(&mut self, site: &mut Site) {
+    /// Returns once no process is paused any more.
+    pub(crate) async fn heal_all(&mut self, site: &mut Site) {
         site.stage.trace.note("all faults end");
         site.server.set_full(false);
         site.scenario.heal();
+        for process in site.scenario.processes() {
+            simulated_disk::set_full(&site.stage.state_directory(*process), false);
+        }
         self.has_lost_messages = false;
         if !self.clock_is_back_by.is_zero() {
             site.server.set_clock(site.server.now() + std::mem::take(&mut self.clock_is_back_by));
             self.copies.clear();
+            self.restart_nats(site, site.server.backup()).await;
         }
-        for (index, process) in site.scenario.processes().iter().enumerate() {
-            simulated_disk::set_full(&site.stage.state_directory(*process), false);
+        // By then a process that started on a full disk has exited.
+        sleep(Duration::from_millis(10)).await;
+        for index in 0..site.running.len() {
             match &site.running[index] {
                 Some(running) if !running.has_exited() => heal_link(running),
                 _ => site.start_process(index),
             }
+        }
+        for running in site.running.iter().flatten() {
+            running.connection.until_released().await;
         }
     }
 }

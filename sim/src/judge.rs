@@ -11,8 +11,8 @@ use crate::site::{RESYNC, Site};
 
 /// This outlasts a pause, a lease, a backoff and a resync.
 const PATIENCE: Duration = Duration::from_secs(180);
-/// This outlasts a write that is late, and a pause.
-const AFTERSHOCKS: Duration = Duration::from_secs(45);
+/// This outlasts a write that is late, and a lease.
+const AFTERSHOCKS: Duration = Duration::from_secs(20);
 
 pub(crate) async fn judge(site: &Site, publisher: &mut Publisher) {
     let (trace, ledger) = (&site.stage.trace, &site.stage.ledger);
@@ -27,13 +27,17 @@ pub(crate) async fn judge(site: &Site, publisher: &mut Publisher) {
 
     let stream = site.stage.bus.incarnation(Stream::Desired).await.map_or(0, |stream| stream.id);
     let began = Instant::now();
-    let problem = || check(site, &publisher.last).err();
-    while problem().is_some() && began.elapsed() < PATIENCE {
+    let mut may_resend = true;
+    while check(site, &publisher.last).is_err() && began.elapsed() < PATIENCE {
         sleep(Duration::from_secs(1)).await;
         if began.elapsed() > RESYNC {
             site.scenario.tidy_up(&publisher.last, stream);
         }
+        if began.elapsed() > 2 * RESYNC && std::mem::take(&mut may_resend) {
+            resend_where_asked(site, publisher).await;
+        }
     }
+    let problem = || check(site, &publisher.last).err();
     trace.require(problem().is_none(), || problem().unwrap_or_default());
 
     let writes = || {
@@ -52,11 +56,23 @@ fn is_same(stored: &Stored, message: &Message) -> bool {
     Some(stored.revision) == message.generation && stored.body.as_deref() == Some(message.body().as_bytes())
 }
 
+fn status_in(statuses: &[Stored], key: &str) -> Option<Status> {
+    serde_json::from_slice(statuses.iter().find(|stored| stored.key == key)?.body.as_ref()?).ok()
+}
+
+async fn resend_where_asked(site: &Site, publisher: &mut Publisher) {
+    let statuses = site.server.contents(Stream::Status);
+    for (key, message) in publisher.last.clone() {
+        if status_in(&statuses, &key).is_some_and(|status| site.scenario.may_ask_again(&status)) {
+            publisher.send(key, message).await;
+        }
+    }
+}
+
 fn check(site: &Site, last: &Messages) -> Result<(), String> {
     let statuses = site.server.contents(Stream::Status);
     for (key, message) in last {
-        let body = statuses.iter().find(|stored| stored.key == *key).and_then(|stored| stored.body.as_ref());
-        let status = body.and_then(|body| serde_json::from_slice::<Status>(body).ok());
+        let status = status_in(&statuses, key);
         let status = status.filter(|status| status.answers(message.generation.unwrap_or(0), message.body().as_bytes()));
         let status = status.ok_or_else(|| format!("the last message of {key} has no status"))?;
         if !site.scenario.is_met(key, &status, last) {

@@ -12,7 +12,7 @@ struct Account {
     /// The world now has what the message with this serial asked for.
     shown: Option<u64>,
     ever_shown: BTreeSet<u64>,
-    /// The world must show no lower serial.
+    /// A status has said that the message with this serial is done, so the world must show no lower one.
     floor: u64,
 }
 
@@ -74,8 +74,9 @@ impl Ledger {
             return;
         };
         self.trace.note(format_args!("world: {key} is {serial}"));
-        let floor = std::mem::replace(&mut account.floor, serial);
+        let floor = account.floor;
         self.trace.require(serial >= floor || self.forgets_all, || format!("{key} has gone back from {floor}"));
+        account.floor = floor.min(serial);
         account.ever_shown.insert(serial);
     }
 
@@ -87,9 +88,13 @@ impl Ledger {
         }
         let account = self.accounts.entry(key.clone()).or_default();
         match status.state {
-            State::Ready => self.trace.require(account.ever_shown.contains(&serial), || {
-                format!("{key} is `ready` with {serial}, which the world never had")
-            }),
+            State::Ready => {
+                let was_shown = account.ever_shown.contains(&serial);
+                self.trace.require(was_shown, || format!("{key} is `ready` with {serial}, which the world never had"));
+                if account.shown == Some(serial) {
+                    account.floor = serial;
+                }
+            }
             State::Deleted if !self.forgets_absent && !self.forgets_all => {
                 let is_gone = account.shown.is_none_or(|shown| shown > serial);
                 self.trace.require(is_gone, || format!("{key} is `deleted` with {serial}, and the world has it"));

@@ -51,7 +51,7 @@ pub fn simulate(scenario: ScenarioName, seed: u64) -> Run {
                 faults.strike(&mut site).await;
                 sleep(pause(&mut rng)).await;
             }
-            faults.heal_all(&mut site);
+            faults.heal_all(&mut site).await;
             judge::judge(&site, &mut publisher).await;
             if site.stage.trace.has_violation() {
                 break;
@@ -65,4 +65,53 @@ pub fn simulate(scenario: ScenarioName, seed: u64) -> Run {
 fn pause(rng: &mut Rng) -> Duration {
     let longest = [0, 10, 10, 50, 50, 300, 4000, 20_000][rng.usize(..8)];
     Duration::from_millis(rng.u64(..=longest))
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::ValueEnum;
+
+    use super::ScenarioName::{Entries, Nodes, Rollouts, Volumes};
+    use super::*;
+
+    /// With this many seeds for each scenario, the tests take about a minute unoptimized.
+    const SEEDS: u64 = 40;
+
+    #[test]
+    fn the_same_seed_gives_the_same_trace() {
+        for (seed, &scenario) in (0..20).zip(ScenarioName::value_variants().iter().cycle()) {
+            let second = std::thread::spawn(move || simulate(scenario, seed));
+            let first = simulate(scenario, seed);
+            assert!(first.lines.len() > 50 && first.lines == second.join().unwrap().lines, "{}", first.report(0));
+        }
+        assert!(simulate(Rollouts, 0).lines != simulate(Rollouts, 1).lines);
+    }
+
+    /// Each of the `found` seeds has shown a bug.
+    fn holds(scenario: ScenarioName, found: &[u64]) {
+        for seed in found.iter().copied().chain(0..SEEDS) {
+            let run = simulate(scenario, seed);
+            assert!(run.violation.is_none(), "{}", run.report(40));
+        }
+    }
+
+    #[test]
+    fn rollouts_break_no_invariant() {
+        holds(Rollouts, &[]);
+    }
+
+    #[test]
+    fn entries_break_no_invariant() {
+        holds(Entries, &[]);
+    }
+
+    #[test]
+    fn nodes_break_no_invariant() {
+        holds(Nodes, &[]);
+    }
+
+    #[test]
+    fn volumes_break_no_invariant() {
+        holds(Volumes, &[]);
+    }
 }

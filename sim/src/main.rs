@@ -23,6 +23,9 @@ struct Flags {
     /// How many lines of a failed run's trace to print
     #[arg(long, default_value_t = 40)]
     lines: usize,
+    /// Run each seed twice, and fail if the two traces differ
+    #[arg(long)]
+    twice: bool,
     /// Print the services' logs too; give `--faults 1` for a single run
     #[arg(long)]
     logs: bool,
@@ -41,7 +44,10 @@ fn main() -> ExitCode {
     let next = || if failed.load(Ordering::Relaxed) < flags.failures { runs.lock().next() } else { None };
     let work = || {
         while let Some((scenario, seed)) = next() {
-            let run = simulate(scenario, seed);
+            let mut run = simulate(scenario, seed);
+            if flags.twice {
+                run.compare_with(&simulate(scenario, seed));
+            }
             done.fetch_add(1, Ordering::Relaxed);
             if run.violation.is_some() {
                 failed.fetch_add(1, Ordering::Relaxed);

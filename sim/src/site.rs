@@ -87,11 +87,12 @@ impl Site {
     }
 }
 
-async fn follow_statuses(Stage { bus, trace, ledger, .. }: Stage, scenario: Rc<dyn Scenario>) {
+async fn follow_statuses(Stage { bus, trace, ledger, directory }: Stage, scenario: Rc<dyn Scenario>) {
     let Ok(mut bodies) = bus.status_changes(">").await else { return };
     while let Some(body) = bodies.next().await {
         let Ok(status) = serde_json::from_slice::<Status>(&body) else { continue };
         let (key, reason) = (status.key(), status.in_force().fault().or(status.message.clone()).unwrap_or_default());
+        let reason = reason.replace(&*directory.to_string_lossy(), "");
         let rewound = if status.is_rewound() { " Rewound" } else { "" };
         trace.note(format_args!("status: {key} #{} {}{rewound} {reason}", status.generation % 1000, status.state));
         ledger.lock().check_status(&status);

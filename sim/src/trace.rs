@@ -18,6 +18,14 @@ pub struct Run {
 }
 
 impl Run {
+    /// A run that differs from another of its seed ends there, as a failure.
+    pub fn compare_with(&mut self, again: &Self) {
+        if let Some(at) = self.lines.iter().zip(&again.lines).position(|(one, other)| one != other) {
+            self.lines.truncate(at + 1);
+            self.violation = Some(format!("a second run has another last line: {}", again.lines[at]));
+        }
+    }
+
     pub fn report(&self, lines: usize) -> String {
         let last = &self.lines[self.lines.len().saturating_sub(lines)..];
         let lines = String::from_iter(last.iter().map(|line| format!("\n  {line}")));

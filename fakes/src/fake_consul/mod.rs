@@ -12,8 +12,8 @@ use std::time::Duration;
 use http::StatusCode;
 use parking_lot::Mutex;
 use pillion_http::in_memory::{Answer, Call};
+use pillion_sys::Watched;
 use serde_json::{Value, json};
-use tokio::sync::watch;
 
 use entries::Entries;
 use services::Services;
@@ -24,22 +24,16 @@ const LONGEST_BLOCK: Duration = Duration::from_secs(60);
 /// A body, or a status with its words.
 type Outcome = Result<Value, (StatusCode, String)>;
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct FakeConsul {
     /// A change wakes the blocking queries.
-    entries: watch::Sender<Entries>,
+    entries: Arc<Watched<Entries>>,
     services: Arc<Mutex<Services>>,
-}
-
-impl Default for FakeConsul {
-    fn default() -> Self {
-        Self { entries: watch::Sender::new(Entries::default()), services: Arc::default() }
-    }
 }
 
 impl FakeConsul {
     pub fn entries(&self) -> Vec<Value> {
-        self.entries.borrow().all().cloned().collect()
+        self.entries.get().all().cloned().collect()
     }
 
     pub fn services(&self) -> Vec<Value> {
@@ -49,8 +43,8 @@ impl FakeConsul {
     /// Holds a blocking query until it is due. Any other call is due at once.
     pub async fn until_due(&self, call: &Call) {
         let Some(after) = call.query.get("index").and_then(|index| index.parse::<u64>().ok()) else { return };
-        let mut entries = self.entries.subscribe();
-        let _ = tokio::time::timeout(LONGEST_BLOCK, entries.wait_for(|entries| entries.index() > after)).await;
+        let has_changed = self.entries.until(|entries| (entries.index() > after).then_some(()));
+        let _ = tokio::time::timeout(LONGEST_BLOCK, has_changed).await;
     }
 
     pub fn answer(&self, call: &Call) -> Answer {
@@ -58,7 +52,7 @@ impl FakeConsul {
             Ok(body) => (StatusCode::OK, body.to_string()),
             Err(refusal) => refusal,
         };
-        Answer { status, index: self.entries.borrow().index(), body: body.into() }
+        Answer { status, index: self.entries.get().index(), body: body.into() }
     }
 
     fn route(&self, call: &Call) -> Outcome {
@@ -67,8 +61,8 @@ impl FakeConsul {
         let cas = call.query.get("cas").and_then(|index| index.parse().ok());
         let filter = call.query.get("filter").map(String::as_str);
         match (call.method.as_str(), &path[..]) {
-            ("GET", ["config", kind]) => Ok(self.entries.borrow().list(kind)),
-            ("GET", ["config", kind, name]) => self.entries.borrow().get(kind, name),
+            ("GET", ["config", kind]) => Ok(self.entries.get().list(kind)),
+            ("GET", ["config", kind, name]) => self.entries.get().get(kind, name),
             ("PUT", ["config"]) => self.change_entries(|entries| entries.put(body, cas)),
             ("DELETE", ["config", kind, name]) => self.change_entries(|entries| entries.delete(kind, name, cas)),
             ("GET", ["agent", "self"]) => Ok(description()),
@@ -86,10 +80,10 @@ impl FakeConsul {
     }
 
     fn change_entries(&self, change: impl FnOnce(&mut Entries) -> Outcome) -> Outcome {
-        let mut entries = self.entries.borrow().clone();
+        let mut entries = self.entries.get().clone();
         let answer = change(&mut entries)?;
-        if entries.index() != self.entries.borrow().index() {
-            self.entries.send_replace(entries);
+        if entries.index() != self.entries.get().index() {
+            self.entries.set(entries);
         }
         Ok(answer)
     }

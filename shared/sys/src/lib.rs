@@ -16,6 +16,7 @@ mod secrets;
 pub mod simulated_disk;
 pub mod sockets;
 pub mod text;
+mod watched;
 mod watcher;
 
 pub use failpoint::{failpoint, on_failpoint};
@@ -23,6 +24,7 @@ pub use flags::{LogArgs, boolean, listen_address, optional_path, period, span};
 pub use locks::{LockGuard, Locks};
 pub use process::{UsageError, run_until_signal, signal_when_orphaned, start_logging, stop_signal};
 pub use secrets::{Secrets, read_secret, secret_variable};
+pub use watched::Watched;
 pub use watcher::FileWatcher;
 
 /// Returns the SHA-256 of `bytes`, in hex.

@@ -1,5 +1,6 @@
 //! Two replicas of the writer keep two gateways that manage protocols, and one service's entries that rest on each other.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -18,6 +19,7 @@ const PROCESSES: [Process; 2] = [Process::new("ingress", "1"), Process::new("ing
 pub(super) struct Entries {
     stage: Stage,
     agent: Arc<Agent>,
+    has_had_a_loss: Cell<bool>,
 }
 
 impl Entries {
@@ -27,7 +29,7 @@ impl Entries {
             let all = BTreeMap::from_iter(consul.entries().iter().filter_map(key_and_serial));
             ledger.lock().show_only("", &all);
         });
-        Self { stage, agent }
+        Self { stage, agent, has_had_a_loss: false.into() }
     }
 
     fn delete_by_hand(&self, entry: &Value, why: &str) {
@@ -105,6 +107,7 @@ impl Scenario for Entries {
     }
 
     fn note_loss(&self, _: Loss) {
+        self.has_had_a_loss.set(true);
         self.stage.ledger.lock().forget_absent();
     }
 
@@ -117,6 +120,13 @@ impl Scenario for Entries {
                 self.delete_by_hand(&entry, "tidied:");
             }
         }
+    }
+
+    /// Where another entry shows a rewind, the writer leaves alone what a lost message may have deleted. And it does not
+    /// repeat a staged change that Consul has refused, as it may while a former leader still writes.
+    fn may_ask_again(&self, status: &Status) -> bool {
+        (status.is_rewound() && self.has_had_a_loss.get())
+            || status.hint.as_ref().is_some_and(|it| it.contains("--force"))
     }
 
     fn is_met(&self, key: &str, status: &Status, last: &Messages) -> bool {

@@ -138,6 +138,11 @@ pub(crate) trait Scenario {
     /// Does by hand what the manual's limits leave to an operator. `stream` is the id of the stream of desired messages.
     fn tidy_up(&self, _last: &Messages, _stream: u64) {}
 
+    /// Says whether this status may ask for a message again, although NATS has it.
+    fn may_ask_again(&self, _status: &Status) -> bool {
+        false
+    }
+
     fn note_status(&self, _status: &Status) {}
     /// Judges the status of the last message of `key`, and the world, once all should have come to rest.
     fn is_met(&self, key: &str, status: &Status, last: &Messages) -> bool;

@@ -113,10 +113,7 @@ impl Scenario for Nodes {
 
     /// This agent keeps no services across a restart.
     fn reboot(&self, node: &str) {
-        let mut services = self.agents[node].consul.services();
-        // They go one by one here, and an older one that outlasted a newer would look like a step back.
-        services.sort_by_key(|service| service["Port"].as_u64());
-        for service in services {
+        for service in self.agents[node].consul.services() {
             self.agents[node]
                 .meddle("PUT", &["agent", "service", "deregister", service["ID"].as_str().unwrap_or_default()]);
         }

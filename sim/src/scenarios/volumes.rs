@@ -12,7 +12,7 @@ use futures::channel::mpsc;
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use pillion_bus::fake::FakeClient;
-use pillion_fakes::fake_csi::{Abilities, Call, FakeCsi, Gate, Twist};
+use pillion_fakes::fake_csi::{Abilities, Call, FakeCsi, Gate, MadeVolume, Twist};
 use pillion_runtime::Runtime;
 use pillion_schemas::{Reason, State, Status};
 use serde_json::json;
@@ -44,6 +44,8 @@ struct Watch {
     /// These resources have been `ready` since their last tombstone, so a user may be relying on them.
     in_use: BTreeSet<String>,
     calls: u64,
+    /// The volume with this id has been destroyed.
+    destroyed: Option<String>,
     /// The controller's records have been lost or damaged in this run.
     has_lost_records: bool,
 }
@@ -75,7 +77,10 @@ impl Watch {
         trace.note(format_args!("plugin: {} {volume} {}{how}", call.name, call.node));
         let taken = match call.name {
             "unpublish" => claim_key(&call.node, volume),
-            "delete" => volume_key(volume),
+            "delete" => {
+                self.destroyed = Some(call.volume.clone());
+                volume_key(volume)
+            }
             // A stage leaves no mount here, so the node would take one that is left for gone.
             "unstage" if matches!(twist, Some(Twist::Answer(_))) => return Some(Twist::ActThenAnswer(Code::Internal)),
             _ => return twist,
@@ -222,6 +227,15 @@ impl Scenario for Volumes {
 
     fn note_loss(&self, loss: Loss) {
         self.watch.lock().has_lost_records |= loss != Loss::NodeRecord;
+    }
+
+    /// Records from before a destroy have the volume for made. It then stalls, and is not replaced with an empty one.
+    fn tidy_up(&self, last: &Messages, _: u64) {
+        let (watch, is_wanted) = (self.watch.lock(), last.get(&volume_key(MADE)).is_some_and(|it| it.spec.is_some()));
+        if let Some(id) = watch.destroyed.clone().filter(|_| watch.has_lost_records && is_wanted) {
+            let size = (last[&volume_key(MADE)].serial * MIB) as i64;
+            self.plugin.state().made.entry(id).or_insert(MadeVolume { size, usable: size, zone: None });
+        }
     }
 
     fn note_status(&self, status: &Status) {

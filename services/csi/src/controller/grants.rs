@@ -11,7 +11,7 @@ use pillion_csi_spec::controller_can::{LIST_VOLUMES_PUBLISHED_NODES, PUBLISH_UNP
 use pillion_schemas::kinds::claim::{ClaimSpec, ClaimStep, Want};
 use pillion_schemas::kinds::volume::AccessMode;
 use pillion_schemas::{Fault, Key, Reason};
-use tokio::sync::watch;
+use pillion_sys::Watched;
 
 use super::Controller;
 use super::listing::ListedAttachment;
@@ -33,7 +33,7 @@ struct GrantState {
 #[derive(Default)]
 pub(super) struct GrantGuard {
     /// Grants open once the nodes have had their chance to answer.
-    pub(super) is_open: watch::Sender<bool>,
+    pub(super) is_open: Watched<bool>,
     state: Mutex<GrantState>,
     /// The plugin last listed these attachments that no hold explains.
     attached: Mutex<Option<BTreeSet<ListedAttachment>>>,
@@ -42,12 +42,12 @@ pub(super) struct GrantGuard {
 
 impl GrantGuard {
     pub(super) fn reset(&self) {
-        self.is_open.send_replace(false);
+        self.is_open.set(false);
         (*self.state.lock(), *self.attached.lock()) = Default::default();
     }
 
     pub(super) async fn until_open(&self) -> Result<(), Fault> {
-        wait_for_roll_call(self.is_open.subscribe().wait_for(|is_open| *is_open)).await
+        wait_for_roll_call(self.is_open.until(|is_open| is_open.then_some(()))).await
     }
 }
 

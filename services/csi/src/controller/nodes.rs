@@ -1,6 +1,6 @@
 //! Tracks which nodes have been swept, and have reported, since the records were last loaded.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -36,13 +36,13 @@ struct Fleet {
     /// NATS is known to have been up since this time.
     connected_since: Instant,
     sweeps: HashMap<String, SweepState>,
-    reported: HashMap<String, LastReport>,
+    reported: BTreeMap<String, LastReport>,
 }
 
 impl Default for Fleet {
     fn default() -> Self {
         let began = Instant::now();
-        Self { began, known_up_to: 0, connected_since: began, sweeps: HashMap::new(), reported: HashMap::new() }
+        Self { began, known_up_to: 0, connected_since: began, sweeps: HashMap::new(), reported: BTreeMap::new() }
     }
 }
 

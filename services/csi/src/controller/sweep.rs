@@ -104,7 +104,7 @@ impl Controller {
         while self.nodes.nats_uptime() < grace() || self.nodes.is_greeting_anyone() {
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
-        self.grants.is_open.send_replace(true);
+        self.grants.is_open.set(true);
     }
 
     async fn greet_nodes(&self) -> Infallible {

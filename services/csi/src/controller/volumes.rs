@@ -52,6 +52,22 @@ fn result(spec: &VolumeSpec, record: Option<&VolumeRecord>) -> VolumeResult {
     }
 }
 
+/// Checks whether a spec with `external_id` names the very volume that is held.
+fn is_given_again(spec: &VolumeSpec, record: &VolumeRecord) -> bool {
+    record.provision.is_none()
+        && !record.nodes.is_empty()
+        && record.volume.is_same_volume(&VolumeSettings::of(spec, None))
+}
+
+/// Checks whether `next` names the volume of the record. One that was made keeps its id if its provision is lost.
+fn is_same_volume(current: &VolumeSpec, next: &VolumeSpec, record: &VolumeRecord) -> bool {
+    let mut settings = VolumeSettings::of(next, record.made());
+    if current.create.is_some() && next.create.is_some() {
+        settings.id.clone_from(&record.volume.id);
+    }
+    record.volume.is_same_volume(&settings)
+}
+
 /// Refuses what would change a volume that pillion has made into another.
 fn check_change(current: &VolumeSpec, next: &VolumeSpec, record: &VolumeRecord) -> Result<(), Invalid> {
     let (Some(order), Some(provision), Some(made)) = (Order::of(next), &record.provision, record.made()) else {
@@ -98,6 +114,8 @@ impl Volumes {
         let is_lost = record.is_some_and(|record| record.provision.is_none() && !record.nodes.is_empty())
             || self.controller.store.is_damaged(name);
         Ok(match (self.controller.volumes.intent(&goal.key), order) {
+            // Claims that hold the volume go on, and a deletion that waited for them would keep the new spec out for ever.
+            (Some(Want::Present(next)), _) if record.is_some_and(|record| is_given_again(&next, record)) => Wish::Use,
             (Some(Want::Present(_)), _) => Wish::TakeBack,
             (Some(Want::Gone(_)), Some(order)) if destroys && is_lost => Wish::Make(order),
             (Some(Want::Gone(_)), Some(order)) if destroys && !self.spares(&goal.key, record)? => Wish::Destroy(order),
@@ -231,7 +249,7 @@ impl Reconciler for Volumes {
     fn admit(&self, key: &Key, current: &VolumeSpec, next: &Change<VolumeSpec>) -> Result<(), Invalid> {
         let Ok(Some(record)) = self.controller.store.get(key.name.as_str()) else { return Ok(()) };
         let refused = match next {
-            Change::Apply(spec) if !record.volume.is_same_volume(&VolumeSettings::of(spec, record.made())) => {
+            Change::Apply(spec) if !is_same_volume(current, spec, &record) => {
                 check_change(current, spec, &record)?;
                 "`external_id`, `access_mode` and `attachment_mode` cannot change"
             }

@@ -58,7 +58,11 @@ impl Comparison<'_> {
             };
         }
         let attachment = record.as_mut().and_then(|record| record.nodes.get_mut(self.node));
-        match attachment.filter(|attachment| attachment.machine.is_same(self.machine)) {
+        match attachment {
+            // The old machine keeps its hold, but a claim is not ready on one that has nothing mounted.
+            Some(attachment) if !attachment.machine.is_same(self.machine) => {
+                attachment.claims.values_mut().filter(|_| self.is_current).for_each(|hold| hold.publish.doubt_up());
+            }
             Some(attachment) if attachment.machine.boot != self.machine.boot => {
                 attachment.machine.boot.clone_from(&self.machine.boot);
                 attachment.attach.doubt_up();
@@ -70,7 +74,9 @@ impl Comparison<'_> {
                 }
             }
             Some(attachment) if self.is_current || corrections.adopted => {
-                // A node that has lost its state directory learns of the attachment again from the calls.
+                // A node that has lost its state directory has a new id, by which it has to be known after a reboot. It
+                // learns of the attachment again from the calls.
+                attachment.machine.state_id = self.machine.state_id;
                 let report = self.report.filter(|report| report.view.attachment.id == attachment.id);
                 let is_lost = |path: &String| report.is_none_or(|report| report.lost.contains(path));
                 if attachment.staging_path.as_ref().is_some_and(is_lost) {

@@ -50,7 +50,7 @@ impl MachineId {
 pub(crate) struct Attachment {
     /// The id tells this attachment from earlier ones on the same node.
     pub(crate) id: u64,
-    /// The machine is the one that the first hold was taken on. Only its boot is ever updated.
+    /// The machine is the one that the first hold was taken on. Its ids are updated only one at a time.
     pub(crate) machine: MachineId,
     pub(crate) attaches: bool,
     pub(crate) attach_read_only: bool,

@@ -75,8 +75,11 @@ pub(crate) async fn serve(runtime: &Runtime, args: &NodeArgs, mut paths: PathArg
     let (identity, records) = (manager.cache("machine")?, Arc::new(manager.cache::<NodeRecord>("site")?));
     let in_a_record =
         || records.names().iter().find_map(|name| Some(records.get(name).ok()??.view?.attachment.machine.state_id));
-    let state_id = identity.get("id")?.or_else(in_a_record).unwrap_or_else(|| fastrand::u64(..));
+    let state_id =
+        identity.get("id")?.or(identity.get("copy")?).or_else(in_a_record).unwrap_or_else(|| fastrand::u64(..));
     identity.put("id", Some(&state_id)).await?;
+    // Without its id, a machine that has started again would be taken for a replacement. A full disk can do without the copy.
+    let _ = identity.put("copy", Some(&state_id)).await;
     let machine = MachineId { boot: boot.trim().into(), state_id, node_id: None };
 
     let prefixes = Arc::new(manager.cache("prefix")?);

@@ -69,7 +69,8 @@ impl Seen {
     /// Finds a mark of a message that is newer than the record. Acting on the record would undo what that message did.
     pub(crate) fn newer_message(&self) -> Option<Stamp> {
         let MessageMark { stream, stamp } = self.marks.message;
-        let marked = self.entries().filter(|entry| self.is_ours(entry)).filter_map(MessageMark::of);
+        // An entry with the resource's marks counts even if it is not on record, since `adopt` would write over it.
+        let marked = self.entries().filter(|entry| self.marks.are_on(entry)).filter_map(MessageMark::of);
         // A stream that seems to begin after the record's message is an earlier one, which was made under a fast clock.
         let is_comparable = |mark: &MessageMark| !(stream..mark.stream).contains(&stamp.generation);
         marked.filter(is_comparable).map(MessageMark::boundary).find(|shown| stamp.precedes(*shown))

@@ -18,7 +18,8 @@ use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::kinds::entry::EntryKind;
 use pillion_schemas::kinds::ingress::Ingress;
 use pillion_schemas::{Fault, Key, Kind, Reason, Severity, Stamp};
-use tokio::sync::{Notify, watch};
+use pillion_sys::Watched;
+use tokio::sync::Notify;
 
 use super::Writer;
 use super::read::empty_if_unsupported;
@@ -44,26 +45,26 @@ pub(super) struct StartupScan {
 /// The scan of this term, or why there is none yet.
 #[derive(Default)]
 pub(super) struct LatestScan {
-    result: watch::Sender<Option<Result<Arc<StartupScan>, Fault>>>,
+    result: Watched<Option<Result<Arc<StartupScan>, Fault>>>,
     wanted: Notify,
 }
 
 impl LatestScan {
     pub(super) fn clear(&self) {
-        self.result.send_replace(None);
+        self.result.set(None);
     }
 
     /// All who wait share one new try, so that no pass reports a fault that is over.
     pub(super) async fn get(&self) -> Result<Arc<StartupScan>, Fault> {
-        let mut result = self.result.subscribe();
-        let mut found = result.borrow_and_update().clone().filter(Result::is_ok);
+        let mut found = self.result.get().clone().filter(Result::is_ok);
         loop {
             if let Some(found) = found {
                 return found;
             }
+            let changed = self.result.changed();
             self.wanted.notify_one();
-            let _ = result.changed().await;
-            found = result.borrow_and_update().clone();
+            changed.await;
+            found = self.result.get().clone();
         }
     }
 }
@@ -74,7 +75,7 @@ impl Writer {
         loop {
             let result = self.scan_entries(bus, &recorded).await.map(Arc::new);
             let is_done = result.is_ok();
-            self.scan.result.send_replace(Some(result));
+            self.scan.result.set(Some(result));
             if is_done {
                 drop(recorded);
                 return std::future::pending().await;

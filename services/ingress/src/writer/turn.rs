@@ -10,6 +10,7 @@ use tokio::time::Instant;
 use super::Writer;
 use super::texts::Sources;
 use crate::change::{self, Change, Position};
+use crate::identity::Identity;
 use crate::order::{self, Decision, Graph, Obstacle, Progress, Verdict, Wait, Wish};
 use crate::plan::{Needs, Seen, Surroundings, Turn, lost_message};
 
@@ -55,7 +56,14 @@ impl Writer {
         if self.store.may_have_change() && !self.staged.is_running() {
             return Turn::Resume;
         }
-        if let Some(id) = graph.entries_of(key).iter().chain(seen.defaults.keys()).find(|id| graph.is_busy(id)) {
+        // An entry that a staged change has deleted comes back if that is undone, so it is not yet gone.
+        let old = Vec::from_iter(seen.goal.stale.iter().filter_map(|stale| match Identity::parse(key, stale) {
+            Identity::Entry(address) => Some(seen.implied.id(&address)),
+            Identity::Defaults(_) => None,
+        }));
+        if let Some(id) =
+            graph.entries_of(key).iter().chain(&old).chain(seen.defaults.keys()).find(|id| graph.is_busy(id))
+        {
             awaited.insert(id.clone());
             return Turn::Busy(busy(id));
         }

@@ -11,7 +11,8 @@ use futures::stream::FuturesUnordered;
 use pillion_consul::{Listing, PackedEntry, is_enterprise_only, is_unknown_kind};
 use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::{Fault, Severity};
-use tokio::sync::{Notify, watch};
+use pillion_sys::Watched;
+use tokio::sync::Notify;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
 use super::Cache;
@@ -56,13 +57,13 @@ pub(super) struct Query {
     /// Someone waits for a new list.
     wanted: Notify,
     /// When the last query that has ended began, and its fault.
-    outcome: watch::Sender<Option<(Instant, Result<(), Fault>)>>,
+    outcome: Watched<Option<(Instant, Result<(), Fault>)>>,
 }
 
 impl Query {
     /// Asks for a new list if the last will not do. All who wait at one time share it.
     fn outcome_for(&self, freshness: Freshness, asked: Instant) -> Option<Result<(), Fault>> {
-        match &*self.outcome.borrow() {
+        match &*self.outcome.get() {
             Some((_, Ok(()))) if freshness == Freshness::Followed => Some(Ok(())),
             Some((began, listed)) if *began >= asked => Some(listed.clone()),
             _ => {
@@ -73,12 +74,12 @@ impl Query {
     }
 
     async fn until_ended(&self, freshness: Freshness, asked: Instant) -> Result<(), Fault> {
-        let mut outcomes = self.outcome.subscribe();
         loop {
+            let changed = self.outcome.changed();
             if let Some(outcome) = self.outcome_for(freshness, asked) {
                 return outcome;
             }
-            let _ = outcomes.changed().await;
+            changed.await;
         }
     }
 }
@@ -227,7 +228,7 @@ impl<N: Fn(CacheEvent)> Follower<'_, N> {
                 Err(fault)
             }
         };
-        self.query.outcome.send_replace(Some((began, outcome)));
+        self.query.outcome.set(Some((began, outcome)));
         answer
     }
 
@@ -271,6 +272,8 @@ impl<N: Fn(CacheEvent)> Follower<'_, N> {
     }
 
     fn report_changes(&mut self) {
+        // They come in a hash map's order, which the simulation could not repeat.
+        self.changed.sort_unstable();
         for slot in std::mem::take(&mut self.changed) {
             let mut address = Address::parse(self.kind, &slot);
             address.tenancy.partition.clone_from(&self.scope.partition);

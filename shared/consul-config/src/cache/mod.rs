@@ -82,8 +82,9 @@ impl Cache {
     /// Finds the entries of a kind whose JSON has `text` in it.
     pub fn search(&self, kind: &str, scope: &Tenancy, text: &str) -> Vec<ConfigEntry> {
         self.with_table(kind, scope, |table| {
-            let entries = table.slots().filter_map(|slot| table.latest(slot));
-            entries.filter(|entry| entry.text().contains(text)).filter_map(|entry| entry.unpack(scope)).collect()
+            let entries = table.slots().filter_map(|slot| Some((slot, table.latest(slot)?)));
+            let found = BTreeMap::from_iter(entries.filter(|(_, entry)| entry.text().contains(text)));
+            found.into_values().filter_map(|entry| entry.unpack(scope)).collect()
         })
     }
 
