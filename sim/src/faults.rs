@@ -50,13 +50,20 @@ pub(crate) struct Faults {
     copies: Vec<Backup>,
     /// NATS's clock is this far behind the latest time that it has shown.
     clock_is_back_by: Duration,
-    /// NATS has lost messages since the faults were last healed.
+    round: Round,
+}
+
+/// What has happened since the faults were last healed.
+#[derive(Default)]
+struct Round {
     has_lost_messages: bool,
+    has_damaged_a_record: bool,
+    has_damaged_a_node: bool,
 }
 
 impl Faults {
     pub(crate) fn new(rng: Rng) -> Self {
-        Self { rng, copies: Vec::new(), clock_is_back_by: Duration::ZERO, has_lost_messages: false }
+        Self { rng, copies: Vec::new(), clock_is_back_by: Duration::ZERO, round: Round::default() }
     }
 
     fn pick<T: Clone>(&mut self, all: &[T]) -> T {
@@ -68,6 +75,7 @@ impl Faults {
         self.copies.push(site.server.backup());
         let index = self.rng.usize(..site.running.len());
         let (process, trace) = (site.scenario.processes()[index], site.stage.trace.clone());
+        let may_lose_both = site.scenario.may_lose_both_sides();
         match self.rng.u8(..10) {
             0..3 => {
                 let all =
@@ -75,7 +83,10 @@ impl Faults {
                 let fault = match self.pick(&all) {
                     // If both the sequence and the clock go back, nothing can put messages in order.
                     Rewind | LoseAllData if !self.clock_is_back_by.is_zero() => RestartNats,
-                    ClockBack if self.has_lost_messages => ClockAhead,
+                    Rewind | LoseAllData | DamageRecord if !may_lose_both && self.round.has_damaged_a_node => {
+                        RestartNats
+                    }
+                    ClockBack if self.round.has_lost_messages => ClockAhead,
                     // A jump ahead ends a lease early, and the two leaders would have only that clock to go by.
                     ClockAhead if !self.clock_is_back_by.is_zero() => RestartNats,
                     fault => fault,
@@ -85,7 +96,14 @@ impl Faults {
             }
             3 => site.scenario.strike(&mut self.rng),
             4 | 5 if process.is_on_a_node() => {
-                let fault = self.pick(&[FillStateDirectory, DamageStateFile, Reboot]);
+                let fault = match self.pick(&[FillStateDirectory, DamageStateFile, Reboot]) {
+                    DamageStateFile
+                        if !may_lose_both && (self.round.has_lost_messages || self.round.has_damaged_a_record) =>
+                    {
+                        Reboot
+                    }
+                    fault => fault,
+                };
                 trace.note(format_args!("FAULT {fault:?} {process}"));
                 self.strike_node(site, index, fault);
             }
@@ -142,6 +160,7 @@ impl Faults {
                 let bytes = self.flip_a_bit(&fs::read(&path).expect("a record can be read"));
                 fs::write(&path, bytes).expect("a record can be written");
                 site.stage.trace.note(format_args!("{} is damaged", path.file_name().unwrap_or_default().display()));
+                self.round.has_damaged_a_node = true;
                 site.scenario.note_loss(Loss::NodeRecord);
                 // A service reads its files only when it starts.
                 site.start_process(index);
@@ -170,7 +189,7 @@ impl Faults {
             OfNats::Rewind | OfNats::LoseAllData => {
                 let copies = std::mem::take(&mut self.copies);
                 let data = if matches!(fault, OfNats::Rewind) { self.pick(&copies) } else { Backup::default() };
-                self.has_lost_messages = true;
+                self.round.has_lost_messages = true;
                 site.scenario.note_loss(Loss::Messages);
                 self.restart_nats(site, data).await;
             }
@@ -180,10 +199,15 @@ impl Faults {
                 let Some(record) = self.rng.choice(records) else { return };
                 let Some(body) = record.body.filter(|body| !body.is_empty()) else { return };
                 site.stage.trace.note(format_args!("{} is damaged", record.key));
+                self.round.has_damaged_a_record = true;
                 site.scenario.note_loss(Loss::ClusterRecord);
                 site.server.damage(Stream::State, &record.key, self.flip_a_bit(&body).into());
             }
-            OfNats::ClockAhead => site.server.set_clock(site.server.now() + up_to_an_hour),
+            OfNats::ClockAhead => {
+                site.server.set_clock(site.server.now() + up_to_an_hour);
+                // A replica that starts now has not seen the lease that has just expired, and would lead beside its holder.
+                sleep(Duration::from_secs(3)).await;
+            }
             OfNats::ClockBack => {
                 self.clock_is_back_by += up_to_an_hour;
                 site.server.set_clock(site.server.now() - up_to_an_hour);
@@ -214,7 +238,7 @@ impl Faults {
         for process in site.scenario.processes() {
             simulated_disk::set_full(&site.stage.state_directory(*process), false);
         }
-        self.has_lost_messages = false;
+        self.round = Round::default();
         if !self.clock_is_back_by.is_zero() {
             site.server.set_clock(site.server.now() + std::mem::take(&mut self.clock_is_back_by));
             self.copies.clear();

@@ -97,12 +97,12 @@ mod tests {
 
     #[test]
     fn rollouts_break_no_invariant() {
-        holds(Rollouts, &[]);
+        holds(Rollouts, &[386, 1054, 2509]);
     }
 
     #[test]
     fn entries_break_no_invariant() {
-        holds(Entries, &[]);
+        holds(Entries, &[639, 770, 1262, 3116]);
     }
 
     #[test]
@@ -112,6 +112,6 @@ mod tests {
 
     #[test]
     fn volumes_break_no_invariant() {
-        holds(Volumes, &[]);
+        holds(Volumes, &[185, 441, 446, 576, 601, 2662]);
     }
 }

@@ -179,8 +179,14 @@ impl Lease {
             let mut observed = self.observed.lock();
             // The rival may not know yet that its lease is gone, and only it can write the records back.
             let known_to_nats = bucket.id..=bucket.last_sequence;
-            if observed.rival.take().is_some_and(|revision| !known_to_nats.contains(&revision)) {
-                observed.reserved_until = Some(Instant::now() + bucket.max_age);
+            let was_overdue = observed.unchanged_since.is_some_and(|(_, since)| since.elapsed() >= TERM);
+            match observed.rival.take() {
+                Some(revision) if !known_to_nats.contains(&revision) => {
+                    observed.reserved_until = Some(Instant::now() + bucket.max_age)
+                }
+                // NATS expires a lease early if its clock jumps ahead, and the rival's term has yet to run out.
+                Some(_) if !was_overdue => observed.reserved_until = Some(Instant::now() + TERM),
+                _ => {}
             }
             if stored.is_none() && observed.reserved_until.is_some_and(|end| Instant::now() < end) {
                 return Ok(Acquisition::Wait);

@@ -132,6 +132,10 @@ pub(crate) trait Scenario {
     fn strike(&self, rng: &mut Rng);
     fn reboot(&self, _node: &str) {}
     fn heal(&self);
+    /// Says whether a node's records and those in NATS may be lost together.
+    fn may_lose_both_sides(&self) -> bool {
+        true
+    }
     /// Relaxes the invariants as far as the manual's limits say that this loss requires.
     fn note_loss(&self, loss: Loss);
 

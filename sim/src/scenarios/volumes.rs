@@ -225,8 +225,18 @@ impl Scenario for Volumes {
         self.watch.lock().twists.clear();
     }
 
+    /// Only the mount table would then show who has a volume, and this plugin's links are not in it.
+    fn may_lose_both_sides(&self) -> bool {
+        false
+    }
+
     fn note_loss(&self, loss: Loss) {
-        self.watch.lock().has_lost_records |= loss != Loss::NodeRecord;
+        let mut watch = self.watch.lock();
+        watch.has_lost_records |= loss != Loss::NodeRecord;
+        // A copy from during a destroy finishes it, unless a node holds the volume.
+        if loss == Loss::Messages && NODES.iter().all(|node| !watch.in_use.contains(&claim_key(node, MADE))) {
+            watch.in_use.remove(&volume_key(MADE));
+        }
     }
 
     /// Records from before a destroy have the volume for made. It then stalls, and is not replaced with an empty one.

@@ -25,6 +25,7 @@ impl<R: Reconciler> Engine<R> {
         let (resources, id) = (&self.resources, &waker.id);
         // A name that is not valid has had nothing but rejections.
         let Ok(key) = id.parse::<Key>() else { return Ok(None) };
+        resources.drop_if_overtaken(id);
         let pending = resources.inbox.peek(id);
         let ends_rewind = pending.ends_rewind.is_some();
         let implicit = self.implicit_record(&key, MessageId::default());
@@ -38,9 +39,13 @@ impl<R: Reconciler> Engine<R> {
             },
         };
         let admit = |current: &_, next: &_| self.reconciler.admit(&key, current, next);
-        let floor = if start.is_none() { resources.horizon().rank } else { 0 };
+        let floor = match (&start, pending.latest()) {
+            (None, Some(message)) => resources.horizon().floor_for(message.stamp()),
+            _ => 0,
+        };
         let Some(mut record) = accept(start.or(implicit), pending, floor, admit) else { return Ok(None) };
-        if !R::FINISHES_DELETIONS {
+        let is_deletion_outdated = resources.watch.lock().outdated_deletions.remove(id);
+        if is_deletion_outdated || !R::FINISHES_DELETIONS {
             record.take_deletion_back();
         }
 

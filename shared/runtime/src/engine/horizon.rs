@@ -18,7 +18,14 @@ pub(super) struct Horizon {
     pub(super) read: Stamp,
     /// No record that is gone had a higher rank. A new one begins above it, so that a name's rank rises across a deletion.
     #[serde(default)]
-    pub(super) rank: u64,
+    rank: u64,
+}
+
+impl Horizon {
+    /// An earlier message only makes a damaged record anew, and must not come to outrank the marks of later ones.
+    pub(super) fn floor_for(&self, message: Stamp) -> u64 {
+        if message.stored_at >= self.read.stored_at { self.rank } else { 0 }
+    }
 }
 
 /// The horizon lies among the records, where permissions already allow it, under a name that no resource can have.

@@ -63,6 +63,8 @@ pub(super) struct WatchState {
     /// No status is written before the snapshot is whole, since the stream may give its generation out again.
     pub(super) is_caught_up: bool,
     pub(super) rewinds: BTreeMap<Arc<str>, Rewind>,
+    /// The world shows that each of these tombstones was finished, in a time that NATS has lost.
+    pub(super) outdated_deletions: BTreeSet<Arc<str>>,
 }
 
 impl WatchState {
@@ -183,6 +185,20 @@ impl<K: Kind> Resources<K> {
         }
     }
 
+    /// Drops a waiting message from before this watch began, if another replica has since put a newer one on record.
+    pub(super) fn drop_if_overtaken(&self, id: &Arc<str>) {
+        let Some(waiting) = self.inbox.latest(id) else { return };
+        let stream = self.watch.lock().stream;
+        let is_newer = |recorded: Stamp| waiting.stamp().precedes(recorded) && !stream.has_outlived(recorded);
+        if waiting.stamp().stored_at <= stream.end.stored_at
+            && self.summary(id).is_some_and(|record| is_newer(record.latest().stamp()))
+        {
+            let shown = self.rewind(id).filter(|_| self.inbox.ends_rewind(id).is_none()).map(|rewind| rewind.shown);
+            self.inbox.settle(id, waiting);
+            self.note_freshness(id, &Freshness::Behind, shown.unwrap_or(waiting));
+        }
+    }
+
     pub(super) fn rewind(&self, id: &str) -> Option<Rewind> {
         self.watch.lock().rewinds.get(id).copied()
     }
@@ -224,6 +240,12 @@ impl<K: Kind> Resources<K> {
     pub fn world_shows(&self, key: &Key, stamp: Stamp) -> Result<(), Fault> {
         let id: Arc<str> = key.to_string().into();
         let (record, waiting) = (self.summary(&id), self.inbox.latest(&id));
+        if record.as_ref().is_some_and(|record| record.waits_for_a_deletion_from_before(stamp)) {
+            self.watch.lock().outdated_deletions.insert(id.clone());
+            self.queue.wake(&id);
+            let fault = Fault::passing(Reason::Rewound, "NATS has brought back a deletion that was over");
+            return Err(fault.with_hint("The new spec is acted on next"));
+        }
         let status = if record.is_none() { self.status(&id) } else { None };
         let deleted = status.filter(|status| status.state == State::Deleted).map(|status| MessageId::of(&status));
         let known = [

@@ -103,7 +103,10 @@ impl<R: Reconciler> Engine<R> {
             Some(status) => (MessageId::of(&status), status.labels),
             None => Default::default(),
         };
-        let message = self.resources.inbox.latest(id).unwrap_or(answered);
+        let pending = self.resources.inbox.peek(id);
+        let message = pending.latest().unwrap_or(answered);
+        // A first status must have its labels too, since they tell whose resource it is.
+        let labels = pending.valid.map(|(_, desired)| desired.labels).filter(|own| !own.is_empty()).unwrap_or(labels);
         let accepted = Some((message, &labels, outcome));
         self.publish(id, StatusInput { id, accepted, rejected: None, new_life: false }).await.requeue
     }

@@ -179,6 +179,11 @@ impl<Spec> Record<Spec> {
         Some(Self { rank, author, rejected, ..Self::new(id, next.labels, Some(next.spec)) })
     }
 
+    /// Says whether a spec waits for a deletion that is older than this message, and so would undo what that has made.
+    pub(super) fn waits_for_a_deletion_from_before(&self, message: Stamp) -> bool {
+        self.lifecycle == Lifecycle::Deleted && self.next.is_some() && self.in_force().stamp().precedes(message)
+    }
+
     /// Puts a spec that waits for a deletion in force at once. What the old one held is still the resource's.
     pub(super) fn take_deletion_back(&mut self) {
         if let Some(next) = self.next.take_if(|_| self.lifecycle == Lifecycle::Deleted) {

@@ -99,6 +99,11 @@ impl Bucket {
             if !was_evicted {
                 self.leadership.doubt();
             }
+            // Another replica's record may be an older one, written back after a rewind. Only the stream can tell.
+            let may_be_ours = known.is_some_and(|row| row.in_doubt) && !self.is_suspect();
+            if self.stream == Stream::State && !was_evicted && !may_be_ours {
+                return Err(self.suspect());
+            }
             // A read that has not moved on is stale, and settles nothing.
             found.in_doubt = found.revision <= expected;
             rows.lock().set(key, found);

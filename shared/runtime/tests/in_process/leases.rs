@@ -75,3 +75,19 @@ fn a_replica_is_announced_as_a_standby_until_it_leads_and_has_looked() {
         assert_eq!(took.as_secs(), 5);
     });
 }
+
+#[test]
+fn a_lease_that_expires_early_is_not_taken_during_its_holders_term() {
+    run(async |h| {
+        let leader = h.start("a");
+        h.settle("desk", "red").await;
+        let _standby = h.start("b");
+        sleep(Duration::from_secs(10)).await;
+
+        leader.connection.link().is_half_open = true;
+        h.server.set_clock(h.server.now() + HOUR);
+        let jumped = Instant::now();
+        h.settle("desk", "blue").await;
+        assert!((3..6).contains(&jumped.elapsed().as_secs()), "{:?}", jumped.elapsed());
+    });
+}
