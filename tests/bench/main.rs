@@ -9,6 +9,7 @@ mod entries;
 mod failover;
 mod fake_nodes;
 mod fleet;
+mod heap;
 mod images;
 mod ingress;
 mod init;
@@ -19,6 +20,7 @@ mod relay;
 mod report;
 mod rollout;
 mod scale;
+mod stack;
 mod steady;
 mod usage;
 mod workloads;
@@ -40,8 +42,10 @@ type Benchmark = fn(&mut Report) -> LocalBoxFuture<'_, ()>;
 const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("latency", |report| Box::pin(latency::run(report))),
     ("scale", |report| Box::pin(scale::run(report))),
+    ("million", |report| Box::pin(scale::a_million(report))),
     ("idle", |report| Box::pin(steady::idle(report))),
     ("churn", |report| Box::pin(steady::churn(report))),
+    ("heap", |report| Box::pin(heap::run(report))),
     ("images", |report| Box::pin(images::run_all(report))),
     ("bootstrap", |report| Box::pin(bootstrap::beside_consul(report))),
     ("reasons", |report| Box::pin(bootstrap::reasons(report))),
@@ -55,6 +59,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("fleet", |report| Box::pin(fleet::run(report))),
     ("rollout", |report| Box::pin(rollout::run(report))),
     ("failover", |report| Box::pin(failover::run(report))),
+    ("busy", |report| Box::pin(failover::on_busy_cores(report))),
     ("limits", |report| Box::pin(limits::run(report))),
     ("nomad", |report| Box::pin(nomad::run(report))),
     ("workloads", |report| Box::pin(workloads::run(report))),
@@ -103,10 +108,10 @@ async fn main() -> ExitCode {
     ExitCode::FAILURE
 }
 
-/// Finds a program that `just build` made, or the benchmark itself.
+/// Finds a program that `just build` made, or one of the benchmarks' own.
 fn built(program: &str) -> PathBuf {
-    if program == "pillion-bench" {
-        return std::env::current_exe().unwrap();
+    if matches!(program, "pillion-bench" | "pillion-counted") {
+        return std::env::current_exe().unwrap().with_file_name(program);
     }
     PathBuf::from(std::env::var_os("PILLION_BENCH_PROGRAMS").expect("run this with `just bench`")).join(program)
 }

@@ -137,3 +137,7 @@ pub(crate) async fn run(report: &mut Report) {
     // A writer has one scope, and a real Consul takes ever longer over each write.
     compare(report, "ingress writer", &[ingress(1000).await, ingress(10_000).await], false);
 }
+
+pub(crate) async fn a_million(report: &mut Report) {
+    compare(report, "resolver", &[resolver(100_000).await, resolver(1_000_000).await], true);
+}

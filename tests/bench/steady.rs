@@ -2,13 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use pillion_local::{Port, Process};
-use pillion_tests::images::Image;
-use pillion_tests::{NomadAgent, NomadVersion, Registry, World, until};
 use serde_json::{Value, json};
 
+use crate::stack::{Programs, Stack, group, resources};
 use crate::usage::{anonymous_mib, cpu_seconds, resident_mib};
-use crate::{Report, launch, launch_as, launch_plugin, median, serving, timed};
+use crate::{Report, median, timed};
 
 const MOST_MIB: f64 = 12.0;
 /// Two resyncs.
@@ -17,90 +15,8 @@ const ROUND: Duration = Duration::from_secs(1);
 const ROUNDS_A_MINUTE: usize = 60;
 /// Of each kind but `workload`, in each round.
 const NAMES: usize = 5;
-const PIN: &str = "connect.sidecar_image";
-
-/// Fields are dropped in this order, so the directory goes last.
-struct Stack {
-    services: Vec<(&'static str, Process)>,
-    nomad: NomadAgent,
-    registry: Registry,
-    world: World,
-}
-
-/// A resource and two specs for it, each after those that it refers to.
-fn resources(name: &str) -> [(String, [Value; 2]); 5] {
-    let image = |version| json!({"versions": [version], "verify": "off"});
-    let sidecar = json!({"sidecar_service": {"check": {"ttl": "1h"}}});
-    let proxy = |port| json!({"services": [{"name": name, "port": port, "connect": sidecar}]});
-    let ingress = |port| json!({"entry": {"listeners": [{"port": port, "services": [{"name": name}]}]}});
-    let volume = |turn| json!({"external_id": name, "access_mode": "single-node-writer", "context": {"turn": turn}});
-    [
-        (format!("image.n1.{name}"), ["1.30.0", "1.31.0"].map(image)),
-        (format!("proxy.n1.{name}"), [80, 81].map(proxy)),
-        (format!("ingress.dc1.{name}"), [80, 81].map(ingress)),
-        (format!("volume.dir.{name}"), ["1", "2"].map(volume)),
-        (format!("claim.n1.dir.{name}"), ["published", "released"].map(|want| json!({"volume": name, "want": want}))),
-    ]
-}
-
-fn group(name: &str) -> (String, [Value; 2]) {
-    let spec = |time| {
-        let config = json!({"command": "sleep", "args": [time]});
-        let task = json!({"name": "app", "driver": "exec", "config": config, "kill_timeout": "0s"});
-        json!({"network": {"ports": {"web": {}}}, "services": [{"name": name, "port": "web"}], "tasks": [task]})
-    };
-    (format!("workload.n1.{name}"), ["1h", "2h"].map(spec))
-}
 
 impl Stack {
-    async fn start() -> Self {
-        let world = World::with_consul().await;
-        let registry = Registry::start(&world).await;
-        let mut nomad = NomadAgent::new(NomadVersion::Old, &world, "nomad").await;
-        let template = |name| format!("{}/{name}:v${{NOMAD_envoy_version}}", registry.host());
-        nomad.config["client"]["meta"] =
-            json!({PIN: template("envoy-0"), "connect.gateway_image": template("envoy-0")});
-        let platform = if cfg!(target_arch = "aarch64") { "linux/arm64" } else { "linux/amd64" };
-        for name in ["envoy-0", "envoy-1"] {
-            registry.push(&format!("{name}:v1.14.5"), &[Image::idler(platform)]).await;
-        }
-        nomad.start().await;
-        world.write("nomad.token", nomad.token_for(&world, "nomad --pin").await);
-        let (address, token) = (nomad.address().to_string(), world.path("nomad.token").display().to_string());
-
-        let (plugin, flag) = launch_plugin(&world);
-        let mut services = vec![("directory plugin", plugin)];
-        for (name, program, arguments) in [
-            ("resolver", "pillion-resolver", &["--plain-http", registry.host()][..]),
-            ("bootstrap runner", "pillion-bootstrap", &[]),
-            ("ingress writer", "pillion-ingress", &[]),
-            ("CSI controller", "pillion-csi", &["controller", "--plugin", &flag]),
-            ("CSI node", "pillion-csi", &["node", "--plugin", &flag]),
-            ("node agent", "pillion-node", &["--host-network", "default=127.0.0.1"]),
-            ("workload runner", "pillion-workload", &["--driver", "exec"]),
-        ] {
-            services.push((name, serving(&world, program, arguments).await));
-        }
-        let bridge = ["--pin", "--nomad-addr", &address, "--nomad-token-file", &token];
-        services.push(("Nomad bridge", launch(&world, "pillion-nomad", &bridge)));
-        let http = Port::reserve().unwrap().address().to_string();
-        services.push(("monitor", launch(&world, "pillion-monitor", &["--http", &http])));
-        services.push(("standby resolver", launch_as(&world, "standby", "pillion-resolver", &[])));
-
-        // One resource each, so that the code which does the work has been paged in.
-        for (key, [spec, _]) in resources("lasting").into_iter().chain([group("lasting-group")]) {
-            world.bus.apply_until(&key, &spec, "ready").await;
-        }
-        let stack = Self { services, nomad, registry, world };
-        stack.until_pinned("envoy-0").await;
-        stack
-    }
-
-    async fn until_pinned(&self, name: &str) {
-        let is_pinned = |image: &str| image.contains(name) && image.contains("@sha256:");
-        until("the pin", async || self.nomad.meta().await["Dynamic"][PIN].as_str().is_some_and(is_pinned)).await;
-    }
-
     /// Makes, changes and deletes them.
     async fn cycle(&self, resources: &[(String, [Value; 2])]) {
         for turn in 0..2 {
@@ -122,30 +38,16 @@ impl Stack {
         let group = [group(&format!("g{round}"))];
         futures::join!(futures::future::join_all(sets), self.cycle(&group), node);
         if round.is_multiple_of(10) {
-            let name = format!("envoy-{}", 1 - round / 10 % 2);
-            self.nomad
-                .set_meta(json!({PIN: format!("{}/{name}:v${{NOMAD_envoy_version}}", self.registry.host())}))
-                .await;
-            self.until_pinned(&name).await;
+            self.change_pin(round / 10).await;
         }
         if round.is_multiple_of(ROUNDS_A_MINUTE) {
             timed(&self.world, "pillion", &["gc", "--older-than", "0s"]);
         }
     }
-
-    async fn stop(self) {
-        for key in ["workload.n1.lasting-group", "claim.n1.dir.lasting"] {
-            self.world.bus.delete_and_wait(key).await;
-        }
-    }
-
-    fn each(&self, figure: fn(&Process) -> f64) -> Vec<f64> {
-        self.services.iter().map(|(_, process)| figure(process)).collect()
-    }
 }
 
 pub(crate) async fn idle(report: &mut Report) {
-    let stack = Stack::start().await;
+    let stack = Stack::start(Programs::Shipped).await;
     let before = stack.each(cpu_seconds);
     tokio::time::sleep(IDLE).await;
     for ((name, process), before) in stack.services.iter().zip(before) {
@@ -158,7 +60,7 @@ pub(crate) async fn idle(report: &mut Report) {
 
 pub(crate) async fn churn(report: &mut Report) {
     let minutes: f64 = std::env::var("PILLION_CHURN_MINUTES").map_or(20.0, |minutes| minutes.parse().unwrap());
-    let (stack, began) = (Stack::start().await, Instant::now());
+    let (stack, began) = (Stack::start(Programs::Shipped).await, Instant::now());
     let (mut samples, mut pace) = (Vec::new(), tokio::time::interval(ROUND));
     pace.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
     while began.elapsed().as_secs_f64() < minutes * 60.0 {
