@@ -67,6 +67,10 @@ chaos FAULTS="528" SEED="1": (images "chaos")
 simulate *FLAGS:
     cargo run --profile sim -p pillion-sim -- "$@"
 
+# Plant ten bugs in a copy of the code, and have the simulation find each
+plant-bugs:
+    sim/plant-bugs
+
 # Save what a release stores into tests/fixtures, by running its programs; it needs root
 fixtures COMMIT:
     old=$(tests/build-release {{ quote(COMMIT) }}); PILLION_OLD_PROGRAM=$old PILLION_RELEASE=$(git rev-parse --short=7 {{ quote(COMMIT + "^{commit}") }}) cargo test --workspace --test e2e -- --ignored upgrade::fixtures::make
@@ -137,7 +141,7 @@ stack *ARGUMENTS:
     @cargo build --quiet -p pillion-stack
     @$([[ $EUID == 0 ]] || echo sudo --preserve-env --set-home) env "PATH=$PATH" {{ target }}/debug/pillion-stack "$@"
 
-# Run the benchmarks, or some of: latency, scale, idle, churn, images, bootstrap, reasons, run, relays, init, csi, claims, ingress, entries, fleet, rollout, failover, limits, nomad, workloads
+# Run the benchmarks, or some of: latency, scale, million, idle, churn, heap, images, bootstrap, reasons, run, relays, init, csi, claims, ingress, entries, fleet, rollout, failover, busy, limits, nomad, workloads
 bench *NAMES: build
     cargo build --profile bench-driver -p pillion-tests --bins
     PILLION_BENCH_PROGRAMS={{ target }}/{{ triple }}/dist {{ target }}/bench-driver/pillion-bench {{ NAMES }}
