@@ -28,8 +28,8 @@ impl From<&Dns> for ResolvConf {
 /// This holds the host's resolv.conf, and the one behind it if that names a stub.
 #[derive(Default, PartialEq)]
 pub(crate) struct HostDns {
-    own: String,
-    upstream: String,
+    pub(crate) own: String,
+    pub(crate) upstream: String,
 }
 
 impl HostDns {

@@ -8,6 +8,7 @@ mod children;
 mod dns;
 mod drivers;
 mod faults;
+pub mod fuzzing;
 mod gc;
 mod group;
 mod logs;

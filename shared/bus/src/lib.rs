@@ -32,3 +32,9 @@ pub use rpc::{Call, Calls, PROBE};
 pub use session::Session;
 pub use stream::{Incarnation, Stored, Stream};
 pub use transport::{Announcement, Consumer, Event, Transport, Watch, Write};
+
+/// These parsers are public only for `fuzz/`.
+pub mod fuzzing {
+    pub use crate::nats::frame::Frame;
+    pub use crate::nats::watch::Position;
+}

@@ -54,7 +54,7 @@ pub fn no_leader(at: &str, body: &str) -> Option<Fault> {
 }
 
 /// `needs` is all that the call is known to take. Consul names the first permission that is lacking, or none.
-pub(crate) fn denial(words: &str, has_token: bool, needs: &[Permission], tenancy: &Tenancy) -> Fault {
+pub fn denial(words: &str, has_token: bool, needs: &[Permission], tenancy: &Tenancy) -> Fault {
     if has_token && words.contains("ACL not found") {
         return Fault::stalled(
             Reason::TokenNotFound,
@@ -75,7 +75,7 @@ pub(crate) fn denial(words: &str, has_token: bool, needs: &[Permission], tenancy
 }
 
 /// Explains any status but 403, which is a [`denial`].
-pub(crate) fn refusal(at: &str, status: StatusCode, body: &str) -> Fault {
+pub fn refusal(at: &str, status: StatusCode, body: &str) -> Fault {
     let words = without_rpc_prefix(body);
     let says = |text| words.contains(text);
     if let Some(fault) = no_leader(at, body) {

@@ -34,3 +34,8 @@ pub use pillion_http::redacted;
 pub use pillion_tls::{Certificate, Identity};
 pub use services::{Health, RegisterError};
 pub use settings::{ConsulArgs, Endpoint, TenancyArgs, tenancy_name};
+
+/// These parsers are public only for `fuzz/`.
+pub mod fuzzing {
+    pub use crate::diagnosis::{denial, refusal};
+}

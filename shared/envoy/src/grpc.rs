@@ -84,10 +84,10 @@ pub(crate) fn frame_of(encoded: &[u8]) -> Bytes {
 
 /// Cuts the bytes of a stream into its messages.
 #[derive(Default)]
-pub(crate) struct Frames(BytesMut);
+pub struct Frames(BytesMut);
 
 impl Frames {
-    pub(crate) fn push(&mut self, data: &[u8]) {
+    pub fn push(&mut self, data: &[u8]) {
         self.0.extend_from_slice(data);
     }
 
@@ -97,7 +97,7 @@ impl Frames {
     }
 
     /// Takes the first message out, once all of it is there.
-    pub(crate) fn next_message(&mut self) -> Option<Bytes> {
+    pub fn next_message(&mut self) -> Option<Bytes> {
         let end = FRAME_HEADER + self.0.get(1..FRAME_HEADER)?.get_u32() as usize;
         if self.0.len() < end {
             return None;

@@ -17,3 +17,10 @@ pub mod relay;
 pub use admin::Admin;
 pub use connector::{XdsConnection, XdsConnector};
 pub use probe::{ProbeDepth, ProbedProxy, XdsResources};
+
+/// These parsers are public only for `fuzz/`.
+pub mod fuzzing {
+    pub use crate::grpc::Frames;
+    pub use crate::probe::stream::acknowledge;
+    pub use crate::relay::resync::Resync;
+}

@@ -17,7 +17,7 @@ const BASE64: GeneralPurpose = GeneralPurpose::new(
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub(crate) struct DockerConfig {
+pub struct DockerConfig {
     auths: BTreeMap<String, AuthEntry>,
     credhelpers: BTreeMap<String, String>,
     credsstore: String,
@@ -33,7 +33,7 @@ struct AuthEntry {
 }
 
 impl DockerConfig {
-    pub(crate) fn parse(text: &str) -> Result<Self, String> {
+    pub fn parse(text: &str) -> Result<Self, String> {
         if text.trim().is_empty() {
             return Ok(Self::default());
         }
@@ -44,14 +44,14 @@ impl DockerConfig {
     }
 
     /// Returns the name of the credential helper for the image, if there is one.
-    pub(crate) fn helper(&self, image: &Reference) -> Option<&str> {
+    pub fn helper(&self, image: &Reference) -> Option<&str> {
         let own = self.credhelpers.iter().find(|(key, _)| fit(key, image).is_some());
         let name = own.map_or(&self.credsstore, |(_, name)| name);
         (!name.is_empty()).then_some(name)
     }
 
     /// Returns the credentials that the file itself holds for the image. The key with the longest path wins.
-    pub(crate) fn stored(&self, image: &Reference) -> Result<Option<Credentials>, String> {
+    pub fn stored(&self, image: &Reference) -> Result<Option<Credentials>, String> {
         let filled = self.auths.iter().filter(|(_, entry)| entry.holds_a_login());
         let fitting = filled.filter_map(|(key, entry)| Some((fit(key, image)?, entry)));
         let Some((_, entry)) = fitting.max_by_key(|(fit, _)| *fit) else { return Ok(None) };

@@ -28,8 +28,10 @@ pub use verdict::{Error, Finding, Unknown, Verdict};
 /// These parsers are public only for `fuzz/`.
 pub mod fuzzing {
     pub use crate::challenge::Challenge;
+    pub use crate::docker_config::DockerConfig;
     pub use crate::layer::{Listing, MAX_WEIGHT, list};
     pub use crate::manifest::{Configuration, Descriptor, ImagePlatform, Manifest, RunConfig, describe_platforms};
     pub use crate::programs::{Judge, judge_entry_point, judge_envoy};
+    pub use crate::refusal::explanation;
     pub use crate::rootfs::{Rootfs, Undecided};
 }

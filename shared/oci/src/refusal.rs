@@ -63,7 +63,7 @@ pub(crate) fn describe(
 }
 
 /// Returns the explanation in a refusal's body, as one short line that holds none of the secrets.
-pub(crate) fn explanation(body: &[u8], secrets: &[SecretString]) -> Option<String> {
+pub fn explanation(body: &[u8], secrets: &[SecretString]) -> Option<String> {
     let text = match serde_json::from_slice(body) {
         Ok(json) => words_in(&json),
         // A page of HTML or XML is mostly markup, and JSON that was cut short is no better.

@@ -6,6 +6,7 @@ mod arguments;
 mod definitions;
 mod deregister;
 mod flags;
+mod fuzzing;
 mod gateway;
 mod install;
 mod job;

@@ -2,6 +2,8 @@
 
 mod translate;
 
+use std::collections::BTreeSet;
+
 use pillion_bus::Bus;
 use pillion_consul::{ConfigEntry, Consul};
 use pillion_consul_config::defaults::SERVICE_DEFAULTS;
@@ -15,6 +17,9 @@ use serde_json::Value;
 
 use crate::order::Facts;
 use crate::preview::{Request, TIMEOUT, address};
+
+/// This is public only for `fuzz/`.
+pub use translate::translate;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Migration {
@@ -36,12 +41,16 @@ pub async fn plan(consul: &Consul, primary: &Segment, name: &str) -> Result<Opti
         return Ok(None);
     };
     let mut behind: Vec<ConfigEntry> = Vec::new();
-    let facts = Facts::of(&EntryId::of(gateway), gateway);
-    for service in std::collections::BTreeSet::from_iter(facts.links()).into_iter().filter(|id| !id.is_wildcard()) {
+    for service in links(gateway).into_iter().filter(|id| !id.is_wildcard()) {
         let address = service.address();
         for kind in [SERVICE_DEFAULTS, EntryKind::Router.name(), EntryKind::Resolver.name()] {
             behind.extend(consul.within(&address.tenancy).config_entry(primary.as_str(), kind, &address.name).await?.0);
         }
     }
-    Ok(Some(translate::translate(primary, gateway, behind)))
+    Ok(Some(translate(primary, gateway, behind)))
+}
+
+/// Lists the entries that `entry` refers to. This is public only for `fuzz/`.
+pub fn links(entry: &ConfigEntry) -> BTreeSet<EntryId> {
+    Facts::of(&EntryId::of(entry), entry).links().into_iter().cloned().collect()
 }

@@ -17,7 +17,7 @@ use crate::export::{self, resource_for};
 const TENANCY: [&str; 2] = ["Namespace", "Partition"];
 
 /// `behind` has the service-defaults, the routers and the resolvers of the gateway's services.
-pub(super) fn translate(datacenter: &Segment, gateway: &ConfigEntry, behind: Vec<ConfigEntry>) -> Migration {
+pub fn translate(datacenter: &Segment, gateway: &ConfigEntry, behind: Vec<ConfigEntry>) -> Migration {
     let mut rest = essentials(gateway);
     let tenancy = take_all(&mut rest, &TENANCY);
     let mut translator = Translator { datacenter, name: &gateway.name, tenancy, migration: Migration::default() };

@@ -18,7 +18,7 @@ use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use docker::DockerDriver;
-pub(crate) use output::{DockerOutput, ExecOutput};
+pub(crate) use output::{DockerOutput, ExecOutput, unix_seconds};
 pub(crate) use preflight::{Preflight, PreflightResults};
 pub use shim::run_as_shim;
 

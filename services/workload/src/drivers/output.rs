@@ -130,7 +130,7 @@ impl DockerOutput {
     }
 }
 
-fn unix_seconds(time: &str) -> Option<i32> {
+pub(crate) fn unix_seconds(time: &str) -> Option<i32> {
     humantime::parse_rfc3339(time).ok()?.duration_since(UNIX_EPOCH).ok()?.as_secs().try_into().ok()
 }
 

@@ -5,7 +5,7 @@ use std::io;
 use async_nats::{HeaderMap, HeaderName, HeaderValue, Message, ServerInfo};
 use bytes::BytesMut;
 
-pub(super) enum Frame {
+pub enum Frame {
     Info(Box<ServerInfo>),
     /// A message keeps those of its headers that can be read.
     Message {
@@ -19,7 +19,7 @@ pub(super) enum Frame {
 
 impl Frame {
     /// Takes the first frame, if all of it is there.
-    pub(super) fn take(buffer: &mut BytesMut) -> io::Result<Option<Self>> {
+    pub fn take(buffer: &mut BytesMut) -> io::Result<Option<Self>> {
         let Some(start) = buffer.windows(2).position(|pair| pair == b"\r\n").map(|end| end + 2) else {
             return Ok(None);
         };

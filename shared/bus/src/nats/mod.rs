@@ -1,11 +1,11 @@
 //! The [`Transport`] that talks to a NATS server.
 
 mod account;
-mod frame;
+pub(crate) mod frame;
 mod keys;
 mod lenient;
 mod setup;
-mod watch;
+pub(crate) mod watch;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;

@@ -215,7 +215,7 @@ impl PushConsumer {
 
 /// What a delivery's reply subject says about it.
 #[derive(Debug, PartialEq)]
-struct Position {
+pub struct Position {
     stream: u64,
     consumer: u64,
     nanoseconds: u64,
@@ -223,7 +223,7 @@ struct Position {
 }
 
 impl Position {
-    fn parse(reply: &str) -> Option<Self> {
+    pub fn parse(reply: &str) -> Option<Self> {
         reply.strip_prefix("$JS.ACK.")?;
         // The long form has a domain and an account before the stream's name.
         let before = if reply.bytes().filter(|byte| *byte == b'.').count() == 8 { 5 } else { 7 };

@@ -1,7 +1,7 @@
 //! Opens a proxy's xDS stream as Envoy would, to learn whether Consul will serve it, and explains why not.
 
 mod resources;
-mod stream;
+pub(crate) mod stream;
 mod trial;
 
 use std::time::Duration;

@@ -20,7 +20,7 @@ pub(super) fn subscription(xds: Xds, node: &Node, resource_type: ResourceType) -
 }
 
 /// Takes the resources of one response out of `awaited`, and builds the request that acknowledges the response.
-fn acknowledge(xds: Xds, response: Bytes, awaited: &mut XdsResources) -> Result<Bytes, DecodeError> {
+pub fn acknowledge(xds: Xds, response: Bytes, awaited: &mut XdsResources) -> Result<Bytes, DecodeError> {
     if xds == Xds::V2 {
         let DiscoveryResponse { version_info, resources, type_url, nonce } = Message::decode(response)?;
         for resource in &resources {

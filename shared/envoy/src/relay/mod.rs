@@ -9,7 +9,7 @@ mod call;
 mod method;
 mod pipe;
 mod report;
-mod resync;
+pub(crate) mod resync;
 mod server;
 mod upstream;
 

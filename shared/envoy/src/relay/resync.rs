@@ -11,11 +11,11 @@ use crate::proto::DeltaDiscoveryRequest;
 
 /// Rewrites the requests of a delta stream, so that Envoy claims to have no resource in its current version.
 #[derive(Default)]
-pub(super) struct Resync(Frames);
+pub struct Resync(Frames);
 
 impl Resync {
     /// Returns the requests that `data` completes, or `None` if one is longer than `limit`.
-    pub(super) fn rewrite(&mut self, data: &[u8], limit: usize) -> Option<Bytes> {
+    pub fn rewrite(&mut self, data: &[u8], limit: usize) -> Option<Bytes> {
         self.0.push(data);
         let requests = std::iter::from_fn(|| self.0.next_message());
         let rewritten = Vec::from_iter(requests.map(|request| frame_of(&outdate(&request)))).concat();
