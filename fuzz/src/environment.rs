@@ -1,4 +1,4 @@
-//! Fuzzes what comes from Consul and from the kernel.
+//! Fuzzes what comes from Consul, from the kernel, from CNI plugins and from Docker.
 
 use std::os::unix::ffi::OsStrExt;
 use std::time::{Duration, UNIX_EPOCH};
@@ -8,6 +8,7 @@ use pillion_node::HostNetwork;
 use pillion_schemas::kinds::proxy::Xds;
 use pillion_sys::mounts;
 use pillion_tls::Certificate;
+use pillion_workload::fuzzing as runner;
 use serde_json::json;
 
 use crate::assertions::assert_one_line;
@@ -39,4 +40,15 @@ pub(crate) fn host(bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes);
     pillion_sys::network::default_interface_in(&text, "");
     let _ = text.parse::<HostNetwork>();
+}
+
+/// The input is a CNI plugin's result, the host's resolv.conf, or the time before a line of a task's output.
+pub(crate) fn workload(bytes: &[u8]) {
+    let (text, result) = (String::from_utf8_lossy(bytes), serde_json::from_slice(bytes).unwrap_or_default());
+    assert!(!runner::address(&result).is_ok_and(|address| address.is_loopback()));
+    // No word may add a line of its own.
+    for line in runner::resolv_conf(&text, &result).lines() {
+        assert!(["nameserver ", "search ", "options "].iter().any(|keyword| line.starts_with(keyword)), "{line:?}");
+    }
+    runner::output_time(&text);
 }

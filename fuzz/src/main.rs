@@ -3,7 +3,7 @@
 
 use std::sync::LazyLock;
 
-static TARGET: LazyLock<fn(&[u8])> =
+static TARGET: LazyLock<pillion_fuzz::Target> =
     LazyLock::new(|| pillion_fuzz::target(&std::env::var("FUZZ_TARGET").unwrap_or_default()));
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| TARGET(bytes));

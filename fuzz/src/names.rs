@@ -3,11 +3,14 @@
 use std::fmt::{Debug, Display};
 use std::str::FromStr;
 
+use clap::Parser;
+use pillion_client::LabelSelector;
 use pillion_oci::fuzzing::Challenge;
 use pillion_schemas::kinds::image::{Template, Version};
 use pillion_schemas::kinds::proxy::{Bind, XdsAddress};
+use pillion_schemas::kinds::rollout::Batch;
 use pillion_schemas::kinds::workload::{Label, Mode, PortRef, Span};
-use pillion_schemas::kinds::{ConsulName, Digest, Platform, Reference};
+use pillion_schemas::kinds::{ConsulName, Digest, Platform, Reference, Size, TenancyName};
 use pillion_schemas::{Invalid, Key, SecretName, Timestamp, decode, text};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -25,6 +28,7 @@ pub(crate) fn name(bytes: &[u8]) {
         printed::<Reference>(&Reference { digest, ..image }.to_string()).unwrap();
     }
     let fields = [
+        field::<Batch>,
         field::<Bind>,
         field::<ConsulName>,
         field::<Digest>,
@@ -33,14 +37,17 @@ pub(crate) fn name(bytes: &[u8]) {
         field::<Platform>,
         field::<PortRef>,
         field::<SecretName>,
+        field::<Size>,
         field::<Span>,
         field::<Template>,
+        field::<TenancyName>,
         field::<Timestamp>,
         field::<Version>,
         field::<XdsAddress>,
     ];
     fields.iter().for_each(|check| check(text));
     challenge(text);
+    selector(text);
     assert_eq!(text::fill_in(text, |_| None), text);
     assert_one_line(text::quote(text));
 }
@@ -51,6 +58,19 @@ fn challenge(text: &str) {
     if text.bytes().all(|byte| matches!(byte, b' '..=b'~') && !matches!(byte, b'"' | b'\\')) {
         let parsed = Challenge::parse(&format!(r#"Bearer scope="{text}", realm="{text}",service="{text}""#));
         assert_eq!(parsed, Some(Challenge::Bearer { realm: text.into(), service: Some(text.into()) }));
+    }
+}
+
+/// A selector that is accepted never selects everything.
+fn selector(text: &str) {
+    #[derive(Parser)]
+    struct CommandLine {
+        #[command(flatten)]
+        labels: LabelSelector,
+    }
+    if let Ok(CommandLine { labels }) = CommandLine::try_parse_from(["get", &format!("--selector={text}")]) {
+        assert!(!labels.matches(&Default::default()));
+        assert_one_line(labels);
     }
 }
 
