@@ -1,6 +1,6 @@
 //! The resource that a rollout keeps on each node, and the variables in it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -13,6 +13,10 @@ use crate::{Invalid, Key, Name, Segment, decode};
 
 const NAME: &str = "node.name";
 const META: &str = "node.meta.";
+/// The spec is searched once for each key of meta that it uses.
+const MOST_KEYS: usize = 64;
+/// The spec is checked again for each field that is left to the nodes.
+const MOST_LEFT_TO_NODES: usize = 64;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -26,7 +30,7 @@ pub struct Template {
 /// A template that is ready to be filled in for many nodes.
 pub struct Renderer {
     json: String,
-    variables: Vec<String>,
+    variables: BTreeSet<String>,
 }
 
 impl Renderer {
@@ -74,18 +78,25 @@ impl Template {
                 unknown.push(format!("${{{META}{key}}}"));
             }
         }
+        Invalid::unless(unknown.len() <= MOST_KEYS, || {
+            format!("it uses {} keys of a node's meta, over the limit of {MOST_KEYS}", unknown.len())
+        })
+        .map_err(|e| e.within("spec"))?;
         // A field that refuses the stand-in is left to each node's service. The rest must still be checked, since an
         // inline secret would otherwise be accepted.
         let (key, mut checked) = (self.key_on(&"node".parse()?), self.clone());
-        loop {
+        for _ in 0..=MOST_LEFT_TO_NODES {
             let spec = checked.renderer().render(key.scope.as_str(), &meta).map_err(Invalid::new)?;
             let message = decode::tree(format!(r#"{{"spec":{spec}}}"#).as_bytes())?;
             let Err(invalid) = (kind.validate)(&key, &message) else { return Ok(()) };
             let is_misspelt = invalid.to_string().contains("unknown field");
-            if is_misspelt || !remove_field(&mut checked.spec, "spec", &fold_key(invalid.path()), &unknown) {
+            let path = fold_key(invalid.path());
+            if is_misspelt || !remove_field(&mut checked.spec, path.trim_start_matches("spec"), &unknown) {
                 return Err(invalid);
             }
         }
+        let problem = format!("over {MOST_LEFT_TO_NODES} fields can be checked only with a node's meta; use fewer");
+        Err(Invalid::new(problem).within("spec"))
     }
 
     /// Refuses what looks like one of our variables and is none. It would stay in the spec as it is typed.
@@ -108,28 +119,29 @@ fn after_each_opening(json: &str) -> impl Iterator<Item = &str> {
     json.split("${").skip(1).filter_map(|rest| rest.split('"').next())
 }
 
-/// Removes the field at the folded path `wanted`, if its text or one of its list has any of `variables`.
-fn remove_field(fields: &mut Map<String, Value>, path: &str, wanted: &str, variables: &[String]) -> bool {
+/// Removes the field at the folded `path`, such as `.a[0].b`, if its text or one of its list has any of `variables`.
+fn remove_field(fields: &mut Map<String, Value>, path: &str, variables: &[String]) -> bool {
     let has_variable =
         |value: &Value| value.as_str().is_some_and(|text| variables.iter().any(|one| text.contains(one)));
+    let path_below = |name: &str| path.strip_prefix('.')?.strip_prefix(&fold_key(name));
     let is_it = |name: &str, value: &Value| {
-        let own = format!("{path}.{}", fold_key(name));
         let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
-        (wanted == own || wanted.starts_with(&(own + "["))) && items.iter().any(has_variable)
+        path_below(name).is_some_and(|rest| rest.is_empty() || rest.starts_with('[')) && items.iter().any(has_variable)
     };
     if let Some(name) = fields.iter().find(|(name, value)| is_it(name, value)).map(|(name, _)| name.clone()) {
         return fields.remove(&name).is_some();
     }
     fields.iter_mut().any(|(name, value)| {
-        let own = format!("{path}.{}", fold_key(name));
-        let within = |value: &mut Value, path: &str| {
-            value.as_object_mut().is_some_and(|inner| remove_field(inner, path, wanted, variables))
-        };
-        match value {
-            Value::Array(items) => items.iter_mut().enumerate().any(|(at, item)| within(item, &format!("{own}[{at}]"))),
-            _ => within(value, &own),
-        }
+        let found = path_below(name).and_then(|rest| block_at(value, rest));
+        found.is_some_and(|(block, rest)| remove_field(block, rest, variables))
     })
+}
+
+/// Gives the block that `value` is, or that it lists at the index with which `path` starts, and the rest of `path`.
+fn block_at<'a>(value: &'a mut Value, path: &'a str) -> Option<(&'a mut Map<String, Value>, &'a str)> {
+    let Value::Array(items) = value else { return Some((value.as_object_mut()?, path)) };
+    let (index, rest) = path.strip_prefix('[')?.split_once(']')?;
+    Some((items.get_mut(index.parse::<usize>().ok()?)?.as_object_mut()?, rest))
 }
 
 #[cfg(test)]
@@ -173,5 +185,22 @@ mod tests {
         ] {
             assert!(problem(kind, spec.clone()).is_some_and(|problem| problem.contains(words)), "{spec}");
         }
+    }
+
+    #[test]
+    fn only_so_much_can_be_left_to_the_nodes() {
+        let check = |kind, spec| template(kind, spec).check(&BTreeMap::new()).map_err(|e| e.to_string());
+        let keys = |count| {
+            let tags = Value::from_iter((0..count).map(|key| format!("${{node.meta.k{key}}}")));
+            check("proxy", json!({"services": [{"name": "a", "tags": tags}]}))
+        };
+        assert_eq!(keys(64), Ok(()));
+        assert_eq!(keys(65).unwrap_err(), "spec: it uses 65 keys of a node's meta, over the limit of 64");
+        let fields = |count| {
+            let service = |at| json!({"name": format!("s{at}"), "port": "${node.meta.prefix}80"});
+            check("proxy", json!({"services": Value::from_iter((0..count).map(service))}))
+        };
+        assert_eq!(fields(64), Ok(()));
+        assert!(fields(65).unwrap_err().starts_with("spec: over 64 fields"));
     }
 }
