@@ -162,9 +162,9 @@ impl Entry {
                 Invalid::unless(ports.insert(listener.port), || format!("port {} has two listeners", listener.port));
             unique.and_then(|()| listener.check(tls)).map_err(|e| e.within(format_args!("Listeners[{index}]")))?;
         }
-        let mut protocols = BTreeMap::new();
+        let (mut protocols, tenancy) = (BTreeMap::new(), Tenancy::of(&self.rest));
         for (listener, route) in self.routes() {
-            let service = Tenancy::of(&route.rest).or(&Tenancy::of(&self.rest)).qualify(route.name.as_str());
+            let service = Tenancy::of(&route.rest).or(&tenancy).qualify(route.name.as_str());
             let first = *protocols.entry(fold_name(&service)).or_insert(listener.protocol);
             let problem = || {
                 format!(
@@ -242,4 +242,18 @@ fn check_host(host: &str, tls: bool) -> Result<(), Invalid> {
     Invalid::unless(!host.strip_prefix("*.").unwrap_or(host).contains('*'), || {
         format!("in the host {}, `*` can only be the whole first label", quote(host))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn many_services_beside_many_fields_are_checked_quickly() {
+        let route = Route { name: "a".parse().unwrap(), hosts: Vec::new(), rest: Rest::new() };
+        let listener = Listener { port: 1, protocol: Protocol::Http, services: vec![route; 20_000], rest: Rest::new() };
+        let rest = (0..20_000).map(|key| (key.to_string(), 1.into())).collect();
+        // To search the fields for each service would take minutes.
+        assert_eq!(Entry { listeners: vec![listener], rest, ..Entry::default() }.check(), Ok(()));
+    }
 }

@@ -36,19 +36,16 @@ pub fn overlap(a: SocketAddr, b: SocketAddr) -> bool {
     a.port() == b.port() && a.port() != 0 && (a.ip() == b.ip() || covers(a.ip(), b.ip()) || covers(b.ip(), a.ip()))
 }
 
-/// The error names the first port that two of them share.
+/// The error names the lowest port that two of them share.
 pub fn check_listeners(all: &[Listener]) -> Result<(), String> {
-    let mut by_port = Vec::from_iter(all);
-    by_port.sort_by_key(|listener| listener.address.port());
-    for same_port in by_port.chunk_by(|a, b| a.address.port() == b.address.port()) {
-        for (index, first) in same_port.iter().enumerate() {
-            if let Some(second) = same_port[index + 1..].iter().find(|other| overlap(first.address, other.address)) {
-                let port = first.address.port();
-                return Err(format!("{} and {} would both listen on port {port}", first.purpose, second.purpose));
-            }
-        }
-    }
-    Ok(())
+    // An address that covers others sorts just before them, so it is enough to compare neighbours.
+    let mut order = Vec::from_iter(0..all.len());
+    order.sort_by_key(|at| (all[*at].address.port(), all[*at].address.ip()));
+    let Some(pair) = order.windows(2).find(|pair| overlap(all[pair[0]].address, all[pair[1]].address)) else {
+        return Ok(());
+    };
+    let (first, second) = (&all[pair[0].min(pair[1])], &all[pair[0].max(pair[1])]);
+    Err(format!("{} and {} would both listen on port {}", first.purpose, second.purpose, first.address.port()))
 }
 
 /// Consul reads these keys weakly, so a number may be in quotes.
@@ -165,5 +162,14 @@ mod tests {
         let gateway = json!({"name": "edge", "kind": "ingress-gateway", "port": 19000});
         assert_eq!(verdict(gateway.clone(), &[8080]), Ok(()));
         assert!(verdict(gateway, &[8080, 19000]).unwrap_err().ends_with("port 19000"));
+    }
+
+    #[test]
+    fn an_overlap_is_found_among_very_many_addresses_with_one_port() {
+        let mut all = Vec::from_iter((1..100_000).map(|ip| Listener::new("one", (Ipv4Addr::from(ip), 80).into())));
+        all.push(Listener::new("all of IPv6", "[::]:80".parse().unwrap()));
+        assert_eq!(check_listeners(&all), Ok(()));
+        all.push(Listener::new("all of IPv4", "0.0.0.0:80".parse().unwrap()));
+        assert_eq!(check_listeners(&all).unwrap_err(), "one and all of IPv4 would both listen on port 80");
     }
 }
