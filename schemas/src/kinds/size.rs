@@ -19,7 +19,9 @@ impl TryFrom<Value> for Size {
 
     /// A bare number is refused, since whoever writes `10` hardly means bytes.
     fn try_from(value: Value) -> Result<Self, Invalid> {
-        let text = value.as_str().map(str::trim).filter(|text| text.ends_with(char::is_alphabetic));
+        // An error may repeat the text.
+        let is_plain = |text: &&str| text.len() <= 64 && !text.contains(char::is_control);
+        let text = value.as_str().map(str::trim).filter(is_plain).filter(|text| text.ends_with(char::is_alphabetic));
         let bytes = text.and_then(|text| i64::try_from(parse_size::parse_size(text).ok()?).ok());
         text.filter(|_| bytes.is_some()).map_or(Ok(()), check_unambiguous)?;
         let size = bytes.filter(|bytes| *bytes > 0).map(Self);
@@ -89,6 +91,13 @@ mod tests {
         }
         for refused in [json!(10), json!("10"), json!("0GB"), json!("-1GB"), json!("9EiB"), json!("ten")] {
             assert_eq!(read(refused), None);
+        }
+    }
+
+    #[test]
+    fn an_error_is_one_short_line() {
+        for text in ["1\nG".into(), "0".repeat(1000) + "1G"] {
+            assert!(Size::try_from(json!(text)).unwrap_err().to_string().starts_with("expected a size"));
         }
     }
 }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use base64::alphabet;
 use base64::engine::{DecodePaddingMode, Engine, GeneralPurpose, GeneralPurposeConfig};
 use pillion_schemas::kinds::Reference;
+use pillion_schemas::text::quote;
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -38,8 +39,9 @@ impl DockerConfig {
             return Ok(Self::default());
         }
         let json = serde_json::from_str(text).map_err(|error| format!("it is not JSON (line {})", error.line()))?;
-        let config: Option<Self> = serde_path_to_error::deserialize(as_go_reads(json))
-            .map_err(|error| format!("it is not Docker's JSON (`{}` has the wrong type)", error.path()))?;
+        let config: Option<Self> = serde_path_to_error::deserialize(as_go_reads(json)).map_err(|error| {
+            format!("it is not Docker's JSON ({} has the wrong type)", quote(&error.path().to_string()))
+        })?;
         Ok(config.unwrap_or_default())
     }
 
@@ -136,6 +138,7 @@ mod tests {
             error(r#"{"auths": {"hub.test": "sesame"}}"#),
             "it is not Docker's JSON (`auths.hub.test` has the wrong type)"
         );
+        assert_eq!(error(r#"{"auths": {"a\nb": 1}}"#), r"it is not Docker's JSON (`auths.a\nb` has the wrong type)");
         for text in
             [r#"{"auths": {"hub.test": {"auth": "ops:sesame"}}}"#, r#"{"auths": {"hub.test": {"auth": "b3Bz"}}}"#]
         {

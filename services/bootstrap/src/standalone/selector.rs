@@ -3,7 +3,7 @@
 use pillion_consul::{Consul, Permission, denied};
 use pillion_schemas::kinds::ConsulName;
 use pillion_schemas::kinds::proxy::{ProxySpec, Registration, Service};
-use pillion_schemas::text::quote;
+use pillion_schemas::text::{LINE_LIMIT, one_line, quote};
 use pillion_schemas::{Fault, Reason};
 
 use super::flags::JobFlags;
@@ -55,7 +55,8 @@ impl JobFlags {
             (Some(kind), ..) => ProxySelector::Gateway(kind),
             (_, Some(id), _) => ProxySelector::SidecarOf(id.to_string()),
             _ if spec.proxy_id.is_none() && in_files.len() > 1 => {
-                return Err(format!("set --proxy-id to say which proxy gets the bootstrap: {}", in_files.join(", ")));
+                let ids = one_line(&in_files.join(", "), LINE_LIMIT);
+                return Err(format!("set --proxy-id to say which proxy gets the bootstrap: {ids}"));
             }
             _ => match spec.bootstrapped() {
                 Some(id) => ProxySelector::Id(id),

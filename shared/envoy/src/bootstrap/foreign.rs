@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
+use pillion_schemas::decode;
 use pillion_schemas::kinds::fold_key;
 use pillion_schemas::kinds::proxy::XdsAddress;
 use pillion_schemas::text::quote;
@@ -28,17 +29,18 @@ impl ForeignBootstrap {
     pub fn split(mut document: Value, socket: &str) -> Result<Self, String> {
         let service = find(&mut document, &["dynamic_resources", "ads_config", "grpc_services"]);
         let service = service.ok_or("it has no `dynamic_resources.ads_config.grpc_services`")?;
-        let name = find(service, &["envoy_grpc", "cluster_name"]).cloned();
+        let name = find(service, &["envoy_grpc", "cluster_name"]).and_then(|name| name.as_str().map(String::from));
         let name = name.ok_or("its `ads_config` has no `envoy_grpc.cluster_name`")?;
         let token = take_token(service);
 
         let clusters = find(&mut document, &["static_resources", "clusters"]).and_then(Value::as_array_mut);
         let cluster = clusters.into_iter().flatten().find(|cluster| cluster["name"] == name);
-        let cluster = cluster.ok_or_else(|| format!("it has no static cluster {name}"))?;
+        let cluster = cluster.ok_or_else(|| format!("it has no static cluster {}", quote(&name)))?;
         let mut files = Vec::new();
         let tls = take_tls(cluster, &mut files)?;
         let address = replace_address(cluster, socket, tls.is_some());
-        let address = address.ok_or_else(|| format!("the cluster {name} has no IP address and port, and no pipe"))?;
+        let address =
+            address.ok_or_else(|| format!("the cluster {} has no IP address and port, and no pipe", quote(&name)))?;
         Ok(Self { document, token, target: Target { address, tls }, files })
     }
 }
@@ -72,7 +74,9 @@ fn replace_address(cluster: &mut Value, socket: &str, tls: bool) -> Option<XdsAd
         return Some(XdsAddress::Unix(path.into()));
     }
     let ip = find(&mut old, &["socket_address", "address"])?.as_str()?.parse().ok()?;
-    let port = find(&mut old, &["socket_address", "port_value"])?.as_u64()?.try_into().ok()?;
+    let port = find(&mut old, &["socket_address", "port_value"])?;
+    // Protobuf's JSON takes a number in quotes too.
+    let port = decode::typed(port).ok()?;
     Some(XdsAddress::Tcp { address: SocketAddr::new(ip, port), tls })
 }
 
@@ -155,5 +159,20 @@ mod tests {
         let tls = tls(json!({"trusted_ca": {"inline_string": CA}, "verify_certificate_hash": ["00"]}));
         let split = ForeignBootstrap::split(bootstrap(json!({"hosts": [pipe("a")], "tls_context": tls})), "b");
         assert!(split.err().unwrap().contains("`verify_certificate_hash`"));
+    }
+
+    #[test]
+    fn a_port_may_be_in_quotes() {
+        let address = json!({"socket_address": {"address": "192.0.2.1", "port_value": "8502"}});
+        let split = ForeignBootstrap::split(bootstrap(json!({"hosts": [address]})), "b").unwrap();
+        assert_eq!(split.target.address, XdsAddress::Tcp { address: "192.0.2.1:8502".parse().unwrap(), tls: false });
+    }
+
+    #[test]
+    fn an_error_does_not_repeat_a_long_name() {
+        let mut document = bootstrap(json!({}));
+        document["dynamic_resources"]["ads_config"]["grpc_services"]["envoy_grpc"]["cluster_name"] =
+            "a".repeat(999).into();
+        assert!(ForeignBootstrap::split(document, "b").err().unwrap().len() < 200);
     }
 }
