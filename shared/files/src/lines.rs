@@ -24,7 +24,8 @@ pub(crate) fn find(text: &str, document: usize, path: &str) -> Option<u64> {
     let top = documents.get(document)?;
     let (mut line, mut outline) = (top.referenced.line(), &top.value);
     for step in steps {
-        let Some(child) = outline.0.iter().find(|child| fold_key(&child.name) == fold_key(step)) else { break };
+        let wanted = fold_key(step);
+        let Some(child) = outline.0.iter().find(|child| fold_key(&child.name) == wanted) else { break };
         (line, outline) = (child.line, &child.inner);
     }
     Some(lines_before + line)
@@ -90,5 +91,20 @@ impl<'de> Visitor<'de> for Outline {
             self.0.push(Child { name: key.value, line: key.referenced.line(), inner });
         }
         Ok(self)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_key_is_found_among_many() {
+        // To fold the long key once for each of the others would take minutes.
+        let long = "z".repeat(400_000);
+        let fields = |format: fn(usize) -> String| String::from_iter((0..20_000).map(format));
+        let hcl = format!("{}{long} = 1", fields(|key| format!("k{key} = 1\n")));
+        let yaml = format!("{}? {long}\n: 1", fields(|key| format!("k{key}: 1\n")));
+        assert_eq!([hcl, yaml].map(|text| find(&text, 0, &long)), [Some(20_001); 2]);
     }
 }

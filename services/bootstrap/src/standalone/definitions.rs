@@ -92,9 +92,11 @@ impl Definitions {
                 pass_over(file, key).map_err(|e| e.within(key))?;
                 continue;
             }
+            // Each service keeps a copy, and a key may have any number of underscores.
+            let key = key.replace('_', "");
             let services = match value {
                 Value::Array(services) => (0..).map(|index| format!("{key}[{index}]")).zip(services).collect(),
-                service => vec![(key.clone(), service)],
+                service => vec![(key, service)],
             };
             for (path, service) in services {
                 self.add_service(service.clone()).map_err(|e| e.within(&path))?;
@@ -213,4 +215,15 @@ fn put_check_first(body: &mut Value) {
     }
     let inner = fields.iter_mut().filter(|(key, _)| matches!(fold_key(key).as_str(), "connect" | "sidecarservice"));
     inner.for_each(|(_, inner)| put_check_first(inner));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_spelling_of_a_key_is_not_kept_for_each_service() {
+        let text = format!(r#"{{"services{}": [{{"name": "a"}}]}}"#, "_".repeat(1000));
+        assert_eq!(Definitions::load(&[], Some(&text)).ok().unwrap().origins[0].path, "services[0]");
+    }
 }

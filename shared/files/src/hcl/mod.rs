@@ -71,7 +71,8 @@ pub(crate) fn line_of<'a>(text: &str, path: impl Iterator<Item = &'a str>) -> Op
             (Ok(index), Shape::List(items)) => items.get(index).into_iter().collect(),
             (Ok(index), _) => found.get(index).copied().into_iter().collect(),
             (_, Shape::Block(fields)) => {
-                fields.iter().filter(|(key, _)| fold_key(key) == fold_key(step)).map(|(_, node)| node).collect()
+                let wanted = fold_key(step);
+                fields.iter().filter(|(key, _)| fold_key(key) == wanted).map(|(_, node)| node).collect()
             }
             _ => Vec::new(),
         };
