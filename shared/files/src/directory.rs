@@ -51,18 +51,51 @@ fn visible_children(directory: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(all.iter().map(fs::DirEntry::path).collect())
 }
 
-fn matches(glob: &str, text: &str) -> bool {
-    let tails = |end: usize| (0..=end).filter_map(|at| text.get(at..));
-    if let Some(rest) = glob.strip_prefix("**") {
-        return tails(text.len()).any(|tail| matches(rest, tail))
-            || rest.strip_prefix('/').is_some_and(|rest| matches(rest, text));
-    }
-    let (mut glob, mut rest) = (glob.chars(), text.chars());
-    match (glob.next(), rest.next()) {
-        (Some('*'), _) => tails(text.find('/').unwrap_or(text.len())).any(|tail| matches(glob.as_str(), tail)),
-        (Some(wanted), Some(given)) => {
-            (wanted == given || (wanted == '?' && given != '/')) && matches(glob.as_str(), rest.as_str())
+/// Follows every way of matching at once. To try them in turn takes exponential time in the number of stars.
+fn matches(mut glob: &str, text: &str) -> bool {
+    let text = Vec::from_iter(text.chars());
+    // For each length, this says whether the glob so far matches that much of the text.
+    let mut reached = vec![false; text.len() + 1];
+    reached[0] = true;
+    while let Some(wanted) = glob.chars().next() {
+        let part = ["**/", "**"].into_iter().find(|part| glob.starts_with(part)).unwrap_or(&glob[..wanted.len_utf8()]);
+        let mut next = if wanted == '*' { reached.clone() } else { vec![false; reached.len()] };
+        let mut has_begun = false;
+        for (at, given) in text.iter().copied().enumerate() {
+            has_begun |= reached[at];
+            next[at + 1] |= match part {
+                "**/" => has_begun && given == '/',
+                "**" => has_begun,
+                "*" => next[at] && given != '/',
+                "?" => reached[at] && given != '/',
+                _ => reached[at] && given == wanted,
+            };
         }
-        (wanted, given) => wanted == given,
+        (glob, reached) = (&glob[part.len()..], next);
+    }
+    reached[text.len()]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_two_stars_cross_a_slash() {
+        for (glob, good, bad) in [
+            ("*.y?l", "é.yml", "a/b.yml"),
+            ("a?b", "a-b", "a/b"),
+            ("jobs/**/*.hcl", "jobs/a.hcl", "jobs.hcl"),
+            ("jobs/**/a", "jobs/b/c/a", "jobs/ba"),
+            ("a**b", "a/c/b", "a/c/"),
+            ("", "", "a"),
+        ] {
+            assert!(matches(glob, good) && !matches(glob, bad), "{glob}");
+        }
+    }
+
+    #[test]
+    fn many_stars_take_no_longer_than_other_characters() {
+        assert!(!matches(&("*a".repeat(40) + "b"), &"a".repeat(200)));
     }
 }
