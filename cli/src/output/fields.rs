@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use pillion_consul_config::Difference;
+use pillion_consul_config::fields::path_to;
 use serde_json::Value;
 
 pub(crate) fn differences(before: &Value, after: &Value) -> Vec<Difference> {
@@ -19,8 +20,7 @@ fn walk(all: &mut Vec<Difference>, path: &str, before: &Value, after: &Value) {
             let keys: BTreeSet<_> =
                 [before, after].into_iter().filter_map(Value::as_object).flat_map(|map| map.keys()).collect();
             for key in keys {
-                let path = if path.is_empty() { key.clone() } else { format!("{path}.{key}") };
-                walk(all, &path, &before[key], &after[key]);
+                walk(all, &path_to(path, key), &before[key], &after[key]);
             }
         }
         (Value::Array(old), Value::Array(new)) => {

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::address::DEFAULT_TENANCY;
-use crate::fields::Fields;
+use crate::fields::{Fields, path_to};
 use crate::marks::compared_meta;
 use crate::shape::{Form, normalize};
 
@@ -70,8 +70,7 @@ fn add_differences(path: &str, stored: [&Value; 2], wanted: &Value, all: &mut Ve
         keys.sort();
         keys.dedup();
         for key in keys {
-            let path = if path.is_empty() { key.clone() } else { format!("{path}.{key}") };
-            add_differences(&path, stored.map(|side| &side[key]), &wanted[key], all);
+            add_differences(&path_to(path, key), stored.map(|side| &side[key]), &wanted[key], all);
         }
     } else if has_parts && sides.clone().all(Value::is_array) {
         for at in 0..sides.filter_map(Value::as_array).map(Vec::len).max().unwrap_or(0) {
@@ -174,5 +173,11 @@ mod tests {
         let subsets = |subsets| json!({"Subsets": subsets});
         assert_eq!(paths_in("service-resolver", subsets(json!({})), subsets(json!({"v1": {}}))), ["Subsets.v1"]);
         assert_eq!(paths_in("proxy-defaults", json!({"Config": {"a": 0}}), json!({})), ["Config.a"]);
+    }
+
+    #[test]
+    fn a_long_key_is_not_repeated_whole_for_each_value_below_it() {
+        let paths = paths(json!({}), json!({"é".repeat(100_000): {"a": [1, 2]}}));
+        assert_eq!(paths, [0, 1].map(|at| format!("{}...[{at}]", "é".repeat(256))));
     }
 }

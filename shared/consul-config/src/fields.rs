@@ -15,6 +15,19 @@ pub fn text<'a>(block: &'a Value, key: &str) -> &'a str {
     block[key].as_str().unwrap_or_default()
 }
 
+/// A path is copied for each value below it, so it is cut after this many bytes. No secret's path is longer.
+const LONGEST_PATH: usize = 512;
+
+/// Gives the path of the field `key` in the block at `path`.
+pub fn path_to(path: &str, key: &str) -> String {
+    let mut joined = if path.is_empty() { key.into() } else { format!("{path}.{key}") };
+    if joined.len() > LONGEST_PATH {
+        joined.truncate(joined.floor_char_boundary(LONGEST_PATH));
+        joined.push_str("...");
+    }
+    joined
+}
+
 /// One level of the path to a value.
 #[derive(Clone, Copy)]
 pub enum PathPart<'a> {

@@ -8,7 +8,7 @@ use pillion_schemas::kinds::entry::{EntryKind, holds_private_key};
 use serde_json::Value;
 
 use crate::Difference;
-use crate::fields::Fields;
+use crate::fields::{Fields, path_to};
 use crate::marks::secret_fields;
 use crate::shape::respell_path;
 
@@ -36,9 +36,9 @@ pub fn insert(entry: &mut ConfigEntry, path: &str, secret: &str) {
 pub fn remove(entry: &mut ConfigEntry) -> Vec<String> {
     fn visit(block: &mut Fields, above: &str, named: &[String], taken: &mut Vec<String>) {
         block.retain(|key, value| {
-            let path = format!("{above}{key}");
+            let path = path_to(above, key);
             if let Some(inner) = value.as_object_mut() {
-                visit(inner, &format!("{path}."), named, taken);
+                visit(inner, &path, named, taken);
                 return true;
             }
             let is_secret = named.contains(&path) || holds_private_key(&value.to_string());
