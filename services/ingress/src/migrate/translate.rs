@@ -1,6 +1,8 @@
 //! From an ingress gateway to an API gateway and routes. Each field is taken out as it is translated, and whatever is
 //! left over is a gap, so that even a field which pillion does not know is never dropped in silence.
 
+use std::collections::BTreeSet;
+
 use pillion_consul::ConfigEntry;
 use pillion_consul_config::defaults::SERVICE_DEFAULTS;
 use pillion_consul_config::fields::{Fields, items};
@@ -221,10 +223,10 @@ impl Translator<'_> {
 
 /// Consul adds the listener's port to each host by itself, and Envoy refuses a host that it gets twice.
 fn hosts(service: &Fields, port: u64) -> Vec<String> {
-    let mut hosts = Vec::from_iter(items(service.get("Hosts")).filter_map(Value::as_str).map(String::from));
-    let all = hosts.clone();
-    hosts.retain(|host| !host.strip_suffix(&format!(":{port}")).is_some_and(|bare| all.iter().any(|one| one == bare)));
-    hosts
+    let hosts = || items(service.get("Hosts")).filter_map(Value::as_str);
+    let (all, suffix) = (BTreeSet::from_iter(hosts()), format!(":{port}"));
+    let is_repeat = |host: &str| host.strip_suffix(&suffix).is_some_and(|bare| all.contains(bare));
+    hosts().filter(|host| !is_repeat(host)).map(String::from).collect()
 }
 
 /// A wildcard can only be a whole listener's, so every other host has to be within it.
@@ -232,4 +234,16 @@ fn listener_hostname(hosts: &[String]) -> Option<&str> {
     let wildcard = hosts.iter().find(|host| host.starts_with("*."))?;
     let is_within = |host: &String| host == wildcard || (!host.starts_with('*') && host.ends_with(&wildcard[1..]));
     hosts.iter().all(is_within).then_some(wildcard)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_host_that_is_repeated_with_its_port_is_dropped_even_among_very_many() {
+        let all = (0..50_000).map(|host| format!("{host}:80")).chain(["7".into()]);
+        let kept = hosts(&block(Some(json!({"Hosts": Value::from_iter(all)}))), 80);
+        assert!(kept.len() == 50_000 && !kept.contains(&"7:80".into()));
+    }
 }

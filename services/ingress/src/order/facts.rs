@@ -180,6 +180,11 @@ fn defaults(top: &Value) -> Defaults {
     }
 }
 
+/// A subset's, a protocol's or a listener's name is copied for each item of a list, so only so much of it is kept.
+fn short(name: &str) -> String {
+    name[..name.floor_char_boundary(512)].into()
+}
+
 fn digest_of(value: &Value) -> u64 {
     digest(value.to_string().as_bytes())
 }
@@ -211,7 +216,7 @@ impl Names {
     fn target(&self, block: &Value) -> Target {
         Target {
             service: self.id(SERVICE_DEFAULTS, block, block["Service"].as_str().unwrap_or(&self.0.name)),
-            subset: text(block, "ServiceSubset").into(),
+            subset: short(text(block, "ServiceSubset")),
             datacenter: text(block, "Datacenter").into(),
             is_in_peer: block.get("Peer").is_some(),
         }
@@ -227,17 +232,23 @@ impl Names {
         let mut failover = Vec::new();
         for (subset, block) in pairs("Failover") {
             let datacenters = items(block.get("Datacenters")).filter_map(Value::as_str);
-            let mut targets =
-                Vec::from_iter(datacenters.map(|one| Target { datacenter: one.into(), ..self.target(block) }));
+            let own = self.target(block);
+            let in_datacenter = |datacenter: &str| Target {
+                service: own.service.clone(),
+                subset: own.subset.clone(),
+                datacenter: datacenter.into(),
+                is_in_peer: own.is_in_peer,
+            };
+            let mut targets = Vec::from_iter(datacenters.map(in_datacenter));
             targets.extend(items(block.get("Targets")).map(|target| self.target(target)));
             if targets.is_empty() {
-                targets.push(self.target(block));
+                targets.push(own);
             }
-            failover.extend(targets.into_iter().map(|target| (subset.clone(), target)));
+            failover.extend(targets.into_iter().map(|target| (short(subset), target)));
         }
         Resolver {
-            subsets: pairs("Subsets").map(|(name, _)| name.clone()).collect(),
-            default_subset: text(top, "DefaultSubset").into(),
+            subsets: pairs("Subsets").map(|(name, _)| short(name)).collect(),
+            default_subset: short(text(top, "DefaultSubset")),
             redirect: top.get("Redirect").map(|redirect| self.target(redirect)),
             failover,
             sameness_groups: self.sameness_groups(pairs("Failover").map(|(_, block)| block).chain(top.get("Redirect"))),
@@ -266,13 +277,13 @@ impl Names {
 
     fn behind(&self, listener: &Value) -> Vec<(EntryId, String)> {
         let protocol = listener["Protocol"].as_str().unwrap_or(TCP);
-        items(listener.get("Services")).map(|service| (self.service(service), protocol.into())).collect()
+        items(listener.get("Services")).map(|service| (self.service(service), short(protocol))).collect()
     }
 
     fn listener(&self, block: &Value) -> Listener {
         let certificates = items(block["TLS"].get("Certificates"));
         Listener {
-            name: text(block, "Name").into(),
+            name: short(text(block, "Name")),
             protocol: text(block, "Protocol").into(),
             hostname: text(block, "Hostname").into(),
             certificates: certificates.map(|one| self.reference(one, EntryKind::InlineCertificate)).collect(),
@@ -281,12 +292,12 @@ impl Names {
 
     fn bound(&self, listener: &Value) -> Vec<(EntryId, String)> {
         let routes = items(listener.get("Routes"));
-        routes.map(|route| (self.reference(route, EntryKind::HttpRoute), text(listener, "Name").into())).collect()
+        routes.map(|route| (self.reference(route, EntryKind::HttpRoute), short(text(listener, "Name")))).collect()
     }
 
     fn route(&self, top: &Value) -> Route {
         let services = items(top.get("Rules")).chain([top]).flat_map(|block| items(block.get("Services")));
-        let parent = |one: &Value| (self.reference(one, EntryKind::ApiGateway), text(one, "SectionName").into());
+        let parent = |one: &Value| (self.reference(one, EntryKind::ApiGateway), short(text(one, "SectionName")));
         let shared = items(top.get("Rules")).filter(|rule| items(rule.get("Services")).count() > 1);
         Route {
             services: services.map(|service| self.service(service)).collect(),
@@ -294,5 +305,21 @@ impl Names {
             parents: items(top.get("Parents")).map(parent).collect(),
             hostnames: items(top.get("Hostnames")).filter_map(Value::as_str).map(Into::into).collect(),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_name_is_not_copied_whole_for_each_item_of_a_list() {
+        let long = "a".repeat(100_000);
+        let failover = serde_json::json!({&long: {"ServiceSubset": long, "Datacenters": ["dc2", "dc3"]}});
+        let fields = [("Failover".into(), failover)].into_iter().collect();
+        let entry = ConfigEntry { kind: EntryKind::Resolver.name().into(), fields, ..ConfigEntry::default() };
+        let Facts::Resolver(resolver) = Facts::of(&EntryId::of(&entry), &entry) else { panic!() };
+        let lengths = resolver.failover.iter().map(|(subset, target)| (subset.len(), target.subset.len()));
+        assert_eq!(Vec::from_iter(lengths), [(512, 512); 2]);
     }
 }
