@@ -32,7 +32,8 @@ pub(crate) fn address(result: Option<&Value>) -> Result<IpAddr, Fault> {
 
 pub(crate) fn dns(result: Option<&Value>) -> ResolvConf {
     let dns = &result.unwrap_or(&Value::Null)["dns"];
-    let words = |key: &str| items(&dns[key]).iter().filter_map(Value::as_str);
+    // A line break in one of them would start a line of its own in resolv.conf.
+    let words = |key: &str| items(&dns[key]).iter().filter_map(Value::as_str).flat_map(str::split_whitespace);
     ResolvConf {
         servers: words("nameservers").filter_map(name_server).collect(),
         searches: words("search").map(Into::into).collect(),
@@ -70,5 +71,11 @@ mod tests {
         let (ip4, ip6) = (json!({"ip": "10.9.0.7/24"}), json!({"ip": "fd00::7/64"}));
         assert_eq!(address_in(json!({"ip4": ip4, "ip6": ip6})).unwrap(), "10.9.0.7");
         assert_eq!(address_in(json!({"ip6": ip6, "ips": null})).unwrap(), "fd00::7");
+    }
+
+    #[test]
+    fn a_plugins_dns_has_only_words() {
+        let found = dns(Some(&json!({"dns": {"search": ["a.test\nb.test", ""], "options": [" rotate\r\n"]}})));
+        assert_eq!([found.searches.join(","), found.options.join(",")], ["a.test,b.test", "rotate"]);
     }
 }
