@@ -9,20 +9,13 @@ use serde_saphyr::granit_parser::Parser;
 use crate::hcl;
 
 pub(crate) fn text(bytes: &[u8]) -> Result<String, String> {
-    let decoded = pillion_sys::text::decode(bytes);
-    let valid_start = match &decoded {
-        Ok(text) => text.as_str(),
-        Err(_) => bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid()),
-    };
-    // In UTF-16 every ASCII character has a zero byte, which UTF-8 reads as NUL.
-    if valid_start.contains('\0') {
-        return Err("it holds NUL characters, as UTF-16 with no byte order mark does; save the file as UTF-8".into());
-    }
-    let line = 1 + valid_start.matches('\n').count();
-    // A byte order mark for UTF-16 is itself not UTF-8, so such a file has no line to name.
-    let has_line = !valid_start.is_empty();
-    decoded.map_err(|error| {
-        if has_line { format!("line {line} is not UTF-8; save the file as UTF-8") } else { error.to_string() }
+    pillion_sys::text::decode(bytes).map_err(|error| {
+        let valid_start = bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid());
+        // A file in UTF-16 has no line to name. It has zero bytes, and its byte order mark is itself not UTF-8.
+        if valid_start.is_empty() || bytes.contains(&0) {
+            return error.to_string();
+        }
+        format!("line {} is not UTF-8; save the file as UTF-8", 1 + valid_start.matches('\n').count())
     })
 }
 

@@ -6,11 +6,15 @@ use std::path::Path;
 /// Decodes UTF-8, or UTF-16 that starts with a byte order mark. The mark is not part of the result.
 pub fn decode(bytes: &[u8]) -> io::Result<String> {
     let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(bytes);
-    if is_malformed {
-        let problem = format!("it is not valid {}; save it as UTF-8", encoding.name());
-        return Err(io::Error::new(io::ErrorKind::InvalidData, problem));
-    }
-    Ok(text.into_owned())
+    let problem = if text.contains('\0') {
+        // In UTF-16 every ASCII character has a zero byte, which UTF-8 reads as NUL.
+        "it holds NUL characters, as UTF-16 with no byte order mark does; save the file as UTF-8".into()
+    } else if is_malformed {
+        format!("it is not valid {}; save it as UTF-8", encoding.name())
+    } else {
+        return Ok(text.into_owned());
+    };
+    Err(io::Error::new(io::ErrorKind::InvalidData, problem))
 }
 
 /// Reads a whole file with [`decode`].
@@ -33,5 +37,10 @@ mod tests {
     fn malformed_bytes_are_refused_with_the_fix() {
         assert_eq!(decode(b"a\xe9").unwrap_err().to_string(), "it is not valid UTF-8; save it as UTF-8");
         assert_eq!(decode(b"\xff\xfea").unwrap_err().to_string(), "it is not valid UTF-16LE; save it as UTF-8");
+    }
+
+    #[test]
+    fn nul_is_refused_so_that_it_ends_up_in_no_secret() {
+        assert!(decode(b"a\0b\0").unwrap_err().to_string().contains("UTF-16 with no byte order mark"));
     }
 }
