@@ -2,10 +2,11 @@
 
 use std::convert::Infallible;
 use std::net::IpAddr;
+use std::path::Path;
 use std::time::Duration;
 
 use pillion_schemas::kinds::workload::Dns;
-use pillion_sys::files;
+use pillion_sys::{files, text};
 use resolv_conf::ScopedIp;
 
 use crate::settings::Settings;
@@ -36,8 +37,7 @@ impl HostDns {
     /// A file that is missing names no server, as for the C library.
     pub(crate) async fn read(settings: &Settings) -> Self {
         let (own, upstream) = (settings.network.resolv_conf.clone(), settings.network.upstream_resolv_conf.clone());
-        let read = |path| std::fs::read_to_string(path).unwrap_or_default();
-        files::blocking(move || Ok(Self { own: read(own), upstream: read(upstream) })).await.unwrap_or_default()
+        files::blocking(move || Ok(Self { own: read(&own), upstream: read(&upstream) })).await.unwrap_or_default()
     }
 
     /// Each list comes from the first of `chosen` that has it, or else from the host.
@@ -61,6 +61,10 @@ impl HostDns {
         }
         text
     }
+}
+
+fn read(path: &Path) -> String {
+    text::decode_lossy(&std::fs::read(path).unwrap_or_default())
 }
 
 /// Another network namespace has neither the host's loopback nor the link that a scope names.
@@ -134,5 +138,15 @@ mod tests {
                    options ndots:1 insecure1 # why\noptions\trotate\n";
         let rendered = HostDns { own: own.into(), upstream: String::new() }.render(&[], true);
         assert_eq!(rendered, "nameserver 10.0.0.2\nsearch b.test\noptions ndots:1 insecure1 rotate\n");
+    }
+
+    #[test]
+    fn a_comment_in_another_encoding_or_a_byte_order_mark_costs_no_server() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        for start in [&b"# B\xfcro\n"[..], b"\xef\xbb\xbf"] {
+            std::fs::write(&file, [start, b"nameserver 10.0.0.2\r\nsearch a.test\r\n"].concat()).unwrap();
+            let host = HostDns { own: read(file.path()), upstream: String::new() };
+            assert_eq!(host.render(&[], true), "nameserver 10.0.0.2\nsearch a.test\n");
+        }
     }
 }

@@ -17,6 +17,11 @@ pub fn decode(bytes: &[u8]) -> io::Result<String> {
     Err(io::Error::new(io::ErrorKind::InvalidData, problem))
 }
 
+/// Does what [`decode`] does, but replaces what is malformed. It is for a system's file, whose comments may be in any encoding.
+pub fn decode_lossy(bytes: &[u8]) -> String {
+    encoding_rs::UTF_8.decode(bytes).0.into_owned()
+}
+
 /// Reads a whole file with [`decode`].
 pub fn read(path: impl AsRef<Path>) -> io::Result<String> {
     decode(&std::fs::read(path)?)

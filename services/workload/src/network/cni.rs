@@ -9,7 +9,7 @@ use std::time::Duration;
 use pillion_schemas::Fault;
 use pillion_schemas::kinds::workload::Mode;
 use pillion_schemas::text::quote;
-use pillion_sys::{files, mounts};
+use pillion_sys::{files, mounts, text};
 use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
@@ -65,10 +65,10 @@ impl Cni<'_> {
             if !path.extension().is_some_and(|end| end == "conflist" || end == "conf" || end == "json") {
                 continue;
             }
-            match serde_json::from_slice::<Value>(&tokio::fs::read(&path).await.unwrap_or_default()) {
+            match files::attempt("read", &path, read_configuration).await {
                 Ok(found) if found["name"] == name && plugins(&found).iter().all(Value::is_object) => return Ok(found),
                 Ok(_) => {}
-                Err(_) => _ = unreadable.get_or_insert(format!(", and {} is not JSON", path.display())),
+                Err(fault) => _ = unreadable.get_or_insert(format!("; {}", fault.message())),
             }
         }
         let message = format!("no configuration in {} has the name {}", directory.display(), quote(name));
@@ -144,6 +144,10 @@ impl Cni<'_> {
     }
 }
 
+fn read_configuration(path: &Path) -> io::Result<Value> {
+    serde_json::from_str(&text::read(path)?).map_err(|error| io::Error::other(format!("it is not JSON: {error}")))
+}
+
 fn input(plugin: &Value, network: &NetworkRecord) -> Value {
     let mut input = plugin.clone();
     input["name"] = network.configuration["name"].clone();
@@ -164,4 +168,20 @@ fn input(plugin: &Value, network: &NetworkRecord) -> Value {
         input["runtimeConfig"]["portMappings"] = mappings.collect();
     }
     input
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_configuration_is_read_as_it_was_saved_or_refused_with_the_cause() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let read = |bytes: &[u8]| {
+            fs::write(&file, bytes).unwrap();
+            read_configuration(file.path()).map_err(|error| error.to_string())
+        };
+        assert_eq!([read(b"\xef\xbb\xbf{}\r\n"), read(b"\xff\xfe{\0}\0")], [Ok(json!({})), Ok(json!({}))]);
+        assert_eq!(read(b"{\"a\": 1,\n}").unwrap_err(), "it is not JSON: trailing comma at line 2 column 1");
+    }
 }

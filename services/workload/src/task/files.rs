@@ -124,10 +124,12 @@ impl FileSources<'_> {
         }
         for (variable, name, original) in tls_files(self.consul) {
             // The path is not shown: it may be the key itself, given by mistake.
-            let contents = tokio::fs::read(original).await.map_err(|error| {
+            // The copy is plain UTF-8, since the task's own TLS library may read nothing else.
+            let original = original.clone();
+            let contents = files::blocking(move || pillion_sys::text::read(original)).await.map_err(|error| {
                 Fault::stalled(Reason::FileError, format!("cannot read the file that {variable} names: {error}"))
             })?;
-            all.push((name, contents));
+            all.push((name, contents.into_bytes()));
         }
         Ok(all)
     }
