@@ -1,12 +1,11 @@
 //! Finds out how Envoy can reach the agent's gRPC port: the TLS that it needs, and the version of xDS.
 
 use std::path::Path;
-use std::{fs, io};
 
 use pillion_consul::{Consul, GrpcArgs, GrpcEndpoint, is_older};
 use pillion_schemas::kinds::proxy::{ProxySpec, Xds, XdsAddress};
 use pillion_schemas::{Fault, Reason};
-use pillion_sys::{files, text};
+use pillion_sys::files;
 use pillion_tls::{Certificate, GrpcTls, Identity, pem};
 use secrecy::ExposeSecret;
 
@@ -119,15 +118,6 @@ impl<'a> XdsConnector<'a> {
             certificate: pem::certificates(&certificate),
             key: pem::private_key(key.expose_secret()).into(),
         });
-        Ok(Some(GrpcTls { ca: files::attempt("read", path, read_cas).await?, identity }))
+        Ok(Some(GrpcTls { ca: files::attempt("read", path, pem::read_certificates).await?, identity }))
     }
-}
-
-fn read_cas(path: &Path) -> io::Result<String> {
-    if !path.is_dir() {
-        return text::read(path).map(|text| pem::certificates(&text));
-    }
-    let mut paths = fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
-    paths.sort();
-    Ok(paths.iter().filter_map(|path| text::read(path).ok()).map(|text| pem::certificates(&text)).collect())
 }

@@ -321,7 +321,9 @@ impl Registry {
         if secure {
             roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
             if let Some(path) = &self.args.registry_ca {
-                let own: Result<Vec<_>, _> = CertificateDer::pem_file_iter(path).and_then(Iterator::collect);
+                let pem = pillion_tls::pem::read_certificates(path)
+                    .map_err(|error| format!("cannot read {} (--registry-ca): {error}", path.display()))?;
+                let own: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(pem.as_bytes()).collect();
                 let (added, _) = roots.add_parsable_certificates(own.unwrap_or_default());
                 if added == 0 {
                     return Err(format!("no certificate can be read from {} (--registry-ca)", path.display()).into());

@@ -54,6 +54,7 @@ impl Certificate {
 
     /// Finds the certificate in a bundle that lasts longest, because during a rotation the old CA stands beside the new.
     pub fn last_to_expire(role: &str, pem: &str) -> Option<Self> {
+        let pem = crate::pem::certificates(pem);
         let all = CertificateDer::pem_slice_iter(pem.as_bytes()).flatten().filter_map(|der| Self::read(role, &der));
         all.max_by_key(|certificate| certificate.not_after)
     }

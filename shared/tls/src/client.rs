@@ -25,6 +25,7 @@ use rustls::{
 };
 use secrecy::{ExposeSecret, SecretString};
 
+use crate::pem;
 use crate::{Certificate, Product, TlsSettings, provider};
 
 const CLIENT: &str = "the client certificate";
@@ -85,9 +86,9 @@ fn read(path: &Path) -> Result<String, Fault> {
     text::read(path).map_err(|error| unusable(path.display(), error))
 }
 
-fn certificates(what: impl std::fmt::Display, pem: &str) -> Result<Vec<CertificateDer<'static>>, Fault> {
+fn certificates(what: impl std::fmt::Display, text: &str) -> Result<Vec<CertificateDer<'static>>, Fault> {
     // The parser's own error can quote a line, which may be a key's.
-    let all: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(pem.as_bytes()).collect();
+    let all: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(pem::certificates(text).as_bytes()).collect();
     all.ok().filter(|all| !all.is_empty()).ok_or_else(|| unusable(what, "no certificate can be read from it"))
 }
 
@@ -211,7 +212,7 @@ impl Tls {
     fn client_key(&self) -> Result<Option<CertifiedKey>, Fault> {
         let Some(Identity { certificate, key }) = self.identity()? else { return Ok(None) };
         let [of_certificate, of_key] = ["CLIENT_CERT", "CLIENT_KEY"].map(|name| self.product.variable(name));
-        let key = PrivateKeyDer::from_pem_slice(key.expose_secret().as_bytes());
+        let key = PrivateKeyDer::from_pem_slice(pem::private_key(key.expose_secret()).as_bytes());
         let key = key.map_err(|_| unusable(&of_key, "no private key can be read from it"))?;
         let pair = CertifiedKey::from_der(certificates(&of_certificate, &certificate)?, key, &self.provider);
         pair.map(Some).map_err(|_| unusable(&of_key, format!("it is not the key of {of_certificate}")))
@@ -222,7 +223,9 @@ impl Tls {
             Source::Given(given) => certificates("the gRPC port's CA", &given.ca)?,
             Source::Files { ca_file: Some(file), .. } => certificates(file.display(), &read(file)?)?,
             Source::Files { ca_path: Some(directory), .. } => {
-                rustls_native_certs::load_certs_from_paths(None, Some(directory)).certs
+                let all = pem::read_certificates(directory).map_err(|error| unusable(directory.display(), error))?;
+                // One damaged file must not cost the others.
+                CertificateDer::pem_slice_iter(all.as_bytes()).flatten().collect()
             }
             Source::Files { .. } => rustls_native_certs::load_native_certs().certs,
         })

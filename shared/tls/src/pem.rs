@@ -1,9 +1,14 @@
 //! Takes from a PEM file only what is asked for. Such files often hold a key beside their certificates.
 
+use std::path::Path;
+use std::{fs, io};
+
+use pillion_sys::text;
+
 /// Returns the whole blocks whose labels are `wanted`, with nothing that stands around them.
 fn blocks(text: &str, wanted: impl Fn(&str) -> bool) -> Vec<String> {
     let (mut all, mut open) = (Vec::new(), None::<String>);
-    for line in text.lines().map(str::trim) {
+    for line in text.split(['\r', '\n']).map(str::trim).filter(|line| !line.is_empty()) {
         if let Some(label) = line.strip_prefix("-----BEGIN ") {
             open = wanted(label.trim_end_matches('-')).then(String::new);
         }
@@ -21,6 +26,16 @@ pub fn certificates(text: &str) -> String {
     blocks(text, |label| label == "CERTIFICATE").concat()
 }
 
+/// Reads the certificates of a file, or of every file in a directory that can be read.
+pub fn read_certificates(path: &Path) -> io::Result<String> {
+    if !path.is_dir() {
+        return text::read(path).map(|text| certificates(&text));
+    }
+    let mut paths = fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
+    paths.sort();
+    Ok(paths.iter().filter_map(|path| text::read(path).ok()).map(|text| certificates(&text)).collect())
+}
+
 /// Returns the first key, which is the one that a TLS library uses.
 pub fn private_key(text: &str) -> String {
     blocks(text, |label| label.ends_with("PRIVATE KEY")).into_iter().next().unwrap_or_default()
@@ -36,8 +51,19 @@ mod tests {
         let (certificate, key) = (block("CERTIFICATE", "public"), block("EC PRIVATE KEY", "first"));
         let other_key = block("PRIVATE KEY", "second");
         let file = format!("password\n-----BEGIN CERTIFICATE-----\n{key}{certificate}{other_key}{certificate}");
-        for file in [file.replace('\n', "\r\n"), file] {
+        for file in [file.replace('\n', "\r\n"), file.replace('\n', "\r"), file.replace('\n', " \n\n  "), file] {
             assert_eq!((certificates(&file), &private_key(&file)), (certificate.repeat(2), &key));
+        }
+    }
+
+    #[test]
+    fn a_file_with_a_byte_order_mark_is_read_alone_and_in_a_directory() {
+        let certificate = "-----BEGIN CERTIFICATE-----\npublic\n-----END CERTIFICATE-----\n";
+        let directory = tempfile::tempdir().unwrap();
+        let file = directory.path().join("ca.pem");
+        fs::write(&file, format!("\u{feff}{certificate}")).unwrap();
+        for path in [&file, directory.path()] {
+            assert_eq!(read_certificates(path).unwrap(), certificate);
         }
     }
 }
