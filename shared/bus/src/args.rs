@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use async_nats::{ConnectOptions, ServerAddr};
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
-use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::pem::{PemObject, SectionKind};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use serde_json::{Value, json};
 use tokio_rustls::TlsConnector;
@@ -105,11 +105,11 @@ impl NatsArgs {
             options = options.nkey(seed_in("--nkey", path)?);
         }
         if let Some(path) = &self.tlsca {
-            read("--tlsca", path)?;
+            check_pem("--tlsca", path)?;
             options = options.add_root_certificates(path.clone()).require_tls(true);
         }
         if let (Some(cert), Some(key)) = (&self.tlscert, &self.tlskey) {
-            read("--tlscert", cert).and(read("--tlskey", key))?;
+            check_pem("--tlscert", cert).and(check_pem("--tlskey", key))?;
             options = options.add_client_certificate(cert.clone(), key.clone()).require_tls(true);
         }
         Ok(if self.tlsfirst { options.tls_first() } else { options })
@@ -169,6 +169,26 @@ fn read(flag: &str, path: &Path) -> Result<String, Error> {
     pillion_sys::text::read(path).map_err(|e| Error::Settings(format!("cannot read the file that {flag} names: {e}")))
 }
 
+/// The library reads these files by itself at each connection, which lets them be rotated. It passes over a block that
+/// it does not recognise, and its errors name no file.
+fn check_pem(flag: &str, path: &Path) -> Result<(), Error> {
+    let text = read(flag, path)?;
+    let bytes = std::fs::read(path).unwrap_or_default();
+    if are_blocks_readable(&text, &bytes) {
+        return Ok(());
+    }
+    let fix = "save it as UTF-8 with no byte order mark, and with no space around its lines";
+    Err(Error::Settings(format!("the file that {flag} names is not plain PEM; {fix}")))
+}
+
+/// Tells whether the library finds in a file's `bytes` each certificate and key that its `text` shows.
+fn are_blocks_readable(text: &str, bytes: &[u8]) -> bool {
+    let shown = text.lines().filter(|line| line.trim_start().starts_with("-----BEGIN "));
+    let shown = shown.filter(|line| line.contains(" CERTIFICATE-") || line.contains(" PRIVATE KEY-")).count();
+    let found: Result<Vec<(SectionKind, Vec<u8>)>, _> = PemObject::pem_slice_iter(bytes).collect();
+    found.is_ok_and(|found| found.len() >= shown.max(1))
+}
+
 /// `nk` prints the public key too, and `nsc` puts lines of dashes around the seed.
 fn seed_in(flag: &str, path: &Path) -> Result<String, Error> {
     let text = read(flag, path)?;
@@ -191,5 +211,16 @@ mod tests {
             Vec::from_iter(shown.filter_map(clap::Arg::get_long)),
             ["tlscert", "tlsca", "tlsfirst", "js-domain"]
         );
+    }
+
+    #[test]
+    fn a_block_that_the_library_would_pass_over_is_noticed() {
+        let is_readable =
+            |file: &str| are_blocks_readable(&pillion_sys::text::decode(file.as_bytes()).unwrap(), file.as_bytes());
+        let block = "-----BEGIN CERTIFICATE-----\r\nYQ==\r\n-----END CERTIFICATE-----\r\n";
+        assert!(is_readable(block) && is_readable(&format!("\u{feff}# Our CA\n{block}")));
+        for file in [format!("\u{feff}{block}{block}"), format!("  {block}"), String::new()] {
+            assert!(!is_readable(&file), "{file}");
+        }
     }
 }
