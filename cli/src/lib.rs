@@ -118,6 +118,11 @@ enum Service {
     CsiDir(pillion_csi_dir::Args),
 }
 
+/// Returns the definition of every command and flag. `tools/man` makes the manual pages from it.
+pub fn definition() -> clap::Command {
+    Program::command()
+}
+
 pub fn main() -> ExitCode {
     if let Some(code) = pillion_workload::run_as_shim() {
         return code;
