@@ -3,6 +3,8 @@ set shell := ["bash", "-euo", "pipefail", "-c"]
 triple := `rustc --print host-tuple`
 target := absolute_path(env("CARGO_TARGET_DIR", "target"))
 arm64 := target / "aarch64-unknown-linux-gnu/dist"
+# Cargo keeps the build scripts of the `dist` profile in target/dist.
+download := target / "download"
 programs := "pillion pillion-resolver pillion-bootstrap pillion-ingress pillion-csi pillion-node pillion-nomad pillion-monitor pillion-rollout pillion-workload pillion-csi-dir pillion-health"
 
 # List the recipes
@@ -122,6 +124,18 @@ images-arm64 TAG="arm64":
 # Run the arm64 programs under qemu-user
 check-arm64: images-arm64
     PILLION_ARM64_PROGRAMS={{ arm64 }} cargo test --workspace --test e2e -- --ignored arm64::
+
+# Write the archives and the multi-platform images, with checksums, into target/download; it runs on amd64
+dist: on-amd64 (build programs "pillion-man") (images "amd64") (images-arm64 "arm64")
+    deploy/dist/pack {{ download }} {{ target }}/{{ triple }}/dist {{ arm64 }} {{ programs }}
+
+# Make them, check them as a user would use them, and run the arm64 programs under qemu-user
+check-dist: dist && check-arm64
+    deploy/dist/check {{ download }}
+
+[private]
+on-amd64:
+    @[[ {{ triple }} == x86_64-* ]] || { echo "this recipe needs an amd64 machine" >&2; exit 1; }
 
 # Start deploy/compose.yaml, or bring it up to date
 up: images (stack "up")
