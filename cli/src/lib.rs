@@ -61,7 +61,7 @@ enum Command {
     Validate(validate::Validate),
     /// Explain a reason code or a kind
     Explain(explain::Explain),
-    /// Find what is broken in a Nomad and Consul cluster, with no NATS; it only reads
+    /// Find what is broken in a Nomad and Consul cluster, with no NATS; without --fix it only reads
     Audit(audit::Audit),
     /// Check a Consul agent, a token and certificates step by step, with no NATS
     Doctor(doctor::Doctor),

@@ -44,7 +44,7 @@ pub struct Status {
     /// The command that explains the reason.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub docs: Option<String>,
-    /// With `rejected`: how the last accepted message, which stays in force, is doing.
+    /// With `rejected` or `Rewound`: how the last accepted message, which stays in force, is doing.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub enforced: Option<Enforced>,
     /// The labels of the last accepted message.

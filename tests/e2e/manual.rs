@@ -5,12 +5,15 @@ use std::process::Command;
 use pillion_local::provision::{CONSUL, ENVOY, NATS};
 use pillion_local::{Process, Scratch};
 use pillion_tests::{FakeHttp, assert_has, eventually, fake_program, pillion, program, run};
+use rustix::process::{Pid, Signal, kill_process_group};
 
 use crate::repository;
 
 /// A reader's terminals. `cargo run --` stands for the command that is already built.
 struct Reader {
     dev: Option<Process>,
+    /// This shell has started programs with `&`.
+    jobs: Option<Process>,
     exports: String,
     scratch: Scratch,
 }
@@ -24,7 +27,7 @@ impl Reader {
         let cargo = format!("case $1 in run) shift 2; {built};; test | install) ;; *) exit 64;; esac");
         fake_program(&scratch.path().join("bin/cargo"), &cargo).await;
         std::os::unix::fs::symlink(repository("examples"), scratch.path().join("examples")).unwrap();
-        Self { dev: None, exports: String::new(), scratch }
+        Self { dev: None, jobs: None, exports: String::new(), scratch }
     }
 
     fn shell(&self, script: &str) -> Command {
@@ -39,6 +42,11 @@ impl Reader {
 
     /// Gives what it printed.
     async fn enter(&mut self, block: &str) -> String {
+        if block.lines().any(|line| line.ends_with(" &")) {
+            let shell = self.shell(&format!("{block}wait"));
+            self.jobs = Some(Process::start("jobs", shell, self.scratch.path()).unwrap());
+            return String::new();
+        }
         let Some(line) = block.lines().find(|line| runs_until_ctrl_c(line)) else {
             let ended = run(self.shell(&format!("exec 2>&1\n{block}")), b"").await;
             return ended.exits(block.contains("# exits 1").into()).out;
@@ -63,6 +71,15 @@ impl Reader {
             }
         }
         assert!(self.dev.as_mut().expect("the page never starts `dev`").stop().await.unwrap().success());
+    }
+}
+
+impl Drop for Reader {
+    fn drop(&mut self) {
+        // The shell leads a process group, which has its jobs.
+        if let Some(shell) = self.jobs.as_ref().and_then(|jobs| Pid::from_raw(jobs.id() as i32)) {
+            let _ = kill_process_group(shell, Signal::KILL);
+        }
     }
 }
 

@@ -1,4 +1,5 @@
-//! Runs `pillion doctor`, which checks in turn each thing that a proxy needs of Consul. It changes nothing.
+//! Runs `pillion doctor`, which checks in turn each thing that a proxy needs of Consul.
+//! It registers nothing, though `--service` has Consul issue a certificate.
 
 use std::time::SystemTime;
 

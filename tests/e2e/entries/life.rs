@@ -255,3 +255,13 @@ async fn every_kind_is_exported_and_adopted_with_nothing_but_marks_added() {
     }
     assert!(!writer.log().contains("a staged change"));
 }
+
+#[tokio::test]
+async fn a_spec_takes_back_a_deletion_that_another_entry_blocks() {
+    let (world, _writer) = start().await;
+    apply_until(&world, &defaults("api", "http"), "ready").await;
+    apply_until(&world, &json!({"Kind": "service-router", "Name": "api"}), "ready").await;
+    world.bus.reaches(API, world.bus.delete(API).await, "ProtocolMismatch").await;
+    apply_until(&world, &defaults("api", "http2"), "ready").await;
+    assert_eq!(world.consul.get("config/service-defaults/api").await["Protocol"], "http2");
+}

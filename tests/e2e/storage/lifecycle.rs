@@ -350,3 +350,33 @@ async fn a_volume_whose_record_is_damaged_is_found_again_and_destroyed() {
     s.world.bus.reaches(VOLUME, deleting, "deleted").await;
     assert_eq!(sizes(&s).len(), 0);
 }
+
+#[tokio::test]
+async fn a_kept_volume_that_is_declared_larger_is_found_and_grown() {
+    let Some(s) = storage(Abilities::default()).await else { return };
+    let id = id_in(&s.world.bus.apply_until(VOLUME, &made("16MiB", "keep"), "ready").await);
+    s.world.bus.delete_and_wait(VOLUME).await;
+    assert_eq!(id_in(&s.world.bus.apply_until(VOLUME, &made("32MiB", "keep"), "ready").await), id);
+    s.publish(ON_A, "v").await;
+    assert_eq!(s.plugin.state().made[&id], MadeVolume { size: 32 * MIB, usable: 32 * MIB, zone: None });
+}
+
+#[tokio::test]
+async fn a_held_volume_with_an_external_id_can_be_applied_again_after_its_tombstone() {
+    let Some(s) = Storage::start().await else { return };
+    s.publish(ON_A, "v").await;
+    s.world.bus.reaches(VOLUME, s.world.bus.delete(VOLUME).await, "VolumeInUse").await;
+    s.declare("v", "single-node-writer").await;
+    assert_eq!(s.plugin.count("unpublish"), 0);
+}
+
+#[tokio::test]
+async fn a_claim_is_not_ready_while_another_machine_answers_for_its_node() {
+    let Some(mut s) = Storage::start().await else { return };
+    s.publish(ON_A, "v").await;
+    s.power_off("a");
+    fs::remove_dir_all(s.world.path("a.state")).unwrap();
+    s.boot("a", "a").await;
+    let stalled = s.world.bus.status_where(ON_A, |status| status["state"] == "stalled").await;
+    assert_has(&stalled["message"], "another machine answers as `a`");
+}
