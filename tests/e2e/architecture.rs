@@ -23,7 +23,9 @@ const WITHOUT_NATS: [&str; 9] = [
 fn allowed_layers(layer: &str) -> &'static [&'static str] {
     match layer {
         "schemas" => &[],
-        "shared" | "services" | "tools" | "fakes" => &["schemas", "shared"],
+        "shared" | "services" | "fakes" => &["schemas", "shared"],
+        // The manual pages are made from the command's own flags.
+        "tools" => &["schemas", "shared", "cli"],
         // The audit predicts what the services would do, with their own code.
         "audit" => &["schemas", "shared", "services"],
         "cli" | "fuzz" => &["schemas", "shared", "services", "audit"],
