@@ -10,7 +10,7 @@ use pillion_consul_config::{essentials, marks};
 use pillion_schemas::kinds::entry::{Entry, EntryKind};
 use pillion_schemas::kinds::{Tenancy, is_reserved_meta_key};
 use pillion_schemas::text::quote;
-use pillion_schemas::{Kind, Segment};
+use pillion_schemas::{Kind, Segment, decode};
 use serde_json::{Value, json};
 
 use super::Migration;
@@ -31,6 +31,11 @@ pub fn translate(datacenter: &Segment, gateway: &ConfigEntry, behind: Vec<Config
 
     let shared_tls = block(rest.remove("TLS"));
     let listeners = Vec::from_iter(items(rest.remove("Listeners").as_ref()).cloned());
+    if json!(shared_tls).to_string().len() * listeners.len() > decode::MAX_BYTES {
+        translator
+            .gap("each listener needs a copy of the gateway's `TLS`, which would be over the limit of 256 KiB".into());
+        return translator.migration;
+    }
     let listeners =
         Vec::from_iter(listeners.into_iter().filter_map(|one| translator.listener(block(Some(one)), &shared_tls)));
     translator.leftovers("the gateway", rest);
@@ -245,5 +250,14 @@ mod tests {
         let all = (0..50_000).map(|host| format!("{host}:80")).chain(["7".into()]);
         let kept = hosts(&block(Some(json!({"Hosts": Value::from_iter(all)}))), 80);
         assert!(kept.len() == 50_000 && !kept.contains(&"7:80".into()));
+    }
+
+    #[test]
+    fn shared_tls_is_not_copied_beyond_what_a_message_holds() {
+        let (tls, listeners) =
+            (json!({"Enabled": true, "CipherSuites": vec!["a"; 1000]}), vec![json!({"Port": 1}); 100]);
+        let gateway = json!({"Kind": "ingress-gateway", "Name": "edge", "TLS": tls, "Listeners": listeners});
+        let migration = translate(&"dc1".parse().unwrap(), &serde_json::from_value(gateway).unwrap(), Vec::new());
+        assert!(migration.resources.is_empty() && migration.gaps[0].ends_with("over the limit of 256 KiB"));
     }
 }

@@ -122,10 +122,13 @@ fn tags(value: &Value) -> Result<Vec<(String, String)>, String> {
             .filter(|tag| !tag.is_empty() && !tag.starts_with('='))
             .ok_or("expected a list of NAME=VALUE")?;
         let (name, value) = tag.split_once('=').unwrap_or((tag, "1"));
-        // Envoy refuses a name that comes twice, so the last one stands.
-        all.retain(|(earlier, _)| *earlier != name.to_lowercase());
         all.push((name.to_lowercase(), value.into()));
     }
+    // Envoy refuses a name that comes twice, so the last one stands.
+    let mut seen = std::collections::HashSet::new();
+    all.reverse();
+    all.retain(|(name, _)| seen.insert(name.clone()));
+    all.reverse();
     Ok(all)
 }
 
@@ -203,5 +206,11 @@ mod tests {
         assert_eq!(read("envoy_stats_bind_addr", json!(":1")).unwrap().stats_bind.unwrap().to_string(), "0.0.0.0:1");
         assert_eq!(read("envoy_extra_stats_sinks_json", json!("[{}, {}]")).unwrap().sinks.len(), 2);
         assert_eq!(read("envoy_stats_tags", json!(["a=1", "A=2"])).unwrap().tags, [("a".into(), "2".into())]);
+    }
+
+    #[test]
+    fn the_last_of_a_name_stands_even_among_very_many_tags() {
+        let all = tags(&(0..50_000).map(|name| name.to_string()).chain(["0=last".into()]).collect()).unwrap();
+        assert_eq!((all.len(), &all[0].0[..], &all[49_999].1[..]), (50_000, "1", "last"));
     }
 }
