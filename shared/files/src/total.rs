@@ -37,6 +37,7 @@ impl Total {
         let documents = parse()?;
         // Only now does it show what aliases have repeated.
         self.values += documents.iter().map(count_values).sum::<usize>();
+        self.bytes += documents.iter().map(count_bytes).sum::<usize>().saturating_sub(text.len());
         self.check().map(|()| documents)
     }
 
@@ -70,6 +71,15 @@ fn count_values(value: &Value) -> usize {
     }
 }
 
+fn count_bytes(value: &Value) -> usize {
+    match value {
+        Value::Array(items) => items.iter().map(count_bytes).sum(),
+        Value::Object(fields) => fields.iter().map(|(key, value)| key.len() + count_bytes(value)).sum(),
+        Value::String(text) => text.len(),
+        _ => 0,
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -78,6 +88,13 @@ mod tests {
     fn values_add_up_across_files_even_where_the_text_does_not_show_them() {
         let mut total = Total::new(true);
         let mut add = || total.add("*alias", || Ok(vec![vec![0; MAX_VALUES / 2].into()])).is_ok();
+        assert_eq!([add(), add()], [true, false]);
+    }
+
+    #[test]
+    fn so_do_the_bytes_that_aliases_repeat() {
+        let mut total = Total::new(true);
+        let mut add = || total.add("*alias", || Ok(vec!["a".repeat(MAX_BYTES / 2 + 1).into()])).is_ok();
         assert_eq!([add(), add()], [true, false]);
     }
 }
