@@ -74,15 +74,16 @@ pub(crate) fn add_to_list(path: &Path, entry: Value) -> anyhow::Result<()> {
     let directory = directory.with_context(|| format!("cannot write {}", path.display()))?;
     directory.as_ref().map(File::lock).transpose()?;
     let text = read_if_there(path)?;
-    let mut list =
-        if text.trim().is_empty() { json!({"users": []}) } else { serde_json::from_str(&text).unwrap_or_default() };
-    let users = list.get_mut("users").and_then(Value::as_array_mut).ok_or_else(|| {
-        let form = r#"{"users": [...]}"#;
-        UsageError(format!(
-            "{} is not JSON of the form {form}; name another file, or leave --users out",
-            path.display()
-        ))
-    })?;
+    let refuse = |problem: String| {
+        UsageError(format!("{} is not JSON{problem}; name another file, or leave --users out", path.display()))
+    };
+    let mut list = if text.trim().is_empty() {
+        json!({"users": []})
+    } else {
+        serde_json::from_str(&text).map_err(|error| refuse(format!(" ({error})")))?
+    };
+    let users = list.get_mut("users").and_then(Value::as_array_mut);
+    let users = users.ok_or_else(|| refuse(r#" of the form {"users": [...]}"#.into()))?;
     users.retain(|user| user["nkey"] != entry["nkey"]);
     users.push(entry);
     rewrite(path, &format!("{list:#}\n"), true)

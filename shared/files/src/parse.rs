@@ -27,7 +27,7 @@ pub(crate) fn documents(text: &str, extension: &str) -> Result<Vec<Value>, Strin
     // JSON is tried first, because not quite all of it is YAML.
     let trees = match json(text) {
         Ok(trees) => trees,
-        Err(error) if matches!(extension, "json" | "hcl") => return Err(format!("bad JSON: {error}")),
+        Err(error) if matches!(extension, "json" | "hcl") => return Err(explain_json(&error, text)),
         Err(_) if !matches!(extension, "yaml" | "yml") && hcl::starts_like_hcl(text) => {
             return hcl::parse(text).map(Vec::from_iter);
         }
@@ -89,7 +89,20 @@ fn event_limit(text: &str) -> usize {
     written + repeated
 }
 
+const FENCE: &str = "is a fence from Markdown; remove it";
+
 /// Gives the parser's message, and adds the usual cause where that message would not lead to it.
+fn explain_json(error: &serde_json::Error, text: &str) -> String {
+    let line = text.lines().nth(error.line().saturating_sub(1)).unwrap_or_default();
+    let cause = match line.get(error.column().saturating_sub(1)..).unwrap_or_default() {
+        rest if rest.starts_with(['/', '#']) => "has a comment, which JSON does not allow",
+        rest if rest.starts_with("```") => FENCE,
+        _ => return format!("bad JSON: {error}"),
+    };
+    format!("bad JSON: {error}; line {} {cause}", error.line())
+}
+
+/// Does for YAML what [`explain_json`] does.
 fn explain_yaml(error: &serde_saphyr::Error, text: &str) -> String {
     let message = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
     let message = format!("bad YAML: {}", one_line(&message, 300));
@@ -98,6 +111,9 @@ fn explain_yaml(error: &serde_saphyr::Error, text: &str) -> String {
     for (number, line) in (1..=error_line).zip(text.lines()).skip(error_line.saturating_sub(2)) {
         if line.contains('\u{a0}') {
             return format!("{message}; line {number} has a no-break space");
+        }
+        if line.starts_with("```") {
+            return format!("{message}; line {number} {FENCE}");
         }
         if line.contains("{{") {
             return format!("{message}; line {number} has a template that was not filled in");
@@ -149,6 +165,17 @@ mod tests {
                         .contains("as UTF-16 with no byte order mark does; save the file as UTF-8")
                 );
             }
+        }
+    }
+
+    #[test]
+    fn a_comment_in_json_and_a_fence_are_named() {
+        for (text, extension, cause) in [
+            ("{\n\"a\": 1 // why\n}", "json", "line 2 has a comment"),
+            ("```json\n{}\n```", "json", "line 1 is a fence"),
+            ("```yaml\na: 1\n```", "yaml", "line 1 is a fence"),
+        ] {
+            assert!(documents(text, extension).unwrap_err().contains(cause), "{text}");
         }
     }
 }
