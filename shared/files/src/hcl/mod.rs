@@ -47,6 +47,10 @@ impl Dialect {
 
 /// Returns `None` for a file with nothing in it.
 pub(crate) fn parse(text: &str) -> Result<Option<Value>, String> {
+    // The first comment would take all the rest with it.
+    if text.trim_end().contains('\r') && !text.trim_end().contains('\n') {
+        return Err("bad HCL on line 1: its lines end in CR alone; save the file with LF or CRLF".into());
+    }
     let parsed = Parser::new(text).file().and_then(|node| to_json(&node, Dialect::of(&node)));
     match parsed {
         Ok(Value::Object(fields)) if fields.is_empty() => Ok(None),
@@ -188,6 +192,7 @@ mod tests {
             ("a {\n b = \"hush\n}", "line 2: the text has no closing quote"),
             ("a {\n b = 1\n", "line 1: this `{` is never closed"),
             ("a = 1\na = 2", "line 2: the key `a` appears twice"),
+            ("a = 1\r# why\rb = 2\r", "line 1: its lines end in CR alone; save the file with LF or CRLF"),
             ("a = hush", "line 1: expected a value; text goes in double quotes"),
             ("\na = <<X\nhush", "line 2: the heredoc is never closed"),
             (&"a {".repeat(100), "line 1: nested deeper than 32 levels"),
