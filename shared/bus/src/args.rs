@@ -81,8 +81,8 @@ impl NatsArgs {
         // A compose file or a job leaves a variable empty, where it means none.
         let set = |text: &Option<String>| text.clone().filter(|text| !text.is_empty());
         let user = set(&self.user).or_else(|| in_url?.username().map(decoded));
-        let in_file = self.password_file.as_ref().map(|path| read("--password-file", path)).transpose()?;
-        let in_file = in_file.map(|text| text.trim_end_matches(['\r', '\n']).into());
+        let in_file =
+            self.password_file.as_ref().map(|path| password_in(&read("--password-file", path)?)).transpose()?;
         let password = in_file.or_else(|| set(&self.password)).or_else(|| in_url?.password().map(decoded));
         match (user, password) {
             (None, Some(_)) => Err(Error::Settings("a password needs --user (NATS_USER)".into())),
@@ -97,7 +97,7 @@ impl NatsArgs {
             None => ConnectOptions::new(),
         };
         if let Some(path) = &self.creds {
-            let parsed = options.credentials(&read("--creds", path)?);
+            let parsed = options.credentials(&plain_lines(&read("--creds", path)?));
             options =
                 parsed.map_err(|_| Error::Settings(format!("{} is not a NATS credentials file", path.display())))?;
         }
@@ -169,6 +169,20 @@ fn read(flag: &str, path: &Path) -> Result<String, Error> {
     pillion_sys::text::read(path).map_err(|e| Error::Settings(format!("cannot read the file that {flag} names: {e}")))
 }
 
+/// As in every other secret's file, white space at the end is not a part of it.
+fn password_in(text: &str) -> Result<String, Error> {
+    match text.trim_end() {
+        "" => Err(Error::Settings("the file that --password-file names is empty".into())),
+        password => Ok(password.into()),
+    }
+}
+
+/// The library finds a credentials file's parts only if each line, even the last, ends in a bare line feed or CRLF.
+fn plain_lines(text: &str) -> String {
+    let lines = text.split(['\r', '\n']).map(str::trim).filter(|line| !line.is_empty());
+    lines.flat_map(|line| [line, "\n"]).collect()
+}
+
 /// The library reads these files by itself at each connection, which lets them be rotated. It passes over a block that
 /// it does not recognise, and its errors name no file.
 fn check_pem(flag: &str, path: &Path) -> Result<(), Error> {
@@ -222,5 +236,17 @@ mod tests {
         for file in [format!("\u{feff}{block}{block}"), format!("  {block}"), String::new()] {
             assert!(!is_readable(&file), "{file}");
         }
+    }
+
+    #[test]
+    fn credentials_and_a_password_are_read_however_their_lines_end() {
+        let section = |name: &str, text: &str| format!("-----BEGIN {name}-----\n{text}\n------END {name}------\n");
+        let seed = nkeys::KeyPair::new_user().seed().unwrap();
+        let file = [section("NATS USER JWT", "eyJ.a.b"), section("USER NKEY SEED", &seed)].join("\n");
+        for saved in [file.trim_end().into(), file.replace('\n', " \n"), file.replace('\n', "\r")] {
+            assert!(ConnectOptions::new().credentials(&plain_lines(&saved)).is_ok());
+        }
+        assert_eq!(password_in("open sesame \r\n  \n").ok().as_deref(), Some("open sesame"));
+        assert!(password_in("\n").is_err());
     }
 }
