@@ -326,7 +326,8 @@ impl Registry {
                 let own: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(pem.as_bytes()).collect();
                 let (added, _) = roots.add_parsable_certificates(own.unwrap_or_default());
                 if added == 0 {
-                    return Err(format!("no certificate can be read from {} (--registry-ca)", path.display()).into());
+                    let problem = format!("no certificate can be read from {} (--registry-ca)", path.display());
+                    return Err(format!("{problem}; it must be PEM, saved as UTF-8").into());
                 }
             }
         }

@@ -17,7 +17,8 @@ pub fn decode(bytes: &[u8]) -> io::Result<String> {
     Err(io::Error::new(io::ErrorKind::InvalidData, problem))
 }
 
-/// Does what [`decode`] does, but replaces what is malformed. It is for a system's file, whose comments may be in any encoding.
+/// Does what [`decode`] does, but replaces what is malformed. It is for a file whose comments may be in any encoding,
+/// and whose other lines are ASCII.
 pub fn decode_lossy(bytes: &[u8]) -> String {
     encoding_rs::UTF_8.decode(bytes).0.into_owned()
 }

@@ -28,12 +28,14 @@ pub fn certificates(text: &str) -> String {
 
 /// Reads the certificates of a file, or of every file in a directory that can be read.
 pub fn read_certificates(path: &Path) -> io::Result<String> {
+    // What stands around the blocks may be in any encoding.
+    let read = |path: &Path| fs::read(path).map(|bytes| certificates(&text::decode_lossy(&bytes)));
     if !path.is_dir() {
-        return text::read(path).map(|text| certificates(&text));
+        return read(path);
     }
     let mut paths = fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
     paths.sort();
-    Ok(paths.iter().filter_map(|path| text::read(path).ok()).map(|text| certificates(&text)).collect())
+    Ok(paths.iter().filter_map(|path| read(path).ok()).collect())
 }
 
 /// Returns the first key, which is the one that a TLS library uses.
@@ -57,13 +59,15 @@ mod tests {
     }
 
     #[test]
-    fn a_file_with_a_byte_order_mark_is_read_alone_and_in_a_directory() {
+    fn a_file_is_read_as_it_was_saved_both_alone_and_in_a_directory() {
         let certificate = "-----BEGIN CERTIFICATE-----\npublic\n-----END CERTIFICATE-----\n";
         let directory = tempfile::tempdir().unwrap();
         let file = directory.path().join("ca.pem");
-        fs::write(&file, format!("\u{feff}{certificate}")).unwrap();
-        for path in [&file, directory.path()] {
-            assert_eq!(read_certificates(path).unwrap(), certificate);
+        for start in [&b"\xef\xbb\xbf"[..], b"# B\xfcro\n"] {
+            fs::write(&file, [start, certificate.as_bytes()].concat()).unwrap();
+            for path in [&file, directory.path()] {
+                assert_eq!(read_certificates(path).unwrap(), certificate);
+            }
         }
     }
 }
