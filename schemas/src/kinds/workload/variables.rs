@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 
 use super::{Service, WorkloadSpec};
 use crate::Invalid;
-use crate::text::quote;
+use crate::text::{LINE_LIMIT, one_line, quote};
 
 const OF_GROUP: [&str; 3] = ["ALLOC_ID", "JOB_NAME", "GROUP_NAME"];
 const OF_TASK: [&str; 6] = ["TASK_NAME", "ALLOC_DIR", "TASK_DIR", "SECRETS_DIR", "CPU_LIMIT", "MEMORY_LIMIT"];
@@ -85,11 +85,24 @@ impl Service {
                 || is_one_of(&OF_UPSTREAM, &upstreams)
         };
         let Some(unknown) = used.iter().find(|name| !is_known(&name.replace('-', "_"))) else { return Ok(()) };
-        let advice = match Vec::from_iter(ports).join(", ") {
+        let advice = match one_line(&Vec::from_iter(ports).join(", "), LINE_LIMIT) {
             _ if OF_TASK.contains(&unknown.as_str()) => "only a task's own `services` have it".into(),
             labels if labels.is_empty() => "the group has no ports; the manual lists the other variables".into(),
             labels => format!("the manual lists them, and the group's port labels are {labels}"),
         };
         Err(Invalid::new(format!("unknown variable {}; {advice}", quote(&format!("NOMAD_{unknown}")))))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_advice_does_not_list_any_number_of_ports() {
+        let check = serde_json::json!({"type": "http", "interval": "1s", "timeout": "1s", "expose": true});
+        let service = serde_json::json!({"name": "a", "tags": ["${NOMAD_x}"], "checks": vec![check; 1000]});
+        let group = WorkloadSpec { services: vec![crate::decode::typed(&service).unwrap()], ..WorkloadSpec::default() };
+        assert!(group.services[0].check_variables(&group, false).unwrap_err().to_string().len() < 400);
     }
 }
