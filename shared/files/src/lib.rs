@@ -29,6 +29,7 @@ pub struct File {
     pub path: PathBuf,
     text: String,
     documents: Vec<Value>,
+    lines: lines::Lines,
 }
 
 /// An item is a document, or an element of a document that is a list.
@@ -78,7 +79,7 @@ impl File {
         let text = parse::text(bytes).map_err(named)?;
         let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
         let documents = total.add(&text, || parse::documents(&text, &extension)).map_err(named)?;
-        Ok(Self { path: path.into(), text, documents })
+        Ok(Self { path: path.into(), text, documents, lines: Default::default() })
     }
 
     pub fn items(&self) -> impl Iterator<Item = Item<'_>> {
@@ -98,14 +99,14 @@ impl Item<'_> {
         foreign::is_foreign_item(self.value, self.list_index.is_some())
     }
 
-    /// Formats a problem with this item as `FILE:LINE: PROBLEM`. This is slow, since it parses the file again.
+    /// Formats a problem with this item as `FILE:LINE: PROBLEM`. This is slow, since it may parse the file again.
     pub fn locate(&self, invalid: &Invalid) -> String {
         let field = match self.list_index {
             Some(index) => format!("[{index}].{}", invalid.path()),
             None => invalid.path().into(),
         };
         let path = self.file.path.display();
-        match lines::find(&self.file.text, self.document, &field) {
+        match self.file.lines.find(&self.file.text, self.document, &field) {
             Some(line) => format!("{path}:{line}: {invalid}"),
             None => format!("{path}: {invalid}"),
         }

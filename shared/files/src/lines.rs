@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::ops::Range;
+use std::sync::Mutex;
 
 use pillion_schemas::kinds::fold_key;
 use serde::de::{Deserialize, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
@@ -9,26 +10,39 @@ use serde_saphyr::Spanned;
 
 use crate::{hcl, parse};
 
-/// Finds the line of `path` (such as `spec.services[0].port`) in a document, or of the nearest field above it.
-pub(crate) fn find(text: &str, document: usize, path: &str) -> Option<u64> {
-    let steps = path.split(['.', '[', ']']).filter(|step| !step.is_empty());
-    if hcl::starts_like_hcl(text) {
-        return hcl::line_of(text, steps);
+/// Finds lines in one text. It keeps the part that it parsed last, since a file's problems often come by the dozen.
+#[derive(Default)]
+pub(crate) struct Lines(Mutex<Parsed>);
+
+#[derive(Default)]
+struct Parsed {
+    part: Range<usize>,
+    documents: Vec<Spanned<Outline>>,
+}
+
+impl Lines {
+    /// Finds the line of `path` (such as `spec.services[0].port`) in a document, or of the nearest field above it.
+    pub(crate) fn find(&self, text: &str, document: usize, path: &str) -> Option<u64> {
+        let steps = path.split(['.', '[', ']']).filter(|step| !step.is_empty());
+        if hcl::starts_like_hcl(text) {
+            return hcl::line_of(text, steps);
+        }
+        // One JSON document after another is not YAML, but each alone is.
+        let (part, document) = json_document(text, document).map_or((0..text.len(), document), |part| (part, 0));
+        let lines_before = text[..part.start].matches('\n').count() as u64;
+        let mut parsed = self.0.lock().ok()?;
+        if parsed.part != part {
+            *parsed = Parsed { documents: parse::yaml(&text[part.clone()]).unwrap_or_default(), part };
+        }
+        let top = parsed.documents.get(document)?;
+        let (mut line, mut outline) = (top.referenced.line(), &top.value);
+        for step in steps {
+            let wanted = fold_key(step);
+            let Some(child) = outline.0.iter().find(|child| fold_key(&child.name) == wanted) else { break };
+            (line, outline) = (child.line, &child.inner);
+        }
+        Some(lines_before + line)
     }
-    // One JSON document after another is not YAML, but each alone is.
-    let (lines_before, text, document) = match json_document(text, document) {
-        Some(range) => (text[..range.start].matches('\n').count() as u64, &text[range], 0),
-        None => (0, text, document),
-    };
-    let documents: Vec<Spanned<Outline>> = parse::yaml(text).ok()?;
-    let top = documents.get(document)?;
-    let (mut line, mut outline) = (top.referenced.line(), &top.value);
-    for step in steps {
-        let wanted = fold_key(step);
-        let Some(child) = outline.0.iter().find(|child| fold_key(&child.name) == wanted) else { break };
-        (line, outline) = (child.line, &child.inner);
-    }
-    Some(lines_before + line)
 }
 
 /// Finds where a document lies, if the text is JSON. Empty documents do not count, as in [`parse::documents`].
@@ -105,6 +119,14 @@ mod tests {
         let fields = |format: fn(usize) -> String| String::from_iter((0..20_000).map(format));
         let hcl = format!("{}{long} = 1", fields(|key| format!("k{key} = 1\n")));
         let yaml = format!("{}? {long}\n: 1", fields(|key| format!("k{key}: 1\n")));
-        assert_eq!([hcl, yaml].map(|text| find(&text, 0, &long)), [Some(20_001); 2]);
+        assert_eq!([hcl, yaml].map(|text| Lines::default().find(&text, 0, &long)), [Some(20_001); 2]);
+    }
+
+    #[test]
+    fn each_document_is_found_whichever_was_asked_for_before() {
+        for (text, second) in [("{\"a\": 1}\n{\n\"a\": 2}", 3), ("a: 1\n---\n\na: 2", 4)] {
+            let lines = Lines::default();
+            assert_eq!([0, 1, 1, 0].map(|document| lines.find(text, document, "a")), [1, second, second, 1].map(Some));
+        }
     }
 }
