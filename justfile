@@ -85,7 +85,7 @@ upgrade COMMIT:
 model FAULTS="2":
     PILLION_MODEL_FAULTS={{ FAULTS }} cargo test --profile bench-driver -p pillion-csi --lib model:: -- --nocapture
 
-# Fuzz each parser, or some of: message, file, hcl, name, layer, image, certificate, setting, host
+# Fuzz each parser, or some of those that docs/testing.md lists
 fuzz SECONDS="60" *TARGETS:
     fuzz/run {{ SECONDS }} {{ TARGETS }}
 
