@@ -243,11 +243,14 @@ async fn a_smaller_capacity_takes_back_a_destruction_and_is_said_not_to_shrink_t
 }
 
 #[tokio::test]
-async fn a_kept_volume_that_is_asked_for_at_a_larger_size_has_a_hint_that_works() {
+async fn a_kept_volume_that_its_plugin_finds_only_at_its_old_size_has_a_hint_that_works() {
     let Some(s) = storage(Abilities::default()).await else { return };
     let bus = &s.world.bus;
     bus.apply_until(VOLUME, &made("16MiB", "keep"), "ready").await;
     bus.delete_and_wait(VOLUME).await;
+    s.plugin.set_fate(|call| {
+        (call.name == "create" && call.size != 16 * MIB).then_some(Twist::Answer(Code::AlreadyExists))
+    });
     assert_has(&bus.apply_until(VOLUME, &made("32MiB", "keep"), "PluginError").await["hint"], "its old size");
     bus.apply_until(VOLUME, &made("16MiB", "keep"), "ready").await;
     bus.apply_until(VOLUME, &made("32MiB", "keep"), "ready").await;
