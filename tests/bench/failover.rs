@@ -65,7 +65,11 @@ pub(crate) async fn on_busy_cores(report: &mut Report) {
         pairs.push((program, [leader, standby]));
     }
     for _ in 0..THREADS_FOR_EACH_CORE * std::thread::available_parallelism().unwrap().get() {
-        std::thread::spawn(|| while IS_BUSY.load(Ordering::Relaxed) {});
+        std::thread::spawn(|| {
+            while IS_BUSY.load(Ordering::Relaxed) {
+                std::hint::spin_loop()
+            }
+        });
     }
     let (began, mut pace) = (Instant::now(), tokio::time::interval(Duration::from_secs(1)));
     while began.elapsed() < BUSY_FOR {
