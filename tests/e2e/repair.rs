@@ -43,6 +43,22 @@ async fn a_removed_service_or_file_changed_tags_and_a_restarted_agent_are_repair
 }
 
 #[tokio::test]
+async fn nodes_that_share_an_agent_and_a_proxys_name_leave_each_others_services_alone() {
+    let world = World::with_consul().await;
+    let mut runners = Vec::new();
+    for node in ["a", "b"] {
+        let runner = world.service(node, &["bootstrap"]).with("PILLION_NODE", node);
+        runners.push(runner.with("PILLION_STATE_DIR", world.path(node).display()).up().await);
+        let spec = json!({"services": [{"id": format!("web-{node}"), "name": "web", "port": 80}]});
+        world.bus.apply_until(&format!("proxy.{node}.web"), &spec, "ready").await;
+    }
+    assert_eq!(world.consul.service_ids().await, ["web-a", "web-b"]);
+    world.bus.delete_and_wait("proxy.a.web").await;
+    assert_eq!(world.consul.service_ids().await, ["web-b"]);
+    assert_eq!(runners.iter().map(|runner| runner.log().matches("deregister").count()).sum::<usize>(), 1);
+}
+
+#[tokio::test]
 async fn a_registration_that_the_agent_brings_back_is_removed_again() {
     let world = World::with_consul().await;
     let _bootstrap = runner(&world).up().await;

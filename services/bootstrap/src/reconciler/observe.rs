@@ -9,7 +9,7 @@ use pillion_envoy::{ProbeDepth, XdsConnector, bootstrap};
 use pillion_runtime::{Goal, Reconciler, Waker};
 use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::kinds::proxy::{Listener, ProxyResult, ProxySpec, Registration, Service, Xds, XdsAddress};
-use pillion_schemas::{Fault, Reason};
+use pillion_schemas::{Fault, Key, Reason};
 use pillion_sys::{files, sha256};
 use secrecy::ExposeSecret;
 
@@ -19,7 +19,7 @@ use super::seen::{Registrations, RenderedBootstrap, Seen};
 use crate::output;
 use crate::ports::HostListeners;
 use crate::readiness::{AccessReview, expiry_warnings};
-use crate::registration::desired::{DesiredService, RESOURCE_MARK, tenancy_of, tenancy_of_proxy};
+use crate::registration::desired::{DesiredService, RESOURCE_MARK, is_from_another_node, tenancy_of, tenancy_of_proxy};
 use crate::registration::require_proxy;
 
 /// What one round of a pass leaves for the next round, and for no later one. So a round that fails leaves nothing.
@@ -68,7 +68,7 @@ impl ProxyReconciler {
         seen.unconfirmed_removals = self.guard.unconfirmed(resource);
         seen.just_registered = std::mem::take(&mut cache.just_registered);
         match goal.wanted() {
-            Some(spec) => self.read_desired(spec, waker, &consul, registered, cache, &mut seen).await?,
+            Some(spec) => self.read_desired((&goal.key, spec), waker, &consul, registered, cache, &mut seen).await?,
             None => seen.registered = registered?,
         }
         Ok((seen, consul))
@@ -77,7 +77,7 @@ impl ProxyReconciler {
     /// Reads what only a resource with a spec needs: the token's rights, the ports, and what the bootstrap should be.
     async fn read_desired(
         &self,
-        spec: &ProxySpec,
+        (key, spec): (&Key, &ProxySpec),
         waker: &Waker,
         consul: &Consul,
         registered: Result<Registrations, Fault>,
@@ -85,7 +85,7 @@ impl ProxyReconciler {
         seen: &mut Seen,
     ) -> Result<(), Fault> {
         let token = consul.token().await?;
-        seen.desired = DesiredService::marked(&seen.resource, spec, &self.tenancy, token.as_ref())
+        seen.desired = DesiredService::marked(key, spec, &self.tenancy, token.as_ref())
             .map_err(|invalid| Fault::stalled(Reason::InvalidMessage, invalid.within("spec").to_string()))?;
         // A denied read names one right. It is reported only if the review, which names them all, finds nothing.
         seen.registered = match &registered {
@@ -218,7 +218,8 @@ impl ProxyReconciler {
                 Some(_) => list(consul.within(&tenancy)).await,
                 None => empty_if_enterprise_only(self.tokens.with_fallback(&consul.within(&tenancy), None, list).await),
             };
-            all.extend(listed?.into_iter().map(|found| (tenancy.qualify(&found.id), found)));
+            let own = listed?.into_iter().filter(|found| !is_from_another_node(goal.key.scope.as_str(), found));
+            all.extend(own.map(|found| (tenancy.qualify(&found.id), found)));
         }
         Ok(all)
     }

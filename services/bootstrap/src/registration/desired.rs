@@ -1,9 +1,11 @@
 //! Works out how a spec's services are to be registered: where, and with which ownership marks. It does no I/O.
 
+use std::collections::BTreeMap;
+
 use pillion_consul::{Permission, ScopedPermission};
 use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::kinds::proxy::{ProxySpec, Registration, Service};
-use pillion_schemas::{Invalid, SecretName};
+use pillion_schemas::{Invalid, Key, SecretName};
 use pillion_sys::sha256;
 use secrecy::{ExposeSecret, SecretString};
 
@@ -13,9 +15,17 @@ pub(crate) const RESOURCE_MARK: &str = "pillion-resource";
 const DEFINITION_MARK: &str = "pillion-definition";
 /// This mark names the secret that registered the service, since a later spec's token may have no right to remove it.
 const SECRET_MARK: &str = "pillion-secret";
+/// This mark tells proxies of one name apart when several nodes use one agent. It decides nothing else, and is no drift.
+pub(crate) const NODE_MARK: &str = "pillion-node";
+/// Consul allows this many keys in a `Meta`.
+const MOST_META: usize = 64;
 
 pub(crate) fn is_owned_by(resource: &str, found: &Registration) -> bool {
     found.meta(RESOURCE_MARK) == Some(resource)
+}
+
+pub(crate) fn is_from_another_node(node: &str, found: &Registration) -> bool {
+    found.meta(NODE_MARK).is_some_and(|marked| marked != node)
 }
 
 pub(crate) fn secret_of(found: &Registration) -> Option<SecretName> {
@@ -47,7 +57,7 @@ impl DesiredService {
 
     /// Puts the marks of `resource` on each service of its spec, and on each sidecar.
     pub(crate) fn marked(
-        resource: &str,
+        resource: &Key,
         spec: &ProxySpec,
         fallback: &Tenancy,
         token: Option<&SecretString>,
@@ -57,16 +67,21 @@ impl DesiredService {
         let mark = |service: &Service| {
             let digest = sha256(format!("{}{token}", serde_json::json!(service)).as_bytes());
             let secret = spec.token.as_ref().map(|name| (SECRET_MARK, name.as_str()));
-            let marks = [(RESOURCE_MARK, resource), (DEFINITION_MARK, &digest[..32])].into_iter().chain(secret);
-            let marks = marks.map(|(key, value)| (key.to_owned(), value.to_owned()));
+            let marks = [(RESOURCE_MARK, resource.name.as_str()), (DEFINITION_MARK, &digest[..32])];
+            let add_marks = |meta: &mut BTreeMap<String, String>| {
+                meta.extend(marks.into_iter().chain(secret).map(|(key, value)| (key.into(), value.into())));
+                if meta.len() < MOST_META {
+                    meta.insert(NODE_MARK.into(), resource.scope.to_string());
+                }
+            };
             let mut marked = service.clone();
-            marked.meta.extend(marks.clone());
+            add_marks(&mut marked.meta);
             if let Some(sidecar) = marked.sidecar_mut() {
                 // As in Consul, a sidecar with no Meta of its own takes the service's.
                 if sidecar.meta.is_empty() {
                     sidecar.meta.clone_from(&service.meta);
                 }
-                sidecar.meta.extend(marks);
+                add_marks(&mut sidecar.meta);
             }
             Self::new(marked, tenancy_of(service, spec, fallback))
         };

@@ -8,6 +8,8 @@ use pillion_schemas::text::{duration, quote};
 use pillion_sys::sha256;
 use serde_json::{Map, Value};
 
+use super::desired::NODE_MARK;
+
 /// `consul maint` puts a check with this prefix on a service. It is an operator's word, and no part of a definition.
 const MAINTENANCE: &str = "_service_maintenance:";
 
@@ -29,13 +31,13 @@ type FlatFields = BTreeMap<Vec<String>, String>;
 pub(crate) fn drift(expected: &Registration, found: &Registration) -> Drift {
     let (wanted, mut held) = (flatten(&expected.fields), flatten(&found.fields));
     let overrides_tags = wanted.contains_key(&["EnableTagOverride".to_owned()][..]);
-    let is_others = |path: &[String]| overrides_tags && path[0] == "Tags";
+    let is_ignored = |path: &[String]| (overrides_tags && path[0] == "Tags") || path == ["Meta", NODE_MARK];
     let mut changed = None;
-    for (path, value) in wanted.iter().filter(|(path, _)| !is_others(path)) {
+    for (path, value) in wanted.iter().filter(|(path, _)| !is_ignored(path)) {
         let differs = held.remove(path).map_or_else(|| is_shown(path), |held| held != *value);
         changed = changed.or_else(|| differs.then(|| quote(&path.join("."))));
     }
-    held.retain(|path, value| !is_others(path) && !is_filled_in(path, value, expected, found));
+    held.retain(|path, value| !is_ignored(path) && !is_filled_in(path, value, expected, found));
     Drift {
         changed: changed.or_else(|| changed_check(&expected.checks, &found.checks)),
         additions: (!held.is_empty()).then(|| sha256(format!("{held:?}").as_bytes())[..32].into()),

@@ -22,7 +22,7 @@ fn registration(fields: Value) -> Registration {
 
 /// Describes an agent that holds nothing.
 fn empty(spec: &ProxySpec) -> Seen {
-    let desired = DesiredService::marked("web", spec, &Tenancy::default(), None).unwrap();
+    let desired = DesiredService::marked(&"proxy.n1.web".parse().unwrap(), spec, &Tenancy::default(), None).unwrap();
     Seen { resource: "web".into(), desired, ..Seen::default() }
 }
 
