@@ -44,13 +44,9 @@ rewinds COUNT="200" SEED="1":
 rotations COUNT="100":
     PILLION_ROTATIONS={{ COUNT }} cargo test --workspace --test e2e relay::
 
-# Kill the workload runner at every one of its steps in turn; it needs root
-workload-kills:
-    PILLION_KILL_STRIDE=1 cargo test --workspace --test e2e after_a_kill_at_any_step_a_deletion -- --nocapture
-
-# Kill the rollout service at every step of a change over 50 nodes, and of its revert
-rollout-kills:
-    PILLION_KILL_STRIDE=1 cargo test --workspace --test e2e rollouts::faults::a_kill
+# Kill each service at every one of its steps in turn, where CI takes some; it needs root
+kills:
+    PILLION_KILL_STRIDE=1 cargo test --workspace --test e2e kill
 
 # Run the tests that need the images, with a short round of faults, on debug builds; it needs root
 test-containers:

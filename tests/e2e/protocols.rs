@@ -1,6 +1,6 @@
 //! `manage_protocols`.
 
-use pillion_tests::{Service, World, assert_has, until};
+use pillion_tests::{Service, World, assert_has, failpoints, until};
 use serde_json::{Value, json};
 
 const EDGE: &str = "ingress.dc1.edge";
@@ -82,7 +82,7 @@ async fn defaults_come_first_and_go_last_and_a_service_leaves_only_when_it_must(
 async fn converges_when_killed_at_each_step(has_acls: bool, changes: impl Iterator<Item = (&str, &str)>) {
     let (world, mut writer) = start_with(has_acls, true).await;
     for (from, to) in changes {
-        for failpoint in 1.. {
+        for failpoint in failpoints(if has_acls { 5 } else { 3 }) {
             world.bus.apply_until(EDGE, &spec(from), "ready").await;
             writer.stop().await;
             let generation = world.bus.apply(EDGE, &spec(to)).await;

@@ -45,8 +45,8 @@ async fn envoy_takes_every_proxy_config_key_and_opens_its_stream_with_the_token(
     for (index, config) in configs().iter().enumerate() {
         let config = config
             .to_string()
-            .replace("9102", &ports[0].number.to_string())
-            .replace("9103", &ports[1].number.to_string());
+            .replace(":9102", &format!(":{}", ports[0].number))
+            .replace(":9103", &format!(":{}", ports[1].number));
         let (id, config) = (format!("proxy-{index:02}"), config.replace("@l", &format!("@l{}", ports[0].number)));
         register_proxy(&world, &id, &serde_json::from_str(&config).unwrap()).await;
         start_envoy(&world, &ads, &id, &format!("-grpc-addr {}", ads.address)).await;

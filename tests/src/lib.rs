@@ -79,6 +79,11 @@ pub async fn eventually_within<T, E: Debug>(
     }
 }
 
+/// Numbers the failpoints that a test kills at. Each takes a life of its own, so only `just kills` takes them all.
+pub fn failpoints(usual_stride: usize) -> impl Iterator<Item = u32> {
+    (1..).step_by(std::env::var("PILLION_KILL_STRIDE").map_or(usual_stride, |stride| stride.parse().unwrap()))
+}
+
 /// Waits until `holds`.
 pub async fn until(what: &str, mut holds: impl AsyncFnMut() -> bool) {
     eventually(what, async || holds().await.then_some(()).ok_or("false")).await;

@@ -1,16 +1,15 @@
 //! Kills, takeovers and rewinds in the middle of a change.
 
 use pillion_local::Signal;
-use pillion_tests::until;
+use pillion_tests::{failpoints, until};
 
 use super::*;
-use crate::setting;
 
 /// A good change and then one that fails late, with a kill one step later each time.
 #[tokio::test]
 async fn a_kill_at_any_step_neither_exceeds_the_batch_nor_loses_the_way_back() {
-    let (mut site, stride) = (Site::start().await, setting("PILLION_KILL_STRIDE", 17) as usize);
-    for failpoint in (1..).step_by(stride) {
+    let mut site = Site::start().await;
+    for failpoint in failpoints(17).map(|failpoint| failpoint as usize) {
         site.rollout.stop().await;
         site.rollout.start_doomed(failpoint as u32);
         let (good, bad, mut was_killed) = (2 * failpoint, 2 * failpoint + 1, false);

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use pillion_local::Process;
 use pillion_sys::mounts;
-use pillion_tests::{Service, World, path_in, pillion, skip_unless, skipped, until};
+use pillion_tests::{Service, World, failpoints, path_in, pillion, skip_unless, skipped, until};
 use serde_json::{Value, json};
 
 use super::MIB;
@@ -125,12 +125,12 @@ impl Site {
 /// Goes through a life once for each failpoint, until no change is long enough to reach the next.
 async fn with_a_kill_at_every_step(victims: std::ops::Range<usize>, mode: &str) {
     let mut site = Site::start().await;
-    for failpoint in 1.. {
+    for failpoint in failpoints(3) {
         let kills = site.kills;
         site.doomed = (victims.clone(), failpoint);
         site.live_a_life(mode).await;
         if site.kills == kills {
-            println!("{kills} kills, at {} failpoints", failpoint - 1);
+            println!("{kills} kills, before failpoint {failpoint}");
             return assert!(failpoint > 3);
         }
     }

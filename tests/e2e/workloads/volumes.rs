@@ -1,13 +1,12 @@
 //! Volumes, and what is left after a kill.
 
 use pillion_tests::subjects::CsiNode;
-use pillion_tests::{Service, World, assert_has, until};
+use pillion_tests::{Service, World, assert_has, failpoints, until};
 use serde_json::{Value, json};
 
 use super::images::TOOLS;
 use super::site::{Site, is_lacking};
 use super::task;
-use crate::setting;
 
 pub(crate) async fn with_a_volume(world: &World, plugin: &CsiNode) -> (Service, Service) {
     let services = futures::join!(plugin.controller(world).up(), plugin.service(world).up());
@@ -96,7 +95,6 @@ async fn a_group_stops_in_order_and_starts_on_another_node_with_its_data() {
     world.bus.delete_and_wait("workload.n1.shop").await;
 }
 
-/// `PILLION_KILL_STRIDE=1` kills at every failpoint.
 #[tokio::test]
 async fn after_a_kill_at_any_step_a_deletion_leaves_nothing() {
     if is_lacking() {
@@ -123,7 +121,7 @@ async fn after_a_kill_at_any_step_a_deletion_leaves_nothing() {
     world.bus.delete_and_wait(KEY).await;
 
     let runner = &mut services.runner;
-    for failpoint in (1..).step_by(setting("PILLION_KILL_STRIDE", 13) as usize) {
+    for failpoint in failpoints(13) {
         runner.stop().await;
         runner.start_doomed(failpoint);
         for (message, word) in [(json!({"spec": spec}), "ready"), (json!({"deleted": true}), "deleted")] {

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 pub use setbacks::{damaged_records, fast_clock, rewound_under, rewound_without, streams_rewound_apart};
 
 use crate::subjects::Form::{self, First, Second};
-use crate::{Fault, Subject, World, assert_has, eventually, until};
+use crate::{Fault, Subject, World, assert_has, eventually, failpoints, until};
 
 /// Declares every suite as a test of `$subject`.
 #[macro_export]
@@ -127,14 +127,14 @@ pub async fn repeats<S: Subject>() {
     assert!(mine.map(|status| status["generation"].as_u64().unwrap()).is_sorted());
 }
 
-/// Takes the resource through its life again and again, killing a service one failpoint later each
+/// Takes the resource through its life again and again, killing a service at a later failpoint each
 /// time. With `abandon`, the resource is deleted while that service is down.
 pub async fn kills<S: Subject>(abandon: bool) {
     let mut world = World::new().await;
     world.allow_many_kills();
     let mut subject = S::start(&mut world).await;
     for victim in 0..subject.services().len() {
-        for failpoint in 1.. {
+        for failpoint in failpoints(3) {
             subject.services()[victim].stop().await;
             subject.services()[victim].start_doomed(failpoint);
             let mut killed = false;
