@@ -42,6 +42,7 @@ pub(crate) trait AnyRecords {
     fn intent(&self, key: &Key, implied: &ImpliedTenancy) -> Option<Want<Declaration>>;
     fn live(&self, key: &Key, implied: &ImpliedTenancy) -> Result<Option<Live<Declaration>>, Fault>;
     fn stamp(&self, key: &Key) -> Option<Stamp>;
+    fn stamp_in_force(&self, key: &Key) -> Option<Stamp>;
     fn world_shows(&self, key: &Key, stamp: Stamp) -> Result<(), Fault>;
     fn check_current(&self, key: &Key) -> Result<(), Fault>;
     /// Gives the `ModifyIndex` in the resource's status.
@@ -63,6 +64,10 @@ impl<K: Declaring> AnyRecords for Resources<K> {
 
     fn stamp(&self, key: &Key) -> Option<Stamp> {
         self.stamp(key)
+    }
+
+    fn stamp_in_force(&self, key: &Key) -> Option<Stamp> {
+        self.stamp_in_force(key)
     }
 
     fn world_shows(&self, key: &Key, stamp: Stamp) -> Result<(), Fault> {

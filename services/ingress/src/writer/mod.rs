@@ -168,7 +168,7 @@ impl Writer {
     }
 
     fn marks(&self, key: &Key, stream: u64) -> Marks {
-        let message = MessageMark { stream, stamp: self.records.of(key).stamp(key).unwrap_or_default() };
+        let message = MessageMark { stream, stamp: self.records.of(key).stamp_in_force(key).unwrap_or_default() };
         Marks { owner: self.owner.clone(), resource: marks::resource_mark(key), message }
     }
 

@@ -88,6 +88,12 @@ impl<K: Kind> Resources<K> {
         self.summary(&key.to_string()).map(|record| record.stamp())
     }
 
+    /// Names the message that passes act on. While a spec waits for a deletion, that is the tombstone.
+    pub fn stamp_in_force(&self, key: &Key) -> Option<Stamp> {
+        let record = self.summary(&key.to_string())?;
+        Some(if record.next.is_some() { record.in_force().stamp() } else { record.stamp() })
+    }
+
     /// Names the resource that holds this [identity](crate::Reconciler::identities).
     pub fn owner_of(&self, identity: &str) -> Option<Key> {
         self.owners.of(identity)?.parse().ok()
