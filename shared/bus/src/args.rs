@@ -191,13 +191,13 @@ fn check_pem(flag: &str, path: &Path) -> Result<(), Error> {
     if are_blocks_readable(&text, &bytes) {
         return Ok(());
     }
-    let fix = "save it as UTF-8 with no byte order mark, and with no space around its lines";
+    let fix = "it needs whole, unencrypted blocks, in UTF-8 with no byte order mark and no space around their lines";
     Err(Error::Settings(format!("the file that {flag} names is not plain PEM; {fix}")))
 }
 
 /// Tells whether the library finds in a file's `bytes` each certificate and key that its `text` shows.
 fn are_blocks_readable(text: &str, bytes: &[u8]) -> bool {
-    let shown = text.lines().filter(|line| line.trim_start().starts_with("-----BEGIN "));
+    let shown = text.lines().filter(|line| line.contains("-----BEGIN ") && !line.starts_with('#'));
     let shown = shown.filter(|line| line.contains(" CERTIFICATE-") || line.contains(" PRIVATE KEY-")).count();
     let found: Result<Vec<(SectionKind, Vec<u8>)>, _> = PemObject::pem_slice_iter(bytes).collect();
     found.is_ok_and(|found| found.len() >= shown.max(1))

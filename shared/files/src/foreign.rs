@@ -44,7 +44,7 @@ fn is_like_a_kind(kind: &str) -> bool {
 
 /// Judges a text that cannot be parsed, as a template or HCL 2 cannot, by the keys at the starts of its lines.
 pub(crate) fn is_foreign_text(text: &str) -> bool {
-    let keys = Vec::from_iter(text.lines().filter_map(key_of));
+    let keys = Vec::from_iter(text.split(['\r', '\n']).filter_map(key_of));
     let has = |wanted: &str| keys.iter().any(|(_, key)| key == wanted);
     if has("apiversion") {
         return !has("scope") && !text.contains("consul.hashicorp.com/v");

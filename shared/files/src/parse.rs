@@ -4,7 +4,7 @@ use pillion_schemas::decode::Tree;
 use pillion_schemas::text::one_line;
 use serde::de::{Deserialize, DeserializeOwned};
 use serde_json::Value;
-use serde_saphyr::granit_parser::Parser;
+use serde_saphyr::granit_parser::{Event, Parser, ScalarStyle};
 
 use crate::hcl;
 
@@ -31,7 +31,11 @@ pub(crate) fn documents(text: &str, extension: &str) -> Result<Vec<Value>, Strin
         Err(_) if !matches!(extension, "yaml" | "yml") && hcl::starts_like_hcl(text) => {
             return hcl::parse(text).map(Vec::from_iter);
         }
-        Err(_) => yaml(text).map_err(|error| explain_yaml(&error, text))?,
+        Err(_) => {
+            let trees = yaml(text).map_err(|error| explain_yaml(&error, text))?;
+            check_pasted_marks(text)?;
+            trees
+        }
     };
     Ok(trees.into_iter().map(|Tree(value)| value).filter(|value| !value.is_null()).collect())
 }
@@ -89,6 +93,37 @@ fn event_limit(text: &str) -> usize {
     written + repeated
 }
 
+/// These come from a word processor or a web page. They look like a quote or a space, and are neither.
+const PASTED_MARKS: [(&[char], &str); 3] = [
+    (&['“', '”', '„', '‘', '’'], "a curly quote"),
+    (&['\u{a0}'], "a no-break space"),
+    (&['\u{200b}', '\u{feff}'], "a character that cannot be seen"),
+];
+
+fn pasted_mark(character: char) -> Option<&'static str> {
+    PASTED_MARKS.iter().find(|(marks, _)| marks.contains(&character)).map(|(_, name)| *name)
+}
+
+/// YAML would keep such a mark as a part of the value, and an intention that denies `“*”` denies nobody.
+fn check_pasted_marks(text: &str) -> Result<(), String> {
+    if text.is_ascii() {
+        return Ok(());
+    }
+    for (event, span) in Parser::new_from_str(text).map_while(Result::ok) {
+        let Event::Scalar { value, style: ScalarStyle::Plain { .. }, .. } = event else { continue };
+        // Prose may well end in a quote.
+        let ends = value.chars().next().into_iter().chain(value.chars().last().filter(|last| !"”’“‘".contains(*last)));
+        if let Some(mark) = ends.filter_map(pasted_mark).next() {
+            let fix = "remove it, or put the text in straight quotes if it is meant";
+            return Err(format!(
+                "bad YAML: line {} has {mark} at the edge of a key or value; {fix}",
+                span.start.line()
+            ));
+        }
+    }
+    Ok(())
+}
+
 const FENCE: &str = "is a fence from Markdown; remove it";
 
 /// Gives the parser's message, and adds the usual cause where that message would not lead to it.
@@ -97,7 +132,10 @@ fn explain_json(error: &serde_json::Error, text: &str) -> String {
     let cause = match line.get(error.column().saturating_sub(1)..).unwrap_or_default() {
         rest if rest.starts_with(['/', '#']) => "has a comment, which JSON does not allow",
         rest if rest.starts_with("```") => FENCE,
-        _ => return format!("bad JSON: {error}"),
+        rest => match rest.chars().next().and_then(pasted_mark) {
+            Some(mark) => &format!("has {mark}"),
+            None => return format!("bad JSON: {error}"),
+        },
     };
     format!("bad JSON: {error}; line {} {cause}", error.line())
 }
@@ -160,12 +198,24 @@ mod tests {
             for byte_order in [u16::to_le_bytes, u16::to_be_bytes] {
                 let bytes: Vec<u8> = written.encode_utf16().flat_map(byte_order).collect();
                 assert!(
-                    text(&bytes)
-                        .unwrap_err()
-                        .contains("as UTF-16 with no byte order mark does; save the file as UTF-8")
+                    text(&bytes).unwrap_err().contains("UTF-16 with no byte order mark does; save it as text in UTF-8")
                 );
             }
         }
+    }
+
+    #[test]
+    fn a_pasted_mark_is_refused_where_it_would_change_a_value_and_kept_where_it_is_meant() {
+        for (text, extension, cause) in [
+            ("a: 1\nname: “*”", "yaml", "line 2 has a curly quote"),
+            ("name: db\u{a0}", "yaml", "line 1 has a no-break space"),
+            ("\u{200b}kind: a", "yaml", "line 1 has a character that cannot be seen"),
+            ("{\n“a”: 1}", "json", "line 2 has a curly quote"),
+        ] {
+            assert!(documents(text, extension).unwrap_err().contains(cause), "{text}");
+        }
+        let meant = "a: '“b”' # “c”\nd: it’s “e”";
+        assert_eq!(documents(meant, "yaml").unwrap(), [json!({"a": "“b”", "d": "it’s “e”"})]);
     }
 
     #[test]

@@ -8,7 +8,7 @@ pub fn decode(bytes: &[u8]) -> io::Result<String> {
     let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(bytes);
     let problem = if text.contains('\0') {
         // In UTF-16 every ASCII character has a zero byte, which UTF-8 reads as NUL.
-        "it holds NUL characters, as UTF-16 with no byte order mark does; save the file as UTF-8".into()
+        "it holds NUL characters, as DER or UTF-16 with no byte order mark does; save it as text in UTF-8".into()
     } else if is_malformed {
         format!("it is not valid {}; save it as UTF-8", encoding.name())
     } else {

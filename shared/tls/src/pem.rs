@@ -8,7 +8,9 @@ use pillion_sys::text;
 /// Returns the whole blocks whose labels are `wanted`, with nothing that stands around them.
 fn blocks(text: &str, wanted: impl Fn(&str) -> bool) -> Vec<String> {
     let (mut all, mut open) = (Vec::new(), None::<String>);
-    for line in text.split(['\r', '\n']).map(str::trim).filter(|line| !line.is_empty()) {
+    // Joining files with `cat` puts two blocks on one line if the first lacks its last newline, and keeps each BOM.
+    let text = text.replace("----------BEGIN ", "-----\n-----BEGIN ");
+    for line in text.split(['\r', '\n', '\u{feff}']).map(str::trim).filter(|line| !line.is_empty()) {
         if let Some(label) = line.strip_prefix("-----BEGIN ") {
             open = wanted(label.trim_end_matches('-')).then(String::new);
         }
@@ -55,6 +57,14 @@ mod tests {
         let file = format!("password\n-----BEGIN CERTIFICATE-----\n{key}{certificate}{other_key}{certificate}");
         for file in [file.replace('\n', "\r\n"), file.replace('\n', "\r"), file.replace('\n', " \n\n  "), file] {
             assert_eq!((certificates(&file), &private_key(&file)), (certificate.repeat(2), &key));
+        }
+    }
+
+    #[test]
+    fn files_that_were_joined_keep_every_certificate() {
+        let certificate = "-----BEGIN CERTIFICATE-----\npublic\n-----END CERTIFICATE-----";
+        for joint in ["", "\u{feff}", "\n\u{feff}"] {
+            assert_eq!(certificates(&[certificate; 2].join(joint)), format!("{certificate}\n").repeat(2));
         }
     }
 
