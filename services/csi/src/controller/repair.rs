@@ -160,7 +160,7 @@ impl Controller {
                 .is_some_and(|view| view.attachment.claims.is_empty() || view.attachment.written_off);
             self.nodes.note_leftover(node, &report.view.volume.id, has_left && report.is_mounted);
         }
-        if let Some(mut record) = stored.clone().filter(|_| is_first && !corrections.adopted) {
+        if let Some(mut record) = stored.filter(|_| is_first && !corrections.adopted) {
             // The record can have outlasted a rewind that the claim's message and status have not.
             self.mark_older_messages(node, name, &mut record)?;
         }

@@ -126,6 +126,9 @@ impl<R: Reconciler> Engine<R> {
         if let Some(entry) = about_spec.and_then(entry_by) {
             Box::pin(self.history.keep_in_force(id, &entry)).await;
         }
+        if next.state == State::Deleted {
+            self.history.kept.lock().remove(id);
+        }
         let finished = match next.state {
             State::Rejected if is_news => input.rejected.map(|rejection| rejected_entry(rejection, next)),
             State::Deleted if is_news => entry_by(next),

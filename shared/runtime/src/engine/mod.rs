@@ -79,8 +79,8 @@ impl<R: Reconciler> AnyEngine for Engine<R> {
     fn drive(self: Arc<Self>) -> BoxFuture<'static, ()> {
         Box::pin(async move {
             let resources = &self.resources;
-            let held = resources.records.keys().into_iter().filter_map(|id| Some((resources.summary(&id)?.held, id)));
-            resources.owners.rebuild(held);
+            let holders = resources.records.keys_where(record::may_hold_something).into_iter();
+            resources.owners.rebuild(holders.filter_map(|id| Some((resources.summary(&id)?.held, id))));
             resources.wake_all();
             if let Some((key, _)) = self.reconciler.implicit() {
                 resources.wake(&key);

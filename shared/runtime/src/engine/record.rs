@@ -65,6 +65,11 @@ pub(super) struct Record<Spec> {
     pub(super) rejected: Option<Rejection>,
 }
 
+/// Looks for the name of the field `held` in an encoded record, which spares most kinds from decoding any.
+pub(super) fn may_hold_something(encoded: &[u8]) -> bool {
+    encoded.windows(4).any(|bytes| bytes == b"held")
+}
+
 pub(super) type Summary = Record<serde::de::IgnoredAny>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

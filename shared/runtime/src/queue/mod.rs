@@ -52,6 +52,7 @@ impl WorkQueue {
 
     pub(crate) fn resync(&self, ids: impl Iterator<Item = Arc<str>>) {
         let (mut schedule, now) = (self.schedule.lock(), Instant::now());
+        schedule.make_room_for(ids.size_hint().1.unwrap_or_default());
         ids.for_each(|id| schedule.resync(&id, now));
         self.changed.notify_one();
     }
@@ -92,7 +93,8 @@ impl WorkQueue {
                     }
                 } => {
                     if let Some(item) = item {
-                        let (id, pass) = (item.id.clone(), pass(item));
+                        // The pass is boxed, since it is large and spawning moves it several times.
+                        let (id, pass) = (item.id.clone(), Box::pin(pass(item)));
                         passes.spawn(async move { (id, pass.await) });
                     }
                 }

@@ -101,6 +101,11 @@ impl Schedule {
         }
     }
 
+    /// To grow step by step would hash every name again at each.
+    pub(super) fn make_room_for(&mut self, resources: usize) {
+        self.slots.reserve(resources.saturating_sub(self.slots.len()));
+    }
+
     pub(super) fn is_resyncing(&self) -> bool {
         self.resyncing > 0
     }

@@ -72,8 +72,12 @@ impl Table {
 
     /// Lists the keys in the order of their writes. That is their order in memory, so going through them is quicker.
     pub(crate) fn keys(&self) -> Vec<Arc<str>> {
+        self.keys_where(|_| true)
+    }
+
+    pub(crate) fn keys_where(&self, is_wanted: impl Fn(&[u8]) -> bool) -> Vec<Arc<str>> {
         let rows = self.rows.lock();
-        let present = rows.by_key.iter().filter(|(_, row)| row.value.is_some());
+        let present = rows.by_key.iter().filter(|(_, row)| row.value.as_deref().is_some_and(&is_wanted));
         let mut keys = Vec::from_iter(present.map(|(key, row)| (row.revision, key)));
         keys.sort_unstable();
         keys.into_iter().map(|(_, key)| key.clone()).collect()

@@ -28,8 +28,8 @@ impl<T: Serialize + DeserializeOwned> Store<T> {
     /// Returns the value to plan from. If the last write got no answer, the known value is written again
     /// first: that either shuts the lost write out, or fails and shows that it landed.
     pub async fn settled(&self, name: &str) -> Result<Option<T>, Fault> {
-        let key = self.key(name).into();
         if self.in_doubt(name) {
+            let key = self.key(name).into();
             self.table.put(&key, self.table.get(&key).as_deref()).await?;
         }
         self.get(name)
@@ -78,6 +78,6 @@ impl<T: Serialize + DeserializeOwned> Store<T> {
     }
 
     fn key(&self, name: &str) -> String {
-        format!("{}{name}", self.prefix)
+        [&self.prefix, name].concat()
     }
 }
