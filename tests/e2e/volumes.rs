@@ -29,6 +29,21 @@ async fn teardown_runs_from_the_stored_claim_when_claim_and_volume_went_while_th
 }
 
 #[tokio::test]
+async fn a_restarted_controller_calls_no_new_message_ready_before_the_node_has_reported() {
+    let Some(mut s) = Storage::start().await else { return };
+    s.publish(ON_A, "v").await;
+    s.node("a").service.stop().await;
+    s.controller.stop().await;
+    s.controller.start();
+    s.controller.ready().await;
+    s.controller.more_passes().await;
+    assert_eq!(s.world.bus.status(ON_A).await.unwrap()["state"], "ready");
+    let waiting = s.world.bus.apply_until(ON_A, &json!({"volume": "v"}), "NodeUnreachable").await;
+    s.node("a").service.start();
+    s.world.bus.reaches(ON_A, waiting["generation"].as_u64().unwrap(), "ready").await;
+}
+
+#[tokio::test]
 async fn a_call_that_times_out_and_lands_later_is_settled_and_then_undone() {
     let Some(s) = Storage::start().await else { return };
     let bus = &s.world.bus;

@@ -126,6 +126,13 @@ impl Reconciler for Claims {
         if next == Ok(Next::Released) {
             self.check_nothing_is_left(&goal.key)?;
         }
+        // The record may be from before a rewind. A silent node keeps the `ready` that it has, and gets no new one.
+        if matches!(next, Ok(Next::Published(_)))
+            && !controller.nodes.has_reported(node)
+            && !controller.claims.is_ready(&goal.key)
+        {
+            controller.nodes.check_reported(node)?;
+        }
         if matches!(next, Ok(Next::Published(_) | Next::Released)) {
             controller.on_volume.remove(&name, waker);
             [node, PLUGIN].into_iter().for_each(|topic| controller.on_node.remove(topic, waker));
