@@ -9,6 +9,7 @@ spec:
     - name: menu
       address: 127.0.0.1
       port: 21200
+      check: {tcp: "127.0.0.1:21200", interval: 1s}
       connect:
         sidecar_service:
           port: 21201

@@ -130,6 +130,12 @@ reasons! {
             => "Free the port or correct the setting that Envoy names. It is sent its configuration again every 10 s",
         EnvoyNotConnected: "A relayed Envoy has no stream to Consul, has yet to take its listeners, or does not answer"
             => "See Envoy's log. It must run as the owner of the relay's socket, and see it at the path in its bootstrap",
+        ServiceUnhealthy: "A check of a running service or of its sidecar is critical, so it may get no requests. For a proxy this is a warning"
+            => "Mend what the check's output in Consul names, or correct the check",
+        UpstreamDown: "A running sidecar has an upstream with no healthy instance in the mesh. For a proxy this is a warning"
+            => "Start that service with a sidecar, or correct `destination_name`",
+        UpstreamDenied: "Consul's intentions deny a running sidecar one of its upstreams. For a proxy this is a warning"
+            => "Allow it with an intention, or remove the upstream",
         InvalidProxyConfig: "An `envoy_*` setting in the proxy's `Config`, or in proxy-defaults, cannot go into a bootstrap, or Consul cannot use one of the proxy's settings"
             => "Correct the setting that the message names, in the service's definition or in proxy-defaults",
     }
@@ -254,12 +260,6 @@ reasons! {
             => "Run the audit again in a moment",
         ServiceMissing: "From `audit`: an allocation runs, and Consul's catalog lacks its service or its sidecar"
             => "The Nomad client's log says why, under `consul.sync`. If it is silent, see the log of that node's Consul agent",
-        ServiceUnhealthy: "From `audit`: one of the checks of a running allocation's service is critical, so it gets no requests"
-            => "Mend what the check's output names, or correct the check",
-        UpstreamDown: "From `audit`: a running sidecar has an upstream with no healthy instance in the mesh"
-            => "Start that service with a sidecar, or correct `destination_name`",
-        UpstreamDenied: "From `audit`: Consul's intentions deny a running sidecar one of its upstreams"
-            => "Allow it with an intention, or remove the upstream",
         RegistrationLeftOver: "From `audit`: Consul still has services of an allocation that has ended or is gone, and may send them requests"
             => "`pillion audit --fix` removes them, or says what to run. The Nomad client's log says why it left them, under `consul.sync`",
         BootstrapFailed: "From `audit`: Nomad could not make a proxy's bootstrap, for a cause that has no code of its own"

@@ -118,6 +118,15 @@ async fn broken_and_hostile_files_are_refused_with_a_cause() {
 }
 
 #[tokio::test]
+async fn a_slip_that_only_consul_could_refuse_is_valid_with_a_warning() {
+    let proxy = "{kind: proxy, scope: a, name: b, spec: {services: [{name: b, tagz: [c]}]}}";
+    let entry = "{kind: entry, scope: a, name: b, spec: {entry: {kind: service-defaults, name: b, protocol: htpp}}}";
+    for (file, warning) in [(proxy, "tagz: the field is unknown; did you mean `Tags`?"), (entry, "`htpp` is none of")] {
+        assert_has(validate(file).await.exits(0).err, warning);
+    }
+}
+
+#[tokio::test]
 async fn a_file_may_hold_thousands_of_resources() {
     let many: String =
         (0..3000).map(|index| format!("---\n{}", CLEAN.replace("dir.a", &format!("dir.a{index}")))).collect();

@@ -2,8 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use pillion_consul::{CatalogInstance, Consul, Target};
-use pillion_schemas::kinds::Tenancy;
+use pillion_consul::{CatalogInstance, Consul};
 use pillion_schemas::text::quote;
 use pillion_schemas::{Fault, Reason};
 use serde::Deserialize;
@@ -90,7 +89,7 @@ fn is_plain(upstream: &Upstream) -> bool {
         && upstream.destination_peer.is_empty()
 }
 
-/// Returns the callers that get no request through. One target that works is enough, since the others may be failovers.
+/// Returns the callers that get no request through.
 async fn judge<'a>(
     consul: &Consul,
     datacenters: &[String],
@@ -107,37 +106,9 @@ async fn judge<'a>(
             .with_hint("Correct the upstream's `datacenter`, or join that one");
         return Ok(callers.keys().map(|caller| (*caller, fault.clone())).collect());
     }
-    let chain = consul.discovery_chain(name, datacenter).await?;
-    let mut alive = Vec::new();
-    for target in chain.targets.values() {
-        if is_alive(consul, target).await? {
-            alive.push(target.service.as_str());
-        }
-    }
-    let mut faults = Vec::new();
+    let (upstream, mut faults) = (consul.live_targets(name, datacenter).await?, Vec::new());
     for caller in callers.keys() {
-        let Some(first) = alive.first() else {
-            let message = format!("its upstream {} has no healthy instance in the mesh of {datacenter}", quote(name));
-            faults.push((*caller, Fault::stalled(Reason::UpstreamDown, message)));
-            continue;
-        };
-        let mut is_allowed = false;
-        for target in &alive {
-            is_allowed = is_allowed || consul.may_connect(caller, target).await?;
-        }
-        if !is_allowed {
-            let message = format!("the intentions deny {} its upstream {}", quote(caller), quote(first));
-            let hint = format!("Allow {} in the intentions of {}, or remove the upstream", quote(caller), quote(first));
-            faults.push((*caller, Fault::stalled(Reason::UpstreamDenied, message).with_hint(hint)));
-        }
+        faults.extend(consul.obstacle(caller, &upstream).await?.map(|fault| (*caller, fault)));
     }
     Ok(faults)
-}
-
-async fn is_alive(consul: &Consul, target: &Target) -> Result<bool, Fault> {
-    if target.external || !target.peer.is_empty() {
-        return Ok(true);
-    }
-    let namespace = Some(target.namespace.as_str()).filter(|name| !matches!(*name, "" | "default"));
-    Ok(consul.within(&Tenancy::new(None, namespace)).instances_of(target).await?.healthy > 0)
 }

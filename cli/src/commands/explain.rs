@@ -2,17 +2,25 @@
 
 use pillion_schemas::documents::Field;
 use pillion_schemas::kinds::{self, AnyKind};
-use pillion_schemas::{Reason, text};
+use pillion_schemas::{Reason, State, text};
 use pillion_sys::UsageError;
 
 use crate::output::{print, table};
+
+const STATES: [(State, &str); 5] = [
+    (State::Reconciling, "It is under way, or the service is retrying a fault that should pass."),
+    (State::Ready, "The world was seen to match the spec. Its warnings name what else may stop it from working."),
+    (State::Stalled, "Someone has to act, as the hint says. The service goes on retrying, so it heals once they do."),
+    (State::Rejected, "The message is invalid. The last one that was accepted stays in force."),
+    (State::Deleted, "The clean-up is finished."),
+];
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   pillion explain TokenDenied
   pillion explain proxy")]
 pub(crate) struct Explain {
-    /// A reason code, such as TokenDenied, or a kind, such as proxy. With none, all are listed
+    /// A reason code, such as TokenDenied; a kind, such as proxy; or a state. With none, reasons and kinds are listed
     topic: Option<String>,
 }
 
@@ -30,6 +38,9 @@ impl Explain {
         }
         if let Ok(kind) = kinds::find(&topic.to_lowercase()) {
             return print(describe(kind));
+        }
+        if let Some((state, meaning)) = STATES.iter().find(|(state, _)| state.as_str().eq_ignore_ascii_case(&topic)) {
+            return print(format_args!("{state}: {meaning}"));
         }
         let known = Reason::ALL.iter().map(|reason| reason.as_str()).chain(kinds::ALL.iter().map(|kind| kind.name));
         let offer = text::nearest(&topic, known)

@@ -69,7 +69,12 @@ impl Query {
             }
             (Some(key), None) => bail!("{} was not found", words(key)),
             (Some(_), Some(status)) if self.output.format == Format::Json => return print_json(status),
-            (None, None) => note("no statuses found"),
+            (None, None) => match &self.selection.scope {
+                Some(scope) => {
+                    note(format_args!("no statuses found in the scope `{scope}`; a name comes after its scope"))
+                }
+                None => note("no statuses found"),
+            },
             _ => {}
         }
         status::print_all(found.iter().map(Cow::as_ref), self.output.format)

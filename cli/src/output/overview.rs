@@ -39,7 +39,15 @@ pub(crate) fn text(overview: &Overview, now: Timestamp) -> String {
         parts.push(format!("Rollouts that are not ready:{}", String::from_iter(lines)));
     }
     if !overview.needs_someone() {
-        parts.push("Nothing needs anyone.".into());
+        let has = |urgency| overview.causes.iter().any(|cause| cause.urgency == urgency);
+        let verdict = if has(Urgency::UnderWay) {
+            "Nothing has stalled. The services go on trying what is under way."
+        } else if has(Urgency::Warning) {
+            "Nothing has stalled, but see the warnings."
+        } else {
+            "Nothing needs anyone."
+        };
+        parts.push(verdict.into());
     }
     parts.join("\n\n")
 }

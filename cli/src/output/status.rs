@@ -61,6 +61,10 @@ fn detail(status: &Status) -> String {
         Some(fault) => fault,
         _ if status.state != State::Ready => String::new(),
         _ if status.result.get("status").is_some_and(|word| word == "draining") => "draining".into(),
+        _ if status.result.get("connected").is_some_and(|connected| connected == false) => {
+            let path = status.result.get("path").and_then(Value::as_str).unwrap_or_default();
+            format!("{path} (no Envoy is connected)")
+        }
         _ if status.result.contains_key("updated") => {
             let count = |field| status.result.get(field).unwrap_or_default();
             format!("nodes ready: {} of {}", count("ready"), count("nodes"))

@@ -84,7 +84,13 @@ impl Findings {
     }
 
     fn pass(&mut self, check: &'static str, warning: Option<Warning>, otherwise: String) {
-        let Some(Warning { reason, message }) = warning else { return self.add(check, Verdict::Ok, otherwise) };
+        match warning {
+            Some(warning) => self.warn(check, warning),
+            None => self.add(check, Verdict::Ok, otherwise),
+        }
+    }
+
+    fn warn(&mut self, check: &'static str, Warning { reason, message }: Warning) {
         let hint = if let Code::Known(reason) = reason { Some(reason.fix().into()) } else { None };
         self.0.push(Finding { check, verdict: Verdict::Warning, reason: Some(reason), message, hint, policy: None });
     }
@@ -142,7 +148,10 @@ impl Args {
         }
         let id = self.proxy_id.as_ref()?.as_str();
         match check_proxy(&connector(grpc?.endpoint), id).await {
-            Ok(warning) => findings.pass("proxy", warning, format!("{} would be given its configuration", quote(id))),
+            Ok((warning, of_traffic)) => {
+                findings.pass("proxy", warning, format!("{} would be given its configuration", quote(id)));
+                of_traffic.into_iter().for_each(|warning| findings.warn("traffic", warning));
+            }
             Err(fault) => findings.fail("proxy", &fault),
         }
         Some(())
@@ -156,7 +165,8 @@ async fn check_service(consul: &Consul, name: &str) -> Result<(), Fault> {
     consul.check_leaf(name).await
 }
 
-async fn check_proxy(connector: &XdsConnector<'_>, id: &str) -> Result<Option<Warning>, Fault> {
+/// Returns any warning about the proxy itself, and those about its traffic.
+async fn check_proxy(connector: &XdsConnector<'_>, id: &str) -> Result<(Option<Warning>, Vec<Warning>), Fault> {
     let found = connector.consul.service(id, id).await?;
     let proxy = require_proxy(id, found.as_ref())?;
     let review = AccessReview::new(connector.consul, Vec::new(), Some(proxy)).await?;
@@ -168,7 +178,13 @@ async fn check_proxy(connector: &XdsConnector<'_>, id: &str) -> Result<Option<Wa
     bootstrap::render(proxy, &connection, None, &options)?;
     let listeners = HostListeners::new(connector, proxy, &options);
     let listed = services_on_ports_of(connector.consul, proxy, &listeners).await?;
-    Ok([check_port(proxy, &listed)?, listeners.check(proxy, &listed)?].concat().pop().or(review.warning()))
+    let warning = [check_port(proxy, &listed)?, listeners.check(proxy, &listed)?].concat().pop().or(review.warning());
+    let behind = proxy.proxy.as_ref().map(|details| details.destination_service_id.as_str());
+    let mut services = Vec::new();
+    for id in [Some(id), behind].into_iter().flatten().filter(|id| !id.is_empty()) {
+        services.extend(connector.consul.service_and_checks(id, id).await.unwrap_or_default());
+    }
+    Ok((warning, review.traffic_warnings(connector.consul, proxy, &services).await))
 }
 
 async fn check_token(consul: &Consul, findings: &mut Findings) -> Option<()> {

@@ -19,6 +19,7 @@ mod negative_cache;
 mod permission;
 mod services;
 mod settings;
+mod upstream;
 
 pub use acl::TokenInfo;
 pub use agent::{Agent, AgentCache, is_older};
@@ -34,6 +35,7 @@ pub use pillion_http::redacted;
 pub use pillion_tls::{Certificate, Identity};
 pub use services::{Health, RegisterError};
 pub use settings::{ConsulArgs, Endpoint, TenancyArgs, tenancy_name};
+pub use upstream::LiveTargets;
 
 /// These parsers are public only for `fuzz/`.
 pub mod fuzzing {

@@ -63,13 +63,20 @@ impl Consul {
         self.json_or_absent(request, "unknown service ID").await?.map(|fields| self.registration(fields)).transpose()
     }
 
-    /// Reads a service as [`Self::service`] does, and also the ids, names and notes of its checks.
+    /// Reads a service as [`Self::service`] does, and also the ids, names, notes and health of its checks.
     pub async fn service_and_checks(&self, id: &str, name: &str) -> Result<Option<Registration>, Fault> {
         #[derive(Deserialize)]
         #[serde(rename_all = "PascalCase")]
         struct ServiceHealth {
             service: Option<Fields>,
-            checks: Option<Vec<Check>>,
+            checks: Option<Vec<CheckHealth>>,
+        }
+        #[derive(Deserialize)]
+        struct CheckHealth {
+            #[serde(flatten)]
+            check: Check,
+            #[serde(default, rename = "Status")]
+            status: String,
         }
         let path = ["agent", "health", "service", "id", id];
         let request = Request::get(&path).scoped().needs(Permission::ReadService(name.into()));
@@ -77,9 +84,11 @@ impl Consul {
         let response = self.send_allowing(request, |response| response.text().contains("\"AggregatedStatus\"")).await?;
         let ServiceHealth { service: Some(fields), checks } = self.parse(&response)? else { return Ok(None) };
         let mut checks = checks.unwrap_or_default();
-        checks.retain(|check| check.service_id == id);
-        checks.sort_by(|a, b| a.id.cmp(&b.id));
-        Ok(Some(Registration { checks, ..self.registration(fields)? }))
+        checks.retain(|one| one.check.service_id == id);
+        checks.sort_by(|a, b| a.check.id.cmp(&b.check.id));
+        let critical = checks.iter().filter(|one| one.status == "critical").map(|one| one.check.id.clone()).collect();
+        let checks = checks.into_iter().map(|one| one.check).collect();
+        Ok(Some(Registration { checks, critical, ..self.registration(fields)? }))
     }
 
     /// Lists the checks of these services, with their kinds and times. The agent goes through all its checks for them.

@@ -122,7 +122,8 @@ impl DevStack {
             ("node", &["node"]),
             ("resolver", &["resolver"]),
             ("rollout", &["rollout"]),
-            ("bootstrap", &["bootstrap", "--output-dir", &inside("proxies")]),
+            // A warning about an upstream is only as fresh as the last resync.
+            ("bootstrap", &["bootstrap", "--output-dir", &inside("proxies"), "--resync", "5s"]),
             ("ingress", &["ingress", "--datacenter", DATACENTER]),
         ] {
             services.push(self.service(name, arguments)?);

@@ -39,6 +39,44 @@ async fn until_reconnected<T>(sidecar: &Sidecar, change: impl Future<Output = T>
 }
 
 #[tokio::test]
+async fn what_stops_a_request_is_a_warning_until_it_is_mended() {
+    let world = World::with_acls().await;
+    let pair = Pair::on(&world).await;
+    let service = world.service("bootstrap", &["bootstrap"]).with("PILLION_RESYNC", "1s");
+    let _service = service.with("CONSUL_GRPC_ADDR", pair.mesh.grpc_address()).up().await;
+    let until_warned = async |sidecar: &Sidecar, expected: &[&str]| {
+        let has_them = |status: &Value| {
+            status["warnings"].as_array().into_iter().flatten().map(|warning| &warning["reason"]).eq(expected)
+        };
+        world.bus.status_where(&key(sidecar), |status| status["state"] == "ready" && has_them(status)).await
+    };
+    let _client = start_envoy(&world, &pair, &pair.client).await;
+    assert_has(&until_warned(&pair.client, &["UpstreamDown"]).await["warnings"], "`api` has no healthy instance");
+    let (api, _) = start_envoy(&world, &pair, &pair.api).await;
+    until_warned(&pair.client, &[]).await;
+    assert_eq!(until_answered(pair.upstream.number, None).await, "hello");
+
+    world.consul.deny("client", "api").await;
+    until_warned(&pair.client, &["UpstreamDenied"]).await;
+    let (http, grpc) = (world.consul.address, pair.mesh.grpc_address());
+    let doctor = format!("doctor --proxy-id client-sidecar-proxy --http-addr {http} --grpc-addr {grpc} --token-file");
+    let token = world.path("secrets/client").display().to_string();
+    let arguments = Vec::from_iter(doctor.split(' ').chain([token.as_str()]));
+    assert_has(world.cli(&arguments, "").await.exits(0).out, "the intentions deny `client` its upstream `api`");
+
+    let mut checked = pair.api.spec();
+    checked["services"][0]["check"] = json!({"id": "alive", "ttl": "1h"});
+    world.bus.apply_until(&key(&pair.api), &checked, "ready").await;
+    assert_has(&until_warned(&pair.api, &["ServiceUnhealthy"]).await["warnings"], "`alive` of `api` is critical");
+    world.consul.put("agent/check/pass/alive", &json!({})).await;
+    until_warned(&pair.api, &[]).await;
+
+    drop(api);
+    until_warned(&pair.api, &["EnvoyNotConnected"]).await;
+    assert_has(world.cli(&["get", "proxy"], "").await.exits(0).out, "(no Envoy is connected)");
+}
+
+#[tokio::test]
 async fn tokens_rotate_and_the_service_restarts_while_the_bootstrap_and_envoy_stay() {
     let world = World::with_acls().await;
     let mut pair = Pair::on(&world).await;

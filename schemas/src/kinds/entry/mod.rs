@@ -33,9 +33,14 @@ impl Kind for Entry {
     }
 
     fn warnings(spec: &EntrySpec) -> Vec<Warning> {
-        let kind = kind_of(&spec.entry.clone().into());
+        let fields = Rest::from(spec.entry.clone());
+        let kind = kind_of(&fields);
         if EntryKind::of(&kind) != EntryKind::Other {
-            return Vec::new();
+            // Consul stores any word as a protocol, and takes one that it does not know for TCP.
+            let protocol = field(&fields, "protocol").and_then(Value::as_str).unwrap_or_default();
+            let is_known = ["", "tcp", "http", "http2", "grpc"].contains(&protocol.to_lowercase().as_str());
+            let doubt = format!("the protocol {} is none of tcp, http, http2 and grpc", quote(protocol));
+            return Vec::from_iter((!is_known).then(|| Warning::new(Reason::Unsupported, doubt)));
         }
         let is_slip = |known: &&EntryKind| (1..=2).contains(&strsim::damerau_levenshtein(known.name(), &kind));
         let meant = EntryKind::KNOWN.iter().find(is_slip);

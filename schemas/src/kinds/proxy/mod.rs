@@ -23,7 +23,7 @@ pub use spelling::is_known_key;
 use super::consul_shape::Rest;
 use super::{ConsulName, Kind, Tenancy, TenancyName, is_default};
 use crate::text::quote;
-use crate::{Invalid, Key, SecretName};
+use crate::{Invalid, Key, Reason, SecretName, Warning};
 
 pub struct Proxy;
 
@@ -48,6 +48,11 @@ impl Kind for Proxy {
         })?;
         spec.check_relay()?;
         spec.check_listeners(spec.bootstrapped().as_deref())
+    }
+
+    fn warnings(spec: &ProxySpec) -> Vec<Warning> {
+        let doubts = spec.services.iter().filter_map(Service::doubtful_key);
+        doubts.map(|doubt| Warning::new(Reason::Unsupported, doubt.to_string())).collect()
     }
 }
 

@@ -46,6 +46,9 @@ pub struct Registration {
     /// Empty unless they were read too.
     #[serde(skip)]
     pub checks: Vec<Check>,
+    /// These are the ids of the checks that are critical.
+    #[serde(skip)]
+    pub critical: Vec<String>,
     /// All of it but the checks, in Consul's spelling.
     #[serde(skip)]
     pub fields: Rest,

@@ -98,6 +98,20 @@ impl Service {
         body
     }
 
+    /// Finds a key that is probably a slip. It is not refused, since a newer Consul may know it.
+    pub(super) fn doubtful_key(&self) -> Option<Invalid> {
+        let found = each_block(&json!(self), "", &|block, fields| {
+            for (key, sent) in fields.keys().filter(|_| block != "TaggedAddresses").map(|key| (key, spelt(key, block)))
+            {
+                if let Some(meant) = nearest(&sent, KEYS.split(' ')).filter(|_| !is_known_key(&sent)) {
+                    return Err(Invalid::new(format!("the field is unknown; did you mean `{meant}`?")).within(key));
+                }
+            }
+            Ok(())
+        });
+        found.err()
+    }
+
     /// Finds, as it was typed, the key that Consul has refused under the spelling that it was `sent` in.
     pub fn refused_key(&self, sent: &str) -> Option<Invalid> {
         // The same key may be right in one block and wrong in another, so the places that we know to be right come last.

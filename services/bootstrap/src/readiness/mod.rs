@@ -6,6 +6,7 @@
 
 mod destinations;
 mod rights;
+mod traffic;
 
 use std::collections::BTreeSet;
 use std::time::SystemTime;

@@ -36,23 +36,40 @@ fn digest(found: &Registration) -> String {
     sha256(format!("{:?}", (&found.fields, &found.checks)).as_bytes())
 }
 
-/// The digest of each of a resource's registrations by its identity, and a client with the resource's token.
+/// A resource's registrations, and a client with its token.
 #[derive(Clone)]
 struct WatchedServices {
     consul: Consul,
-    digests: Vec<(String, String)>,
+    services: Vec<WatchedService>,
+}
+
+#[derive(Clone)]
+struct WatchedService {
+    identity: String,
+    digest: String,
+    critical: Vec<String>,
+}
+
+#[derive(PartialEq)]
+enum Change {
+    Drift,
+    /// A check has failed or recovered, which only changes a warning.
+    Health,
 }
 
 impl WatchedServices {
-    async fn have_changed(&self) -> bool {
-        for (identity, known) in &self.digests {
-            let (tenancy, id) = Tenancy::split(identity);
-            let found = self.consul.within(&tenancy).service_and_checks(id, id).await;
-            if !matches!(found, Ok(Some(found)) if digest(&found) == *known) {
-                return true;
+    async fn change(&self) -> Option<Change> {
+        let mut change = None;
+        for known in &self.services {
+            let (tenancy, id) = Tenancy::split(&known.identity);
+            match self.consul.within(&tenancy).service_and_checks(id, id).await {
+                Ok(Some(found)) if digest(&found) == known.digest => {
+                    change = change.or((found.critical != known.critical).then_some(Change::Health));
+                }
+                _ => return Some(Change::Drift),
             }
         }
-        false
+        change
     }
 }
 
@@ -98,8 +115,12 @@ impl DriftPoller {
     /// Starts to watch registrations that are as they should be.
     pub(super) fn watch_services(&self, resource: &str, consul: &Consul, all: &Registrations, is_idle: bool) {
         if let Some(proxy) = self.watched.lock().get_mut(resource) {
-            let digests = all.iter().map(|(identity, found)| (identity.clone(), digest(found))).collect();
-            proxy.services = Some(WatchedServices { consul: consul.clone(), digests });
+            let services = all.iter().map(|(identity, found)| WatchedService {
+                identity: identity.clone(),
+                digest: digest(found),
+                critical: found.critical.clone(),
+            });
+            proxy.services = Some(WatchedServices { consul: consul.clone(), services: services.collect() });
             proxy.has_converged = true;
             proxy.is_idle = is_idle;
         }
@@ -187,13 +208,13 @@ impl DriftPoller {
                 in_turn.filter_map(|(name, one)| Some((name.clone(), one.waker.clone(), one.services.clone()?)));
             sample.take(PROXIES_PER_TICK).collect()
         };
-        let checks = sample.iter().map(async |(_, waker, services)| services.have_changed().await.then_some(waker));
+        let checks = sample.iter().map(async |(_, waker, services)| Some((waker, services.change().await?)));
         let changed = Vec::from_iter(futures::future::join_all(checks).await.into_iter().flatten());
         // A restarted agent or new proxy-defaults touch most proxies, so the rest need not wait for their turn.
-        if changed.len() * 2 >= PROXIES_PER_TICK {
+        if changed.iter().filter(|(_, change)| *change == Change::Drift).count() * 2 >= PROXIES_PER_TICK {
             self.watched.lock().values().for_each(|proxy| proxy.waker.wake());
         } else {
-            changed.into_iter().for_each(Waker::wake);
+            changed.into_iter().for_each(|(waker, _)| waker.wake());
         }
         sample.last().map(|(name, ..)| name.clone()).unwrap_or_default()
     }

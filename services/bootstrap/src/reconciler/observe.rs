@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use futures::future::try_join_all;
 use pillion_consul::{Consul, GrpcEndpoint, empty_if_enterprise_only};
-use pillion_envoy::{ProbeDepth, XdsConnector, bootstrap};
+use pillion_envoy::{ProbeDepth, XdsConnector, bootstrap, relay};
 use pillion_runtime::{Goal, Reconciler, Waker};
 use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::kinds::proxy::{Listener, ProxyResult, ProxySpec, Registration, Service, Xds, XdsAddress};
@@ -128,6 +128,10 @@ impl ProxyReconciler {
             seen.bootstrap = Some(self.probe_and_render(seen, &connector, &review, proxy, cache.probe).await?);
             // The probe takes a while, in which Envoy may have come or gone.
             seen.relay = self.relays.observe(&seen.resource, &seen.socket());
+            // Until an Envoy runs, failing checks and upstreams are only to be expected.
+            if seen.relay.as_ref().is_some_and(|relay| relay.state == relay::State::Accepted) {
+                seen.traffic_warnings = review.traffic_warnings(consul, proxy, registered.values()).await;
+            }
         }
         Ok(())
     }

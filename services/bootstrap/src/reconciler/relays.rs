@@ -7,7 +7,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use pillion_consul::GrpcArgs;
 use pillion_envoy::XdsConnector;
-use pillion_envoy::relay::{Credentials, Relay, Report, Target};
+use pillion_envoy::relay::{Credentials, Relay, Report, State, Target};
 use pillion_schemas::Fault;
 use pillion_schemas::kinds::proxy::ProxySpec;
 use pillion_sys::files::{self, Stamp};
@@ -49,6 +49,7 @@ struct Running {
     renewed_for: Option<String>,
     /// This Envoy was connected when the bootstrap was last written, and so runs from an older one.
     outdated_envoy: Option<u64>,
+    has_had_an_envoy: bool,
     _waking: AbortOnDropHandle<()>,
 }
 
@@ -58,10 +59,12 @@ pub(crate) struct Relays(Mutex<HashMap<String, Running>>);
 impl Relays {
     /// Returns `None` if there is neither a relay nor a socket that one has left.
     pub(super) fn observe(&self, resource: &str, socket: &Path) -> Option<SeenRelay> {
-        let (all, stamp) = (self.0.lock(), files::stamp(socket));
-        let Some(running) = all.get(resource) else { return stamp.map(|_| SeenRelay::default()) };
+        let (mut all, stamp) = (self.0.lock(), files::stamp(socket));
+        let Some(running) = all.get_mut(resource) else { return stamp.map(|_| SeenRelay::default()) };
         let Report { state, envoy, .. } = running.relay.reports().borrow().clone();
+        running.has_had_an_envoy |= state != State::NoEnvoy;
         Some(SeenRelay {
+            has_lost_its_envoy: running.has_had_an_envoy && state == State::NoEnvoy,
             spec: (stamp == running.socket).then(|| running.relay.credentials().spec.lock().clone()),
             renewed_for: running.renewed_for.clone(),
             state,
@@ -111,7 +114,14 @@ impl ProxyReconciler {
         }));
         all.insert(
             resource.into(),
-            Running { relay, socket: files::stamp(socket), renewed_for: None, outdated_envoy: None, _waking },
+            Running {
+                relay,
+                socket: files::stamp(socket),
+                renewed_for: None,
+                outdated_envoy: None,
+                has_had_an_envoy: false,
+                _waking,
+            },
         );
         Ok(())
     }

@@ -71,6 +71,7 @@ pub(crate) struct Seen {
     /// The bootstrap is rendered only once the registrations are right.
     pub(super) bootstrap: Option<RenderedBootstrap>,
     pub(super) relay: Option<SeenRelay>,
+    pub(super) traffic_warnings: Vec<Warning>,
 }
 
 #[derive(Default)]
@@ -82,6 +83,7 @@ pub(super) struct SeenRelay {
     pub(super) state: relay::State,
     /// The Envoy that the state is of runs from an older bootstrap.
     pub(super) is_envoy_outdated: bool,
+    pub(super) has_lost_its_envoy: bool,
 }
 
 #[derive(Default)]

@@ -12,7 +12,7 @@ use pillion_runtime::Plan;
 use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::kinds::proxy::{ProxyResult, ProxySpec, Registration, Service};
 use pillion_schemas::text::quote;
-use pillion_schemas::{Fault, Reason, SecretName};
+use pillion_schemas::{Fault, Reason, SecretName, Warning};
 use pillion_sys::sha256;
 
 use super::seen::{Assignments, Removal, Removals, Seen, SeenRelay};
@@ -139,6 +139,10 @@ pub(super) fn plan(spec: Option<&ProxySpec>, seen: &Seen) -> Result<Plan<Step, P
         warnings.extend(usage.check()?);
     }
     warnings.extend(seen.listener_check.clone().transpose()?.unwrap_or_default());
+    warnings.extend(seen.traffic_warnings.clone());
+    if seen.relay.as_ref().is_some_and(|relay| relay.has_lost_its_envoy) {
+        warnings.push(Warning::new(Reason::EnvoyNotConnected, "its Envoy has gone; start one from the bootstrap"));
+    }
     Ok(Plan::Ready(with_relay(result, seen)?, warnings))
 }
 
