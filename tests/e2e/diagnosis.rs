@@ -94,7 +94,8 @@ async fn the_doctor_goes_step_by_step_stops_at_the_cause_and_changes_nothing() {
     assert_eq!(
         verdicts(&over_tls),
         "agent:ok certificate:CertificateExpiring certificate:ok leader:ok token:ok connect:ok grpc:ok \
-         certificate:CertificateExpiring service:ok proxy:ok"
+         certificate:CertificateExpiring service:ok proxy:ok traffic:ServiceUnhealthy",
+        "no Envoy runs, so the sidecar's check is critical"
     );
     let reads = world.to_consul.count("GET /v1/") + world.to_consul.count("POST /v1/internal/acl/authorize");
     assert_eq!(world.to_consul.count(" /v1/"), reads);
