@@ -244,6 +244,7 @@ async fn an_export_restores_an_empty_nats_and_nothing_that_runs_is_touched() {
         for service in others.iter().chain(&*bootstrap.services()).chain(&*csi.services()) {
             service.ready().await;
         }
+        world.bus.status_where(Bootstrap::KEY, |_| true).await;
         assert_has(
             cli(&world, "export", "").await.exits(1).err,
             "proxy n1 app: left out, since NATS has lost its spec",
