@@ -1,6 +1,8 @@
 //! Warns of what stops requests although the proxy is as it should be: failing checks, and upstreams that are down or
 //! denied. None of it keeps a proxy from being `ready`, since its spec may not be what has to change.
 
+use std::time::Duration;
+
 use futures::future::join_all;
 use pillion_consul::Consul;
 use pillion_schemas::kinds::proxy::Registration;
@@ -12,6 +14,8 @@ use super::destinations::Destination;
 
 /// A status has a limited size, and one cause often stops many upstreams.
 const MOST_WARNINGS: usize = 5;
+/// A datacenter that does not answer must not hold up a status for the sake of a warning.
+const TIMEOUT: Duration = Duration::from_secs(2);
 
 impl AccessReview {
     /// `services` are the proxy and what it stands for, with their checks. What Consul will not tell gives no warning.
@@ -33,6 +37,7 @@ impl AccessReview {
             let fault = consul.obstacle(proxy.service(), &upstream).await.ok()??;
             Some(Warning::new(fault.reason, fault.message()))
         });
-        failing.into_iter().chain(join_all(obstacles).await.into_iter().flatten()).take(MOST_WARNINGS).collect()
+        let answered = join_all(obstacles.map(|obstacle| tokio::time::timeout(TIMEOUT, obstacle))).await;
+        failing.into_iter().chain(answered.into_iter().flatten().flatten()).take(MOST_WARNINGS).collect()
     }
 }
