@@ -12,6 +12,7 @@ spec:
       connect:
         sidecar_service:
           port: 21202
+          check: {tcp: "127.0.0.1:21202", interval: 1s}
           proxy:
             upstreams:
               - {destination_name: menu, local_bind_port: 21203}
