@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use pillion_local::Process;
+use pillion_tests::setting;
 use serde_json::{Value, json};
 
 use crate::stack::{Programs, Stack, group, resources};
@@ -71,7 +72,7 @@ async fn kib_at_rest(stack: &Stack) -> Vec<f64> {
 }
 
 pub(crate) async fn run(report: &mut Report) {
-    let changes: usize = std::env::var("PILLION_HEAP_CHANGES").map_or(100_000, |changes| changes.parse().unwrap());
+    let changes = setting("PILLION_HEAP_CHANGES", 100_000) as usize;
     let (stack, names) = (Stack::start(Programs::Counted).await, changes / CHANGES_OF_A_NAME);
     change(&stack, 0..names / 10).await;
     let early = kib_at_rest(&stack).await;

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use pillion_tests::setting;
 use serde_json::{Value, json};
 
 use crate::stack::{Programs, Stack, group, resources};
@@ -59,11 +60,11 @@ pub(crate) async fn idle(report: &mut Report) {
 }
 
 pub(crate) async fn churn(report: &mut Report) {
-    let minutes: f64 = std::env::var("PILLION_CHURN_MINUTES").map_or(20.0, |minutes| minutes.parse().unwrap());
+    let minutes = setting("PILLION_CHURN_MINUTES", 20);
     let (stack, began) = (Stack::start(Programs::Shipped).await, Instant::now());
     let (mut samples, mut pace) = (Vec::new(), tokio::time::interval(ROUND));
     pace.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-    while began.elapsed().as_secs_f64() < minutes * 60.0 {
+    while began.elapsed().as_secs() < minutes * 60 {
         pace.tick().await;
         stack.round(samples.len()).await;
         samples.push((began.elapsed().as_secs_f64() / 60.0, [resident_mib, anonymous_mib].map(|of| stack.each(of))));

@@ -82,7 +82,7 @@ async fn defaults_come_first_and_go_last_and_a_service_leaves_only_when_it_must(
 async fn converges_when_killed_at_each_step(has_acls: bool, changes: impl Iterator<Item = (&str, &str)>) {
     let (world, mut writer) = start_with(has_acls, true).await;
     for (from, to) in changes {
-        for failpoint in failpoints(if has_acls { 5 } else { 3 }) {
+        for (kills, failpoint) in failpoints(if has_acls { 5 } else { 3 }).enumerate() {
             world.bus.apply_until(EDGE, &spec(from), "ready").await;
             writer.stop().await;
             let generation = world.bus.apply(EDGE, &spec(to)).await;
@@ -100,7 +100,7 @@ async fn converges_when_killed_at_each_step(has_acls: bool, changes: impl Iterat
             assert_eq!(state(&world, "edge").await, settled(to), "{from} to {to}, killed at {failpoint}");
             writer.ready().await;
             if !was_killed {
-                assert!(failpoint > 6);
+                assert!(kills >= 2 && failpoint > 6, "only {kills} kills, before failpoint {failpoint}");
                 break;
             }
         }

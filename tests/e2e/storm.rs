@@ -6,11 +6,9 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use pillion_tests::fake_csi::{Abilities, FakeCsi, Gate, Twist};
-use pillion_tests::{Client, Fault, Storage, path_in, until};
+use pillion_tests::{Client, Fault, Storage, path_in, setting, until};
 use serde_json::json;
 use tonic::Code;
-
-use crate::setting;
 
 const NODES: [&str; 3] = ["a", "b", "c"];
 const VOLUMES: [(&str, &str); 3] =

@@ -79,9 +79,14 @@ pub async fn eventually_within<T, E: Debug>(
     }
 }
 
+/// Reads a number from a variable.
+pub fn setting(name: &str, otherwise: u64) -> u64 {
+    std::env::var(name).map_or(otherwise, |number| number.parse().expect(name))
+}
+
 /// Numbers the failpoints that a test kills at. Each takes a life of its own, so only `just kills` takes them all.
-pub fn failpoints(usual_stride: usize) -> impl Iterator<Item = u32> {
-    (1..).step_by(std::env::var("PILLION_KILL_STRIDE").map_or(usual_stride, |stride| stride.parse().unwrap()))
+pub fn failpoints(usual_stride: u64) -> impl Iterator<Item = u32> {
+    (1..).step_by(setting("PILLION_KILL_STRIDE", usual_stride) as usize)
 }
 
 /// Waits until `holds`.

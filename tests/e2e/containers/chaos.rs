@@ -9,13 +9,13 @@ use fastrand::Rng;
 use futures::future::join_all;
 use futures::{StreamExt, stream};
 use pillion_schemas::Timestamp;
+use pillion_tests::setting;
 use serde_json::Value;
 
 use super::faults::{SHORT_RUN, Striker, deck};
 use super::publisher::{Losses, Resource, resources};
 use super::rig::Rig;
 use super::{judge, observer};
-use crate::setting;
 use crate::workloads::images;
 
 const ROUND: usize = 16;

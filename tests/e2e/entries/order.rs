@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use fastrand::Rng;
 use pillion_tests::entry_sets::{self, EntrySet};
-use pillion_tests::{ConsulApi, FakeEnterprise, Service, World, assert_has, until};
+use pillion_tests::{ConsulApi, FakeEnterprise, Service, World, assert_has, setting, until};
 use serde_json::{Value, json};
 
 use super::*;
@@ -53,7 +53,7 @@ async fn any_set_becomes_any_other(
 ) {
     writer = writer.up().await;
     let (mut old, mut sent, mut kills) = (EntrySet::new(), BTreeMap::new(), 0);
-    for seed in 0..crate::setting("PILLION_TEST_SEEDS", 9) {
+    for seed in 0..setting("PILLION_TEST_SEEDS", 9) {
         println!("seed {seed}");
         let mut rng = Rng::with_seed(seed);
         let mut new = if seed % 3 == 1 {

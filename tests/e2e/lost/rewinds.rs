@@ -8,10 +8,9 @@ use fastrand::Rng;
 use pillion_sys::mounts;
 use pillion_tests::subjects::Form::{self, First, Second};
 use pillion_tests::subjects::{Bootstrap, Ingress, Node, Resolver};
-use pillion_tests::{Sent, Service, Storage, Subject, eventually};
+use pillion_tests::{Sent, Service, Storage, Subject, eventually, setting};
 use serde_json::{Value, json};
 
-use crate::setting;
 use crate::volumes::{ON_A, ON_B};
 use crate::workloads::images::busybox;
 use crate::workloads::site::{Site, is_lacking, output};

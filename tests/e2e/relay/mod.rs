@@ -8,7 +8,7 @@ mod readiness;
 mod service;
 
 use pillion_local::Port;
-use pillion_tests::{Application, Mesh, Sidecar, World, until_answered, until_refused};
+use pillion_tests::{Application, Mesh, Sidecar, World, setting, until_answered, until_refused};
 use serde_json::Value;
 
 /// `client` reaches `api` at `upstream`, once their Envoys run.
@@ -51,5 +51,5 @@ fn secret(token: &Value) -> &str {
 }
 
 fn rotations() -> u64 {
-    crate::setting("PILLION_ROTATIONS", 5)
+    setting("PILLION_ROTATIONS", 5)
 }

@@ -131,7 +131,7 @@ async fn with_a_kill_at_every_step(victims: std::ops::Range<usize>, mode: &str) 
         site.live_a_life(mode).await;
         if site.kills == kills {
             println!("{kills} kills, before failpoint {failpoint}");
-            return assert!(failpoint > 3);
+            return assert!(kills >= 3);
         }
     }
 }

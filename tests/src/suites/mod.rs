@@ -134,7 +134,7 @@ pub async fn kills<S: Subject>(abandon: bool) {
     world.allow_many_kills();
     let mut subject = S::start(&mut world).await;
     for victim in 0..subject.services().len() {
-        for failpoint in failpoints(3) {
+        for (kills, failpoint) in failpoints(3).enumerate() {
             subject.services()[victim].stop().await;
             subject.services()[victim].start_doomed(failpoint);
             let mut killed = false;
@@ -178,7 +178,7 @@ pub async fn kills<S: Subject>(abandon: bool) {
                 killed = service.has_ended();
             }
             if !killed {
-                assert!(failpoint > 4, "only {failpoint} failpoints were found");
+                assert!(kills >= 2 && failpoint > 4, "only {kills} kills, before failpoint {failpoint}");
                 service.kill();
                 world.bus.expire_leases().await;
                 service.start();
