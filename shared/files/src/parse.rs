@@ -93,9 +93,11 @@ fn event_limit(text: &str) -> usize {
     written + repeated
 }
 
+const CURLY_QUOTES: &[char] = &['“', '”', '„', '‘', '’'];
+
 /// These come from a word processor or a web page. They look like a quote or a space, and are neither.
 const PASTED_MARKS: [(&[char], &str); 3] = [
-    (&['“', '”', '„', '‘', '’'], "a curly quote"),
+    (CURLY_QUOTES, "a curly quote"),
     (&['\u{a0}'], "a no-break space"),
     (&['\u{200b}', '\u{feff}'], "a character that cannot be seen"),
 ];
@@ -112,7 +114,8 @@ fn check_pasted_marks(text: &str) -> Result<(), String> {
     for (event, span) in Parser::new_from_str(text).map_while(Result::ok) {
         let Event::Scalar { value, style: ScalarStyle::Plain { .. }, .. } = event else { continue };
         // Prose may well end in a quote.
-        let ends = value.chars().next().into_iter().chain(value.chars().last().filter(|last| !"”’“‘".contains(*last)));
+        let ends =
+            value.chars().next().into_iter().chain(value.chars().last().filter(|last| !CURLY_QUOTES.contains(last)));
         if let Some(mark) = ends.filter_map(pasted_mark).next() {
             let fix = "remove it, or put the text in straight quotes if it is meant";
             return Err(format!(
@@ -147,8 +150,8 @@ fn explain_yaml(error: &serde_saphyr::Error, text: &str) -> String {
     let error_line = error.location().map_or(0, |location| location.line() as usize);
     // The parser may notice a mistake only on the next line.
     for (number, line) in (1..=error_line).zip(text.lines()).skip(error_line.saturating_sub(2)) {
-        if line.contains('\u{a0}') {
-            return format!("{message}; line {number} has a no-break space");
+        if let Some(mark) = line.chars().find_map(pasted_mark) {
+            return format!("{message}; line {number} has {mark}");
         }
         if line.starts_with("```") {
             return format!("{message}; line {number} {FENCE}");

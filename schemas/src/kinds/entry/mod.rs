@@ -38,7 +38,8 @@ impl Kind for Entry {
         if EntryKind::of(&kind) != EntryKind::Other {
             // Consul stores any word as a protocol, and takes one that it does not know for TCP.
             let protocol = field(&fields, "protocol").and_then(Value::as_str).unwrap_or_default();
-            let is_known = ["", "tcp", "http", "http2", "grpc"].contains(&protocol.to_lowercase().as_str());
+            let lowercase = protocol.to_lowercase();
+            let is_known = matches!(lowercase.as_str(), "" | "tcp") || is_http_like(&lowercase);
             let doubt = format!("the protocol {} is none of tcp, http, http2 and grpc", quote(protocol));
             return Vec::from_iter((!is_known).then(|| Warning::new(Reason::Unsupported, doubt)));
         }
@@ -48,6 +49,11 @@ impl Kind for Entry {
             |meant: &EntryKind| format!("the kind {} is unknown; did you mean `{}`?", quote(&kind), meant.name());
         Vec::from_iter(meant.map(|meant| Warning::new(Reason::Unsupported, doubt(meant))))
     }
+}
+
+/// Says whether Consul can route and split the requests of this protocol.
+pub fn is_http_like(protocol: &str) -> bool {
+    matches!(protocol, "http" | "http2" | "grpc")
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -1,5 +1,6 @@
 //! Reconciles `volume`. A pass makes, grows or destroys the volume, checks that it exists, and reports its holds.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
@@ -211,13 +212,13 @@ impl Volumes {
             warnings.push(Warning::new(Reason::Unsupported, message));
         }
         // A hold that is under way is about to show whether the volume exists.
-        let is_new = || !controller.volumes.is_ready(key);
+        let is_new = LazyCell::new(|| !controller.volumes.is_ready(key));
         let is_in_doubt = |record: &VolumeRecord| {
             let has_failed = record.all().any(|(.., hold)| hold.waiting.is_some());
-            !record.has_anything_up() && (is_new() || has_failed || record.nodes.is_empty())
+            !record.has_anything_up() && (*is_new || has_failed || record.nodes.is_empty())
         };
         if seen.record.as_ref().is_none_or(is_in_doubt) {
-            warnings.extend(Box::pin(controller.validate(&volume, is_new())).await?);
+            warnings.extend(Box::pin(controller.validate(&volume, *is_new)).await?);
         }
         Ok(warnings)
     }

@@ -8,8 +8,9 @@ use pillion_consul_config::EntryId;
 use pillion_consul_config::defaults::SERVICE_DEFAULTS;
 use pillion_schemas::kinds::Tenancy;
 use pillion_schemas::kinds::entry::EntryKind::*;
+use pillion_schemas::kinds::entry::is_http_like;
 
-use super::facts::{Facts, Rule, Source, is_http_like};
+use super::facts::{Facts, Rule, Source};
 use super::problem::{Cause, Problem};
 use super::view::{Reader, View};
 

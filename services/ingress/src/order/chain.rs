@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 
 use pillion_consul_config::EntryId;
 use pillion_schemas::kinds::entry::EntryKind;
+use pillion_schemas::kinds::entry::is_http_like;
 
-use super::facts::{Facts, Resolver, Target, is_http_like};
+use super::facts::{Facts, Resolver, Target};
 use super::problem::Cause;
 use super::view::Reader;
 

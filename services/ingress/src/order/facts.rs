@@ -166,10 +166,6 @@ impl Intentions {
     }
 }
 
-pub(crate) fn is_http_like(protocol: &str) -> bool {
-    matches!(protocol, "http" | "http2" | "grpc")
-}
-
 fn defaults(top: &Value) -> Defaults {
     let shared = top["Config"].as_object().and_then(|config| field(config, "protocol"));
     let protocol = top.get("Protocol").or(shared).and_then(Value::as_str).filter(|name| !name.is_empty());

@@ -6,10 +6,11 @@ use std::sync::Arc;
 
 use pillion_consul_config::EntryId;
 use pillion_schemas::kinds::entry::EntryKind::{self, *};
+use pillion_schemas::kinds::entry::is_http_like;
 
 use super::access;
 use super::chain::{Chain, compile};
-use super::facts::{Facts, Route, TCP, is_http_like};
+use super::facts::{Facts, Route, TCP};
 use super::problem::{Cause, Force, Problem};
 use super::view::{Changes, Reader, View};
 

@@ -48,19 +48,15 @@ impl<K: Kind> Resources<K> {
         if status.generation > self.watch.lock().issued() {
             MessageId::default().write_to(&mut status);
         }
-        match self.write_status(id, &status, None).await {
+        match self.write_status(id, &status).await {
             Ok(()) | Err(StoreError::Unloaded) => Requeue::Never,
             Err(_) => Requeue::Backoff(status.state),
         }
     }
 
-    /// Most passes give the status that is there already, and then pass its `json` so that it is not encoded again.
-    async fn write_status(&self, id: &Arc<str>, status: &Status, json: Option<&[u8]>) -> Result<(), StoreError> {
+    async fn write_status(&self, id: &Arc<str>, status: &Status) -> Result<(), StoreError> {
         if !self.watch.lock().is_caught_up {
             return Err(StoreError::Unloaded);
-        }
-        if json.is_some() {
-            return self.statuses.put(id, json).await;
         }
         let json = serde_json::to_vec(status).map_err(|error| StoreError::Format(error.to_string()))?;
         self.statuses.put(id, Some(&json)).await
@@ -92,8 +88,7 @@ impl<R: Reconciler> Engine<R> {
         let has_failed = matches!(input.accepted, Some((_, _, Outcome::Failed(..))));
         let mut conflicts = 0;
         loop {
-            let json = resources.statuses.get(id);
-            let previous = json.as_deref().and_then(|json| serde_json::from_slice::<Status>(json).ok());
+            let previous = resources.status(id);
             let mut status =
                 input.status(previous.as_ref(), resources.rewind_over(id, &input), self.runtime.clock.now().into());
             if R::Kind::OUTLIVES_DELETION
@@ -103,8 +98,7 @@ impl<R: Reconciler> Engine<R> {
                 status.result.clone_from(&previous.result);
             }
             self.keep_what_ends(id, &input, previous.as_ref(), &status).await;
-            let unchanged = json.as_deref().filter(|_| previous.as_ref() == Some(&status));
-            let written = resources.write_status(id, &status, unchanged).await;
+            let written = resources.write_status(id, &status).await;
             let retry = match &written {
                 Err(StoreError::Changed) if conflicts < 2 => {
                     conflicts += 1;
