@@ -12,6 +12,7 @@ async fn apply_get_and_delete() {
     // Before any service, so `apply` has to make the stream.
     let sent = world.cli(&["apply", "-f", "-", "-o", "json"], &image("a", "1.30.1")).await.exits(0).json();
     assert_has(world.cli(&["get", "image", "pi4", "a"], "").await.exits(1).err, "no service has reported on it");
+    assert_has(world.cli(&["get"], "").await.exits(0).err, "reported on 1 resource, such as image pi4 a;");
     let _resolver = world.service("resolver", &["resolver"]).up().await;
     world.bus.reaches("image.pi4.a", sent[0]["generation"].as_u64().unwrap(), "ready").await;
 

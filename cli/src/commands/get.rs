@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::bail;
 use pillion_bus::NatsArgs;
-use pillion_client::text::words;
+use pillion_client::text::{count, words};
 use pillion_client::{Client, Fleet, Selection};
 use pillion_schemas::{Status, Timestamp};
 
@@ -59,16 +59,21 @@ impl Query {
     }
 
     async fn print(self, client: &Client, mut fleet: Fleet) -> anyhow::Result<()> {
-        let is_unanswered = fleet.resources().any(|stored| stored.status().is_none() && !stored.is_withdrawn());
+        let unanswered = fleet.unanswered(&self.selection.labels);
         fleet.retain_labelled(&self.selection.labels);
         // The process ends here, and does so sooner if the fleet is not freed piece by piece.
         let found = client.effective_statuses(Box::leak(fleet.into())).await?;
         match (self.selection.key(), found.first()) {
-            (Some(key), None) if is_unanswered => {
+            (Some(key), None) if !unanswered.is_empty() => {
                 bail!("{} was applied, but no service has reported on it", words(key))
             }
             (Some(key), None) => bail!("{} was not found", words(key)),
             (Some(_), Some(status)) if self.output.format == Format::Json => return print_json(status),
+            (None, _) if !unanswered.is_empty() => note(format_args!(
+                "no service has reported on {}, such as {}; see `pillion status`",
+                count(unanswered.len(), "resource"),
+                words(&unanswered[0])
+            )),
             (None, None) => match &self.selection.scope {
                 Some(scope) => {
                     note(format_args!("no statuses found in the scope `{scope}`; a name comes after its scope"))

@@ -32,6 +32,12 @@ impl Fleet {
         self.resources().filter_map(StoredResource::status)
     }
 
+    /// Returns the keys of the messages with these labels that no service has answered.
+    pub fn unanswered(&self, labels: &LabelSelector) -> Vec<String> {
+        let waiting = self.resources().filter(|stored| stored.status().is_none() && !stored.is_withdrawn());
+        waiting.filter(|stored| labels.matches(&stored.labels())).map(|stored| stored.key.clone()).collect()
+    }
+
     /// Keeps only the resources that have a status with these labels.
     pub fn retain_labelled(&mut self, labels: &LabelSelector) {
         self.0.retain(|_, stored| stored.status().is_some_and(|status| labels.matches(&status.labels)));

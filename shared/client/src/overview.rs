@@ -51,7 +51,7 @@ pub struct Cause {
     /// This is the commonest of their messages, with its hint.
     pub message: Option<String>,
     pub hint: Option<String>,
-    /// This many of them say it in other words.
+    /// This many of them have another message.
     pub other_messages: usize,
     /// Nothing records when a service stopped or a warning began, so those have no time.
     pub since: Option<Timestamp>,
@@ -65,7 +65,7 @@ impl Cause {
         let mut line = format!("{} {}", self.resources.len(), self.kind);
         [&self.reason, &self.message].into_iter().flatten().for_each(|part| line += &format!(": {part}"));
         if self.other_messages > 0 {
-            line += &format!(" ({} in other words)", self.other_messages);
+            line += &format!(" ({} of them with another message)", self.other_messages);
         }
         line
     }

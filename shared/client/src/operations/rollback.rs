@@ -44,7 +44,7 @@ pub async fn rollback(client: &Client, key: &Key, to: Option<u64>) -> anyhow::Re
         .with_context(|| format!("generation {generation} has no spec: it was rejected, or a deletion"))?;
     ensure!(
         !is_declaration(key, &spec),
-        "generation {generation} declared what was true of a node or a mount at its time; if that is true now, use `pillion volume detach`"
+        "generation {generation} declared what was true of a node or a mount at its time; if that is true now, use `pillion volume detach` for a node, or apply the claim again for a mount"
     );
     let kept = if entry.spec.as_ref() == Some(&spec) { "" } else { STANDING_FIELDS };
     client.note(format_args!("going back to the spec of generation {generation}{kept}: {spec}"));
