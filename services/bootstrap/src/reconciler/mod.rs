@@ -117,6 +117,7 @@ impl Reconciler for ProxyReconciler {
                 }
                 let identities = service.ids().map(|id| tenancy.qualify(&id));
                 self.update_cache(resource, |cache| cache.just_registered.extend(identities));
+                self.relays.note_registration(resource);
             }
             Step::KeepInMaintenance(ServiceRef { id, name, tenancy }, reason) => {
                 consul.within(&tenancy).start_maintenance(&id, &name, &reason).await?

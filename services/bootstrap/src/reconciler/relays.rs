@@ -79,6 +79,12 @@ impl Relays {
         }
     }
 
+    pub(super) fn note_registration(&self, resource: &str) {
+        if let Some(running) = self.0.lock().get(resource) {
+            running.relay.note_registration();
+        }
+    }
+
     pub(super) fn note_new_bootstrap(&self, resource: &str) {
         if let Some(running) = self.0.lock().get_mut(resource) {
             running.outdated_envoy = running.relay.reports().borrow().envoy;

@@ -4,7 +4,6 @@
 //! answered: the relay keeps its requests, and tries again itself. That also saves a call whose token was just revoked.
 
 use std::future::{pending, poll_fn};
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,7 +13,8 @@ use h2::{RecvStream, SendStream};
 use http::Request;
 use pillion_consul::redacted;
 use pillion_schemas::Fault;
-use tokio::time::sleep;
+use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
 
 use super::method::Method;
 use super::pipe::{Broken, Pipe};
@@ -93,7 +93,7 @@ impl<C: Credentials> Call<C> {
                 Err(Unanswered::Failed(_)) if pause.is_zero() => {}
                 Err(Unanswered::Failed(fault)) => {
                     self.reporter.iter().for_each(|reporter| reporter.trouble(State::Failing(fault.clone())));
-                    let _ = tokio::time::timeout(pause, self.upstream.renewals.subscribe().changed()).await;
+                    let _ = timeout(pause, self.upstream.renewals.subscribe().changed()).await;
                 }
             }
             pause = (pause * 2).clamp(FIRST_PAUSE, MAX_PAUSE);
@@ -174,8 +174,9 @@ impl<C: Credentials> Call<C> {
         let pass = |data| outgoing(&mut resync, data, method).filter(&mut hear);
         let needs_a_new_stream = async {
             let Some(reporter) = &reporter else { return pending().await };
-            let mut replaced = pin!(upstream.until_replaced(&route));
-            while tokio::time::timeout(RETRY_REJECTED, &mut replaced).await.is_err() && !reporter.is_still_rejecting() {
+            tokio::select! {
+                () = upstream.until_replaced(&route) => {}
+                () = until_a_retry_is_due(reporter, &upstream.registrations) => {}
             }
         };
         let trailers = tokio::select! {
@@ -187,6 +188,18 @@ impl<C: Credentials> Call<C> {
             () = needs_a_new_stream => Some(grpc::status(UNAVAILABLE, "the relay asks for a new stream")),
         };
         to_envoy.send_trailers(trailers.unwrap_or_else(|| grpc::status(UNAVAILABLE, "the relay has lost Consul"))).ok()
+    }
+}
+
+/// Returns only if Envoy has rejected something.
+async fn until_a_retry_is_due(reporter: &ConnectionReporter, registrations: &Notify) {
+    loop {
+        if timeout(RETRY_REJECTED, registrations.notified()).await.is_ok() {
+            sleep(SILENCE).await;
+        }
+        if reporter.is_still_rejecting() {
+            return;
+        }
     }
 }
 

@@ -56,6 +56,11 @@ impl<C: Credentials> Relay<C> {
         self.upstream.renew();
     }
 
+    /// Call it once the proxy has been registered anew. That may be the cure for a rejection, which is then retried early.
+    pub fn note_registration(&self) {
+        self.upstream.registrations.notify_one();
+    }
+
     pub fn reports(&self) -> watch::Receiver<Report> {
         self.reports.clone()
     }

@@ -9,7 +9,7 @@ use pillion_schemas::Fault;
 use pillion_schemas::kinds::proxy::XdsAddress;
 use pillion_tls::GrpcTls;
 use secrecy::{ExposeSecret, SecretString};
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 
 use crate::dialer::{DialError, Dialer};
 
@@ -67,12 +67,14 @@ pub(super) struct Upstream<C> {
     /// Calls that find no connection wait for one of them to make it.
     connecting: tokio::sync::Mutex<()>,
     pub(super) renewals: watch::Sender<()>,
+    /// The proxy has been registered anew.
+    pub(super) registrations: Notify,
 }
 
 impl<C: Credentials> Upstream<C> {
     pub(super) fn new(credentials: Arc<C>) -> Self {
-        let (token, connection, connecting, renewals) = Default::default();
-        Self { credentials, token, connection, connecting, renewals }
+        let (token, connection, connecting, renewals, registrations) = Default::default();
+        Self { credentials, token, connection, connecting, renewals, registrations }
     }
 
     pub(super) async fn route(&self) -> Result<Route, Fault> {
