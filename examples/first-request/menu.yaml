@@ -13,4 +13,7 @@ spec:
       connect:
         sidecar_service:
           port: 21201
-          check: {tcp: "127.0.0.1:21201", interval: 1s}
+          # These are Consul's default checks, but more frequent. The second takes the sidecar out with its application.
+          checks:
+            - {tcp: "127.0.0.1:21201", interval: 1s}
+            - {alias_service: menu}

@@ -12,7 +12,10 @@ spec:
       connect:
         sidecar_service:
           port: 21202
-          check: {tcp: "127.0.0.1:21202", interval: 1s}
+          # These are Consul's default checks, but more frequent. The second takes the sidecar out with its application.
+          checks:
+            - {tcp: "127.0.0.1:21202", interval: 1s}
+            - {alias_service: visitor}
           proxy:
             upstreams:
               - {destination_name: menu, local_bind_port: 21203}

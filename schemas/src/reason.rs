@@ -131,9 +131,9 @@ reasons! {
         EnvoyNotConnected: "A relayed Envoy has no stream to Consul, has yet to take its listeners, or does not answer"
             => "See Envoy's log. It must run as the owner of the relay's socket, and see it at the path in its bootstrap",
         ServiceUnhealthy: "A check of a running service or of its sidecar is critical, so it may get no requests. For a proxy this is a warning"
-            => "Mend what the check's output in Consul names, or correct the check",
+            => "Mend what the check's output in Consul names, correct the check, or end the maintenance",
         UpstreamDown: "A running sidecar has an upstream with no healthy instance in the mesh. For a proxy this is a warning"
-            => "Start that service with a sidecar, or correct `destination_name`",
+            => "Start that service with a sidecar, mend its failing check, or end its or its node's maintenance. If the wrong service or datacenter is named, correct the upstream or the config entry that leads there",
         UpstreamDenied: "Consul's intentions deny a running sidecar one of its upstreams. For a proxy this is a warning"
             => "Allow it with an intention, or remove the upstream",
         InvalidProxyConfig: "An `envoy_*` setting in the proxy's `Config`, or in proxy-defaults, cannot go into a bootstrap, or Consul cannot use one of the proxy's settings"

@@ -3,8 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use pillion_consul::{CatalogInstance, Consul};
-use pillion_schemas::text::quote;
-use pillion_schemas::{Fault, Reason};
+use pillion_schemas::Fault;
 use serde::Deserialize;
 
 use crate::catalog::{Catalog, out_of_reach};
@@ -64,9 +63,7 @@ pub(crate) async fn check(inventory: &Inventory, catalog: &Catalog, consul: &Con
             }
         }
     }
-    let datacenters = consul.datacenters().await.unwrap_or_default();
-    let verdicts =
-        read_each(&destinations, |(destination, callers)| judge(consul, &datacenters, destination, callers)).await;
+    let verdicts = read_each(&destinations, |(destination, callers)| judge(consul, destination, callers)).await;
     for (callers, verdict) in destinations.values().zip(verdicts) {
         match verdict {
             Ok(faults) => {
@@ -89,24 +86,13 @@ fn is_plain(upstream: &Upstream) -> bool {
         && upstream.destination_peer.is_empty()
 }
 
-/// Returns the callers that get no request through.
+/// Returns the callers whose requests do not get through.
 async fn judge<'a>(
     consul: &Consul,
-    datacenters: &[String],
     Destination { name, datacenter }: &Destination,
     callers: &Callers<'a>,
 ) -> Result<Vec<(&'a str, Fault)>, Fault> {
-    if !datacenters.is_empty() && !datacenters.contains(datacenter) {
-        let message = format!(
-            "its upstream {} is in the datacenter {}, which Consul does not know",
-            quote(name),
-            quote(datacenter)
-        );
-        let fault = Fault::stalled(Reason::UpstreamDown, message)
-            .with_hint("Correct the upstream's `datacenter`, or join that one");
-        return Ok(callers.keys().map(|caller| (*caller, fault.clone())).collect());
-    }
-    let (upstream, mut faults) = (consul.live_targets(name, datacenter).await?, Vec::new());
+    let (upstream, mut faults) = (consul.upstream_health(name, datacenter).await?, Vec::new());
     for caller in callers.keys() {
         faults.extend(consul.obstacle(caller, &upstream).await?.map(|fault| (*caller, fault)));
     }

@@ -4,6 +4,7 @@ use pillion_schemas::{Fault, Reason};
 use pillion_tls::Certificate;
 use serde_json::Value;
 
+use crate::branches::matches_every_request;
 use crate::client::Request;
 use crate::permission::Permission;
 use crate::{Consul, diagnosis};
@@ -47,9 +48,11 @@ impl Consul {
         let is_for_source = |intention: &&Value| intention["SourceName"] == source || intention["SourceName"] == "*";
         let first = matches[destination].as_array().into_iter().flatten().find(is_for_source);
         let Some(rules) = first.and_then(|intention| intention["Permissions"].as_array()) else { return Ok(false) };
-        // A request that no rule fits gets the default.
-        Ok(rules.iter().any(|rule| rule["Action"] == "allow")
-            || allows("any-service-at-all", "any-service-at-all").await?)
+        match rules.iter().find(|rule| rule["Action"] == "allow" || matches_every_request(&rule["HTTP"])) {
+            Some(rule) => Ok(rule["Action"] == "allow"),
+            // A request that no rule fits gets the default.
+            None => allows("any-service-at-all", "any-service-at-all").await,
+        }
     }
 
     /// Has a certificate issued for `service`, or takes it from the agent's cache, and drops it.

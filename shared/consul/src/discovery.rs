@@ -12,6 +12,7 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Map, Value};
 
 use crate::Consul;
+use crate::branches::ChainNode;
 use crate::client::{Request, is_filtered};
 use crate::permission::Permission;
 use crate::services::any_of;
@@ -24,6 +25,8 @@ pub struct DiscoveryChain {
     pub partition: String,
     pub datacenter: String,
     pub targets: BTreeMap<String, Target>,
+    pub(crate) start_node: String,
+    pub(crate) nodes: BTreeMap<String, ChainNode>,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -57,12 +60,27 @@ pub struct Instances {
     pub healthy: usize,
     /// Consul has said that it hid some instances, which it does from 1.11.
     pub is_filtered: bool,
+    /// The instances have the name that was asked for only if case is ignored.
+    pub differs_in_case: bool,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct Instance {
+    service: InstanceService,
     checks: Option<Vec<Check>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct InstanceService {
+    proxy: Option<InstanceProxy>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct InstanceProxy {
+    destination_service_name: String,
 }
 
 #[derive(Deserialize)]
@@ -72,11 +90,16 @@ struct Check {
 }
 
 impl Instances {
-    fn count(all: Option<Vec<Instance>>, is_filtered: bool) -> Self {
+    fn count(service: &str, all: Option<Vec<Instance>>, is_filtered: bool) -> Self {
         let all = all.unwrap_or_default();
         let is_healthy =
             |instance: &&Instance| instance.checks.iter().flatten().all(|check| check.status != "critical");
-        Self { visible: all.len(), healthy: all.iter().filter(is_healthy).count(), is_filtered }
+        let in_other_case = |instance: &Instance| {
+            let name = instance.service.proxy.as_ref().map_or("", |proxy| &proxy.destination_service_name);
+            name != service && name.eq_ignore_ascii_case(service)
+        };
+        let differs_in_case = !all.is_empty() && all.iter().all(in_other_case);
+        Self { visible: all.len(), healthy: all.iter().filter(is_healthy).count(), is_filtered, differs_in_case }
     }
 }
 
@@ -103,7 +126,7 @@ impl Consul {
     pub async fn instances(&self, service: &str, datacenter: &str) -> Result<Instances, Fault> {
         let path = ["health", "connect", service];
         let response = self.send(read(&path, datacenter).needs(Permission::ReadService(service.into()))).await?;
-        Ok(Instances::count(self.parse(&response)?, is_filtered(&response)))
+        Ok(Instances::count(service, self.parse(&response)?, is_filtered(&response)))
     }
 
     /// Counts the instances that are in the target's subset.
@@ -111,7 +134,7 @@ impl Consul {
         let path = ["health", "connect", service];
         let request = read(&path, datacenter).needs(Permission::ReadService(service.into()));
         let response = self.send(request.query("filter", &subset.filter)).await?;
-        Ok(Instances::count(self.parse(&response)?, is_filtered(&response)))
+        Ok(Instances::count(service, self.parse(&response)?, is_filtered(&response)))
     }
 
     /// Returns the service that a prepared query leads to and its instances, or `None` if there is no such query.
@@ -126,7 +149,9 @@ impl Consul {
         let request = read(&path, datacenter).query("connect", true);
         let response = self.send_allowing(request, |response| response.status == StatusCode::NOT_FOUND).await?;
         let found: Option<Found> = self.parse_if_success(&response)?;
-        Ok(found.map(|found| (found.service, Instances::count(found.nodes, is_filtered(&response)))))
+        let Some(Found { service, nodes }) = found else { return Ok(None) };
+        let instances = Instances::count(&service, nodes, is_filtered(&response));
+        Ok(Some((service, instances)))
     }
 
     /// Mesh gateways may have any name, and only the web interface's list can be asked for them by kind.

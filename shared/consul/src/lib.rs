@@ -8,6 +8,7 @@
 
 mod acl;
 mod agent;
+mod branches;
 mod catalog;
 mod client;
 mod config;
@@ -35,7 +36,7 @@ pub use pillion_http::redacted;
 pub use pillion_tls::{Certificate, Identity};
 pub use services::{Health, RegisterError};
 pub use settings::{ConsulArgs, Endpoint, TenancyArgs, tenancy_name};
-pub use upstream::LiveTargets;
+pub use upstream::UpstreamHealth;
 
 /// These parsers are public only for `fuzz/`.
 pub mod fuzzing {

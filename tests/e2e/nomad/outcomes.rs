@@ -114,7 +114,7 @@ async fn upstreams_tokens_pools_and_failed_updates_are_found_until_they_are_mend
     consul
         .put("config", &json!({"Kind": "service-resolver", "Name": "db", "DefaultSubset": "v9", "Subsets": subsets}))
         .await;
-    cluster.until_found(&[("job default/web", "its upstream `db` has no healthy instance")]).await;
+    cluster.until_found(&[("job default/web", "the subset `v9` of `db`, which has no healthy instance")]).await;
     consul.delete("config/service-resolver/db").await;
     let astray = json!({"Upstreams": [{"DestinationName": "db", "Datacenter": "nowhere", "LocalBindPort": 5432}]});
     nomad.submit(&job_with("astray", &[("/Services/0/Connect/SidecarService/Proxy", astray)])).await;

@@ -5,7 +5,9 @@ use std::net::TcpListener;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 
 use pillion_local::{Port, Process};
-use pillion_tests::{Application, Service, Sidecar, Traffic, World, assert_has, path_in, until, until_answered};
+use pillion_tests::{
+    Application, Mesh, Service, Sidecar, Traffic, World, assert_has, eventually, path_in, until, until_answered,
+};
 use serde_json::{Value, json};
 
 use super::{Pair, rotations, secret};
@@ -77,6 +79,74 @@ async fn what_stops_a_request_is_a_warning_until_it_is_mended() {
 }
 
 #[tokio::test]
+async fn each_way_that_an_upstreams_requests_take_is_followed() {
+    let world = World::with_consul().await;
+    let (consul, mesh) = (&world.consul, Mesh::on(&world).await);
+    let register = async |name: &str, upstreams: Value| {
+        let passing = json!({"TTL": "1h", "Status": "passing"});
+        let sidecar = json!({"Check": passing, "Proxy": {"Upstreams": upstreams}});
+        consul.put("agent/service/register", &json!({"Name": name, "Connect": {"SidecarService": sidecar}})).await;
+    };
+    let call = async |mut upstream: Value| {
+        upstream["LocalBindPort"] = 9191.into();
+        register("client", json!([upstream])).await;
+    };
+    let write = async |kind: &str, name: &str, mut entry: Value| {
+        (entry["Kind"], entry["Name"]) = (kind.into(), name.into());
+        consul.put("config", &entry).await;
+    };
+    let until_told = async |expected: &[&str]| {
+        let (http, grpc) = (consul.address, mesh.grpc_address());
+        let doctor = format!("doctor --proxy-id client-sidecar-proxy --http-addr {http} --grpc-addr {grpc}");
+        eventually("the doctor's warnings", async || {
+            let told = world.cli(&Vec::from_iter(doctor.split(' ')), "").await.exits(0).out;
+            let are_all = told.matches("its upstream").count() == expected.len();
+            if are_all && expected.iter().all(|words| told.contains(words)) { Ok(()) } else { Err(told) }
+        })
+        .await
+    };
+    write("proxy-defaults", "global", json!({"Config": {"protocol": "http"}})).await;
+    register("api", json!([])).await;
+    call(json!({"DestinationName": "API"})).await;
+    until_told(&["`API` differs in upper and lower case"]).await;
+    call(json!({"DestinationName": "api", "Datacenter": "dc9"})).await;
+    until_told(&["`api` is in the datacenter `dc9`, which Consul does not know"]).await;
+    call(json!({"DestinationName": "api"})).await;
+    until_told(&[]).await;
+
+    let split = |weight: u8| json!({"Splits": [{"Weight": weight, "Service": "ghost"}, {"Weight": 100 - weight}]});
+    write("service-splitter", "api", split(10)).await;
+    until_told(&["`api` leads to `ghost`, which has no healthy instance"]).await;
+    write("service-splitter", "api", split(0)).await;
+    until_told(&[]).await;
+
+    // `front` has no instances of its own.
+    let route = |path: &str, to: &str| json!({"Match": {"HTTP": {"PathPrefix": path}}, "Destination": {"Service": to}});
+    call(json!({"DestinationName": "front"})).await;
+    write("service-router", "front", json!({"Routes": [route("/a", "api"), route("/b", "ghost")]})).await;
+    until_told(&["`front` leads to `ghost`, which has no healthy instance"]).await;
+    write("service-resolver", "ghost", json!({"Failover": {"*": {"Service": "api"}}})).await;
+    until_told(&[]).await;
+    write("service-resolver", "ghost", json!({"Redirect": {"Service": "api", "Datacenter": "dc9"}})).await;
+    until_told(&["`front` leads to `api`, which is in the datacenter `dc9`"]).await;
+    write("service-router", "front", json!({"Routes": [route("/", "api"), route("/b", "ghost")]})).await;
+    until_told(&[]).await;
+
+    if world.consul_is_older([1, 9, 0]) {
+        consul.deny("client", "api").await;
+    } else {
+        let deny = |path: &str| {
+            let rule = json!({"Action": "deny", "HTTP": {"PathPrefix": path}});
+            json!({"Sources": [{"Name": "client", "Permissions": [rule]}]})
+        };
+        write("service-intentions", "api", deny("/admin")).await;
+        until_told(&[]).await;
+        write("service-intentions", "api", deny("/")).await;
+    }
+    until_told(&["deny `client` its upstream `front`, which leads to `api`"]).await;
+}
+
+#[tokio::test]
 async fn tokens_rotate_and_the_service_restarts_while_the_bootstrap_and_envoy_stay() {
     let world = World::with_acls().await;
     let mut pair = Pair::on(&world).await;
@@ -144,7 +214,10 @@ async fn a_listener_that_went_with_a_rejected_change_is_back_when_the_change_is_
     moved["services"][0]["connect"]["sidecar_service"]["proxy"]["upstreams"][0]["local_bind_port"] = taken.port.into();
     assert_eq!(world.bus.apply_until(&key(client), &moved, "stalled").await["reason"], "ConfigRejected");
 
-    world.bus.apply_until(&key(client), &client.spec(), "ready").await;
+    // The relay has just retried, and the next of its regular retries would come after the change has stalled.
+    until_reconnected(client, async {}).await;
+    let undo = json!({"kind": "proxy", "scope": "n1", "name": "client", "spec": client.spec()});
+    world.cli(&["apply", "-f", "-", "--wait"], &undo.to_string()).await.exits(0);
     assert_has(client.admin_page("/listeners").await, &pair.upstream.address().to_string());
     assert_eq!(until_answered(pair.upstream.number, None).await, "hello");
 }

@@ -217,7 +217,10 @@ mod tests {
     }
 
     fn seeing(visible: usize, healthy: usize, is_filtered: bool) -> Visibility {
-        Visibility { instances: Instances { visible, healthy, is_filtered }, ..Visibility::default() }
+        Visibility {
+            instances: Instances { visible, healthy, is_filtered, ..Instances::default() },
+            ..Visibility::default()
+        }
     }
 
     #[test]

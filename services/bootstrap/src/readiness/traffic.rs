@@ -33,7 +33,7 @@ impl AccessReview {
             !proxy.is_gateway() && !one.is_query && !one.has_custom_cluster && one.tenancy == *consul.tenancy()
         };
         let obstacles = self.destinations.named.iter().filter(is_plain).map(async |one| {
-            let upstream = consul.live_targets(&one.name, &one.datacenter).await.ok()?;
+            let upstream = consul.upstream_health(&one.name, &one.datacenter).await.ok()?;
             let fault = consul.obstacle(proxy.service(), &upstream).await.ok()??;
             Some(Warning::new(fault.reason, fault.message()))
         });
