@@ -90,7 +90,11 @@ impl Table {
             let (slot, entry) = unchanged.unwrap_or((slot, entry));
             self.listed.insert(slot, entry);
         }
-        changed.extend(old.into_keys());
+        for slot in old.into_keys() {
+            // Whoever deleted the entry may have tried this already, while it was still listed, and will not again.
+            self.forget_absence(&slot);
+            changed.push(slot);
+        }
         self.reads.retain(|slot, read| match read {
             NamedRead::At(read_at, entry) if *read_at <= index => {
                 let is_listed = self.listed.contains_key(slot);
@@ -105,5 +109,37 @@ impl Table {
         self.reads.shrink_to(self.reads.len() * 2);
         (self.index, self.is_filtered) = (Some(index), is_filtered);
         changed
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn take_list(table: &mut Table, index: u64, names: &[&str]) {
+        let entry =
+            |name| serde_json::from_str(&format!(r#"{{"Kind": "ingress-gateway", "Name": "{name}"}}"#)).unwrap();
+        let listing = Listing { entries: names.iter().map(entry).collect(), index, is_filtered: false };
+        table.replace_list(&Tenancy::default(), listing);
+    }
+
+    #[test]
+    fn nothing_is_kept_of_a_deleted_entry_however_late_the_list_is() {
+        let mut table = Table::default();
+        take_list(&mut table, 1, &["edge"]);
+        table.add_read("edge", 3, None);
+        table.forget_absence("edge");
+        assert!(matches!(table.get("edge"), Some(None)), "the old list must not bring it back");
+        take_list(&mut table, 2, &[]);
+        take_list(&mut table, 3, &[]);
+        assert_eq!(table.slots().count(), 0);
+    }
+
+    #[test]
+    fn an_absence_that_is_still_wanted_outlasts_the_lists() {
+        let mut table = Table::default();
+        table.add_read("edge", 1, None);
+        take_list(&mut table, 2, &["other"]);
+        assert!(matches!(table.get("edge"), Some(None)));
     }
 }
