@@ -97,7 +97,7 @@ mod tests {
 
     #[test]
     fn rollouts_break_no_invariant() {
-        holds(Rollouts, &[386, 1054, 2509]);
+        holds(Rollouts, &[386, 1054, 2509, 3856]);
     }
 
     #[test]
@@ -107,7 +107,7 @@ mod tests {
 
     #[test]
     fn nodes_break_no_invariant() {
-        holds(Nodes, &[]);
+        holds(Nodes, &[4507, 4630, 6023, 6571]);
     }
 
     #[test]

@@ -181,7 +181,7 @@ impl Reconciler for RolloutReconciler {
             self.cache.rollouts.add(&topic(&template.key_on(&key.scope)), waker);
         }
         if let Some(stamp) = seen.members.iter().filter_map(|member| member.stamp).max_by_key(|it| it.generation) {
-            self.rollouts.world_shows(key, stamp)?;
+            self.rollouts.check_goal_against(key, stamp)?;
         }
 
         let doubtful = if is_recovering { Vec::new() } else { self.due_for_reading(&seen) };

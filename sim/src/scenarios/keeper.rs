@@ -140,7 +140,7 @@ impl Reconciler for Keeper {
         let object = self.world.lock().objects.get(&goal.key.to_string()).copied();
         self.travel().await?;
         if let Some(object) = object {
-            self.images.world_shows(&goal.key, object.mark)?;
+            self.images.check_goal_against(&goal.key, object.mark)?;
         }
         Ok(Seen { key: goal.key.clone(), object, stamp: self.images.stamp(&goal.key).unwrap_or_default() })
     }

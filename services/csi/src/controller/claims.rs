@@ -296,7 +296,7 @@ impl Claims {
             _ => Intent::Release { off: controller.declared_off(claim), existing: existing.filter(|_| !is_released) },
         };
         if let (Intent::Release { .. }, Some(hold)) = (&intent, hold.filter(|hold| !hold.releasing)) {
-            controller.claims.world_shows(claim, hold.claim_stamp)?;
+            controller.claims.check_goal_against(claim, hold.claim_stamp)?;
         }
         // The newest spec counts, since it may be waiting for the very deletion that it is meant to get going.
         let assume_detached = controller.claims.newest(claim)?.is_some_and(|(_, spec)| spec.assume_detached);

@@ -111,9 +111,10 @@ impl<K: Kind> Resources<K> {
             let is_spec = known.latest.is_none() && matches!(*message, Ok(Desired { change: Change::Apply(_), .. }));
             let freshness = known.of_message(sent.stamp(), is_spec);
             self.note_freshness(&id, &freshness, sent);
-            // A record of the first release still needs the message's time.
-            let is_incomplete =
-                freshness == Freshness::Known && known.latest.is_some_and(|latest| latest.stored_at == 0);
+            // A record of the first release still needs the message's time. A damaged one that a finished deletion has
+            // left behind goes only if that deletion is done again.
+            let is_incomplete = freshness == Freshness::Known
+                && known.latest.map_or_else(|| self.is_damaged(&id), |latest| latest.stored_at == 0);
             if freshness != Freshness::New && !is_incomplete {
                 return None;
             }
@@ -253,17 +254,7 @@ impl<K: Kind> Resources<K> {
             record.as_ref().map(|record| record.stamp()),
             deleted.map(MessageId::stamp),
         ];
-        let is_outlived = self.watch.lock().stream.has_outlived(stamp);
-        let is_rewound = self.rewind(&id).is_some() && self.inbox.ends_rewind(&id).is_none();
-        let covers = |known: Stamp| match known.stored_at.cmp(&stamp.stored_at) {
-            _ if is_outlived => true,
-            // A record that was made anew from its message has lost the rank that the mark may have, but not the time.
-            Ordering::Equal if known.stored_at > 0 => true,
-            // A spec that NATS has lost may be from a sequence that has since been given out again.
-            Ordering::Less if known.stored_at > 0 && (is_rewound || known.generation == stamp.generation) => false,
-            _ => !known.precedes(stamp),
-        };
-        if known.into_iter().flatten().any(covers) || self.is_damaged(&id) {
+        if known.into_iter().flatten().any(|known| self.covers(&id, known, stamp)) || self.is_damaged(&id) {
             return Ok(());
         }
         let last = waiting.or(record.map(|record| record.latest())).or(deleted);
@@ -274,6 +265,33 @@ impl<K: Kind> Resources<K> {
             self.queue.wake(&id);
         }
         Err(rewind.fault())
+    }
+
+    /// Does what [`Self::world_shows`] does, for a pass that is about to act. The pass has the goal on record, so a
+    /// newer message that is still waiting does not make that goal safe.
+    pub fn check_goal_against(&self, key: &Key, stamp: Stamp) -> Result<(), Fault> {
+        self.world_shows(key, stamp)?;
+        let id = key.to_string();
+        let is_waiting = self.inbox.latest(&id).is_some();
+        if is_waiting && self.summary(&id).is_some_and(|record| !self.covers(&id, record.stamp(), stamp)) {
+            let fault = Fault::passing(Reason::Rewound, "its record is older than the world, and a message is waiting");
+            return Err(fault.with_hint("The new message is acted on next"));
+        }
+        Ok(())
+    }
+
+    /// Says whether the message `known` is at least as new as the one that the world shows.
+    fn covers(&self, id: &str, known: Stamp, shown: Stamp) -> bool {
+        let is_outlived = self.watch.lock().stream.has_outlived(shown);
+        let is_rewound = self.rewind(id).is_some() && self.inbox.ends_rewind(id).is_none();
+        match known.stored_at.cmp(&shown.stored_at) {
+            _ if is_outlived => true,
+            // A record that was made anew from its message has lost the rank that the mark may have, but not the time.
+            Ordering::Equal if known.stored_at > 0 => true,
+            // A spec that NATS has lost may be from a sequence that has since been given out again.
+            Ordering::Less if known.stored_at > 0 && (is_rewound || known.generation == shown.generation) => false,
+            _ => !known.precedes(shown),
+        }
     }
 }
 
