@@ -64,8 +64,9 @@ pub struct Instances {
     pub differs_in_case: bool,
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
+/// Only these few fields are read, since a service may have thousands of instances, with any configuration.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
 struct Instance {
     service: InstanceService,
     checks: Option<Vec<Check>>,
@@ -124,16 +125,15 @@ impl Consul {
     }
 
     pub async fn instances(&self, service: &str, datacenter: &str) -> Result<Instances, Fault> {
-        let path = ["health", "connect", service];
-        let response = self.send(read(&path, datacenter).needs(Permission::ReadService(service.into()))).await?;
-        Ok(Instances::count(service, self.parse(&response)?, is_filtered(&response)))
+        self.instances_of(&Target { service: service.into(), datacenter: datacenter.into(), ..Target::default() }).await
     }
 
     /// Counts the instances that are in the target's subset.
     pub async fn instances_of(&self, Target { service, datacenter, subset, .. }: &Target) -> Result<Instances, Fault> {
         let path = ["health", "connect", service];
         let request = read(&path, datacenter).needs(Permission::ReadService(service.into()));
-        let response = self.send(request.query("filter", &subset.filter)).await?;
+        let request = if subset.filter.is_empty() { request } else { request.query("filter", &subset.filter) };
+        let response = self.send(request).await?;
         Ok(Instances::count(service, self.parse(&response)?, is_filtered(&response)))
     }
 

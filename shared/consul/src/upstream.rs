@@ -7,10 +7,16 @@ use pillion_schemas::{Fault, Reason};
 use crate::branches::Branch;
 use crate::{Consul, Instances, Target};
 
-/// Each way that an upstream's requests take ends at a service that can answer them, or in a fault.
 pub struct UpstreamHealth {
     name: String,
-    ends: Vec<Result<String, Fault>>,
+    ends: Vec<End>,
+}
+
+/// Each way that an upstream's requests take ends at a service that can answer them, or in a fault.
+#[derive(PartialEq)]
+enum End {
+    Service(String),
+    Down(Fault),
 }
 
 enum TargetHealth {
@@ -49,27 +55,43 @@ fn described(upstream: &str, target: &Target) -> String {
     }
 }
 
+/// Says where one way ends, from its target and those that it fails over to. It is `None` if no request goes that way.
+fn end_of(upstream: &str, tried: &[(&Target, TargetHealth)], is_default_route: bool) -> Option<End> {
+    if let Some((target, _)) = tried.iter().find(|(target, health)| health.problem(target).is_none()) {
+        return Some(End::Service(target.service.clone()));
+    }
+    // A service may be only a name for its routes.
+    let is_empty =
+        |(_, health): &(_, TargetHealth)| matches!(health, TargetHealth::Listed(Instances { visible: 0, .. }));
+    let (target, health) = tried.first().filter(|_| !(is_default_route && tried.iter().all(is_empty)))?;
+    let message = format!("{} {}", described(upstream, target), health.problem(target)?);
+    Some(End::Down(Fault::stalled(Reason::UpstreamDown, message)))
+}
+
 impl Consul {
     /// An empty `datacenter` is the agent's own.
     pub async fn upstream_health(&self, name: &str, datacenter: &str) -> Result<UpstreamHealth, Fault> {
         let (chain, mut ends) = (self.discovery_chain(name, datacenter).await?, Vec::new());
         for branch in chain.branches() {
-            ends.extend(self.end_of(name, &branch).await?);
+            let end = end_of(name, &self.tried(&branch).await?, branch.is_default_route);
+            // Two subsets of one service have the same intentions.
+            ends.extend(end.filter(|end| !ends.contains(end)));
         }
         Ok(UpstreamHealth { name: name.into(), ends })
     }
 
-    async fn end_of(&self, upstream: &str, branch: &Branch<'_>) -> Result<Option<Result<String, Fault>>, Fault> {
-        let (mut first_fault, mut is_empty) = (None, true);
-        for target in &branch.targets {
+    /// Asks about each target in turn, up to the first that can answer.
+    async fn tried<'a>(&self, branch: &Branch<'a>) -> Result<Vec<(&'a Target, TargetHealth)>, Fault> {
+        let mut tried = Vec::new();
+        for &target in &branch.targets {
             let health = self.target_health(target).await?;
-            let Some(problem) = health.problem(target) else { return Ok(Some(Ok(target.service.clone()))) };
-            let message = format!("{} {problem}", described(upstream, target));
-            first_fault.get_or_insert(Fault::stalled(Reason::UpstreamDown, message));
-            is_empty &= matches!(health, TargetHealth::Listed(Instances { visible: 0, .. }));
+            let can_answer = health.problem(target).is_none();
+            tried.push((target, health));
+            if can_answer {
+                break;
+            }
         }
-        // A service may be only a name for its routes.
-        Ok(first_fault.filter(|_| !(branch.is_default_route && is_empty)).map(Err))
+        Ok(tried)
     }
 
     async fn target_health(&self, target: &Target) -> Result<TargetHealth, Fault> {
@@ -87,8 +109,8 @@ impl Consul {
     pub async fn obstacle(&self, caller: &str, upstream: &UpstreamHealth) -> Result<Option<Fault>, Fault> {
         for end in &upstream.ends {
             let service = match end {
-                Ok(service) => service,
-                Err(fault) => return Ok(Some(fault.clone())),
+                End::Service(service) => service,
+                End::Down(fault) => return Ok(Some(fault.clone())),
             };
             if !self.may_connect(caller, service).await? {
                 let (caller, name, end) = (quote(caller), quote(&upstream.name), quote(service));

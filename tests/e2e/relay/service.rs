@@ -40,6 +40,12 @@ async fn until_reconnected<T>(sidecar: &Sidecar, change: impl Future<Output = T>
     changed
 }
 
+async fn ask_doctor(world: &World, mesh: &Mesh, flags: &[&str]) -> String {
+    let (http, grpc) = (world.consul.address, mesh.grpc_address());
+    let doctor = format!("doctor --proxy-id client-sidecar-proxy --http-addr {http} --grpc-addr {grpc}");
+    world.cli(&Vec::from_iter(doctor.split(' ').chain(flags.iter().copied())), "").await.exits(0).out
+}
+
 #[tokio::test]
 async fn what_stops_a_request_is_a_warning_until_it_is_mended() {
     let world = World::with_acls().await;
@@ -60,11 +66,9 @@ async fn what_stops_a_request_is_a_warning_until_it_is_mended() {
 
     world.consul.deny("client", "api").await;
     until_warned(&pair.client, &["UpstreamDenied"]).await;
-    let (http, grpc) = (world.consul.address, pair.mesh.grpc_address());
-    let doctor = format!("doctor --proxy-id client-sidecar-proxy --http-addr {http} --grpc-addr {grpc} --token-file");
     let token = world.path("secrets/client").display().to_string();
-    let arguments = Vec::from_iter(doctor.split(' ').chain([token.as_str()]));
-    assert_has(world.cli(&arguments, "").await.exits(0).out, "the intentions deny `client` its upstream `api`");
+    let told = ask_doctor(&world, &pair.mesh, &["--token-file", &token]).await;
+    assert_has(told, "the intentions deny `client` its upstream `api`");
 
     let mut checked = pair.api.spec();
     checked["services"][0]["check"] = json!({"id": "alive", "ttl": "1h"});
@@ -96,10 +100,8 @@ async fn each_way_that_an_upstreams_requests_take_is_followed() {
         consul.put("config", &entry).await;
     };
     let until_told = async |expected: &[&str]| {
-        let (http, grpc) = (consul.address, mesh.grpc_address());
-        let doctor = format!("doctor --proxy-id client-sidecar-proxy --http-addr {http} --grpc-addr {grpc}");
         eventually("the doctor's warnings", async || {
-            let told = world.cli(&Vec::from_iter(doctor.split(' ')), "").await.exits(0).out;
+            let told = ask_doctor(&world, &mesh, &[]).await;
             let are_all = told.matches("its upstream").count() == expected.len();
             if are_all && expected.iter().all(|words| told.contains(words)) { Ok(()) } else { Err(told) }
         })
