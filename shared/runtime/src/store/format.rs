@@ -8,6 +8,8 @@ use super::StoreError;
 const FORMAT: u32 = 1;
 /// The last field begins with its name and the mark of a 64-bit number. The number covers every byte before this.
 const SUM: &[u8] = b"\xa3sum\xcf";
+/// A record that has no checksum begins like this. One with three fields must not pass for that if [`SUM`] is damaged.
+const TWO_FIELDS: &[u8] = b"\x82";
 
 #[derive(Serialize, Deserialize)]
 struct Versioned<T> {
@@ -29,7 +31,7 @@ pub(crate) fn encode<T: Serialize>(value: &T) -> Result<Vec<u8>, StoreError> {
 pub(super) fn is_intact(bytes: &[u8]) -> bool {
     match bytes.split_last_chunk().and_then(|(rest, sum)| Some((rest.strip_suffix(SUM)?, sum))) {
         Some((covered, sum)) => pillion_schemas::digest(covered) == u64::from_be_bytes(*sum),
-        None => rmp_serde::from_slice::<Versioned<IgnoredAny>>(bytes).is_ok(),
+        None => bytes.starts_with(TWO_FIELDS) && rmp_serde::from_slice::<Versioned<IgnoredAny>>(bytes).is_ok(),
     }
 }
 
@@ -62,14 +64,13 @@ mod tests {
     }
 
     #[test]
-    fn no_flipped_bit_and_no_cut_gives_another_value() {
-        let value = ("port".to_owned(), 8080_u16);
-        let whole = encode(&value).unwrap();
+    fn every_flipped_bit_and_every_cut_shows() {
+        let whole = encode(&("port", 8080_u16)).unwrap();
         assert!(is_intact(&whole) && (0..whole.len()).all(|length| !is_intact(&whole[..length])));
         for bit in 0..whole.len() * 8 {
             let mut flipped = whole.clone();
             flipped[bit / 8] ^= 1 << (bit % 8);
-            assert!(!is_intact(&flipped) || decode::<(String, u16)>(&flipped).unwrap() == value, "bit {bit}");
+            assert!(!is_intact(&flipped), "bit {bit}");
         }
     }
 }
