@@ -26,7 +26,7 @@ mod runtime;
 mod store;
 
 pub use args::{NodeArgs, ServiceArgs, parse_program};
-pub use engine::{Live, Resources, WatchEvent};
+pub use engine::{Live, Resources, WatchEvent, outdated_goal};
 pub use environment::{Clock, Environment, Random};
 pub use http::{Probes, serve_probes};
 pub use manager::{Manager, Selector};

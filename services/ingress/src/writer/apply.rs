@@ -7,7 +7,7 @@ use pillion_consul_config::fields::{items, text};
 use pillion_consul_config::marks::{Echo, MessageMark, secret_fields};
 use pillion_consul_config::secrets;
 use pillion_consul_config::{Address, EntryId, Freshness, fingerprint, is_same};
-use pillion_runtime::Goal;
+use pillion_runtime::{Goal, outdated_goal};
 use pillion_schemas::{Fault, Key, Reason, Stamp};
 use secrecy::ExposeSecret;
 use tokio::time::{Instant, sleep, sleep_until};
@@ -78,10 +78,7 @@ impl Writer {
 
     fn report_rewind(&self, key: &Key, shown: Stamp) -> Fault {
         self.withdraw(key);
-        self.records.of(key).world_shows(key, shown).err().unwrap_or_else(|| {
-            Fault::passing(Reason::Rewound, "its record is older than what Consul has, and a new message is waiting")
-                .with_hint("The new message is acted on next")
-        })
+        self.records.of(key).world_shows(key, shown).err().unwrap_or_else(outdated_goal)
     }
 
     /// Consul may refuse a write because of one that was made just before it, which the graph has yet to show.

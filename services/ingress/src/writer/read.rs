@@ -55,6 +55,8 @@ async fn existing(
 impl Writer {
     pub(super) async fn read(&self, mut goal: Goal<Declaration>, source: Source) -> Result<Box<Seen>, Fault> {
         let scan = self.scan.get().await?;
+        // The scan may have found the goal to be outdated since the pass began.
+        self.records.of(&goal.key).check_current(&goal.key)?;
         if let Want::Present(wanted) = &mut goal.want {
             self.fill_in_secrets(&mut wanted.entry).await?;
         }

@@ -41,10 +41,10 @@ impl<R: Reconciler> Engine<R> {
         let admit = |current: &_, next: &_| self.reconciler.admit(&key, current, next);
         let floor = match (&start, pending.latest()) {
             (None, Some(message)) => resources.horizon().floor_for(message.stamp()),
-            _ => 0,
+            _ => resources.watch.lock().floors.get(id).copied().unwrap_or_default(),
         };
         let Some(mut record) = accept(start.or(implicit), pending, floor, admit) else { return Ok(None) };
-        let is_deletion_outdated = resources.watch.lock().outdated_deletions.remove(id);
+        let is_deletion_outdated = resources.watch.lock().outdated_deletions.contains(id);
         if is_deletion_outdated || !R::FINISHES_DELETIONS {
             record.take_deletion_back();
         }
@@ -65,6 +65,12 @@ impl<R: Reconciler> Engine<R> {
             let held_before = stored.map(|stored| stored.held).unwrap_or_default();
             resources.owners.release(id, record.held.difference(&held_before));
             return Err(error);
+        }
+        if is_deletion_outdated {
+            resources.watch.lock().outdated_deletions.remove(id);
+        }
+        if (1..record.stamp().generation).contains(&floor) {
+            resources.watch.lock().floors.remove(id);
         }
         if ends_rewind {
             resources.end_rewind(id);

@@ -1,13 +1,12 @@
 //! Taking messages from the stream, and noticing when it has gone back in time.
 
-use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use foldhash::HashSet;
 use pillion_bus::{Incarnation, Stored};
 use pillion_schemas::text::{one_line, quote};
-use pillion_schemas::{AUTHOR_LIMIT, Change, Desired, Fault, Key, Kind, Reason, Stamp, State, digest};
+use pillion_schemas::{AUTHOR_LIMIT, Change, Desired, Fault, Key, Kind, Reason, Stamp, digest};
 
 use super::Resources;
 use super::freshness::{Freshness, KnownState, StatusHead, StreamExtent};
@@ -37,7 +36,7 @@ pub(super) struct Rewind {
     /// The service does not have the lost message either, so it leaves the world alone.
     pub(super) is_on_hold: bool,
     /// The lost message had this generation. It is 0 unless the world shows it.
-    lost: u64,
+    pub(super) lost: u64,
 }
 
 impl Rewind {
@@ -55,7 +54,7 @@ impl Rewind {
 
 #[derive(Default)]
 pub(super) struct WatchState {
-    stream: StreamExtent,
+    pub(super) stream: StreamExtent,
     /// The snapshot has shown nothing so far of these known resources.
     unseen: HashSet<Arc<str>>,
     /// This watch has read up to this message.
@@ -65,6 +64,8 @@ pub(super) struct WatchState {
     pub(super) rewinds: BTreeMap<Arc<str>, Rewind>,
     /// The world shows that each of these tombstones was finished, in a time that NATS has lost.
     pub(super) outdated_deletions: BTreeSet<Arc<str>>,
+    /// A mark from before a rewind has this generation, which is above the record's. The next message has to outrank it.
+    pub(super) floors: BTreeMap<Arc<str>, u64>,
 }
 
 impl WatchState {
@@ -232,65 +233,6 @@ impl<K: Kind> Resources<K> {
         match self.rewind(&key.to_string()) {
             Some(rewind) if rewind.is_on_hold => Err(rewind.fault()),
             _ => Ok(()),
-        }
-    }
-
-    /// Says that the world was changed for the message with this [stamp](Self::stamp).
-    ///
-    /// If NATS and the records have both lost it, the resource is left alone and stalls until it is applied again.
-    pub fn world_shows(&self, key: &Key, stamp: Stamp) -> Result<(), Fault> {
-        let id: Arc<str> = key.to_string().into();
-        let (record, waiting) = (self.summary(&id), self.inbox.latest(&id));
-        if record.as_ref().is_some_and(|record| record.waits_for_a_deletion_from_before(stamp)) {
-            self.watch.lock().outdated_deletions.insert(id.clone());
-            self.queue.wake(&id);
-            let fault = Fault::passing(Reason::Rewound, "NATS has brought back a deletion that was over");
-            return Err(fault.with_hint("The new spec is acted on next"));
-        }
-        let status = if record.is_none() { self.status(&id) } else { None };
-        let deleted = status.filter(|status| status.state == State::Deleted).map(|status| MessageId::of(&status));
-        let known = [
-            waiting.map(MessageId::stamp),
-            record.as_ref().map(|record| record.stamp()),
-            deleted.map(MessageId::stamp),
-        ];
-        if known.into_iter().flatten().any(|known| self.covers(&id, known, stamp)) || self.is_damaged(&id) {
-            return Ok(());
-        }
-        let last = waiting.or(record.map(|record| record.latest())).or(deleted);
-        let shown = self.rewind(&id).map(|rewind| rewind.shown).or(last).unwrap_or_default();
-        let rewind = Rewind { shown, is_on_hold: true, lost: stamp.generation };
-        self.inbox.set_ends_rewind(&id, None);
-        if self.watch.lock().rewinds.insert(id.clone(), rewind).is_none_or(|before| !before.is_on_hold) {
-            self.queue.wake(&id);
-        }
-        Err(rewind.fault())
-    }
-
-    /// Does what [`Self::world_shows`] does, for a pass that is about to act. The pass has the goal on record, so a
-    /// newer message that is still waiting does not make that goal safe.
-    pub fn check_goal_against(&self, key: &Key, stamp: Stamp) -> Result<(), Fault> {
-        self.world_shows(key, stamp)?;
-        let id = key.to_string();
-        let is_waiting = self.inbox.latest(&id).is_some();
-        if is_waiting && self.summary(&id).is_some_and(|record| !self.covers(&id, record.stamp(), stamp)) {
-            let fault = Fault::passing(Reason::Rewound, "its record is older than the world, and a message is waiting");
-            return Err(fault.with_hint("The new message is acted on next"));
-        }
-        Ok(())
-    }
-
-    /// Says whether the message `known` is at least as new as the one that the world shows.
-    fn covers(&self, id: &str, known: Stamp, shown: Stamp) -> bool {
-        let is_outlived = self.watch.lock().stream.has_outlived(shown);
-        let is_rewound = self.rewind(id).is_some() && self.inbox.ends_rewind(id).is_none();
-        match known.stored_at.cmp(&shown.stored_at) {
-            _ if is_outlived => true,
-            // A record that was made anew from its message has lost the rank that the mark may have, but not the time.
-            Ordering::Equal if known.stored_at > 0 => true,
-            // A spec that NATS has lost may be from a sequence that has since been given out again.
-            Ordering::Less if known.stored_at > 0 && (is_rewound || known.generation == shown.generation) => false,
-            _ => !known.precedes(shown),
         }
     }
 }

@@ -10,6 +10,7 @@ mod history;
 mod horizon;
 mod inbox;
 mod intake;
+mod marks;
 mod owners;
 mod pass;
 mod publish;
@@ -26,6 +27,7 @@ use tokio::sync::Semaphore;
 pub(crate) use history::History;
 use intake::Received;
 pub use intake::WatchEvent;
+pub use marks::outdated_goal;
 pub use resources::{Live, Resources};
 
 use crate::leadership::Leadership;

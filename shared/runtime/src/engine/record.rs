@@ -184,9 +184,12 @@ impl<Spec> Record<Spec> {
         Some(Self { rank, author, rejected, ..Self::new(id, next.labels, Some(next.spec)) })
     }
 
-    /// Says whether a spec waits for a deletion that is older than this message, and so would undo what that has made.
-    pub(super) fn waits_for_a_deletion_from_before(&self, message: Stamp) -> bool {
-        self.lifecycle == Lifecycle::Deleted && self.next.is_some() && self.in_force().stamp().precedes(message)
+    /// Says whether a deletion is in force that is older than this message, and so would undo what that has made.
+    pub(super) fn is_deletion_from_before(&self, message: Stamp) -> bool {
+        let tombstone = self.in_force().stamp();
+        // After a rewind only the time tells. If it is the clock that has gone back, a new spec merely skips a deletion.
+        let is_earlier = tombstone.precedes(message) || (1..message.stored_at).contains(&tombstone.stored_at);
+        self.lifecycle == Lifecycle::Deleted && is_earlier
     }
 
     /// Puts a spec that waits for a deletion in force at once. What the old one held is still the resource's.
@@ -242,7 +245,7 @@ impl Summary {
     }
 }
 
-/// Folds the pending messages into the record. Invalid messages alone make no record. A new record ranks above `floor`.
+/// Folds the pending messages into the record. Invalid messages alone make no record. A new message ranks above `floor`.
 pub(super) fn accept<Spec>(
     mut record: Option<Record<Spec>>,
     pending: Pending<Spec>,
