@@ -92,7 +92,11 @@ impl OwnedEntry {
     }
 
     pub fn is(&self, entry: &ConfigEntry) -> bool {
-        self.create_index == entry.create_index && self.name == entry.name.to_lowercase()
+        self.create_index == entry.create_index && self.has_name_of(entry)
+    }
+
+    pub fn has_name_of(&self, entry: &ConfigEntry) -> bool {
+        self.name == entry.name.to_lowercase()
     }
 }
 
@@ -133,7 +137,7 @@ impl Marks {
             (None, _) => on_record.any(|owned| owned.is(entry)),
             _ if !self.are_on(entry) => false,
             // The first release left no mark of the message.
-            (_, None) => on_record.any(|owned| owned.name == entry.name.to_lowercase()),
+            (_, None) => on_record.any(|owned| owned.has_name_of(entry)),
             (_, Some(MessageMark { stream, .. })) => {
                 stream == self.message.stream || on_record.any(|owned| owned.is(entry) && owned.stream == Some(stream))
             }

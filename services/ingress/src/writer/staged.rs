@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use parking_lot::Mutex;
 use pillion_consul::ConfigEntry;
-use pillion_consul_config::marks::marked_key;
+use pillion_consul_config::marks::{OwnedEntry, marked_key};
 use pillion_consul_config::{Address, EntryId, is_same};
 use pillion_schemas::kinds::entry::EntryKind;
 use pillion_schemas::{Fault, Key, Reason, Severity};
@@ -141,7 +141,7 @@ impl Writer {
         }
         if let Some(refusal) = position.refusal.clone() {
             while let Some(step) = position.done.checked_sub(1).and_then(|last| steps.get(last)) {
-                match self.put(step, step.before()).await {
+                match self.undo(step).await {
                     Ok(()) => tracing::info!("undo the step for {}", self.cache.implied_tenancy().id(&step.address())),
                     Err(fault) if fault.severity == Severity::Passing => return Err(fault),
                     Err(fault) => tracing::warn!(%fault, "cannot undo a step of a staged change"),
@@ -157,6 +157,20 @@ impl Writer {
             refusals.insert(position.messages, refusal);
         }
         self.store.clear_change().await
+    }
+
+    /// An entry that comes back has a new `CreateIndex`. Its marks alone may not prove whose it is, so its record follows.
+    async fn undo(&self, step: &ChangeStep) -> Result<(), Fault> {
+        self.put(step, step.before()).await?;
+        let Some(key) = self.resource_of(step).filter(|_| step.after().is_none()) else { return Ok(()) };
+        let Some(back) = self.get(Source::Consul, &step.address()).await? else { return Ok(()) };
+        let mut owned = self.store.get(&key)?.owned;
+        let was_owned = step.may_replace(&back, &self.owner) && owned.iter().any(|one| one.has_name_of(&back));
+        if !was_owned || owned.iter().any(|one| one.is(&back)) {
+            return Ok(());
+        }
+        owned.push(OwnedEntry::of(&back));
+        self.store.set_owned(&key, owned).await
     }
 
     async fn with_secrets(&self, entry: Option<ConfigEntry>) -> Result<Option<ConfigEntry>, Fault> {
