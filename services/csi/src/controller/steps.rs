@@ -137,6 +137,13 @@ impl Controller {
         let last_fence = reported.is_ok().then_some(self.last_fence()?);
         let mut operation = record.checkpoint(claim, call, goal, last_fence).ok_or_else(no_hold)?;
         operation.is_forced = locked.assume_detached && goal == Direction::Down;
+        // A tombstone may have come and been replaced since the hold was taken, and a rewind could bring it back.
+        if let Some((hold, stamp)) = record.hold_mut(claim).zip(self.claims.stamp_in_force(claim))
+            && !hold.releasing
+            && hold.claim_stamp.precedes(stamp)
+        {
+            hold.claim_stamp = stamp;
+        }
         self.save(&locked.name, &record).await?;
 
         let mut outcome = match (call.layer, reported) {

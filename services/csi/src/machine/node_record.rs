@@ -58,7 +58,7 @@ pub(crate) enum Admission {
     Obsolete,
     /// The node has had a newer request.
     Stale,
-    /// The node has had this very request, and has been restarted since.
+    /// The node has had this very request and has been restarted since, or has had another with its fence.
     Repeated,
     /// After a reboot, nothing is mounted until the controller has seen the new boot.
     OtherBoot,

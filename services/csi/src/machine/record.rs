@@ -93,7 +93,8 @@ pub(crate) struct Hold {
     pub(crate) lapsed: Option<u64>,
     /// The text says why the last call failed.
     pub(crate) waiting: Option<String>,
-    /// The hold was taken for this message of the claim. The node keeps it too, so an older one cannot undo the hold.
+    /// The hold was taken, or last set up further, for this message of the claim. The node keeps it too, so an older one
+    /// cannot undo the hold.
     #[serde(default, rename = "asked")]
     pub(crate) claim_stamp: Stamp,
     /// The hold is read-only, and the node found that its target can be written all the same.

@@ -1,6 +1,7 @@
 //! Executes one plugin's fenced requests: one at a time for each volume, on record first, and never a stale one.
 
 use std::collections::{BTreeMap, HashMap};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
@@ -23,6 +24,13 @@ const KEPT_FENCES: usize = 64;
 
 type PendingReply = watch::Receiver<Reply>;
 
+struct LatestRequest {
+    fence: u64,
+    /// A rewind of NATS can give one fence to two requests, and the second must not get the first one's reply.
+    digest: u64,
+    reply: PendingReply,
+}
+
 pub(super) struct NodeExecutor {
     pub(super) mounter: Mounter,
     /// The plugin's id for the node is left out here, since it has to be asked for.
@@ -39,7 +47,7 @@ pub(super) struct NodeExecutor {
     unsaved: Mutex<HashMap<String, NodeRecord>>,
     locks: Locks,
     /// Each volume's newest request is kept, so that asking again joins it instead of repeating it.
-    latest: Mutex<HashMap<String, (u64, PendingReply)>>,
+    latest: Mutex<HashMap<String, LatestRequest>>,
     departures: AtomicUsize,
 }
 
@@ -96,7 +104,7 @@ impl NodeExecutor {
                 self.records.put(name, None).await?;
                 self.unsaved.lock().remove(name);
                 // A newer request may be waiting for the lock.
-                self.latest.lock().retain(|of, (newest, _)| of != name || *newest > fence);
+                self.latest.lock().retain(|of, newest| of != name || newest.fence > fence);
             }
         }
         Ok(())
@@ -129,7 +137,8 @@ impl NodeExecutor {
         call: pillion_bus::Call,
     ) {
         let name = format!("{}.{}", self.mounter.plugin.id, short_hash(&request.view.volume.id));
-        let (mut pending, job) = self.join_or_start(&name, request.fence);
+        let digest = BuildHasherDefault::<DefaultHasher>::new().hash_one((request, expansion));
+        let (mut pending, job) = self.join_or_start(&name, request.fence, digest);
         let work = async {
             if let Some(job) = job {
                 let _lock = self.locks.lock(&name).await;
@@ -153,15 +162,15 @@ impl NodeExecutor {
         }
     }
 
-    fn join_or_start(&self, name: &str, fence: u64) -> (PendingReply, Option<watch::Sender<Reply>>) {
+    fn join_or_start(&self, name: &str, fence: u64, digest: u64) -> (PendingReply, Option<watch::Sender<Reply>>) {
         let mut latest = self.latest.lock();
         let known = latest.get(name);
-        if let Some((_, pending)) = known.filter(|(known, _)| *known == fence) {
-            return (pending.clone(), None);
+        if let Some(known) = known.filter(|known| known.digest == digest) {
+            return (known.reply.clone(), None);
         }
         let (job, pending) = watch::channel(Reply::Working);
-        if known.is_none_or(|(known, _)| *known < fence) {
-            latest.insert(name.into(), (fence, pending.clone()));
+        if known.is_none_or(|known| known.fence <= fence) {
+            latest.insert(name.into(), LatestRequest { fence, digest, reply: pending.clone() });
         }
         (pending, Some(job))
     }
@@ -175,7 +184,9 @@ impl NodeExecutor {
             Admission::Obsolete => return refusal(Effect::NotSent, "the node has no record of the volume"),
             Admission::OtherBoot => return Ok(Reply::OtherBoot(self.identify().await)),
             Admission::Stale => return refusal(Effect::NotSent, "the node has had a newer order for this volume"),
-            Admission::Repeated => return refusal(Effect::Unknown, "the node's service was restarted during the call"),
+            Admission::Repeated => {
+                return refusal(Effect::Unknown, "the node's service was restarted during the call, or NATS went back");
+            }
         }
         let volume = request.view.volume.id.as_str();
         self.mounter.check_paths(&request.view)?;
