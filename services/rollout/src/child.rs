@@ -104,9 +104,15 @@ impl Child {
         before_spec().is_some_and(|start| start.ends_with(br#"},"spec":"#))
     }
 
+    /// Says whether the message and the record are both gone, so that there is no spec and no owner to respect.
+    fn is_only_a_name(&self) -> bool {
+        let is_damaged = self.stored.status().is_some_and(|status| status.reason == Some(Reason::RecordDamaged.into()));
+        is_damaged && self.stored.message.is_none() && self.owner.is_none()
+    }
+
     pub(crate) fn health(&self, rollout: &Key, Timing { deadline, min_ready }: Timing) -> Health {
         if self.owner.as_ref() != Some(rollout) {
-            return Health::Taken;
+            return if self.is_only_a_name() { Health::Absent } else { Health::Taken };
         }
         if self.is_lost {
             return Health::Lost;
