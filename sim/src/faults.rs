@@ -50,6 +50,7 @@ pub(crate) struct Faults {
     copies: Vec<Backup>,
     /// NATS's clock is this far behind the latest time that it has shown.
     clock_is_back_by: Duration,
+    has_ever_lost_messages: bool,
     round: Round,
 }
 
@@ -63,7 +64,13 @@ struct Round {
 
 impl Faults {
     pub(crate) fn new(rng: Rng) -> Self {
-        Self { rng, copies: Vec::new(), clock_is_back_by: Duration::ZERO, round: Round::default() }
+        let (copies, clock_is_back_by, has_ever_lost_messages, round) = Default::default();
+        Self { rng, copies, clock_is_back_by, has_ever_lost_messages, round }
+    }
+
+    /// A mark from before a rewind may have a higher sequence than a new message. Only the clock then tells their order.
+    pub(crate) fn may_have_lost_the_order(&self) -> bool {
+        self.has_ever_lost_messages && !self.clock_is_back_by.is_zero()
     }
 
     fn pick<T: Clone>(&mut self, all: &[T]) -> T {
@@ -189,7 +196,7 @@ impl Faults {
             OfNats::Rewind | OfNats::LoseAllData => {
                 let copies = std::mem::take(&mut self.copies);
                 let data = if matches!(fault, OfNats::Rewind) { self.pick(&copies) } else { Backup::default() };
-                self.round.has_lost_messages = true;
+                (self.round.has_lost_messages, self.has_ever_lost_messages) = (true, true);
                 site.scenario.note_loss(Loss::Messages);
                 self.restart_nats(site, data).await;
             }

@@ -14,7 +14,8 @@ const PATIENCE: Duration = Duration::from_secs(180);
 /// This outlasts a write that is late, and a lease.
 const AFTERSHOCKS: Duration = Duration::from_secs(20);
 
-pub(crate) async fn judge(site: &Site, publisher: &mut Publisher) {
+/// If the order of messages is lost, the manual allows a new one to stall with `Rewound` until it is sent again.
+pub(crate) async fn judge(site: &Site, publisher: &mut Publisher, is_order_lost: bool) {
     let (trace, ledger) = (&site.stage.trace, &site.stage.ledger);
     sleep(AFTERSHOCKS).await;
     // The manual asks for what NATS has lost to be sent again. A message that NATS has must take effect by itself.
@@ -34,7 +35,7 @@ pub(crate) async fn judge(site: &Site, publisher: &mut Publisher) {
             site.scenario.tidy_up(&publisher.last, stream);
         }
         if began.elapsed() > 2 * RESYNC && std::mem::take(&mut may_resend) {
-            resend_where_asked(site, publisher).await;
+            resend_where_asked(site, publisher, is_order_lost).await;
         }
     }
     let problem = || check(site, &publisher.last).err();
@@ -60,10 +61,11 @@ fn status_in(statuses: &[Stored], key: &str) -> Option<Status> {
     serde_json::from_slice(statuses.iter().find(|stored| stored.key == key)?.body.as_ref()?).ok()
 }
 
-async fn resend_where_asked(site: &Site, publisher: &mut Publisher) {
+async fn resend_where_asked(site: &Site, publisher: &mut Publisher, is_order_lost: bool) {
     let statuses = site.server.contents(Stream::Status);
+    let asks = |status: Status| (is_order_lost && status.is_rewound()) || site.scenario.may_ask_again(&status);
     for (key, message) in publisher.last.clone() {
-        if status_in(&statuses, &key).is_some_and(|status| site.scenario.may_ask_again(&status)) {
+        if status_in(&statuses, &key).is_some_and(asks) {
             publisher.send(key, message).await;
         }
     }

@@ -51,8 +51,9 @@ pub fn simulate(scenario: ScenarioName, seed: u64) -> Run {
                 faults.strike(&mut site).await;
                 sleep(pause(&mut rng)).await;
             }
+            let is_order_lost = faults.may_have_lost_the_order();
             faults.heal_all(&mut site).await;
-            judge::judge(&site, &mut publisher).await;
+            judge::judge(&site, &mut publisher, is_order_lost).await;
             if site.stage.trace.has_violation() {
                 break;
             }
@@ -97,21 +98,21 @@ mod tests {
 
     #[test]
     fn rollouts_break_no_invariant() {
-        holds(Rollouts, &[386, 1054, 2509, 3856]);
+        holds(Rollouts, &[386, 1054, 2509, 3856, 8997, 9087, 10983]);
     }
 
     #[test]
     fn entries_break_no_invariant() {
-        holds(Entries, &[639, 770, 1262, 3116]);
+        holds(Entries, &[639, 770, 1262, 3116, 9911, 10163]);
     }
 
     #[test]
     fn nodes_break_no_invariant() {
-        holds(Nodes, &[4507, 4630, 6023, 6571]);
+        holds(Nodes, &[4507, 4630, 6023, 6571, 11821]);
     }
 
     #[test]
     fn volumes_break_no_invariant() {
-        holds(Volumes, &[185, 441, 446, 576, 601, 2662]);
+        holds(Volumes, &[185, 441, 446, 576, 601, 2662, 7633, 8610, 10439, 10593]);
     }
 }
