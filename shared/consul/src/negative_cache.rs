@@ -4,6 +4,9 @@ use std::collections::BTreeSet;
 
 use parking_lot::Mutex;
 
+/// Nothing says when a gateway has gone. Forgetting costs only a line in the agent's log for each entry.
+const MOST_ABSENT: usize = 1000;
+
 #[derive(Default)]
 pub(crate) struct NegativeCache(Mutex<State>);
 
@@ -44,10 +47,10 @@ impl NegativeCache {
 
     pub(crate) fn note_absent(&self, entry: String, is_absent: bool) {
         let absent = &mut self.0.lock().absent;
-        if is_absent {
-            absent.insert(entry);
-        } else {
+        if !is_absent {
             absent.remove(&entry);
+        } else if absent.insert(entry) && absent.len() > MOST_ABSENT {
+            absent.clear();
         }
     }
 }

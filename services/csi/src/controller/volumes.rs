@@ -143,7 +143,10 @@ impl Volumes {
             return Ok(false);
         };
         let warning = Warning::new(Reason::Conflict, format!("the data was left and not destroyed, since {why}"));
-        self.spared.lock().insert(key.name.to_string(), warning);
+        let (controller, mut spared) = (&self.controller, self.spared.lock());
+        // A warning is needed only until its resource has gone.
+        spared.retain(|name, _| controller.volume_key(name).is_ok_and(|key| controller.volumes.stamp(&key).is_some()));
+        spared.insert(key.name.to_string(), warning);
         Ok(true)
     }
 
