@@ -70,8 +70,29 @@ pub(super) async fn release_and_delete(
         precondition: Precondition::Generation(generation),
         ..Message::tombstone(None, key.clone(), Change::Delete)
     };
-    let tombstones = Vec::from_iter(wait.generations().filter(|(key, _)| must_go(key)).map(tombstone));
-    client.publish_for_wait(&tombstones).await?.until_settled(timeout).await
+    let mut tombstones = Vec::from_iter(wait.generations().filter(|(key, _)| must_go(key)).map(tombstone));
+    loop {
+        let deleted = async { client.publish_for_wait(&tombstones).await?.until_settled(timeout).await }.await;
+        if deleted.is_ok() || !follow_stored_tombstones(client, &mut tombstones).await {
+            return deleted;
+        }
+    }
+}
+
+/// A workload deletes its own claim as soon as that is released, just before or after this command does. So the tombstone
+/// that NATS has is the one to wait for. Returns whether any is another than before.
+async fn follow_stored_tombstones(client: &Client, tombstones: &mut [Message]) -> bool {
+    let mut has_changed = false;
+    for awaited in tombstones {
+        let Ok(claim) = client.get(&awaited.key.to_string()).await else { return false };
+        let Some(stored) = claim.message.clone().filter(|_| claim.change() == Some(Change::Delete)) else { continue };
+        has_changed |= match &awaited.precondition {
+            Precondition::AlreadyStored(known) => stored.generation > known.generation,
+            _ => stored.body.as_ref() != awaited.body.as_bytes(),
+        };
+        awaited.precondition = Precondition::AlreadyStored(stored);
+    }
+    has_changed
 }
 
 #[derive(clap::Args)]
