@@ -76,10 +76,14 @@ async fn main() -> ExitCode {
     if let [role, streams @ ..] = &arguments[..]
         && (role == "replay" || role == "paced-replay")
     {
-        // As in the services: with less room, the client drops what flow control lets through.
-        let options = async_nats::ConnectOptions::new().subscription_capacity(1 << 20);
-        let client = Client(options.connect(std::env::var("NATS_URL").unwrap()).await.unwrap());
-        futures::future::join_all(streams.iter().map(|stream| bare::replay(&client, stream, role != "replay"))).await;
+        // Each has its own connection. Flow control lets three get further behind together than NATS allows one client.
+        let replay = async |stream: &String| {
+            // As in the services: with less room, the client drops what flow control lets through.
+            let options = async_nats::ConnectOptions::new().subscription_capacity(1 << 20);
+            let client = Client(options.connect(std::env::var("NATS_URL").unwrap()).await.unwrap());
+            bare::replay(&client, stream, role != "replay").await;
+        };
+        futures::future::join_all(streams.iter().map(replay)).await;
         return ExitCode::SUCCESS;
     }
     if let [role, program, arguments @ ..] = &arguments[..]

@@ -74,7 +74,10 @@ async fn measure(world: &World, command: &[&str], count: usize, message: fn(usiz
         service.stop().await;
         floor.push(crate::timed(world, "pillion-bench", &REPLAY) / 1000.0);
     }
-    assert_eq!(world.bus.write_marks().await, marks, "a restart of {program} wrote to the bus");
+    let newest = json!({"last_by_subj": "$KV.pillion_state.>"}).to_string();
+    let newest = world.bus.request("$JS.API.STREAM.MSG.GET.KV_pillion_state", newest.as_bytes()).await.unwrap();
+    let problem = format!("a restart of {program} wrote; the newest record is {}", newest["message"]["subject"]);
+    assert_eq!(world.bus.write_marks().await, marks, "{problem}");
     Restart { count, seconds: median(seconds), floor: median(floor), mib: median(mib) }
 }
 
