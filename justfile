@@ -156,7 +156,7 @@ bench *NAMES: build
     cargo build --profile bench-driver -p pillion-tests --bins
     PILLION_BENCH_PROGRAMS={{ target }}/{{ triple }}/dist {{ target }}/bench-driver/pillion-bench {{ NAMES }}
 
-# Draw docs/plots from the figures that `just bench` saved; it needs matplotlib
+# Draw docs/plots from the figures that `just bench` saved; it needs matplotlib 3.7 or newer
 plots:
     python3 tests/bench/plot.py {{ target }}/{{ triple }}/dist/figures docs/plots
 
