@@ -7,7 +7,7 @@ variable "image_prefix" {
 
 variable "tag" {
   description = "The images' tag"
-  default     = "0.1.0"
+  default     = "0.2.0"
 }
 
 variable "nats_url" {

@@ -2,7 +2,7 @@
 #
 # Copy the task `pillion` and the `sidecar_task` into your own group.
 variable "pillion_image" {
-  default = "pillion-bootstrap:0.1.0"
+  default = "pillion-bootstrap:0.2.0"
 }
 
 variable "app_image" {
